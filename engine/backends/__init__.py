@@ -1,0 +1,1 @@
+"""Backends compile programs for a device. Each is imported only when it is probed or chosen."""

@@ -1,0 +1,42 @@
+"""The seam between programs and devices."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from ..batch import Batch, Limits
+from ..ops import Program
+from ..tensors import Floats, TensorSource
+
+
+@dataclass(frozen=True)
+class Device:
+    backend: str  # the specific name: cuda13, avx2
+    index: int
+    name: str
+    memory: int  # bytes free to use
+    problem: str = ""  # why it cannot be used, with the remedy
+
+    @property
+    def usable(self) -> bool:
+        return not self.problem
+
+
+class Executable(Protocol):
+    """A compiled program with its weights and caches."""
+
+    def run(self, batch: Batch, hidden: Floats | None) -> Floats:
+        """Applies the batch's page copies, then runs the step. The result is valid until the next call.
+
+        The caller has checked `batch`, and `hidden` is [rows, width] if the program has an input.
+        """
+        ...
+
+    def close(self) -> None: ...
+
+
+class Backend(Protocol):
+    device: Device
+    efficient_rows: int  # a prompt chunk of fewer rows wastes the device
+    max_rows: int  # and one of more gains nothing
+
+    def compile(self, program: Program, source: TensorSource, limits: Limits) -> Executable: ...

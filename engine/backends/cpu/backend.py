@@ -1,0 +1,59 @@
+"""Runs a phase table, one native call per step."""
+
+import ctypes
+import weakref
+
+import numpy as np
+
+from ...batch import Batch, Limits
+from ...errors import BackendError
+from ...ops import Program
+from ...tensors import Floats, TensorSource
+from ..base import Device
+from . import abi
+from .library import load_library
+from .lowering import PhaseTable
+
+
+class CpuBackend:
+    efficient_rows = 48
+    max_rows = 192
+
+    def __init__(self, device: Device, threads: int) -> None:
+        self.device = device
+        self.threads = threads
+
+    def compile(self, program: Program, source: TensorSource, limits: Limits) -> "CpuExecutable":
+        library = load_library(self.device.backend)
+        return CpuExecutable(library, program, PhaseTable(library, program, source, limits), self.threads)
+
+
+class CpuExecutable:
+    def __init__(self, library: ctypes.CDLL, program: Program, table: PhaseTable, threads: int) -> None:
+        self._library, self._program = library, program
+        self._table: PhaseTable | None = table
+        self._pool = library.pool_create(table.phases, len(table.phases), threads)
+        if not self._pool:
+            raise BackendError("cannot start the CPU threads: free some memory")
+        self._destroy_pool = weakref.finalize(self, library.pool_destroy, self._pool)
+        self._destroy_pool.atexit = False  # another thread may be in the middle of a step
+
+    def run(self, batch: Batch, hidden: Floats | None) -> Floats:
+        table, program = self._table, self._program
+        if table is None:
+            raise BackendError("the model was closed: load it again")
+        for source, target in batch.copies.tolist():
+            for pages in table.caches.values():
+                pages[target] = pages[source]
+        if program.input is not None:
+            table.buffers[program.input][: batch.rows] = hidden
+        arrays = batch.tokens, batch.row_positions, batch.row_sequences, batch.first_rows, batch.counts
+        arrays = [np.ascontiguousarray(array, np.int32) for array in (*arrays, batch.output_rows, batch.page_table)]
+        outputs = len(batch.output_rows)
+        sizes = batch.rows, len(batch.counts), outputs, batch.page_table.shape[1], 0
+        self._library.pool_run(self._pool, ctypes.byref(abi.Step(*sizes, *(array.ctypes.data for array in arrays))))
+        return table.buffers[program.result][: outputs if program.result.per_output else batch.rows]
+
+    def close(self) -> None:
+        self._destroy_pool()
+        self._table = None

@@ -1,0 +1,133 @@
+// Ops that treat each row alone: norm, activation quantization, RoPE with the cache write, row selection.
+#include <math.h>
+
+#include "kernels.h"
+
+enum { ITEM_ROWS = 4 };
+
+// Loops over the running item's share of `total`.
+#define FOR_SHARE(index, total) \
+    for (int index = share_start(total, item, items); index < share_start(total, item + 1, items); index++)
+
+static int row_items(const void *op, const Step *step) {
+    (void)op;
+    return ceil_div(step->rows, ITEM_ROWS);
+}
+
+static void normalize(const float *x, const float *weight, int width, float epsilon, float *out) {
+    vfloat squares = {0};
+    for (int at = 0; at < width; at += LANES) {
+        vfloat values = load_some(x + at, width - at);
+        squares = fused(values, values, squares);
+    }
+    float scale = 1 / sqrtf(sum_lanes(squares) / width + epsilon);
+    for (int at = 0; at < width; at += LANES)
+        store_some(out + at, load_some(x + at, width - at) * scale * load_some(weight + at, width - at), width - at);
+}
+
+static void quantize(const float *x, int width, InputBlock *out) {
+    enum { VECTORS = BLOCK_VALUES / LANES };
+    for (int block = 0; block < width / BLOCK_VALUES; block++, x += BLOCK_VALUES) {
+        vfloat values[VECTORS], peaks = {0}, sums = {0};
+        UNROLL for (int part = 0; part < VECTORS; part++) {
+            values[part] = load_floats(x + part * LANES);
+            peaks = larger(peaks, (vfloat)((vword)values[part] & 0x7fffffff));
+        }
+        float peak = max_lanes(peaks), inverse = peak > 1e-30f ? 127 / peak : 0;
+        UNROLL for (int part = 0; part < VECTORS; part++) {
+            vfloat shifted = values[part] * inverse + ROUNDING_MAGIC;
+            store_int8(out[block].codes + part * LANES, (vint)((vword)shifted - (vword)splat(ROUNDING_MAGIC)));
+            sums += shifted - ROUNDING_MAGIC;
+        }
+        float sum = sum_lanes(sums);
+        // Integer codes cannot carry a NaN, so the scale does: bad numbers must reach the logits and be reported.
+        out[block].scale = isnan(sum) ? NAN : peak / 127;
+        out[block].negated_sum = isnan(sum) ? 0 : -(int32_t)sum;
+    }
+}
+
+static int norm_rows(const NormOp *op, const Step *step) { return op->per_output ? step->outputs : step->rows; }
+
+static int norm_items(const void *op, const Step *step) { return ceil_div(norm_rows(op, step), ITEM_ROWS); }
+
+static void run_norm(const void *untyped, const Step *step, int item, int items) {
+    const NormOp *op = untyped;
+    FOR_SHARE(row, norm_rows(op, step)) {
+        size_t offset = (size_t)row * op->width;
+        if (op->weight) normalize(op->x + offset, op->weight, op->width, op->epsilon, op->out + offset);
+        if (op->quantized)
+            quantize((op->weight ? op->out : op->x) + offset, op->width, op->quantized + offset / BLOCK_VALUES);
+    }
+}
+
+EXPORT const Kernel kernel_norm = {norm_items, run_norm};
+
+static void run_angles(const void *untyped, const Step *step, int item, int items) {
+    const AnglesOp *op = untyped;
+    FOR_SHARE(row, step->rows) {
+        float *out = op->cos_sin + (size_t)row * op->pairs * 2;
+        for (int pair = 0; pair < op->pairs; pair++) {
+            double angle = step->row_positions[row] * op->frequencies[pair];
+            out[2 * pair] = (float)cos(angle) * op->magnitude;
+            out[2 * pair + 1] = (float)sin(angle) * op->magnitude;
+        }
+    }
+}
+
+EXPORT const Kernel kernel_angles = {row_items, run_angles};
+
+INLINE void rotate_pairs(float *restrict x, const float *restrict cos_sin, int pairs, const int stride, int gap) {
+    for (int pair = 0; pair < pairs; pair++) {
+        float a = x[pair * stride], b = x[pair * stride + gap], c = cos_sin[2 * pair], s = cos_sin[2 * pair + 1];
+        x[pair * stride] = a * c - b * s;
+        x[pair * stride + gap] = a * s + b * c;
+    }
+}
+
+static void norm_and_rotate(const RopeOp *op, int row, float *head, const float *norm) {
+    const float *cos_sin = op->cos_sin + (size_t)row * op->pairs * 2;
+    if (norm) normalize(head, norm, op->heads.head_size, op->epsilon, head);
+    if (op->half_split) rotate_pairs(head, cos_sin, op->pairs, 1, op->pairs);
+    else rotate_pairs(head, cos_sin, op->pairs, 2, 1);
+}
+
+// Items are KV heads, not rows: neighbouring rows' keys share cache lines.
+static int rope_items(const void *op, const Step *step) {
+    return step->rows < ITEM_ROWS ? 1 : ((const RopeOp *)op)->heads.kv_heads;
+}
+
+static void run_rope(const void *untyped, const Step *step, int item, int items) {
+    const RopeOp *op = untyped;
+    const Heads *heads = &op->heads;
+    const int size = heads->head_size, group = heads->heads / heads->kv_heads;
+    FOR_SHARE(kv_head, heads->kv_heads)
+        for (int row = 0; row < step->rows; row++) {
+            for (int head = kv_head * group; head < (kv_head + 1) * group; head++)
+                norm_and_rotate(op, row, head_of(heads, row, head), op->query_norm);
+            float *key = head_of(heads, row, heads->heads + kv_head), *value = key + heads->kv_heads * size;
+            norm_and_rotate(op, row, key, op->key_norm);
+            int position = step->row_positions[row], slot = position % PAGE_TOKENS;
+            uint16_t *keys = keys_of(heads, step, step->row_sequences[row], position, kv_head);
+            uint16_t *values = keys + PAGE_TOKENS * size;
+            for (int at = 0; at < size; at++) {
+                keys[at * PAGE_TOKENS + slot] = to_f16(key[at]);
+                values[slot * size + at] = to_f16(value[at]);
+            }
+        }
+}
+
+EXPORT const Kernel kernel_rope = {rope_items, run_rope};
+
+static int select_items(const void *op, const Step *step) {
+    (void)op;
+    return ceil_div(step->outputs, ITEM_ROWS);
+}
+
+static void run_select(const void *untyped, const Step *step, int item, int items) {
+    const SelectOp *op = untyped;
+    FOR_SHARE(row, step->outputs)
+        memcpy(op->out + (size_t)row * op->width, op->x + (size_t)step->output_rows[row] * op->width,
+               op->width * sizeof(float));
+}
+
+EXPORT const Kernel kernel_select = {select_items, run_select};

@@ -1,0 +1,112 @@
+"""Runs each step as one CUDA graph, recorded once per bucket of batch sizes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ...batch import Batch, Limits
+from ...errors import BackendError
+from ...ops import Program
+from ...tensors import Floats, TensorSource
+from ..base import Device
+
+try:
+    import cupy  # pyright: ignore[reportMissingImports]
+    import cupyx  # pyright: ignore[reportMissingImports]
+except ImportError as error:
+    raise BackendError(f"CuPy cannot be imported ({str(error).strip().splitlines()[0]}): install it again") from None
+
+from .compiler import kernel
+from .launch import Launch
+from .lowering import FUSED_ROWS, Bucket, Lowering, bucket_size
+
+_RESERVED_BYTES = 768 << 20  # for cuBLAS, expanded weights and graphs
+_OVERLAP_CAPABILITY = 90
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise BackendError("the GPU is out of memory: lower the context, set --memory, or add a worker") from None
+    except (RuntimeError, OSError, cupy.cuda.compiler.CompileException) as error:
+        raise BackendError(f"CUDA failed ({' '.join(str(error).split())[:300]}): try --backend cpu") from None
+
+
+class CudaBackend:
+    efficient_rows = 512
+    max_rows = 2048
+
+    def __init__(self, device: Device) -> None:
+        with _explained(), cupy.cuda.Device(device.index) as gpu:
+            kernel("rowwise.cu", "rms_norm")  # proves that NVRTC works, while another backend can still be chosen
+            self.device = replace(device, memory=max(0, gpu.mem_info[0] - _RESERVED_BYTES))
+
+    def compile(self, program: Program, source: TensorSource, limits: Limits) -> "CudaExecutable":
+        with _explained(), cupy.cuda.Device(self.device.index):
+            return CudaExecutable(self.device.index, program, source, limits)
+
+
+class CudaExecutable:
+    def __init__(self, device: int, program: Program, source: TensorSource, limits: Limits) -> None:
+        self._program, self._gpu = program, cupy.cuda.Device(device)
+        self._stream = cupy.cuda.Stream(non_blocking=True)
+        self._overlap = int(self._gpu.compute_capability) >= _OVERLAP_CAPABILITY
+        self._graphs: dict[Bucket, Any] = {}
+        with self._stream:
+            self._lowering = lowering = Lowering(program, source, limits, self._stream.ptr)
+            self._graph(Bucket(1, int(program.gives_logits)))  # uploads every weight
+            caches = lowering.caches
+            self._cache_table = (
+                cupy.asarray(np.array([pages.data.ptr for pages in caches.values()], np.uint64)),
+                cupy.asarray(np.array([cache.page_bytes // 16 for cache in caches], np.int32)),
+            )
+        result_rows = limits.sequences if program.gives_logits else limits.rows
+        self._result = cupyx.empty_pinned((result_rows, program.result.width), np.float32)
+        self._stream.synchronize()
+
+    def run(self, batch: Batch, hidden: Floats | None) -> Floats:
+        if not self._graphs:
+            raise BackendError("the model was closed: load it again")
+        program, lowering, stream = self._program, self._lowering, self._stream
+        outputs = len(batch.output_rows) if program.gives_logits else 0
+        result = self._result[: outputs if program.gives_logits else batch.rows]
+        with _explained(), self._gpu, stream:
+            graph = self._graph(Bucket(bucket_size(batch.rows), bucket_size(outputs)))
+            for pages in batch.copies.tolist():
+                grid = len(lowering.caches), 8
+                Launch(kernel("rowwise.cu", "copy_page"), grid, 256, (*self._cache_table, *pages))(stream.ptr)
+            lowering.step.upload(batch, stream)
+            if program.input is not None and hidden is not None:
+                hidden = np.ascontiguousarray(hidden)
+                lowering.floats(program.input).data.copy_from_host_async(hidden.ctypes.data, hidden.nbytes, stream)
+            graph.launch(stream)
+            lowering.floats(program.result).data.copy_to_host_async(result.ctypes.data, result.nbytes, stream)
+            stream.synchronize()
+        return result
+
+    def close(self) -> None:
+        if self._graphs:
+            self._graphs.clear()
+            with self._gpu:
+                self._lowering.close()
+                del self._lowering, self._cache_table
+                cupy.get_default_memory_pool().free_all_blocks()
+
+    def _graph(self, bucket: Bucket) -> Any:
+        if bucket not in self._graphs:
+            work = self._lowering.work(bucket)
+            # Overlap pays when kernels are short, and cuBLAS's do not take part in it.
+            overlap = self._overlap and max(bucket) <= FUSED_ROWS
+            self._stream.begin_capture(cupy.cuda.runtime.streamCaptureModeRelaxed)
+            try:
+                for index, item in enumerate(work):
+                    item(self._stream.ptr, overlap and index > 0)
+            finally:
+                graph = self._stream.end_capture()
+            self._graphs[bucket] = graph
+        return self._graphs[bucket]

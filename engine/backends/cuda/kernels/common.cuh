@@ -1,0 +1,143 @@
+// Shared by all kernels. Nothing is #included: pip's NVRTC comes without a toolkit's headers, so halves are PTX.
+// compiler.py puts this file in front of each .cu file.
+
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+#define DEVICE static __device__ __forceinline__
+#define MEMBER __device__ __forceinline__
+#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+#define UNROLL _Pragma("unroll")
+
+constexpr int PAGE_TOKENS = 32;
+constexpr u32 WHOLE_WARP = 0xffffffff;
+
+// What changes from step to step. The arrays live at fixed addresses, so that a recorded graph can be replayed.
+struct StepSizes {
+    int rows, outputs, query_tiles, table_width;
+};
+struct Step {
+    const StepSizes *sizes;
+    const int *tokens, *row_positions, *row_sequences, *output_rows;
+    const int4 *query_tiles;  // see attention.cu
+    const int *page_table;    // [sequences, table_width]
+};
+
+// On Hopper and later, a kernel starts while the one before it is still running, and can fetch weights meanwhile.
+// Every kernel must call wait_for_inputs, in every thread, before it touches anything that kernels write.
+DEVICE void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+DEVICE void wait_for_inputs() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// A u32 holds two halves, the first in its low bits.
+DEVICE u16 to_half(float x) {
+    u16 half;
+    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(x));
+    return half;
+}
+DEVICE float from_half(u16 half) {
+    float x;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(half));
+    return x;
+}
+DEVICE u32 to_halves(float first, float second) {
+#if __CUDA_ARCH__ >= 800
+    u32 halves;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(halves) : "f"(second), "f"(first));
+    return halves;
+#else
+    return to_half(first) | (u32)to_half(second) << 16;
+#endif
+}
+DEVICE u32 subtract_halves(u32 a, u32 b) {
+    asm("sub.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+DEVICE u32 multiply_halves(u32 a, u32 b) {
+    asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+
+// Keeps an outlier finite in F16. NaN stays NaN, so that it reaches the logits and is reported.
+DEVICE float saturate(float x) { return fabsf(x) > 65504.0f ? copysignf(65504.0f, x) : x; }
+
+DEVICE float silu(float x) { return x / (1.0f + __expf(-x)); }
+
+DEVICE float warp_sum(float x) {
+    UNROLL for (int distance = 16; distance; distance /= 2) x += __shfl_xor_sync(WHOLE_WARP, x, distance);
+    return x;
+}
+DEVICE float warp_max(float x) {
+    UNROLL for (int distance = 16; distance; distance /= 2) x = fmaxf(x, __shfl_xor_sync(WHOLE_WARP, x, distance));
+    return x;
+}
+
+// c += a * b, for a warp: a is 16 x 16, b is 16 x 8. With group = lane / 4 and quarter = lane % 4, a thread holds
+//   four k of rows `group` (upper) and `group + 8` (lower) of a, and the same four k of column `group` of b;
+//   c[0], c[1] = row `group`, columns 2 * quarter and the next; c[2], c[3] = the same of row `group + 8`.
+// Which four k a quarter holds is free, as long as a and b agree. Every layout here uses that.
+DEVICE void mma(float (&c)[4], uint2 upper, uint2 lower, uint2 b) {
+#if __CUDA_ARCH__ >= 800
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "r"(b.x), "r"(b.y));
+#else
+    const u32 uppers[2] = {upper.x, upper.y}, lowers[2] = {lower.x, lower.y}, bs[2] = {b.x, b.y};
+    UNROLL for (int part = 0; part < 2; part++) {
+#if __CUDA_ARCH__ >= 750
+        asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, {%0,%1,%2,%3};"
+            : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+            : "r"(uppers[part]), "r"(lowers[part]), "r"(bs[part]));
+#else
+        const int lane = threadIdx.x % 32;
+        _Pragma("unroll 1") for (int quarter = 0; quarter < 4; quarter++)
+            UNROLL for (int out = 0; out < 4; out++) {
+                u32 row = __shfl_sync(WHOLE_WARP, out < 2 ? uppers[part] : lowers[part], lane / 4 * 4 + quarter);
+                u32 column = __shfl_sync(WHOLE_WARP, bs[part], (lane % 4 * 2 + out % 2) * 4 + quarter);
+                c[out] += from_half(row) * from_half(column) + from_half(row >> 16) * from_half(column >> 16);
+            }
+#endif
+    }
+#endif
+}
+
+// Two mma steps, over the eight k that each thread holds.
+DEVICE void mma_twice(float (&c)[4], uint4 upper, uint4 lower, uint4 b) {
+    mma(c, make_uint2(upper.x, upper.y), make_uint2(lower.x, lower.y), make_uint2(b.x, b.y));
+    mma(c, make_uint2(upper.z, upper.w), make_uint2(lower.z, lower.w), make_uint2(b.z, b.w));
+}
+
+// Weights are cut into tiles of TILE_ROWS x SPAN values. A thread holds 64 consecutive values of two rows.
+constexpr int TILE_ROWS = 16, SPAN = 256;
+
+// Where activations go. Matmuls read F16: as plain rows for cuBLAS, or for our own kernel as FRAGMENTS,
+// [8 rows][span][eighth of a thread's 64 values][lane][8], so that a warp's load is contiguous.
+enum Layout { FLOATS, HALVES, FRAGMENTS };
+struct Sink {
+    void *data;
+    int width, layout;
+
+    MEMBER u64 index(int row, int column) const {
+        if (layout != FRAGMENTS) return (u64)row * width + column;
+        int span = row / 8 * ((width + SPAN - 1) / SPAN) + column / SPAN;
+        return ((span * 8 + column % 64 / 8) * 32 + row % 8 * 4 + column % SPAN / 64) * 8 + column % 8;
+    }
+    MEMBER void store(int row, int column, float x) const {
+        if (layout == FLOATS) ((float *)data)[index(row, column)] = x;
+        else ((u16 *)data)[index(row, column)] = to_half(saturate(x));
+    }
+    // `column` and the width are even.
+    MEMBER void store_two(int row, int column, float x, float y) const {
+        if (layout == FLOATS) ((float2 *)data)[index(row, column) / 2] = make_float2(x, y);
+        else ((u32 *)data)[index(row, column) / 2] = to_halves(saturate(x), saturate(y));
+    }
+};

@@ -1,0 +1,90 @@
+// Kernels that depend on no weight format and no head size.
+
+// Moves rows from the file's order into tiles, a block for each row. `places[byte of a span]` is (where it goes in
+// the tile for row 0, how much further for each next row). Rows land in runs of 8, `run_stride` apart.
+KERNEL(256) repack(const u8 *rows, int row_bytes, int first_row, int row_offset, int run_stride, const int2 *places,
+                   int span_bytes, int spans, u8 *tiles) {
+    const int source_row = first_row + blockIdx.x, row = source_row / 8 * run_stride + source_row % 8 + row_offset;
+    for (int byte = threadIdx.x; byte < row_bytes; byte += 256) {
+        const int2 place = places[byte % span_bytes];
+        const u64 tile = (u64)row / TILE_ROWS * spans + byte / span_bytes;
+        tiles[tile * span_bytes * TILE_ROWS + place.x + row % TILE_ROWS * place.y] =
+            rows[(u64)blockIdx.x * row_bytes + byte];
+    }
+}
+
+// A block does a row. With no weight, this only changes the layout.
+constexpr int NORM_THREADS = 1024, NORM_HELD = 8;
+KERNEL(NORM_THREADS) rms_norm(const float *x, const float *weight, float epsilon, Sink out) {
+    let_next_kernel_start();
+    // The first NORM_HELD values of each thread stay in registers, which covers widths up to 8192.
+    float weights[NORM_HELD], values[NORM_HELD], squares = 0;
+    UNROLL for (int part = 0; part < NORM_HELD; part++) {
+        int column = part * blockDim.x + threadIdx.x;
+        weights[part] = weight && column < out.width ? weight[column] : 1;
+    }
+    wait_for_inputs();
+    x += (u64)blockIdx.x * out.width;
+    UNROLL for (int part = 0; part < NORM_HELD; part++) {
+        int column = part * blockDim.x + threadIdx.x;
+        values[part] = column < out.width ? x[column] : 0;
+    }
+    UNROLL for (int part = 0; part < NORM_HELD; part++) squares += values[part] * values[part];
+    const int rest = NORM_HELD * blockDim.x + threadIdx.x;
+    for (int column = rest; column < out.width; column += blockDim.x) squares += x[column] * x[column];
+
+    __shared__ float partial[32];
+    squares = warp_sum(squares);
+    if (threadIdx.x % 32 == 0) partial[threadIdx.x / 32] = squares;
+    __syncthreads();
+    squares = warp_sum(threadIdx.x % 32 < blockDim.x / 32 ? partial[threadIdx.x % 32] : 0);
+    const float scale = weight ? rsqrtf(squares / out.width + epsilon) : 1;
+
+    UNROLL for (int part = 0; part < NORM_HELD; part++) {
+        int column = part * blockDim.x + threadIdx.x;
+        if (column < out.width) out.store(blockIdx.x, column, values[part] * scale * weights[part]);
+    }
+    for (int column = rest; column < out.width; column += blockDim.x)
+        out.store(blockIdx.x, column, x[column] * scale * (weight ? weight[column] : 1));
+}
+
+// silu(gate) * up. A row of `both` alternates `run` values of the gate with the same `run` of up. Grid: (columns, rows).
+KERNEL(256) gate(const float *both, int both_width, int run, Sink out) {
+    let_next_kernel_start();
+    wait_for_inputs();
+    both += (u64)blockIdx.y * both_width;
+    float gates[4], ups[4];
+    UNROLL for (int part = 0; part < 4; part++) {
+        const int column = min((blockIdx.x * 4 + part) * 256 + threadIdx.x, out.width - 1);
+        const float *at = both + column / run * run + column;
+        gates[part] = at[0], ups[part] = at[run];
+    }
+    UNROLL for (int part = 0; part < 4; part++) {
+        const int column = (blockIdx.x * 4 + part) * 256 + threadIdx.x;
+        if (column < out.width) out.store(blockIdx.y, column, silu(gates[part]) * ups[part]);
+    }
+}
+
+// A block does a row.
+KERNEL(256) add_bias(const float *bias, int columns, float *out, int out_width) {
+    let_next_kernel_start();
+    wait_for_inputs();
+    for (int column = threadIdx.x; column < columns; column += 256) out[(u64)blockIdx.x * out_width + column] += bias[column];
+}
+
+// A block does a row.
+KERNEL(1024) select_outputs(const float *x, int width, Step step, float *out) {
+    let_next_kernel_start();
+    wait_for_inputs();
+    if (blockIdx.x >= step.sizes->outputs) return;
+    x += (u64)step.output_rows[blockIdx.x] * width;
+    for (int column = threadIdx.x; column < width; column += 1024) out[(u64)blockIdx.x * width + column] = x[column];
+}
+
+// Grid: (caches, slices of a page).
+KERNEL(256) copy_page(uint4 *const *caches, const int *page_vectors, int from, int to) {
+    uint4 *pages = caches[blockIdx.x];
+    const u64 size = page_vectors[blockIdx.x];
+    for (int at = blockIdx.y * 256 + threadIdx.x; at < size; at += gridDim.y * 256)
+        pages[to * size + at] = pages[from * size + at];
+}

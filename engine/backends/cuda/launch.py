@@ -1,0 +1,68 @@
+"""Kernel launches. They go through the driver, because CuPy cannot let one kernel overlap the one before it."""
+
+import ctypes
+from collections.abc import Sequence
+from ctypes import Structure, c_float, c_int, c_uint, c_void_p
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+from .driver import call
+
+_PROGRAMMATIC_STREAM_SERIALIZATION = 6  # CUlaunchAttributeID
+
+
+class Layout(IntEnum):
+    FLOATS = 0
+    HALVES = 1
+    FRAGMENTS = 2
+
+
+class Sink(Structure):
+    _fields_ = (("data", c_void_p), ("width", c_int), ("layout", c_int))
+
+
+class Heads(Structure):
+    _fields_ = (("pages", c_void_p), ("qkv", c_void_p), ("heads", c_int), ("kv_heads", c_int))
+
+
+class _Attribute(Structure):
+    _fields_ = (("id", c_int), ("padding", c_int), ("value", c_int * 16))
+
+
+class _Config(Structure):
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", c_void_p),
+        ("attributes", ctypes.POINTER(_Attribute)),
+        ("attribute_count", c_uint),
+    )
+
+
+@dataclass(frozen=True)
+class Launch:
+    function: int
+    grid: tuple[int, ...]
+    threads: int
+    arguments: Sequence[Any]  # ints, floats, ctypes values, CuPy arrays, or None for a null pointer
+
+    def __call__(self, stream: int, overlap: bool = False) -> None:
+        """With `overlap`, the kernel may start before the one ahead of it has ended (see common.cuh)."""
+        values = [_as_ctype(argument) for argument in self.arguments]
+        pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
+        attribute = _Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,))
+        grid = (*self.grid, 1, 1)[:3]
+        config = _Config(grid, (self.threads, 1, 1), 0, stream, ctypes.pointer(attribute), overlap)
+        call("cuLaunchKernelEx", ctypes.byref(config), c_void_p(self.function), pointers, None)
+
+
+def _as_ctype(argument: Any) -> Any:
+    if isinstance(argument, int):
+        return c_int(argument)
+    if isinstance(argument, float):
+        return c_float(argument)
+    if argument is None:
+        return c_void_p()
+    return argument if isinstance(argument, Structure | c_void_p) else c_void_p(argument.data.ptr)

@@ -1,0 +1,91 @@
+"""Uploads weights. They stay quantized, and are repacked into tiles on the way."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import cupy  # pyright: ignore[reportMissingImports]
+import numpy as np
+
+from ...formats import WeightFormat
+from ...ops import Projection
+from ...rope import Rope
+from ...tensors import Tensor, TensorSource, read_floats
+from ...units import ceil_div, round_up
+from .compiler import kernel
+from .launch import Launch
+from .tiling import SPAN, TILE_ROWS, tile_places
+
+RUN_ROWS = 8  # rows move in runs of this many
+_MAX_BLOCK_ROWS = 2 * TILE_ROWS  # a matmul block reads whole tiles, at most two
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """One or more projections of one format, which a single kernel multiplies."""
+
+    format: WeightFormat
+    tiles: Any
+    bias: Any | None
+    rows: int
+    columns: int
+
+    @property
+    def spans(self) -> int:
+        return ceil_div(self.columns, SPAN)
+
+    @property
+    def padded_rows(self) -> int:
+        return round_up(self.rows, _MAX_BLOCK_ROWS)
+
+
+class Weights:
+    """Uploads each thing once, when it is first asked for."""
+
+    def __init__(self, source: TensorSource, stream: int) -> None:
+        self._source, self._stream = source, stream
+        self._uploaded: dict[Any, Any] = {}
+
+    def stacked(self, projections: Sequence[Projection]) -> list[Matrix]:
+        """Neighbours of one format become one matrix."""
+        runs = groupby(projections, key=lambda projection: projection.weight.format)
+        return [self._matrix(tuple(run), interleaved=False) for _, run in runs]
+
+    def interleaved(self, gate: Projection, up: Projection) -> Matrix:
+        """Alternating runs of gate and up rows, so that one thread ends up with both factors."""
+        return self._matrix((gate, up), interleaved=True)
+
+    def vector(self, tensor: Tensor | None) -> Any | None:
+        if tensor is not None and tensor not in self._uploaded:
+            self._uploaded[tensor] = cupy.asarray(read_floats(self._source, tensor))
+        return self._uploaded.get(tensor)
+
+    def turns(self, rope: Rope) -> Any:
+        if rope not in self._uploaded:
+            self._uploaded[rope] = cupy.asarray(rope.frequencies(self._source) / (2 * np.pi))
+        return self._uploaded[rope]
+
+    def _matrix(self, parts: tuple[Projection, ...], interleaved: bool) -> Matrix:
+        if (parts, interleaved) not in self._uploaded:
+            self._uploaded[parts, interleaved] = self._upload(parts, interleaved)
+        return self._uploaded[parts, interleaved]
+
+    def _upload(self, parts: tuple[Projection, ...], interleaved: bool) -> Matrix:
+        fmt, columns, counts = parts[0].weight.format, parts[0].weight.columns, [part.weight.rows for part in parts]
+        if interleaved:
+            rows, offsets, run_stride = 2 * round_up(counts[0], RUN_ROWS), [0, RUN_ROWS], 2 * RUN_ROWS
+        else:
+            rows, offsets, run_stride = sum(counts), np.cumsum([0, *counts[:-1]]).tolist(), RUN_ROWS
+        padded_rows, spans, span_bytes = round_up(rows, _MAX_BLOCK_ROWS), ceil_div(columns, SPAN), fmt.row_bytes(SPAN)
+        tiles, bias = cupy.zeros(padded_rows * spans * span_bytes, np.uint8), np.zeros(padded_rows, np.float32)
+        places = cupy.asarray(tile_places(fmt))
+        for part, offset in zip(parts, offsets, strict=True):
+            for first, piece in self._source.read_rows(part.weight):
+                source = cupy.asarray(piece, blocking=True), piece.shape[1], first
+                target = offset, run_stride, places, span_bytes, spans, tiles
+                Launch(kernel("rowwise.cu", "repack"), (len(piece),), 256, (*source, *target))(self._stream)
+            if part.bias is not None:
+                row = np.arange(part.weight.rows)
+                bias[row // RUN_ROWS * run_stride + row % RUN_ROWS + offset] = read_floats(self._source, part.bias)[0]
+        return Matrix(fmt, tiles, cupy.asarray(bias) if any(part.bias for part in parts) else None, rows, columns)

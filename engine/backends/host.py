@@ -1,0 +1,28 @@
+"""What this machine's processor and memory have to offer."""
+
+import os
+import platform
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_SHARE_OF_FREE_MEMORY = 0.85  # the rest stays with the machine's owner
+
+
+def processor_name() -> str:
+    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        for line in lines:
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def available_memory() -> int:
+    return int(psutil.virtual_memory().available * _SHARE_OF_FREE_MEMORY)
+
+
+def default_threads() -> int:
+    """One per physical core that this process may use: two threads on a core only fight for its vector units."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)

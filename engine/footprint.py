@@ -1,0 +1,43 @@
+"""How much memory a program needs, worked out from the header alone."""
+
+from dataclasses import dataclass
+
+from .batch import PAGE_TOKENS, Limits
+from .errors import ModelError
+from .ops import Program
+
+DEFAULT_CONTEXT_CAP = 32768
+MIN_CONTEXT = 256  # a model that leaves room for less than this does not fit
+
+
+@dataclass(frozen=True)
+class Footprint:
+    weights: int
+    scratch: int
+    page: int  # of every cache together
+
+    def tokens_within(self, memory: int) -> int:
+        """How large the cache can be. Negative if even the weights do not fit."""
+        return (memory - self.weights - self.scratch) // self.page * PAGE_TOKENS
+
+    def total(self, pages: int) -> int:
+        return self.weights + self.scratch + pages * self.page
+
+
+def footprint(program: Program, rows: int) -> Footprint:
+    # Four bytes for a value, and up to two more for its copy in the form that a matmul reads.
+    scratch = sum((Limits.sequences if buffer.per_output else rows) * buffer.width * 6 for buffer in program.buffers)
+    return Footprint(
+        sum(tensor.nbytes for tensor in program.tensors), scratch, sum(cache.page_bytes for cache in program.caches)
+    )
+
+
+def fit_context(trained: int, wanted: int | None, room: int) -> int:
+    """The context to use, where memory has `room` for that many tokens of cache."""
+    if wanted is not None and not 2 <= wanted <= trained:
+        raise ModelError(f"the context is {wanted}: use a value from 2 to {trained}, the model's trained length")
+    if room < (wanted or min(trained, MIN_CONTEXT)):
+        if wanted and room >= MIN_CONTEXT:
+            raise ModelError(f"a context of {wanted} does not fit in memory: use {room} or less, or add a worker")
+        raise ModelError("the model does not fit in memory: use a smaller quantization, or add a worker")
+    return wanted or min(trained, DEFAULT_CONTEXT_CAP, room)

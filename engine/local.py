@@ -1,0 +1,100 @@
+"""A whole model in this process, with no cluster."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from .backends.detect import Choice, open_backend
+from .backends.names import backend_name
+from .batch import Batch, Chunk, Limits, pages_for
+from .errors import BackendError, RequestError
+from .footprint import fit_context, footprint
+from .request import Completion, Message, Sampling, StageInfo, answer_budget
+from .sampling import Sampler
+from .stage import Stage
+from .stored_model import StoredModel
+from .tensors import Floats
+from .text.answer import Answer
+
+
+class Model:
+    """Answers one prompt at a time. `source` is a GGUF path, a Hugging Face folder or `owner/repo[:QUANT]`."""
+
+    def __init__(
+        self,
+        source: str | os.PathLike[str],
+        *,
+        backend: str | None = None,
+        device: int | None = None,
+        threads: int | None = None,
+        context: int | None = None,
+        cache_dir: Path | None = None,
+    ) -> None:
+        self._stored = StoredModel.open(os.fspath(source), cache_dir)
+        try:
+            pin = backend_name(backend) if backend else None
+        except ValueError as error:
+            raise BackendError(str(error)) from None
+        opened, _ = open_backend(Choice(pin=pin, device=device, threads=threads))
+        self.device = opened.device
+        family = self._stored.family
+        layers = range(family.layers)
+        needs = footprint(family.program(layers), opened.max_rows)
+        self.context = fit_context(family.trained_context, context, needs.tokens_within(self.device.memory))
+        limits = Limits(pages_for(self.context), self.context, opened.max_rows)
+        self._stage = Stage(family, layers, opened, self._stored.file, limits)
+
+    def generate(
+        self,
+        prompt: str | Sequence[Message] | Sequence[int],
+        sampling: Sampling | None = None,
+        *,
+        system: str | None = None,
+        raw: bool = False,
+        max_tokens: int | None = None,
+        stop: Sequence[str] = (),
+    ) -> Completion:
+        """`prompt` is a user's message (or with `raw`, text to continue), a list of messages, or token ids."""
+        tokens = self._stored.encode(prompt, system=system, raw=raw)
+        budget = answer_budget(len(tokens), max_tokens, self.context)
+        answer = Answer(self._stored.tokenizer.vocabulary, tokens, budget, [stop] if isinstance(stop, str) else stop)
+        sampler = Sampler(sampling or Sampling(), tokens)
+        position = 0
+        while answer.finish_reason is None:
+            *_, logits = self._forward(tokens, position, self._stage.limits.rows, every_row=False)
+            position += len(tokens)
+            tokens = [sampler.sample(logits[0])]
+            answer.add(tokens[0])
+        stage = StageInfo("local", self.device.backend, self.device.name, (0, self._stage.layers[-1]))
+        return answer.completion([stage])
+
+    def tokenize(self, text: str) -> list[int]:
+        """With no BOS and no control tokens."""
+        return self._stored.tokenizer.encode(text)
+
+    def logits(self, tokens: Sequence[int]) -> Floats:
+        """[tokens, vocabulary]: row i scores what follows token i."""
+        if not 0 < len(tokens) <= self.context:
+            raise RequestError(f"there are {len(tokens)} tokens: give from 1 to {self.context}, the context")
+        chunks = self._forward(self._stored.encode(tokens), 0, self._stage.limits.sequences, every_row=True)
+        return np.concatenate([logits.copy() for logits in chunks])
+
+    def close(self) -> None:
+        self._stage.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _forward(self, tokens: Sequence[int], position: int, chunk_rows: int, every_row: bool) -> Iterator[Floats]:
+        for start in range(0, len(tokens), chunk_rows):
+            chunk = tokens[start : start + chunk_rows]
+            end = start + len(chunk)
+            outputs = len(chunk) if every_row else int(end == len(tokens))
+            pages = range(pages_for(position + end))
+            yield self._stage.forward(Batch.of([Chunk(0, chunk, position + start, pages, outputs)]))

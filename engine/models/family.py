@@ -1,0 +1,88 @@
+"""What all families share: hyperparameters, checked tensor look-up, and the two ends of a model."""
+
+import math
+from abc import ABC, abstractmethod
+
+from ..errors import ModelError
+from ..ops import Buffer, Embed, Matmul, Norm, Op, Program, Projection, SelectOutputs
+from ..tensors import Header, Tensor
+
+
+class Family(ABC):
+    """Describes any layer range of one model as a program. A subclass says what a layer is."""
+
+    def __init__(self, header: Header) -> None:
+        self.header = header
+        self.architecture = header.value("general.architecture", str)
+        self.layers = self.count("block_count")
+        self.width = self.count("embedding_length")
+        self.trained_context = self.count("context_length")
+        self.epsilon = self.positive("attention.layer_norm_rms_epsilon")
+        self.embedding = self.tensor("token_embd.weight", self.width, None)
+        self.vocabulary = self.embedding.rows
+        self.hidden = Buffer("hidden", self.width)
+        self.normed = Buffer("normed", self.width)
+
+    @abstractmethod
+    def layer(self, index: int) -> list[Op]:
+        """Ops that update `self.hidden`."""
+
+    def program(self, layers: range) -> Program:
+        first, last = layers.start == 0, layers.stop == self.layers
+        logits = Buffer("logits", self.vocabulary, per_output=True)
+        ops = self.embed() if first else []
+        for index in layers:
+            ops += self.layer(index)
+        if last:
+            ops += self.head(logits)
+        return Program(tuple(ops), None if first else self.hidden, logits if last else self.hidden)
+
+    def embed(self) -> list[Op]:
+        return [Embed(self.embedding, self.hidden)]
+
+    def head(self, logits: Buffer) -> list[Op]:
+        selected = Buffer("selected", self.width, per_output=True)
+        normed = Buffer("selected_normed", self.width, per_output=True)
+        weight = self.optional("output.weight", self.width, self.vocabulary) or self.embedding
+        return [
+            SelectOutputs(self.hidden, selected),
+            self.norm("output_norm", selected, normed),
+            Matmul(normed, (Projection(weight, self.optional("output.bias", self.vocabulary)),), logits),
+        ]
+
+    def norm(self, name: str, x: Buffer, out: Buffer) -> Norm:
+        return Norm(x, self.tensor(f"{name}.weight", x.width), self.epsilon, out)
+
+    def projection(self, name: str, columns: int, rows: int) -> Projection:
+        return Projection(self.tensor(f"{name}.weight", columns, rows), self.optional(f"{name}.bias", rows))
+
+    def tensor(self, name: str, *shape: int | None) -> Tensor:
+        """None in `shape` stands for any size."""
+        tensor = self.header.tensors.get(name)
+        if tensor is None:
+            raise ModelError(f"the model has no tensor {name}: download or convert it again")
+        if len(tensor.shape) != len(shape) or any(
+            wanted not in (None, size) for wanted, size in zip(shape, tensor.shape, strict=True)
+        ):
+            raise ModelError(
+                f"the model's {name} has shape {list(tensor.shape)}, but its header implies {list(shape)}: "
+                "download or convert it again"
+            )
+        return tensor
+
+    def optional(self, name: str, *shape: int | None) -> Tensor | None:
+        return self.tensor(name, *shape) if name in self.header.tensors else None
+
+    def count(self, key: str, default: int | None = None) -> int:
+        value = self.header.value(f"{self.architecture}.{key}", int, default)
+        self.require(0 < value < 2**31, f"{key} is {value}")
+        return value
+
+    def positive(self, key: str, default: float | None = None) -> float:
+        value = self.header.value(f"{self.architecture}.{key}", float, default)
+        self.require(0 < value < math.inf, f"{key} is {value}")
+        return value
+
+    def require(self, condition: bool, problem: str) -> None:
+        if not condition:
+            raise ModelError(f"this {self.architecture} model cannot be run ({problem}): use another file")

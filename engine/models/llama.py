@@ -1,0 +1,7 @@
+"""Llama 2 and 3, TinyLlama, Mistral, SmolLM."""
+
+from .transformer import Transformer
+
+
+class Llama(Transformer):
+    half_split_rope = False  # conversion reorders each head's Q and K rows into adjacent pairs

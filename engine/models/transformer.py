@@ -1,0 +1,84 @@
+"""The shared blocks of a pre-norm transformer: grouped-query attention and a gated FFN."""
+
+from ..ops import Attention, Buffer, GatedMatmul, KvCache, Matmul, Op, RopeAndCache
+from ..rope import Rope
+from ..tensors import Header
+from .family import Family
+
+MAX_HEAD_SIZE = 256
+HEAD_SIZE_STEP = 16  # attention kernels walk a head in steps of this many values
+
+
+class Transformer(Family):
+    half_split_rope = True
+    norms_heads = False  # each query and key head is normed before it is rotated
+
+    def __init__(self, header: Header) -> None:
+        super().__init__(header)
+        self.heads = self.count("attention.head_count")
+        self.kv_heads = self.count("attention.head_count_kv", self.heads)
+        self.head_size = self.count("attention.key_length", self.width // self.heads)
+        self.require(self.heads % self.kv_heads == 0, f"{self.heads} heads do not share {self.kv_heads} KV heads")
+        self.require(
+            self.head_size % HEAD_SIZE_STEP == 0 and self.head_size <= MAX_HEAD_SIZE,
+            f"its head size, {self.head_size}, is not a multiple of {HEAD_SIZE_STEP} up to {MAX_HEAD_SIZE}",
+        )
+        self.require(not header.value(f"{self.architecture}.expert_count", int, 0), "it is a mixture of experts")
+        self.require(not any(key.startswith("prism.hadamard.") for key in header.metadata), "its weights are rotated")
+        self.rope = self.read_rope()
+
+    def layer(self, index: int) -> list[Op]:
+        return [
+            self.norm(f"blk.{index}.attn_norm", self.hidden, self.normed),
+            *self.attention(index),
+            self.norm(f"blk.{index}.ffn_norm", self.hidden, self.normed),
+            *self.feed_forward(index),
+        ]
+
+    def attention(self, index: int) -> list[Op]:
+        """Adds the attention of `self.normed` to `self.hidden`."""
+        prefix, size = f"blk.{index}.attn", self.head_size
+        rows = {"q": self.heads * size, "k": self.kv_heads * size, "v": self.kv_heads * size}
+        qkv, attended = Buffer("qkv", sum(rows.values())), Buffer("attended", rows["q"])
+        if f"{prefix}_qkv.weight" in self.header.tensors:
+            rows = {"qkv": qkv.width}
+        projections = tuple(self.projection(f"{prefix}_{part}", self.width, count) for part, count in rows.items())
+        query_norm, key_norm = (
+            self.tensor(f"{prefix}_{part}_norm.weight", size) if self.norms_heads else None for part in "qk"
+        )
+        cache = KvCache(index, self.kv_heads, size)
+        output = self.projection(f"{prefix}_output", attended.width, self.width)
+        return [
+            Matmul(self.normed, projections, qkv),
+            RopeAndCache(qkv, self.heads, cache, self.rope, query_norm, key_norm, self.epsilon),
+            Attention(qkv, self.heads, cache, size**-0.5, attended),
+            Matmul(attended, (output,), self.hidden, accumulate=True),
+        ]
+
+    def feed_forward(self, index: int) -> list[Op]:
+        """Adds the FFN of `self.normed` to `self.hidden`."""
+        prefix, gated = f"blk.{index}.ffn", Buffer("gated", self.count("feed_forward_length"))
+        gate, up = (self.projection(f"{prefix}_{part}", self.width, gated.width) for part in ("gate", "up"))
+        down = self.projection(f"{prefix}_down", gated.width, self.width)
+        return [GatedMatmul(self.normed, gate, up, gated), Matmul(gated, (down,), self.hidden, accumulate=True)]
+
+    def read_rope(self) -> Rope:
+        dimensions = self.count("rope.dimension_count", self.head_size)
+        self.require(dimensions % 2 == 0 and dimensions <= self.head_size, f"it rotates {dimensions} values of a head")
+        base = self.positive("rope.freq_base", 10000.0)
+        self.require(base > 1, f"rope.freq_base is {base}")
+        scaling = self.header.value(f"{self.architecture}.rope.scaling.type", str, "linear")
+        self.require(scaling in ("none", "linear", "yarn"), f"its RoPE scaling is {scaling!r}")
+        # Older files name the factor rope.scale_linear, and write 0 for "none".
+        keys = (f"{self.architecture}.rope.{key}" for key in ("scaling.factor", "scale_linear"))
+        factor = next(filter(None, (self.header.value(key, float, 0.0) for key in keys)), 1.0)
+        self.require(factor > 0, f"its RoPE scaling factor is {factor}")
+        original_context = "rope.scaling.original_context_length"
+        return Rope(
+            dimensions,
+            base,
+            self.half_split_rope,
+            factor=1.0 if scaling == "none" else factor,
+            yarn_context=self.count(original_context, self.trained_context) if scaling == "yarn" else 0,
+            divisors=self.optional("rope_freqs.weight", dimensions // 2),
+        )

@@ -1,0 +1,144 @@
+"""Every op, on every backend, against the NumPy reference."""
+
+import numpy as np
+import pytest
+from layerline.engine import ops
+from layerline.engine.batch import Batch, Chunk, Limits, pages_for
+from layerline.engine.formats import F16, FORMATS, Q4_0, Q8_0
+from layerline.engine.rope import Rope
+
+from support.numbers import NATIVE_BACKENDS, RandomTensors, backend, squared_error
+
+pytestmark = pytest.mark.parametrize("name", NATIVE_BACKENDS)
+every_format = pytest.mark.parametrize("fmt", FORMATS.values(), ids=FORMATS)
+
+LIMITS = Limits(pages=96, context=1024, rows=200, sequences=40)
+ROW_COUNTS = [1, 2, 7, 13, 33, 64, 65, 200, 3]
+
+# Squared error relative to the signal.
+F32_ROUNDING = 1e-11
+F16_ROUNDING = 2e-6
+INT8_ACTIVATIONS = 2e-4
+
+
+def matmul_tolerance(name, *formats):
+    if name == "cuda":
+        return F16_ROUNDING
+    return INT8_ACTIVATIONS if any(fmt.block_values > 1 for fmt in formats) else F32_ROUNDING
+
+
+def prompt(rows):
+    return Batch.of([Chunk(0, [0] * rows, 0, range(pages_for(rows)))])
+
+
+def assert_conforms(name, program, tensors, batches, tolerance, spread=1.0):
+    tested, reference = (backend(which).compile(program, tensors, LIMITS) for which in (name, "reference"))
+    for step, batch in enumerate(batches):
+        batch.check(LIMITS, vocabulary=1000)
+        hidden = None
+        if program.input:
+            hidden = tensors.random.standard_normal((batch.rows, program.input.width), np.float32) * spread
+        actual, expected = tested.run(batch, hidden), reference.run(batch, hidden)
+        assert actual.shape == expected.shape
+        for row in range(len(expected)):  # one wrong row must not hide among right ones
+            assert squared_error(actual[row], expected[row]) < tolerance, f"step {step}, row {row} of {batch.rows}"
+    tested.close()
+
+
+@every_format
+def test_embed(name, fmt):
+    tensors, out = RandomTensors(), ops.Buffer("out", 352)
+    program = ops.Program((ops.Embed(tensors.matrix(352, 101, fmt), out),), None, out)
+    batches = [Batch.of([Chunk(0, tokens, 0, range(4))]) for tokens in ([100], range(101), [0, 17, 17])]
+    assert_conforms(name, program, tensors, batches, F16_ROUNDING if name == "cuda" else F32_ROUNDING)
+
+
+@pytest.mark.parametrize("width", [7, 576, 9000])
+def test_norm(name, width):
+    tensors, x, out = RandomTensors(), ops.Buffer("x", width), ops.Buffer("out", width)
+    program = ops.Program((ops.Norm(x, tensors.vector(width), 0.01, out),), x, out)
+    assert_conforms(name, program, tensors, map(prompt, [1, 9, 70]), F32_ROUNDING, spread=0.2)
+
+
+@every_format
+@pytest.mark.parametrize(("columns", "rows"), [(32, 45), (2400, 130)])
+def test_matmul(name, fmt, columns, rows):
+    tensors, x, out = RandomTensors(), ops.Buffer("x", columns), ops.Buffer("out", rows)
+    program = ops.Program((ops.Matmul(x, (ops.Projection(tensors.matrix(columns, rows, fmt)),), out),), x, out)
+    assert_conforms(name, program, tensors, map(prompt, ROW_COUNTS), matmul_tolerance(name, fmt))
+
+
+def test_matmul_of_dense_rows_that_fill_no_block(name):
+    tensors, x, out = RandomTensors(), ops.Buffer("x", 75), ops.Buffer("out", 50)
+    program = ops.Program((ops.Matmul(x, (ops.Projection(tensors.matrix(75, 50, F16)),), out),), x, out)
+    assert_conforms(name, program, tensors, map(prompt, ROW_COUNTS), matmul_tolerance(name, F16))
+
+
+@pytest.mark.parametrize("formats", [(Q8_0, Q8_0, Q8_0), (Q4_0, F16, Q8_0)], ids=["alike", "mixed"])
+def test_matmul_joins_projections_adds_biases_and_accumulates(name, formats):
+    tensors, x, normed = RandomTensors(), ops.Buffer("x", 160), ops.Buffer("normed", 160)
+    projections = tuple(
+        ops.Projection(tensors.matrix(160, rows, fmt), tensors.vector(rows) if rows != 44 else None)
+        for rows, fmt in zip((91, 44, 25), formats, strict=True)
+    )
+    steps = ops.Norm(x, tensors.vector(160), 1e-5, normed), ops.Matmul(normed, projections, x, accumulate=True)
+    assert_conforms(name, ops.Program(steps, x, x), tensors, map(prompt, ROW_COUNTS), matmul_tolerance(name, *formats))
+
+
+@pytest.mark.parametrize("formats", [(Q8_0, Q8_0), (F16, F16), (Q4_0, Q8_0)], ids=["Q8_0", "F16", "mixed"])
+def test_gated_matmul(name, formats):
+    tensors, x, out = RandomTensors(), ops.Buffer("x", 288), ops.Buffer("out", 1101)
+    gate, up = (ops.Projection(tensors.matrix(288, 1101, fmt), tensors.vector(1101)) for fmt in formats)
+    program = ops.Program((ops.GatedMatmul(x, gate, up, out),), x, out)
+    assert_conforms(name, program, tensors, map(prompt, ROW_COUNTS), matmul_tolerance(name, *formats), spread=3)
+
+
+def test_select_outputs(name):
+    x, out = ops.Buffer("x", 50), ops.Buffer("out", 50, per_output=True)
+    batches = [
+        Batch.of([Chunk(index, [0] * count, 0, [index], outputs) for index, (count, outputs) in enumerate(shape)])
+        for shape in ([(5, 1), (9, 0), (4, 3)], [(1, 0), (1, 1)], [(20, 0)])
+    ]
+    assert_conforms(name, ops.Program((ops.SelectOutputs(x, out),), x, out), RandomTensors(), batches, F32_ROUNDING)
+
+
+def interleaved_sequences(random):
+    """Three sequences on shuffled pages: ragged prefill, decode, and a fourth forked from a copied page."""
+    free = random.permutation(LIMITS.pages).tolist()
+    tables = [[free.pop() for _ in range(24)] for _ in range(3)]
+    lengths = [0, 0, 0]
+    for counts in ([1, 0, 0], [150, 33, 5], [190, 1, 1], [1, 1, 1], [200, 0, 0], [1, 0, 0], [2, 30, 17], [1, 1, 0]):
+        yield Batch.of([Chunk(i, [0] * count, lengths[i], tables[i]) for i, count in enumerate(counts) if count])
+        lengths = [length + count for length, count in zip(lengths, counts, strict=True)]
+    fork = [tables[0][0], free.pop()]
+    yield Batch.of([Chunk(3, [0, 0], 45, fork)], copies=[(tables[0][1], fork[1])])
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "rope", "normed"),
+    [
+        (9, 3, 64, Rope(64, 1e5, half_split=False), False),
+        (4, 4, 16, Rope(16, 1e4, half_split=True, factor=4.0), False),
+        (8, 2, 128, Rope(128, 1e6, half_split=True, factor=4.0, yarn_context=256), True),
+        (20, 1, 80, Rope(32, 1e4, half_split=False), True),
+        (2, 1, 256, Rope(64, 1e7, half_split=True), True),
+    ],
+)
+def test_rope_cache_and_attention(name, heads, kv_heads, size, rope, normed):
+    tensors, cache = RandomTensors(), ops.KvCache(0, kv_heads, size)
+    qkv, out = ops.Buffer("qkv", (heads + 2 * kv_heads) * size), ops.Buffer("out", heads * size)
+    norms = (tensors.vector(size), tensors.vector(size), 1e-6) if normed else ()
+    steps = ops.RopeAndCache(qkv, heads, cache, rope, *norms), ops.Attention(qkv, heads, cache, 2 * size**-0.5, out)
+    batches = interleaved_sequences(tensors.random)
+    assert_conforms(name, ops.Program(steps, qkv, out), tensors, batches, F16_ROUNDING)
+
+
+@every_format
+def test_nan_reaches_the_result(name, fmt):
+    tensors, x, out = RandomTensors(), ops.Buffer("x", 64), ops.Buffer("out", 8)
+    program = ops.Program((ops.Matmul(x, (ops.Projection(tensors.matrix(64, 8, fmt)),), out),), x, out)
+    hidden = np.ones((2, 64), np.float32)
+    hidden[1, 40] = np.nan
+    result = backend(name).compile(program, tensors, LIMITS).run(prompt(2), hidden)
+    assert np.isfinite(result[0]).all()
+    assert np.isnan(result[1]).all()

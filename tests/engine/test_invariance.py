@@ -1,0 +1,71 @@
+"""A token's logits do not depend on how the work was cut up."""
+
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from layerline.engine.batch import Batch, Chunk, Limits
+from layerline.engine.files.synthetic import write_synthetic
+from layerline.engine.formats import FORMATS
+from layerline.engine.stage import Stage
+from layerline.engine.stored_model import StoredModel
+
+from conftest import TINY
+from support.numbers import CPU_BACKENDS, NATIVE_BACKENDS, backend, needs_cuda, squared_error
+
+LIMITS = Limits(pages=48, context=512, rows=192, sequences=192)
+PROMPTS = [np.random.default_rng(length).integers(TINY.vocabulary, size=length).tolist() for length in (300, 41, 77)]
+WHOLE_MODEL_TOLERANCE = 2e-3  # squared error of the logits, relative to their size
+
+
+@pytest.fixture(scope="module", params=["Q8_0", "Q4_0", "F16"])
+def model(request, tmp_path_factory):
+    path = tmp_path_factory.mktemp("models") / "model.gguf"
+    write_synthetic(path, TINY, FORMATS[request.param])
+    return StoredModel(path)
+
+
+def all_logits(model, backends, cuts=(), next_counts=None):
+    """Feeds every prompt through the stages. `next_counts` gives each prompt's share of the next step."""
+    ranges = [range(*ends) for ends in pairwise([0, *cuts, TINY.layers])]
+    stages = [Stage(model.family, *where, model.file, LIMITS) for where in zip(ranges, backends, strict=True)]
+    logits = [[] for _ in PROMPTS]
+    while any(len(rows) < len(prompt) for rows, prompt in zip(logits, PROMPTS, strict=True)):
+        chunks = []
+        for index, count in enumerate(next_counts() if next_counts else (100, 41, 50)):
+            start = len(logits[index])
+            if tokens := PROMPTS[index][start : start + count]:
+                chunks.append(Chunk(index, tokens, start, range(16 * index, 16 * index + 16), len(tokens)))
+        if chunks:
+            batch, values = Batch.of(chunks), None
+            for stage in stages:
+                values = stage.forward(batch, values)
+            for index, row in zip(batch.sequences.repeat(batch.outputs), values.copy(), strict=True):
+                logits[index].append(row)
+    return np.concatenate(logits)
+
+
+@pytest.mark.parametrize("name", CPU_BACKENDS)
+def test_cpu_logits_are_bit_identical_for_any_split_batch_and_threads(model, name):
+    expected = all_logits(model, [backend(name, 1)]).tobytes()
+    random = np.random.default_rng(7)
+    for threads, cuts, next_counts in [
+        ([2], [], lambda: (1, 1, 1)),
+        ([3, 1], [2], lambda: random.integers(0, 9, 3)),
+        ([5, 2, 1], [1, 5], lambda: random.integers(0, 64, 3)),
+    ]:
+        assert all_logits(model, [backend(name, count) for count in threads], cuts, next_counts).tobytes() == expected
+
+
+@pytest.mark.parametrize("name", NATIVE_BACKENDS)
+@pytest.mark.parametrize("counts", [(100, 41, 50), (1, 1, 1), (20, 9, 3)])
+def test_whole_model_agrees_with_the_reference(model, name, counts):
+    actual = all_logits(model, [backend(name)], next_counts=lambda: counts)
+    assert squared_error(actual, all_logits(model, [backend("reference")])) < WHOLE_MODEL_TOLERANCE
+
+
+@needs_cuda
+@pytest.mark.parametrize("counts", [(100, 41, 50), (1, 1, 1)])
+def test_cuda_split_equals_unsplit_for_identical_batches(model, counts):
+    split = all_logits(model, [backend("cuda")] * 3, [2, 3], lambda: counts)
+    assert split.tobytes() == all_logits(model, [backend("cuda")], [], lambda: counts).tobytes()

@@ -1,0 +1,53 @@
+"""Backends, random tensors and error measures for the numeric tests."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+from layerline.engine import list_devices
+from layerline.engine.backends.detect import Choice, open_backend
+from layerline.engine.backends.names import family_of
+from layerline.engine.files.writing import quantize
+from layerline.engine.formats import F32
+from layerline.engine.tensors import Tensor
+
+USABLE = list(dict.fromkeys(device.backend for device in list_devices() if device.usable))
+CPU_BACKENDS = [name for name in USABLE if family_of(name) == "cpu"]
+needs_cuda = pytest.mark.skipif("cuda" not in map(family_of, USABLE), reason="no CUDA device")
+CUDA = pytest.param("cuda", marks=needs_cuda)
+NATIVE_BACKENDS = [*CPU_BACKENDS, CUDA]
+
+
+@cache
+def backend(name, threads=2):
+    return open_backend(Choice(pin=name, threads=threads))[0]
+
+
+def squared_error(actual, expected):
+    """Relative to the expected values' own size. NaN never passes a `<` test."""
+    assert actual.shape == expected.shape
+    expected = expected.astype(np.float64)
+    return float(((actual - expected) ** 2).sum() / (expected**2).sum())
+
+
+class RandomTensors:
+    """A TensorSource that makes its tensors up, and hands them over in awkward pieces."""
+
+    def __init__(self, seed=0):
+        self.random = np.random.default_rng(seed)
+        self._stored = {}
+
+    def add(self, values, fmt=F32):
+        tensor = Tensor(f"tensor{len(self._stored)}", fmt, values.shape[::-1])
+        self._stored[tensor] = quantize(values.astype(np.float32), fmt).view(np.uint8).reshape(tensor.rows, -1)
+        return tensor
+
+    def matrix(self, columns, rows, fmt):
+        return self.add(self.random.standard_normal((rows, columns)) / columns**0.5, fmt)
+
+    def vector(self, size):
+        return self.add(self.random.uniform(0.5, 1.5, size))
+
+    def read_rows(self, tensor):
+        for first in range(0, tensor.rows, 37):
+            yield first, self._stored[tensor][first : first + 37]
