@@ -1,7 +1,7 @@
 """The work of one step: a ragged batch of sequences over a paged cache."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -63,16 +63,6 @@ class Batch:
             page_table=page_table,
             tokens=np.array([token for chunk in chunks for token in chunk.tokens], np.int32),
             copies=np.array(copies, np.int32).reshape(-1, 2),
-        )
-
-    def next_lap(self, tokens: Sequence[int]) -> "Batch":
-        """The decode step that follows this one, in which every sequence got one token."""
-        return replace(
-            self,
-            counts=self.outputs,
-            positions=self.positions + self.counts,
-            tokens=np.array(tokens, np.int32),
-            copies=self.copies[:0],
         )
 
     @property

@@ -17,6 +17,10 @@ class RequestError(LayerlineError):
     """The request is at fault: sending it again will not help."""
 
 
+class UnknownModelError(RequestError):
+    """No model of that name is served."""
+
+
 class UnavailableError(LayerlineError):
     """The cluster cannot serve now: sending the request again later may help."""
 

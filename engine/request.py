@@ -53,6 +53,16 @@ class Completion:
     prefill_tokens_per_s: float
     decode_tokens_per_s: float
     stages: list[StageInfo] = field(default_factory=list)
+    cached_tokens: int = 0  # of the prompt, which were not computed again
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What is new in a streamed answer. The text is always whole characters, and may be empty."""
+
+    text: str
+    tokens: list[int]
+    completion: Completion | None = None  # on the last piece
 
 
 def chat_messages(prompt: str, system: str | None = None) -> list[Message]:

@@ -1,7 +1,7 @@
 """Turns logits into tokens. Randomness is a function of (seed, position), so a replay needs no saved state."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,9 +17,14 @@ _GROUPS = 1024
 class Sampler:
     """Samples one sequence. `history` is every token so far, the prompt included."""
 
-    def __init__(self, sampling: Sampling, history: Sequence[int]) -> None:
+    def __init__(self, sampling: Sampling, history: Sequence[int], end_tokens: Iterable[int] = ()) -> None:
         self._sampling = sampling.seeded()
         self._history = list(history)
+        self._end_tokens = frozenset(end_tokens)
+
+    @property
+    def has_ended(self) -> bool:
+        return self._history[-1] in self._end_tokens
 
     def sample(self, logits: Floats) -> int:
         """Picks the next token and adds it to the history. `logits` is overwritten."""

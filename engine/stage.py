@@ -1,15 +1,22 @@
 """A layer range on a backend, with its caches."""
 
-from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from .backends.base import Backend
 from .batch import Batch, Limits
-from .errors import RequestError
+from .errors import LayerlineError, RequestError
 from .models import Family
 from .sampling import Sampler
 from .tensors import Floats, TensorSource
+
+
+@dataclass
+class Drawn:
+    tokens: list[int] = field(default_factory=list)
+    failures: dict[int, str] = field(default_factory=dict)  # by sequence
+    any_ended: bool = False
 
 
 class Stage:
@@ -21,7 +28,7 @@ class Stage:
         self._vocabulary = family.vocabulary
         self._program = family.program(layers)
         self._executable = backend.compile(self._program, source, limits)
-        self._samplers: dict[int, Sampler] = {}
+        self.samplers: dict[int, Sampler] = {}  # by sequence
 
     @property
     def is_last(self) -> bool:
@@ -40,19 +47,19 @@ class Stage:
             hidden = hidden.reshape(batch.rows, width)
         return self._executable.run(batch, hidden)
 
-    def begin_sampling(self, sequence: int, sampler: Sampler) -> None:
-        self._samplers[sequence] = sampler
-
-    def end_sampling(self, sequences: Iterable[int]) -> None:
-        for sequence in sequences:
-            self._samplers.pop(sequence, None)
-
-    def sample(self, batch: Batch, logits: Floats) -> list[int]:
-        """A token for each row of `logits`."""
-        sequences = batch.sequences.repeat(batch.outputs).tolist()
-        if not all(sequence in self._samplers for sequence in sequences):
-            raise RequestError("a step asks for a token of a sequence that has no sampler")
-        return [self._samplers[sequence].sample(row) for sequence, row in zip(sequences, logits, strict=True)]
+    def sample(self, batch: Batch, logits: Floats) -> Drawn:
+        """A token for each row of `logits`. One sequence's failure leaves the others alone."""
+        drawn = Drawn()
+        for sequence, row in zip(batch.sequences.repeat(batch.outputs).tolist(), logits, strict=True):
+            if sequence not in self.samplers:
+                raise RequestError("a step asks for a token of a sequence that has no sampler")
+            try:
+                drawn.tokens.append(self.samplers[sequence].sample(row))
+                drawn.any_ended |= self.samplers[sequence].has_ended
+            except LayerlineError as error:
+                drawn.tokens.append(0)
+                drawn.failures[sequence], drawn.any_ended = str(error), True
+        return drawn
 
     def close(self) -> None:
         self._executable.close()

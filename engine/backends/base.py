@@ -38,5 +38,6 @@ class Backend(Protocol):
     device: Device
     efficient_rows: int  # a prompt chunk of fewer rows wastes the device
     max_rows: int  # and one of more gains nothing
+    nominal_speed: float  # bytes of weights a second, typical of the kind of device
 
     def compile(self, program: Program, source: TensorSource, limits: Limits) -> Executable: ...

@@ -13,6 +13,7 @@ from .base import Device
 class ReferenceBackend:
     efficient_rows = 64
     max_rows = 256
+    nominal_speed = 2e9
 
     def __init__(self, device: Device) -> None:
         self.device = device

@@ -22,6 +22,7 @@ class Family(ABC):
         self.vocabulary = self.embedding.rows
         self.hidden = Buffer("hidden", self.width)
         self.normed = Buffer("normed", self.width)
+        self.logits = Buffer("logits", self.vocabulary, per_output=True)
 
     @abstractmethod
     def layer(self, index: int) -> list[Op]:
@@ -29,25 +30,24 @@ class Family(ABC):
 
     def program(self, layers: range) -> Program:
         first, last = layers.start == 0, layers.stop == self.layers
-        logits = Buffer("logits", self.vocabulary, per_output=True)
         ops = self.embed() if first else []
         for index in layers:
             ops += self.layer(index)
         if last:
-            ops += self.head(logits)
-        return Program(tuple(ops), None if first else self.hidden, logits if last else self.hidden)
+            ops += self.head()
+        return Program(tuple(ops), None if first else self.hidden, self.logits if last else self.hidden)
 
     def embed(self) -> list[Op]:
         return [Embed(self.embedding, self.hidden)]
 
-    def head(self, logits: Buffer) -> list[Op]:
+    def head(self) -> list[Op]:
         selected = Buffer("selected", self.width, per_output=True)
         normed = Buffer("selected_normed", self.width, per_output=True)
         weight = self.optional("output.weight", self.width, self.vocabulary) or self.embedding
         return [
             SelectOutputs(self.hidden, selected),
             self.norm("output_norm", selected, normed),
-            Matmul(normed, (Projection(weight, self.optional("output.bias", self.vocabulary)),), logits),
+            Matmul(normed, (Projection(weight, self.optional("output.bias", self.vocabulary)),), self.logits),
         ]
 
     def norm(self, name: str, x: Buffer, out: Buffer) -> Norm:

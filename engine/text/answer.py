@@ -25,7 +25,7 @@ class Answer:
         self.tokens: list[int] = []
         self.finish_reason: str | None = None
         self.end_tokens = frozenset() if ignore_end else vocabulary.end_tokens
-        self._vocabulary, self._prompt, self._budget, self._stop = vocabulary, list(prompt), budget, stop
+        self._vocabulary, self._prompt, self.budget, self._stop = vocabulary, list(prompt), budget, stop
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._pieces: list[str] = []
         self._held = ""
@@ -38,7 +38,7 @@ class Answer:
             self._first_token = self._last_token
         self.tokens.append(token)
         is_end = token in self.end_tokens
-        if is_end or len(self.tokens) == self._budget:
+        if is_end or len(self.tokens) == self.budget:
             self.finish_reason = "stop" if is_end else "length"
         data = b"" if is_end else self._vocabulary.bytes_of(token)
         text = self._held + self._decoder.decode(data, final=self.finish_reason is not None)
@@ -50,16 +50,17 @@ class Answer:
         self._pieces.append(text[:certain])
         return text[:certain]
 
-    def completion(self, stages: list[StageInfo]) -> Completion:
+    def completion(self, stages: list[StageInfo], cached_tokens: int = 0) -> Completion:
         decode_seconds = self._last_token - self._first_token
         return Completion(
             text="".join(self._pieces),
             tokens=self.tokens,
             prompt_tokens=self._prompt,
             finish_reason=self.finish_reason or "length",
-            prefill_tokens_per_s=len(self._prompt) / max(self._first_token - self._started, 1e-9),
+            prefill_tokens_per_s=(len(self._prompt) - cached_tokens) / max(self._first_token - self._started, 1e-9),
             decode_tokens_per_s=(len(self.tokens) - 1) / decode_seconds if decode_seconds else 0.0,
             stages=stages,
+            cached_tokens=cached_tokens,
         )
 
 

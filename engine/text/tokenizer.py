@@ -76,7 +76,7 @@ def _word_split(header: Header) -> WordSplit:
 
 def _byte_bpe(vocabulary: Vocabulary, split: WordSplit) -> tokenizers.Tokenizer:
     ids = {spelling: token for token, spelling in enumerate(vocabulary.spellings)}
-    merges = [merge.partition(" ")[::2] for merge in vocabulary.strings("merges")]
+    merges = [(left, right) for left, _, right in (merge.partition(" ") for merge in vocabulary.strings("merges"))]
     try:
         words = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=split.keeps_whole_words))
     except Exception as error:  # the library raises no narrower type
@@ -91,7 +91,7 @@ def _byte_bpe(vocabulary: Vocabulary, split: WordSplit) -> tokenizers.Tokenizer:
 
 
 def _sentencepiece(vocabulary: Vocabulary) -> tokenizers.Tokenizer:
-    """SentencePiece joins the neighbours whose union scores best. That is BPE with every split of a token as a merge."""
+    """SentencePiece joins the neighbours whose union scores best: BPE with every split of a token as a merge."""
     spellings, scores = vocabulary.spellings, vocabulary.numbers("scores", 0.0)
     ids = {text: token for token, text in enumerate(spellings) if vocabulary.kinds[token] in (Kind.NORMAL, Kind.BYTE)}
     merges = [

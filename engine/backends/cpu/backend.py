@@ -22,6 +22,7 @@ class CpuBackend:
     def __init__(self, device: Device, threads: int) -> None:
         self.device = device
         self.threads = threads
+        self.nominal_speed = 10e9 * min(threads, 6)  # memory limits it from a few threads on
 
     def compile(self, program: Program, source: TensorSource, limits: Limits) -> "CpuExecutable":
         library = load_library(self.device.backend)

@@ -40,6 +40,7 @@ def _explained() -> Iterator[None]:
 class CudaBackend:
     efficient_rows = 512
     max_rows = 2048
+    nominal_speed = 400e9
 
     def __init__(self, device: Device) -> None:
         with _explained(), cupy.cuda.Device(device.index) as gpu:

@@ -25,6 +25,8 @@ _STORE, _ACCUMULATE, _GATED = range(3)  # matmul.cu's Epilogue
 _SPLIT_ROWS = 128  # rows * splits of attention: a few rows need their pages shared out to fill the GPU
 _MIN_SPLITS = 4
 _EXPANDED_BYTES = 256 << 20  # of F16 weights at a time
+# By tiles of 8 tokens: (row tiles, warps) of a block, as measured on an H100. Two row tiles share their activations.
+_MATMUL_SHAPES = {1: (1, 16), 2: (1, 8), 4: (2, 8), 8: (2, 4)}
 
 Work = Launch | Gemm
 
@@ -54,8 +56,8 @@ class Lowering:
         self._weights = Weights(source, stream)
         self._arrays: dict[Any, Any] = {}
         # What only matmuls read is written as F16 straight away, and never exists as F32.
-        writers = ops.Norm | ops.GatedMatmul | ops.Attention
-        self._halves = {op.out for op in program.ops if isinstance(op, writers)} - {program.input, program.result}
+        self._halves = {op.out for op in program.ops if isinstance(op, ops.Norm | ops.GatedMatmul | ops.Attention)}
+        self._halves -= {program.input, program.result}
         self._halves -= {op.x for op in program.ops if isinstance(op, ops.Norm | ops.SelectOutputs)}
         self._halves -= {op.out for op in program.ops if isinstance(op, ops.Matmul)}
         self.caches = {cache: cupy.zeros(limits.pages * cache.page_bytes, np.uint8) for cache in program.caches}
@@ -139,7 +141,7 @@ class Lowering:
             column += matrix.rows
 
     def _fused_matmul(self, matrix: Matrix, x: int, rows: int, out: Sink, column: int, epilogue: int) -> Launch:
-        row_tiles, warps = matmul_shape(matrix, rows)
+        row_tiles, warps = _MATMUL_SHAPES[ceil_div(rows, 8)]
         shape = {"TOKEN_TILES": ceil_div(rows, 8), "ROW_TILES": row_tiles, "WARPS": warps}
         function = kernel("matmul.cu", "matmul", FORMAT=matrix.format.name, **shape)
         arguments = matrix.tiles, matrix.bias, matrix.rows, matrix.spans, c_void_p(x), rows, out, column, epilogue
@@ -203,8 +205,3 @@ class Lowering:
     @cached_property
     def _cublas(self) -> Cublas:
         return Cublas(self._stream)
-
-
-def matmul_shape(matrix: Matrix, rows: int) -> tuple[int, int]:
-    """(row tiles per block, warps per block). With many tokens, two tiles share each load of activations."""
-    return (1, 8) if rows <= 8 else (2, 4)

@@ -1,0 +1,77 @@
+"""The commands that get answers: run, ask and chat."""
+
+import logging
+import sys
+from typing import Annotated
+
+from typer import Option
+
+from ..engine.backends.names import backend_name
+from ..engine.errors import LayerlineError
+from ..proto.addresses import DEFAULT_COORDINATOR
+from .options import (
+    AnswerFlags,
+    ConfigFlag,
+    ContextFlag,
+    CoordinatorFlag,
+    ModelArgument,
+    PromptArgument,
+    ServedModelFlag,
+    parsed,
+    with_answer_flags,
+)
+from .output import print_model, start_logging
+
+
+@with_answer_flags
+def run(
+    flags: AnswerFlags,
+    model: ModelArgument,
+    prompt: PromptArgument = None,
+    workers: Annotated[int | None, Option(min=1, max=256, help="Split over exactly this many processes.")] = None,
+    backend: Annotated[str | None, Option(help="A backend, or one per worker: cuda,cpu.")] = None,
+    threads: Annotated[int | None, Option(min=1, max=4096, help="Per worker.")] = None,
+    context: ContextFlag = None,
+    config: ConfigFlag = None,
+) -> None:
+    """Answer a prompt with a cluster on this machine."""
+    from .conversation import converse, read_prompt
+    from .local_cluster import local_cluster
+    from .policies import policy_for
+
+    start_logging(logging.WARNING)
+    backends = [parsed("--backend", backend_name, name) for name in backend.split(",")] if backend else []
+    policy = policy_for(config, model, context, alone=True)
+    names = list(dict.fromkeys(stage.worker for stage in policy.models[0].stages))
+    count = workers or len(names) or len(backends) or 1
+    if len(backends) not in (0, 1, count):
+        raise LayerlineError(f"--backend names {len(backends)} backends for {count} workers: give one, or one each")
+    if names and len(names) != count:
+        raise LayerlineError(f"the policy pins stages to {len(names)} workers, not {count}: leave --workers out")
+    names = names or [f"worker-{number}" for number in range(1, count + 1)]
+    text = read_prompt(prompt)
+    pins = backends if len(backends) == count else (backends or [None]) * count
+    with local_cluster(policy, dict(zip(names, pins, strict=True)), threads) as client:
+        print_model(client.status()["models"][0], sys.stderr)
+        converse(client, "", text, flags)
+
+
+@with_answer_flags
+def ask(
+    flags: AnswerFlags,
+    prompt: PromptArgument = None,
+    coordinator: CoordinatorFlag = DEFAULT_COORDINATOR,
+    model: ServedModelFlag = "",
+) -> None:
+    """Send a prompt to a coordinator."""
+    from .conversation import converse_with, read_prompt
+
+    converse_with(coordinator, model, read_prompt(prompt), flags)
+
+
+@with_answer_flags
+def chat(flags: AnswerFlags, coordinator: CoordinatorFlag = DEFAULT_COORDINATOR, model: ServedModelFlag = "") -> None:
+    """Chat with a coordinator's model."""
+    from .conversation import converse_with
+
+    converse_with(coordinator, model, None, flags)

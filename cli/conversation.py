@@ -1,0 +1,134 @@
+"""One answer, or a chat, in the terminal."""
+
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+
+from ..client import Client, Completion
+from ..client.messages import Prompt
+from ..engine.errors import LayerlineError, RequestError, UnavailableError
+from ..engine.request import Message
+from .options import AnswerFlags
+from .output import note, print_json, printable
+
+_POLL_SECONDS = 0.02
+_QUIET_SECONDS = 2.0  # a wait shorter than this needs no explanation
+_CHAT_HELP = "Type a message. /clear forgets the conversation, Ctrl-C stops an answer, /exit or Ctrl-D leaves."
+
+
+def read_prompt(argument: str | None) -> str | None:
+    """None stands for a chat."""
+    if argument is not None or sys.stdin.isatty():
+        return argument
+    try:
+        text = sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise RequestError("standard input is not UTF-8 text: convert it first") from None
+    if not text.strip():
+        raise RequestError("the prompt is empty: give it as an argument, or on standard input")
+    return text
+
+
+def wait_until_ready(client: Client, name: str, check: Callable[[], bool]) -> None:
+    """Returns early if the model is unknown, or `check` says that waiting for workers is pointless."""
+    last_said, said = time.monotonic(), ""
+    while True:
+        status = client.status()
+        model = next((model for model in status["models"] if name in ("", model["name"])), None)
+        if model is None or model["ready"]:
+            return
+        if model["state"] == "failed":
+            raise UnavailableError(model["detail"])
+        if not check() and model["state"] == "waiting":
+            return
+        progress = "; ".join(f"{w['name']}: {w['detail']}" for w in status["workers"] if w["state"] == "loading")
+        if progress not in ("", said) and time.monotonic() - last_said > _QUIET_SECONDS:
+            last_said, said = time.monotonic(), progress
+            note(progress)
+        time.sleep(_POLL_SECONDS)
+
+
+def converse_with(coordinator: str, model: str, prompt: str | None, flags: AnswerFlags) -> None:
+    with Client(coordinator) as client:
+        deadline = time.monotonic() + _QUIET_SECONDS  # workers started a moment ago are still on their way
+        wait_until_ready(client, model, lambda: time.monotonic() < deadline)
+        converse(client, model, prompt, flags)
+
+
+def converse(client: Client, model: str, prompt: str | None, flags: AnswerFlags) -> None:
+    if prompt is not None:
+        _answer(client, model, prompt, flags, [])
+        return
+    if flags.raw:
+        raise LayerlineError("a chat needs the chat template: leave --raw out, or give a prompt")
+    with suppress(ImportError):
+        import readline  # noqa: F401  (gives input() editing and history)
+    note(_CHAT_HELP)
+    opening: list[Message] = [] if flags.system is None else [{"role": "system", "content": flags.system}]
+    history = opening
+    while (line := _next_line()) not in ("/exit", "/quit"):
+        if line == "/clear":
+            history = opening
+        elif line == "/help":
+            note(_CHAT_HELP)
+        elif line:
+            history = _chat_turn(client, model, history, line, flags)
+
+
+def _next_line() -> str:
+    try:
+        return input("> " if sys.stdin.isatty() else "").strip()
+    except EOFError:
+        note("")
+        return "/exit"
+
+
+def _chat_turn(client: Client, model: str, history: list[Message], line: str, flags: AnswerFlags) -> list[Message]:
+    asked, said = [*history, {"role": "user", "content": line}], []
+    try:
+        _answer(client, model, asked, flags, said)
+    except KeyboardInterrupt:
+        pass
+    except LayerlineError as error:
+        note(f"error: {error}" + (" (/clear starts afresh)" if isinstance(error, RequestError) else ""))
+        return history
+    return [*asked, {"role": "assistant", "content": "".join(said)}]
+
+
+def _answer(client: Client, model: str, prompt: Prompt, flags: AnswerFlags, said: list[str]) -> None:
+    """Adds to `said` as it goes, so that an interrupted answer is not lost."""
+    pieces = client.stream(
+        prompt,
+        flags.sampling(),
+        model=model,
+        system=flags.system,
+        raw=flags.raw,
+        max_tokens=flags.max_tokens,
+        stop=flags.stop or (),
+    )
+    completion = None
+    try:
+        for piece in pieces:
+            said.append(piece.text)
+            completion = piece.completion
+            if not flags.json:
+                print(printable(piece.text) if sys.stdout.isatty() else piece.text, end="", flush=True)
+    finally:
+        pieces.close()
+        if said and not flags.json:
+            print(flush=True)
+    if completion and flags.json:
+        print_json(asdict(completion))
+    elif completion:
+        note(_speed_line(completion))
+
+
+def _speed_line(completion: Completion) -> str:
+    cached = f" ({completion.cached_tokens} cached)" if completion.cached_tokens > 1 else ""
+    return (
+        f"[prompt: {len(completion.prompt_tokens)} tokens{cached}, {completion.prefill_tokens_per_s:.0f} tokens/s; "
+        f"answer: {len(completion.tokens)} tokens, {completion.decode_tokens_per_s:.1f} tokens/s"
+        f"{'; cut at the length limit' if completion.finish_reason == 'length' else ''}]"
+    )

@@ -1,0 +1,78 @@
+"""A cluster on this machine: a coordinator on a thread of this process, and a process per worker."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import AsyncExitStack, ExitStack, contextmanager
+from pathlib import Path
+
+from ..client import Client
+from ..coordinator.cluster import Cluster
+from ..coordinator.policy import Policy
+from ..coordinator.server import serving
+from ..engine.errors import LayerlineError
+from ..engine.stored_model import StoredModel
+from ..proto.addresses import Address
+from .conversation import wait_until_ready
+from .output import progress_bars
+
+
+@contextmanager
+def local_cluster(policy: Policy, workers: Mapping[str, str | None], threads: int | None) -> Iterator[Client]:
+    """Yields once the policy's one model is ready. `workers` maps each name to its backend, or None for the best."""
+    with progress_bars() as progress:
+        model = StoredModel.open(policy.models[0].source, progress=progress)
+    with ExitStack() as cleanup:
+        address = cleanup.enter_context(_coordinator_thread(Cluster(policy, [model], exact_workers=len(workers))))
+        processes = {
+            name: cleanup.enter_context(_worker_process(address, name, backend, threads, model.file.path))
+            for name, backend in workers.items()
+        }
+        _ = model.template  # built while the workers start
+        client = cleanup.enter_context(Client(str(address)))
+
+        def all_alive() -> bool:
+            for name, process in processes.items():
+                if process.poll() is not None:
+                    refusals = (
+                        worker["detail"] for worker in client.status()["workers"] if worker["state"] == "refused"
+                    )
+                    raise LayerlineError(next(refusals, f"{name} exited with code {process.returncode} while starting"))
+            return True
+
+        wait_until_ready(client, "", all_alive)
+        yield client
+
+
+@contextmanager
+def _coordinator_thread(cluster: Cluster) -> Iterator[Address]:
+    loop, servers = asyncio.new_event_loop(), AsyncExitStack()
+    threading.Thread(target=loop.run_forever, name="coordinator", daemon=True).start()
+    start = servers.enter_async_context(serving(cluster, Address("127.0.0.1", 0)))
+    try:
+        yield asyncio.run_coroutine_threadsafe(start, loop).result()
+    finally:
+        asyncio.run_coroutine_threadsafe(servers.aclose(), loop).result()
+
+
+@contextmanager
+def _worker_process(
+    coordinator: Address, name: str, backend: str | None, threads: int | None, model: Path
+) -> Iterator[subprocess.Popen[bytes]]:
+    """The worker ends when its standard input closes, so it cannot outlive this process, however that dies."""
+    command = [sys.executable, "-P", "-m", "layerline.cli", "worker", "--supervised"]
+    command += [f"--coordinator={coordinator}", f"--name={name}", f"--local-copy={model}"]
+    command += [f"--{flag}={value}" for flag, value in (("backend", backend), ("threads", threads)) if value]
+    # Settings meant for this machine's own long-running worker, such as its port, are not for these.
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("LAYERLINE_")}
+    process = subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, env=environment, start_new_session=True
+    )
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.communicate()

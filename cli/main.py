@@ -1,0 +1,40 @@
+"""The `layerline` command."""
+
+import os
+import signal
+import sys
+
+import typer
+
+from ..engine.errors import LayerlineError
+from ..proto.addresses import AddressError
+from . import asking, inspecting, serving
+from .output import printable
+
+app = typer.Typer(
+    help="Run one GGUF language model across whatever machines you have.",
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    asking.run,
+    serving.coordinator,
+    serving.worker,
+    asking.ask,
+    asking.chat,
+    inspecting.status,
+    inspecting.devices,
+    inspecting.convert,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    # OpenBLAS's threads would spin against our own, and nothing but the reference backend has use for them.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that clean-up runs
+    try:
+        app(prog_name="layerline")
+    except (LayerlineError, AddressError) as error:
+        sys.exit(f"error: {printable(' '.join(str(error).splitlines()))}")

@@ -1,0 +1,74 @@
+"""Arguments and flags that several commands share."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from typer import Argument, Option
+
+from ..engine.errors import LayerlineError
+from ..engine.request import Sampling
+
+T = TypeVar("T")
+
+ModelArgument = Annotated[str, Argument(help="A GGUF file, a Hugging Face model folder, or owner/repo[:QUANT].")]
+PromptArgument = Annotated[str | None, Argument(help="Without it, read standard input, or chat on a terminal.")]
+CoordinatorFlag = Annotated[str, Option(metavar="HOST:PORT", envvar="LAYERLINE_COORDINATOR")]
+ServedModelFlag = Annotated[str, Option(help="Which model, if the coordinator serves several.")]
+ConfigFlag = Annotated[Path | None, Option(envvar="LAYERLINE_CONFIG", help="The fleet YAML.")]
+ContextFlag = Annotated[
+    int | None, Option(min=2, envvar="LAYERLINE_CONTEXT", help="Tokens in one request. Default: the most that fit.")
+]
+JsonFlag = Annotated[bool, Option("--json", help="Print one JSON object.")]
+
+
+@dataclass(frozen=True)
+class AnswerFlags:
+    max_tokens: Annotated[int | None, Option(min=1, help="Default: until the model stops or the context is full.")] = (
+        None
+    )
+    temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = Sampling.temperature
+    top_k: Annotated[int, Option(help="Keep this many of the likeliest tokens; 0 keeps all.")] = Sampling.top_k
+    top_p: Annotated[float, Option(help="Keep the likeliest tokens up to this total probability.")] = Sampling.top_p
+    min_p: Annotated[float, Option(help="Drop tokens below this share of the best one.")] = Sampling.min_p
+    repeat_penalty: Annotated[float, Option(help="Above 1, discourage the last 64 tokens.")] = Sampling.repeat_penalty
+    seed: Annotated[int | None, Option(help="Makes the answer repeatable.")] = None
+    stop: Annotated[list[str] | None, Option(help="End the answer before this text. May be repeated.")] = None
+    system: Annotated[str | None, Option(help="A system message.")] = None
+    raw: Annotated[bool, Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False
+    json: JsonFlag = False
+
+    def __post_init__(self) -> None:
+        self.sampling()  # bad values are refused before a model is loaded
+        if self.raw and self.system is not None:
+            raise LayerlineError("--raw uses no chat template, so --system has no place: leave one of them out")
+
+    def sampling(self) -> Sampling:
+        names = {field.name for field in fields(Sampling)} & vars(self).keys()
+        return Sampling(**{name: getattr(self, name) for name in names})
+
+
+def with_answer_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the fields of `AnswerFlags` as flags, and hands them over as its parameter `flags`."""
+    shared = inspect.signature(AnswerFlags).parameters
+    own = [parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != "flags"]
+    parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (*own, *shared.values())]
+
+    @wraps(command)
+    def wrapper(**arguments: Any) -> None:
+        flags = AnswerFlags(**{name: arguments.pop(name) for name in shared})
+        command(flags=flags, **arguments)
+
+    vars(wrapper)["__signature__"] = inspect.Signature(parameters)
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return wrapper
+
+
+def parsed(flag: str, parse: Callable[[str], T], text: str) -> T:
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise LayerlineError(f"{flag}: {error}") from None

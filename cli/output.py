@@ -1,0 +1,82 @@
+"""What commands show. Answers and JSON go to standard output; everything else to standard error."""
+
+import json
+import logging
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TextIO
+
+from ..engine.progress import Progress
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Text from a model, a file or a peer must not be able to drive the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: "" if match[0] == "\r" else "\ufffd", text)
+
+
+def note(text: str) -> None:
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value))
+
+
+def print_table(rows: Sequence[Sequence[str]], file: TextIO | None = None, indent: str = "") -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        line = "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True))
+        print(printable(indent + line.rstrip()), file=file)
+
+
+def print_model(model: dict[str, Any], file: TextIO | None = None) -> None:
+    """`model` is an entry of the status's `models`."""
+    facts = f"context {model['context']}" if model["ready"] else model["detail"]
+    requests = f", {model['active_requests']} active requests" if model["active_requests"] else ""
+    print(printable(f"{model['name']}: {model['state']}, {facts}{requests}"), file=file)
+    stages = [
+        (stage["worker"], "layers {}-{}".format(*stage["layers"]), stage["backend"], stage["device"])
+        for stage in model["stages"]
+    ]
+    print_table(stages, file, indent="  ")
+
+
+def start_logging(level: int) -> None:
+    class Formatter(logging.Formatter):
+        def formatMessage(self, record: logging.LogRecord) -> str:
+            return printable(super().formatMessage(record)).replace("\n", " ")
+
+    handler = logging.StreamHandler()
+    handler.setFormatter(Formatter("%(asctime)s %(message)s" if level <= logging.INFO else "%(message)s", "%H:%M:%S"))
+    logger = logging.getLogger("layerline")
+    logger.addHandler(handler)
+    logger.setLevel(level)
+
+
+@contextmanager
+def progress_bars() -> Iterator[Progress]:
+    """Nothing is shown, or imported, unless there is progress to show."""
+    bars: Any = None
+    tasks: dict[str, Any] = {}
+
+    def report(what: str, done: int, total: int) -> None:
+        nonlocal bars
+        if bars is None:
+            from rich import console, progress
+
+            columns = progress.TextColumn("{task.description}", markup=False), progress.BarColumn()
+            bars = progress.Progress(*columns, progress.DownloadColumn(), console=console.Console(stderr=True))
+            bars.start()
+        if what not in tasks:
+            tasks[what] = bars.add_task(what)
+        bars.update(tasks[what], completed=done, total=total)
+
+    try:
+        yield report
+    finally:
+        if bars is not None:
+            bars.stop()

@@ -1,0 +1,123 @@
+"""The long-running commands: coordinator and worker."""
+
+import logging
+import os
+import socket
+import sys
+import threading
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from ..engine.backends.names import backend_name
+from ..engine.errors import BackendError
+from ..engine.units import parse_size
+from ..proto.addresses import DEFAULT_COORDINATOR, Address, check_free
+from .options import ConfigFlag, ContextFlag, CoordinatorFlag, parsed
+from .output import progress_bars, start_logging
+
+
+def _flag(name: str, help: str, **settings: Any) -> Any:
+    return Option(envvar=f"LAYERLINE_{name}", help=help, **settings)
+
+
+CacheDirFlag = Annotated[Path | None, _flag("CACHE_DIR", "Default: ~/.cache/layerline.")]
+
+
+def coordinator(
+    config: ConfigFlag = None,
+    model: Annotated[str | None, _flag("MODEL", "A GGUF file, a Hugging Face folder, or owner/repo[:QUANT].")] = None,
+    listen: Annotated[str, _flag("LISTEN", "For clients and workers.", metavar="HOST:PORT")] = DEFAULT_COORDINATOR,
+    control_port: Annotated[int, _flag("CONTROL_PORT", "The workers' second port; 0 picks one.", min=0, max=65535)] = 0,
+    context: ContextFlag = None,
+    cache_dir: CacheDirFlag = None,
+) -> None:
+    """Split models over the workers that join, and answer clients."""
+    import asyncio
+    import signal
+    from contextlib import suppress
+
+    from ..coordinator.cluster import Cluster
+    from ..coordinator.server import serving
+    from ..engine.stored_model import StoredModel
+    from .policies import policy_for
+
+    policy, address = policy_for(config, model, context), Address.parse(listen)
+    check_free(address)  # before a download that may take long
+    with progress_bars() as progress:
+        models = [StoredModel.open(entry.source, cache_dir, progress) for entry in policy.models]
+    for stored in models:
+        _ = stored.template  # a broken tokenizer shows now, not at the first request
+    cluster = Cluster(policy, models)
+    start_logging(logging.INFO)
+
+    async def serve() -> None:
+        stopping = asyncio.Event()
+        with suppress(NotImplementedError):  # on Windows
+            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
+        async with serving(cluster, address, control_port):
+            await stopping.wait()
+
+    asyncio.run(serve())
+
+
+def worker(
+    coordinator: CoordinatorFlag = DEFAULT_COORDINATOR,
+    name: Annotated[str | None, _flag("NAME", "Default: the host's name, and a number if that is taken.")] = None,
+    label: Annotated[list[str] | None, _flag("LABEL", "For the policy to match.", metavar="KEY=VALUE")] = None,
+    backend: Annotated[str | None, _flag("BACKEND", "A pin: cuda, cpu, avx2... Default: the best.")] = None,
+    device: Annotated[int | None, _flag("DEVICE", "Which GPU.", min=0)] = None,
+    memory: Annotated[str | None, _flag("MEMORY", "The most to use, such as 8GiB.", metavar="SIZE")] = None,
+    threads: Annotated[int | None, _flag("THREADS", "Default: one per core.", min=1, max=4096)] = None,
+    listen: Annotated[str | None, _flag("LISTEN", "For other workers. Default: any port.", metavar="HOST:PORT")] = None,
+    advertise: Annotated[str | None, _flag("ADVERTISE", "Where others reach this one.", metavar="HOST:PORT")] = None,
+    cache_dir: CacheDirFlag = None,
+    local_copy: Annotated[list[Path] | None, _flag("LOCAL_COPY", "A GGUF file to read if it matches.")] = None,
+    wait: Annotated[float, _flag("WAIT", "Seconds to wait for the coordinator at first.", min=0)] = 30,
+    supervised: Annotated[bool, Option("--supervised", hidden=True)] = False,
+) -> None:
+    """Lend this machine to a coordinator."""
+    if supervised:
+        threading.Thread(target=_exit_with_parent, daemon=True).start()
+    from ..engine.files.sources import default_cache_dir
+    from ..worker.agent import Worker
+    from ..worker.settings import WorkerSettings
+
+    start_logging(logging.WARNING if supervised else logging.INFO)
+    if supervised:  # its failures reach the parent through the coordinator
+        logging.getLogger("layerline.worker.runner").setLevel(logging.CRITICAL)
+    settings = WorkerSettings(
+        coordinator=Address.parse(coordinator),
+        name=name or socket.gethostname().partition(".")[0],
+        may_rename=name is None,
+        labels=dict(parsed("--label", _label, text) for text in label or ()),
+        backend=parsed("--backend", backend_name, backend) if backend else None,
+        device=device,
+        memory=parsed("--memory", parse_size, memory) if memory else None,
+        threads=threads,
+        listen=Address.parse(listen, default_port=0) if listen else None,
+        advertise=Address.parse(advertise, default_port=0) if advertise else None,
+        cache_dir=cache_dir or default_cache_dir(),
+        local_copies=tuple(local_copy or ()),
+        patience=wait,
+    )
+    try:
+        Worker(settings).run()
+    except BackendError:
+        if supervised:  # the parent has heard the reason from the coordinator, and prints it once
+            sys.exit(1)
+        raise
+
+
+def _label(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not key or not equals:
+        raise ValueError(f"{text!r} is not a label: write KEY=VALUE")
+    return key, value
+
+
+def _exit_with_parent() -> None:
+    while os.read(0, 1024):
+        pass
+    os._exit(0)

@@ -1,0 +1,59 @@
+"""The blocking client."""
+
+from collections.abc import Generator
+from typing import Any, Self, Unpack
+
+import grpc
+
+from ..engine.errors import UnavailableError
+from ..engine.request import Completion, Piece, Sampling
+from ..proto.addresses import DEFAULT_COORDINATOR
+from ..proto.channels import open_channel
+from ..proto.coordinator_pb2 import StatusRequest
+from ..proto.coordinator_pb2_grpc import CoordinatorStub
+from .messages import Options, PieceReader, Prompt, error_of, parse_address, request_of, status_dict
+
+STATUS_SECONDS = 5.0
+
+
+class Client:
+    """Threads may share one."""
+
+    def __init__(self, address: str = DEFAULT_COORDINATOR) -> None:
+        self._address = parse_address(address)
+        self._channel = open_channel(self._address)
+        self._stub = CoordinatorStub(self._channel)
+
+    def stream(
+        self, prompt: Prompt, sampling: Sampling | None = None, **options: Unpack[Options]
+    ) -> Generator[Piece, None, None]:
+        """`prompt` is a user's message, a list of messages, or token ids. Closing the iterator cancels the request."""
+        events, reader = self._stub.Generate(request_of(prompt, sampling, **options)), PieceReader()
+        try:
+            yield from map(reader.read, events)
+        except grpc.RpcError as error:
+            raise error_of(error, self._address) from None
+        finally:
+            events.cancel()
+
+    def generate(self, prompt: Prompt, sampling: Sampling | None = None, **options: Unpack[Options]) -> Completion:
+        for piece in self.stream(prompt, sampling, **options):
+            if piece.completion:
+                return piece.completion
+        raise UnavailableError("the answer was cut short: send the request again")
+
+    def status(self) -> dict[str, Any]:
+        """What `layerline status --json` prints."""
+        try:
+            return status_dict(self._stub.Status(StatusRequest(), timeout=STATUS_SECONDS))
+        except grpc.RpcError as error:
+            raise error_of(error, self._address) from None
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

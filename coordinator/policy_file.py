@@ -1,0 +1,74 @@
+"""Reads the fleet YAML, and says where it is wrong."""
+
+import os
+from collections.abc import Sequence
+from difflib import get_close_matches
+from pathlib import Path
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from ..engine.errors import LayerlineError
+from ..engine.files.sources import is_repo_name
+from .policy import ModelPolicy, Policy
+
+
+class PolicyError(LayerlineError):
+    pass
+
+
+def load_policy(path: Path) -> Policy:
+    try:
+        content = path.read_bytes()  # PyYAML works out the encoding from any byte-order mark
+        root, data = yaml.compose(content, yaml.SafeLoader), yaml.safe_load(content)
+    except OSError as error:
+        raise PolicyError(f"cannot read {path} ({error.strerror}): check --config") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise PolicyError(f"{path}, line {line}: {error.problem}: check the indentation and quotes") from None
+    except (yaml.YAMLError, RecursionError, ValueError):
+        raise PolicyError(f"{path} is not YAML text: save it as UTF-8") from None
+    try:
+        policy = Policy.model_validate(data or {})
+    except ValidationError as invalid:
+        # A misspelt key also shows up as a missing one; the misspelling is the more useful message.
+        error = min(invalid.errors(), key=lambda error: error["type"] != "extra_forbidden")
+        raise PolicyError(f"{path}, line {_line_of(root, error['loc'])}: {_explain(error)}") from None
+    return policy.model_copy(update={"models": tuple(_anchored(model, path.parent) for model in policy.models)})
+
+
+def _anchored(model: ModelPolicy, folder: Path) -> ModelPolicy:
+    """A relative path is relative to the file."""
+    path = folder / Path(model.source).expanduser()
+    if is_repo_name(model.source) and not os.path.exists(path):
+        return model
+    return model.model_copy(update={"source": str(path.absolute())})
+
+
+def _line_of(node: yaml.Node | None, location: Sequence[str | int]) -> int:
+    line = 0
+    for part in location:
+        if isinstance(node, yaml.MappingNode):
+            key, node = next(((key, value) for key, value in node.value if key.value == part), (None, None))
+            line = key.start_mark.line if key else line
+        elif isinstance(node, yaml.SequenceNode) and isinstance(part, int):
+            node = node.value[part]
+            line = node.start_mark.line if node else line
+    return line + 1
+
+
+def _explain(error: ErrorDetails) -> str:
+    key = next((part for part in reversed(error["loc"]) if isinstance(part, str)), "the file")
+    if error["type"] == "extra_forbidden":
+        schema = Policy.model_json_schema()
+        known = {name for section in (schema, *schema["$defs"].values()) for name in section["properties"]}
+        close = get_close_matches(key.lower(), sorted(known - {key}), n=1)
+        remedy = (
+            "it belongs in another section" if key in known else f"did you mean {close[0]}?" if close else "remove it"
+        )
+        return f"{key!r} is not a key here: {remedy}"
+    if error["type"] == "missing":
+        return f"{key} is missing: add it"
+    shapes = {"tuple_type": "write a list here", "model_type": "write `key: value` lines here"}
+    return f"{key}: {shapes.get(error['type'], error['msg'].removeprefix('Value error, '))}"

@@ -1,0 +1,68 @@
+"""HOST:PORT, as users write it."""
+
+import errno
+import ipaddress
+import re
+import socket
+from typing import NamedTuple
+
+DEFAULT_PORT = 7470
+DEFAULT_COORDINATOR = f"127.0.0.1:{DEFAULT_PORT}"
+
+_ADDRESS = re.compile(r"(?:\[(?P<ipv6>[0-9A-Fa-f:.]+)\]|(?P<host>[\w.-]*))(?::(?P<port>\d{1,5}))?", re.ASCII)
+
+
+class AddressError(Exception):
+    """One line for the user, with the remedy."""
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    @classmethod
+    def parse(cls, text: str, default_port: int = DEFAULT_PORT) -> "Address":
+        match = _ADDRESS.fullmatch(text.strip())
+        if not match or not text.strip() or int(match["port"] or 0) > 65535:
+            raise AddressError(f"{text!r} is not an address: write HOST:PORT, such as {DEFAULT_COORDINATOR}")
+        return cls(match["ipv6"] or match["host"] or "0.0.0.0", int(match["port"] or default_port))
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host == "localhost"
+
+    @property
+    def is_wildcard(self) -> bool:
+        return self.host in ("0.0.0.0", "::")
+
+
+def check_free(address: Address) -> None:
+    """Servers say only that binding failed. This says why."""
+    try:
+        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        socket.create_server(address, family=family).close()
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise AddressError(
+                f"{address} is already in use: stop what listens there, or choose another port"
+            ) from None
+        reason = (error.strerror or str(error)).partition(" (")[0]
+        raise AddressError(f"cannot listen on {address} ({reason}): choose an address of this machine") from None
+
+
+def local_host_towards(peer: Address) -> str:
+    """This machine's address on the route to `peer`. Nothing is sent."""
+    try:
+        routes = socket.getaddrinfo(peer.host, peer.port, type=socket.SOCK_DGRAM)
+        family, kind, _, _, target = min(routes, key=lambda route: route[0] != socket.AF_INET)
+        with socket.socket(family, kind) as probe:
+            probe.connect(target)
+            return probe.getsockname()[0]
+    except OSError as error:
+        raise AddressError(f"cannot find a route to {peer} ({error.strerror}): check the address") from None

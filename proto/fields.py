@@ -1,0 +1,10 @@
+"""Between messages and the plain records whose fields have the same names."""
+
+from typing import Any
+
+from google.protobuf.message import Message
+
+
+def set_fields(message: Message) -> dict[str, Any]:
+    """Only what the sender has set, so that a record's own defaults fill the rest."""
+    return {field.name: value for field, value in message.ListFields()}

@@ -1,0 +1,241 @@
+from . import coordinator_pb2 as _coordinator_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class WorkerEvent(_message.Message):
+    __slots__ = ("hello", "report", "result")
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    hello: Hello
+    report: StageReport
+    result: StepResult
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., report: _Optional[_Union[StageReport, _Mapping]] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ...) -> None: ...
+
+class WorkerOrder(_message.Message):
+    __slots__ = ("load", "unload", "step", "recall")
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    UNLOAD_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    RECALL_FIELD_NUMBER: _ClassVar[int]
+    load: LoadStage
+    unload: Unload
+    step: Step
+    recall: Recall
+    def __init__(self, load: _Optional[_Union[LoadStage, _Mapping]] = ..., unload: _Optional[_Union[Unload, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., recall: _Optional[_Union[Recall, _Mapping]] = ...) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ("name", "problem", "address", "backend", "device", "memory_pool", "free_memory", "memory_limit", "speed", "efficient_rows", "max_rows", "passed_over", "may_rename")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    BACKEND_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_POOL_FIELD_NUMBER: _ClassVar[int]
+    FREE_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_LIMIT_FIELD_NUMBER: _ClassVar[int]
+    SPEED_FIELD_NUMBER: _ClassVar[int]
+    EFFICIENT_ROWS_FIELD_NUMBER: _ClassVar[int]
+    MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
+    PASSED_OVER_FIELD_NUMBER: _ClassVar[int]
+    MAY_RENAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    problem: str
+    address: str
+    backend: str
+    device: str
+    memory_pool: str
+    free_memory: int
+    memory_limit: int
+    speed: float
+    efficient_rows: int
+    max_rows: int
+    passed_over: _containers.RepeatedScalarFieldContainer[str]
+    may_rename: bool
+    def __init__(self, name: _Optional[str] = ..., problem: _Optional[str] = ..., address: _Optional[str] = ..., backend: _Optional[str] = ..., device: _Optional[str] = ..., memory_pool: _Optional[str] = ..., free_memory: _Optional[int] = ..., memory_limit: _Optional[int] = ..., speed: _Optional[float] = ..., efficient_rows: _Optional[int] = ..., max_rows: _Optional[int] = ..., passed_over: _Optional[_Iterable[str]] = ..., may_rename: _Optional[bool] = ...) -> None: ...
+
+class StageAddress(_message.Message):
+    __slots__ = ("pipeline", "epoch", "stage")
+    PIPELINE_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    pipeline: str
+    epoch: int
+    stage: int
+    def __init__(self, pipeline: _Optional[str] = ..., epoch: _Optional[int] = ..., stage: _Optional[int] = ...) -> None: ...
+
+class TensorInfo(_message.Message):
+    __slots__ = ("name", "type", "shape")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    TYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    type: int
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, name: _Optional[str] = ..., type: _Optional[int] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class LoadStage(_message.Message):
+    __slots__ = ("address", "model", "metadata_json", "tensors", "file_identity", "first_layer", "last_layer", "pages", "context", "rows", "sequences", "next_worker", "next_address")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    METADATA_JSON_FIELD_NUMBER: _ClassVar[int]
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    FILE_IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    FIRST_LAYER_FIELD_NUMBER: _ClassVar[int]
+    LAST_LAYER_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    NEXT_WORKER_FIELD_NUMBER: _ClassVar[int]
+    NEXT_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    address: StageAddress
+    model: str
+    metadata_json: str
+    tensors: _containers.RepeatedCompositeFieldContainer[TensorInfo]
+    file_identity: str
+    first_layer: int
+    last_layer: int
+    pages: int
+    context: int
+    rows: int
+    sequences: int
+    next_worker: str
+    next_address: str
+    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., model: _Optional[str] = ..., metadata_json: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., file_identity: _Optional[str] = ..., first_layer: _Optional[int] = ..., last_layer: _Optional[int] = ..., pages: _Optional[int] = ..., context: _Optional[int] = ..., rows: _Optional[int] = ..., sequences: _Optional[int] = ..., next_worker: _Optional[str] = ..., next_address: _Optional[str] = ...) -> None: ...
+
+class Unload(_message.Message):
+    __slots__ = ("pipeline", "epoch")
+    PIPELINE_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    pipeline: str
+    epoch: int
+    def __init__(self, pipeline: _Optional[str] = ..., epoch: _Optional[int] = ...) -> None: ...
+
+class Recall(_message.Message):
+    __slots__ = ("address", "step")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    address: StageAddress
+    step: int
+    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., step: _Optional[int] = ...) -> None: ...
+
+class StageReport(_message.Message):
+    __slots__ = ("address", "progress", "loaded", "failure")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    LOADED_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    address: StageAddress
+    progress: str
+    loaded: bool
+    failure: str
+    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., progress: _Optional[str] = ..., loaded: _Optional[bool] = ..., failure: _Optional[str] = ...) -> None: ...
+
+class Step(_message.Message):
+    __slots__ = ("address", "id", "sequences", "counts", "positions", "outputs", "page_table", "tokens", "copies", "hidden", "laps", "begin_sampling", "end_sampling", "busy_seconds")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    POSITIONS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    PAGE_TABLE_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    COPIES_FIELD_NUMBER: _ClassVar[int]
+    HIDDEN_FIELD_NUMBER: _ClassVar[int]
+    LAPS_FIELD_NUMBER: _ClassVar[int]
+    BEGIN_SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    END_SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    BUSY_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    address: StageAddress
+    id: int
+    sequences: bytes
+    counts: bytes
+    positions: bytes
+    outputs: bytes
+    page_table: bytes
+    tokens: bytes
+    copies: bytes
+    hidden: bytes
+    laps: int
+    begin_sampling: _containers.RepeatedCompositeFieldContainer[SamplerSetup]
+    end_sampling: _containers.RepeatedScalarFieldContainer[int]
+    busy_seconds: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., id: _Optional[int] = ..., sequences: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., positions: _Optional[bytes] = ..., outputs: _Optional[bytes] = ..., page_table: _Optional[bytes] = ..., tokens: _Optional[bytes] = ..., copies: _Optional[bytes] = ..., hidden: _Optional[bytes] = ..., laps: _Optional[int] = ..., begin_sampling: _Optional[_Iterable[_Union[SamplerSetup, _Mapping]]] = ..., end_sampling: _Optional[_Iterable[int]] = ..., busy_seconds: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class SamplerSetup(_message.Message):
+    __slots__ = ("sequence", "sampling", "history", "prompt_length", "end_tokens")
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    END_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    sequence: int
+    sampling: _coordinator_pb2.Sampling
+    history: _containers.RepeatedScalarFieldContainer[int]
+    prompt_length: int
+    end_tokens: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, sequence: _Optional[int] = ..., sampling: _Optional[_Union[_coordinator_pb2.Sampling, _Mapping]] = ..., history: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., end_tokens: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class StepResult(_message.Message):
+    __slots__ = ("address", "step", "tokens", "is_final", "failures", "busy_seconds")
+    class FailuresEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: str
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[str] = ...) -> None: ...
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    IS_FINAL_FIELD_NUMBER: _ClassVar[int]
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
+    BUSY_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    address: StageAddress
+    step: int
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    is_final: bool
+    failures: _containers.ScalarMap[int, str]
+    busy_seconds: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., step: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., is_final: _Optional[bool] = ..., failures: _Optional[_Mapping[int, str]] = ..., busy_seconds: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class ForwardEnd(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class TensorNames(_message.Message):
+    __slots__ = ("model", "names")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, model: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class TensorDigests(_message.Message):
+    __slots__ = ("digests",)
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    digests: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, digests: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class TensorRequest(_message.Message):
+    __slots__ = ("model", "name", "offset")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    name: str
+    offset: int
+    def __init__(self, model: _Optional[str] = ..., name: _Optional[str] = ..., offset: _Optional[int] = ...) -> None: ...
+
+class TensorPiece(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...

@@ -1,0 +1,65 @@
+"""The engine's types, out of the messages that carry them."""
+
+import json
+
+import numpy as np
+
+from ..engine.batch import Batch, Limits
+from ..engine.errors import ModelError
+from ..engine.formats import FORMATS_BY_ID, type_name
+from ..engine.request import Sampling
+from ..engine.sampling import Sampler
+from ..engine.tensors import Floats, Header, Ints, Tensor
+from ..proto import worker_pb2 as pb
+from ..proto.fields import set_fields
+
+
+def header_of(load: pb.LoadStage) -> Header:
+    if unknown := {info.type for info in load.tensors} - FORMATS_BY_ID.keys():
+        raise ModelError(f"this worker does not know the weight type {type_name(min(unknown))}: upgrade it")
+    tensors = {info.name: Tensor(info.name, FORMATS_BY_ID[info.type], tuple(info.shape)) for info in load.tensors}
+    return Header(json.loads(load.metadata_json), tensors)
+
+
+def limits_of(load: pb.LoadStage) -> Limits:
+    return Limits(load.pages, load.context, load.rows, load.sequences)
+
+
+def batch_of(step: pb.Step) -> Batch:
+    counts = _ints(step.counts)
+    return Batch(
+        sequences=_ints(step.sequences),
+        counts=counts,
+        positions=_ints(step.positions),
+        outputs=_ints(step.outputs),
+        page_table=_ints(step.page_table).reshape(len(counts), -1),
+        tokens=_ints(step.tokens),
+        copies=_ints(step.copies).reshape(-1, 2),
+    )
+
+
+def hidden_of(step: pb.Step) -> Floats:
+    return np.frombuffer(step.hidden, np.float32)
+
+
+def sampler_of(setup: pb.SamplerSetup) -> Sampler:
+    return Sampler(Sampling(**set_fields(setup.sampling)), setup.history, setup.end_tokens)
+
+
+def next_lap(step: pb.Step, batch: Batch, tokens: list[int]) -> pb.Step:
+    """The decode step that follows one in which every sequence got a token."""
+    return pb.Step(
+        address=pb.StageAddress(pipeline=step.address.pipeline, epoch=step.address.epoch, stage=0),
+        id=step.id,
+        sequences=step.sequences,
+        counts=step.outputs,
+        positions=(batch.positions + batch.counts).tobytes(),
+        outputs=step.outputs,
+        page_table=step.page_table,
+        tokens=np.array(tokens, np.int32).tobytes(),
+        laps=step.laps - 1,
+    )
+
+
+def _ints(data: bytes) -> Ints:
+    return np.frombuffer(data, np.int32)

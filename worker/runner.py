@@ -1,0 +1,140 @@
+"""One stage's thread: it loads the stage, then runs steps in the order they arrive."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from queue import SimpleQueue
+
+from ..engine.backends.base import Backend
+from ..engine.batch import Batch
+from ..engine.errors import LayerlineError
+from ..engine.models import load_family
+from ..engine.stage import Stage
+from ..engine.tensors import Floats
+from ..engine.units import format_size
+from ..proto import worker_pb2 as pb
+from . import messages
+from .ring import Link
+from .weights import WeightStore
+
+log = logging.getLogger(__name__)
+
+_PROGRESS_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Host:
+    """What a worker lends to its stages."""
+
+    backend: Backend
+    weights: WeightStore
+    tell_coordinator: Callable[[pb.WorkerEvent], None]
+    deliver_here: Callable[[pb.Step], None]
+
+
+class _Stopped(Exception):
+    pass
+
+
+class StageRunner:
+    def __init__(self, load: pb.LoadStage, host: Host, after: list["StageRunner"]) -> None:
+        """Loading starts once the runners in `after` have given back their memory."""
+        self._load, self._host = load, host
+        self._inbox: SimpleQueue[pb.Step | None] = SimpleQueue()
+        self._recalled: set[int] = set()
+        self._is_stopping = False
+        self._busy_seconds = 0.0
+        self._last_progress = 0.0
+        self.thread = threading.Thread(target=self._run, args=(after,), name="stage", daemon=True)
+        self.thread.start()
+
+    def submit(self, step: pb.Step) -> None:
+        self._inbox.put(step)
+
+    def recall(self, step: int) -> None:
+        # A recall that comes too late leaves its id behind; only the latest few can still matter.
+        self._recalled = {step, *sorted(self._recalled)[-256:]}
+
+    def stop(self) -> None:
+        self._is_stopping = True
+        self._inbox.put(None)
+
+    def _run(self, after: list["StageRunner"]) -> None:
+        while after:
+            after.pop().thread.join()
+        try:
+            with ExitStack() as cleanup:
+                send = self._host.deliver_here
+                if self._load.next_worker:
+                    link = Link(self._load.next_worker, self._load.next_address, self._report_failure)
+                    send = cleanup.enter_context(closing(link)).send
+                stage = cleanup.enter_context(closing(self._open_stage()))
+                self._report(loaded=True)
+                while (step := self._inbox.get()) is not None and not self._is_stopping:
+                    self._run_step(stage, step, send)
+        except _Stopped:
+            pass
+        except LayerlineError as error:
+            self._report_failure(str(error))
+        except Exception as error:  # the coordinator must hear of a bug too, or its requests would hang
+            log.exception("A stage failed")
+            self._report_failure(f"an internal error, {error!r}: please report it")
+
+    def _open_stage(self) -> Stage:
+        load = self._load
+        family = load_family(messages.header_of(load))
+        layers = range(load.first_layer, load.last_layer + 1)
+        source = self._host.weights.source_for(load, family.program(layers).tensors, self._report_progress)
+        self._report(progress="loading weights")
+        stage = Stage(family, layers, self._host.backend, source, messages.limits_of(load))
+        log.info("Holding layers %d-%d of %s", load.first_layer, load.last_layer, load.model)
+        return stage
+
+    def _run_step(self, stage: Stage, step: pb.Step, send: Callable[[pb.Step], None]) -> None:
+        started = time.perf_counter()
+        batch = messages.batch_of(step)
+        values = stage.forward(batch, messages.hidden_of(step))
+        if stage.is_last:
+            result = self._sample(stage, step, batch, values)
+        else:
+            result, step.hidden = None, values.tobytes()
+            step.address.stage += 1
+        self._busy_seconds += time.perf_counter() - started
+        step.busy_seconds.append(self._busy_seconds)
+        if result is None:
+            send(step)
+            return
+        if not result.is_final:  # the ring first: it is what the next token waits for
+            send(messages.next_lap(step, batch, list(result.tokens)))
+        result.busy_seconds.extend(step.busy_seconds)
+        self._host.tell_coordinator(pb.WorkerEvent(result=result))
+
+    def _sample(self, stage: Stage, step: pb.Step, batch: Batch, logits: Floats) -> pb.StepResult:
+        for sequence in step.end_sampling:
+            stage.samplers.pop(sequence, None)
+        for setup in step.begin_sampling:
+            stage.samplers[setup.sequence] = messages.sampler_of(setup)
+        drawn = stage.sample(batch, logits)
+        is_final = step.laps <= 1 or drawn.any_ended or step.id in self._recalled
+        return pb.StepResult(
+            address=step.address, step=step.id, tokens=drawn.tokens, failures=drawn.failures, is_final=is_final
+        )
+
+    def _report_progress(self, what: str, done: int, total: int) -> None:
+        if self._is_stopping:
+            raise _Stopped
+        if time.monotonic() - self._last_progress > _PROGRESS_SECONDS:
+            self._last_progress = time.monotonic()
+            self._report(progress=f"{what}: {format_size(done)} of {format_size(total)}")
+
+    def _report_failure(self, failure: str) -> None:
+        if not self._is_stopping:
+            log.error("Layers %d-%d: %s", self._load.first_layer, self._load.last_layer, failure)
+            self._report(failure=failure)
+
+    def _report(self, progress: str | None = None, loaded: bool | None = None, failure: str | None = None) -> None:
+        report = pb.StageReport(address=self._load.address, progress=progress, loaded=loaded, failure=failure)
+        self._host.tell_coordinator(pb.WorkerEvent(report=report))

@@ -1,0 +1,43 @@
+"""What a worker is told on its command line, and how the fleet's policy combines with it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..engine.backends.detect import Choice
+from ..proto.addresses import Address
+from ..proto.coordinator_pb2 import Enrolment
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings:
+    coordinator: Address
+    name: str
+    may_rename: bool = False  # the name is only a default, which another worker on this host may have too
+    cache_dir: Path
+    labels: Mapping[str, str] = field(default_factory=dict)
+    backend: str | None = None
+    device: int | None = None
+    memory: int | None = None
+    threads: int | None = None
+    listen: Address | None = None
+    advertise: Address | None = None
+    local_copies: tuple[Path, ...] = ()
+    patience: float = 30.0  # seconds to wait for the coordinator at first; once joined, a worker waits for ever
+
+    def choice(self, policy: Enrolment) -> Choice:
+        """A pin in the policy outranks the worker's own."""
+        return Choice(
+            pin=policy.backend or self.backend,
+            prefer=tuple(policy.prefer),
+            forbid=tuple(policy.forbid),
+            device=policy.device if policy.HasField("device") else self.device,
+            threads=_smaller(policy.threads, self.threads),
+        )
+
+    def memory_limit(self, policy: Enrolment) -> int | None:
+        return _smaller(policy.memory, self.memory)
+
+
+def _smaller(*limits: int | None) -> int | None:
+    return min(filter(None, limits), default=None)
