@@ -21,7 +21,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check
 	$(BIN)/pyright
 
-stubs:
+stubs: $(INSTALLED)
 	mkdir -p build/stubs
 	$(BIN)/python -m grpc_tools.protoc -Ilayerline/proto=proto proto/*.proto \
 		--python_out=build/stubs --pyi_out=build/stubs --grpc_python_out=build/stubs

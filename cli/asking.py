@@ -8,6 +8,7 @@ from typer import Option
 
 from ..engine.backends.names import backend_name
 from ..engine.errors import LayerlineError
+from ..engine.request import answer_budget
 from ..proto.addresses import DEFAULT_COORDINATOR
 from .options import (
     AnswerFlags,
@@ -20,7 +21,7 @@ from .options import (
     parsed,
     with_answer_flags,
 )
-from .output import print_model, start_logging
+from .output import print_model, progress_bars, start_logging
 
 
 @with_answer_flags
@@ -35,6 +36,7 @@ def run(
     config: ConfigFlag = None,
 ) -> None:
     """Answer a prompt with a cluster on this machine."""
+    from ..engine.stored_model import StoredModel
     from .conversation import converse, read_prompt
     from .local_cluster import local_cluster
     from .policies import policy_for
@@ -51,8 +53,13 @@ def run(
     names = names or [f"worker-{number}" for number in range(1, count + 1)]
     text = read_prompt(prompt)
     pins = backends if len(backends) == count else (backends or [None]) * count
-    with local_cluster(policy, dict(zip(names, pins, strict=True)), threads) as client:
-        print_model(client.status()["models"][0], sys.stderr)
+    with progress_bars() as progress:
+        stored = StoredModel.open(policy.models[0].source, progress=progress)
+    with local_cluster(policy, stored, dict(zip(names, pins, strict=True)), threads) as client:
+        served = client.status()["models"][0]
+        if text is not None:  # a prompt that will be refused gets its error line alone
+            answer_budget(len(stored.encode(text, system=flags.system, raw=flags.raw)), None, served["context"])
+        print_model(served, sys.stderr)
         converse(client, "", text, flags)
 
 

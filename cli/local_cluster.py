@@ -17,14 +17,13 @@ from ..engine.errors import LayerlineError
 from ..engine.stored_model import StoredModel
 from ..proto.addresses import Address
 from .conversation import wait_until_ready
-from .output import progress_bars
 
 
 @contextmanager
-def local_cluster(policy: Policy, workers: Mapping[str, str | None], threads: int | None) -> Iterator[Client]:
+def local_cluster(
+    policy: Policy, model: StoredModel, workers: Mapping[str, str | None], threads: int | None
+) -> Iterator[Client]:
     """Yields once the policy's one model is ready. `workers` maps each name to its backend, or None for the best."""
-    with progress_bars() as progress:
-        model = StoredModel.open(policy.models[0].source, progress=progress)
     with ExitStack() as cleanup:
         address = cleanup.enter_context(_coordinator_thread(Cluster(policy, [model], exact_workers=len(workers))))
         processes = {

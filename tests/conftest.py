@@ -1,6 +1,15 @@
+import os
+from pathlib import Path
+
 import pytest
+from layerline.engine.files.sources import resolve_model
 from layerline.engine.files.synthetic import Shapes, write_synthetic
 from layerline.engine.formats import Q8_0
+
+from support.processes import Processes
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GOLDEN = Path(__file__).parent / "golden"
 
 TINY = Shapes(
     "qwen3", layers=6, width=96, heads=4, kv_heads=2, head_size=32, ffn_width=160, vocabulary=1100, context=2048
@@ -13,3 +22,30 @@ def tiny_model(tmp_path_factory):
     path = tmp_path_factory.mktemp("models") / "tiny.gguf"
     write_synthetic(path, TINY, Q8_0)
     return path
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Tests, and the processes they start, leave the user's cache and settings alone."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("LAYERLINE_")]:
+            patch.delenv(name)
+        patch.setenv("LAYERLINE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def smollm(private_cache):
+    """The real SmolLM2-135M-Instruct in Q8_0, downloaded once into the Hugging Face cache."""
+    return resolve_model(SMOLLM)
+
+
+@pytest.fixture(scope="session")
+def smollm_f16(private_cache):
+    return resolve_model(f"{SMOLLM}:F16")
+
+
+@pytest.fixture
+def processes(tmp_path):
+    with Processes(tmp_path) as started:
+        yield started

@@ -69,3 +69,9 @@ def test_whole_model_agrees_with_the_reference(model, name, counts):
 def test_cuda_split_equals_unsplit_for_identical_batches(model, counts):
     split = all_logits(model, [backend("cuda")] * 3, [2, 3], lambda: counts)
     assert split.tobytes() == all_logits(model, [backend("cuda")], [], lambda: counts).tobytes()
+
+
+@needs_cuda
+def test_a_cuda_stage_and_a_cpu_stage_agree_with_the_reference(model):
+    mixed = all_logits(model, [backend("cuda"), backend("cpu")], [3])
+    assert squared_error(mixed, all_logits(model, [backend("reference")])) < WHOLE_MODEL_TOLERANCE

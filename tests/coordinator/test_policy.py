@@ -1,0 +1,56 @@
+from pathlib import Path
+
+import pytest
+from layerline.coordinator.policy_file import PolicyError, load_policy
+
+EXAMPLES = sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
+
+
+def load(tmp_path, text):
+    (tmp_path / "fleet.yaml").write_text(text)
+    return load_policy(tmp_path / "fleet.yaml")
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
+def test_the_examples_load(path):
+    assert load_policy(path).models
+
+
+def test_the_first_matching_rule_applies_and_forbid_lists_add_up(tmp_path):
+    policy = load(
+        tmp_path,
+        """
+backends: {forbid: [metal]}
+workers:
+  - {match: {name: "lab-*"}, backend: CPU}
+  - {match: {labels: {site: regulated}}, forbid: [cuda], memory: 12 GB}
+""",
+    )
+    assert policy.rule_for("lab-1", {"site": "regulated"}).backend == "cpu"
+    rule = policy.rule_for("desk", {"site": "regulated", "floor": "2"})
+    assert (rule.backend, rule.forbid, rule.memory) == (None, ("cuda", "metal"), 12 << 30)
+    assert policy.rule_for("desk", {}).forbid == ("metal",)
+
+
+def test_a_relative_path_is_relative_to_the_file(tmp_path):
+    policy = load(tmp_path, "models: [{source: models/a.gguf}, {source: owner/repo}]")
+    assert [model.source for model in policy.models] == [str(tmp_path / "models/a.gguf"), "owner/repo"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("models:\n  - source: m\n    contxt: 5", "line 3: 'contxt' is not a key here: did you mean context?"),
+        ("workers:\n  - backend: cdua", "line 2: backend: there is no backend 'cdua': did you mean cuda?"),
+        ("workers:\n  - memory: 8", "line 2: memory: '8' is not a size"),
+        ("models: [{source: m, stages: [{worker: a, layers: 0-3}, {worker: b, layers: 3-5}]}]", "overlap at layer 3"),
+        ("models: [{source: m, stages: [{worker: a, layers: 0-3}, {worker: b, layers: 5-5}]}]", "gap at layer 4"),
+        ("backends: {forbid: [cuda]}\nworkers: [{backend: cuda12}]", "both pinned and forbidden"),
+        ("models:\n\t- source: m", "line 2"),
+        ("- a", "write `key: value` lines"),
+    ],
+)
+def test_mistakes_are_located_and_explained(tmp_path, text, message):
+    with pytest.raises(PolicyError) as error:
+        load(tmp_path, text)
+    assert message in str(error.value)

@@ -1,0 +1,100 @@
+"""Real coordinators and workers, as a user would start them."""
+
+import json
+import socket
+import subprocess
+import sys
+import time
+
+import yaml
+from layerline.client import Client, UnavailableError
+
+LAYERLINE = [sys.executable, "-P", "-m", "layerline.cli"]
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return f"127.0.0.1:{server.getsockname()[1]}"
+
+
+def layerline(*arguments, **options):
+    options.setdefault("input", "")
+    return subprocess.run([*LAYERLINE, *map(str, arguments)], capture_output=True, text=True, timeout=120, **options)
+
+
+def layerline_json(*arguments, **options):
+    result = layerline(*arguments, "--json", **options)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def assert_one_line_error(result, *phrases):
+    assert result.returncode != 0
+    assert result.stdout == ""
+    assert result.stderr.startswith("error: "), result.stderr
+    assert result.stderr.count("\n") == 1, result.stderr
+    for phrase in phrases:
+        assert phrase in result.stderr
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.03)
+    return value
+
+
+def pinned(**layers):
+    return [{"worker": worker, "layers": layer_range} for worker, layer_range in layers.items()]
+
+
+class Processes:
+    """One cluster. Logs go to files in `folder`, and are printed at the end for pytest to show on a failure."""
+
+    def __init__(self, folder):
+        self.folder, self.address, self.running = folder, free_address(), {}
+        self.client = Client(self.address)
+
+    def coordinator(self, model, *flags, fleet=None, **settings):
+        config = self.folder / "fleet.yaml"
+        config.write_text(yaml.safe_dump({"models": [{"source": str(model), **settings}], **(fleet or {})}))
+        return self.start("coordinator", "coordinator", "--config", config, "--listen", self.address, *flags)
+
+    def worker(self, name, *flags, backend="cpu"):
+        flags += ("--name", name, "--threads", 1, "--cache-dir", self.folder / f"cache-{name}")
+        return self.start(
+            name, "worker", "--coordinator", self.address, *flags, *(["--backend", backend] * bool(backend))
+        )
+
+    def start(self, name, *arguments):
+        with (self.folder / f"{name}.log").open("a") as log:
+            command = [*LAYERLINE, *map(str, arguments)]
+            self.running[name] = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        return self.running[name]
+
+    def log(self, name):
+        return (self.folder / f"{name}.log").read_text()
+
+    def status(self):
+        try:
+            return self.client.status()
+        except UnavailableError:
+            return {"workers": [], "models": [{"ready": False, "stages": [], "state": "", "detail": ""}]}
+
+    def model(self):
+        return self.status()["models"][0]
+
+    def ready(self, stages):
+        """Waits until the model is served by exactly that many stages."""
+        return eventually(lambda: (model := self.model())["ready"] and len(model["stages"]) == stages and model)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.client.close()
+        for name, process in self.running.items():
+            process.kill()
+            process.wait()
+            print(f"--- {name}\n{self.log(name)}")
