@@ -5,7 +5,7 @@ import warnings
 
 from . import coordinator_pb2 as layerline_dot_proto_dot_coordinator__pb2
 
-GRPC_GENERATED_VERSION = '1.84.5'
+GRPC_GENERATED_VERSION = '1.84.0'
 GRPC_VERSION = grpc.__version__
 _version_not_supported = False
 

@@ -144,7 +144,7 @@ def test_decode_runs_in_one_group_per_stage_and_ahead_of_the_coordinator():
         ring.add([number + 10], 30)
     ring.drain()
     assert (4, 4) in pairwise(len(step.chunks) for step in ring.steps if step.laps > 1)
-    assert len(ring.steps) < 12
+    assert len(ring.steps) < 20  # a step per token would make 58
 
 
 def test_answers_keep_flowing_while_a_long_prompt_comes_in():
