@@ -82,3 +82,6 @@ def chat(flags: AnswerFlags, coordinator: CoordinatorFlag = DEFAULT_COORDINATOR,
     from .conversation import converse_with
 
     converse_with(coordinator, model, None, flags)
+
+
+COMMANDS = (run, ask, chat)

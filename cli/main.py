@@ -8,7 +8,7 @@ import typer
 
 from ..engine.errors import LayerlineError
 from ..proto.addresses import AddressError
-from . import asking, inspecting, serving
+from . import asking, inspecting, model_files, serving
 from .output import printable
 
 app = typer.Typer(
@@ -17,17 +17,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (
-    asking.run,
-    serving.coordinator,
-    serving.worker,
-    asking.ask,
-    asking.chat,
-    inspecting.status,
-    inspecting.devices,
-    inspecting.convert,
-):
-    app.command()(command)
+for group in (asking, serving, inspecting, model_files):
+    for command in group.COMMANDS:
+        app.command()(command)
 
 
 def main() -> None:

@@ -121,3 +121,6 @@ def _exit_with_parent() -> None:
     while os.read(0, 1024):
         pass
     os._exit(0)
+
+
+COMMANDS = (coordinator, worker)
