@@ -1,14 +1,18 @@
 """The commands that work on a model's file."""
 
+import json
+import sys
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from ..engine.errors import LayerlineError
+from ..engine.progress import no_progress
 from ..engine.units import format_size
-from .options import ModelArgument
-from .output import note, progress_bars
+from .options import JsonFlag, ModelArgument, parsed
+from .output import note, print_json, progress_bars
 
 
 def convert(
@@ -26,4 +30,73 @@ def convert(
     note(f"Wrote {out} ({format_size(out.stat().st_size)})")
 
 
-COMMANDS = (convert,)
+def tokenize(
+    model: ModelArgument,
+    jsonl: Annotated[bool, Option("--jsonl", help="Read a JSON string per line, and print a list per line.")] = False,
+) -> None:
+    """Print the token ids of standard input, with no BOS and no control tokens."""
+    from ..engine.files.gguf_file import GgufFile
+    from ..engine.files.sources import resolve_model
+    from ..engine.text.tokenizer import Tokenizer
+
+    with progress_bars() as progress:
+        tokenizer = Tokenizer(GgufFile(resolve_model(model, progress=progress)).header)
+    if not jsonl:
+        print_json(tokenizer.encode(_decoded(sys.stdin.buffer.read(), "standard input")))
+        return
+    for number, line in enumerate(sys.stdin.buffer, 1):
+        if line.strip():
+            print_json(tokenizer.encode(_json_string(line, number)))
+            sys.stdout.flush()
+
+
+def perplexity(
+    model: ModelArgument,
+    file: Annotated[Path, Argument(help="UTF-8 text.")],
+    context: Annotated[int | None, Option(min=4, help="Tokens in one window. Default: 512.")] = None,
+    backend: Annotated[str | None, Option(help="Default: the best that works.")] = None,
+    threads: Annotated[int | None, Option(min=1, max=4096, help="CPU threads.")] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Measure how well a model predicts a text, by llama-perplexity's method."""
+    from ..engine.backends.detect import Choice
+    from ..engine.backends.names import backend_name
+    from ..engine.perplexity import measure_perplexity
+    from ..engine.stored_model import StoredModel
+
+    choice = Choice(pin=parsed("--backend", backend_name, backend) if backend else None, threads=threads)
+    try:
+        text = _decoded(file.read_bytes(), str(file))
+    except OSError as error:
+        raise LayerlineError(f"cannot read {file} ({error.strerror}): check the path and its permissions") from None
+    with progress_bars() as progress:
+        stored = StoredModel.open(model, progress=progress)
+        shown = progress if sys.stderr.isatty() else no_progress
+        result = measure_perplexity(stored, text, choice, context, shown)
+    if as_json:
+        print_json(asdict(result))
+    else:
+        print(
+            f"Perplexity {result.perplexity:.4f} +/- {result.standard_error:.4f} "
+            f"({result.scored_tokens} tokens in {result.windows} windows of {result.context}, on {result.backend})"
+        )
+
+
+def _decoded(data: bytes, name: str) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError as error:
+        raise LayerlineError(f"{name} is not UTF-8 (at byte {error.start}): convert it to UTF-8") from None
+
+
+def _json_string(line: bytes, number: int) -> str:
+    try:
+        text = json.loads(_decoded(line, f"line {number}"))
+    except (ValueError, RecursionError):
+        text = None
+    if not isinstance(text, str):
+        raise LayerlineError(f'line {number} is not a JSON string: write each text as "..." on a line of its own')
+    return text
+
+
+COMMANDS = (convert, tokenize, perplexity)

@@ -21,7 +21,8 @@ class Tokenizer:
         self.vocabulary = vocabulary = Vocabulary(header)
         self._is_sentencepiece = vocabulary.model == "llama"
         split = None if self._is_sentencepiece else _word_split(header)
-        self._adds_bos = header.value(KEY + "add_bos_token", bool, split.adds_bos if split else True)
+        adds_bos = header.value(KEY + "add_bos_token", bool, split.adds_bos if split else True)
+        self.prompt_start = [vocabulary.bos] if adds_bos and vocabulary.bos is not None else []
         self.adds_space = self._is_sentencepiece and header.value(KEY + "add_space_prefix", bool, True)
         self._words = _byte_bpe(vocabulary, split) if split else _sentencepiece(vocabulary)
         user_defined = {
@@ -46,8 +47,8 @@ class Tokenizer:
 
     def encode_prompt(self, text: str) -> list[int]:
         """With control tokens, and one BOS if the model wants it."""
-        tokens, bos = self.encode(text, special=True), self.vocabulary.bos
-        return [bos, *tokens] if self._adds_bos and bos is not None and tokens[:1] != [bos] else tokens
+        tokens = self.encode(text, special=True)
+        return tokens if tokens[:1] == self.prompt_start else self.prompt_start + tokens
 
     def escape(self, text: str) -> str:
         """Marks text from a user so that `encode` reads no control token in it."""

@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,8 @@ from layerline.engine.tensors import Header
 from layerline.engine.text.answer import Answer
 from layerline.engine.text.template import ChatTemplate
 from layerline.engine.text.tokenizer import Tokenizer
+
+from support.processes import assert_one_line_error, layerline
 
 VECTORS = Path(__file__).parents[3] / "shared/tokenizer-vectors/ggml-vocab-llama-spm.gguf"
 
@@ -63,3 +66,10 @@ def test_streamed_text_is_whole_characters_up_to_the_stop(model, text, stop):
             pieces.append(answer.add(token))
     assert "".join(pieces) == answer.completion([]).text == text.partition(stop)[0]
     assert answer.finish_reason == ("stop" if stop in text else "length")
+
+
+def test_tokenize_prints_a_list_per_line_with_no_control_tokens(tiny_model):
+    result = layerline("tokenize", tiny_model, "--jsonl", input='"a\\nb"\n""\n"<|im_end|>"\n')
+    assert list(map(json.loads, result.stdout.splitlines())) == [list(b"a\nb"), [], list(b"<|im_end|>")]
+    assert json.loads(layerline("tokenize", tiny_model, input="a\nb").stdout) == list(b"a\nb")
+    assert_one_line_error(layerline("tokenize", tiny_model, "--jsonl", input="bare\n"), "line 1", "JSON string")

@@ -1,0 +1,79 @@
+"""Perplexity by the method of llama.cpp's `llama-perplexity`, so that the two can be compared."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+
+from .backends.detect import Choice, open_backend
+from .batch import Batch, Chunk, Limits, pages_for
+from .errors import ModelError, RequestError
+from .footprint import fit_context, footprint
+from .progress import Progress, no_progress
+from .stage import Stage
+from .stored_model import StoredModel
+from .tensors import Floats
+
+DEFAULT_CONTEXT = 512
+
+
+@dataclass(frozen=True)
+class Perplexity:
+    perplexity: float
+    standard_error: float
+    context: int
+    windows: int
+    scored_tokens: int
+    backend: str
+
+
+def measure_perplexity(
+    model: StoredModel, text: str, choice: Choice, context: int | None = None, progress: Progress = no_progress
+) -> Perplexity:
+    """Cuts the text into windows of `context` tokens, runs each from an empty cache, and scores its second half."""
+    family, tokenizer = model.family, model.tokenizer
+    context = context or min(DEFAULT_CONTEXT, family.trained_context)
+    start = tokenizer.prompt_start
+    tokens = start + tokenizer.encode(text.removesuffix("\n"))
+    windows = len(tokens) // context
+    if not windows:
+        raise RequestError(
+            f"the text has {len(tokens)} tokens, fewer than one context of {context}: "
+            "give a longer text, or a smaller --context"
+        )
+    backend, _ = open_backend(choice)
+    layers = range(family.layers)
+    needs = footprint(family.program(layers), backend.max_rows)
+    fit_context(family.trained_context, context, needs.tokens_within(backend.device.memory))
+    losses: list[float] = []
+    with closing(
+        Stage(family, layers, backend, model.file, Limits(pages_for(context), context, backend.max_rows))
+    ) as stage:
+        for window in range(windows):
+            losses += _second_half_losses(stage, start + tokens[window * context + len(start) : (window + 1) * context])
+            progress("Scoring", len(text) * (window + 1) // windows, len(text))
+    mean = float(np.mean(losses))
+    if not mean < math.log(np.finfo(np.float64).max):
+        raise ModelError("the model's logits are not finite or far out of range: download or convert it again")
+    error = math.exp(mean) * float(np.std(losses)) / math.sqrt(max(1, len(losses) - 1))
+    return Perplexity(math.exp(mean), error, context, windows, len(losses), backend.device.backend)
+
+
+def _second_half_losses(stage: Stage, tokens: Sequence[int]) -> Iterator[float]:
+    """Logits exist for one step at a time: a window of them can be larger than the model."""
+    half, last = len(tokens) // 2, len(tokens) - 1
+
+    def forward(start: int, stop: int, outputs: int) -> Floats:
+        return stage.forward(Batch.of([Chunk(0, tokens[start:stop], start, range(pages_for(stop)), outputs)]))
+
+    for start in range(0, half, stage.limits.rows):
+        forward(start, min(half, start + stage.limits.rows), 0)
+    step = min(stage.limits.rows, stage.limits.sequences)
+    for start in range(half, last, step):
+        stop = min(last, start + step)
+        for logits, following in zip(forward(start, stop, stop - start), tokens[start + 1 : stop + 1], strict=True):
+            with np.errstate(invalid="ignore"):  # the caller reports NaN
+                shifted = logits - logits.max()
+            yield math.log(np.exp(shifted).sum(dtype=np.float64)) - float(shifted[following])
