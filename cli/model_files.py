@@ -12,15 +12,17 @@ from ..engine.errors import LayerlineError
 from ..engine.progress import no_progress
 from ..engine.units import format_size
 from .options import JsonFlag, ModelArgument, parsed
-from .output import note, print_json, progress_bars
+from .output import note, print_json, printable, progress_bars
+
+CacheDirFlag = Annotated[Path | None, Option(envvar="LAYERLINE_CACHE_DIR", help="Default: ~/.cache/layerline.")]
 
 
 def convert(
     model: ModelArgument,
     out: Annotated[Path, Argument(metavar="OUT.gguf")],
-    quant: Annotated[str | None, Option(help="F32, F16, BF16, Q8_0 (the default) or Q4_0.")] = None,
+    quant: Annotated[str | None, Option(help="A weight type, such as F16, Q8_0 (the default) or Q4_0.")] = None,
 ) -> None:
-    """Convert a Hugging Face model to a GGUF file."""
+    """Write a GGUF file from a Hugging Face model, or from another GGUF file."""
     from ..engine.files.sources import convert_model
 
     if out.suffix.lower() != ".gguf" or out.is_dir():
@@ -28,6 +30,33 @@ def convert(
     with progress_bars() as progress:
         convert_model(model, out, quant, progress)
     note(f"Wrote {out} ({format_size(out.stat().st_size)})")
+
+
+def pull(model: ModelArgument, cache_dir: CacheDirFlag = None) -> None:
+    """Download a model into the cache, and print the path of its GGUF file."""
+    from ..engine.files.sources import resolve_model
+
+    with progress_bars() as progress:
+        path = resolve_model(model, cache_dir, progress)
+    print(printable(str(path)))
+
+
+def inspect(
+    model: ModelArgument,
+    tensors: Annotated[bool, Option("--tensors", help="List every tensor, not one line for all layers.")] = False,
+    cache_dir: CacheDirFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show a model's shapes, weight types and memory needs, without downloading its weights."""
+    from ..engine.files.sources import model_name, read_header
+    from ..engine.files.summary import summarize
+    from .model_summary import print_summary
+
+    summary = {"name": model_name(model), **summarize(read_header(model, cache_dir))}
+    if as_json:
+        print_json(summary)
+    else:
+        print_summary(summary, tensors)
 
 
 def tokenize(
@@ -99,4 +128,4 @@ def _json_string(line: bytes, number: int) -> str:
     return text
 
 
-COMMANDS = (convert, tokenize, perplexity)
+COMMANDS = (pull, inspect, convert, tokenize, perplexity)

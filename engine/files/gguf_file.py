@@ -1,35 +1,55 @@
-"""A GGUF file on disk, memory-mapped."""
+"""A GGUF file on disk, or all the parts of a split one, memory-mapped."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import ModelError
 from ..tensors import Bytes, Tensor
-from .gguf_parser import parse_gguf
+from .gguf_parser import EncodedValue, parse_gguf
 from .mapping import map_file, mapped_rows
+from .parts import joined_header, part_names
 
 
-class GgufFile:
-    """The header of a model and the `TensorSource` for it."""
-
+class _Part:
     def __init__(self, path: Path) -> None:
-        self.path = path
         try:
             status = path.stat()
             if status.st_size == 0:
                 raise ModelError(f"{path} is empty: download or convert it again")
-            self._mapping = map_file(path)
+            self.mapping = map_file(path)
         except OSError as error:
             raise ModelError(f"cannot read {path} ({error.strerror}): check the path and its permissions") from None
-        parsed = parse_gguf(self._mapping, str(path))
-        self.header, self._offsets = parsed.header, parsed.offsets
-        needed = max((self._offsets[name] + tensor.nbytes for name, tensor in self.header.tensors.items()), default=0)
+        self.parsed = parsed = parse_gguf(self.mapping, str(path))
+        needed = max(
+            (parsed.offsets[name] + tensor.nbytes for name, tensor in parsed.header.tensors.items()), default=0
+        )
         if needed > status.st_size:
             raise ModelError(
                 f"{path} is truncated ({status.st_size:,} of {needed:,} bytes): download or convert it again"
             )
-        # Equal in two processes only if both have opened the very same, unchanged file.
         self.identity = f"{status.st_dev}:{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
+
+class GgufFile:
+    """The header of a model and the `TensorSource` for it. `path` may name any part."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        named = _Part(path)
+        self.paths = [Path(name) for name in part_names(str(path), named.parsed.header)]
+        if missing := next((part for part in self.paths if not os.path.exists(part)), None):
+            raise ModelError(f"{missing} is missing: put all {len(self.paths)} parts of the model in one folder")
+        parts = {str(part): named if part == path else _Part(part) for part in self.paths}
+        self.header = joined_header({name: part.parsed.header for name, part in parts.items()})
+        self._first = parts[str(self.paths[0])]
+        self._holders = {name: part for part in parts.values() for name in part.parsed.offsets}
+        # Equal in two processes only if both have opened the very same, unchanged files.
+        self.identity = "+".join(part.identity for part in parts.values())
+
     def read_rows(self, tensor: Tensor) -> Iterator[tuple[int, Bytes]]:
-        return mapped_rows(self._mapping, self._offsets[tensor.name], tensor)
+        part = self._holders[tensor.name]
+        return mapped_rows(part.mapping, part.parsed.offsets[tensor.name], tensor)
+
+    def encoded_value(self, key: str) -> EncodedValue:
+        return EncodedValue(self._first.mapping[self._first.parsed.value_spans[key]])

@@ -3,6 +3,7 @@
 import mmap
 import struct
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,17 @@ _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 _MAX_DIMENSIONS = 4
 _MAX_ENTRIES = 1 << 20
+
+
+class TruncatedHeaderError(ModelError):
+    """The data ends inside the header."""
+
+
+@dataclass(frozen=True)
+class EncodedValue:
+    """A metadata value as a file stores it, type included."""
+
+    data: bytes
 
 
 @dataclass(frozen=True)
@@ -45,6 +57,7 @@ class ParsedGguf:
     header: Header
     offsets: dict[str, int]  # of each tensor, from the start of the file
     data_start: int
+    value_spans: dict[str, slice]  # of each metadata value, with its type
 
 
 class _Cursor:
@@ -55,7 +68,9 @@ class _Cursor:
         return ModelError(f"{self.name} is damaged ({what}): download or convert it again")
 
     def truncated(self) -> ModelError:
-        return ModelError(f"{self.name} is truncated (it ends inside its header): download or convert it again")
+        return TruncatedHeaderError(
+            f"{self.name} is truncated (it ends inside its header): download or convert it again"
+        )
 
     def skip(self, size: int) -> int:
         start, self.at = self.at, self.at + size
@@ -126,7 +141,11 @@ def parse_gguf(data: bytes | mmap.mmap, name: str) -> ParsedGguf:
     tensor_count, key_count = cursor.scalar("Q"), cursor.scalar("Q")
     if max(tensor_count, key_count) > _MAX_ENTRIES:
         raise cursor.damaged(f"it claims {tensor_count} tensors and {key_count} keys")
-    metadata = {cursor.string(): cursor.value() for _ in range(key_count)}
+    metadata, value_spans = {}, {}
+    for _ in range(key_count):
+        key, start = cursor.string(), cursor.at
+        metadata[key] = cursor.value()
+        value_spans[key] = slice(start, cursor.at)
     entries = [cursor.tensor() for _ in range(tensor_count)]
 
     alignment = metadata.get("general.alignment", 32)
@@ -135,6 +154,11 @@ def parse_gguf(data: bytes | mmap.mmap, name: str) -> ParsedGguf:
     tensors = {tensor.name: tensor for tensor, _ in entries}
     if len(tensors) < len(entries):
         raise cursor.damaged("two tensors share a name")
+    # Tensors that shared bytes would let a small file claim any amount of memory. Forks that give a type's number
+    # to a smaller block show up here too.
+    for (tensor, offset), (_, following) in pairwise(sorted(entries, key=lambda entry: entry[1])):
+        if offset + tensor.nbytes > following:
+            raise cursor.damaged(f"tensor {tensor.name!r} overlaps the next, or is not really {tensor.format.name}")
     data_start = round_up(cursor.at, alignment)
     offsets = {tensor.name: data_start + offset for tensor, offset in entries}
-    return ParsedGguf(Header(metadata, tensors), offsets, data_start)
+    return ParsedGguf(Header(metadata, tensors), offsets, data_start, value_spans)

@@ -1,52 +1,64 @@
-"""A Hugging Face model folder: its JSON files and safetensors."""
+"""A Hugging Face model folder: its settings and safetensors."""
 
-import json
 from pathlib import Path
-from typing import Any
 
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, which safetensors asks for by name)
 import numpy as np
+from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 
 from ..errors import ModelError
 from ..tensors import Floats
+from .hf_config import Config, Settings, parse_json
+
+WEIGHT_FILES = "model*.safetensors"
+WEIGHT_INDEX = "model.safetensors.index.json"
+Shapes = dict[str, tuple[int, ...]]  # by Hugging Face name, in NumPy order
+
+_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
+
+
+class _Index(BaseModel):
+    weight_map: dict[str, str] = {}  # tensor -> file
 
 
 class HfFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.config = self.json("config.json")
+        if not (path / "config.json").is_file():
+            raise ModelError(f"{path} has no config.json: give a .gguf file, or a Hugging Face model folder")
+        self.config = self.settings(Config, "config.json")
         self._files: dict[str, Path] = {}
-        self.shapes: dict[str, tuple[int, ...]] = {}  # NumPy order
-        for file in sorted(path.glob("model*.safetensors")):
+        self.shapes: Shapes = {}
+        for file in sorted(path.glob(WEIGHT_FILES)):
             try:
                 with safe_open(file, "np") as tensors:
                     for name in tensors.keys():  # noqa: SIM118  (not a dict)
-                        self._files[name], self.shapes[name] = file, tuple(tensors.get_slice(name).get_shape())
+                        tensor = tensors.get_slice(name)
+                        if tensor.get_dtype() not in _FLOAT_TYPES:
+                            raise ModelError(f"{file} stores {name} as {tensor.get_dtype()}: use unquantized weights")
+                        self._files[name], self.shapes[name] = file, tuple(tensor.get_shape())
             except (SafetensorError, OSError) as error:
                 raise ModelError(f"cannot read {file} ({error}): download it again") from None
         if not self._files:
             raise ModelError(f"{path} has no model.safetensors: give a .gguf file, or a folder with safetensors")
+        # Some tensors are optional, so the loss of the file that holds them would otherwise go unnoticed.
+        for name, file in self.settings(_Index, WEIGHT_INDEX).weight_map.items():
+            if name not in self._files and not (path / file).is_file():
+                raise ModelError(f"{path} lacks {file}: download it again")
 
-    def json(self, name: str, required: bool = True) -> dict[str, Any]:
-        path = self.path / name
-        if not path.is_file():
-            if required:
-                raise ModelError(f"{self.path} has no {name}: give a .gguf file, or a Hugging Face model folder")
-            return {}
+    def read(self, name: str) -> bytes | None:
         try:
-            content = json.loads(path.read_bytes())
-        except (ValueError, OSError) as error:
-            raise ModelError(f"cannot read {path} ({error}): download it again") from None
-        if not isinstance(content, dict):
-            raise ModelError(f"{path} is not a JSON object: download it again")
-        return content
+            return (self.path / name).read_bytes()
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise ModelError(f"cannot read {self.path / name} ({error.strerror}): check its permissions") from None
 
-    def setting(self, key: str, default: Any = None) -> Any:
-        value = self.config.get(key)
-        if value is None and default is None:
-            raise ModelError(f"{self.path / 'config.json'} has no {key}: download it again")
-        return default if value is None else value
+    def settings(self, kind: type[Settings], name: str) -> Settings:
+        """A missing file has no settings."""
+        text = self.read(name)
+        return parse_json(kind, b"{}" if text is None else text, str(self.path / name))
 
     def rows(self, name: str, start: int, stop: int) -> Floats:
         # Opened for each piece, so that the mapped pages do not pile up.

@@ -1,26 +1,158 @@
-"""Downloads from the Hugging Face Hub, which shows its own progress bars."""
+"""A repository on the Hugging Face Hub: its list of files, ranges of them, and downloads that resume."""
 
+import hashlib
+import logging
+import re
+import shutil
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from huggingface_hub import errors, snapshot_download
+import huggingface_hub as hub
+from huggingface_hub import constants, errors
+from huggingface_hub.utils import WeakFileLock, build_hf_headers, hf_raise_for_status  # pyright: ignore
 
 from ..errors import ModelError
+from ..progress import Progress
+from ..units import format_size
 
-_WANTED = ["config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "model*.safetensors"]
+_TIMEOUTS: Any = (5, constants.HF_HUB_DOWNLOAD_TIMEOUT)  # seconds to connect, and to wait for the next bytes
+_REQUEST_BYTES = 1 << 30
+_RETRY_PAUSES = (0.2, 1, 3)  # seconds, between requests that bring nothing
+_SAFE_PATH = re.compile(r"(?:\w[^/\\:]*/)*\w[^/\\:]*")  # stays inside the folder that it is joined to
+_SHA256 = re.compile(r"[0-9a-f]{64}")
 
 
-def download_safetensors(repo: str) -> Path:
-    try:
-        folder = Path(snapshot_download(repo, allow_patterns=_WANTED))
-    except errors.GatedRepoError:
-        raise ModelError(f"{repo} is gated: accept its terms on huggingface.co, then set HF_TOKEN") from None
-    except errors.RepositoryNotFoundError:
-        raise ModelError(
-            f"{repo} is neither a file here nor a model on the Hub: check the name, or set HF_TOKEN if it is private"
-        ) from None
-    except Exception as error:  # the Hub client passes on whatever its HTTP library raises
-        reason = str(error).strip().partition("\n")[0]
-        raise ModelError(f"cannot download {repo} ({reason}): check the name and the network") from None
-    if not any(folder.glob("model*.safetensors")):
-        raise ModelError(f"{repo} has no safetensors weights: download a .gguf file from it and give its path")
-    return folder
+class HubUnreachableError(ModelError):
+    """The network or the Hub failed: trying again may help."""
+
+
+class _Content(NamedTuple):
+    size: int
+    etag: str  # of a large file, its SHA-256
+
+
+class Repo:
+    """Pinned to the newest commit at the time it is opened, so that its files belong together."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        with self._asking():
+            info = hub.model_info(name, timeout=_TIMEOUTS)
+            self.commit = info.sha or ""
+            self.files = sorted(file.rfilename for file in info.siblings or () if _SAFE_PATH.fullmatch(file.rfilename))
+            if not self.commit.isalnum():
+                raise ValueError("the answer names no commit")
+
+    def size(self, file: str) -> int:
+        return self._content(file).size
+
+    def read(self, file: str, start: int, stop: int) -> bytes:
+        """`stop` must lie within the file."""
+        return b"".join(self._pieces(file, start, stop))
+
+    def download(self, files: Sequence[str], folder: Path, progress: Progress) -> None:
+        """Fetches those that `folder` lacks. A file gets its name only once it is whole and checked."""
+        contents = {file: self._content(file) for file in files if not (folder / file).is_file()}
+        done, total = 0, sum(content.size for content in contents.values())
+
+        def report(size: int) -> None:
+            progress(f"Downloading {self.name}", done + size, total)
+
+        try:
+            for file, content in contents.items():
+                path = folder / file
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with WeakFileLock(folder.parent.parent / ".download.lock"):  # another process may want the same file
+                    if not path.is_file():
+                        self._download(file, content, path, report)
+                report(content.size)
+                done += content.size
+        except OSError as error:
+            raise ModelError(f"cannot write in {folder} ({error.strerror}): make room, or move the cache") from None
+
+    def _download(self, file: str, content: _Content, path: Path, report: Callable[[int], None]) -> None:
+        # The Hub client's own download starts from nothing in each new process.
+        partial = path.with_name(f".{path.name}.part")
+        with partial.open("a+b") as out:
+            out.seek(0)
+            digest = hashlib.file_digest(out, "sha256")
+            if (needed := content.size - out.tell()) > (free := shutil.disk_usage(path.parent).free):
+                raise ModelError(
+                    f"{file} needs {format_size(needed)}, but {path.parent} has {format_size(free)} free: "
+                    "make room, or move the cache"
+                )
+            for piece in self._pieces(file, out.tell(), content.size):
+                out.write(piece)
+                digest.update(piece)
+                report(out.tell())
+            is_intact = out.tell() == content.size
+        if not is_intact or (_SHA256.fullmatch(content.etag) and digest.hexdigest() != content.etag):
+            partial.unlink()
+            raise ModelError(f"{file} of {self.name} arrived damaged: run the command again")
+        partial.replace(path)
+
+    def _content(self, file: str) -> _Content:
+        with self._asking():
+            metadata = hub.get_hf_file_metadata(self._url(file), timeout=_TIMEOUTS)
+            if metadata.size is None:
+                raise ValueError(f"it gives no size for {file}")
+            return _Content(metadata.size, metadata.etag or "")
+
+    def _pieces(self, file: str, start: int, stop: int) -> Iterator[bytes]:
+        """Carries on after a broken connection, for as long as that brings more bytes."""
+        pauses = iter(_RETRY_PAUSES)
+        while start < stop:
+            try:
+                for piece in self._request(file, start, min(stop, start + _REQUEST_BYTES)):
+                    start, pauses = start + len(piece), iter(_RETRY_PAUSES)
+                    yield piece
+            except HubUnreachableError:
+                if (pause := next(pauses, None)) is None:
+                    raise
+                time.sleep(pause)
+
+    def _request(self, file: str, start: int, stop: int) -> Iterator[bytes]:
+        with self._asking():
+            headers = build_hf_headers() | {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+            with hub.get_session().stream("GET", self._url(file), headers=headers, timeout=_TIMEOUTS) as response:
+                hf_raise_for_status(response)
+                at = start if response.status_code == 206 else 0  # a mirror may ignore the range
+                for piece in response.iter_bytes():
+                    if wanted := piece[max(0, start - at) : stop - at]:
+                        yield wanted
+                    at += len(piece)
+                    if at >= stop:
+                        return
+            raise ValueError(f"{file} ends early")
+
+    def _url(self, file: str) -> str:
+        return hub.hf_hub_url(self.name, file, revision=self.commit)
+
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
+        """Turns the Hub client's errors into ours, and keeps its advice off the terminal."""
+        logger = logging.getLogger("huggingface_hub")
+        level = logger.level
+        logger.setLevel(logging.ERROR if level == logging.WARNING else level)
+        try:
+            yield
+        except errors.GatedRepoError:
+            raise ModelError(f"{self.name} is gated: accept its terms on huggingface.co, then set HF_TOKEN") from None
+        except errors.OfflineModeIsEnabled:
+            raise HubUnreachableError(f"{self.name} is not in the cache: unset HF_HUB_OFFLINE to get it") from None
+        except Exception as error:  # the Hub client passes on whatever its HTTP library raises
+            status = getattr(getattr(error, "response", None), "status_code", None)
+            if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+                raise ModelError(
+                    f"{self.name} is neither a file here nor a model on the Hub: "
+                    "check the name, or set HF_TOKEN if it is private"
+                ) from None
+            reason = f"HTTP {status}" if status else str(error).strip().partition("\n")[0] or type(error).__name__
+            raise HubUnreachableError(
+                f"cannot get {self.name} from the Hub ({reason}): check the name and the network, and try again"
+            ) from None
+        finally:
+            logger.setLevel(level)

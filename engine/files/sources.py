@@ -4,14 +4,22 @@ import hashlib
 import os
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..errors import ModelError
 from ..formats import FORMATS, WeightFormat
 from ..progress import Progress, no_progress
+from ..tensors import Header
+from .gguf_file import GgufFile
+from .parts import common_stem
+from .repo_cache import RepoCache
 
-DEFAULT_QUANT = "Q8_0"
-_CONVERTED = "converted-v1"  # holds OWNER--REPO/QUANT.gguf, and NAME-DIGEST/QUANT.gguf for local folders
-_REPO = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>[\w.-]+))?", re.ASCII)
+if TYPE_CHECKING:
+    from .hub import Repo
+
+# Converting and the Hub client are imported where they are needed: a cached model opens without them.
+DEFAULT_QUANT = "Q8_0"  # of a conversion
+_REPO = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>\w[\w.-]*))?", re.ASCII)
 
 
 def default_cache_dir() -> Path:
@@ -26,46 +34,130 @@ def is_repo_name(source: str) -> bool:
 
 def model_name(source: str) -> str:
     """What a model is called if nobody names it."""
-    path = Path(source.partition(":")[0] if is_repo_name(source) else source)
-    return path.stem if path.suffix.lower() == ".gguf" else Path(os.path.abspath(path)).name
+    return common_stem(Path(os.path.abspath(source.partition(":")[0] if is_repo_name(source) else source)).name)
 
 
 def resolve_model(source: str, cache_dir: Path | None = None, progress: Progress = no_progress) -> Path:
     """Downloads and converts only what the cache lacks; a cached model needs no network."""
-    path = Path(source).expanduser()
+    path = Path(os.path.expanduser(source))
     if os.path.isfile(path):
         return path
     if os.path.isdir(path):
-        key, fmt = f"{model_name(source)}-{_folder_digest(path)}", weight_format(DEFAULT_QUANT)
+        key, quant = f"{model_name(source)}-{_folder_digest(path)}", None
     else:
-        repo, quant = _parse_repo(source)
-        key, fmt = repo.replace("/", "--"), weight_format(quant or DEFAULT_QUANT)
-    cached = (cache_dir or default_cache_dir()) / _CONVERTED / key / f"{fmt.name}.gguf"
-    if not cached.is_file():
-        convert_model(source, cached, fmt.name, progress)
-    return cached
+        key, quant = _parse_repo(source)
+    cache = RepoCache(cache_dir or default_cache_dir(), key)
+    if cached := _find_cached(cache, quant):
+        return cached
+    if not os.path.isdir(path):
+        path = _download(key, quant, cache, progress)
+        if path.is_file():
+            return path
+    converted = cache.converted(quant or DEFAULT_QUANT)
+    _convert(path, converted, quant or DEFAULT_QUANT, model_name(source), progress)
+    return converted
+
+
+def read_header(source: str, cache_dir: Path | None = None) -> Header:
+    """The header of the file that `resolve_model` would give, without fetching or converting any weights.
+
+    For a model that is still to be converted, the tokenizer's keys are left out.
+    """
+    path = Path(os.path.expanduser(source))
+    if os.path.isfile(path):
+        return GgufFile(path).header
+    name, quant = (None, None) if os.path.isdir(path) else _parse_repo(source)
+    if name and (cached := _find_cached(RepoCache(cache_dir or default_cache_dir(), name), quant)):
+        return GgufFile(cached).header
+
+    from .convert import converted_header
+    from .hf_folder import HfFolder
+    from .hub_models import choose_gguf, gguf_header, safetensors_description
+    from .writing import writable_format
+
+    origin = _open_repo(name) if name else path
+    if isinstance(origin, Path):
+        folder = HfFolder(origin)
+        config, shapes = folder.config, folder.shapes
+    elif chosen := choose_gguf(origin, quant):
+        return gguf_header(origin, chosen[1])
+    else:
+        config, shapes = safetensors_description(origin)
+    return converted_header(config, shapes, writable_format(quant or DEFAULT_QUANT), model_name(source))
 
 
 def convert_model(source: str, out: Path, quant: str | None = None, progress: Progress = no_progress) -> None:
-    from .convert import convert_folder
-    from .hub import download_safetensors
+    """`quant` is the type to write. The QUANT of `owner/repo:QUANT` picks among GGUF files, or stands in for it."""
+    from .writing import writable_format
 
-    path = Path(source).expanduser()
-    if os.path.isfile(path):
-        raise ModelError(f"{source} is a file: convert takes a Hugging Face model folder or owner/repo")
-    if os.path.isdir(path):
-        fmt = weight_format(quant or DEFAULT_QUANT)
-    else:
-        repo, named_quant = _parse_repo(source)
-        fmt = weight_format(quant or named_quant or DEFAULT_QUANT)
-        path = download_safetensors(repo)
-    convert_folder(path, out, fmt, model_name(source), progress)
+    if quant:
+        writable_format(quant)  # refused before any download
+    path = Path(os.path.expanduser(source))
+    if not os.path.exists(path):
+        name, named_quant = _parse_repo(source)
+        cache = RepoCache(default_cache_dir(), name)
+        path = cache.downloaded(named_quant) or _download(name, named_quant, cache, progress)
+        quant = quant or (named_quant if path.is_dir() else None)
+    _convert(path, out, quant or DEFAULT_QUANT, model_name(source), progress)
 
 
 def weight_format(name: str) -> WeightFormat:
     if name.upper() not in FORMATS:
-        raise ModelError(f"cannot convert to {name!r}: use one of {', '.join(FORMATS)}")
+        raise ModelError(f"{name!r} is not a weight type: use one of {', '.join(FORMATS)}")
     return FORMATS[name.upper()]
+
+
+def _find_cached(cache: RepoCache, quant: str | None) -> Path | None:
+    converted = cache.converted(quant or DEFAULT_QUANT)
+    return cache.downloaded(quant) or (converted if os.path.isfile(converted) else None)
+
+
+def _open_repo(name: str) -> "Repo | Path":
+    """Or, with the Hub out of reach, the folder where its safetensors were downloaded before."""
+    from .hub import HubUnreachableError, Repo
+    from .hub_models import cached_safetensors
+
+    try:
+        return Repo(name)
+    except HubUnreachableError:
+        if folder := cached_safetensors(name):
+            return folder
+        raise
+
+
+def _download(name: str, quant: str | None, cache: RepoCache, progress: Progress) -> Path:
+    """A GGUF file, or a folder of safetensors. A model that cannot be converted is refused before its weights come."""
+    from .convert import converted_header
+    from .hub_models import choose_gguf, download_safetensors, safetensors_description
+    from .writing import writable_format
+
+    repo = _open_repo(name)
+    if isinstance(repo, Path):
+        return repo
+    chosen = choose_gguf(repo, quant)
+    if chosen is None:
+        converted_header(*safetensors_description(repo), writable_format(quant or DEFAULT_QUANT), name)
+        return download_safetensors(repo, progress)
+    label, files = chosen
+    if (path := cache.downloaded(label)) is None:
+        repo.download(files, cache.commit_folder(repo.commit), progress)
+        path = cache.commit_folder(repo.commit) / files[0]
+    cache.record({label, quant}, GgufFile(path).paths)
+    return path
+
+
+def _convert(path: Path, out: Path, quant: str, name: str, progress: Progress) -> None:
+    from .convert import convert_folder
+    from .requantize import requantize
+    from .writing import writable_format
+
+    if path.is_dir():
+        convert_folder(path, out, writable_format(quant), name, progress)
+        return
+    source = GgufFile(path)
+    if os.path.exists(out) and any(map(out.samefile, source.paths)):
+        raise ModelError(f"{out} is the model that is being converted: give the new file another name")
+    requantize(source, out, writable_format(quant), progress)
 
 
 def _parse_repo(source: str) -> tuple[str, str | None]:
@@ -77,7 +169,10 @@ def _parse_repo(source: str) -> tuple[str, str | None]:
 
 def _folder_digest(path: Path) -> str:
     """Changes when the folder's files do."""
-    files = sorted(
-        (file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in path.iterdir() if file.is_file()
-    )
+    try:
+        files = sorted(
+            (file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in path.iterdir() if file.is_file()
+        )
+    except OSError as error:
+        raise ModelError(f"cannot read {path} ({error.strerror}): check its permissions") from None
     return hashlib.sha256(repr((str(path.resolve()), files)).encode()).hexdigest()[:16]

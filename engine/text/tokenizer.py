@@ -9,7 +9,7 @@ from tokenizers import models, pre_tokenizers
 
 from ..errors import ModelError, RequestError
 from ..tensors import Header
-from .splits import WORD_SPLITS, WordSplit
+from .splits import UNNAMED_SPLITS, WORD_SPLITS, WordSplit, chosen_split
 from .vocabulary import KEY, SPACE_MARK, Kind, Vocabulary
 
 # Put inside a control token's spelling, this keeps it from being recognised. Nobody can type it by design or chance.
@@ -67,11 +67,10 @@ def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
 
 
 def _word_split(header: Header) -> WordSplit:
-    name = header.value(KEY + "pre", str, "")
+    unnamed = UNNAMED_SPLITS.get(header.value("general.architecture", str, ""), "")
+    name = header.value(KEY + "pre", str, unnamed)
     if name not in WORD_SPLITS:
-        raise ModelError(
-            f"the tokenizer's split pattern {name!r} is not known: use a model with one of {', '.join(WORD_SPLITS)}"
-        )
+        name = chosen_split(f"the tokenizer's split pattern {repr(name) + ' ' if name else ''}is not known")
     return WORD_SPLITS[name]
 
 

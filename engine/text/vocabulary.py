@@ -36,7 +36,7 @@ _END_SPELLINGS = {
     "</s>",
     "<｜end▁of▁sentence｜>",
 }
-_BYTE_SPELLING = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+BYTE_SPELLING = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 def byte_alphabet() -> list[str]:
@@ -83,7 +83,7 @@ class Vocabulary:
         spelling, kind = self.spellings[token], self.kinds[token]
         if kind == Kind.USER_DEFINED:
             return spelling.encode()
-        if kind == Kind.BYTE and (match := _BYTE_SPELLING.fullmatch(spelling)):
+        if kind == Kind.BYTE and (match := BYTE_SPELLING.fullmatch(spelling)):
             return bytes.fromhex(match[1])
         if kind != Kind.NORMAL:
             return b""

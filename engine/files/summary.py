@@ -1,0 +1,63 @@
+"""A model's header as plain data: its shapes, weight types and memory needs."""
+
+import math
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from ..batch import PAGE_TOKENS, Limits, pages_for
+from ..errors import ModelError
+from ..footprint import DEFAULT_CONTEXT_CAP, footprint
+from ..models import load_family
+from ..tensors import Header
+from .gguf_parser import StringArray
+
+_SHORT_CONTEXT = 4096
+_LONGEST_LIST = 16  # longer ones are shown by their length
+
+
+def summarize(header: Header) -> dict[str, Any]:
+    """Works on a model that cannot be run too: `memory` is then None, and `problem` says why."""
+    tensors = header.tensors.values()
+    counts, sizes = Counter(tensor.format.name for tensor in tensors), Counter[str]()
+    for tensor in tensors:
+        sizes[tensor.format.name] += tensor.nbytes
+    try:
+        memory, problem = _memory(header), None
+    except ModelError as error:
+        memory, problem = None, str(error)
+    return {
+        "architecture": header.value("general.architecture", str, "unknown"),
+        "parameters": sum(math.prod(tensor.shape) for tensor in tensors),
+        "bytes": sizes.total(),
+        "types": {name: {"tensors": counts[name], "bytes": size} for name, size in sizes.most_common()},
+        "memory": memory,
+        "problem": problem,
+        "metadata": {key: _plain(value) for key, value in header.metadata.items()},
+        "tensors": [
+            {"name": tensor.name, "type": tensor.format.name, "shape": list(tensor.shape), "bytes": tensor.nbytes}
+            for tensor in tensors
+        ],
+    }
+
+
+def _memory(header: Header) -> dict[str, Any]:
+    """Bytes for the whole model on one worker."""
+    family = load_family(header)
+    needs = footprint(family.program(range(family.layers)), Limits.rows)
+    contexts = sorted({min(family.trained_context, cap) for cap in (_SHORT_CONTEXT, DEFAULT_CONTEXT_CAP, 2**31)})
+    return {
+        "weights": needs.weights,
+        "scratch": needs.scratch,
+        "cache_per_token": needs.page // PAGE_TOKENS,
+        "totals": [{"context": context, "bytes": needs.total(pages_for(context))} for context in contexts],
+    }
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, StringArray | np.ndarray):
+        if len(value) > _LONGEST_LIST:
+            return {"length": len(value)}
+        return value.decode() if isinstance(value, StringArray) else [_plain(item) for item in value.tolist()]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value  # JSON has no NaN

@@ -1,0 +1,80 @@
+"""As much of the Hugging Face Hub's HTTP interface as downloading needs, on loopback."""
+
+import hashlib
+import json
+import os
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+COMMIT = "c0ffee" * 6 + "0123"
+
+
+class MockHub(ThreadingHTTPServer):
+    def __init__(self, home):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.repos = {}  # name -> file -> bytes
+        self.token = None  # if set, every repo is gated
+        self.allowance = self.per_request = 1 << 60  # bytes of files to send in all, and before each hang-up
+        self.honours_ranges, self.corrupts = True, False
+        self.requests = self.sent = 0
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.environment = {
+            **{name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))},
+            "HF_ENDPOINT": self.url,
+            "HF_HOME": str(home / "hf"),
+            "LAYERLINE_CACHE_DIR": str(home / "cache"),
+            "no_proxy": "127.0.0.1",
+        }
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def stop(self):
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        hub.requests += 1
+        route = re.fullmatch(r"(/api/models|/storage)?/([^/]+/[^/]+)(?:/resolve/\w+/(.+))?", path)
+        if not route or route[2] not in hub.repos:
+            return self._answer(404, {"X-Error-Code": "RepoNotFound"})
+        area, repo, file = route.groups()
+        if area == "/api/models":
+            siblings = [{"rfilename": name} for name in hub.repos[repo]]
+            return self._answer(200, {}, json.dumps({"id": repo, "sha": COMMIT, "siblings": siblings}).encode())
+        data = hub.repos[repo][file]
+        described = {
+            "X-Repo-Commit": COMMIT,
+            "X-Linked-Size": len(data),
+            "X-Linked-Etag": hashlib.sha256(data).hexdigest(),
+        }
+        if area == "/storage":
+            return self._send_file(data, described)
+        if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+            return self._answer(401, {"X-Error-Code": "GatedRepo"})
+        return self._answer(302, {"Location": f"{hub.url}/storage{self.path}", **described})
+
+    do_HEAD = do_GET
+
+    def _send_file(self, data, headers):
+        hub, wanted = self.server, re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")
+        data = data[:-1] + bytes([data[-1] ^ hub.corrupts])
+        is_partial = wanted and hub.honours_ranges
+        data = data[int(wanted[1]) : int(wanted[2]) + 1] if is_partial else data
+        sent = data[: min(hub.per_request, hub.allowance - hub.sent)] if self.command == "GET" else b""
+        hub.sent += len(sent)
+        self._answer(206 if is_partial else 200, {**headers, "Content-Length": len(data)}, sent)
+
+    def _answer(self, status, headers, body=b""):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), "X-HF-Warning": "auth; Please log in", **headers}.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
