@@ -8,10 +8,11 @@ from typer import Option
 
 from ..engine.backends.names import backend_name
 from ..engine.errors import LayerlineError
-from ..engine.request import answer_budget
+from ..engine.request import request_of
 from ..proto.addresses import DEFAULT_COORDINATOR
 from .options import (
     AnswerFlags,
+    ChatTemplateFlag,
     ConfigFlag,
     ContextFlag,
     CoordinatorFlag,
@@ -34,8 +35,10 @@ def run(
     threads: Annotated[int | None, Option(min=1, max=4096, help="Per worker.")] = None,
     context: ContextFlag = None,
     config: ConfigFlag = None,
+    chat_template: ChatTemplateFlag = None,
 ) -> None:
     """Answer a prompt with a cluster on this machine."""
+    from ..engine.chat.prepare import prepare
     from ..engine.stored_model import StoredModel
     from .conversation import converse, read_prompt
     from .local_cluster import local_cluster
@@ -43,7 +46,7 @@ def run(
 
     start_logging(logging.WARNING)
     backends = [parsed("--backend", backend_name, name) for name in backend.split(",")] if backend else []
-    policy = policy_for(config, model, context, alone=True)
+    policy = policy_for(config, model, context, chat_template, alone=True)
     names = list(dict.fromkeys(stage.worker for stage in policy.models[0].stages))
     count = workers or len(names) or len(backends) or 1
     if len(backends) not in (0, 1, count):
@@ -58,7 +61,7 @@ def run(
     with local_cluster(policy, stored, dict(zip(names, pins, strict=True)), threads) as client:
         served = client.status()["models"][0]
         if text is not None:  # a prompt that will be refused gets its error line alone
-            answer_budget(len(stored.encode(text, system=flags.system, raw=flags.raw)), None, served["context"])
+            prepare(stored, request_of(text, None, flags.options), served["context"])
         print_model(served, sys.stderr)
         converse(client, "", text, flags)
 

@@ -6,10 +6,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 
-from ..client import Client, Completion
-from ..client.messages import Prompt
+from ..client import Client, Completion, Piece
 from ..engine.errors import LayerlineError, RequestError, UnavailableError
-from ..engine.request import Message
+from ..engine.request import Message, Prompt
 from .options import AnswerFlags
 from .output import note, print_json, printable
 
@@ -66,11 +65,10 @@ def converse(client: Client, model: str, prompt: str | None, flags: AnswerFlags)
     with suppress(ImportError):
         import readline  # noqa: F401  (gives input() editing and history)
     note(_CHAT_HELP)
-    opening: list[Message] = [] if flags.system is None else [{"role": "system", "content": flags.system}]
-    history = opening
+    history: list[Message] = []
     while (line := _next_line()) not in ("/exit", "/quit"):
         if line == "/clear":
-            history = opening
+            history = []
         elif line == "/help":
             note(_CHAT_HELP)
         elif line:
@@ -99,21 +97,15 @@ def _chat_turn(client: Client, model: str, history: list[Message], line: str, fl
 
 def _answer(client: Client, model: str, prompt: Prompt, flags: AnswerFlags, said: list[str]) -> None:
     """Adds to `said` as it goes, so that an interrupted answer is not lost."""
-    pieces = client.stream(
-        prompt,
-        flags.sampling(),
-        model=model,
-        system=flags.system,
-        raw=flags.raw,
-        max_tokens=flags.max_tokens,
-        stop=flags.stop or (),
-    )
-    completion = None
+    pieces = client.stream(prompt, flags.sampling(), model=model, **flags.options)
+    completion, was_thinking = None, False
     try:
         for piece in pieces:
             said.append(piece.text)
             completion = piece.completion
             if not flags.json:
+                _show_reasoning(piece, was_thinking)
+                was_thinking = bool(piece.reasoning) or (was_thinking and not piece.text)
                 print(printable(piece.text) if sys.stdout.isatty() else piece.text, end="", flush=True)
     finally:
         pieces.close()
@@ -123,6 +115,13 @@ def _answer(client: Client, model: str, prompt: Prompt, flags: AnswerFlags, said
         print_json(asdict(completion))
     elif completion:
         note(_speed_line(completion))
+
+
+def _show_reasoning(piece: Piece, was_thinking: bool) -> None:
+    """On standard error, so that only the answer reaches a pipe."""
+    text = printable(piece.reasoning) + ("\n\n" if piece.text and (was_thinking or piece.reasoning) else "")
+    if text:
+        print(f"\x1b[2m{text}\x1b[0m" if sys.stderr.isatty() else text, end="", file=sys.stderr, flush=True)
 
 
 def _speed_line(completion: Completion) -> str:

@@ -30,7 +30,7 @@ def local_cluster(
             name: cleanup.enter_context(_worker_process(address, name, backend, threads, model.file.path))
             for name, backend in workers.items()
         }
-        _ = model.template  # built while the workers start
+        model.use_template(policy.models[0].chat_template)  # while the workers start
         client = cleanup.enter_context(Client(str(address)))
 
         def all_alive() -> bool:

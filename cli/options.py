@@ -3,14 +3,15 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from functools import wraps
+from functools import cached_property, wraps
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from typer import Argument, Option
 
 from ..engine.errors import LayerlineError
-from ..engine.request import Sampling
+from ..engine.json_input import parse_json
+from ..engine.request import Options, Sampling, request_of
 
 T = TypeVar("T")
 
@@ -21,6 +22,9 @@ ServedModelFlag = Annotated[str, Option(help="Which model, if the coordinator se
 ConfigFlag = Annotated[Path | None, Option(envvar="LAYERLINE_CONFIG", help="The fleet YAML.")]
 ContextFlag = Annotated[
     int | None, Option(min=2, envvar="LAYERLINE_CONTEXT", help="Tokens in one request. Default: the most that fit.")
+]
+ChatTemplateFlag = Annotated[
+    Path | None, Option(envvar="LAYERLINE_CHAT_TEMPLATE", help="A Jinja file, in place of the model's own template.")
 ]
 JsonFlag = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
@@ -39,12 +43,29 @@ class AnswerFlags:
     stop: Annotated[list[str] | None, Option(help="End the answer before this text. May be repeated.")] = None
     system: Annotated[str | None, Option(help="A system message.")] = None
     raw: Annotated[bool, Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False
+    grammar: Annotated[str | None, Option(help="Hold the answer to a GBNF grammar: a file, or the text.")] = None
+    json_schema: Annotated[str | None, Option(help="Hold the answer to a JSON schema: a file, or the text.")] = None
+    think: Annotated[bool | None, Option(help="Switch a model's thinking on or off.")] = None
     json: JsonFlag = False
 
     def __post_init__(self) -> None:
-        self.sampling()  # bad values are refused before a model is loaded
+        request_of([0], self.sampling(), self.options)  # bad values are refused before a model is loaded
         if self.raw and self.system is not None:
             raise LayerlineError("--raw uses no chat template, so --system has no place: leave one of them out")
+
+    @cached_property
+    def options(self) -> Options:
+        grammar = _file_or_text("--grammar", self.grammar, "::=")
+        schema = _file_or_text("--json-schema", self.json_schema, "{")
+        return Options(
+            system=self.system,
+            raw=self.raw,
+            max_tokens=self.max_tokens,
+            stop=self.stop or (),
+            grammar=grammar,
+            json_schema=None if schema is None else parse_json(schema, "--json-schema"),
+            chat_template_kwargs={} if self.think is None else {"enable_thinking": self.think},
+        )
 
     def sampling(self) -> Sampling:
         names = {field.name for field in fields(Sampling)} & vars(self).keys()
@@ -65,6 +86,15 @@ def with_answer_flags(command: Callable[..., None]) -> Callable[..., None]:
     vars(wrapper)["__signature__"] = inspect.Signature(parameters)
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return wrapper
+
+
+def _file_or_text(flag: str, value: str | None, sign_of_text: str) -> str | None:
+    if value is None or sign_of_text in value:
+        return value
+    try:
+        return Path(value).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError):
+        raise LayerlineError(f"{flag}: cannot read {value[:200]!r}: give a UTF-8 file, or the text itself") from None
 
 
 def parsed(flag: str, parse: Callable[[str], T], text: str) -> T:

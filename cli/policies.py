@@ -7,7 +7,9 @@ from ..engine.errors import LayerlineError
 from ..engine.files.sources import model_name
 
 
-def policy_for(config: Path | None, source: str | None, context: int | None, alone: bool = False) -> Policy:
+def policy_for(
+    config: Path | None, source: str | None, context: int | None, chat_template: Path | None = None, alone: bool = False
+) -> Policy:
     """A model that the file lists too keeps its settings. With `alone`, the file's other models are left out."""
     policy = Policy()
     if config:
@@ -27,4 +29,6 @@ def policy_for(config: Path | None, source: str | None, context: int | None, alo
         if any(model.cache_tokens and model.cache_tokens < context for model in models):
             raise LayerlineError("--context is more than the policy's cache_tokens: lower it, or raise cache_tokens")
         models = [model.model_copy(update={"context": context}) for model in models]
+    if chat_template:
+        models = [model.model_copy(update={"chat_template": chat_template}) for model in models]
     return policy.model_copy(update={"models": tuple(models)})

@@ -14,7 +14,7 @@ from ..engine.backends.names import backend_name
 from ..engine.errors import BackendError
 from ..engine.units import parse_size
 from ..proto.addresses import DEFAULT_COORDINATOR, Address, check_free
-from .options import ConfigFlag, ContextFlag, CoordinatorFlag, parsed
+from .options import ChatTemplateFlag, ConfigFlag, ContextFlag, CoordinatorFlag, parsed
 from .output import progress_bars, start_logging
 
 
@@ -29,26 +29,30 @@ def coordinator(
     config: ConfigFlag = None,
     model: Annotated[str | None, _flag("MODEL", "A GGUF file, a Hugging Face folder, or owner/repo[:QUANT].")] = None,
     listen: Annotated[str, _flag("LISTEN", "For clients and workers.", metavar="HOST:PORT")] = DEFAULT_COORDINATOR,
+    http: Annotated[str | None, _flag("HTTP", "Serve OpenAI's API here.", metavar="HOST:PORT")] = None,
     control_port: Annotated[int, _flag("CONTROL_PORT", "The workers' second port; 0 picks one.", min=0, max=65535)] = 0,
     context: ContextFlag = None,
+    chat_template: ChatTemplateFlag = None,
     cache_dir: CacheDirFlag = None,
 ) -> None:
     """Split models over the workers that join, and answer clients."""
     import asyncio
     import signal
-    from contextlib import suppress
+    from contextlib import AsyncExitStack, suppress
 
     from ..coordinator.cluster import Cluster
     from ..coordinator.server import serving
     from ..engine.stored_model import StoredModel
     from .policies import policy_for
 
-    policy, address = policy_for(config, model, context), Address.parse(listen)
-    check_free(address)  # before a download that may take long
+    policy, address = policy_for(config, model, context, chat_template), Address.parse(listen)
+    http_address = Address.parse(http, default_port=8080) if http else None
+    for wanted in filter(None, (address, http_address)):
+        check_free(wanted)  # before a download that may take long
     with progress_bars() as progress:
         models = [StoredModel.open(entry.source, cache_dir, progress) for entry in policy.models]
-    for stored in models:
-        _ = stored.template  # a broken tokenizer shows now, not at the first request
+    for stored, entry in zip(models, policy.models, strict=True):
+        stored.use_template(entry.chat_template)
     cluster = Cluster(policy, models)
     start_logging(logging.INFO)
 
@@ -56,7 +60,12 @@ def coordinator(
         stopping = asyncio.Event()
         with suppress(NotImplementedError):  # on Windows
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
-        async with serving(cluster, address, control_port):
+        async with AsyncExitStack() as servers:
+            await servers.enter_async_context(serving(cluster, address, control_port))
+            if http_address:
+                from ..coordinator.http.server import serving_http
+
+                await servers.enter_async_context(serving_http(cluster, http_address))
             await stopping.wait()
 
     asyncio.run(serve())

@@ -8,10 +8,13 @@ with Client("127.0.0.1:7470") as client:
 """
 
 from ..engine.errors import LayerlineError, OverloadedError, RequestError, UnavailableError
-from ..engine.request import Completion, Piece, Sampling
+from ..engine.reply import Completion, Piece, ToolCall
+from ..engine.request import Sampling
+from .asynchronous import AsyncClient
 from .blocking import Client
 
 __all__ = [
+    "AsyncClient",
     "Client",
     "Completion",
     "LayerlineError",
@@ -19,5 +22,6 @@ __all__ = [
     "Piece",
     "RequestError",
     "Sampling",
+    "ToolCall",
     "UnavailableError",
 ]

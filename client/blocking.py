@@ -6,14 +6,13 @@ from typing import Any, Self, Unpack
 import grpc
 
 from ..engine.errors import UnavailableError
-from ..engine.request import Completion, Piece, Sampling
+from ..engine.reply import Completion, Piece
+from ..engine.request import Options, Prompt, Sampling, request_of
 from ..proto.addresses import DEFAULT_COORDINATOR
 from ..proto.channels import open_channel
 from ..proto.coordinator_pb2 import StatusRequest
 from ..proto.coordinator_pb2_grpc import CoordinatorStub
-from .messages import Options, PieceReader, Prompt, error_of, parse_address, request_of, status_dict
-
-STATUS_SECONDS = 5.0
+from .messages import STATUS_SECONDS, PieceReader, error_of, parse_address, request_message, status_dict
 
 
 class Client:
@@ -25,10 +24,17 @@ class Client:
         self._stub = CoordinatorStub(self._channel)
 
     def stream(
-        self, prompt: Prompt, sampling: Sampling | None = None, **options: Unpack[Options]
+        self,
+        prompt: Prompt,
+        sampling: Sampling | None = None,
+        *,
+        model: str = "",
+        n: int = 1,
+        **options: Unpack[Options],
     ) -> Generator[Piece, None, None]:
         """`prompt` is a user's message, a list of messages, or token ids. Closing the iterator cancels the request."""
-        events, reader = self._stub.Generate(request_of(prompt, sampling, **options)), PieceReader()
+        events = self._stub.Generate(request_message(model, request_of(prompt, sampling, options, n)))
+        reader = PieceReader()
         try:
             yield from map(reader.read, events)
         except grpc.RpcError as error:
@@ -36,8 +42,10 @@ class Client:
         finally:
             events.cancel()
 
-    def generate(self, prompt: Prompt, sampling: Sampling | None = None, **options: Unpack[Options]) -> Completion:
-        for piece in self.stream(prompt, sampling, **options):
+    def generate(
+        self, prompt: Prompt, sampling: Sampling | None = None, *, model: str = "", **options: Unpack[Options]
+    ) -> Completion:
+        for piece in self.stream(prompt, sampling, model=model, n=1, **options):
             if piece.completion:
                 return piece.completion
         raise UnavailableError("the answer was cut short: send the request again")

@@ -1,35 +1,29 @@
 """Between the client's arguments and results, and the messages that carry them."""
 
-from collections.abc import Sequence
+import json
+from collections import defaultdict
 from dataclasses import asdict
-from typing import Any, TypedDict, Unpack
+from typing import Any
 
 import grpc
 
 from ..engine import errors
-from ..engine.request import Completion, Piece, Sampling, StageInfo, chat_messages, check_range
+from ..engine.reply import Piece, Scores, StageInfo, ToolCall
+from ..engine.request import Chat, Request
 from ..proto import coordinator_pb2 as pb
 from ..proto.addresses import Address, AddressError
 from ..proto.channels import status_of
 
-Prompt = str | Sequence[Any]
+STATUS_SECONDS = 5.0
 
 _ERRORS = {
     grpc.StatusCode.NOT_FOUND: errors.UnknownModelError,
+    grpc.StatusCode.OUT_OF_RANGE: errors.PromptTooLongError,
     grpc.StatusCode.INVALID_ARGUMENT: errors.RequestError,
     grpc.StatusCode.RESOURCE_EXHAUSTED: errors.OverloadedError,
     grpc.StatusCode.FAILED_PRECONDITION: errors.UnavailableError,
 }
 _UNREACHABLE = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.UNIMPLEMENTED)
-
-
-class Options(TypedDict, total=False):
-    model: str  # needed only if several are served
-    system: str | None
-    raw: bool  # continue the text as it is, with no chat template
-    max_tokens: int | None
-    stop: Sequence[str]
-    ignore_end: bool  # go on past end-of-turn tokens
 
 
 def parse_address(text: str) -> Address:
@@ -39,60 +33,70 @@ def parse_address(text: str) -> Address:
         raise errors.LayerlineError(str(error)) from None
 
 
-def request_of(prompt: Prompt, sampling: Sampling | None, **options: Unpack[Options]) -> pb.GenerateRequest:
-    if unknown := options.keys() - Options.__annotations__.keys():
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}; sampling settings go in Sampling(...)")
-    max_tokens, stop = options.get("max_tokens"), options.get("stop", ())
-    if max_tokens is not None:
-        check_range("max_tokens", max_tokens, 1, 2**31 - 1)
-    if isinstance(prompt, str) and not options.get("raw"):
-        prompt = chat_messages(prompt, options.get("system"))
+def request_message(model: str, request: Request) -> pb.GenerateRequest:
+    prompt = request.prompt
     try:
-        request = pb.GenerateRequest(
-            model=options.get("model"),
-            sampling=pb.Sampling(**asdict(sampling)) if sampling else None,
-            max_tokens=max_tokens,
-            stop=[stop] if isinstance(stop, str) else stop,
-            ignore_end=options.get("ignore_end"),
+        return pb.GenerateRequest(
+            model=model,
+            chat=_chat_message(prompt) if isinstance(prompt, Chat) else None,
+            text=prompt if isinstance(prompt, str) else None,
+            tokens=None if isinstance(prompt, Chat | str) else pb.Tokens(ids=prompt),
+            sampling=pb.Sampling(**asdict(request.sampling)),
+            max_tokens=request.max_tokens,
+            stop=request.stop,
+            ignore_end=request.ignore_end,
+            grammar=request.grammar,
+            json_schema=None if request.json_schema is None else json.dumps(request.json_schema),
+            n=request.n,
         )
-        if isinstance(prompt, str):
-            request.text = prompt
-        elif prompt and isinstance(prompt[0], dict):
-            request.chat.messages.extend(pb.ChatMessage(**message) for message in prompt)
-        else:
-            request.tokens.ids.extend(prompt)
     except UnicodeError:
         raise errors.RequestError("the text is not valid Unicode: send it as UTF-8") from None
     except (TypeError, ValueError) as error:
         raise errors.RequestError(f"the request is malformed ({error}): see docs/python.md") from None
-    return request
+
+
+def _chat_message(chat: Chat) -> pb.Chat:
+    def turn(message: dict[str, Any]) -> pb.ChatMessage:
+        plain = {key: message[key] for key in ("role", "content") if isinstance(message.get(key), str)}
+        more = {key: value for key, value in message.items() if key not in plain}
+        return pb.ChatMessage(**plain, more_json=json.dumps(more) if more else None)
+
+    return pb.Chat(
+        messages=map(turn, chat.messages),
+        tools_json=json.dumps(list(chat.tools)),
+        tool_choice_json=json.dumps(chat.tool_choice),
+        single_tool_call=not chat.parallel_tool_calls,
+        template_kwargs_json=json.dumps(dict(chat.template_kwargs)),
+    )
 
 
 class PieceReader:
-    """Turns one answer's events into pieces, and adds them up for the last."""
+    """Turns a request's events into pieces, and adds each choice's up for its last."""
 
     def __init__(self) -> None:
-        self._texts: list[str] = []
-        self._tokens: list[int] = []
+        self._wholes: dict[int, Piece] = defaultdict(Piece)
 
     def read(self, event: pb.GenerateEvent) -> Piece:
-        text, tokens = event.text, list(event.tokens)
-        self._texts.append(text)
-        self._tokens += tokens
-        if not event.HasField("finish"):
-            return Piece(text, tokens)
-        finish = event.finish
-        completion = Completion(
-            text="".join(self._texts),
-            tokens=self._tokens,
-            prompt_tokens=list(finish.prompt_tokens),
-            finish_reason=finish.reason,
-            prefill_tokens_per_s=finish.prefill_tokens_per_s,
-            decode_tokens_per_s=finish.decode_tokens_per_s,
-            stages=[StageInfo(s.worker, s.backend, s.device, (s.first_layer, s.last_layer)) for s in finish.stages],
-            cached_tokens=finish.cached_tokens,
+        piece = Piece(
+            event.text,
+            list(event.tokens),
+            reasoning=event.reasoning,
+            tool_calls=[ToolCall(call.id, call.name, call.arguments) for call in event.tool_calls],
+            logprobs=[Scores(s.logprob, list(zip(s.top_tokens, s.top_logprobs, strict=True))) for s in event.logprobs],
+            index=event.index,
         )
-        return Piece(text, tokens, completion)
+        self._wholes[piece.index].extend(piece)
+        if event.HasField("finish"):
+            finish = event.finish
+            piece.completion = self._wholes[piece.index].completed(
+                prompt_tokens=list(finish.prompt_tokens),
+                finish_reason=finish.reason,
+                prefill_tokens_per_s=finish.prefill_tokens_per_s,
+                decode_tokens_per_s=finish.decode_tokens_per_s,
+                stages=[StageInfo(s.worker, s.backend, s.device, (s.first_layer, s.last_layer)) for s in finish.stages],
+                cached_tokens=finish.cached_tokens,
+            )
+        return piece
 
 
 def status_dict(status: pb.FleetStatus) -> dict[str, Any]:

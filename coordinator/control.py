@@ -53,6 +53,13 @@ class ControlService(ControlServicer):
                 piece = await asyncio.to_thread(data[start : start + _PIECE_BYTES].tobytes)  # may wait for the disk
                 await context.write(pb.TensorPiece(data=piece))
 
+    async def FetchVocabulary(self, request: pb.VocabularyRequest, context: Context) -> pb.Vocabulary:
+        if request.model not in self._cluster.deployments:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "the coordinator has no such model")
+        model = self._cluster.deployments[request.model].model
+        end_tokens = sorted(model.tokenizer.vocabulary.end_tokens)
+        return pb.Vocabulary(tokens=await asyncio.to_thread(model.token_bytes), end_tokens=end_tokens)
+
     async def _read(self, member: Member, events: AsyncIterator[pb.WorkerEvent]) -> None:
         try:
             async for event in events:

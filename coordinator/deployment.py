@@ -7,12 +7,12 @@ from contextlib import asynccontextmanager
 from typing import Literal
 
 from ..engine.batch import Limits
+from ..engine.chat.prepare import prepare
 from ..engine.errors import BackendError, LayerlineError, OverloadedError, UnavailableError
-from ..engine.request import Sampling, answer_budget
+from ..engine.request import Request, Sampling
 from ..engine.stored_model import StoredModel
-from ..engine.text.answer import Answer
 from .fleet import Fleet
-from .generation import Generation, Request
+from .generation import Generation, Reply
 from .pipeline import Pipeline
 from .placement import Demand, NotYetError, Offer, Placement, check_policy, place
 from .policy import ModelPolicy
@@ -58,36 +58,39 @@ class Deployment:
             self._start(placement)
 
     @asynccontextmanager
-    async def generate(self, request: Request) -> AsyncIterator[Generation]:
-        """Leaving the block frees the request's work, whether it has finished or not."""
-        self._check_capacity()
-        prompt = await asyncio.to_thread(self.model.encode, request.prompt, raw=True)
-        self._check_capacity()
-        generation = self._generation(request, prompt)
-        self.open[generation] = None
+    async def generate(self, requests: Sequence[Request]) -> AsyncIterator[Reply]:
+        """Leaving the block frees the work, whether it has finished or not."""
+        choices = sum(request.n for request in requests)
+        self._check_capacity(choices)
+        prompts = await asyncio.to_thread(lambda: [prepare(self.model, request, self._context) for request in requests])
+        self._check_capacity(choices)
+        reply = Reply(prompts)
         try:
-            if self.pipeline and self.state == "ready":
-                self.pipeline.add(generation)
-            yield generation
+            for generation in reply.generations:
+                self.open[generation] = None
+                self._hand_over(generation)
+            yield reply
         finally:
-            self.open.pop(generation, None)
-            if self.pipeline:
-                self.pipeline.remove(generation)
+            for generation in reply.generations:
+                self.open.pop(generation, None)
+                if self.pipeline:
+                    self.pipeline.remove(generation)
 
     def close(self) -> None:
         self._offers = ()
         self._stop("waiting", "the coordinator is stopping")
 
-    def _check_capacity(self) -> None:
+    def _check_capacity(self, choices: int) -> None:
         if self.state != "ready" and not self._is_replacing:
             raise UnavailableError(f"{self.name} is not ready: {self.detail}")
-        if len(self.open) >= Limits.sequences + self.policy.max_queue:
+        if len(self.open) + choices > Limits.sequences + self.policy.max_queue:
             raise OverloadedError(f"{self.name} has {len(self.open)} requests already: try again shortly")
 
-    def _generation(self, request: Request, prompt: list[int]) -> Generation:
-        budget = answer_budget(len(prompt), request.max_tokens, self._context)
-        answer = Answer(self.model.tokenizer.vocabulary, prompt, budget, request.stop, request.ignore_end)
-        return Generation(request, prompt, answer, budget)
+    def _hand_over(self, generation: Generation) -> None:
+        if self.pipeline and self.state == "ready":
+            generation.confine(self._context)
+            if not generation.is_over:
+                self.pipeline.add(generation)
 
     def _is_intact(self) -> bool:
         return self.pipeline is not None and all(map(self._fleet.has, self.pipeline.members))
@@ -109,8 +112,8 @@ class Deployment:
     async def _try_out(self, pipeline: Pipeline) -> None:
         """A model is ready once tokens have crossed every stage, and the link from the last back to the first."""
         request = Request(prompt=[0], sampling=Sampling(temperature=0), max_tokens=3, ignore_end=True)
-        trial = self._generation(request, [0])
-        pipeline.add(trial)
+        trial = Reply([prepare(self.model, request, self._context)])
+        pipeline.add(trial.generations[0])
         try:
             async for _ in trial.pieces():
                 pass
@@ -122,9 +125,7 @@ class Deployment:
         split = ", ".join(f"{stage.worker} {stage.layers[0]}-{stage.layers[1]}" for stage in pipeline.stages)
         log.info("%s is ready, with a context of %d: %s", self.name, pipeline.placement.context, split)
         for generation in self.open:
-            generation.confine(pipeline.placement.context)
-            if not generation.is_over:
-                pipeline.add(generation)
+            self._hand_over(generation)
 
     def _failed(self, reason: str) -> None:
         if self.state != "ready":

@@ -1,43 +1,37 @@
-"""One request, from the moment it is accepted until its answer has been read."""
+"""A request, from the moment it is accepted until its answers have been read."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Sequence
 
+from ..engine.chat.prepare import Prepared
 from ..engine.errors import LayerlineError, UnavailableError
-from ..engine.request import Completion, Piece, Sampling, StageInfo
-from ..engine.text.answer import Answer
+from ..engine.reply import Piece, Scores, StageInfo
 from . import scheduler
 
 
-@dataclass(frozen=True, kw_only=True)
-class Request:
-    """What every front end turns its own requests into."""
-
-    prompt: str | Sequence[Any]  # text to continue, chat messages, or token ids
-    sampling: Sampling = field(default_factory=Sampling)
-    max_tokens: int | None = None
-    stop: Sequence[str] = ()
-    ignore_end: bool = False
-
-
 class Generation:
-    def __init__(self, request: Request, prompt: list[int], answer: Answer, budget: int) -> None:
-        self.sampling = request.sampling.seeded()  # fixed here, so that a replay draws the same numbers
-        self.answer = answer
-        self.prompt_length = len(prompt)
-        self.sequence = scheduler.Sequence(list(prompt), len(prompt) + budget, owner=self)
+    """One choice of one prompt."""
+
+    def __init__(self, prepared: Prepared, index: int, on_news: Callable[[], None]) -> None:
+        self.sampling = prepared.request.sampling.seeded(index)  # fixed here, so that a replay draws the same numbers
+        self.grammar = prepared.grammar
+        self.answer = prepared.new_answer()
+        self.prompt_length = len(prepared.tokens)
+        self.sequence = scheduler.Sequence(list(prepared.tokens), self.prompt_length + prepared.budget, owner=self)
         self.failures_seen = 0
         self.stages: list[StageInfo] = []
-        self._unread_text = ""
-        self._read_tokens = 0
-        self._error: LayerlineError | None = None
-        self._has_news = asyncio.Event()
+        self.error: LayerlineError | None = None
+        self._unread, self._on_news = Piece(index=index), on_news
 
-    def add(self, token: int) -> None:
-        self._unread_text += self.answer.add(token)
-        self._has_news.set()
+    @property
+    def is_over(self) -> bool:
+        return self.error is not None or self.answer.finish_reason is not None
+
+    def add(self, token: int, scores: Scores | None) -> None:
+        self._unread.extend(self.answer.add(token, scores))
+        if self.answer.finish_reason:
+            self._unread.completion = self.answer.completion(self.stages, self.sequence.reused or 0)
+        self._on_news()
 
     def confine(self, context: int) -> None:
         """A new plan may have a shorter context than the one that the request was accepted under."""
@@ -49,28 +43,32 @@ class Generation:
         self.answer.budget = context - self.prompt_length
 
     def fail(self, error: LayerlineError) -> None:
-        self._error = error
-        self._has_news.set()
+        self.error = error
+        self._on_news()
 
-    @property
-    def is_over(self) -> bool:
-        return self._error is not None or self.answer.finish_reason is not None
+    def take_unread(self) -> Piece:
+        piece, self._unread = self._unread, Piece(index=self._unread.index)
+        return piece
+
+
+class Reply:
+    """All the choices of a request."""
+
+    def __init__(self, prompts: Sequence[Prepared]) -> None:
+        self._has_news = asyncio.Event()
+        choices = [prepared for prepared in prompts for _ in range(prepared.request.n)]
+        self.generations = [Generation(prepared, index, self._has_news.set) for index, prepared in enumerate(choices)]
 
     async def pieces(self) -> AsyncIterator[Piece]:
-        """A slow reader gets fewer and longer pieces. The last one carries the completion."""
-        while True:
+        """A slow reader gets fewer and longer pieces, and holds up nobody."""
+        unfinished = len(self.generations)
+        while unfinished:
             await self._has_news.wait()
             self._has_news.clear()
-            text, tokens = self._unread_text, self.answer.tokens[self._read_tokens :]
-            self._unread_text, self._read_tokens = "", len(self.answer.tokens)
-            if self.answer.finish_reason:
-                yield Piece(text, tokens, self._completion())
-                return
-            error = self._error
-            if tokens:
-                yield Piece(text, tokens)
-            if error:
-                raise error
-
-    def _completion(self) -> Completion:
-        return self.answer.completion(self.stages, cached_tokens=self.sequence.reused or 0)
+            for generation in self.generations:
+                error, piece = generation.error, generation.take_unread()
+                unfinished -= piece.completion is not None
+                if piece.tokens:
+                    yield piece
+                if error:
+                    raise error

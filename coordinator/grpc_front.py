@@ -6,19 +6,21 @@ from typing import Any
 import grpc
 
 from ..engine import errors
-from ..engine.request import Piece, Sampling
+from ..engine.json_input import parse_json
+from ..engine.reply import Piece
+from ..engine.request import Chat, Request, Sampling
 from ..proto import NEWEST_PROTOCOL, OLDEST_PROTOCOL
 from ..proto import coordinator_pb2 as pb
 from ..proto.coordinator_pb2_grpc import CoordinatorServicer
 from ..proto.fields import set_fields
 from .cluster import Cluster
-from .generation import Request
 from .status import fleet_status, stage_status
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
 _STATUS_CODES = {  # the more specific first
     errors.UnknownModelError: grpc.StatusCode.NOT_FOUND,
+    errors.PromptTooLongError: grpc.StatusCode.OUT_OF_RANGE,
     errors.RequestError: grpc.StatusCode.INVALID_ARGUMENT,
     errors.OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.UnavailableError: grpc.StatusCode.FAILED_PRECONDITION,  # UNAVAILABLE means that we cannot be reached
@@ -34,8 +36,8 @@ class CoordinatorService(CoordinatorServicer):
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
         try:
-            async with self._cluster.deployment(request.model).generate(_request_of(request)) as generation:
-                async for piece in generation.pieces():
+            async with self._cluster.deployment(request.model).generate([_request_of(request)]) as reply:
+                async for piece in reply.pieces():
                     await context.write(_event_of(piece))
         except errors.LayerlineError as error:
             code = next(code for kind, code in _STATUS_CODES.items() if isinstance(error, kind))
@@ -60,14 +62,34 @@ class CoordinatorService(CoordinatorServicer):
 
 
 def _request_of(message: pb.GenerateRequest) -> Request:
-    chat = [{"role": turn.role, "content": turn.content} for turn in message.chat.messages]
+    given = set_fields(message)
     return Request(
-        prompt=message.text if message.HasField("text") else chat or list(message.tokens.ids),
+        prompt=_chat_of(message.chat) if "chat" in given else given.get("text", list(message.tokens.ids)),
         sampling=Sampling(**set_fields(message.sampling)),
-        max_tokens=message.max_tokens if message.HasField("max_tokens") else None,
+        max_tokens=given.get("max_tokens"),
         stop=tuple(message.stop),
         ignore_end=message.ignore_end,
+        grammar=given.get("grammar"),
+        json_schema=_json(message.json_schema, "json_schema", dict) if "json_schema" in given else None,
+        n=given.get("n", 1),
     )
+
+
+def _chat_of(chat: pb.Chat) -> Chat:
+    return Chat(
+        [set_fields(turn) | _json(turn.more_json or "{}", "more_json", dict) for turn in chat.messages],
+        _json(chat.tools_json or "[]", "tools_json", list),
+        _json(chat.tool_choice_json or '"auto"', "tool_choice_json", str | dict),
+        not chat.single_tool_call,
+        _json(chat.template_kwargs_json or "{}", "template_kwargs_json", dict),
+    )
+
+
+def _json(text: str, name: str, kind: Any) -> Any:
+    value = parse_json(text, name)
+    if not isinstance(value, kind):
+        raise errors.RequestError(f"{name} holds the wrong kind of JSON value: see coordinator.proto")
+    return value
 
 
 def _event_of(piece: Piece) -> pb.GenerateEvent:
@@ -81,4 +103,15 @@ def _event_of(piece: Piece) -> pb.GenerateEvent:
             stages=map(stage_status, completion.stages),
             cached_tokens=completion.cached_tokens,
         )
-    return pb.GenerateEvent(text=piece.text, tokens=piece.tokens, finish=finish)
+    return pb.GenerateEvent(
+        text=piece.text,
+        tokens=piece.tokens,
+        finish=finish,
+        reasoning=piece.reasoning,
+        tool_calls=[pb.ToolCall(**vars(call)) for call in piece.tool_calls],
+        logprobs=[
+            pb.Scores(logprob=logprob, top_tokens=[token for token, _ in top], top_logprobs=[value for _, value in top])
+            for logprob, top in piece.logprobs
+        ],
+        index=piece.index,
+    )

@@ -52,4 +52,5 @@ def _sampler_setup(generation: Generation) -> pb.SamplerSetup:
         history=generation.sequence.tokens,
         prompt_length=generation.prompt_length,
         end_tokens=generation.answer.end_tokens,
+        grammar=generation.grammar,
     )

@@ -4,8 +4,8 @@ import secrets
 from collections.abc import Callable
 
 from ..engine.batch import Limits
-from ..engine.errors import BackendError
-from ..engine.request import StageInfo
+from ..engine.errors import BackendError, RequestError
+from ..engine.reply import Scores, StageInfo
 from ..engine.stored_model import StoredModel
 from ..proto import worker_pb2 as pb
 from ..proto.channels import MAX_HIDDEN_BYTES
@@ -66,10 +66,13 @@ class Pipeline:
         if result.failures:
             for sequence in self.scheduler.in_flight[result.step].members:
                 if sequence.id in result.failures and not sequence.is_finished:
-                    sequence.owner.fail(BackendError(result.failures[sequence.id]))
+                    failure = result.failures[sequence.id]
+                    sequence.owner.fail((RequestError if failure.blames_request else BackendError)(failure.reason))
                     self.scheduler.finish(sequence)
         for sequence, token in self.scheduler.complete(result.step, list(result.tokens), result.is_final):
-            sequence.owner.add(token)
+            scores = result.scores.get(sequence.id)
+            top = list(zip(scores.top_tokens, scores.top_logprobs, strict=True)) if scores else []
+            sequence.owner.add(token, Scores(scores.logprob, top) if scores else None)
             if sequence.owner.is_over:
                 self.scheduler.finish(sequence)
         self._advance()

@@ -2,6 +2,7 @@
 
 import re
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, model_validator
@@ -43,6 +44,7 @@ class ModelPolicy(_Section):
     cache_tokens: PositiveInt | None = None
     goal: Goal = "latency"
     stages: tuple[PinnedStage, ...] = ()
+    chat_template: Path | None = None  # a Jinja file, in place of the model's own
     prefix_cache: bool = True
     max_queue: PositiveInt = 128  # requests that may wait behind the running ones
 

@@ -41,9 +41,11 @@ def load_policy(path: Path) -> Policy:
 def _anchored(model: ModelPolicy, folder: Path) -> ModelPolicy:
     """A relative path is relative to the file."""
     path = folder / Path(model.source).expanduser()
-    if is_repo_name(model.source) and not os.path.exists(path):
-        return model
-    return model.model_copy(update={"source": str(path.absolute())})
+    is_repo = is_repo_name(model.source) and not os.path.exists(path)
+    template = model.chat_template and folder / model.chat_template.expanduser()
+    return model.model_copy(
+        update={"source": model.source if is_repo else str(path.absolute()), "chat_template": template}
+    )
 
 
 def _line_of(node: yaml.Node | None, location: Sequence[str | int]) -> int:

@@ -1,7 +1,7 @@
 """Describes the cluster for `layerline status`."""
 
 from ..engine.batch import PAGE_TOKENS
-from ..engine.request import StageInfo
+from ..engine.reply import StageInfo
 from ..proto import coordinator_pb2 as pb
 from .cluster import Cluster
 from .deployment import Deployment

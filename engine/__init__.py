@@ -11,7 +11,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .errors import LayerlineError
-from .request import Completion, Sampling
+from .reply import Completion
+from .request import Sampling
 
 if TYPE_CHECKING:
     from .backends.detect import list_devices

@@ -17,6 +17,10 @@ class RequestError(LayerlineError):
     """The request is at fault: sending it again will not help."""
 
 
+class PromptTooLongError(RequestError):
+    """The prompt leaves no room in the context for an answer."""
+
+
 class UnknownModelError(RequestError):
     """No model of that name is served."""
 

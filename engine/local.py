@@ -2,22 +2,25 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Self, Unpack
 
 import numpy as np
 
 from .backends.detect import Choice, open_backend
 from .backends.names import backend_name
 from .batch import Batch, Chunk, Limits, pages_for
+from .chat.prepare import checked_tokens, prepare
 from .errors import BackendError, RequestError
 from .footprint import fit_context, footprint
-from .request import Completion, Message, Sampling, StageInfo, answer_budget
+from .grammar.matcher import Matcher, TokenTable
+from .reply import Completion, StageInfo
+from .request import Options, Prompt, Sampling, request_of
 from .sampling import Sampler
 from .stage import Stage
 from .stored_model import StoredModel
 from .tensors import Floats
-from .text.answer import Answer
 
 
 class Model:
@@ -47,27 +50,18 @@ class Model:
         limits = Limits(pages_for(self.context), self.context, opened.max_rows)
         self._stage = Stage(family, layers, opened, self._stored.file, limits)
 
-    def generate(
-        self,
-        prompt: str | Sequence[Message] | Sequence[int],
-        sampling: Sampling | None = None,
-        *,
-        system: str | None = None,
-        raw: bool = False,
-        max_tokens: int | None = None,
-        stop: Sequence[str] = (),
-    ) -> Completion:
+    def generate(self, prompt: Prompt, sampling: Sampling | None = None, **options: Unpack[Options]) -> Completion:
         """`prompt` is a user's message (or with `raw`, text to continue), a list of messages, or token ids."""
-        tokens = self._stored.encode(prompt, system=system, raw=raw)
-        budget = answer_budget(len(tokens), max_tokens, self.context)
-        answer = Answer(self._stored.tokenizer.vocabulary, tokens, budget, [stop] if isinstance(stop, str) else stop)
-        sampler = Sampler(sampling or Sampling(), tokens)
+        prepared = prepare(self._stored, request_of(prompt, sampling, options), self.context)
+        tokens, answer = prepared.tokens, prepared.new_answer()
+        matcher = Matcher(self._token_table, prepared.grammar) if prepared.grammar else None
+        sampler = Sampler(prepared.request.sampling, tokens, matcher=matcher)
         position = 0
         while answer.finish_reason is None:
             *_, logits = self._forward(tokens, position, self._stage.limits.rows, every_row=False)
             position += len(tokens)
             tokens = [sampler.sample(logits[0])]
-            answer.add(tokens[0])
+            answer.add(tokens[0], sampler.scores)
         stage = StageInfo("local", self.device.backend, self.device.name, (0, self._stage.layers[-1]))
         return answer.completion([stage])
 
@@ -79,7 +73,9 @@ class Model:
         """[tokens, vocabulary]: row i scores what follows token i."""
         if not 0 < len(tokens) <= self.context:
             raise RequestError(f"there are {len(tokens)} tokens: give from 1 to {self.context}, the context")
-        chunks = self._forward(self._stored.encode(tokens), 0, self._stage.limits.sequences, every_row=True)
+        chunks = self._forward(
+            checked_tokens(self._stored, tokens, "the list"), 0, self._stage.limits.sequences, every_row=True
+        )
         return np.concatenate([logits.copy() for logits in chunks])
 
     def close(self) -> None:
@@ -90,6 +86,10 @@ class Model:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    @cached_property
+    def _token_table(self) -> TokenTable:
+        return TokenTable(self._stored.token_bytes(), sorted(self._stored.tokenizer.vocabulary.end_tokens))
 
     def _forward(self, tokens: Sequence[int], position: int, chunk_rows: int, every_row: bool) -> Iterator[Floats]:
         for start in range(0, len(tokens), chunk_rows):

@@ -1,26 +1,47 @@
 """Turns logits into tokens. Randomness is a function of (seed, position), so a replay needs no saved state."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .errors import BackendError
+from .errors import BackendError, RequestError
+from .reply import Scores
 from .request import Sampling
 from .tensors import Floats
 
 _MASK = 2**64 - 1
 _GROUPS = 1024
+_LEAST = np.finfo(np.float32).min  # what a grammar has ruled out lies below
+
+
+class Constraint(Protocol):
+    def mask(self, logits: Floats, needed: int) -> None: ...
+    def consume(self, token: int) -> None: ...
 
 
 class Sampler:
-    """Samples one sequence. `history` is every token so far, the prompt included."""
+    """Samples one sequence. All of its state follows from the request and the tokens so far."""
 
-    def __init__(self, sampling: Sampling, history: Sequence[int], end_tokens: Iterable[int] = ()) -> None:
+    def __init__(
+        self,
+        sampling: Sampling,
+        prompt: Sequence[int],
+        answered: Sequence[int] = (),
+        end_tokens: Iterable[int] = (),
+        matcher: Constraint | None = None,
+    ) -> None:
+        self.scores: Scores | None = None  # of the latest token, if they are asked for
         self._sampling = sampling.seeded()
-        self._history = list(history)
-        self._end_tokens = frozenset(end_tokens)
+        self._history = list(prompt)
+        self._counts: Counter[int] = Counter()  # of the answer's tokens
+        self._end_tokens, self._matcher = frozenset(end_tokens), matcher
+        self._biased, self._biases = list(sampling.logit_bias), np.array([*sampling.logit_bias.values()], np.float32)
+        for token in answered:
+            self._append(token)
 
     @property
     def has_ended(self) -> bool:
@@ -28,20 +49,45 @@ class Sampler:
 
     def sample(self, logits: Floats) -> int:
         """Picks the next token and adds it to the history. `logits` is overwritten."""
-        self._penalize(logits)
+        sampling = self._sampling
         best = int(logits.argmax())  # a NaN counts as the largest
         if not math.isfinite(logits[best]):
             raise BackendError("the model gave logits that are not numbers: check the file, or try another backend")
-        token = best if self._sampling.temperature == 0 else self._draw(logits, float(logits[best]))
-        self._history.append(token)
+        logprobs = None if sampling.logprobs is None else _log_softmax(logits, logits[best])
+        if self._adjust(logits):
+            best = int(logits.argmax())
+            if logits[best] == -np.inf:
+                raise RequestError("the grammar allows no token of this model here: correct it")
+        token = best if sampling.temperature == 0 else self._draw(logits, float(logits[best]))
+        if logprobs is not None:
+            top = top_tokens(logprobs, sampling.logprobs).tolist() if sampling.logprobs else []
+            self.scores = Scores(float(logprobs[token]), [(other, float(logprobs[other])) for other in top])
+        self._append(token)
         return token
 
-    def _penalize(self, logits: Floats) -> None:
-        penalty, window = self._sampling.repeat_penalty, self._sampling.repeat_window
-        if penalty != 1 and window:
-            recent = np.array(self._history[-window:])
+    def _append(self, token: int) -> None:
+        self._history.append(token)
+        self._counts[token] += 1
+        if self._matcher:
+            self._matcher.consume(token)
+
+    def _adjust(self, logits: Floats) -> bool:
+        """Applies bias, penalties and the grammar. Returns whether there were any."""
+        sampling = self._sampling
+        penalizes_repeats = sampling.repeat_penalty != 1 and sampling.repeat_window > 0
+        penalizes_counts = bool(self._counts and (sampling.presence_penalty or sampling.frequency_penalty))
+        if self._biased:
+            logits[self._biased] += self._biases
+        if penalizes_repeats:
+            recent = np.array(self._history[-sampling.repeat_window :])
             values = logits[recent]
-            logits[recent] = np.where(values > 0, values / penalty, values * penalty)
+            logits[recent] = np.where(values > 0, values / sampling.repeat_penalty, values * sampling.repeat_penalty)
+        if penalizes_counts:
+            counts = np.fromiter(self._counts.values(), np.float32)
+            logits[list(self._counts)] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+        if self._matcher:
+            self._matcher.mask(logits, needed=1 if sampling.temperature == 0 else sampling.top_k)
+        return bool(self._biased or penalizes_repeats or penalizes_counts or self._matcher)
 
     def _draw(self, logits: Floats, peak: float) -> int:
         tokens = candidates(logits, peak, self._sampling)
@@ -78,7 +124,12 @@ def top_tokens(logits: Floats, count: int) -> NDArray[np.intp]:
         # The count-th largest of some groups' maxima bounds the answer, and is far cheaper than a full partition.
         pool = logits[: len(logits) // _GROUPS * _GROUPS].reshape(-1, _GROUPS).max(axis=0)
     bound = np.partition(pool, -count)[-count]
-    return _most_likely_first(logits, np.flatnonzero(logits >= bound))[:count]
+    return _most_likely_first(logits, np.flatnonzero(logits >= max(bound, _LEAST)))[:count]
+
+
+def _log_softmax(logits: Floats, peak: float) -> Floats:
+    shifted = logits - peak
+    return shifted - np.float32(math.log(np.exp(shifted).sum(dtype=np.float64)))
 
 
 def _most_likely_first(logits: Floats, tokens: NDArray[np.intp]) -> NDArray[np.intp]:

@@ -6,8 +6,9 @@ import numpy as np
 
 from .backends.base import Backend
 from .batch import Batch, Limits
-from .errors import LayerlineError, RequestError
+from .errors import BackendError, LayerlineError, RequestError
 from .models import Family
+from .reply import Scores
 from .sampling import Sampler
 from .tensors import Floats, TensorSource
 
@@ -15,7 +16,8 @@ from .tensors import Floats, TensorSource
 @dataclass
 class Drawn:
     tokens: list[int] = field(default_factory=list)
-    failures: dict[int, str] = field(default_factory=dict)  # by sequence
+    scores: dict[int, Scores] = field(default_factory=dict)  # by sequence, where asked for
+    failures: dict[int, LayerlineError] = field(default_factory=dict)
     any_ended: bool = False
 
 
@@ -51,14 +53,17 @@ class Stage:
         """A token for each row of `logits`. One sequence's failure leaves the others alone."""
         drawn = Drawn()
         for sequence, row in zip(batch.sequences.repeat(batch.outputs).tolist(), logits, strict=True):
-            if sequence not in self.samplers:
-                raise RequestError("a step asks for a token of a sequence that has no sampler")
             try:
-                drawn.tokens.append(self.samplers[sequence].sample(row))
-                drawn.any_ended |= self.samplers[sequence].has_ended
+                if sequence not in self.samplers:
+                    raise BackendError("a step asks for a token of a sequence that has no sampler")
+                sampler = self.samplers[sequence]
+                drawn.tokens.append(sampler.sample(row))
+                drawn.any_ended |= sampler.has_ended
+                if sampler.scores:
+                    drawn.scores[sequence] = sampler.scores
             except LayerlineError as error:
                 drawn.tokens.append(0)
-                drawn.failures[sequence], drawn.any_ended = str(error), True
+                drawn.failures[sequence], drawn.any_ended = error, True
         return drawn
 
     def close(self) -> None:

@@ -1,18 +1,14 @@
 """A model's file with what is built from its header: the family, the tokenizer and the chat template."""
 
-from collections.abc import Sequence
 from functools import cached_property
-from numbers import Integral
 from pathlib import Path
-from typing import Any
 
-from .errors import ModelError, RequestError
+from .chat.template import ChatTemplate
+from .errors import ModelError
 from .files.gguf_file import GgufFile
 from .files.sources import resolve_model
 from .models import load_family
 from .progress import Progress, no_progress
-from .request import chat_messages
-from .text.template import ChatTemplate
 from .text.tokenizer import Tokenizer
 
 
@@ -36,12 +32,18 @@ class StoredModel:
     def template(self) -> ChatTemplate:
         return ChatTemplate(self.file.header, self.tokenizer)
 
-    def encode(self, prompt: str | Sequence[Any], *, system: str | None = None, raw: bool = False) -> list[int]:
-        """`prompt` is a user's message (or with `raw`, text to continue), a list of messages, or token ids."""
-        if isinstance(prompt, str):
-            return self.tokenizer.encode_prompt(prompt) if raw else self.template.encode(chat_messages(prompt, system))
-        if prompt and isinstance(prompt[0], dict):
-            return self.template.encode(prompt)
-        if not all(isinstance(token, Integral) and 0 <= int(token) < self.family.vocabulary for token in prompt):
-            raise RequestError(f"the prompt has an unknown token: use ids from 0 to {self.family.vocabulary - 1}")
-        return [int(token) for token in prompt]
+    @cached_property
+    def longest_token(self) -> int:
+        return max(map(len, self.tokenizer.vocabulary.spellings))
+
+    def token_bytes(self) -> list[bytes]:
+        """For every row of the logits."""
+        return list(map(self.tokenizer.vocabulary.bytes_of, range(self.family.vocabulary)))
+
+    def use_template(self, path: Path | None) -> None:
+        """Builds the tokenizer and the chat template now, so that a problem shows before the first request."""
+        try:
+            source = path.read_text(encoding="utf-8-sig") if path else None
+        except (OSError, UnicodeError) as error:
+            raise ModelError(f"cannot read the chat template {path} ({error}): give a Jinja file in UTF-8") from None
+        self.template = ChatTemplate(self.file.header, self.tokenizer, source)

@@ -43,10 +43,16 @@ class Address(NamedTuple):
 
 
 def check_free(address: Address) -> None:
-    """Servers say only that binding failed. This says why."""
+    """gRPC says only that binding failed. This says why."""
+    open_listener(address).close()
+
+
+def open_listener(address: Address) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-        socket.create_server(address, family=family).close()
+        listener = socket.create_server(address, family=family, backlog=2048)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # accepted sockets inherit it
+        return listener
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise AddressError(

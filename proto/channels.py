@@ -36,6 +36,10 @@ def open_channel(address: Address) -> grpc.Channel:
     return grpc.insecure_channel(f"dns:///{address}", CHANNEL_OPTIONS)
 
 
+def open_async_channel(address: Address) -> grpc.aio.Channel:
+    return grpc.aio.insecure_channel(f"dns:///{address}", CHANNEL_OPTIONS)
+
+
 def listen(server: grpc.Server | grpc.aio.Server, address: Address) -> Address:
     """Returns the address with its real port, if port 0 asked for any."""
     check_free(address)

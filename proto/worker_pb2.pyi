@@ -170,41 +170,74 @@ class Step(_message.Message):
     def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., id: _Optional[int] = ..., sequences: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., positions: _Optional[bytes] = ..., outputs: _Optional[bytes] = ..., page_table: _Optional[bytes] = ..., tokens: _Optional[bytes] = ..., copies: _Optional[bytes] = ..., hidden: _Optional[bytes] = ..., laps: _Optional[int] = ..., begin_sampling: _Optional[_Iterable[_Union[SamplerSetup, _Mapping]]] = ..., end_sampling: _Optional[_Iterable[int]] = ..., busy_seconds: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class SamplerSetup(_message.Message):
-    __slots__ = ("sequence", "sampling", "history", "prompt_length", "end_tokens")
+    __slots__ = ("sequence", "sampling", "history", "prompt_length", "end_tokens", "grammar")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
     END_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     sampling: _coordinator_pb2.Sampling
     history: _containers.RepeatedScalarFieldContainer[int]
     prompt_length: int
     end_tokens: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, sequence: _Optional[int] = ..., sampling: _Optional[_Union[_coordinator_pb2.Sampling, _Mapping]] = ..., history: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., end_tokens: _Optional[_Iterable[int]] = ...) -> None: ...
+    grammar: str
+    def __init__(self, sequence: _Optional[int] = ..., sampling: _Optional[_Union[_coordinator_pb2.Sampling, _Mapping]] = ..., history: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., end_tokens: _Optional[_Iterable[int]] = ..., grammar: _Optional[str] = ...) -> None: ...
 
 class StepResult(_message.Message):
-    __slots__ = ("address", "step", "tokens", "is_final", "failures", "busy_seconds")
+    __slots__ = ("address", "step", "tokens", "is_final", "failures", "busy_seconds", "scores")
     class FailuresEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
         key: int
-        value: str
-        def __init__(self, key: _Optional[int] = ..., value: _Optional[str] = ...) -> None: ...
+        value: Failure
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[Failure, _Mapping]] = ...) -> None: ...
+    class ScoresEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: _coordinator_pb2.Scores
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[_coordinator_pb2.Scores, _Mapping]] = ...) -> None: ...
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     IS_FINAL_FIELD_NUMBER: _ClassVar[int]
     FAILURES_FIELD_NUMBER: _ClassVar[int]
     BUSY_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SCORES_FIELD_NUMBER: _ClassVar[int]
     address: StageAddress
     step: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
     is_final: bool
-    failures: _containers.ScalarMap[int, str]
+    failures: _containers.MessageMap[int, Failure]
     busy_seconds: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., step: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., is_final: _Optional[bool] = ..., failures: _Optional[_Mapping[int, str]] = ..., busy_seconds: _Optional[_Iterable[float]] = ...) -> None: ...
+    scores: _containers.MessageMap[int, _coordinator_pb2.Scores]
+    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., step: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., is_final: _Optional[bool] = ..., failures: _Optional[_Mapping[int, Failure]] = ..., busy_seconds: _Optional[_Iterable[float]] = ..., scores: _Optional[_Mapping[int, _coordinator_pb2.Scores]] = ...) -> None: ...
+
+class Failure(_message.Message):
+    __slots__ = ("reason", "blames_request")
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    BLAMES_REQUEST_FIELD_NUMBER: _ClassVar[int]
+    reason: str
+    blames_request: bool
+    def __init__(self, reason: _Optional[str] = ..., blames_request: _Optional[bool] = ...) -> None: ...
+
+class VocabularyRequest(_message.Message):
+    __slots__ = ("model",)
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    def __init__(self, model: _Optional[str] = ...) -> None: ...
+
+class Vocabulary(_message.Message):
+    __slots__ = ("tokens", "end_tokens")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    END_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    tokens: _containers.RepeatedScalarFieldContainer[bytes]
+    end_tokens: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, tokens: _Optional[_Iterable[bytes]] = ..., end_tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ForwardEnd(_message.Message):
     __slots__ = ()

@@ -50,6 +50,11 @@ class ControlStub:
                 request_serializer=layerline_dot_proto_dot_worker__pb2.TensorRequest.SerializeToString,
                 response_deserializer=layerline_dot_proto_dot_worker__pb2.TensorPiece.FromString,
                 _registered_method=True)
+        self.FetchVocabulary = channel.unary_unary(
+                '/layerline.v1.Control/FetchVocabulary',
+                request_serializer=layerline_dot_proto_dot_worker__pb2.VocabularyRequest.SerializeToString,
+                response_deserializer=layerline_dot_proto_dot_worker__pb2.Vocabulary.FromString,
+                _registered_method=True)
 
 
 class ControlServicer:
@@ -75,6 +80,13 @@ class ControlServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def FetchVocabulary(self, request, context):
+        """Asked once, by a last stage that meets its first grammar.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ControlServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -92,6 +104,11 @@ def add_ControlServicer_to_server(servicer, server):
                     servicer.FetchTensor,
                     request_deserializer=layerline_dot_proto_dot_worker__pb2.TensorRequest.FromString,
                     response_serializer=layerline_dot_proto_dot_worker__pb2.TensorPiece.SerializeToString,
+            ),
+            'FetchVocabulary': grpc.unary_unary_rpc_method_handler(
+                    servicer.FetchVocabulary,
+                    request_deserializer=layerline_dot_proto_dot_worker__pb2.VocabularyRequest.FromString,
+                    response_serializer=layerline_dot_proto_dot_worker__pb2.Vocabulary.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -176,6 +193,33 @@ class Control:
             '/layerline.v1.Control/FetchTensor',
             layerline_dot_proto_dot_worker__pb2.TensorRequest.SerializeToString,
             layerline_dot_proto_dot_worker__pb2.TensorPiece.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FetchVocabulary(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/layerline.v1.Control/FetchVocabulary',
+            layerline_dot_proto_dot_worker__pb2.VocabularyRequest.SerializeToString,
+            layerline_dot_proto_dot_worker__pb2.Vocabulary.FromString,
             options,
             channel_credentials,
             insecure,

@@ -7,11 +7,8 @@ import numpy as np
 from ..engine.batch import Batch, Limits
 from ..engine.errors import ModelError
 from ..engine.formats import FORMATS_BY_ID, type_name
-from ..engine.request import Sampling
-from ..engine.sampling import Sampler
 from ..engine.tensors import Floats, Header, Ints, Tensor
 from ..proto import worker_pb2 as pb
-from ..proto.fields import set_fields
 
 
 def header_of(load: pb.LoadStage) -> Header:
@@ -40,10 +37,6 @@ def batch_of(step: pb.Step) -> Batch:
 
 def hidden_of(step: pb.Step) -> Floats:
     return np.frombuffer(step.hidden, np.float32)
-
-
-def sampler_of(setup: pb.SamplerSetup) -> Sampler:
-    return Sampler(Sampling(**set_fields(setup.sampling)), setup.history, setup.end_tokens)
 
 
 def next_lap(step: pb.Step, batch: Batch, tokens: list[int]) -> pb.Step:

@@ -6,18 +6,18 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from queue import SimpleQueue
 
 from ..engine.backends.base import Backend
-from ..engine.batch import Batch
 from ..engine.errors import LayerlineError
 from ..engine.models import load_family
 from ..engine.stage import Stage
-from ..engine.tensors import Floats
 from ..engine.units import format_size
 from ..proto import worker_pb2 as pb
 from . import messages
 from .ring import Link
+from .samplers import StepSampler
 from .weights import WeightStore
 
 log = logging.getLogger(__name__)
@@ -72,9 +72,10 @@ class StageRunner:
                     link = Link(self._load.next_worker, self._load.next_address, self._report_failure)
                     send = cleanup.enter_context(closing(link)).send
                 stage = cleanup.enter_context(closing(self._open_stage()))
+                sampler = StepSampler(stage, partial(self._host.weights.vocabulary, self._load.model))
                 self._report(loaded=True)
                 while (step := self._inbox.get()) is not None and not self._is_stopping:
-                    self._run_step(stage, step, send)
+                    self._run_step(stage, sampler, step, send)
         except _Stopped:
             pass
         except LayerlineError as error:
@@ -93,12 +94,13 @@ class StageRunner:
         log.info("Holding layers %d-%d of %s", load.first_layer, load.last_layer, load.model)
         return stage
 
-    def _run_step(self, stage: Stage, step: pb.Step, send: Callable[[pb.Step], None]) -> None:
+    def _run_step(self, stage: Stage, sampler: StepSampler, step: pb.Step, send: Callable[[pb.Step], None]) -> None:
         started = time.perf_counter()
         batch = messages.batch_of(step)
         values = stage.forward(batch, messages.hidden_of(step))
         if stage.is_last:
-            result = self._sample(stage, step, batch, values)
+            result = sampler.sample(step, batch, values)
+            result.is_final |= step.laps <= 1 or step.id in self._recalled
         else:
             result, step.hidden = None, values.tobytes()
             step.address.stage += 1
@@ -111,17 +113,6 @@ class StageRunner:
             send(messages.next_lap(step, batch, list(result.tokens)))
         result.busy_seconds.extend(step.busy_seconds)
         self._host.tell_coordinator(pb.WorkerEvent(result=result))
-
-    def _sample(self, stage: Stage, step: pb.Step, batch: Batch, logits: Floats) -> pb.StepResult:
-        for sequence in step.end_sampling:
-            stage.samplers.pop(sequence, None)
-        for setup in step.begin_sampling:
-            stage.samplers[setup.sequence] = messages.sampler_of(setup)
-        drawn = stage.sample(batch, logits)
-        is_final = step.laps <= 1 or drawn.any_ended or step.id in self._recalled
-        return pb.StepResult(
-            address=step.address, step=step.id, tokens=drawn.tokens, failures=drawn.failures, is_final=is_final
-        )
 
     def _report_progress(self, what: str, done: int, total: int) -> None:
         if self._is_stopping:

@@ -53,6 +53,12 @@ class WeightStore:
                 f"cannot store weights in {self._folder} ({error.strerror}): make room, or set --cache-dir"
             ) from None
 
+    def vocabulary(self, model: str) -> pb.Vocabulary:
+        try:
+            return self._control.FetchVocabulary(pb.VocabularyRequest(model=model))
+        except grpc.RpcError as error:
+            raise ModelError(f"the vocabulary could not be fetched ({status_of(error)[1]}): try again") from None
+
     def _fetch_missing(self, model: str, digests: dict[Tensor, str], progress: Progress) -> TensorFiles:
         if not all(len(digest) == 32 and set(digest) <= _DIGEST_LETTERS for digest in digests.values()):
             raise ModelError("the coordinator sent a malformed digest: run the same release on both")

@@ -4,8 +4,9 @@ import codecs
 import time
 from collections.abc import Sequence
 
-from ..errors import RequestError
-from ..request import Completion, StageInfo
+from ..chat.splitter import Expectation, Splitter
+from ..reply import Completion, Piece, Scores, StageInfo
+from .markers import unfinished_match
 from .vocabulary import Vocabulary
 
 
@@ -19,26 +20,44 @@ class Answer:
         budget: int,
         stop: Sequence[str] = (),
         ignore_end: bool = False,
+        splitter: Splitter | None = None,
     ) -> None:
-        if not all(stop):
-            raise RequestError("a stop string is empty: remove it")
-        self.tokens: list[int] = []
+        self.budget = budget
         self.finish_reason: str | None = None
         self.end_tokens = frozenset() if ignore_end else vocabulary.end_tokens
-        self._vocabulary, self._prompt, self.budget, self._stop = vocabulary, list(prompt), budget, stop
+        self._vocabulary, self._prompt, self._stop = vocabulary, prompt, stop
+        self._splitter = splitter or Splitter(Expectation())
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._pieces: list[str] = []
+        self._whole = Piece()
         self._held = ""
         self._started = self._first_token = self._last_token = time.perf_counter()
 
-    def add(self, token: int) -> str:
-        """Returns the text that is now certain."""
+    def add(self, token: int, scores: Scores | None = None) -> Piece:
+        """Returns what is now certain."""
         self._last_token = time.perf_counter()
-        if not self.tokens:
+        if not self._whole.tokens:
             self._first_token = self._last_token
-        self.tokens.append(token)
+        piece = Piece(tokens=[token], logprobs=[scores] if scores else [])
+        self._splitter.feed(self._certain_text(token), piece, is_last=self.finish_reason is not None)
+        self._whole.extend(piece)
+        if self.finish_reason == "stop" and self._whole.tool_calls:
+            self.finish_reason = "tool_calls"
+        return piece
+
+    def completion(self, stages: list[StageInfo], cached_tokens: int = 0) -> Completion:
+        decode_seconds = self._last_token - self._first_token
+        return self._whole.completed(
+            prompt_tokens=list(self._prompt),
+            finish_reason=self.finish_reason or "length",
+            prefill_tokens_per_s=(len(self._prompt) - cached_tokens) / max(self._first_token - self._started, 1e-9),
+            decode_tokens_per_s=(len(self._whole.tokens) - 1) / decode_seconds if decode_seconds else 0.0,
+            stages=stages,
+            cached_tokens=cached_tokens,
+        )
+
+    def _certain_text(self, token: int) -> str:
         is_end = token in self.end_tokens
-        if is_end or len(self.tokens) == self.budget:
+        if is_end or len(self._whole.tokens) + 1 >= self.budget:
             self.finish_reason = "stop" if is_end else "length"
         data = b"" if is_end else self._vocabulary.bytes_of(token)
         text = self._held + self._decoder.decode(data, final=self.finish_reason is not None)
@@ -47,27 +66,4 @@ class Answer:
         else:
             certain = len(text) if self.finish_reason else unfinished_match(text, self._stop)
         self._held = text[certain:]
-        self._pieces.append(text[:certain])
         return text[:certain]
-
-    def completion(self, stages: list[StageInfo], cached_tokens: int = 0) -> Completion:
-        decode_seconds = self._last_token - self._first_token
-        return Completion(
-            text="".join(self._pieces),
-            tokens=self.tokens,
-            prompt_tokens=self._prompt,
-            finish_reason=self.finish_reason or "length",
-            prefill_tokens_per_s=(len(self._prompt) - cached_tokens) / max(self._first_token - self._started, 1e-9),
-            decode_tokens_per_s=(len(self.tokens) - 1) / decode_seconds if decode_seconds else 0.0,
-            stages=stages,
-            cached_tokens=cached_tokens,
-        )
-
-
-def unfinished_match(text: str, markers: Sequence[str]) -> int:
-    """Where the longest tail of `text` that begins one of `markers` starts; `len(text)` if there is none."""
-    longest = max(map(len, markers), default=0)
-    for start in range(max(0, len(text) - longest + 1), len(text)):
-        if any(marker.startswith(text[start:]) for marker in markers):
-            return start
-    return len(text)

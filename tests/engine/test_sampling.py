@@ -43,7 +43,7 @@ def test_a_replay_from_any_point_draws_the_same_tokens():
     )
 
     def draw(sampling, history):
-        sampler = Sampler(sampling, history)
+        sampler = Sampler(sampling, history[:1], history[1:])
         return history + [sampler.sample(row.copy()) for row in rows[len(history) :]]
 
     whole = draw(sampling, [7])
@@ -67,3 +67,13 @@ def test_nan_is_an_error_not_a_token():
 def test_values_out_of_range_are_refused(setting):
     with pytest.raises(RequestError, match=next(iter(setting))):
         Sampling(**setting)
+
+
+def test_presence_and_frequency_count_the_answer_only_and_bias_adds():
+    def pick(prompt, answered, **settings):
+        return Sampler(Sampling(temperature=0, **settings), prompt, answered).sample(np.array([2, 1], np.float32))
+
+    assert pick([0, 0, 0], [], presence_penalty=2, frequency_penalty=2) == 0
+    assert (pick([1], [0, 0], presence_penalty=0.6), pick([1], [0], presence_penalty=1.1)) == (0, 1)
+    assert (pick([1], [0], frequency_penalty=0.6), pick([1], [0, 0], frequency_penalty=0.6)) == (0, 1)
+    assert pick([1], [], logit_bias={1: 1.5}) == 1

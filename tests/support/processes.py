@@ -1,10 +1,12 @@
 """Real coordinators and workers, as a user would start them."""
 
 import json
+import signal
 import socket
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 
 import yaml
 from layerline.client import Client, UnavailableError
@@ -72,6 +74,14 @@ class Processes:
             command = [*LAYERLINE, *map(str, arguments)]
             self.running[name] = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         return self.running[name]
+
+    @contextmanager
+    def frozen(self, name):
+        self.running[name].send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self.running[name].send_signal(signal.SIGCONT)
 
     def log(self, name):
         return (self.folder / f"{name}.log").read_text()

@@ -1,7 +1,7 @@
 """The model's chat template, run in Jinja's sandbox."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NoReturn
@@ -12,42 +12,45 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from ..errors import RequestError
 from ..request import Message
 from ..tensors import Header
-from .tokenizer import Tokenizer
+from ..text.tokenizer import Tokenizer
 
 
 class ChatTemplate:
-    def __init__(self, header: Header, tokenizer: Tokenizer) -> None:
-        self._source = header.value("tokenizer.chat_template", str, "")
+    def __init__(self, header: Header, tokenizer: Tokenizer, source: str | None = None) -> None:
+        """`source` takes the place of the file's own template."""
+        self.source = source or header.value("tokenizer.chat_template", str, "")
         self._tokenizer = tokenizer
 
-    def encode(self, messages: Sequence[Message]) -> list[int]:
-        """The prompt for the assistant's next turn. Control tokens come from the template, never from messages."""
+    def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        """The prompt for the next turn. Control tokens come from the template, never from what it is given."""
         vocabulary = self._tokenizer.vocabulary
+        fixed = {
+            "add_generation_prompt": True,
+            "bos_token": vocabulary.spelling_of(vocabulary.bos),
+            "eos_token": vocabulary.spelling_of(vocabulary.eos),
+        }
         try:
-            text = self._template.render(
-                messages=self._escape(list(messages)),
-                add_generation_prompt=True,
-                bos_token=vocabulary.spelling_of(vocabulary.bos),
-                eos_token=vocabulary.spelling_of(vocabulary.eos),
-            )
+            return self._template.render(self._escape({**variables, "messages": list(messages)}) | fixed)
         except RequestError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
             raise RequestError(
                 f"the model's chat template failed ({error}): change the messages, or send a raw prompt (--raw)"
             ) from None
-        return self._tokenizer.encode_prompt(text)
 
     @cached_property
     def _template(self) -> jinja2.Template:
-        if not self._source:
-            raise RequestError("the model has no chat template: send a raw prompt (--raw)")
+        if not self.source:
+            raise RequestError(
+                "the model has no chat template: supply one with --chat-template FILE "
+                "(chat_template in the fleet file), or send a raw prompt (--raw, /v1/completions)"
+            )
         # The settings and helpers that templates expect from transformers.
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         environment.filters["tojson"] = _to_json
-        return environment.from_string(self._source, {"raise_exception": _refuse, "strftime_now": _format_now})
+        return environment.from_string(self.source, {"raise_exception": _refuse, "strftime_now": _format_now})
 
     def _escape(self, value: Any) -> Any:
         if isinstance(value, str):

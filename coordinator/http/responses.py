@@ -1,0 +1,116 @@
+"""Errors in OpenAI's shape, and responses that end their work when the client goes away."""
+
+import asyncio
+import json
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from ...engine import errors
+from .bodies import BodyTooLargeError
+
+KEEP_ALIVE_SECONDS = 2.0
+
+_ERRORS = {  # (status, code); the more specific first
+    errors.UnknownModelError: (404, "model_not_found"),
+    errors.PromptTooLongError: (400, "context_length_exceeded"),
+    BodyTooLargeError: (413, "request_too_large"),
+    errors.RequestError: (400, "invalid_request"),
+    errors.OverloadedError: (429, "queue_full"),
+    errors.UnavailableError: (503, "model_not_ready"),
+    errors.LayerlineError: (500, "model_failed"),
+}
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+def json_response(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    # ASCII only, so that even a lone surrogate quoted from a request can be sent.
+    return Response(json.dumps(content, separators=(",", ":")), status, headers, "application/json")
+
+
+def error_content(message: str, status: int, code: str) -> dict[str, Any]:
+    kind = "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
+    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+
+def error_response(error: errors.LayerlineError) -> Response:
+    status, code = _classify(error)
+    headers = {"Retry-After": "1"} if status in (429, 503) else None
+    return json_response(error_content(str(error), status, code), status, headers)
+
+
+def _classify(error: errors.LayerlineError) -> tuple[int, str]:
+    return next(entry for kind, entry in _ERRORS.items() if isinstance(error, kind))
+
+
+class EventStream:
+    """Server-sent events. Until `open`, the request can still be answered with an ordinary response."""
+
+    def __init__(self, send: Send) -> None:
+        self.is_open = False
+        self._send, self._was_quiet = send, True
+
+    async def open(self) -> None:
+        self.is_open = True
+        await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+
+    async def event(self, content: Any) -> None:
+        self._was_quiet = False
+        await self._write(f"data: {json.dumps(content, separators=(',', ':'))}\n\n")
+
+    async def close(self) -> None:
+        self.is_open = False
+        await self._write("data: [DONE]\n\n", more=False)
+
+    async def keep_alive(self) -> None:
+        """Proxies and clients give up on a connection that is silent through a queue or a long prefill."""
+        while True:
+            await asyncio.sleep(KEEP_ALIVE_SECONDS)
+            if self.is_open and self._was_quiet:
+                await self._write(": keep-alive\n\n")
+            self._was_quiet = True
+
+    async def _write(self, text: str, more: bool = True) -> None:
+        await self._send({"type": "http.response.body", "body": text.encode(), "more_body": more})
+
+
+class Deferred(Response):
+    """Runs `work`, which either streams or returns a response, and cancels it if the client leaves first."""
+
+    def __init__(self, work: Callable[[EventStream], Awaitable[Response | None]]) -> None:
+        super().__init__()
+        self._work = work
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        stream = EventStream(send)
+        answering = asyncio.create_task(self._answer(stream, scope, receive, send))
+        tasks = [answering, asyncio.create_task(_until_disconnect(receive)), asyncio.create_task(stream.keep_alive())]
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            if answering.done():
+                answering.result()
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _answer(self, stream: EventStream, scope: Scope, receive: Receive, send: Send) -> None:
+        response = None
+        try:
+            response = await self._work(stream)
+        except errors.LayerlineError as error:
+            if stream.is_open:
+                await stream.event(error_content(str(error), *_classify(error)))
+            else:
+                response = error_response(error)
+        await (response(scope, receive, send) if response else stream.close())
+
+
+async def _until_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

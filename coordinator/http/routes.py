@@ -1,0 +1,151 @@
+"""The routes."""
+
+import asyncio
+import time
+from typing import Any
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from ...engine.chat.prepare import checked_tokens
+from ...engine.errors import LayerlineError, RequestError, UnavailableError
+from ...engine.reply import Completion
+from ..cluster import Cluster
+from .bodies import B, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody, parse_body, read_body
+from .responses import Deferred, EventStream, error_content, error_response, json_response
+from .shapes import ChatShape, CompletionShape, Shape, spelt
+
+router = APIRouter()
+_STARTED = int(time.time())
+
+
+def create_app(cluster: Cluster) -> FastAPI:
+    handlers: Any = {LayerlineError: _refused, HTTPException: _no_such_route, ClientDisconnect: _gone}
+    app = FastAPI(openapi_url=None, exception_handlers=handlers)
+    app.state.cluster = cluster
+    app.include_router(router)
+    return app
+
+
+@router.post("/v1/chat/completions")
+@router.post("/chat/completions")
+async def chat_completions(request: Request) -> Response:
+    return _generate(_cluster(request), await _body(request, ChatBody), ChatShape)
+
+
+@router.post("/v1/completions")
+async def completions(request: Request) -> Response:
+    return _generate(_cluster(request), await _body(request, CompletionBody), CompletionShape)
+
+
+@router.get("/v1/models")
+@router.get("/models")
+async def models(request: Request) -> Response:
+    return json_response({"object": "list", "data": list(map(_model_entry, _cluster(request).deployments))})
+
+
+@router.get("/v1/models/{name:path}")
+async def model(request: Request, name: str) -> Response:
+    return json_response(_model_entry(_cluster(request).deployment(name).name))
+
+
+@router.get("/health")
+@router.get("/v1/health")
+async def health(request: Request) -> Response:
+    for deployment in _cluster(request).deployments.values():
+        if deployment.state != "ready":
+            raise UnavailableError(f"{deployment.name} is not ready: {deployment.detail}")
+    return json_response({"status": "ok"})
+
+
+@router.post("/tokenize")
+async def tokenize(request: Request) -> Response:
+    body = await _body(request, TokenizeBody)
+    tokenizer = _cluster(request).deployment(body.model).model.tokenizer
+
+    def work() -> Response:
+        tokens: list[Any] = tokenizer.encode(body.content, special=body.parse_special)
+        if body.add_special:
+            tokens = [token for token in tokenizer.encode_prompt("") if [token] != tokens[:1]] + tokens
+        if body.with_pieces:
+            tokens = [{"id": token, "piece": _text_or_bytes(spelt(tokenizer.vocabulary, token))} for token in tokens]
+        return json_response({"tokens": tokens})
+
+    return await asyncio.to_thread(work)
+
+
+@router.post("/detokenize")
+async def detokenize(request: Request) -> Response:
+    body = await _body(request, DetokenizeBody)
+    stored = _cluster(request).deployment(body.model).model
+
+    def work() -> Response:
+        data = b"".join(spelt(stored.tokenizer.vocabulary, t) for t in checked_tokens(stored, body.tokens, "tokens"))
+        return json_response({"content": data.decode(errors="replace")})
+
+    return await asyncio.to_thread(work)
+
+
+@router.post("/v1/embeddings")
+@router.post("/embeddings")
+@router.post("/v1/images/{rest:path}")
+@router.post("/v1/audio/{rest:path}")
+async def unsupported() -> Response:
+    raise RequestError("Layerline generates text only: use another server for embeddings, images and audio")
+
+
+def _generate(cluster: Cluster, body: ChatBody | CompletionBody, shape_class: type[Shape]) -> Response:
+    deployment, requests = cluster.deployment(body.model), body.requests()
+    shape = shape_class(deployment.name, deployment.model.tokenizer.vocabulary, body.n)
+
+    async def work(stream: EventStream) -> Response | None:
+        finished: dict[int, Completion] = {}
+        async with deployment.generate(requests) as reply:
+            if body.stream:
+                await stream.open()
+            async for piece in reply.pieces():
+                if piece.completion:
+                    finished[piece.index] = piece.completion
+                if body.stream and (chunk := shape.chunk(piece)):
+                    await stream.event(chunk)
+        wholes = [finished[index] for index in sorted(finished)]
+        if not body.stream:
+            return json_response(shape.whole(wholes))
+        if body.stream_options.include_usage:
+            await stream.event(shape.usage_chunk(wholes))
+        return None
+
+    return Deferred(work)
+
+
+async def _body(request: Request, kind: type[B]) -> B:
+    return await asyncio.to_thread(parse_body, await read_body(request), kind)
+
+
+def _cluster(request: Request) -> Cluster:
+    return request.app.state.cluster
+
+
+def _model_entry(name: str) -> dict[str, Any]:
+    return {"id": name, "object": "model", "created": _STARTED, "owned_by": "layerline"}
+
+
+def _text_or_bytes(data: bytes) -> str | list[int]:
+    try:
+        return data.decode()
+    except UnicodeDecodeError:
+        return list(data)
+
+
+async def _refused(request: Request, error: LayerlineError) -> Response:
+    return error_response(error)
+
+
+async def _no_such_route(request: Request, error: HTTPException) -> Response:
+    message = f"{request.method} {request.url.path[:200]} is not a route: see docs/api.md"
+    return json_response(error_content(message, error.status_code, "unknown_route"), error.status_code)
+
+
+async def _gone(request: Request, error: ClientDisconnect) -> Response:
+    return Response(status_code=400)

@@ -1,0 +1,68 @@
+"""Checks messages in OpenAI's form, and brings them into the form that chat templates take."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from ..errors import RequestError
+from ..request import Message
+
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+
+
+def template_messages(messages: Sequence[Any]) -> list[Message]:
+    if not messages:
+        raise RequestError("messages is empty: send at least one")
+    return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def without_system_role(messages: Sequence[Message]) -> list[Message]:
+    """For templates that refuse one: the system message goes in front of the first message."""
+    system, first, *rest = messages
+    return [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]
+
+
+def _message(message: Any, where: str) -> Message:
+    role = message.get("role") if isinstance(message, dict) else None
+    if not isinstance(role, str) or role not in _ROLES:
+        raise RequestError(f"{where} has no valid role: use one of {', '.join(_ROLES)}")
+    if message.get("content") is None and role != "assistant":
+        raise RequestError(f"{where} has no content: add it")
+    result: Message = {"role": _ROLES[role], "content": _text(message.get("content"), f"{where}.content")}
+    result |= {key: message[key] for key in ("name", "tool_call_id", "reasoning_content") if _has_text(message, key)}
+    if calls := message.get("tool_calls"):
+        result["tool_calls"] = [_call(call, where) for call in (calls if isinstance(calls, list) else [None])]
+    return result
+
+
+def _text(content: Any, where: str) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
+        raise RequestError(f"{where} is neither text nor a list of parts: correct it")
+    for part in content:
+        if part.get("type") != "text" or not isinstance(part.get("text"), str):
+            kind = str(part.get("type"))[:40]
+            raise RequestError(
+                f"{where} has a part of type {kind!r} with no text, and only text is supported: remove it"
+            )
+    return "\n".join(part["text"] for part in content)
+
+
+def _call(call: Any, where: str) -> dict[str, Any]:
+    try:
+        name, arguments = call["function"]["name"], call["function"].get("arguments") or {}
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        if isinstance(name, str) and isinstance(arguments, dict):
+            return {
+                "id": str(call.get("id", "")),
+                "type": "function",
+                "function": {"name": name, "arguments": arguments},
+            }
+    except (KeyError, TypeError, ValueError, RecursionError):
+        pass
+    raise RequestError(f"{where}.tool_calls is malformed: give each a function with a name, and JSON arguments")
+
+
+def _has_text(message: dict[str, Any], key: str) -> bool:
+    return isinstance(message.get(key), str) and message[key] != ""

@@ -1,0 +1,1 @@
+"""Structured output. Every constraint becomes llguidance's Lark, which the last stage enforces."""

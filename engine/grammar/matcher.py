@@ -1,0 +1,74 @@
+"""Keeps a sequence's tokens within a grammar."""
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from ..errors import RequestError
+from ..sampling import top_tokens
+from ..tensors import Floats
+from .deep_stack import on_deep_stack
+from .lark import first_line
+
+_QUICK_TOKENS = 128
+_NO_TEXT = b"\xff<%d>"  # llguidance's mark for a token that no text can match
+# One-character lexemes (see gbnf.py) take far more parser items per mask than llguidance allows by default.
+_LIMITS = LLParserLimits(step_max_items=20_000_000, step_lexer_fuel=2_000_000, max_items_in_row=10_000)
+
+
+class _Spellings(SimpleNamespace):
+    def __call__(self, text: Any) -> list[int]:
+        return []  # asked only for forced text, which our grammars turn off
+
+
+class TokenTable:
+    """A model's vocabulary, as grammars need it. Built once, in some tenths of a second."""
+
+    def __init__(self, token_bytes: Sequence[bytes], end_tokens: Sequence[int]) -> None:
+        if not end_tokens:
+            raise RequestError("the model has no end token, so a grammar could never finish: leave the grammar out")
+        self.end_tokens = frozenset(end_tokens)
+        tokens = [
+            data if data and token not in self.end_tokens and data[0] != 0xFF else _NO_TEXT % token
+            for token, data in enumerate(token_bytes)
+        ]
+        spellings = _Spellings(tokens=tokens, eos_token_id=end_tokens[0], bos_token_id=None)
+        self.tokenizer = LLTokenizer(TokenizerWrapper(spellings), eos_token=list(end_tokens))
+
+
+class Matcher:
+    def __init__(self, table: TokenTable, grammar: str) -> None:
+        self._end_tokens = table.end_tokens
+        self._matcher = on_deep_stack(lambda: LLMatcher(table.tokenizer, grammar, log_level=0, limits=_LIMITS))
+
+    def mask(self, logits: Floats, needed: int) -> None:
+        """Rules out what the grammar forbids. If `needed` is not 0, only that many of the best tokens need survive."""
+        # A full mask is slow exactly where the grammar allows most tokens, and there the best few are soon found.
+        if 0 < needed <= _QUICK_TOKENS // 2 and len(logits) > _QUICK_TOKENS:
+            kept: list[int] = []
+            for token in top_tokens(logits, _QUICK_TOKENS).tolist():
+                if self.allows(token):
+                    kept.append(token)
+                if len(kept) == needed:
+                    values = logits[kept]
+                    logits.fill(-np.inf)
+                    logits[kept] = values
+                    return
+        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
+        self._check()
+        logits[allowed[: len(logits)] == 0] = -np.inf
+
+    def consume(self, token: int) -> None:
+        if token not in self._end_tokens:
+            self._matcher.consume_token(token)
+            self._check()
+
+    def allows(self, token: int) -> bool:
+        return self._matcher.is_accepting() if token in self._end_tokens else self._matcher.validate_tokens([token]) > 0
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise RequestError(f"the grammar could not go on ({first_line(self._matcher.get_error())}): simplify it")

@@ -1,0 +1,60 @@
+"""The last stage's part of a step: set samplers up, sample, and say what came of it."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from ..engine.batch import Batch
+from ..engine.errors import LayerlineError, RequestError
+from ..engine.request import Sampling
+from ..engine.sampling import Constraint, Sampler
+from ..engine.stage import Stage
+from ..engine.tensors import Floats
+from ..proto import worker_pb2 as pb
+from ..proto.coordinator_pb2 import Scores
+from ..proto.fields import set_fields
+
+if TYPE_CHECKING:
+    from ..engine.grammar.matcher import TokenTable
+
+
+class StepSampler:
+    def __init__(self, stage: Stage, fetch_vocabulary: Callable[[], pb.Vocabulary]) -> None:
+        self._stage, self._fetch_vocabulary = stage, fetch_vocabulary
+
+    def sample(self, step: pb.Step, batch: Batch, logits: Floats) -> pb.StepResult:
+        samplers, unfit = self._stage.samplers, {}
+        for sequence in step.end_sampling:
+            samplers.pop(sequence, None)
+        for setup in step.begin_sampling:
+            try:
+                samplers[setup.sequence] = self._sampler(setup)
+            except LayerlineError as error:
+                unfit[setup.sequence] = error
+        drawn = self._stage.sample(batch, logits)
+        result = pb.StepResult(address=step.address, step=step.id, tokens=drawn.tokens, is_final=drawn.any_ended)
+        for sequence, error in (drawn.failures | unfit).items():
+            result.failures[sequence].CopyFrom(
+                pb.Failure(reason=str(error), blames_request=isinstance(error, RequestError))
+            )
+        for sequence, (logprob, top) in drawn.scores.items():
+            scores = Scores(logprob=logprob, top_tokens=[t for t, _ in top], top_logprobs=[value for _, value in top])
+            result.scores[sequence].CopyFrom(scores)
+        return result
+
+    def _sampler(self, setup: pb.SamplerSetup) -> Sampler:
+        prompt, answered = setup.history[: setup.prompt_length], setup.history[setup.prompt_length :]
+        matcher = self._matcher(setup.grammar) if setup.grammar else None
+        return Sampler(Sampling(**set_fields(setup.sampling)), prompt, answered, setup.end_tokens, matcher)
+
+    def _matcher(self, grammar: str) -> Constraint:
+        from ..engine.grammar.matcher import Matcher
+
+        return Matcher(self._token_table, grammar)
+
+    @cached_property
+    def _token_table(self) -> "TokenTable":
+        from ..engine.grammar.matcher import TokenTable
+
+        vocabulary = self._fetch_vocabulary()
+        return TokenTable(vocabulary.tokens, vocabulary.end_tokens)
