@@ -11,6 +11,15 @@ Positive = Annotated[float, Field(gt=0, lt=1e38)]  # fits a float32
 Settings = TypeVar("Settings", bound=BaseModel)
 
 ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}  # by model_type
+# Conversion does not carry these over, so any other value would give wrong numbers in silence.
+_USUAL_ROPE = {
+    "beta_fast": 32,
+    "beta_slow": 1,
+    "truncate": True,
+    "partial_rotary_factor": 1,
+    "attention_factor": None,
+    "mscale_all_dim": 0,
+}
 
 
 class Rope(BaseModel):
@@ -20,6 +29,14 @@ class Rope(BaseModel):
     factor: Positive = 1.0
     low_freq_factor: Positive = 1.0
     high_freq_factor: Positive = 4.0
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_no_variant(cls, given: Any) -> Any:
+        for key, usual in _USUAL_ROPE.items():
+            if isinstance(given, dict) and given.get(key) not in (None, usual):
+                raise ModelError(f"the RoPE setting {key} = {given[key]!r} is not supported: use another model")
+        return given
 
     @model_validator(mode="after")
     def _is_complete(self) -> Self:

@@ -20,7 +20,7 @@ from ..units import format_size
 
 _TIMEOUTS: Any = (5, constants.HF_HUB_DOWNLOAD_TIMEOUT)  # seconds to connect, and to wait for the next bytes
 _REQUEST_BYTES = 1 << 30
-_RETRY_PAUSES = (0.2, 1, 3)  # seconds, between requests that bring nothing
+_RETRY_PAUSES = (0.1, 0.5, 1.5)  # seconds, between requests that bring nothing
 _SAFE_PATH = re.compile(r"(?:\w[^/\\:]*/)*\w[^/\\:]*")  # stays inside the folder that it is joined to
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 
@@ -40,7 +40,7 @@ class Repo:
     def __init__(self, name: str) -> None:
         self.name = name
         with self._asking():
-            info = hub.model_info(name, timeout=_TIMEOUTS)
+            info = hub.HfApi().model_info(name, timeout=_TIMEOUTS)
             self.commit = info.sha or ""
             self.files = sorted(file.rfilename for file in info.siblings or () if _SAFE_PATH.fullmatch(file.rfilename))
             if not self.commit.isalnum():
@@ -65,7 +65,7 @@ class Repo:
             for file, content in contents.items():
                 path = folder / file
                 path.parent.mkdir(parents=True, exist_ok=True)
-                with WeakFileLock(folder.parent.parent / ".download.lock"):  # another process may want the same file
+                with WeakFileLock(folder / ".download.lock"):  # another process may want the same file
                     if not path.is_file():
                         self._download(file, content, path, report)
                 report(content.size)

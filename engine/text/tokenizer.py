@@ -4,11 +4,13 @@ import re
 import secrets
 from collections.abc import Iterable
 
+import numpy as np
 import tokenizers
 from tokenizers import models, pre_tokenizers
 
 from ..errors import ModelError, RequestError
 from ..tensors import Header
+from .joins import joins
 from .splits import UNNAMED_SPLITS, WORD_SPLITS, WordSplit, chosen_split
 from .vocabulary import KEY, SPACE_MARK, Kind, Vocabulary
 
@@ -92,13 +94,9 @@ def _byte_bpe(vocabulary: Vocabulary, split: WordSplit) -> tokenizers.Tokenizer:
 
 def _sentencepiece(vocabulary: Vocabulary) -> tokenizers.Tokenizer:
     """SentencePiece joins the neighbours whose union scores best: BPE with every split of a token as a merge."""
-    spellings, scores = vocabulary.spellings, vocabulary.numbers("scores", 0.0)
-    ids = {text: token for token, text in enumerate(spellings) if vocabulary.kinds[token] in (Kind.NORMAL, Kind.BYTE)}
-    merges = [
-        (text[:cut], text[cut:])
-        for text in sorted(ids, key=lambda text: -scores[ids[text]])
-        if vocabulary.kinds[ids[text]] == Kind.NORMAL
-        for cut in range(1, len(text))
-        if text[:cut] in ids and text[cut:] in ids
-    ]
+    spellings, kinds = vocabulary.spellings, np.array(vocabulary.kinds)
+    best_first = np.argsort(-np.array(vocabulary.numbers("scores", 0.0), np.float64), kind="stable")
+    ids = {spellings[token]: token for token in np.flatnonzero(np.isin(kinds, (Kind.NORMAL, Kind.BYTE))).tolist()}
+    normal = [spellings[token] for token in best_first[kinds[best_first] == Kind.NORMAL].tolist()]
+    merges = joins(list(filter(None, normal)))
     return tokenizers.Tokenizer(models.BPE(ids, merges, byte_fallback=True))

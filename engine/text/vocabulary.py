@@ -62,11 +62,8 @@ class Vocabulary:
         self.bos, self.eos = self._named("bos"), self._named("eos")
         if self.model == "llama" and len(self) > 2:  # SentencePiece's defaults
             self.bos, self.eos = 1 if self.bos is None else self.bos, 2 if self.eos is None else self.eos
-        self.special = {
-            spelling: token
-            for token, (spelling, kind) in enumerate(zip(self.spellings, self.kinds, strict=True))
-            if Kind.UNKNOWN <= kind <= Kind.USER_DEFINED and spelling
-        }
+        special = np.flatnonzero(np.isin(self.kinds, (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED))).tolist()
+        self.special: dict[str, int] = {self.spellings[token]: token for token in special if self.spellings[token]}
         named = self.eos, *(self._named(role) for role in ("eot", "eom", "fim_pad", "fim_rep", "fim_sep"))
         self.end_tokens = frozenset(
             {token for token in named if token is not None}

@@ -1,20 +1,31 @@
 """Files, backends and batches are checked before native code sees them."""
 
+import json
+import os
+import shutil
 import struct
+import sys
+from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
+from random import Random
 
 import numpy as np
+import psutil
 import pytest
 from layerline.engine import LayerlineError, Model
 from layerline.engine.backends import detect
 from layerline.engine.backends.cuda.probe import choose_version
 from layerline.engine.batch import Batch, Chunk, Limits
 from layerline.engine.errors import BackendError, RequestError
+from layerline.engine.files.gguf_file import GgufFile
 from layerline.engine.files.gguf_parser import parse_gguf
+from layerline.engine.files.summary import summarize
 from layerline.engine.stage import Stage
 from layerline.engine.stored_model import StoredModel
 
 from support.numbers import backend
+from support.split_files import write_parts
 
 
 def test_version_2_files_load(tiny_model, tmp_path):
@@ -24,21 +35,72 @@ def test_version_2_files_load(tiny_model, tmp_path):
         assert np.array_equal(old.logits([1, 2, 3]), new.logits([1, 2, 3]))
 
 
-def test_mutated_headers_load_or_give_our_own_error(tiny_model, tmp_path):
-    data, random, refused = tiny_model.read_bytes(), np.random.default_rng(3), 0
-    header_end = parse_gguf(data, "").data_start
-    places = [*range(900), *range(header_end - 4500, header_end)]  # around the vocabulary
-    for number in range(400):
-        mutated = bytearray(data)
-        mutated[random.choice(places)] = random.choice([0, 1, 2, 9, 0x7F, 0xFF])
-        (path := tmp_path / f"{number}.gguf").write_bytes(mutated)
-        try:
-            with Model(path, backend="cpu", threads=1, context=64) as model:
-                model.generate("hi", max_tokens=2)
-        except LayerlineError:
-            refused += 1
-        path.unlink()
-    assert 100 < refused < 400
+def mutated(data, places, header_end, random):
+    """One to three changes: a byte, a whole number of 4 or 8 bytes, a cut, an insertion or a copy."""
+    data = bytearray(data)
+    for _ in range(random.choice([1, 1, 1, 2, 3])):
+        at, other = random.choice(places), random.choice(places)
+        match random.randrange(12):
+            case 0:
+                return data[: random.choice([at, random.randrange(header_end), random.randrange(len(data))])]
+            case 1:
+                data[at : at + random.randrange(9)] = random.randbytes(random.randrange(9))
+            case 2:
+                data[at : at + 8] = data[other : other + 8]
+            case 3 | 4 | 5:
+                size = random.choice([4, 8])
+                number = (1 << random.randrange(8 * size + 1)) - random.randrange(2)
+                data[at : at + size] = (number % (1 << 8 * size)).to_bytes(size, "little")
+            case _:
+                data[at] = random.choice([0, 1, 2, 9, 0x7F, 0xFF, random.randrange(45), data[at] ^ 1 << at % 8])
+    return data
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # a mutated type or offset makes weights of any value
+@pytest.mark.parametrize("part", [None, 0, 2], ids=["whole", "first part", "later part"])
+def test_mutated_headers_load_or_give_our_own_error(part, tiny_model, tmp_path):
+    """A hang meets pytest's timeout. Set FUZZ_ROUNDS for a longer run."""
+    path = Path(shutil.copy(tiny_model, tmp_path)) if part is None else write_parts(tiny_model, tmp_path)[part]
+    data, random, refused = path.read_bytes(), Random(3), 0
+    parsed = parse_gguf(data, "")
+    lists = [range(span.start + 40, span.stop - 8) for span in parsed.value_spans.values()]
+    places = sorted(set(range(parsed.data_start)).difference(*lists))  # all but the middle of long values
+    rounds = int(os.environ.get("FUZZ_ROUNDS", 500 if part is None else 150))
+    with address_space_limit(2 << 30):
+        for _ in range(rounds):
+            path.unlink()  # the last round's file may still be mapped
+            path.write_bytes(mutated(data, places, parsed.data_start, random))
+            try:
+                json.dumps(summarize(GgufFile(path).header), allow_nan=False)
+                with Model(path, backend="cpu", threads=1, context=64) as model:
+                    model.generate("hi", max_tokens=2)
+            except LayerlineError:
+                refused += 1
+    assert rounds / 2 < refused < rounds
+
+
+@contextmanager
+def address_space_limit(extra):
+    """Makes a huge allocation fail even if its pages are never touched. Only Linux enforces this."""
+    if sys.platform != "linux":
+        yield
+        return
+    import resource
+
+    before = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + extra, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, before)
+
+
+def test_tensors_that_share_bytes_are_refused(tiny_model):
+    data = bytearray(tiny_model.read_bytes())
+    offset_at = data.index(b"output_norm.weight") + len("output_norm.weight") + 16  # past its shape and type
+    data[offset_at : offset_at + 8] = struct.pack("<Q", 32)
+    with pytest.raises(LayerlineError, match="overlaps"):
+        parse_gguf(bytes(data), "")
 
 
 def test_a_stage_reads_only_its_own_layers(tiny_model):

@@ -1,16 +1,30 @@
 """llama.cpp's tools, as oracles."""
 
+import json
 import shutil
 import subprocess
+import tempfile
 
 import pytest
 
 
+def has(tool):
+    return bool(shutil.which(tool))
+
+
 def needs(tool):
-    return pytest.mark.skipif(not shutil.which(tool), reason=f"llama.cpp's {tool} is not on PATH")
+    return pytest.mark.skipif(not has(tool), reason=f"llama.cpp's {tool} is not on PATH")
 
 
 def run(*command):
     result = subprocess.run([*map(str, command)], capture_output=True, errors="replace", stdin=subprocess.DEVNULL)
     assert result.returncode == 0, result.stderr[-2000:]
     return result
+
+
+def tokenize(model, text):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(text.encode())
+        file.flush()
+        options = "--ids", "--no-bos", "--no-escape", "--no-parse-special"
+        return json.loads(run("llama-tokenize", "-m", model, "-f", file.name, *options).stdout)

@@ -2,17 +2,18 @@
 
 import hashlib
 import json
-import os
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+from huggingface_hub import constants
+
 COMMIT = "c0ffee" * 6 + "0123"
 
 
 class MockHub(ThreadingHTTPServer):
-    def __init__(self, home):
+    def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.repos = {}  # name -> file -> bytes
         self.token = None  # if set, every repo is gated
@@ -20,14 +21,20 @@ class MockHub(ThreadingHTTPServer):
         self.honours_ranges, self.corrupts = True, False
         self.requests = self.sent = 0
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.environment = {
-            **{name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))},
-            "HF_ENDPOINT": self.url,
-            "HF_HOME": str(home / "hf"),
-            "LAYERLINE_CACHE_DIR": str(home / "cache"),
-            "no_proxy": "127.0.0.1",
-        }
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def stand_in(self, monkeypatch, home):
+        """For this process, whose Hub client has read the environment already, and for those that it starts."""
+        settings = {"HF_HUB_CACHE": str(home / "hub"), "HF_TOKEN_PATH": str(home / "token")}
+        template = self.url + "/{repo_id}/resolve/{revision}/{filename}"
+        for name, value in {**settings, "ENDPOINT": self.url, "HUGGINGFACE_CO_URL_TEMPLATE": template}.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        for name, value in {**settings, "HF_ENDPOINT": self.url, "no_proxy": "127.0.0.1"}.items():
+            monkeypatch.setenv(name, value)
+        for name in ("HF_TOKEN", "HF_HUB_OFFLINE"):
+            monkeypatch.delenv(name, raising=False)
+        monkeypatch.setenv("LAYERLINE_CACHE_DIR", str(home / "cache"))
 
     def stop(self):
         self.shutdown()

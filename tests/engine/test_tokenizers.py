@@ -1,0 +1,90 @@
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from layerline.engine.errors import ModelError
+from layerline.engine.files.gguf_file import GgufFile
+from layerline.engine.text.joins import joins
+from layerline.engine.text.splits import OVERRIDE_VARIABLE, WORD_SPLITS
+from layerline.engine.text.tokenizer import Tokenizer
+
+from support import llama_cpp
+from support.processes import assert_one_line_error, layerline
+from support.vocabularies import MIXED_TEXT, write_byte_bpe
+
+VECTORS = Path(__file__).parents[3] / "shared/tokenizer-vectors/ggml-vocab-llama-spm.gguf"
+needs_vectors = pytest.mark.skipif(not VECTORS.exists(), reason="llama.cpp's tokenizer vectors are absent")
+
+
+def our_ids(path):
+    return Tokenizer(GgufFile(path).header).encode(MIXED_TEXT)
+
+
+@llama_cpp.needs("llama-tokenize")
+@pytest.mark.parametrize("split", WORD_SPLITS)
+def test_each_split_equals_llama_cpps(split, tmp_path):
+    path = write_byte_bpe(tmp_path / "vocabulary.gguf", split)
+    assert our_ids(path) == llama_cpp.tokenize(path, MIXED_TEXT)
+
+
+def test_the_hard_text_tells_all_splits_apart(tmp_path):
+    ids = {tuple(our_ids(write_byte_bpe(tmp_path / f"{split}.gguf", split))) for split in WORD_SPLITS}
+    assert len(ids) == len(set(WORD_SPLITS.values()))
+
+
+@llama_cpp.needs("llama-tokenize")
+def test_smollm_equals_llama_cpp(smollm):
+    assert our_ids(smollm) == llama_cpp.tokenize(smollm, MIXED_TEXT)
+
+
+@pytest.mark.parametrize("split", ["novel", None])
+def test_an_unknown_split_is_refused_until_the_user_names_one(split, tmp_path, monkeypatch):
+    unknown, known = write_byte_bpe(tmp_path / "a.gguf", split), write_byte_bpe(tmp_path / "b.gguf", "qwen2")
+    other = write_byte_bpe(tmp_path / "c.gguf", "gpt-2")
+    other_ids = our_ids(other)
+    with pytest.raises(ModelError, match=f"not known: set {OVERRIDE_VARIABLE}"):
+        our_ids(unknown)
+    monkeypatch.setenv(OVERRIDE_VARIABLE, "qwen9")
+    with pytest.raises(ModelError, match="neither is 'qwen9'"):
+        our_ids(unknown)
+    monkeypatch.setenv(OVERRIDE_VARIABLE, "qwen2")
+    assert our_ids(unknown) == our_ids(known)
+    assert our_ids(other) == other_ids  # a model that names a known split keeps it
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.lists(st.text("a\0😀", min_size=1, max_size=4), max_size=30, unique=True))
+def test_joins_are_the_cuts_that_leave_two_tokens(texts):
+    cuts = [(text[:cut], text[cut:]) for text in texts for cut in range(1, len(text))]
+    assert joins(texts) == [(left, right) for left, right in cuts if left in texts and right in texts]
+
+
+def test_bitnet_files_name_no_split_and_get_llama_3s(tmp_path):
+    bitnet = write_byte_bpe(tmp_path / "a.gguf", None, "bitnet-b1.58")
+    assert our_ids(bitnet) == our_ids(write_byte_bpe(tmp_path / "b.gguf", "llama-bpe"))
+
+
+@needs_vectors
+def test_sentencepiece_passes_llama_cpps_cases():
+    tokenizer = Tokenizer(GgufFile(VECTORS).header)
+    texts = Path(f"{VECTORS}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    expected = [list(map(int, line.split())) for line in Path(f"{VECTORS}.out").read_text().splitlines()]
+    assert len(texts) == 46
+    assert [tokenizer.encode(text) for text in texts] == expected
+    for text, tokens in zip(texts, expected, strict=True):
+        assert b"".join(map(tokenizer.vocabulary.bytes_of, tokens)).decode()[1:] == text
+
+
+@needs_vectors
+@llama_cpp.needs("llama-tokenize")
+def test_llama_2s_sentencepiece_equals_llama_cpp():
+    assert our_ids(VECTORS) == llama_cpp.tokenize(VECTORS, MIXED_TEXT)
+
+
+def test_tokenize_prints_a_list_per_line_with_no_control_tokens(tiny_model):
+    result = layerline("tokenize", tiny_model, "--jsonl", input='"a\\nb"\n""\n"<|im_end|>"\n')
+    assert list(map(json.loads, result.stdout.splitlines())) == [list(b"a\nb"), [], list(b"<|im_end|>")]
+    assert json.loads(layerline("tokenize", tiny_model, input="a\nb").stdout) == list(b"a\nb")
+    assert_one_line_error(layerline("tokenize", tiny_model, "--jsonl", input="bare\n"), "line 1", "JSON string")

@@ -1,0 +1,70 @@
+"""Hard texts, and small tokenizers trained on them, so that every way of cutting the texts changes the ids."""
+
+import json
+import random
+import struct
+
+from layerline.engine.files.writing import write_gguf
+from layerline.engine.text.vocabulary import KEY, SPACE_MARK
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
+
+TEXTS = [
+    "def f(x_1, *args):\n\tif x_1 >= 10000 and args[0] != 'a':\n        return {\"k\": 3.14159e-10}  # done\r\n",
+    "I'm sure they'LL say it's 1234567 o'clock, we'd've 'Twas",
+    "日本語のテキスト、中文（简体）和한국어 １２３ ½ Ⅳ",
+    "👩‍👩‍👧 🇫🇷 ok👍🏽!! ❤️ 🦙",
+    "cafe\u0301 naïve हिन्दी भाषा ภาษาไทย مَرْحَبًا Привет",
+    " a  b   c\t\td \n \n\n  \r\n\u00a0e\u3000f\u2003\u2028g\x0b\x0c\x85h\u200b\ufeff   ",
+]
+_random = random.Random(5)
+_FRAGMENTS = [text[start : start + 4] for text in TEXTS for start in range(len(text))]
+MIXED_TEXT = "".join([*TEXTS, *_random.choices(_FRAGMENTS, k=1500)])
+_BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
+
+
+def write_byte_bpe(path, split, architecture="llama"):
+    """A GGUF file with no tensors. Its merges cross every kind of boundary, unless the split keeps them from it."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    tokenizer.train_from_iterator(_FRAGMENTS, trainers.BpeTrainer(initial_alphabet=alphabet, show_progress=False))
+    model = json.loads(tokenizer.to_str())["model"]
+    keys = {
+        "model": "gpt2",
+        "tokens": [*sorted(model["vocab"], key=model["vocab"].get), "Ġreturn"],  # no merge leads to the last
+        "merges": [" ".join(merge) for merge in model["merges"]],
+        **({"pre": split} if split else {}),
+    }
+    write_gguf(path, {"general.architecture": architecture, **{KEY + key: keys[key] for key in keys}}, [], None)
+    return path
+
+
+def sentencepiece_tokenizer(size):
+    """Laid out as Llama 2's tokenizer.json is. Rare characters are left to the byte tokens."""
+    trained = Tokenizer(models.BPE())
+    trained.pre_tokenizer = pre_tokenizers.Metaspace()
+    trained.train_from_iterator(TEXTS[:2], trainers.BpeTrainer(vocab_size=size - 259, show_progress=False))
+    learnt = sorted(trained.get_vocab(), key=lambda text: (len(text) == 1, trained.token_to_id(text)))
+    ids = {text: token for token, text in enumerate(["<unk>", "<s>", "</s>", *_BYTE_TOKENS, *learnt])}
+    cuts = [(text[:cut], text[cut:]) for text in learnt for cut in range(1, len(text))]
+    merges = [(left, right) for left, right in cuts if left in ids and right in ids]
+    tokenizer = Tokenizer(models.BPE(ids, merges, unk_token="<unk>", byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend(SPACE_MARK), normalizers.Replace(" ", SPACE_MARK)])
+    tokenizer.add_special_tokens(["<unk>", "<s>", "</s>"])
+    return tokenizer
+
+
+def sentencepiece_model(tokenizer, algorithm=2):
+    """The same tokenizer as the bytes of a tokenizer.model."""
+
+    def nested(number, body):
+        return bytes([number << 3 | 2, len(body)]) + body
+
+    kinds = [2, 3, 3, *[6] * 256, *[1] * tokenizer.get_vocab_size()]
+    pieces = [
+        nested(
+            1, nested(1, tokenizer.id_to_token(token).encode()) + struct.pack("<BfBB", 0x15, -token, 0x18, kinds[token])
+        )
+        for token in range(tokenizer.get_vocab_size())
+    ]
+    return b"".join(pieces) + nested(2, bytes([0x18, algorithm])) + nested(3, nested(1, b"identity") + b"\x20\x00")
