@@ -16,8 +16,8 @@ from typing import Any
 
 import psutil
 from layerline.client import Client, Sampling, UnavailableError
-from layerline.engine.files.sources import resolve_model, weight_format
-from layerline.engine.files.synthetic import REAL_SHAPES, write_synthetic
+from layerline.engine.files.sources import resolve_model
+from layerline.engine.files.synthetic import QUANTS, REAL_SHAPES, write_synthetic
 
 LAYERLINE = [sys.executable, "-P", "-m", "layerline.cli"]
 
@@ -40,7 +40,7 @@ def model_path(source: str) -> Path:
     _, shapes, quant = source.split(":")
     path = Path(tempfile.gettempdir()) / f"layerline-{shapes}-{quant}.gguf"
     if not path.exists():
-        write_synthetic(path, REAL_SHAPES[shapes], weight_format(quant))
+        write_synthetic(path, REAL_SHAPES[shapes], QUANTS[quant.upper()])
     return path
 
 

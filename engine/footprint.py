@@ -27,9 +27,8 @@ class Footprint:
 def footprint(program: Program, rows: int) -> Footprint:
     # Four bytes for a value, and up to two more for its copy in the form that a matmul reads.
     scratch = sum((Limits.sequences if buffer.per_output else rows) * buffer.width * 6 for buffer in program.buffers)
-    return Footprint(
-        sum(tensor.nbytes for tensor in program.tensors), scratch, sum(cache.page_bytes for cache in program.caches)
-    )
+    weights = sum(tensor.held.nbytes for tensor in program.tensors)
+    return Footprint(weights, scratch, sum(cache.page_bytes for cache in program.caches))
 
 
 def fit_context(trained: int, wanted: int | None, room: int) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .errors import ModelError
-from .formats import F32, WeightFormat
+from .formats import F32, I2_S, Q1_0, WeightFormat
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
@@ -20,17 +20,19 @@ T = TypeVar("T", int, float, str, bool)
 
 @dataclass(frozen=True)
 class Tensor:
+    """`rows` are the parts that can be decoded alone. So if a trailer holds the scale, there is one long row."""
+
     name: str
     format: WeightFormat
     shape: tuple[int, ...]  # GGUF order, fastest index first: (columns, rows)
 
     @property
     def columns(self) -> int:
-        return self.shape[0]
+        return math.prod(self.shape) if self.format.trailer_bytes else self.shape[0]
 
     @property
     def rows(self) -> int:
-        return math.prod(self.shape[1:])
+        return 1 if self.format.trailer_bytes else math.prod(self.shape[1:])
 
     @property
     def row_bytes(self) -> int:
@@ -39,6 +41,11 @@ class Tensor:
     @property
     def nbytes(self) -> int:
         return self.rows * self.row_bytes
+
+    @property
+    def held(self) -> "Tensor":
+        """The tensor as native backends keep it in memory."""
+        return Tensor(self.name, self.format.held_as, self.shape) if self.format.held_as else self
 
 
 @dataclass(frozen=True)
@@ -65,16 +72,24 @@ class TensorSource(Protocol):
 
 
 def read_floats(source: TensorSource, tensor: Tensor) -> Floats:
-    """The whole tensor as a new float32 [rows, columns] array."""
+    """The whole tensor as a new float32 matrix, `shape[0]` wide."""
     values = np.empty((tensor.rows, tensor.columns), np.float32)
     for first, piece in source.read_rows(tensor):
         values[first : first + len(piece)] = dequantize(piece, tensor.format)
-    return values
+    return values.reshape(-1, tensor.shape[0])
 
 
 def dequantize(rows: Bytes, fmt: WeightFormat) -> Floats:
     if fmt == F32:  # norms and biases: spares workers the import below
         return rows.view(np.float32)
+    if fmt == Q1_0:
+        blocks = rows.reshape(-1, fmt.block_bytes)
+        signs = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").astype(np.float32) * 2 - 1
+        return (signs * blocks[:, :2].view(np.float16)).reshape(len(rows), -1)
+    if fmt == I2_S:
+        blocks, trailer = np.split(rows, [-fmt.trailer_bytes], axis=1)
+        codes = blocks.reshape(-1, 1, fmt.block_bytes) >> np.array([[6], [4], [2], [0]], np.uint8) & 3
+        return (codes.reshape(len(rows), -1).astype(np.float32) - 1) * trailer[:, :4].view(np.float32)
     import gguf
 
     return gguf.dequantize(rows, gguf.GGMLQuantizationType(fmt.type_id))

@@ -1,20 +1,24 @@
 """Random-weight GGUF files of real shapes, for benchmarks and tests. Weight values barely affect speed."""
 
+import mmap
+import struct
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import gguf
 import numpy as np
 
-from ..formats import WeightFormat
+from ..formats import FORMATS, I2_S, Q4_K, Q5_K, Q6_K, WeightFormat
 from ..tensors import Tensor
 from ..text.vocabulary import KEY, Kind, byte_alphabet
-from .writing import file_type, quantize, stored_tensor, write_gguf
+from .random_blocks import random_blocks, trailer
+from .writing import file_type, stored_tensor, write_gguf
 
-_POOL_BLOCKS = 65521  # a prime, so that the rows of a matrix differ although the pool repeats
+_POOL_BLOCKS, _POOL_LARGE_BLOCKS = 65521, 8191  # primes, so that the rows of a matrix differ although the pool repeats
 _CONTROL_TOKENS = ["<|im_start|>", "<|im_end|>"]
 _TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
@@ -45,9 +49,46 @@ REAL_SHAPES = {
 }
 
 
-def write_synthetic(path: Path, shapes: Shapes, fmt: WeightFormat) -> None:
-    tensors = [stored_tensor(name, shape, fmt) for name, shape in _tensor_shapes(shapes)]
-    write_gguf(path, _metadata(shapes, fmt), tensors, _random_pieces)
+@dataclass(frozen=True)
+class Mix:
+    """llama-quantize's choice for a "medium" file: Q6_K where errors cost most, and `base` elsewhere."""
+
+    name: str
+    base: WeightFormat
+
+    @property
+    def file_type(self) -> int:
+        return int(gguf.LlamaFileType[f"MOSTLY_{self.name}"])
+
+    def format_of(self, tensor_name: str, layers: int) -> WeightFormat:
+        match tensor_name.split("."):
+            case ["output", _]:
+                return Q6_K
+            case ["blk", index, "attn_v" | "ffn_down", _]:
+                layer, eighth = int(index), layers // 8
+                if layer < eighth or layer >= 7 * layers // 8 or (layer - eighth) % 3 == 2:
+                    return Q6_K
+        return self.base
+
+
+_MIXES = Mix("Q4_K_M", Q4_K), Mix("Q5_K_M", Q5_K)
+QUANTS = {quant.name: quant for quant in (*FORMATS.values(), I2_S, *_MIXES)}
+
+
+def write_synthetic(path: Path, shapes: Shapes, quant: WeightFormat | Mix) -> None:
+    tensors = {
+        name: stored_tensor(name, shape, quant.format_of(name, shapes.layers) if isinstance(quant, Mix) else quant)
+        for name, shape in _tensor_shapes(shapes)
+    }
+    # The gguf package has no I2_S. Such tensors are written under a number that it knows, which is then corrected.
+    unknown = [tensor for tensor in tensors.values() if tensor.format == I2_S]
+    stand_in = replace(I2_S, type_id=gguf.GGMLQuantizationType.I8)
+    listed = [replace(tensor, format=stand_in) if tensor in unknown else tensor for tensor in tensors.values()]
+    write_gguf(path, _metadata(shapes, quant), listed, lambda tensor: _random_pieces(tensors[tensor.name]))
+    with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as data:
+        for tensor in unknown:
+            entry = tensor.name.encode() + struct.pack("<I2Q", 2, *tensor.shape)
+            struct.pack_into("<I", data, data.find(entry) + len(entry), I2_S.type_id)
 
 
 def _tensor_shapes(shapes: Shapes) -> Iterator[tuple[str, tuple[int, ...]]]:
@@ -72,7 +113,7 @@ def _tensor_shapes(shapes: Shapes) -> Iterator[tuple[str, tuple[int, ...]]]:
     yield "output.weight", (width, shapes.vocabulary)
 
 
-def _metadata(shapes: Shapes, fmt: WeightFormat) -> dict[str, Any]:
+def _metadata(shapes: Shapes, quant: WeightFormat | Mix) -> dict[str, Any]:
     keys = {
         "block_count": shapes.layers,
         "context_length": shapes.context,
@@ -92,7 +133,7 @@ def _metadata(shapes: Shapes, fmt: WeightFormat) -> dict[str, Any]:
     plain = [*letters, letters[32] + "w", *words]
     return {
         "general.architecture": shapes.architecture,
-        "general.file_type": file_type(fmt),
+        "general.file_type": quant.file_type if isinstance(quant, Mix) else file_type(quant),
         **{f"{shapes.architecture}.{key}": value for key, value in keys.items()},
         KEY + "model": "gpt2",
         KEY + "pre": "gpt-2",
@@ -110,16 +151,17 @@ def _random_pieces(tensor: Tensor) -> Iterator[np.ndarray]:
     if len(tensor.shape) == 1:
         yield random.uniform(0.7, 1.3, tensor.columns).astype(np.float32)
         return
-    pool = _block_pool(tensor.format, tensor.columns)
-    left = tensor.nbytes
+    pool = _block_pool(tensor.format, tensor.shape[0])
+    left = tensor.nbytes - tensor.format.trailer_bytes
     while left:
-        piece = pool[random.integers(_POOL_BLOCKS // 2) :].reshape(-1)[:left]
+        piece = pool[random.integers(len(pool) // 2) :].reshape(-1)[:left]
         left -= len(piece)
         yield piece
+    yield trailer(tensor.format, random.uniform(0.7, 1.3) / tensor.shape[0] ** 0.5)
 
 
 @cache
 def _block_pool(fmt: WeightFormat, columns: int) -> np.ndarray:
     """[blocks, bytes] of weights that keep a product as large as its input."""
-    values = np.random.default_rng(columns).standard_normal((_POOL_BLOCKS, max(32, fmt.block_values)), np.float32)
-    return quantize(values / np.float32(columns**0.5), fmt).view(np.uint8)
+    count = _POOL_BLOCKS if fmt.block_values <= 32 else _POOL_LARGE_BLOCKS
+    return random_blocks(fmt, count, columns**-0.5, np.random.default_rng(columns))

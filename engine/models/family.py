@@ -19,7 +19,7 @@ class Family(ABC):
         self.trained_context = self.count("context_length")
         self.epsilon = self.positive("attention.layer_norm_rms_epsilon")
         self.embedding = self.tensor("token_embd.weight", self.width, None)
-        self.vocabulary = self.embedding.rows
+        self.vocabulary = self.embedding.shape[1]
         self.hidden = Buffer("hidden", self.width)
         self.normed = Buffer("normed", self.width)
         self.logits = Buffer("logits", self.vocabulary, per_output=True)

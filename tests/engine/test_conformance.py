@@ -4,13 +4,15 @@ import numpy as np
 import pytest
 from layerline.engine import ops
 from layerline.engine.batch import Batch, Chunk, Limits, pages_for
-from layerline.engine.formats import F16, FORMATS, Q4_0, Q8_0
+from layerline.engine.formats import CONVERTED_FORMATS, F16, FORMATS, I2_S, NATIVE_FORMATS, Q4_0, Q4_K, Q6_K, Q8_0
 from layerline.engine.rope import Rope
+from layerline.engine.units import round_up
 
 from support.numbers import NATIVE_BACKENDS, RandomTensors, backend, squared_error
 
 pytestmark = pytest.mark.parametrize("name", NATIVE_BACKENDS)
-every_format = pytest.mark.parametrize("fmt", FORMATS.values(), ids=FORMATS)
+every_format = pytest.mark.parametrize("fmt", NATIVE_FORMATS + CONVERTED_FORMATS, ids=lambda fmt: fmt.name)
+every_native_format = pytest.mark.parametrize("fmt", NATIVE_FORMATS, ids=lambda fmt: fmt.name)
 
 LIMITS = Limits(pages=96, context=1024, rows=200, sequences=40)
 ROW_COUNTS = [1, 2, 7, 13, 33, 64, 65, 200, 3]
@@ -19,12 +21,14 @@ ROW_COUNTS = [1, 2, 7, 13, 33, 64, 65, 200, 3]
 F32_ROUNDING = 1e-11
 F16_ROUNDING = 2e-6
 INT8_ACTIVATIONS = 2e-4
+INT8_WEIGHTS = 1e-4
 
 
 def matmul_tolerance(name, *formats):
+    conversion = INT8_WEIGHTS if any(fmt in CONVERTED_FORMATS for fmt in formats) else 0
     if name == "cuda":
-        return F16_ROUNDING
-    return INT8_ACTIVATIONS if any(fmt.block_values > 1 for fmt in formats) else F32_ROUNDING
+        return F16_ROUNDING + conversion
+    return INT8_ACTIVATIONS + conversion if any(fmt.block_values > 1 for fmt in formats) else F32_ROUNDING
 
 
 def prompt(rows):
@@ -45,12 +49,24 @@ def assert_conforms(name, program, tensors, batches, tolerance, spread=1.0):
     tested.close()
 
 
+def assert_decodes(name, fmt, tolerance, gain=1.0):
+    width = round_up(352, fmt.block_values)
+    tensors, out = RandomTensors(), ops.Buffer("out", width)
+    program = ops.Program((ops.Embed(tensors.matrix(width, 101, fmt, gain), out),), None, out)
+    batches = [Batch.of([Chunk(0, tokens, 0, range(4))]) for tokens in ([100], range(101), [0, 17, 17])]
+    assert_conforms(name, program, tensors, batches, tolerance)
+
+
 @every_format
 def test_embed(name, fmt):
-    tensors, out = RandomTensors(), ops.Buffer("out", 352)
-    program = ops.Program((ops.Embed(tensors.matrix(352, 101, fmt), out),), None, out)
-    batches = [Batch.of([Chunk(0, tokens, 0, range(4))]) for tokens in ([100], range(101), [0, 17, 17])]
-    assert_conforms(name, program, tensors, batches, F16_ROUNDING if name == "cuda" else F32_ROUNDING)
+    rounding = F16_ROUNDING if name == "cuda" else F32_ROUNDING
+    assert_decodes(name, fmt, INT8_WEIGHTS if fmt in CONVERTED_FORMATS else rounding)
+
+
+@every_native_format
+@pytest.mark.parametrize("gain", [0.01, 2e4], ids=["subnormal scales", "weights in the thousands"])
+def test_embed_near_the_ends_of_the_f16_range(name, fmt, gain):
+    assert_decodes(name, fmt, F16_ROUNDING if name == "cuda" else F32_ROUNDING, gain)
 
 
 @pytest.mark.parametrize("width", [7, 576, 9000])
@@ -61,8 +77,9 @@ def test_norm(name, width):
 
 
 @every_format
-@pytest.mark.parametrize(("columns", "rows"), [(32, 45), (2400, 130)])
+@pytest.mark.parametrize(("columns", "rows"), [(32, 45), (2400, 130), (4640, 40)])
 def test_matmul(name, fmt, columns, rows):
+    columns = round_up(columns, fmt.block_values)
     tensors, x, out = RandomTensors(), ops.Buffer("x", columns), ops.Buffer("out", rows)
     program = ops.Program((ops.Matmul(x, (ops.Projection(tensors.matrix(columns, rows, fmt)),), out),), x, out)
     assert_conforms(name, program, tensors, map(prompt, ROW_COUNTS), matmul_tolerance(name, fmt))
@@ -74,21 +91,35 @@ def test_matmul_of_dense_rows_that_fill_no_block(name):
     assert_conforms(name, program, tensors, map(prompt, ROW_COUNTS), matmul_tolerance(name, F16))
 
 
-@pytest.mark.parametrize("formats", [(Q8_0, Q8_0, Q8_0), (Q4_0, F16, Q8_0)], ids=["alike", "mixed"])
+def format_names(formats):
+    return "+".join(fmt.name for fmt in formats)
+
+
+@pytest.mark.parametrize(
+    "formats",
+    [(Q8_0, Q8_0, Q8_0), (Q4_0, F16, Q8_0), (Q4_K, Q4_K, Q6_K), (I2_S, I2_S, I2_S), (Q8_0, FORMATS["IQ3_S"], Q4_K)],
+    ids=format_names,
+)
 def test_matmul_joins_projections_adds_biases_and_accumulates(name, formats):
-    tensors, x, normed = RandomTensors(), ops.Buffer("x", 160), ops.Buffer("normed", 160)
+    width = round_up(160, max(fmt.block_values for fmt in formats))
+    tensors, x, normed = RandomTensors(), ops.Buffer("x", width), ops.Buffer("normed", width)
     projections = tuple(
-        ops.Projection(tensors.matrix(160, rows, fmt), tensors.vector(rows) if rows != 44 else None)
-        for rows, fmt in zip((91, 44, 25), formats, strict=True)
+        ops.Projection(tensors.matrix(width, rows, fmt), tensors.vector(rows) if rows != 44 else None)
+        for rows, fmt in zip((width - 69, 44, 25), formats, strict=True)
     )
-    steps = ops.Norm(x, tensors.vector(160), 1e-5, normed), ops.Matmul(normed, projections, x, accumulate=True)
+    steps = ops.Norm(x, tensors.vector(width), 1e-5, normed), ops.Matmul(normed, projections, x, accumulate=True)
     assert_conforms(name, ops.Program(steps, x, x), tensors, map(prompt, ROW_COUNTS), matmul_tolerance(name, *formats))
 
 
-@pytest.mark.parametrize("formats", [(Q8_0, Q8_0), (F16, F16), (Q4_0, Q8_0)], ids=["Q8_0", "F16", "mixed"])
+@pytest.mark.parametrize(
+    "formats",
+    [(Q8_0, Q8_0), (F16, F16), (Q4_0, Q8_0), (Q4_K, Q4_K), (I2_S, I2_S), (FORMATS["IQ2_S"], FORMATS["IQ3_S"])],
+    ids=format_names,
+)
 def test_gated_matmul(name, formats):
-    tensors, x, out = RandomTensors(), ops.Buffer("x", 288), ops.Buffer("out", 1101)
-    gate, up = (ops.Projection(tensors.matrix(288, 1101, fmt), tensors.vector(1101)) for fmt in formats)
+    width = round_up(288, formats[0].block_values)
+    tensors, x, out = RandomTensors(), ops.Buffer("x", width), ops.Buffer("out", 1101)
+    gate, up = (ops.Projection(tensors.matrix(width, 1101, fmt), tensors.vector(1101)) for fmt in formats)
     program = ops.Program((ops.GatedMatmul(x, gate, up, out),), x, out)
     assert_conforms(name, program, tensors, map(prompt, ROW_COUNTS), matmul_tolerance(name, *formats), spread=3)
 
@@ -133,11 +164,11 @@ def test_rope_cache_and_attention(name, heads, kv_heads, size, rope, normed):
     assert_conforms(name, ops.Program(steps, qkv, out), tensors, batches, F16_ROUNDING)
 
 
-@every_format
+@every_native_format
 def test_nan_reaches_the_result(name, fmt):
-    tensors, x, out = RandomTensors(), ops.Buffer("x", 64), ops.Buffer("out", 8)
-    program = ops.Program((ops.Matmul(x, (ops.Projection(tensors.matrix(64, 8, fmt)),), out),), x, out)
-    hidden = np.ones((2, 64), np.float32)
+    tensors, x, out = RandomTensors(), ops.Buffer("x", 256), ops.Buffer("out", 8)
+    program = ops.Program((ops.Matmul(x, (ops.Projection(tensors.matrix(256, 8, fmt)),), out),), x, out)
+    hidden = np.ones((2, 256), np.float32)
     hidden[1, 40] = np.nan
     result = backend(name).compile(program, tensors, LIMITS).run(prompt(2), hidden)
     assert np.isfinite(result[0]).all()

@@ -4,14 +4,15 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+from layerline.engine import ops
 from layerline.engine.batch import Batch, Chunk, Limits
 from layerline.engine.files.synthetic import write_synthetic
-from layerline.engine.formats import FORMATS
+from layerline.engine.formats import FORMATS, NATIVE_FORMATS
 from layerline.engine.stage import Stage
 from layerline.engine.stored_model import StoredModel
 
 from conftest import TINY
-from support.numbers import CPU_BACKENDS, NATIVE_BACKENDS, backend, needs_cuda, squared_error
+from support.numbers import CPU_BACKENDS, NATIVE_BACKENDS, RandomTensors, backend, needs_cuda, squared_error
 
 LIMITS = Limits(pages=48, context=512, rows=192, sequences=192)
 PROMPTS = [np.random.default_rng(length).integers(TINY.vocabulary, size=length).tolist() for length in (300, 41, 77)]
@@ -55,6 +56,23 @@ def test_cpu_logits_are_bit_identical_for_any_split_batch_and_threads(model, nam
         ([5, 2, 1], [1, 5], lambda: random.integers(0, 64, 3)),
     ]:
         assert all_logits(model, [backend(name, count) for count in threads], cuts, next_counts).tobytes() == expected
+
+
+@pytest.mark.parametrize("name", CPU_BACKENDS)
+@pytest.mark.parametrize("fmt", NATIVE_FORMATS, ids=lambda fmt: fmt.name)
+def test_cpu_products_are_bit_identical_for_any_batch_and_threads(name, fmt):
+    tensors, x, out = RandomTensors(), ops.Buffer("x", 768), ops.Buffer("out", 150)
+    program = ops.Program((ops.Matmul(x, (ops.Projection(tensors.matrix(768, 150, fmt)),), out),), x, out)
+    hidden = tensors.random.standard_normal((130, 768), np.float32)
+
+    def products(threads, ends):
+        executable = backend(name, threads).compile(program, tensors, LIMITS)
+        return b"".join(
+            executable.run(Batch.of([Chunk(0, [0] * len(part), 0, range(5))]), part).tobytes()
+            for part in np.split(hidden, ends)
+        )
+
+    assert products(3, np.cumsum(range(1, 8))) == products(1, range(1, len(hidden)))
 
 
 @pytest.mark.parametrize("name", NATIVE_BACKENDS)

@@ -7,7 +7,7 @@ import pytest
 from layerline.engine import list_devices
 from layerline.engine.backends.detect import Choice, open_backend
 from layerline.engine.backends.names import family_of
-from layerline.engine.files.writing import quantize
+from layerline.engine.files.random_blocks import random_blocks, trailer
 from layerline.engine.formats import F32
 from layerline.engine.tensors import Tensor
 
@@ -37,16 +37,19 @@ class RandomTensors:
         self.random = np.random.default_rng(seed)
         self._stored = {}
 
-    def add(self, values, fmt=F32):
-        tensor = Tensor(f"tensor{len(self._stored)}", fmt, values.shape[::-1])
-        self._stored[tensor] = quantize(values.astype(np.float32), fmt).view(np.uint8).reshape(tensor.rows, -1)
+    def add_stored(self, stored, fmt, shape):
+        tensor = Tensor(f"tensor{len(self._stored)}", fmt, shape)
+        self._stored[tensor] = stored.view(np.uint8).reshape(tensor.rows, tensor.row_bytes)
         return tensor
 
-    def matrix(self, columns, rows, fmt):
-        return self.add(self.random.standard_normal((rows, columns)) / columns**0.5, fmt)
+    def matrix(self, columns, rows, fmt, gain=1.0):
+        count, deviation = -(-columns * rows // max(32, fmt.block_values)), gain / columns**0.5
+        blocks = random_blocks(fmt, count, deviation, self.random).reshape(-1)
+        stored = np.append(blocks, trailer(fmt, deviation))[: Tensor("", fmt, (columns, rows)).nbytes]
+        return self.add_stored(stored, fmt, (columns, rows))
 
     def vector(self, size):
-        return self.add(self.random.uniform(0.5, 1.5, size))
+        return self.add_stored(self.random.uniform(0.5, 1.5, size).astype(np.float32), F32, (size,))
 
     def read_rows(self, tensor):
         for first in range(0, tensor.rows, 37):

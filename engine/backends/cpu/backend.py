@@ -10,6 +10,7 @@ from ...errors import BackendError
 from ...ops import Program
 from ...tensors import Floats, TensorSource
 from ..base import Device
+from ..conversion import warn_of_conversions
 from . import abi
 from .library import load_library
 from .lowering import PhaseTable
@@ -25,6 +26,7 @@ class CpuBackend:
         self.nominal_speed = 10e9 * min(threads, 6)  # memory limits it from a few threads on
 
     def compile(self, program: Program, source: TensorSource, limits: Limits) -> "CpuExecutable":
+        warn_of_conversions(program.tensors)
         library = load_library(self.device.backend)
         return CpuExecutable(library, program, PhaseTable(library, program, source, limits), self.threads)
 

@@ -10,6 +10,7 @@ from ...batch import Limits
 from ...rope import Rope
 from ...tensors import Floats, Tensor, TensorSource, read_floats
 from ...units import round_up
+from ..conversion import held_rows
 from . import abi
 from .library import symbol_address
 from .memory import Arena, allocate
@@ -92,22 +93,22 @@ class PhaseTable:
         return self._angles[rope]
 
     def _matrix(self, projection: ops.Projection) -> abi.Matrix:
-        weight = projection.weight
+        weight, held = projection.weight, projection.weight.held
         if weight not in self._panels:  # a tied embedding serves twice
             self._panels[weight] = self._repack(weight)
-        fmt = symbol_address(self._library, f"format_{weight.format.name}")
-        return abi.Matrix(fmt, self._panels[weight], self._vector(projection.bias), weight.rows, weight.columns)
+        fmt = symbol_address(self._library, f"format_{held.format.name}")
+        return abi.Matrix(fmt, self._panels[weight], self._vector(projection.bias), held.rows, held.columns)
 
     def _repack(self, weight: Tensor) -> int:
-        panels = self._arena.take(self._packed_bytes(weight)).ctypes.data
-        fields = np.array(weight.format.fields, np.int32)
-        blocks = weight.columns // weight.format.block_values
-        for first, rows in self._source.read_rows(weight):
+        panels, held = self._arena.take(self._packed_bytes(weight)).ctypes.data, weight.held
+        fields = np.array([(field.size, field.unit) for field in held.format.fields], np.int32)
+        blocks = held.columns // held.format.block_values
+        for first, rows in held_rows(self._source, weight):
             self._library.repack(panels, rows.ctypes.data, first, len(rows), blocks, fields.ctypes.data, len(fields))
         return panels
 
     def _packed_bytes(self, weight: Tensor) -> int:
-        return round_up(weight.rows, self._panel_rows) * weight.row_bytes
+        return round_up(weight.held.rows, self._panel_rows) * weight.held.row_bytes
 
     def _heads(self, op: ops.RopeAndCache | ops.Attention) -> abi.Heads:
         pages = self.caches[op.cache].ctypes.data

@@ -12,6 +12,7 @@ from ...errors import BackendError
 from ...ops import Program
 from ...tensors import Floats, TensorSource
 from ..base import Device
+from ..conversion import warn_of_conversions
 
 try:
     import cupy  # pyright: ignore[reportMissingImports]
@@ -48,6 +49,7 @@ class CudaBackend:
             self.device = replace(device, memory=max(0, gpu.mem_info[0] - _RESERVED_BYTES))
 
     def compile(self, program: Program, source: TensorSource, limits: Limits) -> "CudaExecutable":
+        warn_of_conversions(program.tensors)
         with _explained(), cupy.cuda.Device(self.device.index):
             return CudaExecutable(self.device.index, program, source, limits)
 

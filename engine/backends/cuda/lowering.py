@@ -199,7 +199,8 @@ class Lowering:
     @cached_property
     def _expanded_bytes(self) -> int:
         """Room for the largest fused matrix, which is at most three tensors, unless that is too much."""
-        sizes = (round_up(t.rows, TILE_ROWS) * round_up(t.columns, SPAN) * 2 for t in self._program.tensors)
+        held = (tensor.held for tensor in self._program.tensors)
+        sizes = (round_up(tensor.rows, TILE_ROWS) * round_up(tensor.columns, SPAN) * 2 for tensor in held)
         return min(_EXPANDED_BYTES, 3 * max(sizes))
 
     @cached_property

@@ -1,8 +1,10 @@
-"""Where each byte of a weight matrix goes on the GPU. `kernels/formats.cuh` reads this layout."""
+"""Where each bit of a weight matrix goes on the GPU. `kernels/formats.cuh` reads this layout."""
+
+from functools import cache
 
 import numpy as np
 
-from ...formats import WeightFormat
+from ...formats import Field, WeightFormat
 from ...tensors import Ints
 
 TILE_ROWS = 16
@@ -10,17 +12,30 @@ SPAN = 256  # values of a row in one tile; a quarter of them belongs to one thre
 _LOAD_BYTES = 16
 
 
+@cache
 def tile_places(fmt: WeightFormat) -> Ints:
-    """For each byte of a row's span: (its place in the tile for row 0, the distance from one row to the next)."""
-    span = np.arange(fmt.row_bytes(SPAN)).reshape(-1, fmt.block_bytes)
+    """A `Place` of `kernels/rowwise.cu` for each byte that a row has in a tile: [bytes, 10]."""
+    span = np.arange(8 * fmt.row_bytes(SPAN)).reshape(-1, fmt.block_bytes, 8)  # each bit's number in the file
+    stored = np.split(span, np.cumsum([field.size for field in fmt.fields])[:-1], axis=1)
     planes = []
-    for field in np.split(span, np.cumsum([field.size for field in fmt.fields])[:-1], axis=1):
-        if field.size % (4 * _LOAD_BYTES):
-            planes.append(field.reshape(-1))
+    for field, bits in zip(fmt.fields, stored, strict=True):
+        ordered = _in_pairs(field, bits) if field.bits else bits.reshape(-1, 8)
+        if len(ordered) % (4 * _LOAD_BYTES):
+            planes.append(ordered)
         else:  # a plane for each load that a thread makes
-            planes += list(field.reshape(4, -1, _LOAD_BYTES).swapaxes(0, 1).reshape(-1, 4 * _LOAD_BYTES))
-    places, start = np.empty((span.size, 2), np.int32), 0
+            planes += list(ordered.reshape(4, -1, _LOAD_BYTES, 8).swapaxes(0, 1).reshape(-1, 4 * _LOAD_BYTES, 8))
+    places, start = [], 0
     for plane in planes:
-        places[plane, 0], places[plane, 1] = start + np.arange(len(plane)), len(plane)
+        places.append(np.column_stack([start + np.arange(len(plane)), np.full(len(plane), len(plane)), plane]))
         start += TILE_ROWS * len(plane)
-    return places
+    return np.concatenate(places).astype(np.int32)
+
+
+def _in_pairs(field: Field, bits: np.ndarray) -> np.ndarray:
+    """Codes in value order, but each 32-bit word has its even values in the low half and its odd ones in the high.
+
+    One mask then picks two neighbours out as a pair of halves.
+    """
+    runs = bits.reshape(-1, field.run, 8 // field.bits, field.bits)
+    by_value = (runs[:, :, ::-1] if field.highest_first else runs).swapaxes(1, 2)
+    return by_value.reshape(-1, 16 // field.bits, 2, field.bits).swapaxes(1, 2).reshape(-1, 8)

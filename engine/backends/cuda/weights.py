@@ -13,6 +13,7 @@ from ...ops import Projection
 from ...rope import Rope
 from ...tensors import Tensor, TensorSource, read_floats
 from ...units import ceil_div, round_up
+from ..conversion import held_rows
 from .compiler import kernel
 from .launch import Launch
 from .tiling import SPAN, TILE_ROWS, tile_places
@@ -49,7 +50,7 @@ class Weights:
 
     def stacked(self, projections: Sequence[Projection]) -> list[Matrix]:
         """Neighbours of one format become one matrix."""
-        runs = groupby(projections, key=lambda projection: projection.weight.format)
+        runs = groupby(projections, key=lambda projection: projection.weight.held.format)
         return [self._matrix(tuple(run), interleaved=False) for _, run in runs]
 
     def interleaved(self, gate: Projection, up: Projection) -> Matrix:
@@ -72,7 +73,8 @@ class Weights:
         return self._uploaded[parts, interleaved]
 
     def _upload(self, parts: tuple[Projection, ...], interleaved: bool) -> Matrix:
-        fmt, columns, counts = parts[0].weight.format, parts[0].weight.columns, [part.weight.rows for part in parts]
+        held = [part.weight.held for part in parts]
+        fmt, columns, counts = held[0].format, held[0].columns, [weight.rows for weight in held]
         if interleaved:
             rows, offsets, run_stride = 2 * round_up(counts[0], RUN_ROWS), [0, RUN_ROWS], 2 * RUN_ROWS
         else:
@@ -81,11 +83,11 @@ class Weights:
         tiles, bias = cupy.zeros(padded_rows * spans * span_bytes, np.uint8), np.zeros(padded_rows, np.float32)
         places = cupy.asarray(tile_places(fmt))
         for part, offset in zip(parts, offsets, strict=True):
-            for first, piece in self._source.read_rows(part.weight):
+            for first, piece in held_rows(self._source, part.weight):
                 source = cupy.asarray(piece, blocking=True), piece.shape[1], first
                 target = offset, run_stride, places, span_bytes, spans, tiles
                 Launch(kernel("rowwise.cu", "repack"), (len(piece),), 256, (*source, *target))(self._stream)
             if part.bias is not None:
-                row = np.arange(part.weight.rows)
+                row = np.arange(part.weight.held.rows)
                 bias[row // RUN_ROWS * run_stride + row % RUN_ROWS + offset] = read_floats(self._source, part.bias)[0]
         return Matrix(fmt, tiles, cupy.asarray(bias) if any(part.bias for part in parts) else None, rows, columns)

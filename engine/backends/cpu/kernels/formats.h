@@ -11,24 +11,144 @@ INLINE vfloat unpack_F32(const uint8_t *block) { return load_floats(block); }
 INLINE vfloat unpack_F16(const uint8_t *block) { return load_f16(block); }
 INLINE vfloat unpack_BF16(const uint8_t *block) { return (vfloat)(load_halves(block) << 16); }
 
-// Quantized formats give four columns, 4 * quad onwards: value = scale * (code - zero).
+// Quantized formats give four columns of a block, from 32 * group + 4 * quad: value = scale * (code - zero) + offset.
+// Kernels unroll the quads but not the groups, and the compiler drops whatever part of a result they do not use.
 typedef struct {
     vword codes;
-    vfloat scale;
+    vfloat scale, offset;
 } Quad;
+
+#define UNPACK(name) INLINE Quad unpack_##name(const uint8_t *block, __attribute__((unused)) unsigned group, int quad)
 
 enum { SIGNED = -1 };  // in place of a zero point: the codes are int8
 
-INLINE Quad unpack_Q8_0(const uint8_t *block, int quad) {
-    return (Quad){load_words(AT(2 + 4 * quad)), load_f16(AT(0))};
+// Four codes of a field that is packed as `Field` in formats.py describes.
+INLINE vword packed(const uint8_t *field, int bits, int run, unsigned group, int quad) {
+    if (run == 1) return (load_words(field + 4 * group * LANES) >> 4 * quad & 15) * 0x00204081 & 0x01010101;
+    const unsigned groups = run / 32, mask = ((1 << bits) - 1) * 0x01010101;  // groups in a run
+    if (run == 16) return load_words(field + 16 * LANES * (size_t)group + quad % 4 * 4 * LANES) >> quad / 4 * 4 & mask;
+    const size_t start = group / (groups * 8 / bits) * run + group % groups * 32;
+    return load_words(field + start * LANES + 4 * quad * LANES) >> group / groups * bits % 8 & mask;
 }
 
-// Byte j holds value j in its low half and value j + 16 in its high half.
-INLINE Quad unpack_Q4_0(const uint8_t *block, int quad) {
-    return (Quad){load_words(AT(2 + 4 * (quad % 4))) >> 4 * (quad / 4) & 0x0f0f0f0f, load_f16(AT(0))};
+INLINE vfloat times(const uint8_t *f16, vword whole) { return load_f16(f16) * to_floats((vint)whole); }
+
+UNPACK(Q8_0) { return (Quad){.codes = load_words(AT(2 + 4 * quad)), load_f16(AT(0))}; }
+
+UNPACK(Q4_0) { return (Quad){.codes = packed(AT(2), 4, 16, 0, quad), load_f16(AT(0))}; }
+
+UNPACK(Q4_1) { return (Quad){packed(AT(4), 4, 16, 0, quad), load_f16(AT(0)), load_f16(AT(2))}; }
+
+UNPACK(Q5_0) {
+    return (Quad){.codes = packed(AT(6), 4, 16, 0, quad) | packed(AT(2), 1, 1, 0, quad) << 4, load_f16(AT(0))};
 }
+
+UNPACK(Q5_1) {
+    return (Quad){packed(AT(8), 4, 16, 0, quad) | packed(AT(4), 1, 1, 0, quad) << 4, load_f16(AT(0)), load_f16(AT(2))};
+}
+
+// Each 16 values have a byte: a 4-bit scale below a 4-bit minimum.
+UNPACK(Q2_K) {
+    vword both = load_bytes(AT(2 * group + quad / 4));
+    return (Quad){packed(AT(16), 2, 32, group, quad), times(AT(80), both & 15), -times(AT(82), both >> 4)};
+}
+
+// Each 16 values have a 6-bit scale: its low bits are nibbles of bytes 96 to 103, its high bits pairs of 104 to 107.
+UNPACK(Q3_K) {
+    unsigned index = 2 * group + quad / 4;
+    vword low = load_bytes(AT(96 + index % 8)) >> index / 8 * 4 & 15;
+    vword high = load_bytes(AT(104 + index % 4)) >> index / 4 * 2 & 3;
+    vword codes = packed(AT(32), 2, 32, group, quad) | packed(AT(0), 1, 32, group, quad) << 2;
+    return (Quad){.codes = codes, times(AT(108), (low | high << 4) - 32)};
+}
+
+// Each group has a 6-bit scale and minimum. Those of the first four fill the low bits of bytes 4 to 7 and 8 to 11.
+// The last four have their low bits in bytes 12 to 15, and their high bits on top of the first four.
+INLINE Quad with_minimums(const uint8_t *block, unsigned group, vword codes) {
+    const unsigned pair = group & 2, shift = group % 2 * 8;
+    vword scale = load_halves(AT(4 + pair)) >> shift, minimum = load_halves(AT(8 + pair)) >> shift;
+    if (group >= 4) {
+        vword low = load_halves(AT(12 + pair)) >> shift;
+        scale = (low & 15) | (scale >> 2 & 48), minimum = (low >> 4 & 15) | (minimum >> 2 & 48);
+    }
+    return (Quad){codes, times(AT(0), scale & 63), -times(AT(2), minimum & 63)};
+}
+
+UNPACK(Q4_K) { return with_minimums(block, group, packed(AT(16), 4, 32, group, quad)); }
+
+UNPACK(Q5_K) {
+    return with_minimums(block, group, packed(AT(48), 4, 32, group, quad) | packed(AT(16), 1, 32, group, quad) << 4);
+}
+
+// Each 16 values have an int8 scale.
+UNPACK(Q6_K) {
+    vword codes = packed(AT(0), 4, 64, group, quad) | packed(AT(128), 2, 32, group, quad) << 4;
+    return (Quad){.codes = codes, times(AT(208), (load_bytes(AT(192 + 2 * group + quad / 4)) ^ 128) - 128)};
+}
+
+static const int8_t IQ4_LEVELS[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
+
+UNPACK(IQ4_NL) { return (Quad){.codes = look_up(IQ4_LEVELS, packed(AT(2), 4, 16, 0, quad)), load_f16(AT(0))}; }
+
+// Each group has a 6-bit scale: two bits in bytes 2 and 3, and a nibble in bytes 4 to 7.
+UNPACK(IQ4_XS) {
+    vword low = load_bytes(AT(4 + group / 2)) >> group % 2 * 4 & 15, high = load_halves(AT(2)) >> 2 * group & 3;
+    vword codes = look_up(IQ4_LEVELS, packed(AT(8), 4, 16, group, quad));
+    return (Quad){.codes = codes, times(AT(0), (low | high << 4) - 32)};
+}
+
+// The scale is 2^(byte 0 - 128), which is subnormal for the bytes 0 and 1.
+UNPACK(MXFP4) {
+    static const uint8_t levels[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+    vword exponent = load_bytes(AT(0));
+    vfloat scale = choose((vint)exponent < 2, (vfloat)((exponent + 1) << 21), (vfloat)((exponent - 1) << 23));
+    return (Quad){.codes = look_up(levels, packed(AT(1), 4, 16, 0, quad)), scale};
+}
+
+// A byte is a base 3 fraction of 256. Values take one digit of bytes 0 to 31 after another, five in all, then
+// likewise of bytes 32 to 47, then four digits of bytes 48 to 51.
+UNPACK(TQ1_0) {
+    static const uint16_t powers[5] = {1, 3, 9, 27, 81};
+    const unsigned sixteen = 2 * group + quad / 4;
+    const unsigned start = sixteen < 10 ? 4u * quad : sixteen < 15 ? 32u + quad % 4 * 4 : 48;
+    const uint16_t power = powers[sixteen < 10 ? group : sixteen < 15 ? sixteen - 10 : quad % 4u];
+    vushort bytes = (vushort)load_words(AT(start));
+    vushort even = bytes * power & 255, odd = (bytes >> 8) * power & 255;
+    return (Quad){.codes = (vword)(even * 3 >> 8 | (odd * 3 & 0x300)), load_f16(AT(52))};
+}
+
+UNPACK(TQ2_0) { return (Quad){.codes = packed(AT(0), 2, 32, group, quad), load_f16(AT(64))}; }
+
+UNPACK(Q1_0) { return (Quad){.codes = packed(AT(2), 1, 1, group, quad) << 1, load_f16(AT(0))}; }
+
+UNPACK(I2_S) { return (Quad){.codes = packed(AT(4), 2, 32, 3 - group, quad), load_floats(AT(0))}; }
+
+// What the shared kernels need to know of a quantized format, all at compile time.
+typedef struct {
+    int values, bytes;  // of a block
+    int scale_values;   // that share a scale within a group: 16 or 32
+    int zero;
+    bool has_offset;
+} Blocks;
 
 // name, bytes per value
 #define DENSE_FORMATS(X) X(F32, 4) X(F16, 2) X(BF16, 2)
-// name, bytes per block, zero point
-#define QUANTIZED_FORMATS(X) X(Q8_0, 34, SIGNED) X(Q4_0, 18, 8)
+// name, Blocks
+#define QUANTIZED_FORMATS(X)               \
+    X(Q8_0, 32, 34, 32, SIGNED, false)     \
+    X(Q4_0, 32, 18, 32, 8, false)          \
+    X(Q4_1, 32, 20, 32, 0, true)           \
+    X(Q5_0, 32, 22, 32, 16, false)         \
+    X(Q5_1, 32, 24, 32, 0, true)           \
+    X(Q2_K, 256, 84, 16, 0, true)          \
+    X(Q3_K, 256, 110, 16, 4, false)        \
+    X(Q4_K, 256, 144, 32, 0, true)         \
+    X(Q5_K, 256, 176, 32, 0, true)         \
+    X(Q6_K, 256, 210, 16, 32, false)       \
+    X(IQ4_NL, 32, 18, 32, SIGNED, false)   \
+    X(IQ4_XS, 256, 136, 32, SIGNED, false) \
+    X(MXFP4, 32, 17, 32, 12, false)        \
+    X(TQ1_0, 256, 54, 32, 1, false)        \
+    X(TQ2_0, 256, 66, 32, 1, false)        \
+    X(Q1_0, 128, 18, 32, 1, false)         \
+    X(I2_S, 128, 36, 32, 1, false)

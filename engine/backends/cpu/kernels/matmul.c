@@ -43,33 +43,53 @@ INLINE void multiply_dense(const Tile *tile, const int tokens, Sums *out, vfloat
     UNROLL for (int token = 0; token < tokens; token++) out[token][0] = sums[token][0], out[token][1] = sums[token][1];
 }
 
-INLINE void multiply_quantized(const Tile *tile, const int tokens, Sums *out, Quad unpack(const uint8_t *, int),
-                               int bytes, int zero) {
-    const int blocks = tile->columns / BLOCK_VALUES;
+typedef Quad Unpack(const uint8_t *block, unsigned group, int quad);
+
+// Of the `values` codes from quad `first` on.
+INLINE int32_t negated_sum(const InputBlock *x, int first, int values) {
+    return values == BLOCK_VALUES ? x->negated_sum : first ? x->negated_sum - x->negated_half_sum : x->negated_half_sum;
+}
+
+INLINE void multiply_quantized(const Tile *tile, const int tokens, Sums *out, Unpack unpack, const Blocks format) {
+    const unsigned inputs = tile->columns / BLOCK_VALUES, groups = format.values / BLOCK_VALUES;
+    const int quads = format.scale_values / 4, zero = format.zero, bias = zero == SIGNED ? SIGNED_BIAS : zero;
     vfloat sums[TILE_TOKENS][2] = {0};
-    for (int block = 0; block < blocks; block++) {
-        prefetch(tile, block);
-        const uint8_t *weights = tile->panel + (size_t)block * PANEL_ROWS * bytes;
-        const InputBlock *x = (const InputBlock *)tile->x + block;
-        vint dots[TILE_TOKENS][2];
+    for (unsigned input = 0; input < inputs; input++) {
+        prefetch(tile, input);
+        const uint8_t *block = tile->panel + (size_t)(input / groups) * PANEL_ROWS * format.bytes;
+        const uint8_t *halves[2] = {block, block + LANES * format.bytes};
+        const InputBlock *x[TILE_TOKENS];
         UNROLL for (int token = 0; token < tokens; token++)
-            dots[token][0] = dots[token][1] =
-                splat_int(x[token * blocks].negated_sum) * (zero == SIGNED ? SIGNED_BIAS : zero);
-        UNROLL for (int quad = 0; quad < BLOCK_VALUES / 4; quad++) {
-            vword codes[2] = {unpack(weights, quad).codes, unpack(weights + LANES * bytes, quad).codes};
-            UNROLL for (int token = 0; token < tokens; token++) {
-                int32_t four;
-                memcpy(&four, x[token * blocks].codes + 4 * quad, 4);
-                UNROLL for (int half = 0; half < 2; half++)
-                    dots[token][half] = zero == SIGNED ? dot_signed(dots[token][half], codes[half], four)
-                                                       : dot_unsigned(dots[token][half], codes[half], four);
-            }
-        }
-        UNROLL for (int half = 0; half < 2; half++) {
-            vfloat scale = unpack(weights + half * LANES * bytes, 0).scale;
+            x[token] = (const InputBlock *)tile->x + (size_t)token * inputs + input;
+        UNROLL for (int first = 0; first < BLOCK_VALUES / 4; first += quads) {
+            vint dots[TILE_TOKENS][2];
             UNROLL for (int token = 0; token < tokens; token++)
-                sums[token][half] =
-                    fused(to_floats(dots[token][half]), scale * x[token * blocks].scale, sums[token][half]);
+                dots[token][0] = dots[token][1] = splat_int(negated_sum(x[token], first, format.scale_values)) * bias;
+            UNROLL for (int step = 0; step < quads; step++) {
+                vword codes[2];
+                UNROLL for (int half = 0; half < 2; half++)
+                    codes[half] = unpack(halves[half], input % groups, first + step).codes;
+                UNROLL for (int token = 0; token < tokens; token++) {
+                    int32_t four;
+                    memcpy(&four, x[token]->codes + 4 * (first + step), 4);
+                    UNROLL for (int half = 0; half < 2; half++)
+                        dots[token][half] = zero == SIGNED ? dot_signed(dots[token][half], codes[half], four)
+                                                           : dot_unsigned(dots[token][half], codes[half], four);
+                }
+            }
+            UNROLL for (int half = 0; half < 2; half++) {
+                const Quad factors = unpack(halves[half], input % groups, first);
+                UNROLL for (int token = 0; token < tokens; token++) {
+                    vfloat dot = to_floats(dots[token][half]), *sum = &sums[token][half];
+                    if (format.has_offset) {
+                        vfloat negated = to_floats(splat_int(negated_sum(x[token], first, format.scale_values)));
+                        vfloat product = fused(negated, -factors.offset, dot * factors.scale);
+                        *sum = fused(product, splat(x[token]->scale), *sum);
+                    } else {
+                        *sum = fused(dot, factors.scale * x[token]->scale, *sum);
+                    }
+                }
+            }
         }
     }
     UNROLL for (int token = 0; token < tokens; token++) out[token][0] = sums[token][0], out[token][1] = sums[token][1];
@@ -90,25 +110,27 @@ INLINE void multiply_quantized(const Tile *tile, const int tokens, Sums *out, Qu
     }                                                                                          \
     EXPORT const Format format_##name = {multiply_##name, read_##name, 1, bytes};
 
-INLINE void read_quantized(const uint8_t *half_panel, int lane, int columns, float *out,
-                           Quad unpack(const uint8_t *, int), int bytes, int zero) {
+INLINE void read_quantized(const uint8_t *half_panel, int lane, int columns, float *out, Unpack unpack,
+                           const Blocks format) {
     for (int column = 0; column < columns; column += 4) {
-        Quad quad = unpack(half_panel + (size_t)(column / BLOCK_VALUES) * PANEL_ROWS * bytes, column % BLOCK_VALUES / 4);
+        const uint8_t *block = half_panel + (size_t)(column / format.values) * PANEL_ROWS * format.bytes;
+        Quad quad = unpack(block, column % format.values / BLOCK_VALUES, column % BLOCK_VALUES / 4);
         for (int byte = 0; byte < 4; byte++) {
             uint8_t code = quad.codes[lane] >> 8 * byte;
-            out[column + byte] = quad.scale[lane] * (zero == SIGNED ? (int8_t)code : code - zero);
+            int centered = format.zero == SIGNED ? (int8_t)code : code - format.zero;
+            out[column + byte] = quad.scale[lane] * centered + quad.offset[lane];
         }
     }
 }
 
-#define DEFINE_QUANTIZED(name, bytes, zero)                                                 \
-    static void multiply_##name(const Tile *tile, int tokens, Sums *out) {                  \
-        FOR_EACH_TILE_SIZE(multiply_quantized, unpack_##name, bytes, zero);                 \
-    }                                                                                       \
-    static void read_##name(const uint8_t *half_panel, int lane, int columns, float *out) { \
-        read_quantized(half_panel, lane, columns, out, unpack_##name, bytes, zero);         \
-    }                                                                                       \
-    EXPORT const Format format_##name = {multiply_##name, read_##name, BLOCK_VALUES, bytes};
+#define DEFINE_QUANTIZED(name, values, bytes, ...)                                                           \
+    static void multiply_##name(const Tile *tile, int tokens, Sums *out) {                                   \
+        FOR_EACH_TILE_SIZE(multiply_quantized, unpack_##name, (Blocks){values, bytes, __VA_ARGS__});         \
+    }                                                                                                        \
+    static void read_##name(const uint8_t *half_panel, int lane, int columns, float *out) {                  \
+        read_quantized(half_panel, lane, columns, out, unpack_##name, (Blocks){values, bytes, __VA_ARGS__}); \
+    }                                                                                                        \
+    EXPORT const Format format_##name = {multiply_##name, read_##name, values, bytes};
 
 DENSE_FORMATS(DEFINE_DENSE)
 QUANTIZED_FORMATS(DEFINE_QUANTIZED)

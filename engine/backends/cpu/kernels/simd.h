@@ -26,6 +26,7 @@
 typedef float vfloat __attribute__((vector_size(4 * LANES)));
 typedef int32_t vint __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vword __attribute__((vector_size(4 * LANES)));  // four bytes in each lane
+typedef uint16_t vushort __attribute__((vector_size(4 * LANES)));
 typedef uint16_t vhalf __attribute__((vector_size(2 * LANES)));
 
 INLINE vfloat load_floats(const void *from) { vfloat v; memcpy(&v, from, sizeof v); return v; }
@@ -58,7 +59,8 @@ INLINE void store_some(float *to, vfloat v, int count) {
 // Each instruction set gives:
 //   fused(a, b, c)      a * b + c
 //   larger(a, b)        the maximum; b if either is NaN
-//   load_halves(p)      LANES 16-bit values, zero-extended
+//   load_halves(p)      LANES 16-bit values, zero-extended; load_bytes(p) likewise
+//   look_up(table, v)   table[byte] for each byte of v, which is below 16
 //   load_f16(p), to_f16(x), sum_lanes(v), max_lanes(v), store_int8(p, v)
 //   dot_unsigned(sum, codes, x), dot_signed(sum, codes, x)
 //       add to each lane the dot product of its four code bytes with the four signed bytes of x.
@@ -69,6 +71,10 @@ INLINE void store_some(float *to, vfloat v, int count) {
 INLINE vfloat fused(vfloat a, vfloat b, vfloat c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE vfloat larger(vfloat a, vfloat b) { return _mm512_max_ps(a, b); }
 INLINE vword load_halves(const void *from) { return (vword)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)); }
+INLINE vword load_bytes(const void *from) { return (vword)_mm512_cvtepu8_epi32(_mm_loadu_si128(from)); }
+INLINE vword look_up(const void *table, vword v) {
+    return (vword)_mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table)), (__m512i)v);
+}
 INLINE vfloat load_f16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 INLINE uint16_t to_f16(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
 INLINE float sum_lanes(vfloat v) { return _mm512_reduce_add_ps(v); }
@@ -87,6 +93,10 @@ INLINE vint dot_signed(vint sum, vword codes, int32_t x) { return dot_unsigned(s
 INLINE vfloat fused(vfloat a, vfloat b, vfloat c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE vfloat larger(vfloat a, vfloat b) { return _mm256_max_ps(a, b); }
 INLINE vword load_halves(const void *from) { return (vword)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)); }
+INLINE vword load_bytes(const void *from) { return (vword)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from)); }
+INLINE vword look_up(const void *table, vword v) {
+    return (vword)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(table)), (__m256i)v);
+}
 INLINE vfloat load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 INLINE uint16_t to_f16(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
 INLINE float sum_lanes(vfloat v) {
@@ -119,7 +129,6 @@ INLINE vint dot_signed(vint sum, vword codes, int32_t x) {
 
 #define SIGNED_BIAS 0
 typedef int16_t vshort __attribute__((vector_size(4 * LANES)));
-typedef uint16_t vushort __attribute__((vector_size(4 * LANES)));
 
 INLINE vfloat fused(vfloat a, vfloat b, vfloat c) { return a * b + c; }
 INLINE vfloat larger(vfloat a, vfloat b) { return choose(a > b, a, b); }
@@ -127,6 +136,18 @@ INLINE vword load_halves(const void *from) {
     vhalf v;
     memcpy(&v, from, sizeof v);
     return __builtin_convertvector(v, vword);
+}
+INLINE vword load_bytes(const void *from) {
+    const uint8_t *bytes = from;
+    return (vword){bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+static __attribute__((noinline, unused, pure)) vword look_up(const void *table, vword v) {
+    const uint8_t *entries = table;
+    vword found = {0};
+    UNROLL for (int lane = 0; lane < LANES; lane++)
+        UNROLL for (int shift = 0; shift < 32; shift += 8)
+            found[lane] |= (uint32_t)entries[v[lane] >> shift & 15] << shift;
+    return found;
 }
 INLINE vfloat load_f16(const void *from) {
     vword bits = load_halves(from), magnitude = bits & 0x7fff;

@@ -8,7 +8,7 @@ typedef unsigned long long u64;
 
 #define DEVICE static __device__ __forceinline__
 #define MEMBER __device__ __forceinline__
-#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
 #define UNROLL _Pragma("unroll")
 
 constexpr int PAGE_TOKENS = 32;
@@ -64,6 +64,10 @@ DEVICE u32 subtract_halves(u32 a, u32 b) {
 }
 DEVICE u32 multiply_halves(u32 a, u32 b) {
     asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+    return a;
+}
+DEVICE u32 multiply_add_halves(u32 a, u32 b, u32 c) {
+    asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
     return a;
 }
 

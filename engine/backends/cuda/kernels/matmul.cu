@@ -3,8 +3,11 @@
 
 enum Epilogue { STORE, ACCUMULATE, GATED };  // GATED tiles hold 8 rows of the gate above the same 8 of `up`
 
-KERNEL(WARPS * 32) matmul(const u8 *weights, const float *bias, int rows, int spans, const uint4 *x, int tokens,
-                          Sink out, int first_column, int epilogue) {
+// Decoding is 15% slower if registers keep a second block off a multiprocessor. Dense weights need them, though.
+constexpr int MIN_BLOCKS = TOKEN_TILES == 1 && sizeof(FORMAT) < sizeof(F16) ? 2 : 0;
+
+KERNEL(WARPS * 32, MIN_BLOCKS) matmul(const u8 *weights, const float *bias, int rows, int spans, const uint4 *x,
+                                      int tokens, Sink out, int first_column, int epilogue) {
     let_next_kernel_start();
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     weights += (u64)blockIdx.x * ROW_TILES * spans * FORMAT::TILE_BYTES;

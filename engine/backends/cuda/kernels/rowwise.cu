@@ -1,15 +1,27 @@
 // Kernels that depend on no weight format and no head size.
 
-// Moves rows from the file's order into tiles, a block for each row. `places[byte of a span]` is (where it goes in
-// the tile for row 0, how much further for each next row). Rows land in runs of 8, `run_stride` apart.
-KERNEL(256) repack(const u8 *rows, int row_bytes, int first_row, int row_offset, int run_stride, const int2 *places,
+// One byte of a row's span in a tile.
+struct Place {
+    int start, row_step;  // where it is for row 0, and how much further for each next row
+    int bits[8];          // where its bits are in the span as the file has it
+};
+
+// Moves rows from the file's order into tiles, a block for each row. Rows land in runs of 8, `run_stride` apart.
+KERNEL(256) repack(const u8 *rows, int row_bytes, int first_row, int row_offset, int run_stride, const Place *places,
                    int span_bytes, int spans, u8 *tiles) {
     const int source_row = first_row + blockIdx.x, row = source_row / 8 * run_stride + source_row % 8 + row_offset;
-    for (int byte = threadIdx.x; byte < row_bytes; byte += 256) {
-        const int2 place = places[byte % span_bytes];
-        const u64 tile = (u64)row / TILE_ROWS * spans + byte / span_bytes;
-        tiles[tile * span_bytes * TILE_ROWS + place.x + row % TILE_ROWS * place.y] =
-            rows[(u64)blockIdx.x * row_bytes + byte];
+    rows += (u64)blockIdx.x * row_bytes;
+    for (int byte = threadIdx.x; byte < span_bytes; byte += 256) {
+        const Place place = places[byte];
+        for (int span = 0; span < spans; span++) {
+            u32 gathered = 0;
+            UNROLL for (int bit = 0; bit < 8; bit++) {
+                const int from = span * span_bytes + place.bits[bit] / 8;
+                if (from < row_bytes) gathered |= (rows[from] >> place.bits[bit] % 8 & 1) << bit;
+            }
+            const u64 tile = (u64)row / TILE_ROWS * spans + span;
+            tiles[tile * span_bytes * TILE_ROWS + place.start + row % TILE_ROWS * place.row_step] = gathered;
+        }
     }
 }
 
