@@ -1,8 +1,6 @@
 """Our numbers against programs that we did not write: transformers (through golden files), gguf and llama.cpp."""
 
 import json
-import shutil
-import subprocess
 
 import gguf
 import numpy as np
@@ -13,17 +11,12 @@ from layerline.engine.files.sources import convert_model
 from layerline.engine.formats import FORMATS
 
 from conftest import GOLDEN
-from support import hf_models
+from support import hf_models, llama_cpp
 from support.numbers import NATIVE_BACKENDS, squared_error
 
 GREEDY = Sampling(temperature=0)
 NEAR_TIE = 0.02  # between transformers' two best logits
 SMOLLM_GOLDEN = json.loads((GOLDEN / "smollm2.json").read_text())
-needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-quantize"), reason="llama.cpp's tools are not on PATH")
-
-
-def llama_cpp(*command):
-    return subprocess.run(command, capture_output=True, text=True, check=True, stdin=subprocess.DEVNULL).stdout
 
 
 @pytest.mark.parametrize("backend", ["reference", *NATIVE_BACKENDS])
@@ -73,16 +66,16 @@ def test_our_reader_sees_what_the_gguf_package_sees(tiny_model):
     assert ours.header.metadata["tokenizer.ggml.tokens"].decode() == theirs.fields["tokenizer.ggml.tokens"].contents()
 
 
-@needs_llama_cpp
+@llama_cpp.needs("llama-completion")
 def test_llama_cpp_answers_from_our_file_as_transformers_does(smollm_f16):
     golden = SMOLLM_GOLDEN["answers"][0]
     options = "--jinja", "-st", "--temp", "0", "-n", "16", "-c", "256", "--no-display-prompt"
-    text = llama_cpp("llama-completion", "-m", smollm_f16, "-p", golden["prompt"], *options)
+    text = llama_cpp.run("llama-completion", "-m", smollm_f16, "-p", golden["prompt"], *options).stdout
     assert golden["text"][:50] in text
 
 
-@needs_llama_cpp
+@llama_cpp.needs("llama-quantize")
 def test_a_file_quantized_by_llama_cpp_gives_sensible_text(smollm_f16, tmp_path):
-    llama_cpp("llama-quantize", smollm_f16, tmp_path / "theirs.gguf", "Q8_0")
+    llama_cpp.run("llama-quantize", smollm_f16, tmp_path / "theirs.gguf", "Q8_0")
     with Model(tmp_path / "theirs.gguf") as model:
         assert "Paris" in model.generate("What is the capital of France?", GREEDY, max_tokens=16).text
