@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import ModelError
-from ..formats import FORMATS, WeightFormat
 from ..progress import Progress, no_progress
 from ..tensors import Header
 from .gguf_file import GgufFile
@@ -99,12 +98,6 @@ def convert_model(source: str, out: Path, quant: str | None = None, progress: Pr
         path = cache.downloaded(named_quant) or _download(name, named_quant, cache, progress)
         quant = quant or (named_quant if path.is_dir() else None)
     _convert(path, out, quant or DEFAULT_QUANT, model_name(source), progress)
-
-
-def weight_format(name: str) -> WeightFormat:
-    if name.upper() not in FORMATS:
-        raise ModelError(f"{name!r} is not a weight type: use one of {', '.join(FORMATS)}")
-    return FORMATS[name.upper()]
 
 
 def _find_cached(cache: RepoCache, quant: str | None) -> Path | None:

@@ -8,8 +8,8 @@ from layerline.engine.files.gguf_file import GgufFile
 from layerline.engine.files.sources import convert_model, read_header
 from layerline.engine.files.synthetic import Shapes, write_synthetic
 from layerline.engine.files.writing import writable_formats, write_gguf
-from layerline.engine.formats import F16, F32
-from layerline.engine.tensors import Tensor
+from layerline.engine.formats import F16, F32, I2_S, Q4_K
+from layerline.engine.tensors import Tensor, read_floats
 from layerline.engine.text.splits import OVERRIDE_VARIABLE
 from layerline.engine.text.tokenizer import Tokenizer
 from safetensors.numpy import load_file, save_file
@@ -18,12 +18,14 @@ from support import hf_models, llama_cpp
 from support.processes import layerline, layerline_json
 from support.vocabularies import MIXED_TEXT, sentencepiece_model, sentencepiece_tokenizer
 
+WIDE = Shapes("llama", 1, 256, 4, 2, 64, 512, 300, 256)
+
 
 @pytest.fixture(scope="module")
 def wide_model(tmp_path_factory):
     """F16, with rows that divide into the blocks of every type."""
     path = tmp_path_factory.mktemp("wide") / "wide.gguf"
-    write_synthetic(path, Shapes("llama", 1, 256, 4, 2, 64, 512, 300, 256), F16)
+    write_synthetic(path, WIDE, F16)
     return path
 
 
@@ -47,6 +49,16 @@ def test_a_gguf_file_converts_to_each_type_on_offer(quant, wide_model, monkeypat
         assert after.data.tobytes() == gguf.quantize(before.data.astype(np.float32), after.tensor_type).tobytes()
     with Model(out, backend="cpu") as model:
         assert np.isfinite(model.logits([1, 2, 3])).all()
+    if llama_cpp.has("llama-completion"):
+        llama_cpp.run("llama-completion", "-m", out, "-p", "hi", "-n", 1, "-t", 1, "-no-cnv")
+
+
+@pytest.mark.parametrize("fmt", [Q4_K, I2_S], ids=["Q4_K", "I2_S"])
+def test_a_type_that_only_loads_converts_too(fmt, tmp_path):
+    write_synthetic(tmp_path / "in.gguf", WIDE, fmt)
+    before, after = GgufFile(tmp_path / "in.gguf"), GgufFile(converted(tmp_path / "in.gguf", "F32"))
+    for name, tensor in before.header.tensors.items():
+        assert np.array_equal(read_floats(before, tensor), read_floats(after, after.header.tensors[name]))
 
 
 def test_a_type_that_cannot_be_written_is_refused_with_those_that_can(wide_model):
