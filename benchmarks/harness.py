@@ -8,9 +8,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -22,15 +22,44 @@ from layerline.engine.files.synthetic import QUANTS, REAL_SHAPES, write_syntheti
 LAYERLINE = [sys.executable, "-P", "-m", "layerline.cli"]
 
 
-@dataclass
 class Cluster:
-    client: Client
-    address: str
-    coordinator: psutil.Process
-    workers: list[psutil.Process]
+    def __init__(self, cleanup: ExitStack, entry: dict[str, Any], flags: Sequence[str]) -> None:
+        self.address, self.workers = free_address(), list[psutil.Process]()
+        self._cleanup, self._entry = cleanup, entry
+        self._config = Path(cleanup.enter_context(tempfile.TemporaryDirectory())) / "fleet.yaml"
+        self._config.write_text(json.dumps({"models": [entry]}))
+        self.coordinator = self._start("coordinator", "--config", self._config, "--listen", self.address, *flags)
+        self.client = cleanup.enter_context(Client(self.address))
+        self.wait_for(lambda model: True)
 
     def model(self) -> dict[str, Any]:
         return self.client.status()["models"][0]
+
+    def add_worker(self, name: str, *flags: object, prefix: Sequence[str] = ()) -> psutil.Process:
+        self.workers.append(self._start("worker", "--coordinator", self.address, "--name", name, *flags, prefix=prefix))
+        return self.workers[-1]
+
+    def repin(self, stages: list[dict[str, str]]) -> bool:
+        """Edits the policy, and says whether the split could be followed. No stages means automatic placement."""
+        self._config.write_text(json.dumps({"models": [self._entry | {"stages": stages}]}))
+        time.sleep(1.5)
+        held = self.wait_for(lambda model: model["ready"])["stages"]
+        return stages == [{"worker": s["worker"], "layers": "{}-{}".format(*s["layers"])} for s in held]
+
+    def wait_for(self, condition: Callable[[dict[str, Any]], bool]) -> dict[str, Any]:
+        deadline, model = time.monotonic() + 120, None
+        while time.monotonic() < deadline:
+            with suppress(UnavailableError):
+                if condition(model := self.model()):
+                    return model
+            time.sleep(0.1)
+        sys.exit(f"the cluster did not come up: {model}")
+
+    def _start(self, *arguments: object, prefix: Sequence[str] = ()) -> psutil.Process:
+        process = subprocess.Popen([*prefix, *LAYERLINE, *map(str, arguments)], stderr=subprocess.DEVNULL)
+        self._cleanup.callback(process.wait)
+        self._cleanup.callback(process.kill)
+        return psutil.Process(process.pid)
 
 
 def model_path(source: str) -> Path:
@@ -57,44 +86,26 @@ def cluster(
     threads: int,
     own_cores: bool = False,
     flags: Sequence[str] = (),
+    worker_flags: Sequence[str] = (),
     **keys: Any,
 ) -> Iterator[Cluster]:
-    """Every worker holds a stage. `keys` go under the model in the policy. The prefix cache is off unless they say."""
-    address, cores = free_address(), sorted(os.sched_getaffinity(0))
+    """Every worker, w0 onwards, holds a stage. `keys` go under the model in the policy; the prefix cache is off."""
+    cores = sorted(os.sched_getaffinity(0))
     with ExitStack() as cleanup:
-
-        def start(*arguments: object, prefix: Sequence[str] = ()) -> psutil.Process:
-            process = subprocess.Popen([*prefix, *LAYERLINE, *map(str, arguments)], stderr=subprocess.DEVNULL)
-            cleanup.callback(process.wait)
-            cleanup.callback(process.kill)
-            return psutil.Process(process.pid)
-
-        config = Path(cleanup.enter_context(tempfile.TemporaryDirectory())) / "fleet.yaml"
-        entry = {"source": str(model.absolute()), "goal": "throughput", "prefix_cache": False, **keys}
-        config.write_text(json.dumps({"models": [entry]}))
-        coordinator = start("coordinator", "--config", config, "--listen", address, *flags)
-        started = []
+        running = Cluster(cleanup, {"source": str(model.absolute()), "prefix_cache": False, **keys}, flags)
         for index in range(workers):
             own = ",".join(map(str, cores[index * threads : (index + 1) * threads]))
-            options = "--name", f"w{index}", "--backend", backend, "--threads", threads, "--local-copy", model
-            prefix = ["taskset", "-c", own] if own_cores else []
-            started.append(start("worker", "--coordinator", address, *options, prefix=prefix))
-        running = Cluster(cleanup.enter_context(Client(address)), address, coordinator, started)
-        _wait_for(running, workers)
+            options = "--backend", backend, "--threads", threads, "--local-copy", model, *worker_flags
+            running.add_worker(f"w{index}", *options, prefix=["taskset", "-c", own] if own_cores else [])
+        running.wait_for(lambda model: len(model["stages"]) == workers and (model["ready"] or not workers))
         yield running
 
 
-def _wait_for(running: Cluster, stages: int) -> None:
-    deadline, model = time.monotonic() + 120, None
-    while time.monotonic() < deadline:
-        time.sleep(0.1)
-        try:
-            model = running.model()
-        except UnavailableError:
-            continue
-        if model["ready"] and len(model["stages"]) == stages:
-            return
-    sys.exit(f"the cluster did not come up with {stages} stages: {model}")
+def pinned_cuts(*cuts: int) -> list[dict[str, str]]:
+    """Stages for w0 onwards, each ending just before one of `cuts`."""
+    return [
+        {"worker": f"w{i}", "layers": f"{start}-{stop - 1}"} for i, (start, stop) in enumerate(pairwise([0, *cuts]))
+    ]
 
 
 def random_prompt(length: int) -> list[int]:

@@ -3,56 +3,13 @@
 import argparse
 import asyncio
 import time
-from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median
 
-from layerline.client import AsyncClient, Sampling
 from layerline.engine.stored_model import StoredModel
 
-from harness import Cluster, cluster, model_path, prefill_rate, random_prompt
-
-PROMPT_TOKENS = 16
-
-
-@dataclass
-class Load:
-    """Streams that decode until they are told to stop."""
-
-    client: AsyncClient
-    arrivals: list[list[float]]
-    tasks: list[asyncio.Task[None]]
-
-    @classmethod
-    async def start(cls, address: str, streams: int) -> "Load":
-        load = cls(AsyncClient(address), [[] for _ in range(streams)], [])
-        load.tasks = [asyncio.create_task(load._follow(times)) for times in load.arrivals]
-        while not all(len(times) > 4 for times in load.arrivals):
-            await asyncio.sleep(0.05)
-        return load
-
-    def between(self, start: float, end: float) -> list[list[float]]:
-        return [[moment for moment in times if start <= moment < end] for times in self.arrivals]
-
-    async def stop(self) -> None:
-        for task in self.tasks:
-            task.cancel()
-        await self.client.close()
-
-    async def _follow(self, times: list[float]) -> None:
-        async for piece in self.client.stream(random_prompt(PROMPT_TOKENS), Sampling(), ignore_end=True):
-            times += [time.perf_counter()] * len(piece.tokens)
-
-
-async def throughput(running: Cluster, streams: int, seconds: float) -> tuple[float, list[float]]:
-    """(tokens a second in all, each stage's share of the time spent computing)"""
-    load = await Load.start(running.address, streams)
-    before, start = running.model()["stages"], time.perf_counter()
-    await asyncio.sleep(seconds)
-    after, end = running.model()["stages"], time.perf_counter()
-    await load.stop()
-    busy = [(new["busy_seconds"] - old["busy_seconds"]) / (end - start) for old, new in zip(before, after, strict=True)]
-    return sum(map(len, load.between(start, end))) / (end - start), busy
+from harness import Cluster, cluster, model_path, pinned_cuts, prefill_rate, random_prompt
+from load import Load, throughput
 
 
 async def during_long_prompt(running: Cluster) -> str:
@@ -63,7 +20,7 @@ async def during_long_prompt(running: Cluster) -> str:
     await load.stop()
     streams = load.between(start, end)
     pause = max(later - earlier for times in streams for earlier, later in pairwise([start, *times, end]))
-    return f"{end - start:.1f} s; each of 4 streams got {min(map(len, streams))} tokens or more, at most {pause:.2f} s apart"
+    return f"{end - start:.1f} s; 4 streams got {min(map(len, streams))}+ tokens each, at most {pause:.2f} s apart"
 
 
 def main() -> None:
@@ -76,7 +33,7 @@ def main() -> None:
     model = model_path(options.model)
     layers = StoredModel(model).family.layers
     cut = options.cut or layers // 2 + 1  # the last stage also has the output head
-    stages = [{"worker": "w0", "layers": f"0-{cut - 1}"}, {"worker": "w1", "layers": f"{cut}-{layers - 1}"}]
+    stages = pinned_cuts(cut, layers)
 
     rounds = []
     with (

@@ -12,7 +12,7 @@ from threading import Barrier
 from layerline.engine import Model, Sampling
 from layerline.engine.stored_model import StoredModel
 
-from harness import Cluster, cluster, free_address, model_path
+from harness import Cluster, cluster, free_address, model_path, pinned_cuts
 
 CLIENTS, REQUESTS, TOKENS = 200, 2000, 4
 PROMPTS = [f"The number after {number} is" for number in range(CLIENTS)]
@@ -43,10 +43,7 @@ def main() -> None:
     with Model(model, backend="cpu") as local:
         expected = [local.generate(text, Sampling(temperature=0), raw=True, max_tokens=TOKENS).text for text in PROMPTS]
     layers = StoredModel(model).family.layers
-    stages = [
-        {"worker": "w0", "layers": f"0-{layers // 2}"},
-        {"worker": "w1", "layers": f"{layers // 2 + 1}-{layers - 1}"},
-    ]
+    stages = pinned_cuts(layers // 2 + 1, layers)
     keys = {"stages": stages, "context": 2048, "cache_tokens": 2048, "prefix_cache": True, "max_queue": 64}
     with cluster(model, 2, "cpu", 1, own_cores=True, flags=["--http", address], **keys) as running:
         together = Barrier(CLIENTS)

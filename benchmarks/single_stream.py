@@ -12,7 +12,7 @@ from layerline.engine.batch import pages_for
 from layerline.engine.footprint import footprint
 from layerline.engine.stored_model import StoredModel
 
-from harness import LAYERLINE, cluster, decode_rate, model_path, prefill_rate
+from harness import LAYERLINE, cluster, decode_rate, model_path, pinned_cuts, prefill_rate
 
 DECODE_TOKENS = 128
 
@@ -51,7 +51,9 @@ def main() -> None:
     model = model_path(options.model)
 
     ours, theirs = [], []
-    sizes = {"context": options.context, "cache_tokens": options.context}
+    layers = StoredModel(model).family.layers
+    stages = pinned_cuts(*(layers * (index + 1) // options.workers for index in range(options.workers)))
+    sizes = {"context": options.context, "cache_tokens": options.context, "stages": stages}
     with cluster(model, options.workers, options.backend, options.threads, **sizes) as running:
         client = running.client
         prefill_rate(client, options.prompt)  # compiles and records what this size needs

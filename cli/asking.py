@@ -33,6 +33,7 @@ def run(
     workers: Annotated[int | None, Option(min=1, max=256, help="Split over exactly this many processes.")] = None,
     backend: Annotated[str | None, Option(help="A backend, or one per worker: cuda,cpu.")] = None,
     threads: Annotated[int | None, Option(min=1, max=4096, help="Per worker.")] = None,
+    gpu_layers: Annotated[int | None, Option(min=0, help="Per worker; the rest run on its CPU.")] = None,
     context: ContextFlag = None,
     config: ConfigFlag = None,
     chat_template: ChatTemplateFlag = None,
@@ -58,7 +59,9 @@ def run(
     pins = backends if len(backends) == count else (backends or [None]) * count
     with progress_bars() as progress:
         stored = StoredModel.open(policy.models[0].source, progress=progress)
-    with local_cluster(policy, stored, dict(zip(names, pins, strict=True)), threads) as client:
+    with local_cluster(
+        policy, stored, dict(zip(names, pins, strict=True)), {"threads": threads, "gpu-layers": gpu_layers}
+    ) as client:
         served = client.status()["models"][0]
         if text is not None:  # a prompt that will be refused gets its error line alone
             prepare(stored, request_of(text, None, flags.options), served["context"])

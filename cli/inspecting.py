@@ -5,7 +5,7 @@ from dataclasses import asdict
 from ..engine.units import format_size
 from ..proto.addresses import DEFAULT_COORDINATOR
 from .options import CoordinatorFlag, JsonFlag
-from .output import print_json, print_model, print_table
+from .output import print_json, print_model, print_table, printable
 
 
 def status(coordinator: CoordinatorFlag = DEFAULT_COORDINATOR, json: JsonFlag = False) -> None:
@@ -17,12 +17,19 @@ def status(coordinator: CoordinatorFlag = DEFAULT_COORDINATOR, json: JsonFlag = 
     if json:
         print_json(fleet)
         return
-    rows = [("WORKER", "STATE", "BACKEND", "DEVICE", "MEMORY", "NOTES")]
+    rows, notes = [("WORKER", "STATE", "BACKEND", "DEVICE", "MEMORY", "SPEED")], []
     for worker in fleet["workers"]:
-        notes = "; ".join(filter(None, [worker["detail"], *worker["passed_over"]]))
-        memory = format_size(worker["memory"]) if worker["memory"] else ""
-        rows.append((worker["name"], worker["state"], worker["backend"], worker["device"], memory, notes))
+        devices = [
+            (device["backend"], device["name"], format_size(device["memory"]), f"{device['speed'] / 1e9:.1f} GB/s")
+            for device in worker["devices"]
+        ]
+        rows += [(worker["name"], worker["state"], *device) for device in devices or [("",) * 4]]
+        notes += [f"{worker['name']}: {worker['detail']}"] * bool(worker["detail"])
+        notes += [f"{worker['name']} passed over {reason}" for reason in worker["passed_over"]]
+    notes += [link["problem"] for link in fleet["links"] if link["problem"]]
+    notes += [f"The earlier policy stays: {fleet['policy_problem']}"] * bool(fleet["policy_problem"])
     print_table(rows)
+    print("".join(f"\n{printable(line)}" for line in notes), end="\n" if notes else "")
     for model in fleet["models"]:
         print()
         print_model(model)

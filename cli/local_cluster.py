@@ -21,13 +21,13 @@ from .conversation import wait_until_ready
 
 @contextmanager
 def local_cluster(
-    policy: Policy, model: StoredModel, workers: Mapping[str, str | None], threads: int | None
+    policy: Policy, model: StoredModel, workers: Mapping[str, str | None], flags: Mapping[str, object]
 ) -> Iterator[Client]:
     """Yields once the policy's one model is ready. `workers` maps each name to its backend, or None for the best."""
     with ExitStack() as cleanup:
         address = cleanup.enter_context(_coordinator_thread(Cluster(policy, [model], exact_workers=len(workers))))
         processes = {
-            name: cleanup.enter_context(_worker_process(address, name, backend, threads, model.file.path))
+            name: cleanup.enter_context(_worker_process(address, name, {**flags, "backend": backend}, model.file.path))
             for name, backend in workers.items()
         }
         model.use_template(policy.models[0].chat_template)  # while the workers start
@@ -59,12 +59,12 @@ def _coordinator_thread(cluster: Cluster) -> Iterator[Address]:
 
 @contextmanager
 def _worker_process(
-    coordinator: Address, name: str, backend: str | None, threads: int | None, model: Path
+    coordinator: Address, name: str, flags: Mapping[str, object], model: Path
 ) -> Iterator[subprocess.Popen[bytes]]:
     """The worker ends when its standard input closes, so it cannot outlive this process, however that dies."""
     command = [sys.executable, "-P", "-m", "layerline.cli", "worker", "--supervised"]
     command += [f"--coordinator={coordinator}", f"--name={name}", f"--local-copy={model}"]
-    command += [f"--{flag}={value}" for flag, value in (("backend", backend), ("threads", threads)) if value]
+    command += [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
     # Settings meant for this machine's own long-running worker, such as its port, are not for these.
     environment = {key: value for key, value in os.environ.items() if not key.startswith("LAYERLINE_")}
     process = subprocess.Popen(

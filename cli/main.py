@@ -8,7 +8,7 @@ import typer
 
 from ..engine.errors import LayerlineError
 from ..proto.addresses import AddressError
-from . import asking, inspecting, model_files, serving
+from . import asking, inspecting, model_files, planning, serving
 from .output import printable
 
 app = typer.Typer(
@@ -17,7 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in (asking, serving, inspecting, model_files):
+for group in (asking, serving, inspecting, planning, model_files):
     for command in group.COMMANDS:
         app.command()(command)
 

@@ -26,6 +26,7 @@ ContextFlag = Annotated[
 ChatTemplateFlag = Annotated[
     Path | None, Option(envvar="LAYERLINE_CHAT_TEMPLATE", help="A Jinja file, in place of the model's own template.")
 ]
+CacheDirFlag = Annotated[Path | None, Option(envvar="LAYERLINE_CACHE_DIR", help="Default: ~/.cache/layerline.")]
 JsonFlag = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 

@@ -40,6 +40,7 @@ def print_model(model: dict[str, Any], file: TextIO | None = None) -> None:
     print(printable(f"{model['name']}: {model['state']}, {facts}{requests}"), file=file)
     stages = [
         (stage["worker"], "layers {}-{}".format(*stage["layers"]), stage["backend"], stage["device"])
+        + ((f"replica {stage['replica'] + 1}",) if model["stages"][-1]["replica"] else ())
         for stage in model["stages"]
     ]
     print_table(stages, file, indent="  ")

@@ -5,6 +5,7 @@ import os
 import socket
 import sys
 import threading
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,15 +15,12 @@ from ..engine.backends.names import backend_name
 from ..engine.errors import BackendError
 from ..engine.units import parse_size
 from ..proto.addresses import DEFAULT_COORDINATOR, Address, check_free
-from .options import ChatTemplateFlag, ConfigFlag, ContextFlag, CoordinatorFlag, parsed
+from .options import CacheDirFlag, ChatTemplateFlag, ConfigFlag, ContextFlag, CoordinatorFlag, parsed
 from .output import progress_bars, start_logging
 
 
 def _flag(name: str, help: str, **settings: Any) -> Any:
     return Option(envvar=f"LAYERLINE_{name}", help=help, **settings)
-
-
-CacheDirFlag = Annotated[Path | None, _flag("CACHE_DIR", "Default: ~/.cache/layerline.")]
 
 
 def coordinator(
@@ -41,19 +39,25 @@ def coordinator(
     from contextlib import AsyncExitStack, suppress
 
     from ..coordinator.cluster import Cluster
+    from ..coordinator.policy import ModelPolicy
+    from ..coordinator.policy_watch import watch_policy
     from ..coordinator.server import serving
     from ..engine.stored_model import StoredModel
     from .policies import policy_for
 
-    policy, address = policy_for(config, model, context, chat_template), Address.parse(listen)
+    load_policy = partial(policy_for, config, model, context, chat_template)
+    policy, address = load_policy(), Address.parse(listen)
     http_address = Address.parse(http, default_port=8080) if http else None
     for wanted in filter(None, (address, http_address)):
         check_free(wanted)  # before a download that may take long
-    with progress_bars() as progress:
-        models = [StoredModel.open(entry.source, cache_dir, progress) for entry in policy.models]
-    for stored, entry in zip(models, policy.models, strict=True):
+
+    def open_model(entry: ModelPolicy) -> StoredModel:
+        with progress_bars() as progress:
+            stored = StoredModel.open(entry.source, cache_dir, progress)
         stored.use_template(entry.chat_template)
-    cluster = Cluster(policy, models)
+        return stored
+
+    cluster = Cluster(policy, list(map(open_model, policy.models)))
     start_logging(logging.INFO)
 
     async def serve() -> None:
@@ -66,6 +70,8 @@ def coordinator(
                 from ..coordinator.http.server import serving_http
 
                 await servers.enter_async_context(serving_http(cluster, http_address))
+            if config:
+                servers.callback(asyncio.create_task(watch_policy(cluster, config, load_policy, open_model)).cancel)
             await stopping.wait()
 
     asyncio.run(serve())
@@ -76,13 +82,18 @@ def worker(
     name: Annotated[str | None, _flag("NAME", "Default: the host's name, and a number if that is taken.")] = None,
     label: Annotated[list[str] | None, _flag("LABEL", "For the policy to match.", metavar="KEY=VALUE")] = None,
     backend: Annotated[str | None, _flag("BACKEND", "A pin: cuda, cpu, avx2... Default: the best.")] = None,
-    device: Annotated[int | None, _flag("DEVICE", "Which GPU.", min=0)] = None,
+    device: Annotated[int | None, _flag("DEVICE", "Which GPU. Default: all.", min=0)] = None,
     memory: Annotated[str | None, _flag("MEMORY", "The most to use, such as 8GiB.", metavar="SIZE")] = None,
     threads: Annotated[int | None, _flag("THREADS", "Default: one per core.", min=1, max=4096)] = None,
+    gpu_layers: Annotated[
+        int | None, _flag("GPU_LAYERS", "The rest run on the CPU. Default: what fits.", min=0)
+    ] = None,
     listen: Annotated[str | None, _flag("LISTEN", "For other workers. Default: any port.", metavar="HOST:PORT")] = None,
     advertise: Annotated[str | None, _flag("ADVERTISE", "Where others reach this one.", metavar="HOST:PORT")] = None,
     cache_dir: CacheDirFlag = None,
+    cache_size: Annotated[str, _flag("CACHE_SIZE", "The most weights to keep on disk.", metavar="SIZE")] = "100GiB",
     local_copy: Annotated[list[Path] | None, _flag("LOCAL_COPY", "A GGUF file to read if it matches.")] = None,
+    mmap: Annotated[bool, _flag("MMAP", "Map a local copy's weights, or read them.")] = True,
     wait: Annotated[float, _flag("WAIT", "Seconds to wait for the coordinator at first.", min=0)] = 30,
     supervised: Annotated[bool, Option("--supervised", hidden=True)] = False,
 ) -> None:
@@ -105,6 +116,9 @@ def worker(
         device=device,
         memory=parsed("--memory", parse_size, memory) if memory else None,
         threads=threads,
+        gpu_layers=gpu_layers,
+        cache_size=parsed("--cache-size", parse_size, cache_size),
+        maps_files=mmap,
         listen=Address.parse(listen, default_port=0) if listen else None,
         advertise=Address.parse(advertise, default_port=0) if advertise else None,
         cache_dir=cache_dir or default_cache_dir(),

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=fleet.schema.json
 # Many users on a mixed fleet. The first rule that matches a worker applies to it.
 models:
   - source: HuggingFaceTB/SmolLM2-360M-Instruct:Q8_0

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=fleet.schema.json
 # A fixed split over two workers, started with --name desk and --name laptop. To try it on one machine:
 #   layerline run smollm "Why is the sky blue?" --config configs/pinned-split.yaml
 models:

@@ -1,6 +1,7 @@
 """The fleet and the models on it: everything that the front ends serve from."""
 
 import asyncio
+import logging
 from collections.abc import Sequence
 
 from ..engine.errors import UnknownModelError
@@ -8,24 +9,47 @@ from ..engine.stored_model import StoredModel
 from ..proto import worker_pb2 as pb
 from .deployment import Deployment
 from .fleet import Fleet, Member
-from .placement import Offer
+from .planning.placement import check_policy
 from .policy import Policy
+from .survey import Surveyor
 
-_SETTLE_SECONDS = 0.3  # workers that join within this time of each other cause one plan
+log = logging.getLogger(__name__)
+
+# How long the fleet must stay as it is before it is planned for: briefly if a model has no plan, else for longer.
+_FIRST_PLAN_SECONDS = 0.3
+_REPLAN_SECONDS = 5.0
+_DRAIN_POLL_SECONDS = 0.05
 
 
 class Cluster:
     def __init__(self, policy: Policy, models: Sequence[StoredModel], exact_workers: int | None = None) -> None:
-        """`models` has the opened file of each model in the policy."""
-        self.policy = policy
+        """`models` has the opened file of each model in the policy.
+
+        With `exact_workers`, nothing is measured, and each of that many workers gets layers.
+        """
+        self.policy, self.policy_problem = policy, ""
         self.fleet = Fleet(self._fleet_changed)
         self.deployments = {
-            entry.served_name: Deployment(entry, model, self.fleet, exact_workers)
+            entry.served_name: Deployment(entry, model, self.fleet, self._fleet_changed)
             for entry, model in zip(policy.models, models, strict=True)
         }
-        self._settle_seconds = 0 if exact_workers else _SETTLE_SECONDS
+        self._draining: list[Deployment] = []  # gone from the policy, but still answering
+        self._exact_workers = exact_workers
+        self._surveyor = Surveyor(
+            self.fleet, lambda: {d.key: d.message for d in self.deployments.values()}, self._settle
+        )
+        self._surveying: asyncio.Task[None] | None = None
         self._settling: asyncio.TimerHandle | None = None
-        self._reconcile()
+
+    def start(self) -> None:
+        self._surveying = asyncio.create_task(self._surveyor.run())
+
+    def close(self) -> None:
+        if self._surveying:
+            self._surveying.cancel()
+        for deployment in self._all():
+            deployment.close("the coordinator is stopping")
+        self.deployments, self._draining = {}, []
 
     def deployment(self, name: str) -> Deployment:
         """An empty name will do if there is only one."""
@@ -36,39 +60,77 @@ class Cluster:
         problem = f"there is no model {name[:200]!r}" if name else "several models are served"
         raise UnknownModelError(f"{problem}: name one of {', '.join(self.deployments)}")
 
-    def take_event(self, member: Member, event: pb.WorkerEvent) -> None:
-        is_result = event.HasField("result")
-        address = event.result.address if is_result else event.report.address
-        deployment = self.deployments.get(address.pipeline)
-        pipeline = deployment.pipeline if deployment else None
-        if pipeline is None or pipeline.epoch != address.epoch or member not in pipeline.members:
-            return
-        if is_result:
-            pipeline.take_result(event.result)
-        else:
-            pipeline.take_report(event.report)
+    def by_key(self, key: str) -> Deployment | None:
+        return next((deployment for deployment in self._all() if deployment.key == key), None)
 
-    def close(self) -> None:
-        for deployment in self.deployments.values():
-            deployment.close()
-        self.deployments = {}
+    def take_event(self, member: Member, event: pb.WorkerEvent) -> None:
+        kind = event.WhichOneof("event")
+        if kind == "findings":
+            if (future := member.awaited.get(event.findings.id)) and not future.done():
+                future.set_result(event.findings)
+            return
+        address = event.result.address if kind == "result" else event.report.address
+        deployment = self.by_key(address.pipeline)
+        for pipeline in deployment.pipelines if deployment else ():
+            if pipeline.epoch == address.epoch and member in pipeline.members:
+                if kind == "result":
+                    pipeline.take_result(event.result)
+                else:
+                    pipeline.take_report(event.report)
+
+    async def change_policy(self, policy: Policy, models: Sequence[StoredModel]) -> None:
+        """Changes nothing if it raises. A model whose `StoredModel` is the one in use goes on serving."""
+        deployments = {}
+        for entry, model in zip(policy.models, models, strict=True):
+            old = self.deployments.get(entry.served_name)
+            is_kept = old is not None and old.model is model
+            deployments[entry.served_name] = (
+                old if old and is_kept else Deployment(entry, model, self.fleet, self._fleet_changed)
+            )
+            check_policy(deployments[entry.served_name].demand, entry)
+            if old and not is_kept:
+                deployments[entry.served_name].hold_requests()
+        for entry in policy.models:
+            deployments[entry.served_name].policy = entry
+        for member in self.fleet.members.values():
+            who = member.hello.name, dict(member.hello.labels)
+            if policy.rule_for(*who).settings() != self.policy.rule_for(*who).settings():
+                member.dismiss()
+        self._draining += [old for old in self.deployments.values() if old not in deployments.values()]
+        self.policy, self.policy_problem, self.deployments = policy, "", deployments
+        while any(old.open for old in self._draining):  # their memory is needed for what comes next
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+        while self._draining:
+            self._draining.pop().close("it has been taken out of the policy")
+        self._reconcile()
+        self._fleet_changed()
+
+    def _all(self) -> list[Deployment]:
+        return [*self.deployments.values(), *self._draining]
 
     def _fleet_changed(self) -> None:
         if self._settling:
             self._settling.cancel()
-        pipelines = [deployment.pipeline for deployment in self.deployments.values() if deployment.pipeline]
-        if all(self.fleet.has(member) for pipeline in pipelines for member in pipeline.members):
-            self._settling = asyncio.get_running_loop().call_later(self._settle_seconds, self._reconcile)
-        else:
+        if self._exact_workers:
             self._reconcile()
+            return
+        if any(deployment.pipelines and not deployment.is_intact for deployment in self._all()):
+            self._reconcile()
+        for deployment in self.deployments.values():
+            if self.fleet.members and deployment.state == "waiting":
+                deployment.expect("the workers are being measured")
+        self._surveyor.wake()
+
+    def _settle(self) -> None:
+        if self._settling:
+            self._settling.cancel()
+        delay = _REPLAN_SECONDS if all(deployment.is_intact for deployment in self._all()) else _FIRST_PLAN_SECONDS
+        self._settling = asyncio.get_running_loop().call_later(delay, self._reconcile)
 
     def _reconcile(self) -> None:
-        """Models share each worker's memory in proportion to their weights."""
-        budgets = self.fleet.budgets()
-        sizes = {name: deployment.demand.weight_bytes[0, -1] for name, deployment in self.deployments.items()}
-        hellos = [self.fleet.members[name].hello for name in sorted(budgets, key=lambda name: (len(name), name))]
-        for name, deployment in self.deployments.items():
-            share = sizes[name] / sum(sizes.values())
-            deployment.reconcile(
-                [Offer(hello.name, int(budgets[hello.name] * share), hello.speed, hello.max_rows) for hello in hellos]
-            )
+        demands = [deployment.demand for deployment in self.deployments.values()]
+        for deployment in self._all():
+            if self._draining and deployment.plan is None:
+                continue
+            supply = self.fleet.supply(deployment.key, measured=not self._exact_workers)
+            deployment.reconcile(supply, deployment.demand.share_among(demands), self._exact_workers)

@@ -21,12 +21,12 @@ _PIECE_BYTES = 1 << 20
 class ControlService(ControlServicer):
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
-        self._digest = lru_cache(maxsize=None)(tensor_digest)
+        self._digest = lru_cache(maxsize=16384)(tensor_digest)
 
     async def Session(self, request_iterator: AsyncIterator[pb.WorkerEvent], context: Context) -> None:
         events = aiter(request_iterator)
         hello = (await anext(events, pb.WorkerEvent())).hello
-        if hello.problem or not hello.name:
+        if hello.problem or not hello.devices:
             self._cluster.fleet.refuse(hello.name, hello.problem)
             return
         member = self._cluster.fleet.join(hello)
@@ -54,9 +54,10 @@ class ControlService(ControlServicer):
                 await context.write(pb.TensorPiece(data=piece))
 
     async def FetchVocabulary(self, request: pb.VocabularyRequest, context: Context) -> pb.Vocabulary:
-        if request.model not in self._cluster.deployments:
+        deployment = self._cluster.by_key(request.model)
+        if deployment is None:
             await context.abort(grpc.StatusCode.NOT_FOUND, "the coordinator has no such model")
-        model = self._cluster.deployments[request.model].model
+        model = deployment.model
         end_tokens = sorted(model.tokenizer.vocabulary.end_tokens)
         return pb.Vocabulary(tokens=await asyncio.to_thread(model.token_bytes), end_tokens=end_tokens)
 
@@ -65,10 +66,10 @@ class ControlService(ControlServicer):
             async for event in events:
                 self._cluster.take_event(member, event)
         finally:
-            member.orders.put_nowait(None)
+            member.dismiss()
 
     async def _find(self, model: str, name: str, context: Context) -> tuple[GgufFile, Tensor]:
-        deployment = self._cluster.deployments.get(model)
+        deployment = self._cluster.by_key(model)
         if deployment is None or name not in deployment.model.file.header.tensors:
             await context.abort(grpc.StatusCode.NOT_FOUND, "the coordinator has no such model or tensor")
         return deployment.model.file, deployment.model.file.header.tensors[name]

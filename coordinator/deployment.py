@@ -2,19 +2,24 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Sequence
+import secrets
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import Literal
 
 from ..engine.batch import Limits
 from ..engine.chat.prepare import prepare
 from ..engine.errors import BackendError, LayerlineError, OverloadedError, UnavailableError
-from ..engine.request import Request, Sampling
+from ..engine.request import Request
 from ..engine.stored_model import StoredModel
 from .fleet import Fleet
 from .generation import Generation, Reply
+from .messages import model_message
 from .pipeline import Pipeline
-from .placement import Demand, NotYetError, Offer, Placement, check_policy, place
+from .planning.demand import Demand
+from .planning.placement import NEARLY_AS_FAST, NotYetError, check_policy, place
+from .planning.plan import Plan
+from .planning.supply import Supply, share_of
 from .policy import ModelPolicy
 
 log = logging.getLogger(__name__)
@@ -22,40 +27,85 @@ log = logging.getLogger(__name__)
 State = Literal["waiting", "loading", "ready", "failed"]
 
 _FAILURES_PER_REQUEST = 2  # a request that has seen so many stages fail may be the cause, and is not replayed
+_WORTH_A_MOVE = 1.1  # a new plan must beat one that works by this much
+_WORTH_A_SHORTER_CONTEXT = 1.5
 _RETRY_SECONDS = 5.0
+_NEWS_SECONDS = 0.1  # a broken link is often the first sign of a dead worker: let that news arrive before planning
 
 
 class Deployment:
-    def __init__(self, policy: ModelPolicy, model: StoredModel, fleet: Fleet, exact_workers: int | None) -> None:
-        """With `exact_workers`, nothing loads until that many have joined, and each of them gets layers."""
+    def __init__(self, policy: ModelPolicy, model: StoredModel, fleet: Fleet, replan: Callable[[], None]) -> None:
         self.policy, self.name, self.model = policy, policy.served_name, model
-        self.demand = Demand.of(model.family)
+        self.key = secrets.token_hex(8)  # workers know the model by this, since a name can pass to another file
+        self.message = model_message(self.key, self.name, model.file)
+        self.demand = Demand(model.family)
         check_policy(self.demand, policy)
-        self.pipeline: Pipeline | None = None
-        self.state: State = "waiting"
-        self.detail = ""
+        self.plan: Plan | None = None
+        self.pipelines: list[Pipeline] = []  # one per replica
+        self.spares: dict[str, str] = {}
         self.open: dict[Generation, None] = {}  # in order of arrival
-        self._fleet, self._exact_workers = fleet, exact_workers
-        self._context = 0  # of the latest plan
-        self._offers: Sequence[Offer] = ()
-        self._is_replacing = False  # the plan that is loading follows one that served
-        self._trial: asyncio.Task[None] | None = None
+        self._fleet, self._replan = fleet, replan
+        self._problem: tuple[State, str] = "waiting", "no worker has joined: start one with `layerline worker`"
+        self._context = policy.context or self.demand.trained_context  # of the latest plan
+        self._planned_for: object = None
+        self._holds_requests = False  # through a change of plan, or an outage that may end soon
+        self._giving_up: asyncio.TimerHandle | None = None
 
-    def reconcile(self, offers: Sequence[Offer]) -> None:
-        """Makes the pipeline the one that these workers call for."""
-        self._offers = offers
+    @property
+    def state(self) -> State:
+        if any(pipeline.is_ready for pipeline in self.pipelines):
+            return "ready"
+        return "loading" if self.pipelines else self._problem[0]
+
+    @property
+    def detail(self) -> str:
+        if self.state == "ready":
+            return ""
+        return "; ".join(pipeline.describe_loading() for pipeline in self.pipelines) or self._problem[1]
+
+    @property
+    def is_intact(self) -> bool:
+        members = (member for pipeline in self.pipelines for member in pipeline.members)
+        return (
+            self.plan is not None
+            and len(self.pipelines) == len(self.plan.replicas)
+            and all(map(self._fleet.has, members))
+        )
+
+    def reconcile(self, fleet: Supply, share: float, exact_workers: int | None = None) -> None:
+        """Makes the pipelines the ones that a share of this fleet's memory calls for."""
+        supply, policy = share_of(fleet, share), self.policy
+        wishes = share, policy.context, policy.cache_tokens, policy.goal, policy.stages, policy.prefix_cache
+        may_stay = self.is_intact and wishes == self._planned_for
         try:
-            if self._exact_workers and len(offers) < self._exact_workers:
-                raise NotYetError(f"{len(offers)} of {self._exact_workers} workers have joined")
-            placement = place(self.demand, self.policy, offers, use_all=self._exact_workers is not None)
+            if exact_workers and len(supply.workers) < exact_workers:
+                raise NotYetError(f"{len(supply.workers)} of {exact_workers} workers have joined")
+            plan = place(self.demand, self.policy, supply, use_all=exact_workers is not None)
         except LayerlineError as error:
-            if self._is_intact():  # a newcomer to a machine shrinks its neighbours' budgets, but not their memory
+            if self.is_intact:  # what works is not given up for what cannot
+                if not may_stay:
+                    log.warning("%s keeps its earlier plan, since %s", self.name, error)
                 return
-            may_change = isinstance(error, NotYetError) and len(offers) != self._exact_workers
-            self._stop("waiting" if may_change else "failed", str(error))
+            may_change = isinstance(error, NotYetError) and len(supply.workers) != exact_workers
+            self._keep_only([])
+            self._go_down("waiting" if may_change else "failed", str(error))
             return
-        if not (self.pipeline and self._is_intact() and self.pipeline.placement.stages == placement.stages):
-            self._start(placement)
+        if may_stay and self.plan and not _is_worth_a_move(self.plan, plan, self.policy.goal):
+            used = {member.name for pipeline in self.pipelines for member in pipeline.members}
+            unused = (name for name in supply.workers if name not in used)
+            self.spares = {name: plan.spares.get(name, "moving layers to it would gain too little") for name in unused}
+        else:
+            self._carry_out(plan, may_keep=wishes == self._planned_for and plan.context == self._context)
+            self._planned_for = wishes
+
+    def expect(self, what: str) -> None:
+        """Says that a plan is on its way."""
+        if not self.pipelines:
+            self._problem = "loading", what
+
+    def hold_requests(self) -> None:
+        """Queues requests until the first plan serves, as when this model takes another's place."""
+        self._holds_requests = True
 
     @asynccontextmanager
     async def generate(self, requests: Sequence[Request]) -> AsyncIterator[Reply]:
@@ -73,91 +123,89 @@ class Deployment:
         finally:
             for generation in reply.generations:
                 self.open.pop(generation, None)
-                if self.pipeline:
-                    self.pipeline.remove(generation)
+                for pipeline in self.pipelines:
+                    pipeline.remove(generation)
 
-    def close(self) -> None:
-        self._offers = ()
-        self._stop("waiting", "the coordinator is stopping")
+    def close(self, reason: str) -> None:
+        self._keep_only([])
+        self._problem = "waiting", reason
+        self._give_up()
 
     def _check_capacity(self, choices: int) -> None:
-        if self.state != "ready" and not self._is_replacing:
+        if self.state != "ready" and not self._holds_requests:
             raise UnavailableError(f"{self.name} is not ready: {self.detail}")
-        if len(self.open) + choices > Limits.sequences + self.policy.max_queue:
+        if len(self.open) + choices > Limits.sequences * max(1, len(self.pipelines)) + self.policy.max_queue:
             raise OverloadedError(f"{self.name} has {len(self.open)} requests already: try again shortly")
 
     def _hand_over(self, generation: Generation) -> None:
-        if self.pipeline and self.state == "ready":
+        ready = [pipeline for pipeline in self.pipelines if pipeline.is_ready]
+        if ready and not any(generation in pipeline.generations for pipeline in ready):
             generation.confine(self._context)
             if not generation.is_over:
-                self.pipeline.add(generation)
+                (ready[0] if len(ready) == 1 else min(ready, key=lambda p: p.burden(generation))).add(generation)
 
-    def _is_intact(self) -> bool:
-        return self.pipeline is not None and all(map(self._fleet.has, self.pipeline.members))
-
-    def _start(self, placement: Placement) -> None:
-        self._is_replacing |= self.state == "ready"
-        self._drop_pipeline()
-        self._context = placement.context
-        members = [self._fleet.members[worker] for worker, _ in placement.stages]
-        self.pipeline = Pipeline(
-            self.name, self.model, placement, members, self.policy.prefix_cache, self._loaded, self._failed
+    def _carry_out(self, plan: Plan, may_keep: bool) -> None:
+        """With `may_keep`, replicas that the new plan has too stay as they are."""
+        layouts = [replica.layout for replica in plan.replicas] if may_keep else []
+        self._keep_only(
+            [p for p in self.pipelines if p.replica.layout in layouts and all(map(self._fleet.has, p.members))]
         )
-        self.state, self.detail = "loading", "the workers are loading their layers"
-
-    def _loaded(self) -> None:
-        if self.pipeline:
-            self._trial = asyncio.create_task(self._try_out(self.pipeline))
-
-    async def _try_out(self, pipeline: Pipeline) -> None:
-        """A model is ready once tokens have crossed every stage, and the link from the last back to the first."""
-        request = Request(prompt=[0], sampling=Sampling(temperature=0), max_tokens=3, ignore_end=True)
-        trial = Reply([prepare(self.model, request, self._context)])
-        pipeline.add(trial.generations[0])
-        try:
-            async for _ in trial.pieces():
-                pass
-        except LayerlineError as error:
-            self._is_replacing = False
-            self._failed(str(error))
-            return
-        self.state, self.detail, self._is_replacing = "ready", "", False
-        split = ", ".join(f"{stage.worker} {stage.layers[0]}-{stage.layers[1]}" for stage in pipeline.stages)
-        log.info("%s is ready, with a context of %d: %s", self.name, pipeline.placement.context, split)
+        self.plan, self.spares, self._context = plan, plan.spares, plan.context
+        if self._giving_up:
+            self._giving_up.cancel()
+            self._giving_up = None
+        kept = [pipeline.replica.layout for pipeline in self.pipelines]
+        for replica in plan.replicas:
+            if replica.layout not in kept:
+                members = [self._fleet.members[node.worker] for node, _ in replica.stages]
+                log.info(
+                    "Placing %s: %s", self.name, ", ".join(f"{n.worker} {r[0]}-{r[-1]}" for n, r in replica.stages)
+                )
+                settings = plan.context, self.policy.prefix_cache, self._became_ready, self._failed
+                self.pipelines.append(Pipeline(self.message, self.model, replica, members, *settings))
         for generation in self.open:
             self._hand_over(generation)
 
-    def _failed(self, reason: str) -> None:
-        if self.state != "ready":
-            self._stop("failed", reason)
-            asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._retry)
-            return
-        log.warning("%s is reloading, since %s", self.name, reason)
+    def _became_ready(self, pipeline: Pipeline) -> None:
+        log.info("%s is ready, with a context of %d", self.name, self._context)
+        self._holds_requests = True
         for generation in self.open:
+            self._hand_over(generation)
+
+    def _failed(self, pipeline: Pipeline, reason: str) -> None:
+        self._keep_only([other for other in self.pipelines if other is not pipeline])
+        for generation in pipeline.generations:
             generation.failures_seen += 1
             if generation.failures_seen >= _FAILURES_PER_REQUEST and not generation.is_over:
                 generation.fail(BackendError(reason))
-        self._drop_pipeline()
-        self.state, self.detail, self._is_replacing = "loading", reason, True
-        # A broken link is often the first sign of a dead worker: let that news arrive before planning.
-        asyncio.get_running_loop().call_later(0.1, self._retry)
+        if len(pipeline.members) > 1:
+            for member in pipeline.members:  # a link may be to blame, so measure them again
+                member.links = {other: link for other, link in member.links.items() if other not in pipeline.members}
+        self._go_down("loading" if pipeline.is_ready else "failed", reason)
+        asyncio.get_running_loop().call_later(_NEWS_SECONDS if pipeline.is_ready else _RETRY_SECONDS, self._replan)
 
-    def _retry(self) -> None:
-        if self.pipeline is None and self._offers:
-            self.reconcile([offer for offer in self._offers if offer.worker in self._fleet.members])
+    def _go_down(self, state: State, reason: str) -> None:
+        if reason != self._problem[1]:
+            log.info("%s is not ready: %s", self.name, reason)
+        self._problem = state, reason
+        if self._holds_requests and not self._giving_up and self.state != "ready":
+            self._giving_up = asyncio.get_running_loop().call_later(self.policy.recovery_wait, self._give_up)
 
-    def _stop(self, state: State, detail: str) -> None:
-        if detail != self.detail:
-            log.info("%s is not ready: %s", self.name, detail)
-        self._drop_pipeline()
-        self.state, self.detail, self._is_replacing = state, detail, False
+    def _give_up(self) -> None:
+        self._holds_requests, self._giving_up = False, None
         for generation in self.open:
             if not generation.is_over:
-                generation.fail(UnavailableError(f"{self.name} stopped: {detail}"))
+                generation.fail(UnavailableError(f"{self.name} stopped: {self._problem[1]}"))
 
-    def _drop_pipeline(self) -> None:
-        if self._trial:
-            self._trial.cancel()
-        if self.pipeline:
-            self.pipeline.close()
-        self.pipeline = self._trial = None
+    def _keep_only(self, pipelines: list[Pipeline]) -> None:
+        for pipeline in self.pipelines:
+            if pipeline not in pipelines:
+                pipeline.close()
+        self.pipelines = pipelines
+
+
+def _is_worth_a_move(old: Plan, new: Plan, goal: str) -> bool:
+    gain, growth = new.rate(goal) / old.rate(goal), new.context / old.context
+    if growth < 1:
+        return gain > _WORTH_A_SHORTER_CONTEXT
+    return gain > _WORTH_A_MOVE or (growth > _WORTH_A_MOVE and gain >= NEARLY_AS_FAST)

@@ -58,7 +58,9 @@ class CoordinatorService(CoordinatorServicer):
             self._cluster.fleet.refuse(request.name, reason)
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, reason)
         rule = self._cluster.policy.rule_for(request.name, dict(request.labels))
-        return pb.Enrolment(protocol=protocol, control_port=self._control_port, **rule.model_dump(exclude={"match"}))
+        settings = rule.settings()
+        settings["overrides"] = [pb.Override(pattern=pattern, device=to) for pattern, to in rule.overrides.items()]
+        return pb.Enrolment(protocol=protocol, control_port=self._control_port, **settings)
 
 
 def _request_of(message: pb.GenerateRequest) -> Request:

@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 import numpy as np
 
-from ..engine.batch import Batch, Limits
+from ..engine.batch import Batch
 from ..engine.files.gguf_file import GgufFile
 from ..engine.files.gguf_parser import StringArray
 from ..proto import worker_pb2 as pb
@@ -14,16 +14,15 @@ from .generation import Generation
 from .scheduler import Step
 
 
-def load_message(model: str, file: GgufFile, limits: Limits) -> pb.LoadStage:
-    """What all stages of a pipeline have in common."""
+def model_message(key: str, name: str, file: GgufFile) -> pb.Model:
     metadata = {
         key: value.tolist() if isinstance(value, np.ndarray) else value
         for key, value in file.header.metadata.items()
         if not key.startswith("tokenizer.") and not isinstance(value, StringArray)
     }
     tensors = [pb.TensorInfo(name=t.name, type=t.format.type_id, shape=t.shape) for t in file.header.tensors.values()]
-    return pb.LoadStage(
-        model=model, metadata_json=json.dumps(metadata), tensors=tensors, file_identity=file.identity, **asdict(limits)
+    return pb.Model(
+        key=key, name=name, metadata_json=json.dumps(metadata), tensors=tensors, file_identity=file.identity
     )
 
 

@@ -51,14 +51,7 @@ class PagePool:
 
     def lease(self, tokens: Sequence[int], spare: int = 0) -> Lease | None:
         """Pages for all of `tokens`, sharing what the cache holds; None unless `spare` pages would be left over."""
-        lease, reusable = Lease(), len(tokens) - 1  # the last token must be computed, for its logits
-        while True:
-            label = _Label(lease.digest, tuple(tokens[lease.reused : min(lease.reused + PAGE_TOKENS, reusable)]))
-            page = self._children.get(label.parent, {}).get(label.tokens)
-            if page is None or len(label.tokens) < PAGE_TOKENS:
-                break
-            lease.pages.append(page)
-            lease.reused, lease.published, lease.digest = lease.reused + PAGE_TOKENS, len(lease.pages), label.digest()
+        lease, label = self._match(tokens)
         taken = pages_for(len(tokens)) - sum(self._users[page] > 0 for page in lease.pages)
         if taken + spare > self.available:
             return None
@@ -102,6 +95,20 @@ class PagePool:
                 self._cached[page] = None
             else:
                 self._free.append(page)
+
+    def cached_length(self, tokens: Sequence[int]) -> int:
+        return self._match(tokens)[0].reused
+
+    def _match(self, tokens: Sequence[int]) -> tuple[Lease, _Label]:
+        """The full pages that the cache has for `tokens`, not yet held; and what the next page would have to be."""
+        lease, reusable = Lease(), len(tokens) - 1  # the last token must be computed, for its logits
+        while True:
+            label = _Label(lease.digest, tuple(tokens[lease.reused : min(lease.reused + PAGE_TOKENS, reusable)]))
+            page = self._children.get(label.parent, {}).get(label.tokens)
+            if page is None or len(label.tokens) < PAGE_TOKENS:
+                return lease, label
+            lease.pages.append(page)
+            lease.reused, lease.published, lease.digest = lease.reused + PAGE_TOKENS, len(lease.pages), label.digest()
 
     def _label(self, page: int, label: _Label) -> None:
         if self._keeps_prefixes and self._children.setdefault(label.parent, {}).setdefault(label.tokens, page) == page:

@@ -1,65 +1,90 @@
-"""One plan, carried out: its stages on their workers, and the steps that flow through them."""
+"""One replica, running: its stages on their workers, and the steps that flow through them."""
 
+import asyncio
 import secrets
 from collections.abc import Callable
+from dataclasses import asdict
 
 from ..engine.batch import Limits
-from ..engine.errors import BackendError, RequestError
+from ..engine.chat.prepare import prepare
+from ..engine.errors import BackendError, LayerlineError, RequestError
 from ..engine.reply import Scores, StageInfo
+from ..engine.request import Request, Sampling
 from ..engine.stored_model import StoredModel
 from ..proto import worker_pb2 as pb
 from ..proto.channels import MAX_HIDDEN_BYTES
 from .fleet import Member
-from .generation import Generation
-from .messages import load_message, step_message
-from .placement import Placement
+from .generation import Generation, Reply
+from .messages import step_message
+from .planning.plan import Replica
 from .scheduler import Scheduler, Shape
+
+_CACHED_PROMPT_WORTH = 2  # requests: how much busier a replica may be and still get a follow-up turn
 
 
 class Pipeline:
     def __init__(
         self,
-        name: str,
+        message: pb.Model,
         model: StoredModel,
-        placement: Placement,
+        replica: Replica,
         members: list[Member],
+        context: int,
         keeps_prefixes: bool,
-        on_loaded: Callable[[], None],
-        on_failure: Callable[[str], None],
+        on_ready: Callable[["Pipeline"], None],
+        on_failure: Callable[["Pipeline", str], None],
     ) -> None:
         """`members` has the worker of each stage. They are told to load at once."""
-        self.name, self.placement, self.members = name, placement, members
+        self.replica, self.members = replica, members
         self.epoch = secrets.randbits(63)  # unlike a counter, never repeats after a restart
+        self.is_ready = False
+        self.generations: set[Generation] = set()
         self.progress: dict[int, str] = dict.fromkeys(range(len(members)), "starting")  # of stages still loading
         self.busy_seconds = [0.0] * len(members)
         self.stages = [
-            StageInfo(member.name, member.hello.backend, member.hello.device, (layers[0], layers[-1]))
-            for member, (_, layers) in zip(members, placement.stages, strict=True)
+            StageInfo(node.worker, node.backend, node.device, (layers[0], layers[-1]))
+            for node, layers in replica.stages
         ]
-        self._on_loaded, self._on_failure = on_loaded, on_failure
-        rows = min(MAX_HIDDEN_BYTES // (4 * model.family.width), *(member.hello.max_rows for member in members))
-        limits = Limits(placement.pages, placement.context, rows)
-        efficient_rows = min(member.hello.efficient_rows for member in members)
-        self.scheduler = Scheduler(Shape(len(members), limits, efficient_rows), keeps_prefixes)
-        self._send_loads(load_message(name, model.file, limits))
+        self._key, self._model, self._on_ready, self._on_failure = message.key, model, on_ready, on_failure
+        self._trial: asyncio.Task[None] | None = None
+        rows = min(MAX_HIDDEN_BYTES // (4 * model.family.width), *(node.rows for node, _ in replica.stages))
+        limits = Limits(replica.pages, context, rows)
+        devices = (
+            m.hello.devices[(node.helper or node).slot] for m, (node, _) in zip(members, replica.stages, strict=True)
+        )
+        self.scheduler = Scheduler(Shape(len(members), limits, min(d.efficient_rows for d in devices)), keeps_prefixes)
+        self._send_loads(pb.LoadStage(model=message, **asdict(limits)))
 
     def add(self, generation: Generation) -> None:
         generation.stages = self.stages
+        self.generations.add(generation)
         self.scheduler.add(generation.sequence)
         self._advance()
 
     def remove(self, generation: Generation) -> None:
-        self.scheduler.finish(generation.sequence)
-        self._advance()
+        if generation in self.generations:
+            self.generations.remove(generation)
+            self.scheduler.finish(generation.sequence)
+            self._advance()
+
+    def burden(self, generation: Generation) -> float:
+        """How busy this replica would be with one more request. A prompt that it has mostly cached counts for less."""
+        tokens = generation.sequence.tokens
+        bonus = _CACHED_PROMPT_WORTH * self.scheduler.pool.cached_length(tokens) / len(tokens)
+        return (len(self.generations) + 1 - bonus) / self.replica.total_rate
+
+    def describe_loading(self) -> str:
+        loading = (f"{self.members[stage].name}: {text}" for stage, text in self.progress.items())
+        return "; ".join(loading) or "the first tokens are on their way round the ring"
 
     def take_report(self, report: pb.StageReport) -> None:
         stage = report.address.stage
         if report.failure:
-            self._on_failure(f"worker {self.members[stage].name}: {report.failure}")
+            self._on_failure(self, f"worker {self.members[stage].name}: {report.failure}")
         elif not report.loaded:
             self.progress[stage] = report.progress
         elif self.progress.pop(stage, None) is not None and not self.progress:
-            self._on_loaded()
+            self._trial = asyncio.create_task(self._try_out())
 
     def take_result(self, result: pb.StepResult) -> None:
         self.busy_seconds = list(result.busy_seconds)
@@ -78,8 +103,25 @@ class Pipeline:
         self._advance()
 
     def close(self) -> None:
+        if self._trial:
+            self._trial.cancel()
         for member in set(self.members):
-            member.send(pb.WorkerOrder(unload=pb.Unload(pipeline=self.name, epoch=self.epoch)))
+            member.send(pb.WorkerOrder(unload=pb.Unload(pipeline=self._key, epoch=self.epoch)))
+
+    async def _try_out(self) -> None:
+        """A pipeline is ready once tokens have crossed every stage, and the link from the last back to the first."""
+        request = Request(prompt=[0], sampling=Sampling(temperature=0), max_tokens=3, ignore_end=True)
+        trial = Reply([prepare(self._model, request, self.scheduler.limits.context)])
+        self.add(trial.generations[0])
+        try:
+            async for _ in trial.pieces():
+                pass
+        except LayerlineError as error:
+            self._on_failure(self, str(error))
+            return
+        self.remove(trial.generations[0])
+        self.is_ready = True
+        self._on_ready(self)
 
     def _advance(self) -> None:
         while step := self.scheduler.next_step():
@@ -92,10 +134,11 @@ class Pipeline:
         for index, (member, stage) in enumerate(zip(self.members, self.stages, strict=True)):
             load = pb.LoadStage(address=self._address(index), first_layer=stage.layers[0], last_layer=stage.layers[1])
             load.MergeFrom(common)
+            load.slot = self.replica.stages[index].node.slot
             following = self.members[(index + 1) % len(self.members)]
             if following is not member:
                 load.next_worker, load.next_address = following.name, following.hello.address
             member.send(pb.WorkerOrder(load=load))
 
     def _address(self, stage: int) -> pb.StageAddress:
-        return pb.StageAddress(pipeline=self.name, epoch=self.epoch, stage=stage)
+        return pb.StageAddress(pipeline=self._key, epoch=self.epoch, stage=stage)

@@ -5,13 +5,23 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
-from ..engine.backends.names import backend_name, members
+from ..engine.backends.names import BACKEND_NAMES, backend_name, members
 from ..engine.files.sources import model_name
 from ..engine.units import parse_size
 
 _LAYERS = re.compile(r"(\d+)(?:\s*[-\u2013]\s*(\d+))?")
+
+
+def plain_key(key: Any) -> str:
+    return str(key).strip().lower().replace("-", "_")
+
+
+def _label_value(value: Any) -> str:
+    """YAML reads yes, on and true as one thing, and a worker's --label is text."""
+    text = str(value).lower()
+    return "true" if text in ("yes", "on") else "false" if text in ("no", "off") else text
 
 
 def _layer_range(value: Any) -> tuple[int, int]:
@@ -23,30 +33,45 @@ def _layer_range(value: Any) -> tuple[int, int]:
     return int(match[1]), int(match[2] or match[1])
 
 
-BackendName = Annotated[str, BeforeValidator(lambda value: backend_name(str(value)))]
-Size = Annotated[PositiveInt, BeforeValidator(lambda value: parse_size(str(value)))]
+BackendName = Annotated[str, BeforeValidator(lambda value: backend_name(str(value)), Literal[*BACKEND_NAMES])]  # pyright: ignore[reportInvalidTypeForm]
+Size = Annotated[PositiveInt, BeforeValidator(lambda value: parse_size(str(value)), str)]
+Rate = Annotated[PositiveInt, BeforeValidator(lambda value: parse_size(str(value).removesuffix("/s")), str)]
+Labels = dict[Annotated[str, BeforeValidator(plain_key)], Annotated[str, BeforeValidator(_label_value)]]
+Side = Annotated[Literal["cpu", "gpu"], BeforeValidator(lambda value: str(value).lower())]
+Count = Annotated[int, Field(ge=2, le=2**30)]
 Goal = Annotated[Literal["latency", "throughput"], BeforeValidator(lambda value: str(value).lower())]
 
 
 class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _tidy(cls, given: Any) -> Any:
+        """Keys may be in any case, a key with no value counts as absent, and a lone name as a list of one."""
+        if not isinstance(given, dict):
+            return given
+        tidy = {plain_key(key): value for key, value in given.items()}
+        lists = {key: [tidy[key]] for key in ("prefer", "forbid") if isinstance(tidy.get(key), str)}
+        return {key: value for key, value in (tidy | lists).items() if value is not None or key not in cls.model_fields}
+
 
 class PinnedStage(_Section):
     worker: str
-    layers: Annotated[tuple[int, int], BeforeValidator(_layer_range)]  # both ends included
+    layers: Annotated[tuple[int, int], BeforeValidator(_layer_range, str | int)]  # both ends included
 
 
 class ModelPolicy(_Section):
     source: str
     name: str = ""
-    context: PositiveInt | None = None
-    cache_tokens: PositiveInt | None = None
+    context: Count | None = None
+    cache_tokens: Count | None = None
     goal: Goal = "latency"
     stages: tuple[PinnedStage, ...] = ()
     chat_template: Path | None = None  # a Jinja file, in place of the model's own
     prefix_cache: bool = True
-    max_queue: PositiveInt = 128  # requests that may wait behind the running ones
+    recovery_wait: Annotated[float, Field(ge=0, le=86400)] = 30  # seconds that requests wait for workers to return
+    max_queue: NonNegativeInt = 128  # requests that may wait behind the running ones
 
     @property
     def served_name(self) -> str:
@@ -75,7 +100,7 @@ class BackendPolicy(_Section):
 
 class Match(_Section):
     name: str = "*"
-    labels: dict[str, str] = Field(default_factory=dict)
+    labels: Labels = Field(default_factory=dict)
 
 
 class WorkerRule(BackendPolicy):
@@ -84,6 +109,29 @@ class WorkerRule(BackendPolicy):
     device: Annotated[int, Field(ge=0, le=255)] | None = None
     memory: Size | None = None
     threads: Annotated[int, Field(ge=1, le=4096)] | None = None
+    gpu_layers: Annotated[int, Field(ge=0, le=100_000)] | None = None
+    overrides: dict[str, Side] = Field(default_factory=dict)  # tensor name pattern -> where it lives
+
+    def settings(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"match"})
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.overrides and self.gpu_layers is not None:
+            raise ValueError("gpu_layers and overrides both divide a worker's layers: keep one of the two")
+        return self
+
+
+class DescribedWorker(_Section):
+    """For `layerline plan` only."""
+
+    name: str
+    memory: Size
+    backend: BackendName = "cpu"
+    speed: Rate | None = None
+    host_memory: Size | None = None
+    latency_ms: Annotated[float, Field(ge=0, le=10_000)] = 0.5
+    labels: Labels = Field(default_factory=dict)
 
 
 class Policy(_Section):
@@ -91,9 +139,11 @@ class Policy(_Section):
     models: tuple[ModelPolicy, ...] = ()
     backends: BackendPolicy = BackendPolicy()
     workers: tuple[WorkerRule, ...] = ()
+    fleet: tuple[DescribedWorker, ...] = ()
 
     def rule_for(self, name: str, labels: dict[str, str]) -> WorkerRule:
         """The first rule that matches, merged with what holds for the whole fleet."""
+        labels = Match(labels=labels).labels
         matching = (
             rule
             for rule in self.workers

@@ -11,7 +11,7 @@ from pydantic_core import ErrorDetails
 
 from ..engine.errors import LayerlineError
 from ..engine.files.sources import is_repo_name
-from .policy import ModelPolicy, Policy
+from .policy import ModelPolicy, Policy, plain_key
 
 
 class PolicyError(LayerlineError):
@@ -29,6 +29,8 @@ def load_policy(path: Path) -> Policy:
         raise PolicyError(f"{path}, line {line}: {error.problem}: check the indentation and quotes") from None
     except (yaml.YAMLError, RecursionError, ValueError):
         raise PolicyError(f"{path} is not YAML text: save it as UTF-8") from None
+    if repeated := _repeated_key(root, set()):
+        raise PolicyError(f"{path}, line {repeated.start_mark.line + 1}: {repeated.value!r} appears twice: keep one")
     try:
         policy = Policy.model_validate(data or {})
     except ValidationError as invalid:
@@ -48,11 +50,25 @@ def _anchored(model: ModelPolicy, folder: Path) -> ModelPolicy:
     )
 
 
+def _repeated_key(node: yaml.Node | None, visited: set[int]) -> yaml.Node | None:
+    """YAML would silently keep the last."""
+    if not isinstance(node, yaml.CollectionNode) or id(node) in visited:
+        return None
+    visited.add(id(node))
+    children = node.value
+    if isinstance(node, yaml.MappingNode):
+        names = [plain_key(key.value) for key, _ in node.value]
+        if repeated := [key for index, (key, _) in enumerate(node.value) if names[index] in names[:index]]:
+            return repeated[0]
+        children = [value for _, value in node.value]
+    return next(filter(None, (_repeated_key(child, visited) for child in children)), None)
+
+
 def _line_of(node: yaml.Node | None, location: Sequence[str | int]) -> int:
     line = 0
     for part in location:
         if isinstance(node, yaml.MappingNode):
-            key, node = next(((key, value) for key, value in node.value if key.value == part), (None, None))
+            key, node = next(((key, value) for key, value in node.value if plain_key(key.value) == part), (None, None))
             line = key.start_mark.line if key else line
         elif isinstance(node, yaml.SequenceNode) and isinstance(part, int):
             node = node.value[part]

@@ -66,6 +66,7 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # the oldest first
         self.in_flight: dict[int, Step] = {}
+        self.limits = shape.limits
         self._shape = shape
         self._step_ids, self._sequence_ids = count(1), count(1)
         self._ended: list[int] = []
@@ -153,7 +154,7 @@ class Scheduler:
 
     def _add_prefill(self, step: Step, decoding: list[Sequence], may_admit: bool) -> None:
         prefilling = deque(seq for seq in self.running if not seq.has_sampler and not seq.is_finished)
-        rows = min(self._chunk_rows(), self._shape.limits.rows - len(decoding))
+        rows = min(self._chunk_rows(), self.limits.rows - len(decoding))
         while rows > 0 and (prefilling or (may_admit and self._admit(step, prefilling))):
             sequence = prefilling.popleft()
             taken = min(rows, len(sequence.tokens) - sequence.sent)
@@ -171,7 +172,7 @@ class Scheduler:
         return max(1, pending // (_CHUNKS_PER_STAGE * stages * efficient_rows)) * efficient_rows
 
     def _admit(self, step: Step, prefilling: deque[Sequence]) -> bool:
-        if not self.waiting or len(self.running) >= self._shape.limits.sequences:
+        if not self.waiting or len(self.running) >= self.limits.sequences:
             return False
         lease = self.pool.lease(self.waiting[0].tokens, spare=len(self.running))  # each may soon need a page
         if lease is None:

@@ -27,6 +27,7 @@ async def serving(cluster: Cluster, address: Address, control_port: int = 0) -> 
     control_port = listen(control, Address(address.host, control_port)).port
     add_CoordinatorServicer_to_server(CoordinatorService(cluster, control_port), front)
     add_ControlServicer_to_server(ControlService(cluster), control)
+    cluster.start()
     await control.start()
     await front.start()
     log.info("Listening on %s; workers also connect to port %d", address, control_port)

@@ -9,17 +9,22 @@ from .fleet import Member
 
 
 def fleet_status(cluster: Cluster) -> pb.FleetStatus:
-    fleet, budgets = cluster.fleet, cluster.fleet.budgets()
-    workers = [_worker_status(cluster, member, budgets[name]) for name, member in sorted(fleet.members.items())]
+    fleet = cluster.fleet
+    workers = [_worker_status(cluster, member) for member in fleet.in_order()]
     workers += [
-        pb.WorkerStatus(name=name, state="refused", detail=reason)
+        pb.WorkerStatus(name=name, state="refused", detail=reason, gpu_layers=-1)
         for name, reason in fleet.refused.items()
         if name not in fleet.members
     ]
-    return pb.FleetStatus(workers=workers, models=map(_model_status, cluster.deployments.values()))
+    return pb.FleetStatus(
+        workers=workers,
+        models=map(_model_status, cluster.deployments.values()),
+        links=[link for member in fleet.in_order() for link in member.links.values()],
+        policy_problem=cluster.policy_problem,
+    )
 
 
-def stage_status(stage: StageInfo, busy_seconds: float = 0.0) -> pb.StageStatus:
+def stage_status(stage: StageInfo, busy_seconds: float = 0.0, replica: int = 0) -> pb.StageStatus:
     return pb.StageStatus(
         worker=stage.worker,
         backend=stage.backend,
@@ -27,39 +32,53 @@ def stage_status(stage: StageInfo, busy_seconds: float = 0.0) -> pb.StageStatus:
         first_layer=stage.layers[0],
         last_layer=stage.layers[1],
         busy_seconds=busy_seconds,
+        replica=replica,
     )
 
 
-def _worker_status(cluster: Cluster, member: Member, memory: int) -> pb.WorkerStatus:
-    deployments = cluster.deployments.values()
-    pipelines = [deployment.pipeline for deployment in deployments if deployment.pipeline]
-    progress = [
-        pipeline.progress.get(index)
-        for pipeline in pipelines
-        for index, holder in enumerate(pipeline.members)
-        if holder is member
+def _worker_status(cluster: Cluster, member: Member) -> pb.WorkerStatus:
+    hello, (state, detail) = member.hello, _worker_state(cluster, member)
+    devices = [
+        pb.DeviceStatus(
+            backend=node.backend,
+            name=node.device,
+            memory=node.memory,
+            speed=node.speed.single,
+            batched_speed=node.speed.batched,
+            rows=node.rows,
+        )
+        for node in cluster.fleet.devices(member, next(iter(member.speeds.values()), member.nominal_speeds()))
     ]
-    if any(progress):
-        state, detail = "loading", next(filter(None, progress))
-    elif progress:
-        state, detail = "serving", ""
-    elif not pipelines:
-        state, detail = "spare", "no model is placed yet"
-    elif all(deployment.policy.stages for deployment in deployments):
-        state, detail = "spare", "the pinned stages do not name it"
-    else:
-        state, detail = "spare", "the model fits without it, and would not be faster with it"
-    hello = member.hello
     return pb.WorkerStatus(
-        name=hello.name,
-        backend=hello.backend,
+        name=member.name,
+        backend=devices[0].backend,
         state=state,
-        device=hello.device,
-        memory=memory,
+        device=devices[0].name,
+        memory=devices[0].memory,
         address=hello.address,
         detail=detail,
         passed_over=hello.passed_over,
+        devices=devices,
+        gpu_layers=hello.gpu_layers if hello.HasField("gpu_layers") else -1,
+        overrides=hello.overrides,
     )
+
+
+def _worker_state(cluster: Cluster, member: Member) -> tuple[str, str]:
+    deployments = cluster.deployments.values()
+    progress = [
+        pipeline.progress.get(index)
+        for deployment in deployments
+        for pipeline in deployment.pipelines
+        for index, holder in enumerate(pipeline.members)
+        if holder is member
+    ]
+    if progress:
+        return next((("loading", text) for text in progress if text), ("serving", ""))
+    if member.awaited:
+        return "measuring", ""
+    reasons = (member.problems.get(d.key) or (d.spares.get(member.name) if d.pipelines else None) for d in deployments)
+    return "spare", next(filter(None, reasons), "it has not been planned for yet")
 
 
 def _model_status(deployment: Deployment) -> pb.ModelStatus:
@@ -70,9 +89,15 @@ def _model_status(deployment: Deployment) -> pb.ModelStatus:
         state=deployment.state,
         detail=deployment.detail,
     )
-    if pipeline := deployment.pipeline:
+    for index, pipeline in enumerate(deployment.pipelines):
         pool = pipeline.scheduler.pool
-        status.stages.extend(map(stage_status, pipeline.stages, pipeline.busy_seconds))
-        status.context, status.cache_tokens = pipeline.placement.context, pool.size * PAGE_TOKENS
-        status.pages_in_use = pool.size - pool.available
+        status.stages.extend(
+            stage_status(*pair, index) for pair in zip(pipeline.stages, pipeline.busy_seconds, strict=True)
+        )
+        status.cache_tokens += pool.size * PAGE_TOKENS
+        status.pages_in_use += pool.size - pool.available
+    if deployment.plan and deployment.pipelines:
+        status.context = deployment.plan.context
+        status.predicted_tokens_per_s = deployment.plan.rate("latency")
+        status.predicted_total_tokens_per_s = deployment.plan.rate("throughput")
     return status

@@ -8,56 +8,130 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class WorkerEvent(_message.Message):
-    __slots__ = ("hello", "report", "result")
+    __slots__ = ("hello", "report", "result", "findings")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
     RESULT_FIELD_NUMBER: _ClassVar[int]
+    FINDINGS_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     report: StageReport
     result: StepResult
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., report: _Optional[_Union[StageReport, _Mapping]] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ...) -> None: ...
+    findings: Findings
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., report: _Optional[_Union[StageReport, _Mapping]] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., findings: _Optional[_Union[Findings, _Mapping]] = ...) -> None: ...
 
 class WorkerOrder(_message.Message):
-    __slots__ = ("load", "unload", "step", "recall")
+    __slots__ = ("load", "unload", "step", "recall", "survey")
     LOAD_FIELD_NUMBER: _ClassVar[int]
     UNLOAD_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     RECALL_FIELD_NUMBER: _ClassVar[int]
+    SURVEY_FIELD_NUMBER: _ClassVar[int]
     load: LoadStage
     unload: Unload
     step: Step
     recall: Recall
-    def __init__(self, load: _Optional[_Union[LoadStage, _Mapping]] = ..., unload: _Optional[_Union[Unload, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., recall: _Optional[_Union[Recall, _Mapping]] = ...) -> None: ...
+    survey: Survey
+    def __init__(self, load: _Optional[_Union[LoadStage, _Mapping]] = ..., unload: _Optional[_Union[Unload, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., recall: _Optional[_Union[Recall, _Mapping]] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("name", "problem", "address", "backend", "device", "memory_pool", "free_memory", "memory_limit", "speed", "efficient_rows", "max_rows", "passed_over", "may_rename")
+    __slots__ = ("name", "may_rename", "labels", "problem", "address", "machine", "devices", "passed_over", "gpu_layers", "overrides")
+    class LabelsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
+    MAY_RENAME_FIELD_NUMBER: _ClassVar[int]
+    LABELS_FIELD_NUMBER: _ClassVar[int]
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    MACHINE_FIELD_NUMBER: _ClassVar[int]
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
+    PASSED_OVER_FIELD_NUMBER: _ClassVar[int]
+    GPU_LAYERS_FIELD_NUMBER: _ClassVar[int]
+    OVERRIDES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    may_rename: bool
+    labels: _containers.ScalarMap[str, str]
+    problem: str
+    address: str
+    machine: str
+    devices: _containers.RepeatedCompositeFieldContainer[DeviceOffer]
+    passed_over: _containers.RepeatedScalarFieldContainer[str]
+    gpu_layers: int
+    overrides: _containers.RepeatedCompositeFieldContainer[_coordinator_pb2.Override]
+    def __init__(self, name: _Optional[str] = ..., may_rename: _Optional[bool] = ..., labels: _Optional[_Mapping[str, str]] = ..., problem: _Optional[str] = ..., address: _Optional[str] = ..., machine: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[DeviceOffer, _Mapping]]] = ..., passed_over: _Optional[_Iterable[str]] = ..., gpu_layers: _Optional[int] = ..., overrides: _Optional[_Iterable[_Union[_coordinator_pb2.Override, _Mapping]]] = ...) -> None: ...
+
+class DeviceOffer(_message.Message):
+    __slots__ = ("backend", "name", "memory_pool", "free_memory", "memory_limit", "nominal_speed", "efficient_rows", "max_rows")
     BACKEND_FIELD_NUMBER: _ClassVar[int]
-    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
     MEMORY_POOL_FIELD_NUMBER: _ClassVar[int]
     FREE_MEMORY_FIELD_NUMBER: _ClassVar[int]
     MEMORY_LIMIT_FIELD_NUMBER: _ClassVar[int]
-    SPEED_FIELD_NUMBER: _ClassVar[int]
+    NOMINAL_SPEED_FIELD_NUMBER: _ClassVar[int]
     EFFICIENT_ROWS_FIELD_NUMBER: _ClassVar[int]
     MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
-    PASSED_OVER_FIELD_NUMBER: _ClassVar[int]
-    MAY_RENAME_FIELD_NUMBER: _ClassVar[int]
-    name: str
-    problem: str
-    address: str
     backend: str
-    device: str
+    name: str
     memory_pool: str
     free_memory: int
     memory_limit: int
-    speed: float
+    nominal_speed: float
     efficient_rows: int
     max_rows: int
-    passed_over: _containers.RepeatedScalarFieldContainer[str]
-    may_rename: bool
-    def __init__(self, name: _Optional[str] = ..., problem: _Optional[str] = ..., address: _Optional[str] = ..., backend: _Optional[str] = ..., device: _Optional[str] = ..., memory_pool: _Optional[str] = ..., free_memory: _Optional[int] = ..., memory_limit: _Optional[int] = ..., speed: _Optional[float] = ..., efficient_rows: _Optional[int] = ..., max_rows: _Optional[int] = ..., passed_over: _Optional[_Iterable[str]] = ..., may_rename: _Optional[bool] = ...) -> None: ...
+    def __init__(self, backend: _Optional[str] = ..., name: _Optional[str] = ..., memory_pool: _Optional[str] = ..., free_memory: _Optional[int] = ..., memory_limit: _Optional[int] = ..., nominal_speed: _Optional[float] = ..., efficient_rows: _Optional[int] = ..., max_rows: _Optional[int] = ...) -> None: ...
+
+class Survey(_message.Message):
+    __slots__ = ("id", "model", "peers")
+    class PeersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    ID_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    PEERS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    model: Model
+    peers: _containers.ScalarMap[str, str]
+    def __init__(self, id: _Optional[int] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., peers: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class Findings(_message.Message):
+    __slots__ = ("id", "problem", "speeds", "links")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    SPEEDS_FIELD_NUMBER: _ClassVar[int]
+    LINKS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    problem: str
+    speeds: _containers.RepeatedCompositeFieldContainer[Speed]
+    links: _containers.RepeatedCompositeFieldContainer[_coordinator_pb2.LinkStatus]
+    def __init__(self, id: _Optional[int] = ..., problem: _Optional[str] = ..., speeds: _Optional[_Iterable[_Union[Speed, _Mapping]]] = ..., links: _Optional[_Iterable[_Union[_coordinator_pb2.LinkStatus, _Mapping]]] = ...) -> None: ...
+
+class Speed(_message.Message):
+    __slots__ = ("single", "batched")
+    SINGLE_FIELD_NUMBER: _ClassVar[int]
+    BATCHED_FIELD_NUMBER: _ClassVar[int]
+    single: float
+    batched: float
+    def __init__(self, single: _Optional[float] = ..., batched: _Optional[float] = ...) -> None: ...
+
+class Ping(_message.Message):
+    __slots__ = ("padding",)
+    PADDING_FIELD_NUMBER: _ClassVar[int]
+    padding: bytes
+    def __init__(self, padding: _Optional[bytes] = ...) -> None: ...
+
+class Pong(_message.Message):
+    __slots__ = ("address",)
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    address: str
+    def __init__(self, address: _Optional[str] = ...) -> None: ...
 
 class StageAddress(_message.Message):
     __slots__ = ("pipeline", "epoch", "stage")
@@ -79,13 +153,25 @@ class TensorInfo(_message.Message):
     shape: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, name: _Optional[str] = ..., type: _Optional[int] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
-class LoadStage(_message.Message):
-    __slots__ = ("address", "model", "metadata_json", "tensors", "file_identity", "first_layer", "last_layer", "pages", "context", "rows", "sequences", "next_worker", "next_address")
-    ADDRESS_FIELD_NUMBER: _ClassVar[int]
-    MODEL_FIELD_NUMBER: _ClassVar[int]
+class Model(_message.Message):
+    __slots__ = ("key", "name", "metadata_json", "tensors", "file_identity")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
     METADATA_JSON_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     FILE_IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    name: str
+    metadata_json: str
+    tensors: _containers.RepeatedCompositeFieldContainer[TensorInfo]
+    file_identity: str
+    def __init__(self, key: _Optional[str] = ..., name: _Optional[str] = ..., metadata_json: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., file_identity: _Optional[str] = ...) -> None: ...
+
+class LoadStage(_message.Message):
+    __slots__ = ("address", "model", "slot", "first_layer", "last_layer", "pages", "context", "rows", "sequences", "next_worker", "next_address")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    SLOT_FIELD_NUMBER: _ClassVar[int]
     FIRST_LAYER_FIELD_NUMBER: _ClassVar[int]
     LAST_LAYER_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
@@ -95,10 +181,8 @@ class LoadStage(_message.Message):
     NEXT_WORKER_FIELD_NUMBER: _ClassVar[int]
     NEXT_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     address: StageAddress
-    model: str
-    metadata_json: str
-    tensors: _containers.RepeatedCompositeFieldContainer[TensorInfo]
-    file_identity: str
+    model: Model
+    slot: int
     first_layer: int
     last_layer: int
     pages: int
@@ -107,7 +191,7 @@ class LoadStage(_message.Message):
     sequences: int
     next_worker: str
     next_address: str
-    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., model: _Optional[str] = ..., metadata_json: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., file_identity: _Optional[str] = ..., first_layer: _Optional[int] = ..., last_layer: _Optional[int] = ..., pages: _Optional[int] = ..., context: _Optional[int] = ..., rows: _Optional[int] = ..., sequences: _Optional[int] = ..., next_worker: _Optional[str] = ..., next_address: _Optional[str] = ...) -> None: ...
+    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., slot: _Optional[int] = ..., first_layer: _Optional[int] = ..., last_layer: _Optional[int] = ..., pages: _Optional[int] = ..., context: _Optional[int] = ..., rows: _Optional[int] = ..., sequences: _Optional[int] = ..., next_worker: _Optional[str] = ..., next_address: _Optional[str] = ...) -> None: ...
 
 class Unload(_message.Message):
     __slots__ = ("pipeline", "epoch")

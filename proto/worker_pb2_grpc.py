@@ -246,6 +246,11 @@ class RingStub:
                 request_serializer=layerline_dot_proto_dot_worker__pb2.Step.SerializeToString,
                 response_deserializer=layerline_dot_proto_dot_worker__pb2.ForwardEnd.FromString,
                 _registered_method=True)
+        self.Echo = channel.unary_unary(
+                '/layerline.v1.Ring/Echo',
+                request_serializer=layerline_dot_proto_dot_worker__pb2.Ping.SerializeToString,
+                response_deserializer=layerline_dot_proto_dot_worker__pb2.Pong.FromString,
+                _registered_method=True)
 
 
 class RingServicer:
@@ -258,6 +263,12 @@ class RingServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Echo(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_RingServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -265,6 +276,11 @@ def add_RingServicer_to_server(servicer, server):
                     servicer.Forward,
                     request_deserializer=layerline_dot_proto_dot_worker__pb2.Step.FromString,
                     response_serializer=layerline_dot_proto_dot_worker__pb2.ForwardEnd.SerializeToString,
+            ),
+            'Echo': grpc.unary_unary_rpc_method_handler(
+                    servicer.Echo,
+                    request_deserializer=layerline_dot_proto_dot_worker__pb2.Ping.FromString,
+                    response_serializer=layerline_dot_proto_dot_worker__pb2.Pong.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -295,6 +311,33 @@ class Ring:
             '/layerline.v1.Ring/Forward',
             layerline_dot_proto_dot_worker__pb2.Step.SerializeToString,
             layerline_dot_proto_dot_worker__pb2.ForwardEnd.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Echo(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/layerline.v1.Ring/Echo',
+            layerline_dot_proto_dot_worker__pb2.Ping.SerializeToString,
+            layerline_dot_proto_dot_worker__pb2.Pong.FromString,
             options,
             channel_credentials,
             insecure,

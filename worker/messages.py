@@ -11,11 +11,11 @@ from ..engine.tensors import Floats, Header, Ints, Tensor
 from ..proto import worker_pb2 as pb
 
 
-def header_of(load: pb.LoadStage) -> Header:
-    if unknown := {info.type for info in load.tensors} - FORMATS_BY_ID.keys():
+def header_of(model: pb.Model) -> Header:
+    if unknown := {info.type for info in model.tensors} - FORMATS_BY_ID.keys():
         raise ModelError(f"this worker does not know the weight type {type_name(min(unknown))}: upgrade it")
-    tensors = {info.name: Tensor(info.name, FORMATS_BY_ID[info.type], tuple(info.shape)) for info in load.tensors}
-    return Header(json.loads(load.metadata_json), tensors)
+    tensors = {info.name: Tensor(info.name, FORMATS_BY_ID[info.type], tuple(info.shape)) for info in model.tensors}
+    return Header(json.loads(model.metadata_json), tensors)
 
 
 def limits_of(load: pb.LoadStage) -> Limits:

@@ -18,6 +18,7 @@ _CONNECT_SECONDS = 5.0
 
 class RingServer(rpc.RingServicer):
     def __init__(self, address: Address, deliver: Callable[[pb.Step], None]) -> None:
+        self.announced = ""
         self._deliver = deliver
         self._server = grpc.server(ThreadPoolExecutor(_MAX_LINKS), options=SERVER_OPTIONS)
         rpc.add_RingServicer_to_server(self, self._server)
@@ -28,6 +29,9 @@ class RingServer(rpc.RingServicer):
         for step in request_iterator:
             self._deliver(step)
         return pb.ForwardEnd()
+
+    def Echo(self, request: pb.Ping, context: grpc.ServicerContext) -> pb.Pong:
+        return pb.Pong(address=self.announced)
 
     def close(self) -> None:
         self._server.stop(grace=None)
@@ -43,7 +47,7 @@ class Link:
         self._channel = open_channel(Address.parse(address))
         ring = rpc.RingStub(self._channel)
         try:
-            ring.Forward(iter(()), timeout=_CONNECT_SECONDS)
+            ring.Echo(pb.Ping(), timeout=_CONNECT_SECONDS)
         except grpc.RpcError:
             self._channel.close()
             raise UnavailableError(f"cannot reach {self._peer}: open that port, or set its --advertise") from None

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
 
-from ..engine.backends.base import Backend
 from ..engine.errors import LayerlineError
 from ..engine.models import load_family
 from ..engine.stage import Stage
 from ..engine.units import format_size
 from ..proto import worker_pb2 as pb
 from . import messages
+from .devices import Devices
 from .ring import Link
 from .samplers import StepSampler
 from .weights import WeightStore
@@ -29,7 +29,7 @@ _PROGRESS_SECONDS = 0.25
 class Host:
     """What a worker lends to its stages."""
 
-    backend: Backend
+    devices: Devices
     weights: WeightStore
     tell_coordinator: Callable[[pb.WorkerEvent], None]
     deliver_here: Callable[[pb.Step], None]
@@ -86,12 +86,12 @@ class StageRunner:
 
     def _open_stage(self) -> Stage:
         load = self._load
-        family = load_family(messages.header_of(load))
+        family = load_family(messages.header_of(load.model))
         layers = range(load.first_layer, load.last_layer + 1)
-        source = self._host.weights.source_for(load, family.program(layers).tensors, self._report_progress)
+        source = self._host.weights.source_for(load.model, family.program(layers).tensors, self._report_progress)
         self._report(progress="loading weights")
-        stage = Stage(family, layers, self._host.backend, source, messages.limits_of(load))
-        log.info("Holding layers %d-%d of %s", load.first_layer, load.last_layer, load.model)
+        stage = Stage(family, layers, self._host.devices.for_stage(load.slot), source, messages.limits_of(load))
+        log.info("Holding layers %d-%d of %s", load.first_layer, load.last_layer, load.model.name)
         return stage
 
     def _run_step(self, stage: Stage, sampler: StepSampler, step: pb.Step, send: Callable[[pb.Step], None]) -> None:

@@ -5,8 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..engine.backends.detect import Choice
+from ..engine.offload import Overrides
 from ..proto.addresses import Address
 from ..proto.coordinator_pb2 import Enrolment
+from .tensor_cache import DEFAULT_CAP
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,9 +22,12 @@ class WorkerSettings:
     device: int | None = None
     memory: int | None = None
     threads: int | None = None
+    gpu_layers: int | None = None
+    cache_size: int = DEFAULT_CAP
     listen: Address | None = None
     advertise: Address | None = None
     local_copies: tuple[Path, ...] = ()
+    maps_files: bool = True
     patience: float = 30.0  # seconds to wait for the coordinator at first; once joined, a worker waits for ever
 
     def choice(self, policy: Enrolment) -> Choice:
@@ -34,6 +39,12 @@ class WorkerSettings:
             device=policy.device if policy.HasField("device") else self.device,
             threads=_smaller(policy.threads, self.threads),
         )
+
+    def hybrid(self, policy: Enrolment) -> tuple[int | None, Overrides]:
+        """(gpu_layers, overrides), of which one at most is set."""
+        if policy.overrides:
+            return None, tuple((entry.pattern, entry.device) for entry in policy.overrides)
+        return policy.gpu_layers if policy.HasField("gpu_layers") else self.gpu_layers, ()
 
     def memory_limit(self, policy: Enrolment) -> int | None:
         return _smaller(policy.memory, self.memory)

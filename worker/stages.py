@@ -1,7 +1,10 @@
 """The stages that a worker hosts, by (pipeline, epoch, stage)."""
 
+import threading
+
 from ..proto import worker_pb2 as pb
 from .runner import Host, StageRunner
+from .survey import take_survey
 
 
 class Stages:
@@ -21,6 +24,8 @@ class Stages:
             case "load":
                 self._leaving = [runner for runner in self._leaving if runner.thread.is_alive()]
                 self._runners[_key(order.load.address)] = StageRunner(order.load, host, list(self._leaving))
+            case "survey":
+                threading.Thread(target=_answer, args=(order.survey, host), name="survey", daemon=True).start()
             case "unload":
                 self._unload([key for key in self._runners if key[:2] == (order.unload.pipeline, order.unload.epoch)])
 
@@ -36,6 +41,10 @@ class Stages:
         for key in keys:
             self._leaving.append(self._runners.pop(key))
             self._leaving[-1].stop()
+
+
+def _answer(survey: pb.Survey, host: Host) -> None:
+    host.tell_coordinator(pb.WorkerEvent(findings=take_survey(survey, host.devices)))
 
 
 def _key(address: pb.StageAddress) -> tuple[str, int, int]:

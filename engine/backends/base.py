@@ -1,24 +1,11 @@
 """The seam between programs and devices."""
 
-from dataclasses import dataclass
 from typing import Protocol
 
 from ..batch import Batch, Limits
 from ..ops import Program
 from ..tensors import Floats, TensorSource
-
-
-@dataclass(frozen=True)
-class Device:
-    backend: str  # the specific name: cuda13, avx2
-    index: int
-    name: str
-    memory: int  # bytes free to use
-    problem: str = ""  # why it cannot be used, with the remedy
-
-    @property
-    def usable(self) -> bool:
-        return not self.problem
+from .device import Device
 
 
 class Executable(Protocol):

@@ -1,12 +1,15 @@
-"""Finds this machine's devices and opens the best one that works."""
+"""Finds this machine's devices and opens the best that work."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ..errors import BackendError
-from .base import Backend, Device
+from .base import Backend
+from .device import Device
 from .host import available_memory, default_threads, processor_name
+from .isolated import probe_isolated
 from .names import DEFAULT_PREFERENCE, family_of, members
+from .self_test import self_test
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,70 +23,89 @@ class Choice:
     threads: int | None = None
 
     def candidates(self) -> list[str]:
-        wanted = members(self.pin) if self.pin else members(*self.prefer, *DEFAULT_PREFERENCE)
-        return [name for name in wanted if name not in members(*self.forbid)]
+        return members(self.pin) if self.pin else members(*self.prefer, *DEFAULT_PREFERENCE)
 
 
 def list_devices() -> list[Device]:
     """Every device, best first. Those that cannot be used say why."""
-    return list(_probe(members(*DEFAULT_PREFERENCE, "reference")))
+    return [device for device, _ in _try_each(Choice(prefer=(*DEFAULT_PREFERENCE, "reference"), threads=1))]
 
 
 def open_backend(choice: Choice) -> tuple[Backend, list[Device]]:
     """The best backend that works, and the better devices that were passed over."""
+    (backend,), passed_over = open_backends(choice, most=1)
+    return backend, passed_over
+
+
+def open_backends(choice: Choice, most: int = 256) -> tuple[list[Backend], list[Device]]:
+    """As `open_backend`, but with every GPU that the best backend can drive."""
+    opened: list[Backend] = []
     passed_over: list[Device] = []
-    for device in _probe(choice.candidates()):
-        if device.usable and choice.device not in (None, device.index) and family_of(device.backend) != "cpu":
-            device = replace(device, problem=f"device {choice.device} was asked for, and this is device {device.index}")
-        if device.usable:
-            try:
-                return _open(device, choice.threads or default_threads()), passed_over
-            except BackendError as error:
-                device = replace(device, problem=str(error))
-        passed_over.append(device)
-    if choice.candidates():
-        reason = "; ".join(dict.fromkeys(device.problem for device in passed_over))
-        reason = reason or "this installation of Layerline has no such backend"
-    else:
-        reason = "the policy forbids it"
+    for name in dict.fromkeys(map(family_of, choice.candidates())):
+        for device, backend in _try_each(choice, name):
+            if backend is None:
+                passed_over.append(device)
+                continue
+            opened.append(backend)
+            if len(opened) == most or name == "cpu":
+                break
+        if opened:
+            return opened, passed_over
+    reason = "; ".join(dict.fromkeys(device.problem for device in passed_over))
     wanted = f"the backend {choice.pin} is pinned but cannot be used" if choice.pin else "no backend can be used"
-    raise BackendError(f"{wanted} ({reason}): see `layerline devices` and choose another")
+    raise BackendError(f"{wanted} ({reason or 'it was not built here'}): see `layerline devices` and choose another")
 
 
-def _probe(names: Sequence[str]) -> Iterator[Device]:
+def _try_each(choice: Choice, only_family: str | None = None) -> Iterator[tuple[Device, Backend | None]]:
     """Lazy, so that nothing worse than the chosen backend is probed."""
-    probed: dict[str, list[Device]] = {}
-    for name in names:
-        family = family_of(name)
-        if family not in probed:
-            probed[family] = _probe_family(family, names)
-        yield from (device for device in probed[family] if device.backend == name)
+    for family in [only_family] if only_family else dict.fromkeys(map(family_of, choice.candidates())):
+        wanted = [name for name in choice.candidates() if family_of(name) == family]
+        names = [name for name in wanted if name not in members(*choice.forbid)]
+        if not names:
+            yield Device(wanted[0], 0, "", 0, "the policy forbids it"), None
+            continue
+        found = _probe(family, names)
+        for device in (device for name in names for device in found if device.backend == name):
+            backend = None
+            if device.usable and choice.device not in (None, device.index) and family not in ("cpu", "reference"):
+                device = replace(device, problem=f"device {choice.device} was asked for, and this is {device.index}")
+            elif device.usable:
+                try:
+                    backend = _open(device, choice.threads or default_threads())
+                except BackendError as error:
+                    device = replace(device, problem=str(error))
+            yield backend.device if backend else device, backend
 
 
-def _probe_family(family: str, names: Sequence[str]) -> list[Device]:
+def _probe(family: str, names: Sequence[str]) -> list[Device]:
     if family == "cuda":
-        from .cuda.probe import probe_cuda
+        from .cuda.driver import is_installed
 
-        return probe_cuda([name for name in names if family_of(name) == "cuda"])
+        if not is_installed():
+            return [Device(names[0], 0, "", 0, "no NVIDIA driver found")]
+        return probe_isolated(f"{__package__}.cuda.probe", names)
     if family == "cpu":
         from .cpu.library import probe_cpu
 
         return probe_cpu()
     if family == "reference":
         return [Device("reference", 0, processor_name(), available_memory())]
-    return []
+    return [Device(names[0], 0, "", 0, f"this release has no {family} backend")]
 
 
 def _open(device: Device, threads: int) -> Backend:
     family = family_of(device.backend)
+    if family == "reference":
+        from .reference import ReferenceBackend
+
+        return ReferenceBackend(device)
     if family == "cuda":
         from .cuda.backend import CudaBackend
 
-        return CudaBackend(device)
-    if family == "cpu":
+        backend = CudaBackend(device)
+    else:
         from .cpu.backend import CpuBackend
 
-        return CpuBackend(device, threads)
-    from .reference import ReferenceBackend
-
-    return ReferenceBackend(device)
+        backend = CpuBackend(device, threads)
+    self_test(backend)
+    return backend

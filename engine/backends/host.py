@@ -7,6 +7,8 @@ from pathlib import Path
 
 import psutil
 
+from . import cgroups
+
 _SHARE_OF_FREE_MEMORY = 0.85  # the rest stays with the machine's owner
 
 
@@ -19,10 +21,10 @@ def processor_name() -> str:
 
 
 def available_memory() -> int:
-    return int(psutil.virtual_memory().available * _SHARE_OF_FREE_MEMORY)
+    return int(min(psutil.virtual_memory().available, cgroups.memory_left()) * _SHARE_OF_FREE_MEMORY)
 
 
 def default_threads() -> int:
     """One per physical core that this process may use: two threads on a core only fight for its vector units."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+    return max(1, int(min(allowed, psutil.cpu_count(logical=False) or allowed, cgroups.cpu_quota())))

@@ -7,12 +7,13 @@ from pathlib import Path
 from ..errors import ModelError
 from ..tensors import Bytes, Tensor
 from .gguf_parser import EncodedValue, parse_gguf
-from .mapping import map_file, mapped_rows
+from .mapping import copied_rows, map_file, mapped_rows
 from .parts import joined_header, part_names
 
 
 class _Part:
     def __init__(self, path: Path) -> None:
+        self.path = path
         try:
             status = path.stat()
             if status.st_size == 0:
@@ -34,8 +35,8 @@ class _Part:
 class GgufFile:
     """The header of a model and the `TensorSource` for it. `path` may name any part."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, maps_tensors: bool = True) -> None:
+        self.path, self._maps_tensors = path, maps_tensors
         named = _Part(path)
         self.paths = [Path(name) for name in part_names(str(path), named.parsed.header)]
         if missing := next((part for part in self.paths if not os.path.exists(part)), None):
@@ -49,7 +50,10 @@ class GgufFile:
 
     def read_rows(self, tensor: Tensor) -> Iterator[tuple[int, Bytes]]:
         part = self._holders[tensor.name]
-        return mapped_rows(part.mapping, part.parsed.offsets[tensor.name], tensor)
+        offset = part.parsed.offsets[tensor.name]
+        return (
+            mapped_rows(part.mapping, offset, tensor) if self._maps_tensors else copied_rows(part.path, offset, tensor)
+        )
 
     def encoded_value(self, key: str) -> EncodedValue:
         return EncodedValue(self._first.mapping[self._first.parsed.value_spans[key]])

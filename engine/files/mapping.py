@@ -1,4 +1,4 @@
-"""Reading tensors from memory-mapped files without keeping their pages resident."""
+"""Reading tensors from files without keeping their pages resident."""
 
 import mmap
 from collections.abc import Iterator
@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ..errors import ModelError
 from ..tensors import Bytes, Tensor
 
 _PIECE_BYTES = 8 << 20
@@ -19,10 +20,25 @@ def map_file(path: Path) -> mmap.mmap:
 def mapped_rows(mapping: mmap.mmap, offset: int, tensor: Tensor) -> Iterator[tuple[int, Bytes]]:
     """Implements `TensorSource.read_rows` for a tensor at `offset`."""
     row_bytes = tensor.row_bytes
-    piece_rows = max(1, _PIECE_BYTES // row_bytes)
-    for first in range(0, tensor.rows, piece_rows):
-        rows = min(piece_rows, tensor.rows - first)
+    for first, rows in _pieces(tensor):
         yield first, np.frombuffer(mapping, np.uint8, rows * row_bytes, offset + first * row_bytes).reshape(rows, -1)
         # Backends keep their own repacked copy. The kernel maps more than was touched, so let go of the whole file.
         if hasattr(mmap, "MADV_DONTNEED"):
             mapping.madvise(mmap.MADV_DONTNEED)
+
+
+def copied_rows(path: Path, offset: int, tensor: Tensor) -> Iterator[tuple[int, Bytes]]:
+    """As `mapped_rows`, by plain reads: on a network drive these are faster, and a failure is an error, not a crash."""
+    try:
+        with path.open("rb") as file:
+            file.seek(offset)
+            for first, rows in _pieces(tensor):
+                yield first, np.frombuffer(file.read(rows * tensor.row_bytes), np.uint8).reshape(rows, tensor.row_bytes)
+    except (OSError, ValueError):
+        raise ModelError(f"cannot read {tensor.name} from {path}: check the file and its drive") from None
+
+
+def _pieces(tensor: Tensor) -> Iterator[tuple[int, int]]:
+    """(first row, rows)"""
+    step = max(1, _PIECE_BYTES // tensor.row_bytes)
+    return ((first, min(step, tensor.rows - first)) for first in range(0, tensor.rows, step))

@@ -84,7 +84,7 @@ def test_an_answer_carries_on_over_a_spare_when_its_worker_is_killed(processes, 
     processes.coordinator(smollm, context=512)
     for name in "ab":
         processes.worker(name)
-    eventually(lambda: sorted(worker["state"] for worker in processes.status()["workers"]) == ["serving", "spare"])
+    eventually(lambda: processes.states() == ["serving", "spare"])
     first = processes.ready(stages=1)["stages"][0]["worker"]
     options = {"max_tokens": 150, "ignore_end": True}
     expected = processes.client.generate("Tell a story.", SEEDED, **options)
@@ -97,7 +97,7 @@ def test_an_answer_carries_on_over_a_spare_when_its_worker_is_killed(processes, 
 
 
 def test_a_request_fails_with_the_reason_when_no_plan_is_left_and_service_returns(processes, tiny_model):
-    start_halves(processes, tiny_model)
+    start_halves(processes, tiny_model, recovery_wait=0.5)
     pieces = processes.client.stream("hi", ignore_end=True)
     next(pieces)
     processes.running["b"].kill()

@@ -1,10 +1,20 @@
+import math
+import random
+from dataclasses import replace
+from itertools import combinations, pairwise, permutations
+
 import pytest
-from layerline.coordinator.placement import Demand, NotYetError, Offer, place
+from layerline.coordinator.planning.demand import Demand
+from layerline.coordinator.planning.placement import NotYetError, place
+from layerline.coordinator.planning.search import STEP_SECONDS, Search
+from layerline.coordinator.planning.supply import Link, Node, Speed, Supply, worker_nodes
 from layerline.coordinator.policy import ModelPolicy
 from layerline.engine.footprint import footprint
+from layerline.engine.ops import Program
 from layerline.engine.stored_model import StoredModel
 
 ROWS = 64
+AMPLE = 10**9
 
 
 @pytest.fixture(scope="module")
@@ -12,43 +22,150 @@ def family(tiny_model):
     return StoredModel(tiny_model).family
 
 
-def plan(family, memories, speeds=None, use_all=False, **settings):
-    offers = [Offer(f"w{i}", memory, speeds[i] if speeds else 1e6, ROWS) for i, memory in enumerate(memories)]
-    placement = place(Demand.of(family), ModelPolicy(source="m", **settings), offers, use_all)
-    assert [layer for _, layers in placement.stages for layer in layers] == list(range(family.layers))
-    for worker, layers in placement.stages:
-        assert footprint(family.program(layers), ROWS).total(placement.pages) <= memories[int(worker[1:])]
-    return placement
+def node(name, memory=AMPLE, speed=1e6, backend="cpu", slot=0):
+    return Node(name, slot, backend, "", memory, Speed(speed, speed), ROWS)
 
 
-def test_latency_uses_only_the_fastest_worker_that_holds_the_model(family):
-    assert plan(family, [10**9] * 3, [1e6, 3e6, 2e6]).stages == (("w1", range(6)),)
+def plan(family, nodes, links=None, use_all=False, **settings):
+    result = place(Demand(family), ModelPolicy(source="m", **settings), Supply(tuple(nodes), links or {}), use_all)
+    for replica in result.replicas:
+        assert [layer for _, layers in replica.stages for layer in layers] == list(range(family.layers))
+        assert replica.pages * 32 >= result.context
+        for holder, layers in replica.stages:
+            assert holder.overrides or footprint(family.program(layers), ROWS).total(replica.pages) <= holder.memory
+    return result
 
 
-def test_throughput_levels_the_stages(family):
-    placement = plan(family, [10**9] * 2, [2e6, 1e6], goal="throughput")
-    assert [len(layers) for _, layers in placement.stages] in ([4, 2], [5, 1])
+def layout(result, replica=0):
+    return [(holder.worker, len(layers)) for holder, layers in result.replicas[replica].stages]
+
+
+def brute_force(family, supply, pages, level):
+    """The cost of every ring that fits, worked out from the programs themselves."""
+    scratch, costs = footprint(family.program(range(family.layers)), ROWS).scratch, {}
+    layer, head = (
+        footprint(Program(tuple(ops), None, family.hidden), 0).weights for ops in (family.layer(0), family.head())
+    )
+    needs = {ends: footprint(family.program(range(*ends)), 0) for ends in combinations(range(family.layers + 1), 2)}
+    for count in range(1, len(supply.nodes) + 1):
+        for nodes in permutations(supply.nodes, count):
+            hops = [supply.hop_seconds(a, b, 4 * family.width * (8 if level else 1)) for a, b in pairwise(nodes)]
+            hops.append(supply.hop_seconds(nodes[-1], nodes[0], 0))
+            for cuts in combinations(range(1, family.layers), count - 1):
+                stages = list(zip(nodes, pairwise([0, *cuts, family.layers]), strict=True))
+                if all(needs[e].weights + pages * needs[e].page + scratch <= holder.memory for holder, e in stages):
+                    reads = [
+                        (e[1] - e[0]) * layer + (e[1] == family.layers) * head * (0.5 if level else 1)
+                        for _, e in stages
+                    ]
+                    times = [
+                        read / holder.speed.single + STEP_SECONDS for read, holder in zip(reads, nodes, strict=True)
+                    ]
+                    costs[tuple((holder, range(*e)) for holder, e in stages)] = (max if level else sum)(times + hops)
+    return costs
+
+
+@pytest.mark.parametrize("level", [False, True], ids=["latency", "throughput"])
+@pytest.mark.parametrize("seed", range(40))
+def test_the_search_matches_brute_force(family, seed, level):
+    chance = random.Random(seed)
+    nodes = [
+        node(f"w{i}", chance.randint(900_000, 1_700_000), chance.uniform(1e7, 2e8)) for i in range(chance.randint(1, 5))
+    ]
+    links = {
+        (a.worker, b.worker): None
+        if chance.random() < 0.2
+        else Link(chance.uniform(1e-4, 5e-3), chance.uniform(1e6, 1e8))
+        for a, b in permutations(nodes, 2)
+    }
+    supply = Supply(tuple(nodes), links)
+    costs, found = brute_force(family, supply, 8, level), Search(Demand(family), supply, level).best(8)
+    assert (costs[found] if found else math.inf) == pytest.approx(min(costs.values(), default=math.inf))
+
+
+def test_a_large_fleet_gets_a_ring_around_its_blocked_links(family):
+    nodes = [node(f"w{i}", 1_300_000, 1e8 - i) for i in range(12)]
+    links = {
+        (a.worker, b.worker): None for a, b in permutations(nodes, 2) if int(a.worker[1:]) % 2 != int(b.worker[1:]) % 2
+    }
+    used = [int(worker[1:]) % 2 for worker, _ in layout(plan(family, nodes, links, context=256))]
+    assert len(used) > 1
+    assert len(set(used)) == 1
+
+
+def test_latency_uses_only_the_fastest_worker_that_holds_the_model_and_says_why(family):
+    result = plan(family, [node("a"), node("b", speed=4e6), node("c", 1000)])
+    assert layout(result) == [("b", 6)]
+    assert "25% of the speed" in result.spares["a"]
+    assert "do not hold one layer" in result.spares["c"]
+
+
+def test_throughput_levels_the_stages_and_leaves_a_slow_worker_out(family):
+    nodes = [node("a", 3_700_000, 2e6), node("b", 3_100_000), node("slow", 2_000_000, 1e5)]
+    result = plan(family, nodes, goal="throughput")
+    assert sorted(layout(result)) == [("a", 4), ("b", 2)]
+    assert "slow the model down" in result.spares["slow"]
+
+
+def test_throughput_runs_replicas_when_the_fleet_holds_several_copies(family):
+    nodes = [node("big"), node("a", 3_100_000), node("b", 3_100_000)]
+    result = plan(family, nodes, goal="throughput")
+    assert sorted(len(replica.stages) for replica in result.replicas) == [1, 2]
+    assert len(plan(family, nodes).replicas) == 1
 
 
 def test_an_exact_count_gives_even_a_slow_worker_a_layer(family):
-    assert [len(layers) for _, layers in plan(family, [10**9] * 2, [1e9, 1], use_all=True).stages] == [5, 1]
+    assert layout(plan(family, [node("a", speed=1e9), node("b", speed=1)], use_all=True)) == [("a", 5), ("b", 1)]
 
 
 def test_the_context_is_the_largest_that_fits(family):
-    placement = plan(family, [1_900_000] * 2)
-    assert len(placement.stages) == 2
-    assert 256 < placement.context < 2048
-    with pytest.raises(NotYetError, match=f"context of {placement.context} or less"):
-        plan(family, [1_900_000] * 2, context=placement.context + 1)
+    nodes = [node("a", 1_900_000), node("b", 1_900_000)]
+    context = plan(family, nodes).context
+    assert 256 < context < 2048
+    with pytest.raises(NotYetError, match=f"context of {context} or less"):
+        plan(family, nodes, context=context + 1)
 
 
-def test_a_model_that_does_not_fit_names_the_shortfall(family):
-    with pytest.raises(NotYetError, match=r"needs \d+ MiB, and the workers offer 977 KiB: add a worker"):
-        plan(family, [1_000_000])
+def test_a_longer_context_is_not_bought_with_speed(family, monkeypatch):
+    monkeypatch.setattr(family, "trained_context", 32768)
+    fast, slow = node("fast", 12_000_000, 1e8), node("slow")
+    alone = plan(family, [fast])
+    assert 4096 < alone.context < 32768
+    assert plan(family, [fast, slow]).replicas == alone.replicas
+    assert "slow" in dict(layout(plan(family, [fast, slow], context=32768)))
+
+
+def test_a_model_that_does_not_fit_names_the_shortfall_and_what_would(family):
+    with pytest.raises(NotYetError, match=r"offer 1 MiB, \d+ KiB too little: .* quantization of \d+ KiB or less"):
+        plan(family, [node("a", 1_300_000)])
 
 
 def test_pins_are_followed_or_waited_for(family):
-    stages = [{"worker": "w1", "layers": "0-0"}, {"worker": "w0", "layers": "1-5"}]
-    assert plan(family, [10**9] * 2, stages=stages).stages == (("w1", range(1)), ("w0", range(1, 6)))
-    with pytest.raises(NotYetError, match="w1 has not joined"):
-        plan(family, [10**9], stages=stages)
+    stages = [{"worker": "b", "layers": "0-0"}, {"worker": "a", "layers": "1-5"}]
+    assert layout(plan(family, [node("a"), node("b")], stages=stages)) == [("b", 1), ("a", 5)]
+    with pytest.raises(NotYetError, match="b has not joined"):
+        plan(family, [node("a")], stages=stages)
+    with pytest.raises(NotYetError, match="a cannot reach b"):
+        plan(family, [node("a"), node("b")], {("a", "b"): None}, stages=stages)
+
+
+@pytest.mark.parametrize("stages", [[], [{"worker": "a", "layers": "0-5"}]], ids=["automatic", "pinned"])
+def test_a_gpu_worker_runs_on_its_cpu_what_its_gpu_cannot_or_may_not_hold(family, stages):
+    gpu, cpu = node("a", speed=1e8, backend="cuda13"), node("a", slot=1)
+
+    def on_gpu(gpu, gpu_layers=None, **settings):
+        result = plan(family, worker_nodes([gpu, cpu], gpu_layers, ()), stages=stages, **settings)
+        return sum(len(layers) for holder, layers in result.replicas[0].stages if holder.slot == 0)
+
+    assert on_gpu(gpu) == on_gpu(gpu, goal="throughput") == 6
+    assert 0 < on_gpu(replace(gpu, memory=2_500_000)) < 6
+    assert (on_gpu(gpu, 2), on_gpu(gpu, 0)) == (2, 0)
+
+
+def test_overrides_move_their_bytes_to_the_hosts_budget(family):
+    gpu, overrides = node("a", 1_400_000, backend="cuda13"), (("*.ffn_*", "cpu"), ("token_embd*", "cpu"))
+    with pytest.raises(NotYetError):
+        plan(family, [gpu], context=32)
+    assert layout(plan(family, worker_nodes([gpu, node("a", slot=1)], None, overrides), context=32)) == [("a", 6)]
+    with pytest.raises(NotYetError):
+        plan(family, worker_nodes([gpu, node("a", 900_000, slot=1)], None, overrides), context=32)

@@ -1,6 +1,8 @@
+import json
 from pathlib import Path
 
 import pytest
+from layerline.coordinator.policy import Policy
 from layerline.coordinator.policy_file import PolicyError, load_policy
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
@@ -47,6 +49,7 @@ def test_a_relative_path_is_relative_to_the_file(tmp_path):
         ("models: [{source: m, stages: [{worker: a, layers: 0-3}, {worker: b, layers: 5-5}]}]", "gap at layer 4"),
         ("backends: {forbid: [cuda]}\nworkers: [{backend: cuda12}]", "both pinned and forbidden"),
         ("models:\n\t- source: m", "line 2"),
+        ("models: []\nworkers: []\nModels: []", "line 3: 'Models' appears twice"),
         ("- a", "write `key: value` lines"),
     ],
 )
@@ -54,3 +57,16 @@ def test_mistakes_are_located_and_explained(tmp_path, text, message):
     with pytest.raises(PolicyError) as error:
         load(tmp_path, text)
     assert message in str(error.value)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_case_line_ends_and_units_do_not_matter(tmp_path, encoding):
+    text = "Workers:\r\n  - Match: {Labels: {GPU: Yes}}\r\n    Forbid: CUDA\r\n    GPU-Layers: 3\r\n    memory: 8g"
+    (tmp_path / "fleet.yaml").write_bytes(text.encode(encoding))
+    rule = load_policy(tmp_path / "fleet.yaml").rule_for("any", {"gpu": "yes"})
+    assert (rule.forbid, rule.gpu_layers, rule.memory) == (("cuda",), 3, 8 << 30)
+
+
+def test_the_shipped_schema_is_current():
+    shipped = json.loads((EXAMPLES[0].parent / "fleet.schema.json").read_text())
+    assert shipped == Policy.model_json_schema(), "run `make schema`"

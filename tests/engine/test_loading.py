@@ -14,10 +14,8 @@ import numpy as np
 import psutil
 import pytest
 from layerline.engine import LayerlineError, Model
-from layerline.engine.backends import detect
-from layerline.engine.backends.cuda.probe import choose_version
 from layerline.engine.batch import Batch, Chunk, Limits
-from layerline.engine.errors import BackendError, RequestError
+from layerline.engine.errors import RequestError
 from layerline.engine.files.gguf_file import GgufFile
 from layerline.engine.files.gguf_parser import parse_gguf
 from layerline.engine.files.summary import summarize
@@ -139,29 +137,3 @@ def test_a_bad_batch_is_refused(change):
     GOOD.check(Limits(4, 128), 1100)
     with pytest.raises(RequestError):
         replace(GOOD, **{name: np.array(value, np.int32) for name, value in change.items()}).check(Limits(4, 128), 1100)
-
-
-@pytest.mark.parametrize(
-    ("driver", "capability", "installed", "version", "phrase"),
-    [
-        (13, (9, 0), [], 13, 'pip install "cupy-cuda13x[ctk]'),
-        (12, (8, 6), [], 12, 'pip install "cupy-cuda12x[ctk]'),
-        (13, (6, 1), [], 12, 'pip install "cupy-cuda12x[ctk]'),
-        (12, (8, 6), [13], 12, "pip uninstall -y cupy-cuda13x"),
-        (11, (8, 6), [12], 12, "update it"),
-        (13, (5, 2), [12], 12, "too old"),
-        (13, (9, 0), [12], 12, None),
-    ],
-)
-def test_an_nvidia_host_is_told_what_to_install(driver, capability, installed, version, phrase):
-    chosen, problem = choose_version([13, 12], driver, capability, installed)
-    assert chosen == version
-    assert phrase in problem if phrase else not problem
-
-
-def test_a_forbidden_backend_is_never_probed(monkeypatch):
-    monkeypatch.setattr("layerline.engine.backends.cuda.probe.probe_cuda", lambda names: pytest.fail("probed"))
-    opened, _ = detect.open_backend(detect.Choice(forbid=["cuda", "avx512", "avx2"]))
-    assert opened.device.backend == "generic"
-    with pytest.raises(BackendError, match="forbids"):
-        detect.open_backend(detect.Choice(pin="cuda", forbid=["cuda"]))

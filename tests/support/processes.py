@@ -59,9 +59,12 @@ class Processes:
         self.client = Client(self.address)
 
     def coordinator(self, model, *flags, fleet=None, **settings):
-        config = self.folder / "fleet.yaml"
-        config.write_text(yaml.safe_dump({"models": [{"source": str(model), **settings}], **(fleet or {})}))
+        config = self.write_policy({"models": [{"source": str(model), **settings}], **(fleet or {})})
         return self.start("coordinator", "coordinator", "--config", config, "--listen", self.address, *flags)
+
+    def write_policy(self, policy):
+        (self.folder / "fleet.yaml").write_text(yaml.safe_dump(policy))
+        return self.folder / "fleet.yaml"
 
     def worker(self, name, *flags, backend="cpu"):
         flags += ("--name", name, "--threads", 1, "--cache-dir", self.folder / f"cache-{name}")
@@ -69,9 +72,9 @@ class Processes:
             name, "worker", "--coordinator", self.address, *flags, *(["--backend", backend] * bool(backend))
         )
 
-    def start(self, name, *arguments):
+    def start(self, name, *arguments, prefix=()):
         with (self.folder / f"{name}.log").open("a") as log:
-            command = [*LAYERLINE, *map(str, arguments)]
+            command = [*prefix, *LAYERLINE, *map(str, arguments)]
             self.running[name] = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         return self.running[name]
 
@@ -91,6 +94,9 @@ class Processes:
             return self.client.status()
         except UnavailableError:
             return {"workers": [], "models": [{"ready": False, "stages": [], "state": "", "detail": ""}]}
+
+    def states(self):
+        return sorted(worker["state"] for worker in self.status()["workers"])
 
     def model(self):
         return self.status()["models"][0]

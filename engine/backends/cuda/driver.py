@@ -1,11 +1,15 @@
 """The NVIDIA driver's own library, for what CuPy lacks or must not be needed for."""
 
 import ctypes
+import os
 import sys
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from ...errors import BackendError
+
+_LINUX_SIGNS = ("/proc/driver/nvidia", "/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1", "/dev/nvhost-gpu")
 
 
 @cache
@@ -14,6 +18,13 @@ def load_driver() -> ctypes.CDLL | None:
         return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
         return None
+
+
+def is_installed() -> bool:
+    """Runs none of the driver's code."""
+    if sys.platform == "win32":
+        return Path(os.environ.get("SYSTEMROOT", "C:/Windows"), "System32", "nvcuda.dll").exists()
+    return any(map(os.path.exists, _LINUX_SIGNS))
 
 
 def call(name: str, *arguments: Any) -> None:

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from importlib import metadata
 
 from ...errors import BackendError
-from ..base import Device
+from ..device import Device
 from .driver import call, query
 
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # CUdevice_attribute
 _OLDEST_CAPABILITY = {13: (7, 5), 12: (6, 1)}  # that each NVRTC compiles for
 
 
-def probe_cuda(names: Sequence[str]) -> list[Device]:
+def probe(names: Sequence[str]) -> list[Device]:
     """Each GPU appears once: under the CUDA version whose CuPy is installed, or else the one to install."""
     try:
         call("cuInit", 0)

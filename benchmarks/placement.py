@@ -1,0 +1,132 @@
+"""How good is the automatic plan? Two workers of one core each, one of them throttled, neither holding the model."""
+
+import argparse
+import asyncio
+import os
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from statistics import median
+
+from layerline.client import Sampling
+from layerline.coordinator.planning.demand import Demand
+from layerline.coordinator.planning.placement import place
+from layerline.coordinator.planning.supply import Link, Node, Speed, Supply
+from layerline.coordinator.policy import ModelPolicy
+from layerline.engine.files.synthetic import REAL_SHAPES, synthetic_header
+from layerline.engine.formats import Q8_0
+from layerline.engine.models import load_family
+from layerline.engine.stored_model import StoredModel
+
+from harness import Cluster, cluster, decode_rate, model_path, pinned_cuts
+from load import throughput
+
+CONTEXT = 2048
+HOG = """
+import time
+for _ in range(600_000):
+    end = time.perf_counter() + 0.0005
+    while time.perf_counter() < end:
+        pass
+    time.sleep(0.00045)
+"""
+
+
+@contextmanager
+def throttled(core: int) -> Iterator[None]:
+    """A real-time process takes half of every millisecond on that core. Needs root."""
+    with subprocess.Popen(["chrt", "--fifo", "1", "taskset", "-c", str(core), sys.executable, "-c", HOG]) as process:
+        try:
+            yield
+        finally:
+            process.kill()
+
+
+def rate(running: Cluster, goal: str) -> float:
+    if goal == "latency":
+        return median(decode_rate(running.client, 24, Sampling()) for _ in range(3))
+    return asyncio.run(throughput(running, 16, 3))[0]
+
+
+def compare_cuts(model: Path, goal: str, memory: str) -> None:
+    layers, keys = StoredModel(model).family.layers, {"goal": goal, "context": CONTEXT, "cache_tokens": CONTEXT}
+    with cluster(model, 2, "cpu", 1, own_cores=True, worker_flags=["--memory", memory], **keys) as running:
+        planned, measured = running.model(), rate(running, goal)
+        predicted = planned["predicted_tokens_per_s" if goal == "latency" else "predicted_total_tokens_per_s"]
+        print(f"{goal}: automatic {[(s['worker'], s['layers']) for s in planned['stages']]}")
+        print(f"  measured {measured:.1f}, predicted {predicted:.1f} ({predicted / measured - 1:+.0%})")
+        manual = {}
+        for cut in range(layers // 2, layers, 2):
+            if running.repin(pinned_cuts(cut, layers)):
+                manual[cut] = rate(running, goal)
+        print(f"  manual, by layers on the fast worker: { {cut: round(value, 1) for cut, value in manual.items()} }")
+        print(f"  automatic / best manual: {measured / max(manual.values()):.2f}")
+
+        running.repin([])
+        before = rate(running, goal)
+        running.add_worker("slow", "--backend", "reference", "--memory", memory)
+        time.sleep(8)  # it is measured, and the fleet settles
+        state = running.client.status()["workers"][-1]["state"]
+        print(f"  with a slow worker added ({state}): {rate(running, goal) / before:.2f}")
+
+
+def planning_time() -> None:
+    family = load_family(synthetic_header(replace(REAL_SHAPES["llama-70b"], layers=126), Q8_0))
+    chance = random.Random(0)
+    for goal in ("latency", "throughput"):
+        for low, high in ((3, 4), (4, 24)):
+            speeds = [chance.uniform(20e9, 800e9) for _ in range(64)]
+            nodes = [
+                Node(f"w{i}", 0, "cpu", "", int(chance.uniform(low, high) * 2**30), Speed(s, s), 192)
+                for i, s in enumerate(speeds)
+            ]
+            links = {(a.worker, b.worker): Link(chance.uniform(2e-4, 5e-3), 1e8) for a in nodes for b in nodes}
+            started = time.perf_counter()
+            plan = place(Demand(family), ModelPolicy(source="m", goal=goal), Supply(tuple(nodes), dict(links)))
+            stages = [len(replica.stages) for replica in plan.replicas]
+            print(f"64 x {low}-{high} GiB, 126 layers, {goal}: {time.perf_counter() - started:.2f} s; stages {stages}")
+
+
+def transfer_speed() -> None:
+    model = model_path("synthetic:tinyllama:Q8_0")
+    with tempfile.TemporaryDirectory() as cache, cluster(model, 0, "cpu", 1, context=256, cache_tokens=256) as running:
+        worker = running.add_worker("fetcher", "--backend", "cpu", "--cache-dir", cache)
+        started, peaks = 0.0, [0, 0]
+        while "loading weights" not in (detail := running.model()["detail"]) and not running.model()["ready"]:
+            if detail.startswith("fetcher"):
+                started = started or time.perf_counter()
+                peaks = [
+                    max(peak, p.memory_info().rss) for peak, p in zip(peaks, (running.coordinator, worker), strict=True)
+                ]
+            time.sleep(0.05)
+        size, seconds = model.stat().st_size / 1e6, time.perf_counter() - started
+    print(f"{size:.0f} MB digested, fetched and checked at {size / seconds:.0f} MB/s; ", end="")
+    print(
+        "at most {:.0f} MB resident in the coordinator, {:.0f} MB in the worker".format(*(peak / 1e6 for peak in peaks))
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["planning", "transfer", "latency", "throughput"])
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
+    parser.add_argument("--memory", default="420MiB", help="of each worker")
+    options = parser.parse_args()
+    for part in options.parts:
+        if part == "planning":
+            planning_time()
+        elif part == "transfer":
+            transfer_speed()
+        else:
+            with throttled(sorted(os.sched_getaffinity(0))[1]):
+                compare_cuts(model_path(options.model), part, options.memory)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,97 @@
+"""The commands that look ahead and tidy up: plan and cache."""
+
+import sys
+from dataclasses import asdict
+from datetime import datetime
+from typing import Annotated, Any
+
+from typer import Option
+
+from ..engine.units import format_size, parse_size
+from ..proto.addresses import DEFAULT_COORDINATOR
+from .options import CacheDirFlag, ConfigFlag, ContextFlag, JsonFlag, parsed
+from .output import note, print_json, print_table, printable
+
+
+def plan(
+    config: ConfigFlag = None,
+    model: Annotated[str | None, Option(help="Plan for this model, in place of the file's.")] = None,
+    coordinator: Annotated[
+        str | None, Option(metavar="HOST:PORT", help="Plan for its workers, in place of the file's `fleet`.")
+    ] = None,
+    context: ContextFlag = None,
+    cache_dir: CacheDirFlag = None,
+    json: JsonFlag = False,
+) -> None:
+    """Show the split, memory and predicted speed, without loading or downloading a model."""
+    from ..client import Client
+    from ..coordinator.planning.demand import Demand
+    from ..coordinator.planning.preview import described_supply, preview, reported_supply
+    from ..engine.files.sources import read_header
+    from ..engine.models import load_family
+    from .policies import policy_for
+
+    policy = policy_for(config, model, context, alone=True)
+    if policy.fleet and not coordinator:
+        supply = described_supply(policy)
+    else:
+        with Client(coordinator or DEFAULT_COORDINATOR) as client:
+            supply = reported_supply(client.status())
+    models = preview(
+        [(entry, Demand(load_family(read_header(entry.source, cache_dir)))) for entry in policy.models], supply
+    )
+    if json:
+        print_json({"models": models})
+    else:
+        for entry in filter(lambda entry: entry["fits"], models):
+            _print_plan(entry)
+    if problems := [f"{entry['name']}: {entry['problem']}" for entry in models if not entry["fits"]]:
+        sys.exit(f"error: {printable('; '.join(problems))}")
+
+
+def _print_plan(model: dict[str, Any]) -> None:
+    print(printable(f"{model['name']}: goal {model['goal']}, context {model['context']}"))
+    rows: list[tuple[str, ...]] = [("REPLICA", "WORKER", "LAYERS", "BACKEND", "WEIGHTS", "CACHE", "SCRATCH", "BUDGET")]
+    for stage in model["stages"]:
+        where = str(stage["replica"] + 1), stage["worker"], "{}-{}".format(*stage["layers"]), stage["backend"]
+        rows.append((*where, *map(format_size, stage["memory"].values())))
+    print_table(rows, indent="  ")
+    for worker, reason in model["spares"].items():
+        print(printable(f"  {worker} is a spare: {reason}"))
+    rates = model["predicted_tokens_per_s"], model["predicted_total_tokens_per_s"]
+    print("  predicted: {:.1f} tokens/s for one stream, {:.0f} in all under load".format(*rates))
+
+
+def cache(
+    prune: Annotated[
+        str | None, Option(metavar="SIZE", help="Remove the least recently used down to this size; 0 empties it.")
+    ] = None,
+    cache_dir: CacheDirFlag = None,
+    json: JsonFlag = False,
+) -> None:
+    """List or prune the weights that workers on this machine have fetched."""
+    from ..engine.files.sources import default_cache_dir
+    from ..worker.tensor_cache import TensorCache
+
+    tensors = TensorCache(cache_dir or default_cache_dir())
+    if prune is not None:
+        note(f"Removed {format_size(tensors.prune(0 if prune == '0' else parsed('--prune', parse_size, prune)))}")
+    usage = tensors.usage()
+    if json:
+        print_json({"folder": str(tensors.folder), "models": list(map(asdict, usage))})
+    elif not usage:
+        print(f"{tensors.folder} holds no weights")
+    else:
+        rows = [
+            (
+                entry.model,
+                str(entry.tensors),
+                format_size(entry.bytes),
+                f"{datetime.fromtimestamp(entry.last_used):%F %R}",
+            )
+            for entry in usage
+        ]
+        print_table([("MODEL", "TENSORS", "SIZE", "LAST USED"), *rows])
+
+
+COMMANDS = (plan, cache)

@@ -1,0 +1,65 @@
+"""What each range of a model's layers needs, from the header alone."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...engine.footprint import footprint
+from ...engine.models import Family
+from ...engine.offload import Overrides, blocks_of, is_offloaded
+from ...engine.ops import Op, Program
+from .supply import Node
+
+Table = NDArray[np.float64]  # [first layer, last layer + 1]; meaningful above the diagonal
+
+
+class Needs(NamedTuple):
+    """In bytes."""
+
+    weights: Table
+    page: Table
+    read: Table  # for one token, without the output head
+    head: Table  # read by the output head
+
+
+class Demand:
+    def __init__(self, family: Family) -> None:
+        self.layers, self.trained_context, self.width = family.layers, family.trained_context, family.width
+        self.lengths = np.arange(self.layers + 1)[None, :] - np.arange(self.layers + 1)[:, None]
+        self._family, whole = family, family.program(range(family.layers))
+        self.scratch = cache(lambda rows: footprint(whole, rows).scratch)
+        self.needs = cache(self._needs)
+        self.total = self.needs((), False)
+
+    def shares(self, node: Node) -> list[tuple[Node, Needs]]:
+        """The devices that carry a stage on `node`, and what each of them carries."""
+        own = node, self.needs(node.overrides, False)
+        return [own, (node.helper, self.needs(node.overrides, True))] if node.helper else [own]
+
+    def share_among(self, demands: Sequence["Demand"]) -> float:
+        """Models share each memory in proportion to their weights."""
+        sizes = [demand.total.weights[0, -1] for demand in {self, *demands}]
+        return float(self.total.weights[0, -1] / sum(sizes))
+
+    def _needs(self, overrides: Overrides, offloaded: bool) -> Needs:
+        family, count = self._family, self.layers
+
+        def part(ops: Sequence[Op]) -> Program:
+            blocks = (block for block in blocks_of(ops, family.hidden) if is_offloaded(block, overrides) == offloaded)
+            return Program(tuple(op for block in blocks for op in block), family.hidden, family.hidden)
+
+        layers = [footprint(part(family.layer(index)), 0) for index in range(count)]
+        read, head = _range_sums([layer.weights for layer in layers]), np.zeros((count + 1, count + 1))
+        head[:, count] = footprint(part(family.head()), 0).weights
+        weights = read + head
+        weights[0] += footprint(part(family.embed()), 0).weights
+        weights[0, count] = footprint(part(family.program(range(count)).ops), 0).weights  # a tied embedding counts once
+        return Needs(weights, _range_sums([layer.page for layer in layers]), read, head)
+
+
+def _range_sums(values: Sequence[int]) -> Table:
+    before = np.cumsum([0, *values], dtype=np.float64)
+    return before[None, :] - before[:, None]

@@ -1,0 +1,168 @@
+"""From a model's policy and a fleet to a plan."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from ...engine.batch import PAGE_TOKENS, pages_for
+from ...engine.errors import LayerlineError, ModelError
+from ...engine.footprint import DEFAULT_CONTEXT_CAP, MIN_CONTEXT, fit_context
+from ..policy import ModelPolicy
+from .demand import Demand
+from .plan import Plan, Replica
+from .reasons import why_it_does_not_fit, why_spare
+from .search import Search, Stage, Stages, room
+from .supply import Node, Supply
+
+NEARLY_AS_FAST = 0.96
+
+_USABLE_CONTEXT = 4096
+_SLOWEST_REPLICA = 1 / 3  # of the best one's speed: a slower copy would make its users wait for little gain
+
+Splitter = Callable[[int], Stages | None]  # the stages for a pool of so many pages, if that fits
+
+
+class NotYetError(LayerlineError):
+    """A change in the fleet could mend this."""
+
+
+def check_policy(demand: Demand, model: ModelPolicy) -> None:
+    """Refuses what no fleet could carry out."""
+    fit_context(demand.trained_context, model.context, room=demand.trained_context)
+    if model.stages and (end := model.stages[-1].layers[1]) != demand.layers - 1:
+        raise ModelError(f"the pinned stages end at layer {end}: make them end at {demand.layers - 1}, the last")
+
+
+def place(demand: Demand, model: ModelPolicy, supply: Supply, use_all: bool = False) -> Plan:
+    """With `use_all`, every worker gets layers, in the order given."""
+    if not supply.nodes:
+        raise NotYetError("no worker has joined: start one with `layerline worker`")
+    if use_all and len(supply.workers) > demand.layers:
+        raise ModelError(f"the model has only {demand.layers} layers: use at most that many workers")
+    level = use_all or model.goal == "throughput"
+    if model.stages:
+        _check_pins(model, supply)
+        fits = split = partial(_pinned_stages, demand, model, supply)
+    else:
+        fits, split = _splitters(demand, supply, level, use_all)
+
+    def rate(pages: int) -> float:
+        stages = split(pages)
+        return Plan((Replica.of(demand, supply, stages, pages),), 0).rate(model.goal) if stages else 0
+
+    # A usable context comes before speed. Beyond that, it grows only as far as it costs next to nothing.
+    asked = model.cache_tokens or model.context
+    least = pages_for(asked or min(MIN_CONTEXT, demand.trained_context))
+    usable = pages_for(asked or min(_USABLE_CONTEXT, demand.trained_context))
+    pages = _most_pages(fits, 0, usable)
+    if pages == usable and not asked:
+        floor = NEARLY_AS_FAST * rate(usable)
+        most = pages_for(min(DEFAULT_CONTEXT_CAP, demand.trained_context))
+        pages = _most_pages(lambda pages: rate(pages) >= floor, usable, most, precision=usable // 4)
+    stages = split(pages) if pages >= least else None
+    if stages is None:
+        raise NotYetError(why_it_does_not_fit(demand, supply, least, pages))
+    if not asked:
+        pages = max(
+            pages, min(_pages_left(demand, stages), pages_for(min(DEFAULT_CONTEXT_CAP, demand.trained_context)))
+        )
+    context = model.context or min(demand.trained_context, DEFAULT_CONTEXT_CAP, pages * PAGE_TOKENS)
+
+    def replica(stages: Stages) -> Replica:
+        spare_room = min(_pages_left(demand, stages), pages_for(DEFAULT_CONTEXT_CAP))
+        return Replica.of(demand, supply, stages, pages if model.cache_tokens else max(pages, spare_room))
+
+    plan = Plan((replica(stages),), context)
+    if model.goal == "throughput" and not (use_all or model.stages):
+        copies = [replica(stages) for stages in _copies(demand, supply, pages)]
+        fastest = max((copy.total_rate for copy in copies), default=0)
+        replicated = Plan(tuple(copy for copy in copies if copy.total_rate >= _SLOWEST_REPLICA * fastest), context)
+        if replicated.rate(model.goal) >= 0.9 * plan.rate(model.goal):  # at a near-tie, copies answer sooner
+            plan = replicated
+    used = {node.worker for copy in plan.replicas for node, _ in copy.stages}
+    spares = {name: why_spare(demand, model, supply, plan, name) for name in supply.workers if name not in used}
+    return replace(plan, spares=spares)
+
+
+def _splitters(demand: Demand, supply: Supply, level: bool, use_all: bool = False) -> tuple[Splitter, Splitter]:
+    """(a quick one that gives any stages that fit, one that gives the best)"""
+    searches = [Search(demand, supply, level, use_all)]
+    # Levelling would hand every GPU worker's CPU a layer, and with it cap the rows of a step: only if need be.
+    if level and any(node.is_overflow for node in supply.nodes):
+        main = replace(supply, nodes=tuple(node for node in supply.nodes if not node.is_overflow))
+        searches.insert(0, Search(demand, main, level, use_all))
+
+    def split(pages: int, first_found: bool = False) -> Stages | None:
+        return next(filter(None, (search.best(pages, first_found) for search in searches)), None)
+
+    return partial(split, first_found=True), split
+
+
+def _copies(demand: Demand, supply: Supply, pages: int) -> list[Stages]:
+    """Fills groups of workers, the fastest first, until each holds the model. Any left over join the last group."""
+    needed = demand.total.weights[0, -1] + pages * demand.total.page[0, -1]
+    groups: list[list[str]] = [[]]
+    for worker in sorted(supply.workers, key=lambda name: -supply.only([name]).nodes[0].speed.batched):
+        groups[-1].append(worker)
+        group = supply.only(groups[-1])
+        memory = sum(node.memory + (node.helper.memory if node.helper else 0) for node in group.nodes)
+        if memory >= needed and _splitters(demand, group, level=True)[0](pages):
+            groups.append([])
+    leftover = groups.pop()
+    if len(groups) < 2:
+        return []
+    groups[-1] += leftover
+    return list(filter(None, (_splitters(demand, supply.only(group), level=True)[1](pages) for group in groups)))
+
+
+def _check_pins(model: ModelPolicy, supply: Supply) -> None:
+    names = [stage.worker for stage in model.stages]
+    if absent := [name for name in names if name not in supply.workers]:
+        raise NotYetError(f"the pinned worker {absent[0]} has not joined: start it with --name {absent[0]}")
+    for source, target in zip(names, [*names[1:], names[0]], strict=True):
+        if supply.links.get((source, target), supply.default_link) is None:
+            raise NotYetError(f"the pinned worker {source} cannot reach {target}: see `layerline status`")
+
+
+def _pinned_stages(demand: Demand, model: ModelPolicy, supply: Supply, pages: int) -> Stages | None:
+    """Each worker fills its devices in turn, the best first."""
+    stages: Stages = ()
+    for pin in model.stages:
+        start, stop = pin.layers[0], pin.layers[1] + 1
+        for node in supply.only([pin.worker]).nodes:
+            fitting = (room(demand, _less(demand, node, stages, pages))[start, : stop + 1] >= pages).nonzero()[0]
+            if len(fitting):
+                stages += (Stage(node, range(start, int(fitting[-1]))),)
+                start = int(fitting[-1])
+        if start < stop:
+            return None
+    return stages
+
+
+def _less(demand: Demand, node: Node, stages: Stages, pages: int) -> Node:
+    """`node` without the memory that those of `stages` take that are on it."""
+    held = [(layers.start, layers.stop) for holder, layers in stages if holder is node]
+    own, *helper = (
+        replace(
+            part,
+            memory=part.memory - int(sum(n.weights[e] + pages * n.page[e] + demand.scratch(part.rows) for e in held)),
+        )
+        for part, n in demand.shares(node)
+    )
+    return replace(own, helper=helper[0]) if helper else own
+
+
+def _pages_left(demand: Demand, stages: Stages) -> int:
+    if len({(node.worker, node.slot) for node, _ in stages}) < len(stages):
+        return 0  # stages that share a device would each count its free memory
+    return int(min(room(demand, node)[layers.start, layers.stop] for node, layers in stages))
+
+
+def _most_pages(fits: Callable[[int], object], low: int, high: int, precision: int = 1) -> int:
+    """`low` if nothing above it fits."""
+    if fits(high):
+        return high
+    while high - low > max(1, precision):
+        middle = (low + high) // 2
+        low, high = (middle, high) if fits(middle) else (low, middle)
+    return low

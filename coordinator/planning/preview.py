@@ -1,0 +1,106 @@
+"""Plans for `layerline plan`, as plain data, for a live fleet or one that a policy describes."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ...engine.backends.names import family_of, members
+from ...engine.batch import PAGE_TOKENS
+from ...engine.errors import LayerlineError
+from ..policy import DescribedWorker, ModelPolicy, Policy
+from .demand import Demand
+from .placement import check_policy, place
+from .plan import stage_bytes
+from .supply import TYPICAL_LINK, Link, Node, Speed, Supply, share_of, worker_nodes
+
+_TYPICAL = {"cpu": (40e9, 192), "reference": (2e9, 256)}  # (speed, rows)
+_TYPICAL_GPU = 400e9, 2048
+
+
+def described_supply(policy: Policy) -> Supply:
+    nodes = [node for worker in policy.fleet for node in _described_nodes(policy, worker)]
+    links: dict[tuple[str, str], Link | None] = {
+        (a.name, b.name): Link(max(a.latency_ms, b.latency_ms) / 1000, TYPICAL_LINK.speed)
+        for a in policy.fleet
+        for b in policy.fleet
+    }
+    return Supply(tuple(nodes), links)
+
+
+def reported_supply(status: Mapping[str, Any]) -> Supply:
+    """`status` is what `Client.status` gives."""
+    nodes = []
+    for worker in status["workers"]:
+        devices = [
+            Node(
+                worker["name"],
+                slot,
+                d["backend"],
+                d["name"],
+                d["memory"],
+                Speed(d["speed"], d["batched_speed"]),
+                d["rows"],
+            )
+            for slot, d in enumerate(worker["devices"])
+        ]
+        overrides = tuple((entry["pattern"], entry["device"]) for entry in worker["overrides"])
+        nodes += worker_nodes(devices, worker["gpu_layers"] if worker["gpu_layers"] >= 0 else None, overrides)
+    links = {
+        (link["source"], link["target"]): None if link["problem"] else Link(link["seconds"], link["speed"])
+        for link in status["links"]
+    }
+    return Supply(tuple(nodes), links)
+
+
+def preview(models: Sequence[tuple[ModelPolicy, Demand]], supply: Supply) -> list[dict[str, Any]]:
+    demands = [demand for _, demand in models]
+    return [_preview(model, demand, share_of(supply, demand.share_among(demands))) for model, demand in models]
+
+
+def _preview(model: ModelPolicy, demand: Demand, supply: Supply) -> dict[str, Any]:
+    entry = {"name": model.served_name, "goal": model.goal}
+    try:
+        check_policy(demand, model)
+        plan = place(demand, model, supply)
+    except LayerlineError as error:
+        return entry | {"fits": False, "problem": str(error), "stages": []}
+    stages = [
+        {
+            "worker": stage.node.worker,
+            "backend": stage.node.backend,
+            "device": stage.node.device,
+            "layers": [stage.layers[0], stage.layers[-1]],
+            "replica": index,
+            "memory": stage_bytes(demand, stage, replica.pages) | {"budget": stage.node.memory},
+        }
+        for index, replica in enumerate(plan.replicas)
+        for stage in replica.stages
+    ]
+    return entry | {
+        "fits": True,
+        "context": plan.context,
+        "cache_tokens": sum(replica.pages for replica in plan.replicas) * PAGE_TOKENS,
+        "predicted_tokens_per_s": plan.rate("latency"),
+        "predicted_total_tokens_per_s": plan.rate("throughput"),
+        "stages": stages,
+        "spares": plan.spares,
+    }
+
+
+def _described_nodes(policy: Policy, worker: DescribedWorker) -> list[Node]:
+    rule = policy.rule_for(worker.name, worker.labels)
+    backend = rule.backend or worker.backend
+    if set(members(backend)) <= set(members(*rule.forbid)):
+        backend = "cpu"
+    family = family_of(members(backend)[0])
+    speed, rows = _TYPICAL.get(family, _TYPICAL_GPU)
+    is_as_described = family == family_of(members(worker.backend)[0])
+    speed = worker.speed if worker.speed and is_as_described else speed
+    memory = worker.memory if is_as_described else worker.host_memory or worker.memory
+    device = Node(worker.name, 0, backend, "", min(memory, rule.memory or memory), Speed(speed, speed / 1.5), rows)
+    devices = [device]
+    if worker.host_memory and family != "cpu":
+        speed, rows = _TYPICAL["cpu"]
+        host = {"memory": worker.host_memory, "speed": Speed(speed, speed / 1.5), "rows": rows}
+        devices.append(replace(device, slot=1, backend="cpu", **host))
+    return worker_nodes(devices, rule.gpu_layers, tuple(rule.overrides.items()))

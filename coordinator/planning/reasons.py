@@ -1,0 +1,50 @@
+"""Says why a plan is as it is, or why there is none."""
+
+from ...engine.batch import PAGE_TOKENS, pages_for
+from ...engine.footprint import MIN_CONTEXT
+from ...engine.units import format_size
+from ..policy import ModelPolicy
+from .demand import Demand
+from .plan import Plan
+from .search import room
+from .supply import Supply
+
+
+def why_it_does_not_fit(demand: Demand, supply: Supply, pages: int, fitting_pages: int) -> str:
+    devices = [part for node in supply.nodes for part, _ in demand.shares(node)]
+    weights, cache = demand.total.weights[0, -1], pages * demand.total.page[0, -1]
+    scratch, offered = sum(demand.scratch(part.rows) for part in devices), sum(part.memory for part in devices)
+    needed, tokens = weights + cache + scratch, fitting_pages * PAGE_TOKENS
+    remedies = ["add a worker"]
+    if needed > offered:
+        cause = f"{format_size(needed - offered)} too little"
+    elif blocked := [pair for pair, link in supply.links.items() if link is None]:
+        cause, remedies = "but {} cannot reach {}".format(*blocked[0]), ["open that link", *remedies]
+    else:
+        cause = "but not in whole layers where they have to go"
+    if tokens >= MIN_CONTEXT:
+        remedies.append(f"use a context of {tokens} or less")
+    elif needed > offered > cache + scratch:
+        remedies.append(f"use a quantization of {format_size(offered - cache - scratch)} or less")
+    return (
+        f"the model does not fit: with {pages * PAGE_TOKENS} tokens of cache it needs {format_size(needed)}, "
+        f"and the workers offer {format_size(offered)}, {cause}: {', or '.join(remedies)}"
+    )
+
+
+def why_spare(demand: Demand, model: ModelPolicy, supply: Supply, plan: Plan, worker: str) -> str:
+    nodes = supply.only([worker]).nodes
+    used = [node for copy in plan.replicas for node, _ in copy.stages]
+    if model.stages:
+        return "the pinned stages do not name it"
+    if all(room(demand, node).max() < pages_for(plan.context) for node in nodes):
+        return f"its {format_size(nodes[0].memory)} do not hold one layer with its cache"
+    for other in used:
+        for pair in (worker, other.worker), (other.worker, worker):
+            if supply.links.get(pair, supply.default_link) is None:
+                return "the plan does without it, since {} cannot reach {}".format(*pair)
+    batched = model.goal == "throughput"
+    share = nodes[0].speed[batched] / min(node.speed[batched] for node in used)
+    if share < 0.9:
+        return f"it would slow the model down: it has {share:.0%} of the speed of the slowest worker in use"
+    return "the model fits without it, and using it would gain no more than its links cost"

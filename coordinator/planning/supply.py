@@ -1,0 +1,86 @@
+"""What a fleet has to offer."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from ...engine.backends.names import members
+from ...engine.offload import Overrides
+
+LOCAL_HOP_SECONDS = 0.00005  # between two devices of one worker
+
+
+class Speed(NamedTuple):
+    """Bytes of weights a second."""
+
+    single: float  # in steps of one row
+    batched: float  # in steps of a decode group's rows
+
+
+@dataclass(frozen=True)
+class Node:
+    """One device of one worker."""
+
+    worker: str
+    slot: int  # among the worker's devices
+    backend: str
+    device: str
+    memory: int
+    speed: Speed
+    rows: int  # the most that a step may have
+    max_layers: int | None = None
+    is_overflow: bool = False  # the CPU of a worker with a GPU
+    overrides: Overrides = ()  # what this device leaves to `helper`
+    helper: "Node | None" = None
+
+
+class Link(NamedTuple):
+    seconds: float  # one way, for a small message
+    speed: float  # bytes a second
+
+
+TYPICAL_LINK = Link(0.0005, 100e6)  # gigabit Ethernet
+
+
+@dataclass(frozen=True)
+class Supply:
+    nodes: tuple[Node, ...]  # a worker's are together, the best first
+    links: Mapping[tuple[str, str], Link | None] = field(default_factory=dict)  # by (from, to); None is blocked
+    default_link: Link = TYPICAL_LINK
+
+    @property
+    def workers(self) -> list[str]:
+        return list(dict.fromkeys(node.worker for node in self.nodes))
+
+    def only(self, workers: list[str]) -> "Supply":
+        return Supply(tuple(node for node in self.nodes if node.worker in workers), self.links, self.default_link)
+
+    def hop_seconds(self, source: Node, target: Node, size: int) -> float:
+        if source.worker == target.worker:
+            return 0 if source is target else LOCAL_HOP_SECONDS
+        link = self.links.get((source.worker, target.worker), self.default_link)
+        return link.seconds + size / link.speed if link else float("inf")
+
+
+def worker_nodes(devices: Sequence[Node], gpu_layers: int | None, overrides: Overrides) -> list[Node]:
+    """A worker's devices as the planner sees them. If there are several and the last is a CPU, it is the GPUs' host."""
+    if len(devices) < 2 or devices[-1].backend not in ("cpu", *members("cpu")):
+        return list(devices)
+    *gpus, cpu = devices
+    if overrides:
+        helper = replace(cpu, memory=cpu.memory // len(gpus))
+        return [replace(gpu, overrides=overrides, helper=helper, rows=min(gpu.rows, cpu.rows)) for gpu in gpus]
+    if gpu_layers is not None:
+        gpus = [replace(gpu, max_layers=len(range(index, gpu_layers, len(gpus)))) for index, gpu in enumerate(gpus)]
+    if gpu_layers == 0:
+        return [cpu]
+    return [*gpus, replace(cpu, is_overflow=True)]
+
+
+def share_of(supply: Supply, share: float) -> Supply:
+    """The same fleet with only a share of each memory."""
+
+    def shrunk(node: Node) -> Node:
+        return replace(node, memory=int(node.memory * share), helper=node.helper and shrunk(node.helper))
+
+    return replace(supply, nodes=tuple(map(shrunk, supply.nodes)))

@@ -1,0 +1,67 @@
+"""Tensor overrides: parts of a GPU's stage that stay on the CPU.
+
+The unit is a block, the ops from one update of the hidden states to the next: an attention, an FFN, the embedding or
+the output head. Only hidden states then cross between the devices.
+"""
+
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from itertools import groupby
+
+from .backends.base import Backend, Executable
+from .batch import Batch, Limits
+from .ops import Buffer, Op, Program
+from .tensors import Floats, TensorSource
+
+Overrides = tuple[tuple[str, str], ...]  # (a shell pattern for tensor names, "cpu" or "gpu"); the first match applies
+Block = tuple[Op, ...]
+
+
+def blocks_of(ops: Sequence[Op], hidden: Buffer) -> Iterator[Block]:
+    start = 0
+    for end, op in enumerate(ops, 1):
+        if getattr(op, "out", None) == hidden or end == len(ops):
+            yield tuple(ops[start:end])
+            start = end
+
+
+def is_offloaded(block: Block, overrides: Overrides) -> bool:
+    """Whether any of the block's matrices is meant for the CPU."""
+    if not overrides:
+        return False
+    names = (tensor.name for tensor in Program(block, None, Buffer("", 0)).tensors if len(tensor.shape) > 1)
+    return any(next((to for pattern, to in overrides if fnmatchcase(name, pattern)), "") == "cpu" for name in names)
+
+
+class OffloadingBackend:
+    """A GPU and its host's CPU, as one backend."""
+
+    def __init__(self, gpu: Backend, cpu: Backend, overrides: Overrides) -> None:
+        self.device, self.nominal_speed = gpu.device, gpu.nominal_speed
+        self.efficient_rows, self.max_rows = cpu.efficient_rows, min(gpu.max_rows, cpu.max_rows)
+        self._backends, self._overrides = (gpu, cpu), overrides
+
+    def compile(self, program: Program, source: TensorSource, limits: Limits) -> "_Relay":
+        hidden = program.input or program.ops[0].out  # pyright: ignore[reportAttributeAccessIssue]  (the embedding's)
+        runs = groupby(blocks_of(program.ops, hidden), key=lambda block: is_offloaded(block, self._overrides))
+        runs = [(side, tuple(op for block in blocks for op in block)) for side, blocks in runs]
+        route = []
+        for index, (side, ops) in enumerate(runs):
+            ends = hidden if index else program.input, hidden if index + 1 < len(runs) else program.result
+            route.append(self._backends[side].compile(Program(ops, *ends), source, limits))
+        return _Relay(route)
+
+
+class _Relay:
+    def __init__(self, route: list[Executable]) -> None:
+        self._route = route
+
+    def run(self, batch: Batch, hidden: Floats | None) -> Floats:
+        for executable in self._route:
+            hidden = executable.run(batch, hidden)
+        assert hidden is not None
+        return hidden
+
+    def close(self) -> None:
+        for executable in self._route:
+            executable.close()

@@ -1,0 +1,88 @@
+import math
+import os
+
+import pytest
+from layerline.engine.backends import cgroups, detect, host
+from layerline.engine.backends.cpu.backend import CpuExecutable
+from layerline.engine.backends.cuda.probe import choose_version
+from layerline.engine.backends.isolated import probe_isolated
+from layerline.engine.errors import BackendError
+
+from support.numbers import CPU_BACKENDS
+
+
+@pytest.mark.parametrize(
+    ("driver", "capability", "installed", "version", "phrase"),
+    [
+        (13, (9, 0), [], 13, 'pip install "cupy-cuda13x[ctk]'),
+        (12, (8, 6), [], 12, 'pip install "cupy-cuda12x[ctk]'),
+        (13, (6, 1), [], 12, 'pip install "cupy-cuda12x[ctk]'),
+        (12, (8, 6), [13], 12, "pip uninstall -y cupy-cuda13x"),
+        (11, (8, 6), [12], 12, "update it"),
+        (13, (5, 2), [12], 12, "too old"),
+        (13, (9, 0), [12], 12, None),
+    ],
+)
+def test_an_nvidia_host_is_told_what_to_install(driver, capability, installed, version, phrase):
+    chosen, problem = choose_version([13, 12], driver, capability, installed)
+    assert chosen == version
+    assert phrase in problem if phrase else not problem
+
+
+def test_a_forbidden_backend_is_never_probed(monkeypatch):
+    monkeypatch.setattr("layerline.engine.backends.cuda.driver.is_installed", lambda: pytest.fail("probed"))
+    opened, passed_over = detect.open_backend(detect.Choice(forbid=["cuda", "avx512", "avx2"]))
+    assert opened.device.backend == "generic"
+    assert (passed_over[0].backend, passed_over[0].problem) == ("cuda13", "the policy forbids it")
+    with pytest.raises(BackendError, match="forbids"):
+        detect.open_backend(detect.Choice(pin="cuda", forbid=["cuda"]))
+
+
+def test_a_driver_that_crashes_is_passed_over(tmp_path, monkeypatch):
+    (tmp_path / "bad_driver.py").write_text("import os, signal\ndef probe(names): os.kill(os.getpid(), signal.SIGKILL)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    (device,) = probe_isolated("bad_driver", ["cuda13"])
+    assert "its driver crashed" in device.problem
+
+
+@pytest.mark.skipif(len(CPU_BACKENDS) < 2, reason="needs a second instruction set to fall back on")
+def test_a_backend_that_computes_wrongly_is_named_and_left_out(monkeypatch):
+    run, errors = CpuExecutable.run, iter([1.1])  # only the first backend's first step is off
+    monkeypatch.setattr(CpuExecutable, "run", lambda *arguments: run(*arguments) * next(errors, 1))
+    opened, passed_over = detect.open_backend(detect.Choice(pin="cpu"))
+    assert opened.device.backend == CPU_BACKENDS[1]
+    assert f"{CPU_BACKENDS[0]} failed its numeric self-test" in passed_over[-1].problem
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        (
+            "0::/a/b",
+            {
+                "a/memory.max": "1000",
+                "a/memory.stat": "anon 200\nfile 700",
+                "a/b/memory.max": "max",
+                "a/b/cpu.max": "150000 100000",
+            },
+        ),
+        (
+            "4:memory:/elsewhere\n2:cpu,cpuacct:/",
+            {
+                "memory/memory.limit_in_bytes": "1000",
+                "memory/memory.stat": "total_rss 200",
+                "cpu,cpuacct/cpu.cfs_quota_us": "150000",
+                "cpu,cpuacct/cpu.cfs_period_us": "100000",
+            },
+        ),
+    ],
+    ids=["v2", "v1"],
+)
+def test_cgroup_limits_bound_memory_and_threads(tmp_path, monkeypatch, membership, files):
+    monkeypatch.setattr(cgroups, "_PROC", tmp_path / "membership")
+    monkeypatch.setattr(cgroups, "_ROOT", tmp_path)
+    assert cgroups.memory_left() == cgroups.cpu_quota() == math.inf
+    for name, text in {"membership": membership, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert (host.available_memory(), host.default_threads()) == (680, 1)

@@ -1,0 +1,70 @@
+"""The devices that a worker offers: every GPU of its best backend, and behind them its CPU."""
+
+import logging
+import socket
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from ..engine.backends.base import Backend
+from ..engine.backends.detect import open_backends
+from ..engine.backends.device import Device
+from ..engine.backends.names import family_of
+from ..engine.errors import BackendError
+from ..engine.offload import OffloadingBackend, Overrides
+from ..proto import worker_pb2 as pb
+from ..proto.coordinator_pb2 import Enrolment, Override
+from .settings import WorkerSettings
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Devices:
+    backends: list[Backend]  # by slot
+    passed_over: list[Device]
+    memory_limit: int | None  # for each
+    gpu_layers: int | None
+    overrides: Overrides
+
+    @classmethod
+    def open(cls, settings: WorkerSettings, policy: Enrolment) -> "Devices":
+        choice, (gpu_layers, overrides) = settings.choice(policy), settings.hybrid(policy)
+        backends, passed_over = open_backends(choice)
+        for device in passed_over:
+            if device.name and family_of(device.backend) != "cpu":  # a GPU that is there, and stays unused
+                log.warning("Not using %s: %s", device.name, device.problem)
+        if family_of(backends[0].device.backend) == "cpu":
+            return cls(backends, passed_over, settings.memory_limit(policy), None, ())
+        host = replace(choice, pin="cpu")
+        if gpu_layers is not None or overrides:
+            backends += open_backends(host)[0]
+        elif not choice.pin and not settings.memory_limit(policy):  # those two say exactly what to use
+            with suppress(BackendError):
+                backends += open_backends(host)[0]
+        return cls(backends, passed_over, settings.memory_limit(policy), gpu_layers, overrides)
+
+    def for_stage(self, slot: int) -> Backend:
+        backend = self.backends[slot]
+        return OffloadingBackend(backend, self.backends[-1], self.overrides) if self.overrides else backend
+
+    def memory(self, slot: int) -> int:
+        return min(self.backends[slot].device.memory, self.memory_limit or 2**63)
+
+    def describe(self, hello: pb.Hello, host: str) -> None:
+        hello.machine = f"{socket.gethostname()} {host}"
+        hello.passed_over.extend(f"{device.backend}: {device.problem}" for device in self.passed_over)
+        hello.overrides.extend(Override(pattern=pattern, device=device) for pattern, device in self.overrides)
+        if self.gpu_layers is not None:
+            hello.gpu_layers = self.gpu_layers
+        for backend in self.backends:
+            device = backend.device
+            hello.devices.add(
+                backend=device.backend,
+                name=device.name,
+                memory_pool="host" if family_of(device.backend) in ("cpu", "reference") else f"GPU {device.index}",
+                free_memory=device.memory,
+                memory_limit=self.memory_limit,
+                nominal_speed=backend.nominal_speed,
+                efficient_rows=backend.efficient_rows,
+                max_rows=backend.max_rows,
+            )
