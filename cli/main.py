@@ -1,5 +1,6 @@
 """The `layerline` command."""
 
+import io
 import os
 import signal
 import sys
@@ -26,6 +27,8 @@ def main() -> None:
     # OpenBLAS's threads would spin against our own, and nothing but the reference backend has use for them.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that clean-up runs
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack characters that a model writes
     try:
         app(prog_name="layerline")
     except (LayerlineError, AddressError) as error:
