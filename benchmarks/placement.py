@@ -10,7 +10,6 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from statistics import median
 
@@ -19,9 +18,8 @@ from layerline.coordinator.planning.demand import Demand
 from layerline.coordinator.planning.placement import place
 from layerline.coordinator.planning.supply import Link, Node, Speed, Supply
 from layerline.coordinator.policy import ModelPolicy
-from layerline.engine.files.synthetic import REAL_SHAPES, synthetic_header
+from layerline.engine.files.synthetic import Shapes, write_synthetic
 from layerline.engine.formats import Q8_0
-from layerline.engine.models import load_family
 from layerline.engine.stored_model import StoredModel
 
 from harness import Cluster, cluster, decode_rate, model_path, pinned_cuts
@@ -77,20 +75,22 @@ def compare_cuts(model: Path, goal: str, memory: str) -> None:
 
 
 def planning_time() -> None:
-    family = load_family(synthetic_header(replace(REAL_SHAPES["llama-70b"], layers=126), Q8_0))
+    with tempfile.TemporaryDirectory() as folder:  # narrow layers: the planner's work does not depend on their size
+        write_synthetic(Path(folder) / "deep.gguf", Shapes("llama", 126, 1024, 8, 1, 16, 256, 1000), Q8_0)
+        family = StoredModel(Path(folder) / "deep.gguf").family
     chance = random.Random(0)
     for goal in ("latency", "throughput"):
-        for low, high in ((3, 4), (4, 24)):
-            speeds = [chance.uniform(20e9, 800e9) for _ in range(64)]
+        for low, high in ((17, 20), (20, 120)):
+            speeds = [chance.uniform(2e7, 8e8) for _ in range(64)]
             nodes = [
-                Node(f"w{i}", 0, "cpu", "", int(chance.uniform(low, high) * 2**30), Speed(s, s), 192)
+                Node(f"w{i}", 0, "cpu", "", int(chance.uniform(low, high) * 2**20), Speed(s, s), 192)
                 for i, s in enumerate(speeds)
             ]
             links = {(a.worker, b.worker): Link(chance.uniform(2e-4, 5e-3), 1e8) for a in nodes for b in nodes}
             started = time.perf_counter()
             plan = place(Demand(family), ModelPolicy(source="m", goal=goal), Supply(tuple(nodes), dict(links)))
             stages = [len(replica.stages) for replica in plan.replicas]
-            print(f"64 x {low}-{high} GiB, 126 layers, {goal}: {time.perf_counter() - started:.2f} s; stages {stages}")
+            print(f"64 x {low}-{high} MiB, 126 layers, {goal}: {time.perf_counter() - started:.2f} s; stages {stages}")
 
 
 def transfer_speed() -> None:

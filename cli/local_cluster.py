@@ -24,13 +24,15 @@ def local_cluster(
     policy: Policy, model: StoredModel, workers: Mapping[str, str | None], flags: Mapping[str, object]
 ) -> Iterator[Client]:
     """Yields once the policy's one model is ready. `workers` maps each name to its backend, or None for the best."""
+    entry = policy.models[0].model_copy(update={"recovery_wait": 0})  # nobody restarts these workers
+    policy = policy.model_copy(update={"models": (entry,)})
     with ExitStack() as cleanup:
         address = cleanup.enter_context(_coordinator_thread(Cluster(policy, [model], exact_workers=len(workers))))
         processes = {
             name: cleanup.enter_context(_worker_process(address, name, {**flags, "backend": backend}, model.file.path))
             for name, backend in workers.items()
         }
-        model.use_template(policy.models[0].chat_template)  # while the workers start
+        model.use_template(entry.chat_template)  # while the workers start
         client = cleanup.enter_context(Client(str(address)))
 
         def all_alive() -> bool:

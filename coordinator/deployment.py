@@ -49,6 +49,7 @@ class Deployment:
         self._context = policy.context or self.demand.trained_context  # of the latest plan
         self._planned_for: object = None
         self._holds_requests = False  # through a change of plan, or an outage that may end soon
+        self._down_since = 0.0
         self._giving_up: asyncio.TimerHandle | None = None
 
     @property
@@ -168,7 +169,7 @@ class Deployment:
 
     def _became_ready(self, pipeline: Pipeline) -> None:
         log.info("%s is ready, with a context of %d", self.name, self._context)
-        self._holds_requests = True
+        self._holds_requests, self._down_since = True, 0.0
         for generation in self.open:
             self._hand_over(generation)
 
@@ -189,7 +190,9 @@ class Deployment:
             log.info("%s is not ready: %s", self.name, reason)
         self._problem = state, reason
         if self._holds_requests and not self._giving_up and self.state != "ready":
-            self._giving_up = asyncio.get_running_loop().call_later(self.policy.recovery_wait, self._give_up)
+            loop = asyncio.get_running_loop()
+            self._down_since = self._down_since or loop.time()  # plans that fail to load do not restart the wait
+            self._giving_up = loop.call_at(self._down_since + self.policy.recovery_wait, self._give_up)
 
     def _give_up(self) -> None:
         self._holds_requests, self._giving_up = False, None

@@ -26,7 +26,9 @@ def load_policy(path: Path) -> Policy:
         raise PolicyError(f"cannot read {path} ({error.strerror}): check --config") from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise PolicyError(f"{path}, line {line}: {error.problem}: check quotes and indentation, and use plain spaces") from None
+        raise PolicyError(
+            f"{path}, line {line}: {error.problem}: check quotes and indentation, and use plain spaces"
+        ) from None
     except (yaml.YAMLError, RecursionError, ValueError):
         raise PolicyError(f"{path} is not YAML text: save it as UTF-8") from None
     if repeated := _repeated_key(root, set()):

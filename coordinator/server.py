@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 import grpc
 
 from ..proto.addresses import Address
+from ..proto.allocator import keep_message_buffers
 from ..proto.channels import SERVER_OPTIONS, listen
 from ..proto.coordinator_pb2_grpc import add_CoordinatorServicer_to_server
 from ..proto.worker_pb2_grpc import add_ControlServicer_to_server
@@ -22,6 +23,7 @@ _GRACE_SECONDS = 0.5  # for open requests to hear why they end
 @asynccontextmanager
 async def serving(cluster: Cluster, address: Address, control_port: int = 0) -> AsyncIterator[Address]:
     """Yields the address that clients and workers connect to."""
+    keep_message_buffers()
     front, control = grpc.aio.server(options=SERVER_OPTIONS), grpc.aio.server(options=SERVER_OPTIONS)
     address = listen(front, address)
     control_port = listen(control, Address(address.host, control_port)).port

@@ -14,6 +14,7 @@ from ..engine.files.gguf_file import GgufFile
 from ..proto import NEWEST_PROTOCOL, OLDEST_PROTOCOL
 from ..proto import worker_pb2 as pb
 from ..proto.addresses import Address, check_free, local_host_towards
+from ..proto.allocator import keep_message_buffers
 from ..proto.channels import open_channel, status_of
 from ..proto.coordinator_pb2 import Enrolment, EnrolRequest
 from ..proto.coordinator_pb2_grpc import CoordinatorStub
@@ -43,6 +44,7 @@ class Worker:
             check_free(settings.listen)
 
     def run(self) -> NoReturn:
+        keep_message_buffers()
         self._serve(self._enrol(self._settings.patience))
         refusal = ""
         while True:  # a worker that has served stays around, since the next edit of the policy may let it back in
