@@ -164,6 +164,17 @@ def test_rope_cache_and_attention(name, heads, kv_heads, size, rope, normed):
     assert_conforms(name, ops.Program(steps, qkv, out), tensors, batches, F16_ROUNDING)
 
 
+@pytest.mark.parametrize("fmt", [Q4_0, Q4_K, Q6_K], ids=lambda fmt: fmt.name)
+def test_matmul_of_activations_with_the_largest_sums(name, fmt):
+    tensors, x, out = RandomTensors(), ops.Buffer("x", 256), ops.Buffer("out", 64)
+    program = ops.Program((ops.Matmul(x, (ops.Projection(tensors.matrix(256, 64, fmt)),), out),), x, out)
+    hidden = np.tile(np.array([[1, 1], [1, -1], [-1, 1], [-1, -1]], np.float32).repeat(16, axis=1), 8)
+    actual, expected = (
+        backend(which).compile(program, tensors, LIMITS).run(prompt(4), hidden) for which in (name, "reference")
+    )
+    assert squared_error(actual, expected) < (F16_ROUNDING if name == "cuda" else F32_ROUNDING)
+
+
 @every_native_format
 def test_nan_reaches_the_result(name, fmt):
     tensors, x, out = RandomTensors(), ops.Buffer("x", 256), ops.Buffer("out", 8)

@@ -25,7 +25,7 @@ enum { BLOCK_VALUES = 32 };
 typedef struct {
     int8_t codes[BLOCK_VALUES];
     float scale;
-    int32_t negated_sum, negated_half_sum;  // of all the codes, and of the first half
+    int16_t negated_sum, negated_half_sum;  // of all the codes, and of the first half
 } InputBlock;
 
 typedef struct {

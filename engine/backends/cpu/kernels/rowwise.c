@@ -26,9 +26,10 @@ static void normalize(const float *x, const float *weight, int width, float epsi
 }
 
 static void quantize(const float *x, int width, InputBlock *out) {
-    enum { VECTORS = BLOCK_VALUES / LANES };
+    // One reduction gives sum + (first half's sum << HALF_SHIFT). That stays below 2^24, so floats hold it exactly.
+    enum { VECTORS = BLOCK_VALUES / LANES, HALF_SHIFT = 13 };
     for (int block = 0; block < width / BLOCK_VALUES; block++, x += BLOCK_VALUES) {
-        vfloat values[VECTORS], peaks = {0}, sums = {0}, half_sums = {0};
+        vfloat values[VECTORS], peaks = {0}, sums = {0};
         UNROLL for (int part = 0; part < VECTORS; part++) {
             values[part] = load_floats(x + part * LANES);
             peaks = larger(peaks, (vfloat)((vword)values[part] & 0x7fffffff));
@@ -38,13 +39,14 @@ static void quantize(const float *x, int width, InputBlock *out) {
             vfloat shifted = values[part] * inverse + ROUNDING_MAGIC;
             store_int8(out[block].codes + part * LANES, (vint)((vword)shifted - (vword)splat(ROUNDING_MAGIC)));
             sums += shifted - ROUNDING_MAGIC;
-            if (part == VECTORS / 2 - 1) half_sums = sums;
+            if (part == VECTORS / 2 - 1) sums *= (1 << HALF_SHIFT) + 1;
         }
         float sum = sum_lanes(sums);
         // Integer codes cannot carry a NaN, so the scale does: bad numbers must reach the logits and be reported.
         out[block].scale = isnan(sum) ? NAN : peak / 127;
-        out[block].negated_sum = isnan(sum) ? 0 : -(int32_t)sum;
-        out[block].negated_half_sum = isnan(sum) ? 0 : -(int32_t)sum_lanes(half_sums);
+        int32_t both = isnan(sum) ? 0 : -(int32_t)sum, half = (both + (1 << (HALF_SHIFT - 1))) >> HALF_SHIFT;
+        out[block].negated_half_sum = half;
+        out[block].negated_sum = both - half * (1 << HALF_SHIFT);
     }
 }
 
