@@ -118,7 +118,7 @@ def test_workers_that_fetch_their_tensors_give_the_same_answer(quant, processes,
     with Model(path, backend="cpu") as model:
         expected = model.generate("hi", sampling, max_tokens=24)
     assert processes.client.generate("hi", sampling, max_tokens=24).tokens == expected.tokens
-    fetched = sum(file.stat().st_size for file in tmp_path.glob("cache-*/tensors-*/*"))
+    fetched = sum(file.stat().st_size for file in tmp_path.glob("cache-*/tensors-*/*") if not file.suffix)
     assert fetched == sum(tensor.nbytes for tensor in GgufFile(path).header.tensors.values())
     assert ("converted to Q8_0" in processes.log("a")) == (QUANTS[quant] in CONVERTED_FORMATS)
 
