@@ -10,7 +10,7 @@ from itertools import groupby
 
 from .backends.base import Backend, Executable
 from .batch import Batch, Limits
-from .ops import Buffer, Op, Program
+from .ops import Buffer, Embed, Op, Program
 from .tensors import Floats, TensorSource
 
 Overrides = tuple[tuple[str, str], ...]  # (a shell pattern for tensor names, "cpu" or "gpu"); the first match applies
@@ -42,26 +42,33 @@ class OffloadingBackend:
         self._backends, self._overrides = (gpu, cpu), overrides
 
     def compile(self, program: Program, source: TensorSource, limits: Limits) -> "_Relay":
-        hidden = program.input or program.ops[0].out  # pyright: ignore[reportAttributeAccessIssue]  (the embedding's)
+        hidden = program.input or next(op.out for op in program.ops if isinstance(op, Embed))
         runs = groupby(blocks_of(program.ops, hidden), key=lambda block: is_offloaded(block, self._overrides))
         runs = [(side, tuple(op for block in blocks for op in block)) for side, blocks in runs]
+        segments: dict[bool, list[Program]] = {}
         route = []
         for index, (side, ops) in enumerate(runs):
             ends = hidden if index else program.input, hidden if index + 1 < len(runs) else program.result
-            route.append(self._backends[side].compile(Program(ops, *ends), source, limits))
-        return _Relay(route)
+            route.append((side, len(segments.setdefault(side, []))))
+            segments[side].append(Program(ops, *ends))
+        compiled = {
+            side: self._backends[side].compile(Program.joined(parts), source, limits)
+            for side, parts in segments.items()
+        }
+        return _Relay([(compiled[side], segment) for side, segment in route])
 
 
 class _Relay:
-    def __init__(self, route: list[Executable]) -> None:
+    def __init__(self, route: list[tuple[Executable, int]]) -> None:
         self._route = route
 
-    def run(self, batch: Batch, hidden: Floats | None) -> Floats:
-        for executable in self._route:
-            hidden = executable.run(batch, hidden)
+    def run(self, batch: Batch, hidden: Floats | None, segment: int = 0) -> Floats:
+        for executable, part in self._route:
+            hidden = executable.run(batch, hidden, part)
         assert hidden is not None
         return hidden
 
     def close(self) -> None:
-        for executable in self._route:
-            executable.close()
+        for executable, part in self._route:
+            if part == 0:
+                executable.close()

@@ -1,6 +1,6 @@
 """The ops that model families are written in. `backends/reference.py` is their specification."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cached_property
 from typing import Any, TypeVar
@@ -121,6 +121,16 @@ class Program:
     ops: tuple[Op, ...]
     input: Buffer | None  # None: the program starts from token ids
     result: Buffer  # hidden states, or logits
+    parts: tuple["Program", ...] = ()
+
+    @classmethod
+    def joined(cls, parts: Sequence["Program"]) -> "Program":
+        """Segments that share one compilation's buffers and threads, and are run one by one, in order."""
+        return cls(tuple(op for part in parts for op in part.ops), parts[0].input, parts[-1].result, tuple(parts))
+
+    @property
+    def segments(self) -> tuple["Program", ...]:
+        return self.parts or (self,)
 
     @cached_property
     def tensors(self) -> tuple[Tensor, ...]:

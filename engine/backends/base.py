@@ -11,8 +11,8 @@ from .device import Device
 class Executable(Protocol):
     """A compiled program with its weights and caches."""
 
-    def run(self, batch: Batch, hidden: Floats | None) -> Floats:
-        """Applies the batch's page copies, then runs the step. The result is valid until the next call.
+    def run(self, batch: Batch, hidden: Floats | None, segment: int = 0) -> Floats:
+        """Runs a segment of the step; the first applies the page copies. The result is valid until the next call.
 
         The caller has checked `batch`, and `hidden` is [rows, width] if the program has an input.
         """

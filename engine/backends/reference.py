@@ -34,16 +34,17 @@ class ReferenceExecutable:
             for cache in program.caches
         }
 
-    def run(self, batch: Batch, hidden: Floats | None) -> Floats:
-        for pages in self._caches.values():
+    def run(self, batch: Batch, hidden: Floats | None, segment: int = 0) -> Floats:
+        program = self._program.segments[segment]
+        for pages in self._caches.values() if segment == 0 else ():
             for source, target in batch.copies:
                 pages[target] = pages[source]
         values: dict[ops.Buffer, Floats] = {}
-        if self._program.input is not None and hidden is not None:
-            values[self._program.input] = hidden.copy()
-        for op in self._program.ops:
+        if program.input is not None and hidden is not None:
+            values[program.input] = hidden.copy()
+        for op in program.ops:
             self._apply(op, batch, values)
-        return values[self._program.result]
+        return values[program.result]
 
     def close(self) -> None:
         self._weights.clear()

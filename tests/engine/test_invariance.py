@@ -1,5 +1,6 @@
 """A token's logits do not depend on how the work was cut up."""
 
+import fnmatch
 from itertools import pairwise
 
 import numpy as np
@@ -8,11 +9,12 @@ from layerline.engine import ops
 from layerline.engine.batch import Batch, Chunk, Limits
 from layerline.engine.files.synthetic import write_synthetic
 from layerline.engine.formats import FORMATS, NATIVE_FORMATS
+from layerline.engine.offload import OffloadingBackend
 from layerline.engine.stage import Stage
 from layerline.engine.stored_model import StoredModel
 
 from conftest import TINY
-from support.numbers import CPU_BACKENDS, NATIVE_BACKENDS, RandomTensors, backend, needs_cuda, squared_error
+from support.numbers import CPU_BACKENDS, CUDA, NATIVE_BACKENDS, RandomTensors, backend, needs_cuda, squared_error
 
 LIMITS = Limits(pages=48, context=512, rows=192, sequences=192)
 PROMPTS = [np.random.default_rng(length).integers(TINY.vocabulary, size=length).tolist() for length in (300, 41, 77)]
@@ -93,3 +95,20 @@ def test_cuda_split_equals_unsplit_for_identical_batches(model, counts):
 def test_a_cuda_stage_and_a_cpu_stage_agree_with_the_reference(model):
     mixed = all_logits(model, [backend("cuda"), backend("cpu")], [3])
     assert squared_error(mixed, all_logits(model, [backend("reference")])) < WHOLE_MODEL_TOLERANCE
+
+
+@pytest.mark.parametrize("pattern", ["*.ffn_up.*", "*attn*", "token_embd*", "output*", "*"])
+@pytest.mark.parametrize("name", ["cpu", CUDA])
+def test_overrides_change_where_blocks_run_and_not_what_they_give(tiny_model, name, pattern):
+    model, offloaded = StoredModel(tiny_model), set()
+
+    class Watched(type(backend("cpu"))):
+        def compile(self, program, *arguments):
+            offloaded.update(tensor.name for tensor in program.tensors)
+            return super().compile(program, *arguments)
+
+    mixed = OffloadingBackend(backend(name), Watched(backend("cpu").device, 2), ((pattern, "cpu"),))
+    actual, expected = all_logits(model, [mixed] * 2, [4]), all_logits(model, [backend("cpu")])
+    assert squared_error(actual, expected) <= (0 if name == "cpu" else WHOLE_MODEL_TOLERANCE)
+    assert offloaded >= set(fnmatch.filter(model.file.header.tensors, pattern))
+    assert (len(offloaded) == len(model.file.header.tensors)) == (pattern == "*")

@@ -41,11 +41,11 @@ class CpuExecutable:
         self._destroy_pool = weakref.finalize(self, library.pool_destroy, self._pool)
         self._destroy_pool.atexit = False  # another thread may be in the middle of a step
 
-    def run(self, batch: Batch, hidden: Floats | None) -> Floats:
-        table, program = self._table, self._program
+    def run(self, batch: Batch, hidden: Floats | None, segment: int = 0) -> Floats:
+        table, program = self._table, self._program.segments[segment]
         if table is None:
             raise BackendError("the model was closed: load it again")
-        for source, target in batch.copies.tolist():
+        for source, target in batch.copies.tolist() if segment == 0 else ():
             for pages in table.caches.values():
                 pages[target] = pages[source]
         if program.input is not None:
@@ -54,7 +54,8 @@ class CpuExecutable:
         arrays = [np.ascontiguousarray(array, np.int32) for array in (*arrays, batch.output_rows, batch.page_table)]
         outputs = len(batch.output_rows)
         sizes = batch.rows, len(batch.counts), outputs, batch.page_table.shape[1], 0
-        self._library.pool_run(self._pool, ctypes.byref(abi.Step(*sizes, *(array.ctypes.data for array in arrays))))
+        step = abi.Step(*sizes, *(array.ctypes.data for array in arrays))
+        self._library.pool_run(self._pool, ctypes.byref(step), *table.segment_starts[segment : segment + 2])
         return table.buffers[program.result][: outputs if program.result.per_output else batch.rows]
 
     def close(self) -> None:

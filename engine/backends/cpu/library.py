@@ -13,7 +13,7 @@ _SIGNATURES = {
     "supports": (c_int32, [c_char_p]),
     "repack": (None, [c_void_p, c_void_p, c_int32, c_int32, c_int32, c_void_p, c_int32]),
     "pool_create": (c_void_p, [c_void_p, c_int32, c_int32]),
-    "pool_run": (None, [c_void_p, c_void_p]),
+    "pool_run": (None, [c_void_p, c_void_p, c_int32, c_int32]),
     "pool_destroy": (None, [c_void_p]),
 }
 

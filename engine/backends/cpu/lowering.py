@@ -32,8 +32,11 @@ class PhaseTable:
         self.caches = {
             cache: allocate(limits.pages * cache.page_bytes).reshape(limits.pages, -1) for cache in program.caches
         }
-        for op in program.ops:
-            self._lower(op)
+        self.segment_starts = [0]  # in phases; the last is the end
+        for segment in program.segments:
+            for op in segment.ops:
+                self._lower(op)
+            self.segment_starts.append(len(self._steps))
         self.phases = (abi.Phase * len(self._steps))(
             *((symbol_address(library, f"kernel_{name}"), ctypes.addressof(op)) for name, op in self._steps)
         )

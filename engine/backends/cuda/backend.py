@@ -59,31 +59,34 @@ class CudaExecutable:
         self._program, self._gpu = program, cupy.cuda.Device(device)
         self._stream = cupy.cuda.Stream(non_blocking=True)
         self._overlap = int(self._gpu.compute_capability) >= _OVERLAP_CAPABILITY
-        self._graphs: dict[Bucket, Any] = {}
+        self._graphs: dict[tuple[Bucket, int], Any] = {}
         with self._stream:
             self._lowering = lowering = Lowering(program, source, limits, self._stream.ptr)
-            self._graph(Bucket(1, int(program.gives_logits)))  # uploads every weight
+            for index, segment in enumerate(program.segments):
+                self._graph(Bucket(1, int(segment.gives_logits)), index)  # uploads every weight
             caches = lowering.caches
             self._cache_table = (
                 cupy.asarray(np.array([pages.data.ptr for pages in caches.values()], np.uint64)),
                 cupy.asarray(np.array([cache.page_bytes // 16 for cache in caches], np.int32)),
             )
-        result_rows = limits.sequences if program.gives_logits else limits.rows
-        self._result = cupyx.empty_pinned((result_rows, program.result.width), np.float32)
+        self._results = {
+            buffer: cupyx.empty_pinned(
+                (limits.sequences if buffer.per_output else limits.rows, buffer.width), np.float32
+            )
+            for buffer in {segment.result for segment in program.segments}
+        }
         self._stream.synchronize()
 
-    def run(self, batch: Batch, hidden: Floats | None) -> Floats:
+    def run(self, batch: Batch, hidden: Floats | None, segment: int = 0) -> Floats:
         if not self._graphs:
             raise BackendError("the model was closed: load it again")
-        program, lowering, stream = self._program, self._lowering, self._stream
+        program, lowering, stream = self._program.segments[segment], self._lowering, self._stream
         outputs = len(batch.output_rows) if program.gives_logits else 0
-        result = self._result[: outputs if program.gives_logits else batch.rows]
+        result = self._results[program.result][: outputs if program.gives_logits else batch.rows]
         with _explained(), self._gpu, stream:
-            graph = self._graph(Bucket(bucket_size(batch.rows), bucket_size(outputs)))
-            for pages in batch.copies.tolist():
-                grid = len(lowering.caches), 8
-                Launch(kernel("rowwise.cu", "copy_page"), grid, 256, (*self._cache_table, *pages))(stream.ptr)
-            lowering.step.upload(batch, stream)
+            graph = self._graph(Bucket(bucket_size(batch.rows), bucket_size(outputs)), segment)
+            if segment == 0:
+                self._begin_step(batch)
             if program.input is not None and hidden is not None:
                 hidden = np.ascontiguousarray(hidden)
                 lowering.floats(program.input).data.copy_from_host_async(hidden.ctypes.data, hidden.nbytes, stream)
@@ -100,9 +103,17 @@ class CudaExecutable:
                 del self._lowering, self._cache_table
                 cupy.get_default_memory_pool().free_all_blocks()
 
-    def _graph(self, bucket: Bucket) -> Any:
-        if bucket not in self._graphs:
-            work = self._lowering.work(bucket)
+    def _begin_step(self, batch: Batch) -> None:
+        if caches := len(self._lowering.caches):
+            for pages in batch.copies.tolist():
+                Launch(kernel("rowwise.cu", "copy_page"), (caches, 8), 256, (*self._cache_table, *pages))(
+                    self._stream.ptr
+                )
+        self._lowering.step.upload(batch, self._stream)
+
+    def _graph(self, bucket: Bucket, segment: int) -> Any:
+        if (bucket, segment) not in self._graphs:
+            work = self._lowering.work(bucket, segment)
             # Overlap pays when kernels are short, and cuBLAS's do not take part in it.
             overlap = self._overlap and max(bucket) <= FUSED_ROWS
             self._stream.begin_capture(cupy.cuda.runtime.streamCaptureModeRelaxed)
@@ -111,5 +122,5 @@ class CudaExecutable:
                     item(self._stream.ptr, overlap and index > 0)
             finally:
                 graph = self._stream.end_capture()
-            self._graphs[bucket] = graph
-        return self._graphs[bucket]
+            self._graphs[bucket, segment] = graph
+        return self._graphs[bucket, segment]

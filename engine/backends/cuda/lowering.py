@@ -66,9 +66,9 @@ class Lowering:
             raise BackendError("this model's layers differ in their heads, which CUDA cannot run: use --backend cpu")
         self.step = StepBuffer(limits, self.largest.rows, groups.pop())
 
-    def work(self, bucket: Bucket) -> list[Work]:
+    def work(self, bucket: Bucket, segment: int) -> list[Work]:
         """Uploads, allocates and compiles whatever is missing, so that recording the result does none of that."""
-        return [item for op in self._program.ops for item in self._lower(op, bucket)]
+        return [item for op in self._program.segments[segment].ops for item in self._lower(op, bucket)]
 
     def floats(self, buffer: ops.Buffer) -> Any:
         return self._array((buffer, Layout.FLOATS), self.largest.rows_of(buffer) * buffer.width * 4)

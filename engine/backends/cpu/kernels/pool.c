@@ -23,7 +23,8 @@ typedef struct {
 typedef struct {
     const Phase *phases;
     Progress *progress;
-    int phase_count, helper_count;
+    int helper_count;
+    int first_phase, end_phase;  // of the open step
     const Step *step;
     pthread_t *helpers;
     pthread_mutex_t mutex;
@@ -43,7 +44,7 @@ static void relax(unsigned spins) {
 }
 
 static void work(Pool *pool, bool is_caller) {
-    for (int index = 0; index < pool->phase_count; index++) {
+    for (int index = pool->first_phase; index < pool->end_phase; index++) {
         const Phase *phase = pool->phases + index;
         Progress *progress = pool->progress + index;
         const int items = progress->items;
@@ -95,7 +96,7 @@ EXPORT Pool *pool_create(const Phase *phases, int32_t phase_count, int32_t threa
         free(pool), free(progress), free(helpers);
         return NULL;
     }
-    pool->phases = phases, pool->phase_count = phase_count, pool->progress = progress, pool->helpers = helpers;
+    pool->phases = phases, pool->progress = progress, pool->helpers = helpers;
     pthread_mutex_init(&pool->mutex, NULL);
     pthread_cond_init(&pool->wake, NULL);
     while (pool->helper_count < threads - 1 && !pthread_create(helpers + pool->helper_count, NULL, help, pool))
@@ -103,10 +104,10 @@ EXPORT Pool *pool_create(const Phase *phases, int32_t phase_count, int32_t threa
     return pool;
 }
 
-EXPORT void pool_run(Pool *pool, Step *step) {
+EXPORT void pool_run(Pool *pool, Step *step, int32_t first_phase, int32_t end_phase) {
     step->threads = pool->helper_count + 1;
-    pool->step = step;
-    for (int index = 0; index < pool->phase_count; index++) {
+    pool->step = step, pool->first_phase = first_phase, pool->end_phase = end_phase;
+    for (int index = pool->first_phase; index < pool->end_phase; index++) {
         Progress *progress = pool->progress + index;
         atomic_store_explicit(&progress->claimed, 0, memory_order_relaxed);
         atomic_store_explicit(&progress->done, 0, memory_order_relaxed);
