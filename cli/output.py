@@ -35,7 +35,7 @@ def print_table(rows: Sequence[Sequence[str]], file: TextIO | None = None, inden
 
 def print_model(model: dict[str, Any], file: TextIO | None = None) -> None:
     """`model` is an entry of the status's `models`."""
-    facts = f"context {model['context']}" if model["ready"] else model["detail"]
+    facts = "; ".join(filter(None, [f"context {model['context']}" if model["ready"] else "", model["detail"]]))
     requests = f", {model['active_requests']} active requests" if model["active_requests"] else ""
     print(printable(f"{model['name']}: {model['state']}, {facts}{requests}"), file=file)
     stages = [

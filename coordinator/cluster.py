@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 # How long the fleet must stay as it is before it is planned for: briefly if a model has no plan, else for longer.
 _FIRST_PLAN_SECONDS = 0.3
 _REPLAN_SECONDS = 5.0
+_RETURN_SECONDS = 15.0
 _DRAIN_POLL_SECONDS = 0.05
 
 
@@ -35,6 +36,7 @@ class Cluster:
         }
         self._draining: list[Deployment] = []  # gone from the policy, but still answering
         self._exact_workers = exact_workers
+        self._expected_members = 0  # while dismissed workers are on their way back
         self._surveyor = Surveyor(
             self.fleet, lambda: {d.key: d.message for d in self.deployments.values()}, self._settle
         )
@@ -92,18 +94,25 @@ class Cluster:
                 deployments[entry.served_name].hold_requests()
         for entry in policy.models:
             deployments[entry.served_name].policy = entry
-        for member in self.fleet.members.values():
-            who = member.hello.name, dict(member.hello.labels)
-            if policy.rule_for(*who).settings() != self.policy.rule_for(*who).settings():
-                member.dismiss()
         self._draining += [old for old in self.deployments.values() if old not in deployments.values()]
         self.policy, self.policy_problem, self.deployments = policy, "", deployments
-        while any(old.open for old in self._draining):  # their memory is needed for what comes next
+        if outdated := [member for member in self.fleet.members.values() if not self.has_current_rule(member.hello)]:
+            self._expected_members = len(self.fleet.members)
+            asyncio.get_running_loop().call_later(_RETURN_SECONDS, self._stop_expecting)
+            for member in outdated:
+                member.dismiss()
+        # Their memory is needed for what comes next. An answer that is complete need not have been read.
+        while any(not generation.is_over for old in self._draining for generation in old.open):
+            for deployment in deployments.values():
+                deployment.expect("a model that has left the policy is finishing its answers")
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
         while self._draining:
             self._draining.pop().close("it has been taken out of the policy")
         self._reconcile()
         self._fleet_changed()
+
+    def has_current_rule(self, hello: pb.Hello) -> bool:
+        return hello.rule_id == self.policy.rule_for(hello.name, dict(hello.labels)).identity()
 
     def _all(self) -> list[Deployment]:
         return [*self.deployments.values(), *self._draining]
@@ -124,13 +133,22 @@ class Cluster:
     def _settle(self) -> None:
         if self._settling:
             self._settling.cancel()
+        if sum(self.has_current_rule(member.hello) for member in self.fleet.members.values()) >= self._expected_members:
+            self._expected_members = 0
         delay = _REPLAN_SECONDS if all(deployment.is_intact for deployment in self._all()) else _FIRST_PLAN_SECONDS
         self._settling = asyncio.get_running_loop().call_later(delay, self._reconcile)
 
+    def _stop_expecting(self) -> None:
+        self._expected_members = 0
+        self._reconcile()
+
     def _reconcile(self) -> None:
-        demands = [deployment.demand for deployment in self.deployments.values()]
+        if self._expected_members:  # planning without workers that were only told to enrol again would shrink the plan
+            for deployment in self._all():
+                deployment.suspend("workers are enrolling again, under the new policy")
+            return
         for deployment in self._all():
-            if self._draining and deployment.plan is None:
-                continue
-            supply = self.fleet.supply(deployment.key, measured=not self._exact_workers)
-            deployment.reconcile(supply, deployment.demand.share_among(demands), self._exact_workers)
+            if not (self._draining and deployment.plan is None):
+                others = [other for other in self.deployments.values() if other.name != deployment.name]
+                supply = self.fleet.supply(deployment.key, measured=not self._exact_workers)
+                deployment.reconcile(supply, others, self._exact_workers)

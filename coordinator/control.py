@@ -29,6 +29,8 @@ class ControlService(ControlServicer):
         if hello.problem or not hello.devices:
             self._cluster.fleet.refuse(hello.name, hello.problem)
             return
+        if not self._cluster.has_current_rule(hello):  # the policy changed while it opened its devices
+            return
         member = self._cluster.fleet.join(hello)
         reader = asyncio.create_task(self._read(member, events))
         try:
@@ -72,4 +74,7 @@ class ControlService(ControlServicer):
         deployment = self._cluster.by_key(model)
         if deployment is None or name not in deployment.model.file.header.tensors:
             await context.abort(grpc.StatusCode.NOT_FOUND, "the coordinator has no such model or tensor")
+        if deployment.model.file.has_changed():  # its pages may be gone, or hold another model
+            reason = "the model's file has changed under the coordinator, which must be restarted"
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, reason)
         return deployment.model.file, deployment.model.file.header.tensors[name]

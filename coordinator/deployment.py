@@ -12,14 +12,15 @@ from ..engine.chat.prepare import prepare
 from ..engine.errors import BackendError, LayerlineError, OverloadedError, UnavailableError
 from ..engine.request import Request
 from ..engine.stored_model import StoredModel
-from .fleet import Fleet
+from .fleet import Fleet, Member
 from .generation import Generation, Reply
 from .messages import model_message
 from .pipeline import Pipeline
 from .planning.demand import Demand
-from .planning.placement import NEARLY_AS_FAST, NotYetError, check_policy, place
+from .planning.placement import NEARLY_AS_FAST, USABLE_CONTEXT, NotYetError, check_policy, place
 from .planning.plan import Plan
-from .planning.supply import Supply, share_of
+from .planning.sharing import share_of
+from .planning.supply import Supply
 from .policy import ModelPolicy
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,8 @@ class Deployment:
         self._planned_for: object = None
         self._holds_requests = False  # through a change of plan, or an outage that may end soon
         self._down_since = 0.0
+        self._load_failures: dict[Member, str] = {}  # workers that stay out for as long as there is a plan without them
+        self._warning = ""
         self._giving_up: asyncio.TimerHandle | None = None
 
     @property
@@ -61,7 +64,7 @@ class Deployment:
     @property
     def detail(self) -> str:
         if self.state == "ready":
-            return ""
+            return self._warning
         return "; ".join(pipeline.describe_loading() for pipeline in self.pipelines) or self._problem[1]
 
     @property
@@ -73,31 +76,42 @@ class Deployment:
             and all(map(self._fleet.has, members))
         )
 
-    def reconcile(self, fleet: Supply, share: float, exact_workers: int | None = None) -> None:
-        """Makes the pipelines the ones that a share of this fleet's memory calls for."""
-        supply, policy = share_of(fleet, share), self.policy
-        wishes = share, policy.context, policy.cache_tokens, policy.goal, policy.stages, policy.prefix_cache
+    def reconcile(self, fleet: Supply, others: Sequence["Deployment"], exact_workers: int | None = None) -> None:
+        """Makes the pipelines the ones that the fleet calls for. With `exact_workers`, each of so many gets layers."""
+        policy = self.policy
+        neighbours = [(other.key, other.policy.stages) for other in others]
+        wishes = neighbours, policy.context, policy.cache_tokens, policy.goal, policy.stages, policy.prefix_cache
         may_stay = self.is_intact and wishes == self._planned_for
+        unable = {member.name: reason for member, reason in self._load_failures.items() if self._fleet.has(member)}
+        supply = share_of(fleet, (policy, self.demand), [(other.policy, other.demand) for other in others])
+        supply = supply.only([name for name in supply.workers if name not in unable])
+        self._warning = ""
         try:
             if exact_workers and len(supply.workers) < exact_workers:
                 raise NotYetError(f"{len(supply.workers)} of {exact_workers} workers have joined")
-            plan = place(self.demand, self.policy, supply, use_all=exact_workers is not None)
+            plan = place(self.demand, policy, supply, use_all=exact_workers is not None)
         except LayerlineError as error:
-            if self.is_intact:  # what works is not given up for what cannot
-                if not may_stay:
-                    log.warning("%s keeps its earlier plan, since %s", self.name, error)
-                return
-            may_change = isinstance(error, NotYetError) and len(supply.workers) != exact_workers
-            self._keep_only([])
-            self._go_down("waiting" if may_change else "failed", str(error))
+            if not self.is_intact:
+                may_change = isinstance(error, NotYetError) and len(supply.workers) != exact_workers
+                self._go_without_plan("waiting" if may_change else "failed", str(error), unable)
+            elif not may_stay:  # what works is not given up for what cannot
+                self._warning = f"it keeps its earlier plan, since {error}"
+                log.warning("%s: %s", self.name, self._warning)
             return
-        if may_stay and self.plan and not _is_worth_a_move(self.plan, plan, self.policy.goal):
+        if may_stay and self.plan and not _is_worth_a_move(self.plan, plan, policy.goal):
             used = {member.name for pipeline in self.pipelines for member in pipeline.members}
             unused = (name for name in supply.workers if name not in used)
             self.spares = {name: plan.spares.get(name, "moving layers to it would gain too little") for name in unused}
         else:
             self._carry_out(plan, may_keep=wishes == self._planned_for and plan.context == self._context)
             self._planned_for = wishes
+        self.spares = self.spares | unable
+
+    def suspend(self, reason: str) -> None:
+        """Drops the pipelines that have lost a worker, and plans nothing in their place."""
+        self._keep_only([pipeline for pipeline in self.pipelines if all(map(self._fleet.has, pipeline.members))])
+        if not self.pipelines:
+            self._go_down("loading", reason)
 
     def expect(self, what: str) -> None:
         """Says that a plan is on its way."""
@@ -140,10 +154,16 @@ class Deployment:
 
     def _hand_over(self, generation: Generation) -> None:
         ready = [pipeline for pipeline in self.pipelines if pipeline.is_ready]
-        if ready and not any(generation in pipeline.generations for pipeline in ready):
-            generation.confine(self._context)
-            if not generation.is_over:
-                (ready[0] if len(ready) == 1 else min(ready, key=lambda p: p.burden(generation))).add(generation)
+        if generation.is_over or not ready or any(generation in pipeline.generations for pipeline in ready):
+            return
+        if generation.confine(self._context):
+            (ready[0] if len(ready) == 1 else min(ready, key=lambda p: p.burden(generation))).add(generation)
+        else:  # the workers that held a longer context may come back
+            asyncio.get_running_loop().call_later(self.policy.recovery_wait, self._fail_if_too_long, generation)
+
+    def _fail_if_too_long(self, generation: Generation) -> None:
+        if not generation.is_over and len(generation.sequence.tokens) >= self._context:
+            generation.fail(UnavailableError(f"the workers now hold only {self._context} tokens of context: add one"))
 
     def _carry_out(self, plan: Plan, may_keep: bool) -> None:
         """With `may_keep`, replicas that the new plan has too stay as they are."""
@@ -173,7 +193,7 @@ class Deployment:
         for generation in self.open:
             self._hand_over(generation)
 
-    def _failed(self, pipeline: Pipeline, reason: str) -> None:
+    def _failed(self, pipeline: Pipeline, reason: str, culprit: Member | None) -> None:
         self._keep_only([other for other in self.pipelines if other is not pipeline])
         for generation in pipeline.generations:
             generation.failures_seen += 1
@@ -182,8 +202,23 @@ class Deployment:
         if len(pipeline.members) > 1:
             for member in pipeline.members:  # a link may be to blame, so measure them again
                 member.links = {other: link for other, link in member.links.items() if other not in pipeline.members}
-        self._go_down("loading" if pipeline.is_ready else "failed", reason)
-        asyncio.get_running_loop().call_later(_NEWS_SECONDS if pipeline.is_ready else _RETRY_SECONDS, self._replan)
+        if culprit and not pipeline.is_ready:
+            self._load_failures[culprit] = reason
+        may_mend = pipeline.is_ready or culprit is not None
+        self._go_down("loading" if may_mend else "failed", reason)
+        asyncio.get_running_loop().call_later(_NEWS_SECONDS if may_mend else _RETRY_SECONDS, self._replan)
+
+    def _go_without_plan(self, state: State, reason: str, unable: dict[str, str]) -> None:
+        self._keep_only([])
+        if unable:  # there is no way without them, so they get another try
+            state, reason = "failed", "; ".join(unable.values())
+            asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._forgive)
+        self._go_down(state, reason)
+
+    def _forgive(self) -> None:
+        if not self.pipelines and self._load_failures:
+            self._load_failures.clear()
+            self._replan()
 
     def _go_down(self, state: State, reason: str) -> None:
         if reason != self._problem[1]:
@@ -209,6 +244,8 @@ class Deployment:
 
 def _is_worth_a_move(old: Plan, new: Plan, goal: str) -> bool:
     gain, growth = new.rate(goal) / old.rate(goal), new.context / old.context
+    if min(old.context, new.context) < USABLE_CONTEXT and not 1 / _WORTH_A_MOVE < growth < _WORTH_A_MOVE:
+        return growth > 1  # as in planning, a usable context comes before speed
     if growth < 1:
         return gain > _WORTH_A_SHORTER_CONTEXT
     return gain > _WORTH_A_MOVE or (growth > _WORTH_A_MOVE and gain >= NEARLY_AS_FAST)

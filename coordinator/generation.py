@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Sequence
 
 from ..engine.chat.prepare import Prepared
-from ..engine.errors import LayerlineError, UnavailableError
+from ..engine.errors import LayerlineError
 from ..engine.reply import Piece, Scores, StageInfo
 from . import scheduler
 
@@ -18,6 +18,7 @@ class Generation:
         self.answer = prepared.new_answer()
         self.prompt_length = len(prepared.tokens)
         self.sequence = scheduler.Sequence(list(prepared.tokens), self.prompt_length + prepared.budget, owner=self)
+        self._wanted_length = self.sequence.max_length
         self.failures_seen = 0
         self.stages: list[StageInfo] = []
         self.error: LayerlineError | None = None
@@ -33,14 +34,11 @@ class Generation:
             self._unread.completion = self.answer.completion(self.stages, self.sequence.reused or 0)
         self._on_news()
 
-    def confine(self, context: int) -> None:
-        """A new plan may have a shorter context than the one that the request was accepted under."""
-        if self.is_over or self.sequence.max_length <= context:
-            return
-        if len(self.sequence.tokens) >= context:
-            self.fail(UnavailableError(f"the remaining workers hold only {context} tokens of context: add a worker"))
-        self.sequence.max_length = context
-        self.answer.budget = context - self.prompt_length
+    def confine(self, context: int) -> bool:
+        """Fits the answer to a plan's context, which may be shorter than the first. False if it is too long already."""
+        self.sequence.max_length = min(self._wanted_length, context)
+        self.answer.budget = self.sequence.max_length - self.prompt_length
+        return len(self.sequence.tokens) < context
 
     def fail(self, error: LayerlineError) -> None:
         self.error = error

@@ -60,7 +60,7 @@ class CoordinatorService(CoordinatorServicer):
         rule = self._cluster.policy.rule_for(request.name, dict(request.labels))
         settings = rule.settings()
         settings["overrides"] = [pb.Override(pattern=pattern, device=to) for pattern, to in rule.overrides.items()]
-        return pb.Enrolment(protocol=protocol, control_port=self._control_port, **settings)
+        return pb.Enrolment(protocol=protocol, control_port=self._control_port, rule_id=rule.identity(), **settings)
 
 
 def _request_of(message: pb.GenerateRequest) -> Request:

@@ -32,7 +32,7 @@ class Pipeline:
         context: int,
         keeps_prefixes: bool,
         on_ready: Callable[["Pipeline"], None],
-        on_failure: Callable[["Pipeline", str], None],
+        on_failure: Callable[["Pipeline", str, Member | None], None],
     ) -> None:
         """`members` has the worker of each stage. They are told to load at once."""
         self.replica, self.members = replica, members
@@ -80,7 +80,8 @@ class Pipeline:
     def take_report(self, report: pb.StageReport) -> None:
         stage = report.address.stage
         if report.failure:
-            self._on_failure(self, f"worker {self.members[stage].name}: {report.failure}")
+            member = self.members[stage]
+            self._on_failure(self, f"worker {member.name}: {report.failure}", None if report.blames_link else member)
         elif not report.loaded:
             self.progress[stage] = report.progress
         elif self.progress.pop(stage, None) is not None and not self.progress:
@@ -117,7 +118,7 @@ class Pipeline:
             async for _ in trial.pieces():
                 pass
         except LayerlineError as error:
-            self._on_failure(self, str(error))
+            self._on_failure(self, str(error), None)
             return
         self.remove(trial.generations[0])
         self.is_ready = True

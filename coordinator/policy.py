@@ -1,5 +1,6 @@
 """What the fleet YAML can say."""
 
+import hashlib
 import re
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -114,6 +115,9 @@ class WorkerRule(BackendPolicy):
 
     def settings(self) -> dict[str, Any]:
         return self.model_dump(exclude={"match"})
+
+    def identity(self) -> str:
+        return hashlib.sha256(repr(self.settings()).encode()).hexdigest()[:16]
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -293,7 +293,7 @@ class EnrolRequest(_message.Message):
     def __init__(self, name: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., oldest_protocol: _Optional[int] = ..., newest_protocol: _Optional[int] = ...) -> None: ...
 
 class Enrolment(_message.Message):
-    __slots__ = ("protocol", "control_port", "backend", "prefer", "forbid", "device", "threads", "memory", "gpu_layers", "overrides")
+    __slots__ = ("protocol", "control_port", "backend", "prefer", "forbid", "device", "threads", "memory", "gpu_layers", "overrides", "rule_id")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     CONTROL_PORT_FIELD_NUMBER: _ClassVar[int]
     BACKEND_FIELD_NUMBER: _ClassVar[int]
@@ -304,6 +304,7 @@ class Enrolment(_message.Message):
     MEMORY_FIELD_NUMBER: _ClassVar[int]
     GPU_LAYERS_FIELD_NUMBER: _ClassVar[int]
     OVERRIDES_FIELD_NUMBER: _ClassVar[int]
+    RULE_ID_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     control_port: int
     backend: str
@@ -314,4 +315,5 @@ class Enrolment(_message.Message):
     memory: int
     gpu_layers: int
     overrides: _containers.RepeatedCompositeFieldContainer[Override]
-    def __init__(self, protocol: _Optional[int] = ..., control_port: _Optional[int] = ..., backend: _Optional[str] = ..., prefer: _Optional[_Iterable[str]] = ..., forbid: _Optional[_Iterable[str]] = ..., device: _Optional[int] = ..., threads: _Optional[int] = ..., memory: _Optional[int] = ..., gpu_layers: _Optional[int] = ..., overrides: _Optional[_Iterable[_Union[Override, _Mapping]]] = ...) -> None: ...
+    rule_id: str
+    def __init__(self, protocol: _Optional[int] = ..., control_port: _Optional[int] = ..., backend: _Optional[str] = ..., prefer: _Optional[_Iterable[str]] = ..., forbid: _Optional[_Iterable[str]] = ..., device: _Optional[int] = ..., threads: _Optional[int] = ..., memory: _Optional[int] = ..., gpu_layers: _Optional[int] = ..., overrides: _Optional[_Iterable[_Union[Override, _Mapping]]] = ..., rule_id: _Optional[str] = ...) -> None: ...

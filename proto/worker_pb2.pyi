@@ -34,7 +34,7 @@ class WorkerOrder(_message.Message):
     def __init__(self, load: _Optional[_Union[LoadStage, _Mapping]] = ..., unload: _Optional[_Union[Unload, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., recall: _Optional[_Union[Recall, _Mapping]] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("name", "may_rename", "labels", "problem", "address", "machine", "devices", "passed_over", "gpu_layers", "overrides")
+    __slots__ = ("name", "may_rename", "labels", "problem", "address", "machine", "devices", "passed_over", "gpu_layers", "overrides", "rule_id")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -52,6 +52,7 @@ class Hello(_message.Message):
     PASSED_OVER_FIELD_NUMBER: _ClassVar[int]
     GPU_LAYERS_FIELD_NUMBER: _ClassVar[int]
     OVERRIDES_FIELD_NUMBER: _ClassVar[int]
+    RULE_ID_FIELD_NUMBER: _ClassVar[int]
     name: str
     may_rename: bool
     labels: _containers.ScalarMap[str, str]
@@ -62,7 +63,8 @@ class Hello(_message.Message):
     passed_over: _containers.RepeatedScalarFieldContainer[str]
     gpu_layers: int
     overrides: _containers.RepeatedCompositeFieldContainer[_coordinator_pb2.Override]
-    def __init__(self, name: _Optional[str] = ..., may_rename: _Optional[bool] = ..., labels: _Optional[_Mapping[str, str]] = ..., problem: _Optional[str] = ..., address: _Optional[str] = ..., machine: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[DeviceOffer, _Mapping]]] = ..., passed_over: _Optional[_Iterable[str]] = ..., gpu_layers: _Optional[int] = ..., overrides: _Optional[_Iterable[_Union[_coordinator_pb2.Override, _Mapping]]] = ...) -> None: ...
+    rule_id: str
+    def __init__(self, name: _Optional[str] = ..., may_rename: _Optional[bool] = ..., labels: _Optional[_Mapping[str, str]] = ..., problem: _Optional[str] = ..., address: _Optional[str] = ..., machine: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[DeviceOffer, _Mapping]]] = ..., passed_over: _Optional[_Iterable[str]] = ..., gpu_layers: _Optional[int] = ..., overrides: _Optional[_Iterable[_Union[_coordinator_pb2.Override, _Mapping]]] = ..., rule_id: _Optional[str] = ...) -> None: ...
 
 class DeviceOffer(_message.Message):
     __slots__ = ("backend", "name", "memory_pool", "free_memory", "memory_limit", "nominal_speed", "efficient_rows", "max_rows")
@@ -210,16 +212,18 @@ class Recall(_message.Message):
     def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., step: _Optional[int] = ...) -> None: ...
 
 class StageReport(_message.Message):
-    __slots__ = ("address", "progress", "loaded", "failure")
+    __slots__ = ("address", "progress", "loaded", "failure", "blames_link")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     LOADED_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    BLAMES_LINK_FIELD_NUMBER: _ClassVar[int]
     address: StageAddress
     progress: str
     loaded: bool
     failure: str
-    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., progress: _Optional[str] = ..., loaded: _Optional[bool] = ..., failure: _Optional[str] = ...) -> None: ...
+    blames_link: bool
+    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., progress: _Optional[str] = ..., loaded: _Optional[bool] = ..., failure: _Optional[str] = ..., blames_link: _Optional[bool] = ...) -> None: ...
 
 class Step(_message.Message):
     __slots__ = ("address", "id", "sequences", "counts", "positions", "outputs", "page_table", "tokens", "copies", "hidden", "laps", "begin_sampling", "end_sampling", "busy_seconds")

@@ -52,7 +52,7 @@ class Worker:
             try:
                 self._serve(self._enrol(math.inf))
                 refusal = ""
-            except BackendError as error:
+            except (BackendError, UnavailableError) as error:
                 if str(error) != refusal:
                     log.error("Staying out: %s", error)
                 refusal = str(error)
@@ -84,6 +84,13 @@ class Worker:
         control_address = Address(settings.coordinator.host, policy.control_port)
         with open_channel(control_address) as channel:
             control = ControlStub(channel)
+            try:
+                control.DigestTensors(pb.TensorNames(), timeout=_CALL_SECONDS)
+            except grpc.RpcError:
+                raise UnavailableError(
+                    f"the coordinator's second port, {control_address}, cannot be reached: "
+                    "choose it with the coordinator's --control-port, and open it"
+                ) from None
             devices = self._open_devices(policy, control)
             own_host = local_host_towards(control_address)
             ring = RingServer(settings.listen or Address(own_host, 0), self._stages.deliver)
@@ -95,6 +102,7 @@ class Worker:
             hello = pb.Hello(
                 name=settings.name, may_rename=settings.may_rename, labels=settings.labels, address=str(address)
             )
+            hello.rule_id = policy.rule_id
             devices.describe(hello, own_host)
             outbox.put(pb.WorkerEvent(hello=hello))
             weights = WeightStore(control, TensorCache(settings.cache_dir, settings.cache_size), self._local_copies)

@@ -8,8 +8,9 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from queue import SimpleQueue
+from typing import Any
 
-from ..engine.errors import LayerlineError
+from ..engine.errors import LayerlineError, UnavailableError
 from ..engine.models import load_family
 from ..engine.stage import Stage
 from ..engine.units import format_size
@@ -69,7 +70,9 @@ class StageRunner:
             with ExitStack() as cleanup:
                 send = self._host.deliver_here
                 if self._load.next_worker:
-                    link = Link(self._load.next_worker, self._load.next_address, self._report_failure)
+                    link = Link(
+                        self._load.next_worker, self._load.next_address, partial(self._report_failure, blames_link=True)
+                    )
                     send = cleanup.enter_context(closing(link)).send
                 stage = cleanup.enter_context(closing(self._open_stage()))
                 sampler = StepSampler(stage, partial(self._host.weights.vocabulary, self._load.model))
@@ -79,7 +82,7 @@ class StageRunner:
         except _Stopped:
             pass
         except LayerlineError as error:
-            self._report_failure(str(error))
+            self._report_failure(str(error), blames_link=isinstance(error, UnavailableError))
         except Exception as error:  # the coordinator must hear of a bug too, or its requests would hang
             log.exception("A stage failed")
             self._report_failure(f"an internal error, {error!r}: please report it")
@@ -121,11 +124,10 @@ class StageRunner:
             self._last_progress = time.monotonic()
             self._report(progress=f"{what}: {format_size(done)} of {format_size(total)}")
 
-    def _report_failure(self, failure: str) -> None:
+    def _report_failure(self, failure: str, blames_link: bool = False) -> None:
         if not self._is_stopping:
             log.error("Layers %d-%d: %s", self._load.first_layer, self._load.last_layer, failure)
-            self._report(failure=failure)
+            self._report(failure=failure, blames_link=blames_link)
 
-    def _report(self, progress: str | None = None, loaded: bool | None = None, failure: str | None = None) -> None:
-        report = pb.StageReport(address=self._load.address, progress=progress, loaded=loaded, failure=failure)
-        self._host.tell_coordinator(pb.WorkerEvent(report=report))
+    def _report(self, **fields: Any) -> None:
+        self._host.tell_coordinator(pb.WorkerEvent(report=pb.StageReport(address=self._load.address, **fields)))

@@ -35,7 +35,9 @@ class WeightStore:
                     return copy
             return self._through_cache(model, digests, progress)
         except grpc.RpcError as error:
-            raise ModelError(f"the weights could not be fetched ({status_of(error)[1]}): check the network") from None
+            code, details = status_of(error)
+            remedy = "" if code == grpc.StatusCode.FAILED_PRECONDITION else "; check the network"
+            raise ModelError(f"the weights could not be fetched: {details}{remedy}") from None
 
     def vocabulary(self, model: pb.Model) -> pb.Vocabulary:
         try:

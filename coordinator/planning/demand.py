@@ -39,11 +39,6 @@ class Demand:
         own = node, self.needs(node.overrides, False)
         return [own, (node.helper, self.needs(node.overrides, True))] if node.helper else [own]
 
-    def share_among(self, demands: Sequence["Demand"]) -> float:
-        """Models share each memory in proportion to their weights."""
-        sizes = [demand.total.weights[0, -1] for demand in {self, *demands}]
-        return float(self.total.weights[0, -1] / sum(sizes))
-
     def _needs(self, overrides: Overrides, offloaded: bool) -> Needs:
         family, count = self._family, self.layers
 

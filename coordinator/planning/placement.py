@@ -15,8 +15,8 @@ from .search import Search, Stage, Stages, room
 from .supply import Node, Supply
 
 NEARLY_AS_FAST = 0.96
+USABLE_CONTEXT = 4096
 
-_USABLE_CONTEXT = 4096
 _SLOWEST_REPLICA = 1 / 3  # of the best one's speed: a slower copy would make its users wait for little gain
 
 Splitter = Callable[[int], Stages | None]  # the stages for a pool of so many pages, if that fits
@@ -53,7 +53,7 @@ def place(demand: Demand, model: ModelPolicy, supply: Supply, use_all: bool = Fa
     # A usable context comes before speed. Beyond that, it grows only as far as it costs next to nothing.
     asked = model.cache_tokens or model.context
     least = pages_for(asked or min(MIN_CONTEXT, demand.trained_context))
-    usable = pages_for(asked or min(_USABLE_CONTEXT, demand.trained_context))
+    usable = pages_for(asked or min(USABLE_CONTEXT, demand.trained_context))
     pages = _most_pages(fits, 0, usable)
     if pages == usable and not asked:
         floor = NEARLY_AS_FAST * rate(usable)

@@ -11,7 +11,8 @@ from ..policy import DescribedWorker, ModelPolicy, Policy
 from .demand import Demand
 from .placement import check_policy, place
 from .plan import stage_bytes
-from .supply import TYPICAL_LINK, Link, Node, Speed, Supply, share_of, worker_nodes
+from .sharing import Claim, share_of
+from .supply import TYPICAL_LINK, Link, Node, Speed, Supply, worker_nodes
 
 _TYPICAL = {"cpu": (40e9, 192), "reference": (2e9, 256)}  # (speed, rows)
 _TYPICAL_GPU = 400e9, 2048
@@ -52,15 +53,15 @@ def reported_supply(status: Mapping[str, Any]) -> Supply:
     return Supply(tuple(nodes), links)
 
 
-def preview(models: Sequence[tuple[ModelPolicy, Demand]], supply: Supply) -> list[dict[str, Any]]:
-    demands = [demand for _, demand in models]
-    return [_preview(model, demand, share_of(supply, demand.share_among(demands))) for model, demand in models]
+def preview(models: Sequence[Claim], supply: Supply) -> list[dict[str, Any]]:
+    for model, demand in models:
+        check_policy(demand, model)
+    return [_preview(*own, share_of(supply, own, [other for other in models if other is not own])) for own in models]
 
 
 def _preview(model: ModelPolicy, demand: Demand, supply: Supply) -> dict[str, Any]:
     entry = {"name": model.served_name, "goal": model.goal}
     try:
-        check_policy(demand, model)
         plan = place(demand, model, supply)
     except LayerlineError as error:
         return entry | {"fits": False, "problem": str(error), "stages": []}

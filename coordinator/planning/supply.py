@@ -75,12 +75,3 @@ def worker_nodes(devices: Sequence[Node], gpu_layers: int | None, overrides: Ove
     if gpu_layers == 0:
         return [cpu]
     return [*gpus, replace(cpu, is_overflow=True)]
-
-
-def share_of(supply: Supply, share: float) -> Supply:
-    """The same fleet with only a share of each memory."""
-
-    def shrunk(node: Node) -> Node:
-        return replace(node, memory=int(node.memory * share), helper=node.helper and shrunk(node.helper))
-
-    return replace(supply, nodes=tuple(map(shrunk, supply.nodes)))

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from ..errors import ModelError
@@ -29,6 +30,7 @@ class _Part:
             raise ModelError(
                 f"{path} is truncated ({status.st_size:,} of {needed:,} bytes): download or convert it again"
             )
+        self.status = status
         self.identity = f"{status.st_dev}:{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
 
@@ -54,6 +56,15 @@ class GgufFile:
         return (
             mapped_rows(part.mapping, offset, tensor) if self._maps_tensors else copied_rows(part.path, offset, tensor)
         )
+
+    def has_changed(self) -> bool:
+        """Whether a part has been written over. One that was only replaced or deleted lives on in its mapping."""
+        for part in set(self._holders.values()):
+            with suppress(OSError):
+                now, then = part.path.stat(), part.status
+                if now.st_ino == then.st_ino and (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
+                    return True
+        return False
 
     def encoded_value(self, key: str) -> EncodedValue:
         return EncodedValue(self._first.mapping[self._first.parsed.value_spans[key]])

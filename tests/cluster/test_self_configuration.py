@@ -182,3 +182,37 @@ def test_protocol_versions_are_negotiated_or_refused_by_name(processes, tiny_mod
         with pytest.raises(grpc.RpcError, match="speaks protocol 5 to 7, and the coordinator 1 to 1"):
             enrol(EnrolRequest(name="too-new", oldest_protocol=5, newest_protocol=7))
     assert processes.states() == ["refused"]
+
+
+def test_a_worker_that_cannot_load_stays_out_unless_there_is_no_other(processes, tiny_model, expected):
+    processes.coordinator(tiny_model)
+    processes.worker("full", "--cache-size", "1KiB")
+    eventually(lambda: processes.model()["state"] == "failed" and "raise --cache-size" in processes.model()["detail"])
+    processes.worker("slow", backend="generic")
+    assert processes.ready(stages=1)["stages"][0]["worker"] == "slow"
+    assert "raise --cache-size" in processes.status()["workers"][0]["detail"]
+
+
+def test_a_context_that_shrank_with_the_fleet_grows_back_and_a_long_request_waits_for_that(processes, tiny_model):
+    processes.coordinator(tiny_model)
+    for name in "ab":
+        processes.worker(name, "--memory", "3.3MiB")
+    context = processes.ready(stages=2)["context"]
+    with ThreadPoolExecutor(1) as pool:
+        with processes.frozen("b"):
+            long = pool.submit(processes.client.generate, [5] * (context - 10), max_tokens=3, ignore_end=True)
+            eventually(lambda: processes.model()["active_requests"])
+            processes.running["b"].kill()
+        assert processes.ready(stages=1)["context"] < context - 10
+        processes.worker("b", "--memory", "3.3MiB")
+        assert len(long.result().tokens) == 3
+    assert processes.model()["context"] == context
+
+
+def test_a_model_file_that_is_written_over_is_never_served(processes, tiny_model, tmp_path):
+    served = shutil.copy(tiny_model, tmp_path / "served.gguf")
+    processes.coordinator(served)
+    eventually(lambda: processes.model()["state"])
+    served.write_bytes(b"")
+    processes.worker("a")
+    eventually(lambda: "file has changed" in processes.model()["detail"])
