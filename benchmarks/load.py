@@ -10,6 +10,8 @@ from harness import Cluster, random_prompt
 
 PROMPT_TOKENS = 16
 
+run = asyncio.new_event_loop().run_until_complete  # one loop throughout: gRPC reports cancelled calls to it later
+
 
 @dataclass
 class Load:

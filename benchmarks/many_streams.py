@@ -1,15 +1,15 @@
 """A full pipeline: two workers of one core each, against one such worker."""
 
 import argparse
-import asyncio
 import time
+from collections.abc import Sequence
 from itertools import pairwise
 from statistics import median
 
 from layerline.engine.stored_model import StoredModel
 
 from harness import Cluster, cluster, model_path, pinned_cuts, prefill_rate, random_prompt
-from load import Load, throughput
+from load import Load, run, throughput
 
 
 async def during_long_prompt(running: Cluster) -> str:
@@ -23,12 +23,17 @@ async def during_long_prompt(running: Cluster) -> str:
     return f"{end - start:.1f} s; 4 streams got {min(map(len, streams))}+ tokens each, at most {pause:.2f} s apart"
 
 
+def compared(one: Sequence[float], two: Sequence[float]) -> str:
+    ratios = [after / before for before, after in zip(one, two, strict=True)]
+    return f"{median(one):.0f} and {median(two):.0f}; {median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
     parser.add_argument("--cut", type=int, help="the second stage's first layer; default: just past the middle")
-    parser.add_argument("--seconds", type=float, default=4)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=1.5)
+    parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
     model = model_path(options.model)
     layers = StoredModel(model).family.layers
@@ -41,17 +46,15 @@ def main() -> None:
         cluster(model, 2, "cpu", 1, own_cores=True, stages=stages) as two,
     ):
         for _ in range(options.rounds + 1):  # in turns, so that a busy machine slows both alike
-            alone, _ = asyncio.run(throughput(one, 8, options.seconds))
-            split, busy = asyncio.run(throughput(two, 16, options.seconds))
+            alone, _ = run(throughput(one, 8, options.seconds))
+            split, busy = run(throughput(two, 16, options.seconds))
             time.sleep(0.2)
             rounds.append((alone, split, *busy, prefill_rate(one.client, 1024), prefill_rate(two.client, 1024)))
-        long_prompt = asyncio.run(during_long_prompt(two))
-    alone, split, first, second, prefill_alone, prefill_split = map(median, zip(*rounds[1:], strict=True))
-    print(f"decode: one worker, 8 streams {alone:.0f}; two workers, 16 streams {split:.0f} ({split / alone:.2f}x)")
-    print(f"stages busy: {first:.0%} and {second:.0%}")
-    print(
-        f"prefill 1024: one worker {prefill_alone:.0f}; two {prefill_split:.0f} ({prefill_split / prefill_alone:.2f}x)"
-    )
+        long_prompt = run(during_long_prompt(two))
+    alone, split, first, second, prefill_alone, prefill_split = zip(*rounds[1:], strict=True)
+    print(f"decode, 8 streams on one worker and 16 on two: {compared(alone, split)}")
+    print(f"stages busy: {median(first):.0%} and {median(second):.0%}")
+    print(f"prefill of 1024, on one worker and on two: {compared(prefill_alone, prefill_split)}")
     print(f"a prompt of 2000 tokens: {long_prompt}")
 
 

@@ -1,7 +1,6 @@
 """How good is the automatic plan? Two workers of one core each, one of them throttled, neither holding the model."""
 
 import argparse
-import asyncio
 import os
 import random
 import subprocess
@@ -23,7 +22,7 @@ from layerline.engine.formats import Q8_0
 from layerline.engine.stored_model import StoredModel
 
 from harness import Cluster, cluster, decode_rate, model_path, pinned_cuts
-from load import throughput
+from load import run, throughput
 
 CONTEXT = 2048
 HOG = """
@@ -49,7 +48,7 @@ def throttled(core: int) -> Iterator[None]:
 def rate(running: Cluster, goal: str) -> float:
     if goal == "latency":
         return median(decode_rate(running.client, 24, Sampling()) for _ in range(3))
-    return asyncio.run(throughput(running, 16, 3))[0]
+    return run(throughput(running, 16, 3))[0]
 
 
 def compare_cuts(model: Path, goal: str, memory: str) -> None:

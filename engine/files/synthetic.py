@@ -41,6 +41,7 @@ class Shapes:
 
 
 REAL_SHAPES = {
+    "smollm2-360m": Shapes("llama", 32, 960, 15, 5, 64, 2560, 49152, 8192, 1e5),
     "tinyllama": Shapes("llama", 22, 2048, 32, 4, 64, 5632, 32000, 2048, 1e4),
     "llama-8b": Shapes("llama", 32, 4096, 32, 8, 128, 14336, 128256, 131072, 5e5),
     "llama-70b": Shapes("llama", 80, 8192, 64, 8, 128, 28672, 128256, 131072, 5e5),
