@@ -86,7 +86,6 @@ def cluster(
     threads: int,
     own_cores: bool = False,
     flags: Sequence[str] = (),
-    worker_flags: Sequence[str] = (),
     **keys: Any,
 ) -> Iterator[Cluster]:
     """Every worker, w0 onwards, holds a stage. `keys` go under the model in the policy; the prefix cache is off."""
@@ -95,7 +94,7 @@ def cluster(
         running = Cluster(cleanup, {"source": str(model.absolute()), "prefix_cache": False, **keys}, flags)
         for index in range(workers):
             own = ",".join(map(str, cores[index * threads : (index + 1) * threads]))
-            options = "--backend", backend, "--threads", threads, "--local-copy", model, *worker_flags
+            options = "--backend", backend, "--threads", threads, "--local-copy", model
             running.add_worker(f"w{index}", *options, prefix=["taskset", "-c", own] if own_cores else [])
         running.wait_for(lambda model: len(model["stages"]) == workers and (model["ready"] or not workers))
         yield running

@@ -25,24 +25,28 @@ from harness import Cluster, cluster, decode_rate, model_path, pinned_cuts
 from load import run, throughput
 
 CONTEXT = 2048
-HOG = """
-import time
-for _ in range(600_000):
-    end = time.perf_counter() + 0.0005
-    while time.perf_counter() < end:
-        pass
-    time.sleep(0.00045)
+# Stops a process for 2 ms of every 4, until it is gone.
+THROTTLE = """
+import contextlib, os, signal, sys, time
+with contextlib.suppress(ProcessLookupError):
+    while True:
+        for order in (signal.SIGSTOP, signal.SIGCONT):
+            os.kill(int(sys.argv[1]), order)
+            time.sleep(0.002)
 """
 
 
 @contextmanager
-def throttled(core: int) -> Iterator[None]:
-    """A real-time process takes half of every millisecond on that core. Needs root."""
-    with subprocess.Popen(["chrt", "--fifo", "1", "taskset", "-c", str(core), sys.executable, "-c", HOG]) as process:
-        try:
-            yield
-        finally:
-            process.kill()
+def unequal_pair(model: Path, goal: str, memory: str) -> Iterator[Cluster]:
+    with cluster(model, 0, "cpu", 1, goal=goal, context=CONTEXT, cache_tokens=CONTEXT) as running:
+        for index, core in enumerate(sorted(os.sched_getaffinity(0))[:2]):
+            flags = "--backend", "cpu", "--memory", memory, "--local-copy", model
+            running.add_worker(f"w{index}", *flags, prefix=["taskset", "-c", str(core)])
+        subprocess.Popen([sys.executable, "-c", THROTTLE, str(running.workers[1].pid)])
+        running.wait_for(lambda model: model["ready"])
+        speeds = [f"{worker['devices'][0]['speed'] / 1e9:.1f}" for worker in running.client.status()["workers"]]
+        print(f"the workers measure {' and '.join(speeds)} GB/s")
+        yield running
 
 
 def rate(running: Cluster, goal: str) -> float:
@@ -52,8 +56,8 @@ def rate(running: Cluster, goal: str) -> float:
 
 
 def compare_cuts(model: Path, goal: str, memory: str) -> None:
-    layers, keys = StoredModel(model).family.layers, {"goal": goal, "context": CONTEXT, "cache_tokens": CONTEXT}
-    with cluster(model, 2, "cpu", 1, own_cores=True, worker_flags=["--memory", memory], **keys) as running:
+    layers = StoredModel(model).family.layers
+    with unequal_pair(model, goal, memory) as running:
         planned, measured = running.model(), rate(running, goal)
         predicted = planned["predicted_tokens_per_s" if goal == "latency" else "predicted_total_tokens_per_s"]
         print(f"{goal}: automatic {[(s['worker'], s['layers']) for s in planned['stages']]}")
@@ -123,8 +127,7 @@ def main() -> None:
         elif part == "transfer":
             transfer_speed()
         else:
-            with throttled(sorted(os.sched_getaffinity(0))[1]):
-                compare_cuts(model_path(options.model), part, options.memory)
+            compare_cuts(model_path(options.model), part, options.memory)
 
 
 if __name__ == "__main__":
