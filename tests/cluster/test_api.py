@@ -254,7 +254,7 @@ def test_before_workers_join_and_beyond_the_queue(processes, tiny_model):
     api = Api(processes, tiny_model, pinned(a="0-2", b="3-5"), max_queue=4)
     eventually(lambda: "Serving OpenAI" in processes.log("coordinator"))
     for status, content, _ in (api.call("/health"), api.call("/v1/completions", {"prompt": "hi"})):
-        assert (status, "a has not joined" in content["error"]["message"]) == (503, True)
+        assert (status, "no worker has joined" in content["error"]["message"]) == (503, True)
     api.start_workers()
 
     # A stopped worker keeps every request waiting, for as long as it takes to look.
