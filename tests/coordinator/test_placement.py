@@ -182,3 +182,9 @@ def test_models_share_only_the_workers_that_they_may_both_use(family):
     assert memories(claim("a"), claim("b")) == [600, 0]
     assert memories(claim(), claim()) == [300, 300]
     assert memories(claim(), claim("a")) == [200, 600]
+
+
+def test_a_host_fills_its_second_gpu_before_its_cpu(family):
+    gpus = [node("a", 3_100_000, 1e8, "cuda13", slot) for slot in range(2)]
+    (replica,) = plan(family, worker_nodes([*gpus, node("a", slot=2)], None, ())).replicas
+    assert sorted(holder.slot for holder, _ in replica.stages) == [0, 1]

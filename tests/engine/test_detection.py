@@ -1,10 +1,12 @@
 import math
 import os
+from types import SimpleNamespace
 
 import pytest
 from layerline.engine.backends import cgroups, detect, host
 from layerline.engine.backends.cpu.backend import CpuExecutable
 from layerline.engine.backends.cuda.probe import choose_version
+from layerline.engine.backends.device import Device
 from layerline.engine.backends.isolated import probe_isolated
 from layerline.engine.errors import BackendError
 
@@ -86,3 +88,12 @@ def test_cgroup_limits_bound_memory_and_threads(tmp_path, monkeypatch, membershi
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert (host.available_memory(), host.default_threads()) == (680, 1)
+
+
+def test_every_gpu_that_works_is_opened_unless_one_is_asked_for(monkeypatch):
+    gpus = [Device("cuda13", index, f"GPU {index}", 1 << 30, "broken" * (index == 1)) for index in range(3)]
+    monkeypatch.setattr(detect, "_probe", lambda family, names: gpus)
+    monkeypatch.setattr(detect, "_open", lambda device, threads: SimpleNamespace(device=device))
+    opened, passed_over = detect.open_backends(detect.Choice())
+    assert ([backend.device.index for backend in opened], passed_over) == ([0, 2], [gpus[1]])
+    assert [backend.device.index for backend in detect.open_backends(detect.Choice(device=2))[0]] == [2]
