@@ -13,6 +13,7 @@ from ..engine.request import Chat, Request
 from ..proto import coordinator_pb2 as pb
 from ..proto.addresses import Address, AddressError
 from ..proto.channels import status_of
+from ..proto.scores import unpack_scores
 
 STATUS_SECONDS = 5.0
 
@@ -82,7 +83,7 @@ class PieceReader:
             list(event.tokens),
             reasoning=event.reasoning,
             tool_calls=[ToolCall(call.id, call.name, call.arguments) for call in event.tool_calls],
-            logprobs=[Scores(s.logprob, list(zip(s.top_tokens, s.top_logprobs, strict=True))) for s in event.logprobs],
+            logprobs=[Scores(*unpack_scores(scores)) for scores in event.logprobs],
             index=event.index,
         )
         self._wholes[piece.index].extend(piece)

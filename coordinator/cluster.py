@@ -1,7 +1,6 @@
 """The fleet and the models on it: everything that the front ends serve from."""
 
 import asyncio
-import logging
 from collections.abc import Sequence
 
 from ..engine.errors import UnknownModelError
@@ -12,8 +11,6 @@ from .fleet import Fleet, Member
 from .planning.placement import check_policy
 from .policy import Policy
 from .survey import Surveyor
-
-log = logging.getLogger(__name__)
 
 # How long the fleet must stay as it is before it is planned for: briefly if a model has no plan, else for longer.
 _FIRST_PLAN_SECONDS = 0.3

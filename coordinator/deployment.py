@@ -69,12 +69,7 @@ class Deployment:
 
     @property
     def is_intact(self) -> bool:
-        members = (member for pipeline in self.pipelines for member in pipeline.members)
-        return (
-            self.plan is not None
-            and len(self.pipelines) == len(self.plan.replicas)
-            and all(map(self._fleet.has, members))
-        )
+        return self.plan is not None and len(self.pipelines) == len(self.plan.replicas) == len(self._whole_pipelines())
 
     def reconcile(self, fleet: Supply, others: Sequence["Deployment"], exact_workers: int | None = None) -> None:
         """Makes the pipelines the ones that the fleet calls for. With `exact_workers`, each of so many gets layers."""
@@ -109,7 +104,7 @@ class Deployment:
 
     def suspend(self, reason: str) -> None:
         """Drops the pipelines that have lost a worker, and plans nothing in their place."""
-        self._keep_only([pipeline for pipeline in self.pipelines if all(map(self._fleet.has, pipeline.members))])
+        self._keep_only(self._whole_pipelines())
         if not self.pipelines:
             self._go_down("loading", reason)
 
@@ -168,9 +163,7 @@ class Deployment:
     def _carry_out(self, plan: Plan, may_keep: bool) -> None:
         """With `may_keep`, replicas that the new plan has too stay as they are."""
         layouts = [replica.layout for replica in plan.replicas] if may_keep else []
-        self._keep_only(
-            [p for p in self.pipelines if p.replica.layout in layouts and all(map(self._fleet.has, p.members))]
-        )
+        self._keep_only([pipeline for pipeline in self._whole_pipelines() if pipeline.replica.layout in layouts])
         self.plan, self.spares, self._context = plan, plan.spares, plan.context
         if self._giving_up:
             self._giving_up.cancel()
@@ -234,6 +227,10 @@ class Deployment:
         for generation in self.open:
             if not generation.is_over:
                 generation.fail(UnavailableError(f"{self.name} stopped: {self._problem[1]}"))
+
+    def _whole_pipelines(self) -> list[Pipeline]:
+        """Those whose workers are all still members."""
+        return [pipeline for pipeline in self.pipelines if all(map(self._fleet.has, pipeline.members))]
 
     def _keep_only(self, pipelines: list[Pipeline]) -> None:
         for pipeline in self.pipelines:

@@ -13,6 +13,7 @@ from ..proto import NEWEST_PROTOCOL, OLDEST_PROTOCOL
 from ..proto import coordinator_pb2 as pb
 from ..proto.coordinator_pb2_grpc import CoordinatorServicer
 from ..proto.fields import set_fields
+from ..proto.scores import pack_scores
 from .cluster import Cluster
 from .status import fleet_status, stage_status
 
@@ -111,9 +112,6 @@ def _event_of(piece: Piece) -> pb.GenerateEvent:
         finish=finish,
         reasoning=piece.reasoning,
         tool_calls=[pb.ToolCall(**vars(call)) for call in piece.tool_calls],
-        logprobs=[
-            pb.Scores(logprob=logprob, top_tokens=[token for token, _ in top], top_logprobs=[value for _, value in top])
-            for logprob, top in piece.logprobs
-        ],
+        logprobs=[pack_scores(*scores) for scores in piece.logprobs],
         index=piece.index,
     )

@@ -13,6 +13,7 @@ from ..engine.request import Request, Sampling
 from ..engine.stored_model import StoredModel
 from ..proto import worker_pb2 as pb
 from ..proto.channels import MAX_HIDDEN_BYTES
+from ..proto.scores import unpack_scores
 from .fleet import Member
 from .generation import Generation, Reply
 from .messages import step_message
@@ -97,8 +98,7 @@ class Pipeline:
                     self.scheduler.finish(sequence)
         for sequence, token in self.scheduler.complete(result.step, list(result.tokens), result.is_final):
             scores = result.scores.get(sequence.id)
-            top = list(zip(scores.top_tokens, scores.top_logprobs, strict=True)) if scores else []
-            sequence.owner.add(token, Scores(scores.logprob, top) if scores else None)
+            sequence.owner.add(token, Scores(*unpack_scores(scores)) if scores else None)
             if sequence.owner.is_over:
                 self.scheduler.finish(sequence)
         self._advance()

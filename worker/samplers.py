@@ -11,8 +11,8 @@ from ..engine.sampling import Constraint, Sampler
 from ..engine.stage import Stage
 from ..engine.tensors import Floats
 from ..proto import worker_pb2 as pb
-from ..proto.coordinator_pb2 import Scores
 from ..proto.fields import set_fields
+from ..proto.scores import pack_scores
 
 if TYPE_CHECKING:
     from ..engine.grammar.matcher import TokenTable
@@ -37,9 +37,8 @@ class StepSampler:
             result.failures[sequence].CopyFrom(
                 pb.Failure(reason=str(error), blames_request=isinstance(error, RequestError))
             )
-        for sequence, (logprob, top) in drawn.scores.items():
-            scores = Scores(logprob=logprob, top_tokens=[t for t, _ in top], top_logprobs=[value for _, value in top])
-            result.scores[sequence].CopyFrom(scores)
+        for sequence, scores in drawn.scores.items():
+            result.scores[sequence].CopyFrom(pack_scores(*scores))
         return result
 
     def _sampler(self, setup: pb.SamplerSetup) -> Sampler:

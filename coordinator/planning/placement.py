@@ -54,18 +54,16 @@ def place(demand: Demand, model: ModelPolicy, supply: Supply, use_all: bool = Fa
     asked = model.cache_tokens or model.context
     least = pages_for(asked or min(MIN_CONTEXT, demand.trained_context))
     usable = pages_for(asked or min(USABLE_CONTEXT, demand.trained_context))
+    most = pages_for(min(DEFAULT_CONTEXT_CAP, demand.trained_context))
     pages = _most_pages(fits, 0, usable)
     if pages == usable and not asked:
         floor = NEARLY_AS_FAST * rate(usable)
-        most = pages_for(min(DEFAULT_CONTEXT_CAP, demand.trained_context))
         pages = _most_pages(lambda pages: rate(pages) >= floor, usable, most, precision=usable // 4)
     stages = split(pages) if pages >= least else None
     if stages is None:
         raise NotYetError(why_it_does_not_fit(demand, supply, least, pages))
     if not asked:
-        pages = max(
-            pages, min(_pages_left(demand, stages), pages_for(min(DEFAULT_CONTEXT_CAP, demand.trained_context)))
-        )
+        pages = max(pages, min(_pages_left(demand, stages), most))
     context = model.context or min(demand.trained_context, DEFAULT_CONTEXT_CAP, pages * PAGE_TOKENS)
 
     def replica(stages: Stages) -> Replica:
