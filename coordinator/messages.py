@@ -27,7 +27,7 @@ def model_message(key: str, name: str, file: GgufFile) -> pb.Model:
 
 
 def step_message(address: pb.StageAddress, step: Step) -> pb.Step:
-    batch = Batch.of(step.chunks, step.copies)
+    batch = Batch.of(step.chunks, step.copies, step.state_copies)
     return pb.Step(
         address=address,
         id=step.id,
@@ -38,6 +38,8 @@ def step_message(address: pb.StageAddress, step: Step) -> pb.Step:
         page_table=batch.page_table.tobytes(),
         tokens=batch.tokens.tobytes(),
         copies=batch.copies.tobytes(),
+        states=batch.states.tobytes(),
+        state_copies=batch.state_copies.tobytes(),
         laps=step.laps,
         begin_sampling=[_sampler_setup(sequence.owner) for sequence in step.begin_sampling],
         end_sampling=step.end_sampling,

@@ -42,6 +42,7 @@ class Step:
     members: list[Sequence] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)
+    state_copies: list[tuple[int, int]] = field(default_factory=list)
     begin_sampling: list[Sequence] = field(default_factory=list)
     end_sampling: list[int] = field(default_factory=list)
     laps: int = 1

@@ -26,6 +26,7 @@ class Limits:
     context: int  # tokens in one sequence
     rows: int = 256  # tokens in one step
     sequences: int = 64  # sequences in one step, and rows that need output
+    states: int = 1  # slots of recurrent state, for running sequences and snapshots
 
 
 class Chunk(NamedTuple):
@@ -36,6 +37,11 @@ class Chunk(NamedTuple):
     position: int  # of the first token
     pages: Sequence[int]
     outputs: int = 1  # how many of the last rows need output
+    state: int | None = None  # its slot, if the model has recurrent layers. Position 0 starts from a blank state
+
+
+def _no_copies() -> Ints:
+    return np.empty((0, 2), np.int32)
 
 
 @dataclass(frozen=True)
@@ -48,10 +54,17 @@ class Batch:
     outputs: Ints  # [S]
     page_table: Ints  # [S, pages], padded with zeros
     tokens: Ints  # [rows]
-    copies: Ints = field(default_factory=lambda: np.empty((0, 2), np.int32))  # (from, to) pages, before the step
+    copies: Ints = field(default_factory=_no_copies)  # (from, to) pages, in this order, before the step
+    states: Ints = field(default_factory=lambda: np.empty(0, np.int32))  # [S] slots, or none
+    state_copies: Ints = field(default_factory=_no_copies)  # (from, to) slots, likewise
 
     @classmethod
-    def of(cls, chunks: Sequence[Chunk], copies: Sequence[tuple[int, int]] = ()) -> "Batch":
+    def of(
+        cls,
+        chunks: Sequence[Chunk],
+        copies: Sequence[tuple[int, int]] = (),
+        state_copies: Sequence[tuple[int, int]] = (),
+    ) -> "Batch":
         page_table = np.zeros((len(chunks), max(len(chunk.pages) for chunk in chunks)), np.int32)
         for row, chunk in zip(page_table, chunks, strict=True):
             row[: len(chunk.pages)] = chunk.pages
@@ -63,6 +76,8 @@ class Batch:
             page_table=page_table,
             tokens=np.array([token for chunk in chunks for token in chunk.tokens], np.int32),
             copies=np.array(copies, np.int32).reshape(-1, 2),
+            states=np.array([chunk.state for chunk in chunks if chunk.state is not None], np.int32),
+            state_copies=np.array(state_copies, np.int32).reshape(-1, 2),
         )
 
     @property
@@ -91,7 +106,7 @@ class Batch:
         first_outputs = (self.first_rows + self.counts - self.outputs).repeat(self.counts)
         return np.flatnonzero(np.arange(self.rows) >= first_outputs).astype(np.int32)
 
-    def check(self, limits: Limits, vocabulary: int) -> None:
+    def check(self, limits: Limits, vocabulary: int, is_recurrent: bool = False) -> None:
         """Native code trusts a batch, so every index in it is checked here first."""
         counts, positions, outputs = self.counts.tolist(), self.positions.tolist(), self.outputs.tolist()
         size = len(counts)
@@ -110,6 +125,10 @@ class Batch:
             raise RequestError("a step names a page outside the cache")
         if not _all_below(self.tokens, vocabulary):
             raise RequestError("a step has a token outside the vocabulary")
+        if is_recurrent and not len(self.states) == len(set(self.states.tolist())) == size:
+            raise RequestError("a step does not give each sequence a recurrent state of its own")
+        if not (_all_below(self.states, limits.states) and _all_below(self.state_copies, limits.states)):
+            raise RequestError("a step names a recurrent state outside the cache")
 
 
 def _all_below(indices: Ints, limit: int) -> bool:

@@ -170,7 +170,7 @@ class Model(_message.Message):
     def __init__(self, key: _Optional[str] = ..., name: _Optional[str] = ..., metadata_json: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., file_identity: _Optional[str] = ...) -> None: ...
 
 class LoadStage(_message.Message):
-    __slots__ = ("address", "model", "slot", "first_layer", "last_layer", "pages", "context", "rows", "sequences", "next_worker", "next_address")
+    __slots__ = ("address", "model", "slot", "first_layer", "last_layer", "pages", "context", "rows", "sequences", "next_worker", "next_address", "states")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
@@ -182,6 +182,7 @@ class LoadStage(_message.Message):
     SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     NEXT_WORKER_FIELD_NUMBER: _ClassVar[int]
     NEXT_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    STATES_FIELD_NUMBER: _ClassVar[int]
     address: StageAddress
     model: Model
     slot: int
@@ -193,7 +194,8 @@ class LoadStage(_message.Message):
     sequences: int
     next_worker: str
     next_address: str
-    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., slot: _Optional[int] = ..., first_layer: _Optional[int] = ..., last_layer: _Optional[int] = ..., pages: _Optional[int] = ..., context: _Optional[int] = ..., rows: _Optional[int] = ..., sequences: _Optional[int] = ..., next_worker: _Optional[str] = ..., next_address: _Optional[str] = ...) -> None: ...
+    states: int
+    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., slot: _Optional[int] = ..., first_layer: _Optional[int] = ..., last_layer: _Optional[int] = ..., pages: _Optional[int] = ..., context: _Optional[int] = ..., rows: _Optional[int] = ..., sequences: _Optional[int] = ..., next_worker: _Optional[str] = ..., next_address: _Optional[str] = ..., states: _Optional[int] = ...) -> None: ...
 
 class Unload(_message.Message):
     __slots__ = ("pipeline", "epoch")
@@ -226,7 +228,7 @@ class StageReport(_message.Message):
     def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., progress: _Optional[str] = ..., loaded: _Optional[bool] = ..., failure: _Optional[str] = ..., blames_link: _Optional[bool] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("address", "id", "sequences", "counts", "positions", "outputs", "page_table", "tokens", "copies", "hidden", "laps", "begin_sampling", "end_sampling", "busy_seconds")
+    __slots__ = ("address", "id", "sequences", "counts", "positions", "outputs", "page_table", "tokens", "copies", "hidden", "laps", "begin_sampling", "end_sampling", "busy_seconds", "states", "state_copies")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     SEQUENCES_FIELD_NUMBER: _ClassVar[int]
@@ -241,6 +243,8 @@ class Step(_message.Message):
     BEGIN_SAMPLING_FIELD_NUMBER: _ClassVar[int]
     END_SAMPLING_FIELD_NUMBER: _ClassVar[int]
     BUSY_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    STATES_FIELD_NUMBER: _ClassVar[int]
+    STATE_COPIES_FIELD_NUMBER: _ClassVar[int]
     address: StageAddress
     id: int
     sequences: bytes
@@ -255,7 +259,9 @@ class Step(_message.Message):
     begin_sampling: _containers.RepeatedCompositeFieldContainer[SamplerSetup]
     end_sampling: _containers.RepeatedScalarFieldContainer[int]
     busy_seconds: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., id: _Optional[int] = ..., sequences: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., positions: _Optional[bytes] = ..., outputs: _Optional[bytes] = ..., page_table: _Optional[bytes] = ..., tokens: _Optional[bytes] = ..., copies: _Optional[bytes] = ..., hidden: _Optional[bytes] = ..., laps: _Optional[int] = ..., begin_sampling: _Optional[_Iterable[_Union[SamplerSetup, _Mapping]]] = ..., end_sampling: _Optional[_Iterable[int]] = ..., busy_seconds: _Optional[_Iterable[float]] = ...) -> None: ...
+    states: bytes
+    state_copies: bytes
+    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., id: _Optional[int] = ..., sequences: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., positions: _Optional[bytes] = ..., outputs: _Optional[bytes] = ..., page_table: _Optional[bytes] = ..., tokens: _Optional[bytes] = ..., copies: _Optional[bytes] = ..., hidden: _Optional[bytes] = ..., laps: _Optional[int] = ..., begin_sampling: _Optional[_Iterable[_Union[SamplerSetup, _Mapping]]] = ..., end_sampling: _Optional[_Iterable[int]] = ..., busy_seconds: _Optional[_Iterable[float]] = ..., states: _Optional[bytes] = ..., state_copies: _Optional[bytes] = ...) -> None: ...
 
 class SamplerSetup(_message.Message):
     __slots__ = ("sequence", "sampling", "history", "prompt_length", "end_tokens", "grammar")

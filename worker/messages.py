@@ -19,7 +19,7 @@ def header_of(model: pb.Model) -> Header:
 
 
 def limits_of(load: pb.LoadStage) -> Limits:
-    return Limits(load.pages, load.context, load.rows, load.sequences)
+    return Limits(load.pages, load.context, load.rows, load.sequences, load.states)
 
 
 def batch_of(step: pb.Step) -> Batch:
@@ -32,6 +32,8 @@ def batch_of(step: pb.Step) -> Batch:
         page_table=_ints(step.page_table).reshape(len(counts), -1),
         tokens=_ints(step.tokens),
         copies=_ints(step.copies).reshape(-1, 2),
+        states=_ints(step.states),
+        state_copies=_ints(step.state_copies).reshape(-1, 2),
     )
 
 
@@ -49,6 +51,7 @@ def next_lap(step: pb.Step, batch: Batch, tokens: list[int]) -> pb.Step:
         positions=(batch.positions + batch.counts).tobytes(),
         outputs=step.outputs,
         page_table=step.page_table,
+        states=step.states,
         tokens=np.array(tokens, np.int32).tobytes(),
         laps=step.laps - 1,
     )
