@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass
+from enum import IntEnum
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -10,6 +11,9 @@ from .rope import Rope
 from .tensors import Tensor
 
 T = TypeVar("T")
+
+CONVOLUTION_TAPS = 4
+MAX_USED_EXPERTS = 32
 
 
 @dataclass(frozen=True)
@@ -35,25 +39,52 @@ class KvCache:
 
 
 @dataclass(frozen=True)
+class RecurrentState:
+    """One DeltaNet layer's memory of a sequence, in F32 slots. Each backend chooses the order within a slot.
+
+    A slot has the convolution's last three inputs, and a head_size x head_size matrix per value head.
+    """
+
+    layer: int
+    key_heads: int
+    value_heads: int
+    head_size: int
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution: all query heads, all key heads, all value heads."""
+        return (2 * self.key_heads + self.value_heads) * self.head_size
+
+    @property
+    def slot_bytes(self) -> int:
+        return 4 * ((CONVOLUTION_TAPS - 1) * self.channels + self.value_heads * self.head_size**2)
+
+
+@dataclass(frozen=True)
 class Embed:
     table: Tensor
     out: Buffer
+    scale: float = 1.0
 
 
 @dataclass(frozen=True)
 class Norm:
-    """out = weight * x / sqrt(mean(x^2) + epsilon)"""
+    """weight * x / sqrt(mean(x^2) + epsilon). It replaces `out`, or is added to it."""
 
     x: Buffer
     weight: Tensor
     epsilon: float
     out: Buffer
+    accumulate: bool = False
 
 
 @dataclass(frozen=True)
 class Projection:
+    """scale * (weight @ x) + bias. A weight with one dimension is a single row."""
+
     weight: Tensor
     bias: Tensor | None = None
+    scale: Tensor | None = None  # one value
 
 
 @dataclass(frozen=True)
@@ -66,14 +97,50 @@ class Matmul:
     accumulate: bool = False
 
 
+class Activation(IntEnum):
+    """Kernels know these by number."""
+
+    SILU = 0
+    GELU = 1  # the tanh form
+    SQUARED_RELU = 2
+
+
 @dataclass(frozen=True)
 class GatedMatmul:
-    """out = silu(gate(x)) * up(x)"""
+    """out = activation(gate(x)) * up(x)"""
 
     x: Buffer
     gate: Projection
     up: Projection
     out: Buffer
+    activation: Activation = Activation.SILU
+
+
+@dataclass(frozen=True)
+class Experts:
+    """Adds to `out` the SiLU-gated FFNs of each row's `used` best experts, weighted by a softmax of their scores.
+
+    Of equal scores, the lower expert wins. With `shared`, a shared expert's result, `scores` has one more column, and
+    sigmoid(that) * shared is added too. Both widths of an expert are multiples of 32.
+    """
+
+    x: Buffer
+    scores: Buffer
+    used: int
+    gate_and_up: tuple[Tensor, ...]  # two of (width, inner, experts), or one with each expert's gate rows, then its up
+    down: Tensor  # (inner, width, experts)
+    out: Buffer
+    gated: Buffer  # scratch, used * inner wide
+    results: Buffer  # scratch, used * width wide
+    shared: Buffer | None = None
+
+    @property
+    def count(self) -> int:
+        return self.down.shape[2]
+
+    @property
+    def inner(self) -> int:
+        return self.down.shape[0]
 
 
 @dataclass(frozen=True)
@@ -101,6 +168,55 @@ class Attention:
     cache: KvCache
     scale: float
     out: Buffer
+    window: int = 0  # if set, a query sees only this many keys, its own included
+
+
+@dataclass(frozen=True)
+class DropGates:
+    """Copies x without its gates. A row of x starts with `heads` pairs of a query head and its gate."""
+
+    x: Buffer
+    heads: int
+    head_size: int
+    out: Buffer
+
+
+@dataclass(frozen=True)
+class GateHeads:
+    """Multiplies each head of `out` by the sigmoid of its gate in x, which is laid out as for DropGates."""
+
+    x: Buffer
+    head_size: int
+    out: Buffer
+
+
+@dataclass(frozen=True)
+class DeltaNet:
+    """The gated delta rule, token by token, from each sequence's state. A row of x is [q k v][z][b][a].
+
+    q, k and v pass through a causal convolution and SiLU, and each q and k head is scaled to length 1. Value head j
+    uses key head j % key_heads. With its matrix M (key x value):
+        M *= exp(decay * softplus(a + bias));  M += outer(k, sigmoid(b) * (v - k @ M))
+        out = norm(q @ M / sqrt(head_size)) * silu(z)
+    """
+
+    x: Buffer
+    state: RecurrentState
+    taps: Tensor  # (CONVOLUTION_TAPS, channels); the last is for the token itself
+    decay: Tensor  # (value_heads,), negative
+    bias: Tensor  # (value_heads,)
+    norm: Tensor  # (head_size,)
+    epsilon: float
+    convolved: Buffer  # scratch, `channels` wide
+    out: Buffer
+
+
+@dataclass(frozen=True)
+class SoftCap:
+    """out = limit * tanh(out / limit)"""
+
+    limit: float
+    out: Buffer
 
 
 @dataclass(frozen=True)
@@ -111,7 +227,10 @@ class SelectOutputs:
     out: Buffer
 
 
-Op = Embed | Norm | Matmul | GatedMatmul | RopeAndCache | Attention | SelectOutputs
+Op = (
+    Embed | Norm | Matmul | GatedMatmul | Experts | RopeAndCache | Attention | DropGates | GateHeads | DeltaNet
+    | SoftCap | SelectOutputs
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -137,12 +256,23 @@ class Program:
         return tuple(dict.fromkeys(_find(self.ops, Tensor)))
 
     @cached_property
+    def matrices(self) -> tuple[Tensor, ...]:
+        """The tensors that are multiplied or looked up, and so stay quantized."""
+        projected = {projection.weight for projection in _find(self.ops, Projection)}
+        taps = {op.taps for op in self.ops if isinstance(op, DeltaNet)}
+        return tuple(t for t in self.tensors if t in projected or (len(t.shape) > 1 and t not in taps))
+
+    @cached_property
     def buffers(self) -> tuple[Buffer, ...]:
         return tuple(dict.fromkeys(_find((self.input, self.ops, self.result), Buffer)))
 
     @cached_property
     def caches(self) -> tuple[KvCache, ...]:
         return tuple(dict.fromkeys(_find(self.ops, KvCache)))
+
+    @cached_property
+    def states(self) -> tuple[RecurrentState, ...]:
+        return tuple(op.state for op in self.ops if isinstance(op, DeltaNet))
 
     @property
     def gives_logits(self) -> bool:

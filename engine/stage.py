@@ -41,7 +41,7 @@ class Stage:
 
         The result is valid until the next call.
         """
-        batch.check(self.limits, self._vocabulary)
+        batch.check(self.limits, self._vocabulary, is_recurrent=bool(self._program.states))
         if self._program.input is not None:
             width = self._program.input.width
             if hidden is None or hidden.dtype != np.float32 or hidden.size != batch.rows * width:

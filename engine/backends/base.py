@@ -12,9 +12,10 @@ class Executable(Protocol):
     """A compiled program with its weights and caches."""
 
     def run(self, batch: Batch, hidden: Floats | None, segment: int = 0) -> Floats:
-        """Runs a segment of the step; the first applies the page copies. The result is valid until the next call.
+        """Runs a segment of the step; the first applies the copies of pages and states.
 
-        The caller has checked `batch`, and `hidden` is [rows, width] if the program has an input.
+        The caller has checked `batch`, and `hidden` is [rows, width] if the program has an input. The result is valid
+        until the next call.
         """
         ...
 

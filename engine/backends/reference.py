@@ -1,5 +1,6 @@
 """Every op in plain NumPy. This is the specification that the other backends are tested against."""
 
+from itertools import product
 from typing import assert_never
 
 import numpy as np
@@ -33,12 +34,13 @@ class ReferenceExecutable:
             cache: np.zeros((limits.pages, PAGE_TOKENS, 2, cache.kv_heads, cache.head_size), np.float16)
             for cache in program.caches
         }
+        self._states = {state: np.zeros((limits.states, state.slot_bytes // 4), np.float32) for state in program.states}
 
     def run(self, batch: Batch, hidden: Floats | None, segment: int = 0) -> Floats:
         program = self._program.segments[segment]
-        for pages in self._caches.values() if segment == 0 else ():
-            for source, target in batch.copies:
-                pages[target] = pages[source]
+        for pools, copies in ((self._caches, batch.copies), (self._states, batch.state_copies)):
+            for pool, (source, target) in product(pools.values(), copies if segment == 0 else ()):
+                pool[target] = pool[source]
         values: dict[ops.Buffer, Floats] = {}
         if program.input is not None and hidden is not None:
             values[program.input] = hidden.copy()
@@ -49,32 +51,89 @@ class ReferenceExecutable:
     def close(self) -> None:
         self._weights.clear()
         self._caches.clear()
+        self._states.clear()
 
     def _apply(self, op: ops.Op, batch: Batch, values: dict[ops.Buffer, Floats]) -> None:
         match op:
             case ops.Embed():
-                values[op.out] = self._weights[op.table][batch.tokens]
+                values[op.out] = self._weights[op.table][batch.tokens] * op.scale
             case ops.Norm():
-                values[op.out] = self._norm(values[op.x], op.weight, op.epsilon)
+                normed = self._norm(values[op.x], op.weight, op.epsilon)
+                values[op.out] = values[op.out] + normed if op.accumulate else normed
             case ops.Matmul():
-                product = np.hstack([self._project(values[op.x], projection) for projection in op.projections])
-                values[op.out] = values[op.out] + product if op.accumulate else product
+                joined = np.hstack([self._project(values[op.x], projection) for projection in op.projections])
+                values[op.out] = values[op.out] + joined if op.accumulate else joined
             case ops.GatedMatmul():
-                gate = self._project(values[op.x], op.gate)
-                sigmoid = (1 + np.tanh(gate / 2)) / 2
-                values[op.out] = (gate * sigmoid * self._project(values[op.x], op.up)).astype(np.float32)
+                gate, up = (self._project(values[op.x], projection) for projection in (op.gate, op.up))
+                values[op.out] = _activate(gate, op.activation) * up
+            case ops.Experts():
+                values[op.out] = values[op.out] + self._experts(op, values[op.x], values[op.scores])
+                if op.shared:
+                    values[op.out] += _sigmoid(values[op.scores][:, -1:]) * values[op.shared]
             case ops.RopeAndCache():
                 self._rope_and_cache(op, batch, values[op.qkv])
             case ops.Attention():
                 values[op.out] = self._attend(op, batch, values[op.qkv])
+            case ops.DropGates():
+                pairs, rest = np.split(values[op.x], [2 * op.heads * op.head_size], axis=1)
+                queries = pairs.reshape(batch.rows, -1, 2, op.head_size)[:, :, 0]
+                values[op.out] = np.hstack([queries.reshape(batch.rows, -1), rest])
+            case ops.GateHeads():
+                gates = values[op.x][:, : 2 * op.out.width].reshape(batch.rows, -1, 2, op.head_size)[:, :, 1]
+                values[op.out] = values[op.out] * _sigmoid(gates.reshape(batch.rows, -1))
+            case ops.DeltaNet():
+                parts = zip(np.split(values[op.x], batch.first_rows[1:]), batch.states, batch.positions, strict=True)
+                values[op.out] = np.vstack([self._delta_net(op, *part) for part in parts])
+            case ops.SoftCap():
+                values[op.out] = (op.limit * np.tanh(values[op.out] / op.limit)).astype(np.float32)
             case ops.SelectOutputs():
                 values[op.out] = values[op.x][batch.output_rows]
             case _:
                 assert_never(op)
 
     def _project(self, x: Floats, projection: ops.Projection) -> Floats:
-        product = x @ self._weights[projection.weight].T
-        return product if projection.bias is None else product + self._weights[projection.bias]
+        scale = self._weights[projection.scale] if projection.scale else 1
+        bias = self._weights[projection.bias] if projection.bias else 0
+        return scale * (x @ self._weights[projection.weight].T) + bias
+
+    def _experts(self, op: ops.Experts, x: Floats, scores: Floats) -> Floats:
+        chosen = np.argsort(-scores[:, : op.count], axis=1, kind="stable")[:, : op.used]
+        best = np.take_along_axis(scores, chosen, axis=1)
+        shares = np.exp(best - best[:, :1])
+        shares /= shares.sum(axis=1, keepdims=True)
+        out = np.zeros_like(x)
+        for expert in np.unique(chosen):
+            rows, ranks = np.nonzero(chosen == expert)
+            *gate_and_up, down = (np.split(self._weights[t], op.count)[expert] for t in (*op.gate_and_up, op.down))
+            gate, up = np.split(x[rows] @ np.vstack(gate_and_up).T, 2, axis=1)
+            out[rows] += shares[rows, ranks, None] * (_activate(gate) * up @ down.T)
+        return out
+
+    def _delta_net(self, op: ops.DeltaNet, x: Floats, slot: int, position: int) -> Floats:
+        """One sequence's rows."""
+        rows, state, size, past = len(x), op.state, op.state.head_size, ops.CONVOLUTION_TAPS - 1
+        memory = self._states[state][slot]
+        if position == 0:
+            memory[:] = 0
+        history = memory[: past * state.channels].reshape(past, -1)
+        matrices = memory[history.size :].reshape(-1, size, size)
+        mixed, z, b, a = np.split(x, np.cumsum([state.channels, op.out.width, state.value_heads]), axis=1)
+        mixed = np.vstack([history, mixed])
+        history[:] = mixed[-past:]
+        taps = self._weights[op.taps].T
+        heads = _activate(np.sum([tap * mixed[at : at + rows] for at, tap in enumerate(taps)], axis=0))
+        q, k, v = np.split(heads.reshape(rows, -1, 1, size), [state.key_heads, 2 * state.key_heads], axis=1)
+        key_head = np.arange(state.value_heads) % state.key_heads
+        q, k = (
+            part[:, key_head] / np.sqrt((part**2).sum(-1, keepdims=True) + op.epsilon)[:, key_head] for part in (q, k)
+        )
+        kept = np.exp(self._weights[op.decay] * np.logaddexp(0, a + self._weights[op.bias]))
+        out = np.empty_like(v)
+        for row in range(rows):
+            matrices *= kept[row, :, None, None]
+            matrices += k[row].swapaxes(1, 2) * (_sigmoid(b[row, :, None, None]) * (v[row] - k[row] @ matrices))
+            out[row] = q[row] @ matrices * size**-0.5
+        return self._norm(out, op.norm, op.epsilon).reshape(rows, -1) * _activate(z)
 
     def _norm(self, x: Floats, weight: Tensor, epsilon: float) -> Floats:
         return self._weights[weight] * x / np.sqrt((x * x).sum(axis=-1, keepdims=True) / x.shape[-1] + epsilon)
@@ -105,8 +164,23 @@ class ReferenceExecutable:
             keys, values = cached.astype(np.float32).transpose(1, 2, 3, 0, 4)  # each [kv_heads, 1, length, size]
             queries = qkv[first : first + count, : op.out.width].reshape(count, kv_heads, -1, size)
             scores = queries.transpose(1, 2, 0, 3) @ keys.swapaxes(-1, -2) * op.scale
-            scores[..., np.arange(length) > np.arange(position, length)[:, None]] = -np.inf
+            distances = np.arange(position, length)[:, None] - np.arange(length)
+            scores[..., (distances < 0) | (distances >= (op.window or length))] = -np.inf
             weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
             attended = weights / weights.sum(axis=-1, keepdims=True) @ values
             out[first : first + count] = attended.transpose(2, 0, 1, 3).reshape(count, -1)
         return out
+
+
+def _sigmoid(x: Floats) -> Floats:
+    return np.exp(-np.logaddexp(0, -x))
+
+
+def _activate(x: Floats, activation: ops.Activation = ops.Activation.SILU) -> Floats:
+    match activation:
+        case ops.Activation.SILU:
+            return x * _sigmoid(x)
+        case ops.Activation.GELU:
+            return x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)))
+        case ops.Activation.SQUARED_RELU:
+            return np.maximum(x, 0) ** 2

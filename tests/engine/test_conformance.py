@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from layerline.engine import ops
 from layerline.engine.batch import Batch, Chunk, Limits, pages_for
-from layerline.engine.formats import CONVERTED_FORMATS, F16, FORMATS, I2_S, NATIVE_FORMATS, Q4_0, Q4_K, Q6_K, Q8_0
+from layerline.engine.formats import CONVERTED_FORMATS, F16, F32, FORMATS, I2_S, NATIVE_FORMATS, Q4_0, Q4_K, Q6_K, Q8_0
 from layerline.engine.rope import Rope
 from layerline.engine.units import round_up
 
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.parametrize("name", NATIVE_BACKENDS)
 every_format = pytest.mark.parametrize("fmt", NATIVE_FORMATS + CONVERTED_FORMATS, ids=lambda fmt: fmt.name)
 every_native_format = pytest.mark.parametrize("fmt", NATIVE_FORMATS, ids=lambda fmt: fmt.name)
 
-LIMITS = Limits(pages=96, context=1024, rows=200, sequences=40)
+LIMITS = Limits(pages=96, context=1024, rows=200, sequences=40, states=6)
 ROW_COUNTS = [1, 2, 7, 13, 33, 64, 65, 200, 3]
 
 # Squared error relative to the signal.
@@ -35,13 +35,15 @@ def prompt(rows):
     return Batch.of([Chunk(0, [0] * rows, 0, range(pages_for(rows)))])
 
 
-def assert_conforms(name, program, tensors, batches, tolerance, spread=1.0):
+def assert_conforms(name, program, tensors, batches, tolerance, spread=1.0, is_coarse=False):
     tested, reference = (backend(which).compile(program, tensors, LIMITS) for which in (name, "reference"))
     for step, batch in enumerate(batches):
         batch.check(LIMITS, vocabulary=1000)
         hidden = None
         if program.input:
             hidden = tensors.random.standard_normal((batch.rows, program.input.width), np.float32) * spread
+        if is_coarse:  # exact in F16, and with many ties
+            hidden = np.round(hidden * 16) / 16
         actual, expected = tested.run(batch, hidden), reference.run(batch, hidden)
         assert actual.shape == expected.shape
         for row in range(len(expected)):  # one wrong row must not hide among right ones
@@ -134,15 +136,16 @@ def test_select_outputs(name):
 
 
 def interleaved_sequences(random):
-    """Three sequences on shuffled pages: ragged prefill, decode, and a fourth forked from a copied page."""
+    """Three sequences on shuffled pages and slots: ragged prefill and decode. Then a fork, and a slot used again."""
     free = random.permutation(LIMITS.pages).tolist()
     tables = [[free.pop() for _ in range(24)] for _ in range(3)]
     lengths = [0, 0, 0]
     for counts in ([1, 0, 0], [150, 33, 5], [190, 1, 1], [1, 1, 1], [200, 0, 0], [1, 0, 0], [2, 30, 17], [1, 1, 0]):
-        yield Batch.of([Chunk(i, [0] * count, lengths[i], tables[i]) for i, count in enumerate(counts) if count])
+        yield Batch.of([Chunk(i, [0] * n, lengths[i], tables[i], state=5 - 2 * i) for i, n in enumerate(counts) if n])
         lengths = [length + count for length, count in zip(lengths, counts, strict=True)]
     fork = [tables[0][0], free.pop()]
-    yield Batch.of([Chunk(3, [0, 0], 45, fork)], copies=[(tables[0][1], fork[1])])
+    yield Batch.of([Chunk(3, [0, 0], 45, fork, state=0)], [(tables[0][1], fork[1])], state_copies=[(3, 2), (2, 0)])
+    yield Batch.of([Chunk(4, [0, 0], 0, tables[2], state=5)])
 
 
 @pytest.mark.parametrize(
@@ -184,3 +187,117 @@ def test_nan_reaches_the_result(name, fmt):
     result = backend(name).compile(program, tensors, LIMITS).run(prompt(2), hidden)
     assert np.isfinite(result[0]).all()
     assert np.isnan(result[1]).all()
+
+
+def test_embed_scales(name):
+    tensors, out = RandomTensors(), ops.Buffer("out", 96)
+    program = ops.Program((ops.Embed(tensors.matrix(96, 9, F16), out, scale=96**0.5),), None, out)
+    assert_conforms(name, program, tensors, [Batch.of([Chunk(0, [8, 0, 3], 0, [0])])], F32_ROUNDING)
+
+
+@pytest.mark.parametrize("width", [7, 9000])
+def test_norm_accumulates(name, width):
+    tensors, x = RandomTensors(), ops.Buffer("x", width)
+    normed = ops.Buffer("normed", width)
+    steps = ops.Norm(x, tensors.vector(width), 0.1, normed), ops.Norm(normed, tensors.vector(width), 0.1, x, True)
+    assert_conforms(name, ops.Program(steps, x, x), tensors, map(prompt, [1, 9, 70]), F32_ROUNDING)
+
+
+def test_matmul_scales_before_the_bias_and_takes_a_vector_as_a_row(name):
+    tensors, x, out = RandomTensors(), ops.Buffer("x", 64), ops.Buffer("out", 51)
+    projections = (
+        ops.Projection(tensors.matrix(64, 20, Q8_0), tensors.vector(20), tensors.floats(2, 3, 1)),
+        ops.Projection(tensors.matrix(64, 30, Q8_0), scale=tensors.floats(0.3, 0.5, 1)),
+        ops.Projection(tensors.floats(-0.2, 0.2, 64)),
+    )
+    program = ops.Program((ops.Matmul(x, projections, out),), x, out)
+    assert_conforms(name, program, tensors, map(prompt, ROW_COUNTS), matmul_tolerance(name, Q8_0))
+
+
+@pytest.mark.parametrize("activation", ops.Activation, ids=lambda activation: activation.name)
+def test_gated_matmul_activations(name, activation):
+    tensors, x, out = RandomTensors(), ops.Buffer("x", 64), ops.Buffer("out", 301)
+    gate, up = (ops.Projection(tensors.matrix(64, 301, F16), scale=tensors.floats(1.5, 3, 1)) for _ in range(2))
+    program = ops.Program((ops.GatedMatmul(x, gate, up, out, activation),), x, out)
+    assert_conforms(name, program, tensors, map(prompt, [1, 13, 70]), matmul_tolerance(name, F16))
+
+
+def experts_program(tensors, formats, count, used, width=256, inner=256, has_shared=False):
+    """Scores are the first columns of x, exactly, so that no rounding changes the routing."""
+    x, scores = ops.Buffer("x", width), ops.Buffer("scores", count + has_shared)
+    picker = tensors.add_stored(np.eye(scores.width, width, dtype=np.float32), F32, (width, scores.width))
+    *gate_formats, down_format = formats
+    gate_and_up = tuple(tensors.experts(width, 2 * inner // len(gate_formats), count, fmt) for fmt in gate_formats)
+    normed, shared = ops.Buffer("normed", width), ops.Buffer("shared", width) if has_shared else None
+    scratch = ops.Buffer("gated", used * inner), ops.Buffer("results", used * width)
+    steps = [ops.Matmul(x, (ops.Projection(picker),), scores), ops.Norm(x, tensors.floats(2, 3, width), 0.0, normed)]
+    if shared:
+        steps.append(ops.Matmul(normed, (ops.Projection(tensors.matrix(width, width, F16)),), shared))
+    down = tensors.experts(inner, width, count, down_format)
+    steps.append(ops.Experts(normed, scores, used, gate_and_up, down, x, *scratch, shared))
+    return ops.Program(tuple(steps), x, x)
+
+
+@pytest.mark.parametrize(
+    ("formats", "count", "used", "shape"),
+    [
+        ((F16, F16, F16), 8, 2, {"width": 96, "inner": 32}),
+        ((F16, F16), 130, 8, {"width": 160, "inner": 64, "has_shared": True}),
+        ((Q4_K, Q4_K, Q6_K), 5, 3, {"width": 512}),
+        ((Q8_0, F16, Q4_0), 3, 3, {"width": 288, "inner": 96}),
+        ((Q8_0, Q8_0), 2, 1, {"inner": 1056}),
+        ((I2_S, FORMATS["IQ3_S"], I2_S), 4, 2, {}),
+    ],
+    ids=["dense", "fused and shared", "K-quants", "mixed", "crowded", "converted"],
+)
+def test_experts(name, formats, count, used, shape):
+    tensors = RandomTensors()
+    program = experts_program(tensors, formats, count, used, **shape)
+    tolerance = 3 * matmul_tolerance(name, *formats)
+    assert_conforms(name, program, tensors, map(prompt, [1, 2, 13, 200, 3]), tolerance, is_coarse=True)
+
+
+def test_experts_let_nan_through_in_its_own_row(name):
+    tensors, hidden = RandomTensors(), np.ones((2, 256), np.float32)
+    hidden[1, 3] = np.nan
+    result = backend(name).compile(experts_program(tensors, (Q8_0, Q8_0), 8, 2), tensors, LIMITS).run(prompt(2), hidden)
+    assert np.isfinite(result[0]).all()
+    assert np.isnan(result[1]).all()
+
+
+@pytest.mark.parametrize("window", [1, 20, 32, 300])
+def test_attention_in_a_window(name, window):
+    tensors, cache = RandomTensors(), ops.KvCache(0, 2, 32)
+    qkv, out = ops.Buffer("qkv", 256), ops.Buffer("out", 128)
+    steps = ops.RopeAndCache(qkv, 4, cache, Rope(32, 1e4, True)), ops.Attention(qkv, 4, cache, 0.3, out, window)
+    assert_conforms(name, ops.Program(steps, qkv, out), tensors, interleaved_sequences(tensors.random), F16_ROUNDING)
+
+
+def test_gated_attention(name):
+    tensors, cache = RandomTensors(), ops.KvCache(0, 1, 48)
+    x, qkv, out = ops.Buffer("x", 8 * 48), ops.Buffer("qkv", 5 * 48), ops.Buffer("out", 3 * 48)
+    steps = (
+        ops.DropGates(x, 3, 48, qkv),
+        ops.RopeAndCache(qkv, 3, cache, Rope(16, 1e4, True)),
+        ops.Attention(qkv, 3, cache, 0.2, out),
+        ops.GateHeads(x, 48, out),
+    )
+    assert_conforms(name, ops.Program(steps, x, out), tensors, map(prompt, [1, 9, 70]), F16_ROUNDING)
+
+
+@pytest.mark.parametrize(("key_heads", "value_heads", "size"), [(2, 6, 16), (1, 1, 80), (2, 4, 128)])
+def test_delta_net(name, key_heads, value_heads, size):
+    tensors, state = RandomTensors(), ops.RecurrentState(0, key_heads, value_heads, size)
+    out, convolved = ops.Buffer("out", value_heads * size), ops.Buffer("convolved", state.channels)
+    x = ops.Buffer("x", state.channels + out.width + 2 * value_heads)
+    taps = tensors.floats(-1, 1, ops.CONVOLUTION_TAPS, state.channels)
+    gates = tensors.floats(-0.3, -0.01, value_heads), tensors.floats(-1, 1, value_heads)
+    program = ops.Program((ops.DeltaNet(x, state, taps, *gates, tensors.vector(size), 1e-6, convolved, out),), x, out)
+    assert_conforms(name, program, tensors, interleaved_sequences(tensors.random), 100 * F32_ROUNDING)
+
+
+def test_soft_cap(name):
+    x, out = ops.Buffer("x", 1001), ops.Buffer("out", 1001, per_output=True)
+    program = ops.Program((ops.SelectOutputs(x, out), ops.SoftCap(30.0, out)), x, out)
+    batch = Batch.of([Chunk(0, [0] * 9, 0, [0], outputs=3)])
+    assert_conforms(name, program, RandomTensors(), [batch], F32_ROUNDING, spread=40)

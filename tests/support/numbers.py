@@ -48,8 +48,14 @@ class RandomTensors:
         stored = np.append(blocks, trailer(fmt, deviation))[: Tensor("", fmt, (columns, rows)).nbytes]
         return self.add_stored(stored, fmt, (columns, rows))
 
+    def experts(self, columns, rows, count, fmt):
+        return self.add_stored(self._stored[self.matrix(columns, rows * count, fmt)], fmt, (columns, rows, count))
+
+    def floats(self, low, high, *shape):
+        return self.add_stored(self.random.uniform(low, high, shape[::-1]).astype(np.float32), F32, shape)
+
     def vector(self, size):
-        return self.add_stored(self.random.uniform(0.5, 1.5, size).astype(np.float32), F32, (size,))
+        return self.floats(0.5, 1.5, size)
 
     def read_rows(self, tensor):
         for first in range(0, tensor.rows, 37):

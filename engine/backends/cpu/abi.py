@@ -1,6 +1,6 @@
 """The structs of `kernels/kernels.h`."""
 
-from ctypes import Structure, c_float, c_int32, c_void_p
+from ctypes import Structure, c_float, c_int32, c_int64, c_void_p
 from typing import Any
 
 BLOCK_VALUES = 32
@@ -15,7 +15,7 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 class Step(Structure):
     _fields_ = (
         *_fields(c_int32, "rows sequences outputs table_width threads"),
-        *_fields(c_void_p, "tokens row_positions row_sequences first_rows counts output_rows page_table"),
+        *_fields(c_void_p, "tokens row_positions row_sequences first_rows counts output_rows page_table states"),
     )
 
 
@@ -24,7 +24,7 @@ class Phase(Structure):
 
 
 class Matrix(Structure):
-    _fields_ = (*_fields(c_void_p, "format panels bias"), *_fields(c_int32, "rows columns"))
+    _fields_ = (*_fields(c_void_p, "format panels bias"), *_fields(c_int32, "rows columns"), ("scale", c_float))
 
 
 class EmbedOp(Structure):
@@ -36,15 +36,32 @@ class NormOp(Structure):
         *_fields(c_void_p, "x weight out quantized"),
         *_fields(c_int32, "width per_output"),
         ("epsilon", c_float),
+        ("accumulate", c_int32),
     )
 
 
 class MatmulOp(Structure):
     _fields_ = (
         *_fields(c_void_p, "x quantized out"),
-        *_fields(c_int32, "out_width per_output accumulate gated count"),
+        *_fields(c_int32, "out_width per_output accumulate gated activation count"),
         ("matrices", Matrix * MAX_PROJECTIONS),
     )
+
+
+class Routing(Structure):
+    _fields_ = (*_fields(c_int32, "experts used active_count"), *_fields(c_void_p, "active first_jobs jobs shares"))
+
+
+class ExpertsOp(Structure):
+    _fields_ = (*_fields(c_void_p, "routing scores shared results out"), ("width", c_int32))
+
+
+class DealOp(Structure):
+    _fields_ = (*_fields(c_void_p, "routing x out"), ("row_bytes", c_int32))
+
+
+class ExpertMatmulOp(Structure):
+    _fields_ = (("first", MatmulOp), ("routing", c_void_p), ("strides", c_int64 * 2))
 
 
 class AnglesOp(Structure):
@@ -65,7 +82,23 @@ class RopeOp(Structure):
 
 
 class AttentionOp(Structure):
-    _fields_ = (("heads", Heads), ("out", c_void_p), ("scale", c_float))
+    _fields_ = (("heads", Heads), ("out", c_void_p), ("scale", c_float), ("window", c_int32))
+
+
+class GatesOp(Structure):
+    _fields_ = (*_fields(c_void_p, "x out"), *_fields(c_int32, "x_width heads head_size"))
+
+
+class DeltaNetOp(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "x slots convolved out taps decay bias norm"),
+        *_fields(c_int32, "key_heads value_heads head_size"),
+        ("epsilon", c_float),
+    )
+
+
+class SoftCapOp(Structure):
+    _fields_ = (("out", c_void_p), *_fields(c_int32, "width per_output"), ("limit", c_float))
 
 
 class SelectOp(Structure):

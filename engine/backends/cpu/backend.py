@@ -45,13 +45,15 @@ class CpuExecutable:
         table, program = self._table, self._program.segments[segment]
         if table is None:
             raise BackendError("the model was closed: load it again")
-        for source, target in batch.copies.tolist() if segment == 0 else ():
-            for pages in table.caches.values():
-                pages[target] = pages[source]
+        for pools, copies in ((table.caches, batch.copies), (table.states, batch.state_copies)):
+            for source, target in copies.tolist() if segment == 0 else ():
+                for pool in pools.values():
+                    pool[target] = pool[source]
         if program.input is not None:
             table.buffers[program.input][: batch.rows] = hidden
         arrays = batch.tokens, batch.row_positions, batch.row_sequences, batch.first_rows, batch.counts
-        arrays = [np.ascontiguousarray(array, np.int32) for array in (*arrays, batch.output_rows, batch.page_table)]
+        arrays += batch.output_rows, batch.page_table, batch.states
+        arrays = [np.ascontiguousarray(array, np.int32) for array in arrays]
         outputs = len(batch.output_rows)
         sizes = batch.rows, len(batch.counts), outputs, batch.page_table.shape[1], 0
         step = abi.Step(*sizes, *(array.ctypes.data for array in arrays))

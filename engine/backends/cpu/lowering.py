@@ -1,6 +1,7 @@
 """Turns a program into the table of phases that the thread pool walks."""
 
 import ctypes
+from collections.abc import Iterable
 from typing import Any, assert_never
 
 import numpy as np
@@ -8,29 +9,30 @@ import numpy as np
 from ... import ops
 from ...batch import Limits
 from ...rope import Rope
-from ...tensors import Floats, Tensor, TensorSource, read_floats
-from ...units import round_up
-from ..conversion import held_rows
+from ...tensors import Floats, Tensor, TensorSource
 from . import abi
 from .library import symbol_address
-from .memory import Arena, allocate
+from .memory import allocate
+from .weights import Weights
 
 
 class PhaseTable:
     """Owns all the memory that its phases point at."""
 
     def __init__(self, library: ctypes.CDLL, program: ops.Program, source: TensorSource, limits: Limits) -> None:
-        self._library, self._source, self._limits = library, source, limits
-        self._panel_rows = ctypes.c_int32.in_dll(library, "panel_rows").value
-        self._arena = Arena(sum(self._packed_bytes(t) + Arena.ALIGNMENT for t in program.tensors if len(t.shape) > 1))
+        self._source, self._limits = source, limits
+        self._weights = Weights(library, program, source)
         self._kept: list[Any] = []
-        self._panels: dict[Tensor, int] = {}
+        self._routings: dict[tuple[int, int], abi.Routing] = {}
         self._angles: dict[Rope, int] = {}
         self._quantized: dict[ops.Buffer, int] = {}
         self._steps: list[tuple[str, ctypes.Structure]] = []
         self.buffers = {buffer: self._floats(self._rows(buffer), buffer.width) for buffer in program.buffers}
         self.caches = {
             cache: allocate(limits.pages * cache.page_bytes).reshape(limits.pages, -1) for cache in program.caches
+        }
+        self.states = {
+            state: allocate(limits.states * state.slot_bytes).reshape(limits.states, -1) for state in program.states
         }
         self.segment_starts = [0]  # in phases; the last is the end
         for segment in program.segments:
@@ -42,49 +44,99 @@ class PhaseTable:
         )
 
     def _lower(self, op: ops.Op) -> None:
-        at = self._address
+        at, floats = self._address, self._weights.floats
         match op:
             case ops.Embed():
-                self._add("embed", abi.EmbedOp(self._matrix(ops.Projection(op.table)), at(op.out)))
+                table = self._weights.matrix(ops.Projection(op.table))
+                table.scale = op.scale
+                self._add("embed", abi.EmbedOp(table, at(op.out)))
             case ops.Norm():
-                weight = self._vector(op.weight)
-                self._add(
-                    "norm", abi.NormOp(at(op.x), weight, at(op.out), None, op.x.width, op.x.per_output, op.epsilon)
-                )
+                settings = op.x.width, op.x.per_output, op.epsilon, op.accumulate
+                self._add("norm", abi.NormOp(at(op.x), floats(op.weight), at(op.out), None, *settings))
             case ops.Matmul():
-                self._matmul(op.x, op.projections, op.out, accumulate=op.accumulate, gated=False)
+                self._matmul(op.x, op.projections, op.out, accumulate=op.accumulate)
             case ops.GatedMatmul():
-                self._matmul(op.x, (op.gate, op.up), op.out, accumulate=False, gated=True)
+                self._matmul(op.x, (op.gate, op.up), op.out, gated=True, activation=op.activation)
+            case ops.Experts():
+                self._experts(op)
             case ops.RopeAndCache():
-                tables = self._cos_sin(op.rope), self._vector(op.query_norm), self._vector(op.key_norm)
+                tables = self._cos_sin(op.rope), floats(op.query_norm), floats(op.key_norm)
                 pairs = op.rope.dimensions // 2
                 self._add("rope", abi.RopeOp(self._heads(op), *tables, pairs, op.rope.half_split, op.epsilon))
             case ops.Attention():
-                self._add("attention", abi.AttentionOp(self._heads(op), at(op.out), op.scale))
+                self._add("attention", abi.AttentionOp(self._heads(op), at(op.out), op.scale, op.window))
+            case ops.DropGates():
+                self._add("drop_gates", abi.GatesOp(at(op.x), at(op.out), op.x.width, op.heads, op.head_size))
+            case ops.GateHeads():
+                heads = op.out.width // op.head_size
+                self._add("gate_heads", abi.GatesOp(at(op.x), at(op.out), op.x.width, heads, op.head_size))
+            case ops.DeltaNet():
+                memory = at(op.x), self.states[op.state].ctypes.data, at(op.convolved), at(op.out)
+                weights = [floats(tensor) for tensor in (op.taps, op.decay, op.bias, op.norm)]
+                heads = op.state.key_heads, op.state.value_heads, op.state.head_size
+                for kernel in "convolve", "delta_rule":
+                    self._add(kernel, abi.DeltaNetOp(*memory, *weights, *heads, op.epsilon))
+            case ops.SoftCap():
+                self._add("soft_cap", abi.SoftCapOp(at(op.out), op.out.width, op.out.per_output, op.limit))
             case ops.SelectOutputs():
                 self._add("select", abi.SelectOp(at(op.x), at(op.out), op.x.width))
             case _:
                 assert_never(op)
 
-    def _matmul(
-        self, x: ops.Buffer, projections: tuple[ops.Projection, ...], out: ops.Buffer, accumulate: bool, gated: bool
-    ) -> None:
-        is_quantized = any(projection.weight.format.block_values > 1 for projection in projections)
-        inputs = self._address(x), self._quantize(x) if is_quantized else None
-        matrices = tuple(self._matrix(projection) for projection in projections)
-        shape = out.width, out.per_output, accumulate, gated, len(matrices)
-        self._add("matmul", abi.MatmulOp(*inputs, self._address(out), *shape, matrices))
+    def _matmul(self, x: ops.Buffer, projections: tuple[ops.Projection, ...], out: ops.Buffer, **options: int) -> None:
+        inputs = self._inputs(x, (projection.weight for projection in projections))
+        matrices = tuple(map(self._weights.matrix, projections))
+        outputs = self._address(out), out.width, out.per_output
+        self._add("matmul", abi.MatmulOp(*inputs, *outputs, count=len(matrices), matrices=matrices, **options))
 
-    def _quantize(self, x: ops.Buffer) -> int:
-        """Has `x` quantized for an integer kernel: by the norm that has just written it, if there is one."""
+    def _experts(self, op: ops.Experts) -> None:
+        at, width, routing = self._address, op.x.width, self._routing(op)
+        mixing = abi.ExpertsOp(routing, at(op.scores), op.shared and at(op.shared), at(op.results), at(op.out), width)
+        floats, quantized = self._inputs(op.x, op.gate_and_up)
+        self._add("route", mixing)
+        # The jobs' inputs borrow `results`, in whichever forms the gate and up need.
+        if quantized:
+            row_bytes = width // abi.BLOCK_VALUES * abi.INPUT_BLOCK_BYTES
+            self._add("deal", abi.DealOp(routing, quantized, self._blocks(op.results), row_bytes))
+        if any(tensor.format.block_values == 1 for tensor in op.gate_and_up):
+            self._add("deal", abi.DealOp(routing, floats, at(op.results), 4 * width))
+        gate = self._weights.first_expert(op.gate_and_up[0], 0, op.inner)
+        up = self._weights.first_expert(op.gate_and_up[-1], op.gate_and_up[-1].shape[1] - op.inner, op.inner)
+        self._expert_matmul(routing, (at(op.results), self._blocks(op.results)), (gate, up), op.gated)
+        down = self._weights.first_expert(op.down, 0, width)
+        self._expert_matmul(routing, self._inputs(op.gated, [op.down]), (down,), op.results)
+        self._add("mix", mixing)
+
+    def _expert_matmul(
+        self, routing: int, inputs: tuple[int, int | None], parts: tuple[tuple[abi.Matrix, int], ...], out: ops.Buffer
+    ) -> None:
+        matrices, strides = zip(*parts, strict=True)
+        outputs = self._address(out), matrices[0].rows
+        first = abi.MatmulOp(*inputs, *outputs, gated=len(parts) == 2, count=len(parts), matrices=matrices)
+        self._add("expert_matmul", abi.ExpertMatmulOp(first, routing, strides))
+
+    def _routing(self, op: ops.Experts) -> int:
+        key, jobs = (op.count, op.used), self._limits.rows * op.used
+        if key not in self._routings:
+            arrays = (self._keep(np.zeros(size, np.int32)) for size in (op.count, op.count + 1, jobs, jobs))
+            self._routings[key] = abi.Routing(*key, 0, *arrays)
+        return ctypes.addressof(self._routings[key])
+
+    def _inputs(self, x: ops.Buffer, weights: Iterable[Tensor]) -> tuple[int, int | None]:
+        """x as floats, and quantized if an integer kernel needs that: by the norm that has just written it, if any."""
+        if all(weight.format.block_values == 1 for weight in weights):
+            return self._address(x), None
+        previous = self._steps[-1][1] if len(self._steps) > self.segment_starts[-1] else None
+        if isinstance(previous, abi.NormOp) and previous.out == self._address(x):
+            previous.quantized = self._blocks(x)
+        else:
+            self._add("norm", abi.NormOp(self._address(x), None, None, self._blocks(x), x.width, x.per_output))
+        return self._address(x), self._blocks(x)
+
+    def _blocks(self, x: ops.Buffer) -> int:
         if x not in self._quantized:
             blocks = self._rows(x) * x.width // abi.BLOCK_VALUES
             self._quantized[x] = self._keep(allocate(blocks * abi.INPUT_BLOCK_BYTES))
-        previous = self._steps[-1][1] if self._steps else None
-        if isinstance(previous, abi.NormOp) and previous.out == self._address(x):
-            previous.quantized = self._quantized[x]
-        else:
-            self._add("norm", abi.NormOp(self._address(x), None, None, self._quantized[x], x.width, x.per_output))
         return self._quantized[x]
 
     def _cos_sin(self, rope: Rope) -> int:
@@ -95,30 +147,9 @@ class PhaseTable:
             self._add("angles", abi.AnglesOp(frequencies, table, rope.dimensions // 2, rope.magnitude))
         return self._angles[rope]
 
-    def _matrix(self, projection: ops.Projection) -> abi.Matrix:
-        weight, held = projection.weight, projection.weight.held
-        if weight not in self._panels:  # a tied embedding serves twice
-            self._panels[weight] = self._repack(weight)
-        fmt = symbol_address(self._library, f"format_{held.format.name}")
-        return abi.Matrix(fmt, self._panels[weight], self._vector(projection.bias), held.rows, held.columns)
-
-    def _repack(self, weight: Tensor) -> int:
-        panels, held = self._arena.take(self._packed_bytes(weight)).ctypes.data, weight.held
-        fields = np.array([(field.size, field.unit) for field in held.format.fields], np.int32)
-        blocks = held.columns // held.format.block_values
-        for first, rows in held_rows(self._source, weight):
-            self._library.repack(panels, rows.ctypes.data, first, len(rows), blocks, fields.ctypes.data, len(fields))
-        return panels
-
-    def _packed_bytes(self, weight: Tensor) -> int:
-        return round_up(weight.held.rows, self._panel_rows) * weight.held.row_bytes
-
     def _heads(self, op: ops.RopeAndCache | ops.Attention) -> abi.Heads:
         pages = self.caches[op.cache].ctypes.data
         return abi.Heads(pages, self._address(op.qkv), op.heads, op.cache.kv_heads, op.cache.head_size)
-
-    def _vector(self, tensor: Tensor | None) -> int | None:
-        return None if tensor is None else self._keep(read_floats(self._source, tensor))
 
     def _rows(self, buffer: ops.Buffer) -> int:
         return self._limits.sequences if buffer.per_output else self._limits.rows

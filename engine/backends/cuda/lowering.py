@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from ctypes import c_void_p
 from functools import cached_property
-from typing import Any, NamedTuple, assert_never
+from typing import Any, NamedTuple
 
 import cupy  # pyright: ignore[reportMissingImports]
 import numpy as np
@@ -107,7 +107,7 @@ class Lowering:
                 arguments = self.floats(op.x), op.x.width, step, self.floats(op.out)
                 yield Launch(kernel("rowwise.cu", "select_outputs"), (rows,), 1024, arguments)
             case _:
-                assert_never(op)
+                raise BackendError(f"CUDA cannot run this model's {type(op).__name__}: use --backend cpu")
 
     def _norm(self, x: ops.Buffer, weight: Any, epsilon: float, out: Sink, rows: int) -> Launch:
         threads = min(1024, round_up(ceil_div(x.width, 8), 32))

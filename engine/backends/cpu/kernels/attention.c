@@ -2,7 +2,7 @@
 //
 // A tile is a few queries of one sequence that share a KV head. Keys are taken in spans that start at fixed
 // positions, and a masked key adds exactly zero, so a query's result does not depend on the tile it is in.
-#include <math.h>
+#include <float.h>
 
 #include "kernels.h"
 
@@ -16,7 +16,7 @@ enum {
 typedef struct {
     const Heads *heads;
     const Step *step;
-    int sequence, kv_head;
+    int sequence, kv_head, window;
     float queries[TILE_QUERIES][MAX_HEAD_SIZE], sums[TILE_QUERIES][MAX_HEAD_SIZE];
     float scores[TILE_QUERIES][SPAN_TOKENS];
 } Tile;
@@ -66,11 +66,12 @@ INLINE void weigh_strip(Tile *tile, const int queries, const int vectors, int st
             store_floats(tile->sums[query] + at + part * LANES, sums[query][part]);
 }
 
-// Turns a span's scores into weights, of which the first `visible` are not masked, and rescales what came before.
-static void soften(float *scores, int length, int visible, float *peak, vfloat *total, float *sums, int size) {
+// Turns a span's scores into weights, masking all but [first, end), and rescales what came before.
+static void soften(float *scores, int length, int first, int end, float *peak, vfloat *total, float *sums, int size) {
     vfloat peaks = splat(*peak);
     for (int at = 0; at < length; at += LANES) {
-        vfloat masked = choose(lane_numbers() + at < visible, load_floats(scores + at), splat(-INFINITY));
+        vint keys = lane_numbers() + at;
+        vfloat masked = choose((keys >= first) & (keys < end), load_floats(scores + at), splat(-INFINITY));
         store_floats(scores + at, masked);
         peaks = larger(peaks, masked);
     }
@@ -91,17 +92,19 @@ INLINE void attend(Tile *tile, const int queries, const int *positions) {
     float peaks[TILE_QUERIES];
     vfloat totals[TILE_QUERIES] = {0};
     for (int query = 0; query < queries; query++) {
-        peaks[query] = -INFINITY;
+        peaks[query] = -FLT_MAX;  // finite, since a window may mask a whole span
         memset(tile->sums[query], 0, size * sizeof(float));
     }
-    for (int start = 0; start < end; start += SPAN_TOKENS) {
+    const int oldest = positions[0] < tile->window ? 0 : positions[0] + 1 - tile->window;
+    for (int start = oldest / SPAN_TOKENS * SPAN_TOKENS; start < end; start += SPAN_TOKENS) {
         const int length = smaller(SPAN_TOKENS, end - start);
         int at = 0;
         for (; at + (STRIP - 1) * LANES < length; at += STRIP * LANES) score_strip(tile, queries, STRIP, start, at);
         for (; at < length; at += 2 * LANES) score_strip(tile, queries, 2, start, at);
-        for (int query = 0; query < queries; query++)
-            soften(tile->scores[query], length, positions[query] + 1 - start, peaks + query, totals + query,
-                   tile->sums[query], size);
+        for (int query = 0; query < queries; query++) {
+            const int after = positions[query] + 1 - start, first = after < tile->window ? 0 : after - tile->window;
+            soften(tile->scores[query], length, first, after, peaks + query, totals + query, tile->sums[query], size);
+        }
         for (at = 0; at + STRIP * LANES <= size; at += STRIP * LANES)
             weigh_strip(tile, queries, STRIP, start, length, at);
         for (; at < size; at += LANES) weigh_strip(tile, queries, 1, start, length, at);
@@ -130,6 +133,7 @@ static void run_attention(const void *untyped, const Step *step, int item, int i
     const int size = heads->head_size, group = heads->heads / heads->kv_heads, tiles = items / heads->kv_heads;
     Tile tile;
     tile.heads = heads, tile.step = step, tile.kv_head = item / tiles, tile.sequence = 0;
+    tile.window = op->window ? op->window : INT32_MAX;
     int index = item % tiles;
     while (index >= tiles_of(heads, step, tile.sequence)) index -= tiles_of(heads, step, tile.sequence++);
 

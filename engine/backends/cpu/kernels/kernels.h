@@ -4,6 +4,7 @@
 // output value, and every sum runs in one fixed order, whatever tile it is computed in.
 #pragma once
 
+#include <math.h>
 #include <stddef.h>
 
 #include "simd.h"
@@ -14,7 +15,8 @@
 #define EXPORT __attribute__((visibility("default")))
 #endif
 
-enum { PAGE_TOKENS = 32, MAX_HEAD_SIZE = 256, MAX_PROJECTIONS = 4 };
+enum { PAGE_TOKENS = 32, MAX_HEAD_SIZE = 256, MAX_PROJECTIONS = 4, CONVOLUTION_TAPS = 4 };
+enum { SILU, GELU, SQUARED_RELU };
 
 // Weights are repacked into panels of PANEL_ROWS rows: [panel][block][half][field][unit][lane].
 // One vector load then gives the same unit of a block for LANES rows.
@@ -34,6 +36,7 @@ typedef struct {
     const int32_t *first_rows, *counts;                     // [sequences]
     const int32_t *output_rows;                             // [outputs]
     const int32_t *page_table;                              // [sequences, table_width]
+    const int32_t *states;                                  // [sequences], if the model has any
 } Step;
 
 // A kernel cuts its op into items, which threads run in any order.
@@ -54,6 +57,7 @@ typedef struct {
     const uint8_t *panels;
     const float *bias;
     int32_t rows, columns;
+    float scale;
 } Matrix;
 
 typedef struct {
@@ -67,15 +71,47 @@ typedef struct {
     InputBlock *quantized;  // optional
     int32_t width, per_output;
     float epsilon;
+    int32_t accumulate;
 } NormOp;
 
 typedef struct {
     const float *x;
     const InputBlock *quantized;
     float *out;
-    int32_t out_width, per_output, accumulate, gated, count;
+    int32_t out_width, per_output, accumulate, gated, activation, count;
     Matrix matrices[MAX_PROJECTIONS];  // if gated: gate, then up
 } MatmulOp;
+
+// A job is one row on one of its experts. Jobs are sorted by expert, so that each expert's weights are read once.
+typedef struct {
+    int32_t experts, used, active_count;
+    int32_t *active;      // [active_count] the experts that have jobs
+    int32_t *first_jobs;  // [experts + 1]
+    int32_t *jobs;        // [rows, used], the best expert's first
+    float *shares;        // [rows, used]
+} Routing;
+
+typedef struct {
+    Routing *routing;
+    const float *scores, *shared;  // with a shared expert, its gate follows each row's scores
+    const float *results;          // [jobs, width]
+    float *out;
+    int32_t width;
+} ExpertsOp;
+
+// Copies each row to its jobs.
+typedef struct {
+    const Routing *routing;
+    const uint8_t *x;
+    uint8_t *out;
+    int32_t row_bytes;
+} DealOp;
+
+typedef struct {
+    MatmulOp first;  // of expert 0, with a token per job
+    const Routing *routing;
+    int64_t strides[2];  // bytes from each matrix to the next expert's
+} ExpertMatmulOp;
 
 typedef struct {
     const double *frequencies;
@@ -103,7 +139,30 @@ typedef struct {
     Heads heads;
     float *out;
     float scale;
+    int32_t window;
 } AttentionOp;
+
+typedef struct {
+    const float *x;  // rows start with `heads` pairs of a query and its gate
+    float *out;
+    int32_t x_width, heads, head_size;
+} GatesOp;
+
+// A slot is [CONVOLUTION_TAPS - 1][channels] of past inputs, then a matrix per value head (see delta_net.c).
+typedef struct {
+    const float *x;
+    float *slots, *convolved, *out;
+    const float *taps;  // [CONVOLUTION_TAPS][channels]
+    const float *decay, *bias, *norm;
+    int32_t key_heads, value_heads, head_size;
+    float epsilon;
+} DeltaNetOp;
+
+typedef struct {
+    float *out;
+    int32_t width, per_output;
+    float limit;
+} SoftCapOp;
 
 typedef struct {
     const float *x;
@@ -116,6 +175,25 @@ INLINE int ceil_div(int value, int step) { return (value + step - 1) / step; }
 
 // Where the item-th of `items` even shares of `total` begins.
 INLINE int share_start(int total, int item, int items) { return (int)((int64_t)total * item / items); }
+
+// Loops over the running item's share of `total`.
+#define FOR_SHARE(index, total) \
+    for (int index = share_start(total, item, items); index < share_start(total, item + 1, items); index++)
+
+enum { ITEM_ROWS = 4 };
+
+INLINE int row_items(const void *op, const Step *step) {
+    (void)op;
+    return ceil_div(step->rows, ITEM_ROWS);
+}
+
+INLINE vfloat sigmoid(vfloat x) { return 1.0f / (1.0f + exponential(-x)); }
+INLINE vfloat silu(vfloat x) { return x / (1.0f + exponential(-x)); }
+
+float sum_of_squares(const float *x, int width);
+void normalize(const float *x, const float *weight, int width, float epsilon, bool accumulate, float *out);
+int count_panels(const MatmulOp *op);
+void multiply_panels(const MatmulOp *op, int begin, int end, int first_token, int tokens);
 
 INLINE float *head_of(const Heads *heads, int row, int head) {
     return heads->qkv + ((size_t)row * (heads->heads + 2 * heads->kv_heads) + head) * heads->head_size;

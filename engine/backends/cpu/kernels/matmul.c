@@ -141,7 +141,7 @@ static size_t panel_bytes(const Matrix *matrix) {
 
 static int panels_of(const Matrix *matrix) { return ceil_div(matrix->rows, PANEL_ROWS); }
 
-// One panel times up to GROUP_TOKENS tokens, plus the bias.
+// One panel times up to GROUP_TOKENS tokens, with the scale and the bias.
 static void multiply_panel(const MatmulOp *op, const Matrix *matrix, int panel, int first_token, int tokens, Sums *out) {
     const Format *format = matrix->format;
     const size_t bytes = panel_bytes(matrix);
@@ -156,11 +156,19 @@ static void multiply_panel(const MatmulOp *op, const Matrix *matrix, int panel, 
         tile.x = format->block_values == 1 ? (const void *)(op->x + offset) : op->quantized + offset / BLOCK_VALUES;
         format->multiply(&tile, to - from, out + from);
     }
+    for (int token = 0; matrix->scale != 1 && token < tokens; token++)
+        out[token][0] *= matrix->scale, out[token][1] *= matrix->scale;
     for (int half = 0; matrix->bias && half < 2; half++) {
         int row = panel * PANEL_ROWS + half * LANES;
         vfloat bias = load_some(matrix->bias + row, matrix->rows - row);
         for (int token = 0; token < tokens; token++) out[token][half] += bias;
     }
+}
+
+INLINE vfloat activate(vfloat x, int activation) {
+    if (activation == SILU) return silu(x);
+    if (activation == GELU) return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));  // 2 * sqrt(2 / pi)
+    return x * larger(splat(0), x);
 }
 
 static void run_panel(const MatmulOp *op, int panel, int first_token, int tokens) {
@@ -176,13 +184,13 @@ static void run_panel(const MatmulOp *op, int panel, int first_token, int tokens
             int row = panel * PANEL_ROWS + half * LANES;
             float *to = out + (size_t)token * op->out_width + row;
             vfloat value = sums[token][half];
-            if (op->gated) value = value / (1.0f + exponential(-value)) * ups[token][half];
+            if (op->gated) value = activate(value, op->activation) * ups[token][half];
             if (op->accumulate) value += load_some(to, matrix->rows - row);
             store_some(to, value, matrix->rows - row);
         }
 }
 
-static int count_panels(const MatmulOp *op) {
+int count_panels(const MatmulOp *op) {
     int panels = 0;
     for (int index = 0; index < (op->gated ? 1 : op->count); index++) panels += panels_of(op->matrices + index);
     return panels;
@@ -201,13 +209,17 @@ static int tapered_start(int panels, int item, int items) {
     return panels - (int)(left + (panels - items) * left * left / ((int64_t)items * items));
 }
 
-static void run_matmul(const void *op, const Step *step, int item, int items) {
-    const int tokens = count_tokens(op, step), groups = ceil_div(tokens, GROUP_TOKENS), panels = count_panels(op);
-    const int begin = tapered_start(panels, item, items), end = tapered_start(panels, item + 1, items);
+void multiply_panels(const MatmulOp *op, int begin, int end, int first_token, int tokens) {
+    const int groups = ceil_div(tokens, GROUP_TOKENS);
     for (int group = 0; group < groups; group++) {
         int first = share_start(tokens, group, groups), count = share_start(tokens, group + 1, groups) - first;
-        for (int panel = begin; panel < end; panel++) run_panel(op, panel, first, count);
+        for (int panel = begin; panel < end; panel++) run_panel(op, panel, first_token + first, count);
     }
+}
+
+static void run_matmul(const void *op, const Step *step, int item, int items) {
+    const int panels = count_panels(op), tokens = count_tokens(op, step);
+    multiply_panels(op, tapered_start(panels, item, items), tapered_start(panels, item + 1, items), 0, tokens);
 }
 
 EXPORT const Kernel kernel_matmul = {matmul_items, run_matmul};
@@ -223,8 +235,9 @@ static void run_embed(const void *untyped, const Step *step, int row, int rows) 
     const Matrix *table = &op->table;
     int token = step->tokens[row], half = token % PANEL_ROWS / LANES;
     const uint8_t *panel = table->panels + token / PANEL_ROWS * panel_bytes(table);
-    table->format->read_row(panel + half * LANES * table->format->block_bytes, token % LANES, table->columns,
-                            op->out + (size_t)row * table->columns);
+    float *out = op->out + (size_t)row * table->columns;
+    table->format->read_row(panel + half * LANES * table->format->block_bytes, token % LANES, table->columns, out);
+    for (int column = 0; column < table->columns; column++) out[column] *= table->scale;
 }
 
 EXPORT const Kernel kernel_embed = {embed_items, run_embed};

@@ -1,28 +1,21 @@
-// Ops that treat each row alone: norm, activation quantization, RoPE with the cache write, row selection.
-#include <math.h>
-
+// Ops that treat each row alone: norm, activation quantization, RoPE with the cache write, gates, row selection.
 #include "kernels.h"
 
-enum { ITEM_ROWS = 4 };
-
-// Loops over the running item's share of `total`.
-#define FOR_SHARE(index, total) \
-    for (int index = share_start(total, item, items); index < share_start(total, item + 1, items); index++)
-
-static int row_items(const void *op, const Step *step) {
-    (void)op;
-    return ceil_div(step->rows, ITEM_ROWS);
-}
-
-static void normalize(const float *x, const float *weight, int width, float epsilon, float *out) {
+float sum_of_squares(const float *x, int width) {
     vfloat squares = {0};
     for (int at = 0; at < width; at += LANES) {
         vfloat values = load_some(x + at, width - at);
         squares = fused(values, values, squares);
     }
-    float scale = 1 / sqrtf(sum_lanes(squares) / width + epsilon);
-    for (int at = 0; at < width; at += LANES)
-        store_some(out + at, load_some(x + at, width - at) * scale * load_some(weight + at, width - at), width - at);
+    return sum_lanes(squares);
+}
+
+void normalize(const float *x, const float *weight, int width, float epsilon, bool accumulate, float *out) {
+    float scale = 1 / sqrtf(sum_of_squares(x, width) / width + epsilon);
+    for (int at = 0; at < width; at += LANES) {
+        vfloat normed = load_some(x + at, width - at) * scale * load_some(weight + at, width - at);
+        store_some(out + at, accumulate ? normed + load_some(out + at, width - at) : normed, width - at);
+    }
 }
 
 static void quantize(const float *x, int width, InputBlock *out) {
@@ -58,7 +51,7 @@ static void run_norm(const void *untyped, const Step *step, int item, int items)
     const NormOp *op = untyped;
     FOR_SHARE(row, norm_rows(op, step)) {
         size_t offset = (size_t)row * op->width;
-        if (op->weight) normalize(op->x + offset, op->weight, op->width, op->epsilon, op->out + offset);
+        if (op->weight) normalize(op->x + offset, op->weight, op->width, op->epsilon, op->accumulate, op->out + offset);
         if (op->quantized)
             quantize((op->weight ? op->out : op->x) + offset, op->width, op->quantized + offset / BLOCK_VALUES);
     }
@@ -90,7 +83,7 @@ INLINE void rotate_pairs(float *restrict x, const float *restrict cos_sin, int p
 
 static void norm_and_rotate(const RopeOp *op, int row, float *head, const float *norm) {
     const float *cos_sin = op->cos_sin + (size_t)row * op->pairs * 2;
-    if (norm) normalize(head, norm, op->heads.head_size, op->epsilon, head);
+    if (norm) normalize(head, norm, op->heads.head_size, op->epsilon, false, head);
     if (op->half_split) rotate_pairs(head, cos_sin, op->pairs, 1, op->pairs);
     else rotate_pairs(head, cos_sin, op->pairs, 2, 1);
 }
@@ -121,6 +114,48 @@ static void run_rope(const void *untyped, const Step *step, int item, int items)
 }
 
 EXPORT const Kernel kernel_rope = {rope_items, run_rope};
+
+static void run_drop_gates(const void *untyped, const Step *step, int item, int items) {
+    const GatesOp *op = untyped;
+    const int size = op->head_size, queries = op->heads * size;
+    FOR_SHARE(row, step->rows) {
+        const float *x = op->x + (size_t)row * op->x_width;
+        float *out = op->out + (size_t)row * (op->x_width - queries);
+        for (int at = 0; at < queries; at += size) memcpy(out + at, x + 2 * at, size * sizeof(float));
+        memcpy(out + queries, x + 2 * queries, (op->x_width - 2 * queries) * sizeof(float));
+    }
+}
+
+EXPORT const Kernel kernel_drop_gates = {row_items, run_drop_gates};
+
+static void run_gate_heads(const void *untyped, const Step *step, int item, int items) {
+    const GatesOp *op = untyped;
+    const int size = op->head_size, width = op->heads * size;
+    FOR_SHARE(row, step->rows)
+        for (int at = 0; at < width; at += LANES) {
+            float *out = op->out + (size_t)row * width + at;
+            const float *gate = op->x + (size_t)row * op->x_width + (at / size + 1) * size + at;
+            store_floats(out, load_floats(out) * sigmoid(load_floats(gate)));
+        }
+}
+
+EXPORT const Kernel kernel_gate_heads = {row_items, run_gate_heads};
+
+static int soft_cap_items(const void *op, const Step *step) {
+    return ((const SoftCapOp *)op)->per_output ? step->outputs : step->rows;
+}
+
+static void run_soft_cap(const void *untyped, const Step *step, int row, int rows) {
+    (void)step, (void)rows;
+    const SoftCapOp *op = untyped;
+    float *out = op->out + (size_t)row * op->width;
+    for (int at = 0; at < op->width; at += LANES) {
+        vfloat tanh = 2.0f * sigmoid(load_some(out + at, op->width - at) * (2 / op->limit)) - 1.0f;
+        store_some(out + at, tanh * op->limit, op->width - at);
+    }
+}
+
+EXPORT const Kernel kernel_soft_cap = {soft_cap_items, run_soft_cap};
 
 static int select_items(const void *op, const Step *step) {
     (void)op;

@@ -1,0 +1,116 @@
+// Gated DeltaNet. An item is one head of one sequence, token after token, so chunking cannot change a result.
+//
+// A head's matrix is stored in strips of value columns, [strip][key][column]: a strip needs no other, and stays in
+// the first cache while the tokens go by.
+#include "kernels.h"
+
+enum { PAST = CONVOLUTION_TAPS - 1, STRIP = 4 };
+
+typedef struct {
+    const float *x;
+    float *convolved, *out, *slot;
+    size_t x_width, channels, out_width;
+    int rows;
+    bool is_new;
+} Sequence;
+
+static int conv_heads(const DeltaNetOp *op) { return 2 * op->key_heads + op->value_heads; }
+
+static Sequence sequence_of(const DeltaNetOp *op, const Step *step, int index) {
+    const size_t size = op->head_size, channels = conv_heads(op) * size, out_width = op->value_heads * size;
+    const size_t x_width = channels + out_width + 2 * op->value_heads, row = step->first_rows[index];
+    return (Sequence){
+        op->x + row * x_width, op->convolved + row * channels, op->out + row * out_width,
+        op->slots + step->states[index] * (PAST * channels + out_width * size),
+        x_width, channels, out_width, step->counts[index], step->row_positions[row] == 0,
+    };
+}
+
+static int convolve_items(const void *untyped, const Step *step) {
+    const int heads = conv_heads(untyped);
+    return step->sequences * (step->rows == step->sequences ? smaller(heads, 4) : heads);
+}
+
+static void convolve_head(const DeltaNetOp *op, const Sequence *sequence, int head) {
+    const size_t size = op->head_size, channels = sequence->channels;
+    for (size_t at = head * size; at < (head + 1) * size; at += LANES) {
+        vfloat taps[CONVOLUTION_TAPS], inputs[CONVOLUTION_TAPS] = {0};
+        UNROLL for (int tap = 0; tap < CONVOLUTION_TAPS; tap++) taps[tap] = load_floats(op->taps + tap * channels + at);
+        UNROLL for (int tap = 0; tap < PAST; tap++)
+            if (!sequence->is_new) inputs[tap] = load_floats(sequence->slot + tap * channels + at);
+        for (int row = 0; row < sequence->rows; row++) {
+            vfloat sum = {0};
+            inputs[PAST] = load_floats(sequence->x + row * sequence->x_width + at);
+            UNROLL for (int tap = 0; tap < CONVOLUTION_TAPS; tap++) sum = fused(taps[tap], inputs[tap], sum);
+            UNROLL for (int tap = 0; tap < PAST; tap++) inputs[tap] = inputs[tap + 1];
+            store_floats(sequence->convolved + row * channels + at, silu(sum));
+        }
+        UNROLL for (int tap = 0; tap < PAST; tap++) store_floats(sequence->slot + tap * channels + at, inputs[tap]);
+    }
+    for (int row = 0; head < 2 * op->key_heads && row < sequence->rows; row++) {
+        float *values = sequence->convolved + row * channels + head * size;
+        const float scale = 1 / sqrtf(sum_of_squares(values, size) + op->epsilon);
+        for (size_t at = 0; at < size; at += LANES) store_floats(values + at, load_floats(values + at) * scale);
+    }
+}
+
+static void run_convolve(const void *op, const Step *step, int item, int items) {
+    items /= step->sequences;
+    const Sequence sequence = sequence_of(op, step, item / items);
+    item %= items;
+    FOR_SHARE(head, conv_heads(op)) convolve_head(op, &sequence, head);
+}
+
+EXPORT const Kernel kernel_convolve = {convolve_items, run_convolve};
+
+INLINE void update_strip(const DeltaNetOp *op, const Sequence *sequence, int head, int column, const int vectors) {
+    const size_t size = op->head_size, keys = op->key_heads * size;
+    float *strip = sequence->slot + PAST * sequence->channels + (head * size + column) * size;
+    if (sequence->is_new) memset(strip, 0, size * vectors * sizeof(vfloat));
+    for (int row = 0; row < sequence->rows; row++) {
+        const float *convolved = sequence->convolved + row * sequence->channels;
+        const float *q = convolved + head % op->key_heads * size, *k = q + keys;
+        const float *v = convolved + 2 * keys + head * size + column;
+        const float *b = sequence->x + (row + 1) * sequence->x_width - 2 * op->value_heads + head;
+        const float a = b[op->value_heads] + op->bias[head], softplus = a > 20 ? a : log1pf(expf(a));
+        const vfloat kept = exponential(splat(op->decay[head] * softplus)), rate = sigmoid(splat(*b));
+
+        vfloat changes[STRIP] = {0}, outs[STRIP] = {0};
+        for (size_t key = 0; key < size; key++)
+            UNROLL for (int part = 0; part < vectors; part++)
+                changes[part] = fused(load_floats(strip + (key * vectors + part) * LANES), splat(k[key]), changes[part]);
+        UNROLL for (int part = 0; part < vectors; part++)
+            changes[part] = rate * (load_floats(v + part * LANES) - kept * changes[part]);
+        for (size_t key = 0; key < size; key++)
+            UNROLL for (int part = 0; part < vectors; part++) {
+                float *at = strip + (key * vectors + part) * LANES;
+                const vfloat updated = fused(changes[part], splat(k[key]), kept * load_floats(at));
+                store_floats(at, updated);
+                outs[part] = fused(updated, splat(q[key]), outs[part]);
+            }
+        float *out = sequence->out + row * sequence->out_width + head * size + column;
+        UNROLL for (int part = 0; part < vectors; part++) store_floats(out + part * LANES, outs[part] / sqrtf(size));
+    }
+}
+
+static int delta_items(const void *op, const Step *step) {
+    return step->sequences * ((const DeltaNetOp *)op)->value_heads;
+}
+
+static void run_delta_rule(const void *untyped, const Step *step, int item, int items) {
+    (void)items;
+    const DeltaNetOp *op = untyped;
+    const Sequence sequence = sequence_of(op, step, item / op->value_heads);
+    const int head = item % op->value_heads, size = op->head_size;
+    int column = 0;
+    for (; column + STRIP * LANES <= size; column += STRIP * LANES) update_strip(op, &sequence, head, column, STRIP);
+    for (; column < size; column += LANES) update_strip(op, &sequence, head, column, 1);
+    for (int row = 0; row < sequence.rows; row++) {
+        float *out = sequence.out + row * sequence.out_width + head * size;
+        const float *z = sequence.x + row * sequence.x_width + sequence.channels + head * size;
+        normalize(out, op->norm, size, op->epsilon, false, out);
+        for (int at = 0; at < size; at += LANES) store_floats(out + at, load_floats(out + at) * silu(load_floats(z + at)));
+    }
+}
+
+EXPORT const Kernel kernel_delta_rule = {delta_items, run_delta_rule};

@@ -1,0 +1,57 @@
+"""Loads weights for the C kernels. Matrices stay quantized, and are repacked into panels."""
+
+import ctypes
+
+import numpy as np
+
+from ...ops import Program, Projection
+from ...tensors import Floats, Tensor, TensorSource, read_floats
+from ...units import round_up
+from ..conversion import held_rows
+from . import abi
+from .library import symbol_address
+from .memory import Arena
+
+
+class Weights:
+    """Loads each tensor once, when it is first asked for. Gives out addresses, and owns what they point at."""
+
+    def __init__(self, library: ctypes.CDLL, program: Program, source: TensorSource) -> None:
+        self._library, self._source = library, source
+        self._panel_rows = ctypes.c_int32.in_dll(library, "panel_rows").value
+        self._arena = Arena(sum(self._packed_bytes(tensor) + Arena.ALIGNMENT for tensor in program.matrices))
+        self._panels: dict[Tensor, int] = {}
+        self._floats: dict[Tensor, Floats] = {}
+
+    def matrix(self, projection: Projection) -> abi.Matrix:
+        weight, held = projection.weight, projection.weight.held
+        if weight not in self._panels:  # a tied embedding serves twice
+            self._panels[weight] = self._repack(weight)
+        fmt = symbol_address(self._library, f"format_{held.format.name}")
+        scale = read_floats(self._source, projection.scale).item() if projection.scale else 1.0
+        return abi.Matrix(fmt, self._panels[weight], self.floats(projection.bias), held.rows, held.columns, scale)
+
+    def first_expert(self, experts: Tensor, first_row: int, rows: int) -> tuple[abi.Matrix, int]:
+        """(these rows of expert 0, the bytes from there to the next expert's). Both counts are whole panels."""
+        matrix, row_bytes = self.matrix(Projection(experts)), experts.held.row_bytes
+        matrix.panels, matrix.rows = matrix.panels + first_row * row_bytes, rows
+        return matrix, experts.shape[1] * row_bytes
+
+    def floats(self, tensor: Tensor | None) -> int | None:
+        """Transposed, which matters only for a convolution's taps."""
+        if tensor is None:
+            return None
+        if tensor not in self._floats:
+            self._floats[tensor] = np.ascontiguousarray(read_floats(self._source, tensor).T)
+        return self._floats[tensor].ctypes.data
+
+    def _repack(self, weight: Tensor) -> int:
+        panels, held = self._arena.take(self._packed_bytes(weight)).ctypes.data, weight.held
+        fields = np.array([(field.size, field.unit) for field in held.format.fields], np.int32)
+        blocks = held.columns // held.format.block_values
+        for first, rows in held_rows(self._source, weight):
+            self._library.repack(panels, rows.ctypes.data, first, len(rows), blocks, fields.ctypes.data, len(fields))
+        return panels
+
+    def _packed_bytes(self, weight: Tensor) -> int:
+        return round_up(weight.held.rows, self._panel_rows) * weight.held.row_bytes
