@@ -49,9 +49,12 @@ class PagePool:
     def available(self) -> int:
         return len(self._free) + len(self._cached)
 
-    def lease(self, tokens: Sequence[int], spare: int = 0) -> Lease | None:
-        """Pages for all of `tokens`, sharing what the cache holds; None unless `spare` pages would be left over."""
-        lease, label = self._match(tokens)
+    def lease(self, tokens: Sequence[int], spare: int = 0, reusable: int | None = None) -> Lease | None:
+        """Pages for all of `tokens`, sharing what the cache holds of the first `reusable`.
+
+        None unless `spare` pages would be left over.
+        """
+        lease, label = self._match(tokens if reusable is None else tokens[: reusable + 1])
         taken = pages_for(len(tokens)) - sum(self._users[page] > 0 for page in lease.pages)
         if taken + spare > self.available:
             return None
@@ -97,7 +100,8 @@ class PagePool:
                 self._free.append(page)
 
     def cached_length(self, tokens: Sequence[int]) -> int:
-        return self._match(tokens)[0].reused
+        lease, label = self._match(tokens)
+        return lease.reused + self._closest(label)[0]
 
     def _match(self, tokens: Sequence[int]) -> tuple[Lease, _Label]:
         """The full pages that the cache has for `tokens`, not yet held; and what the next page would have to be."""

@@ -49,7 +49,7 @@ class Pipeline:
         self._key, self._model, self._on_ready, self._on_failure = message.key, model, on_ready, on_failure
         self._trial: asyncio.Task[None] | None = None
         rows = min(MAX_HIDDEN_BYTES // (4 * model.family.width), *(node.rows for node, _ in replica.stages))
-        limits = Limits(replica.pages, context, rows)
+        limits = Limits(replica.pages, context, rows, states=replica.states)
         devices = (
             m.hello.devices[(node.helper or node).slot] for m, (node, _) in zip(members, replica.stages, strict=True)
         )

@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 from ..engine.batch import PAGE_TOKENS, Chunk, Limits
 from ..engine.units import ceil_div
 from .pages import Lease, PagePool
+from .states import StatePool
 
 MAX_LAPS = 64
 _CHUNKS_PER_STAGE = 10  # a prompt cut this finely keeps the ring full for about nine tenths of its prefill
+_UNSTABLE_TAIL = 8  # tokens at the end of a prompt, which a chat template may write differently in the next turn
 
 
 @dataclass(eq=False)
@@ -30,6 +32,10 @@ class Sequence:
     sent: int = 0  # tokens that steps have carried
     steps_in_flight: int = 0
     has_sampler: bool = False
+    # With recurrent layers:
+    state: int | None = None  # its slot
+    checkpoints: list[int] = field(default_factory=list)  # positions still to be snapshotted, in order
+    has_overrun: bool = False  # laps have taken its state past the tokens that it kept
 
     @property
     def is_ready_to_decode(self) -> bool:
@@ -64,11 +70,12 @@ class Shape(NamedTuple):
 class Scheduler:
     def __init__(self, shape: Shape, keeps_prefixes: bool = True) -> None:
         self.pool = PagePool(shape.limits.pages, keeps_prefixes)
+        self.states = StatePool(shape.limits.states, keeps_prefixes) if shape.limits.states else None
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # the oldest first
         self.in_flight: dict[int, Step] = {}
         self.limits = shape.limits
-        self._shape = shape
+        self._shape, self._keeps_prefixes = shape, keeps_prefixes
         self._step_ids, self._sequence_ids = count(1), count(1)
         self._ended: list[int] = []
 
@@ -121,6 +128,8 @@ class Scheduler:
     def complete(self, step_id: int, tokens: list[int], is_final: bool) -> list[tuple[Sequence, int]]:
         """Takes the result of one lap. Returns the new tokens, without those that lie past a sequence's end."""
         step = self.in_flight[step_id]
+        for sequence in step.members if not is_final else ():
+            sequence.has_overrun |= sequence.is_finished
         accepted = [pair for pair in zip(step.sampled, tokens, strict=True) if not pair[0].is_finished]
         for sequence, token in accepted:
             sequence.tokens.append(token)
@@ -158,7 +167,8 @@ class Scheduler:
         rows = min(self._chunk_rows(), self.limits.rows - len(decoding))
         while rows > 0 and (prefilling or (may_admit and self._admit(step, prefilling))):
             sequence = prefilling.popleft()
-            taken = min(rows, len(sequence.tokens) - sequence.sent)
+            self._snapshot_if_due(step, sequence)
+            taken = min(rows, min([len(sequence.tokens), *sequence.checkpoints]) - sequence.sent)
             self._add_chunk(step, sequence, taken)
             rows -= taken
 
@@ -175,7 +185,13 @@ class Scheduler:
     def _admit(self, step: Step, prefilling: deque[Sequence]) -> bool:
         if not self.waiting or len(self.running) >= self.limits.sequences:
             return False
-        lease = self.pool.lease(self.waiting[0].tokens, spare=len(self.running))  # each may soon need a page
+        tokens, cached, reusable, snapshot = self.waiting[0].tokens, 0, None, None
+        if self.states:
+            if not self.states.available:
+                return False
+            cached = self.pool.cached_length(tokens)
+            reusable, snapshot = self.states.longest_prefix(tokens[:cached])
+        lease = self.pool.lease(tokens, len(self.running), reusable)  # each that is running may soon need a page
         if lease is None:
             return False
         sequence = self.waiting.popleft()
@@ -184,15 +200,29 @@ class Scheduler:
             sequence.reused = lease.reused
         if lease.copy:
             step.copies.append(lease.copy)
+        if self.states:
+            sequence.state, sequence.has_overrun = self.states.take(), False
+            if snapshot is not None and snapshot != sequence.state:
+                step.state_copies.append((snapshot, sequence.state))
+            # Where it parts from a cached text, others may too. And its next turn will share all but its tail.
+            points = {at // PAGE_TOKENS * PAGE_TOKENS for at in (cached, len(tokens) - _UNSTABLE_TAIL)}
+            sequence.checkpoints = sorted(at for at in points if at > lease.reused and self._keeps_prefixes)
         self.running.append(sequence)
         prefilling.append(sequence)
         return True
+
+    def _snapshot_if_due(self, step: Step, sequence: Sequence) -> None:
+        if self.states and sequence.state is not None and sequence.checkpoints[:1] == [sequence.sent]:
+            slot = self.states.snapshot(sequence.tokens[: sequence.checkpoints.pop(0)])
+            if slot is not None:
+                step.state_copies.append((sequence.state, slot))
 
     def _add_chunk(self, step: Step, sequence: Sequence, rows: int) -> None:
         start, end = sequence.sent, sequence.sent + rows
         needs_output = end == len(sequence.tokens)
         step.members.append(sequence)
-        step.chunks.append(Chunk(sequence.id, sequence.tokens[start:end], start, sequence.lease.pages[:], needs_output))
+        tokens, pages = sequence.tokens[start:end], sequence.lease.pages[:]
+        step.chunks.append(Chunk(sequence.id, tokens, start, pages, needs_output, sequence.state))
         sequence.sent, sequence.steps_in_flight = end, sequence.steps_in_flight + 1
         if needs_output and not sequence.has_sampler:
             sequence.has_sampler = True
@@ -208,6 +238,8 @@ class Scheduler:
     def _retire(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self.pool.release(sequence.lease, sequence.tokens, sequence.sent)
+        if self.states and sequence.state is not None:
+            self.states.release(sequence.state, [] if sequence.has_overrun else sequence.tokens[: sequence.sent])
         if sequence.has_sampler:
             self._ended.append(sequence.id)
         sequence.has_sampler = False

@@ -26,7 +26,7 @@ class Limits:
     context: int  # tokens in one sequence
     rows: int = 256  # tokens in one step
     sequences: int = 64  # sequences in one step, and rows that need output
-    states: int = 1  # slots of recurrent state, for running sequences and snapshots
+    states: int = 0  # slots of recurrent state, for running sequences and snapshots
 
 
 class Chunk(NamedTuple):

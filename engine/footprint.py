@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from .batch import PAGE_TOKENS, Limits
 from .errors import ModelError
-from .ops import Program
+from .ops import Experts, Program
 
 DEFAULT_CONTEXT_CAP = 32768
 MIN_CONTEXT = 256  # a model that leaves room for less than this does not fit
@@ -15,20 +15,35 @@ class Footprint:
     weights: int
     scratch: int
     page: int  # of every cache together
+    state: int = 0  # a slot of every recurrent state together
+    idle: int = 0  # weights of the experts that one token does not use
+
+    @property
+    def read(self) -> int:
+        """Bytes that a decode step streams through, apart from the cache."""
+        return self.weights - self.idle + self.state
 
     def tokens_within(self, memory: int) -> int:
         """How large the cache can be. Negative if even the weights do not fit."""
-        return (memory - self.weights - self.scratch) // self.page * PAGE_TOKENS
+        return (memory - self.total(0)) // max(1, self.page) * PAGE_TOKENS
 
     def total(self, pages: int) -> int:
-        return self.weights + self.scratch + pages * self.page
+        """For one sequence."""
+        return self.weights + self.scratch + self.state + pages * self.page
 
 
 def footprint(program: Program, rows: int) -> Footprint:
     # Four bytes for a value, and up to two more for its copy in the form that a matmul reads.
     scratch = sum((Limits.sequences if buffer.per_output else rows) * buffer.width * 6 for buffer in program.buffers)
     weights = sum(tensor.held.nbytes for tensor in program.tensors)
-    return Footprint(weights, scratch, sum(cache.page_bytes for cache in program.caches))
+    page, state = sum(cache.page_bytes for cache in program.caches), sum(state.slot_bytes for state in program.states)
+    idle = sum(
+        tensor.held.nbytes // op.count * (op.count - op.used)
+        for op in program.ops
+        if isinstance(op, Experts)
+        for tensor in (*op.gate_and_up, op.down)
+    )
+    return Footprint(weights, scratch, page, state, idle)
 
 
 def fit_context(trained: int, wanted: int | None, room: int) -> int:

@@ -47,7 +47,7 @@ class Model:
         layers = range(family.layers)
         needs = footprint(family.program(layers), opened.max_rows)
         self.context = fit_context(family.trained_context, context, needs.tokens_within(self.device.memory))
-        limits = Limits(pages_for(self.context), self.context, opened.max_rows)
+        limits = Limits(pages_for(self.context), self.context, opened.max_rows, states=1)
         self._stage = Stage(family, layers, opened, self._stored.file, limits)
 
     def generate(self, prompt: Prompt, sampling: Sampling | None = None, **options: Unpack[Options]) -> Completion:
@@ -97,4 +97,4 @@ class Model:
             end = start + len(chunk)
             outputs = len(chunk) if every_row else int(end == len(tokens))
             pages = range(pages_for(position + end))
-            yield self._stage.forward(Batch.of([Chunk(0, chunk, position + start, pages, outputs)]))
+            yield self._stage.forward(Batch.of([Chunk(0, chunk, position + start, pages, outputs, state=0)]))

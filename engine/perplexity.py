@@ -48,9 +48,8 @@ def measure_perplexity(
     needs = footprint(family.program(layers), backend.max_rows)
     fit_context(family.trained_context, context, needs.tokens_within(backend.device.memory))
     losses: list[float] = []
-    with closing(
-        Stage(family, layers, backend, model.file, Limits(pages_for(context), context, backend.max_rows))
-    ) as stage:
+    limits = Limits(pages_for(context), context, backend.max_rows, states=1)
+    with closing(Stage(family, layers, backend, model.file, limits)) as stage:
         for window in range(windows):
             losses += _second_half_losses(stage, start + tokens[window * context + len(start) : (window + 1) * context])
             progress("Scoring", len(text) * (window + 1) // windows, len(text))
@@ -66,7 +65,7 @@ def _second_half_losses(stage: Stage, tokens: Sequence[int]) -> Iterator[float]:
     half, last = len(tokens) // 2, len(tokens) - 1
 
     def forward(start: int, stop: int, outputs: int) -> Floats:
-        return stage.forward(Batch.of([Chunk(0, tokens[start:stop], start, range(pages_for(stop)), outputs)]))
+        return stage.forward(Batch.of([Chunk(0, tokens[start:stop], start, range(pages_for(stop)), outputs, 0)]))
 
     for start in range(0, half, stage.limits.rows):
         forward(start, min(half, start + stage.limits.rows), 0)

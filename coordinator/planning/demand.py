@@ -13,6 +13,8 @@ from ...engine.offload import Overrides, blocks_of, is_offloaded
 from ...engine.ops import Op, Program
 from .supply import Node
 
+LEAST_STATES = 4  # slots of recurrent state that a stage must have room for; each running request takes one
+
 Table = NDArray[np.float64]  # [first layer, last layer + 1]; meaningful above the diagonal
 
 
@@ -23,6 +25,12 @@ class Needs(NamedTuple):
     page: Table
     read: Table  # for one token, without the output head
     head: Table  # read by the output head
+    state: Table  # one slot
+
+    @property
+    def fixed(self) -> Table:
+        """Whatever the size of the cache."""
+        return self.weights + LEAST_STATES * self.state
 
 
 class Demand:
@@ -47,12 +55,13 @@ class Demand:
             return Program(tuple(op for block in blocks for op in block), family.hidden, family.hidden)
 
         layers = [footprint(part(family.layer(index)), 0) for index in range(count)]
-        read, head = _range_sums([layer.weights for layer in layers]), np.zeros((count + 1, count + 1))
+        head = np.zeros((count + 1, count + 1))
         head[:, count] = footprint(part(family.head()), 0).weights
-        weights = read + head
+        weights = _range_sums([layer.weights for layer in layers]) + head
         weights[0] += footprint(part(family.embed()), 0).weights
         weights[0, count] = footprint(part(family.program(range(count)).ops), 0).weights  # a tied embedding counts once
-        return Needs(weights, _range_sums([layer.page for layer in layers]), read, head)
+        page, read, state = map(_range_sums, zip(*((one.page, one.read, one.state) for one in layers), strict=True))
+        return Needs(weights, page, read, head, state)
 
 
 def _range_sums(values: Sequence[int]) -> Table:

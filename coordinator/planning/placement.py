@@ -9,7 +9,7 @@ from ...engine.errors import LayerlineError, ModelError
 from ...engine.footprint import DEFAULT_CONTEXT_CAP, MIN_CONTEXT, fit_context
 from ..policy import ModelPolicy
 from .demand import Demand
-from .plan import Plan, Replica
+from .plan import Plan, Replica, share_a_device
 from .reasons import why_it_does_not_fit, why_spare
 from .search import Search, Stage, Stages, room
 from .supply import Node, Supply
@@ -143,7 +143,7 @@ def _less(demand: Demand, node: Node, stages: Stages, pages: int) -> Node:
     own, *helper = (
         replace(
             part,
-            memory=part.memory - int(sum(n.weights[e] + pages * n.page[e] + demand.scratch(part.rows) for e in held)),
+            memory=part.memory - int(sum(n.fixed[e] + pages * n.page[e] + demand.scratch(part.rows) for e in held)),
         )
         for part, n in demand.shares(node)
     )
@@ -151,8 +151,8 @@ def _less(demand: Demand, node: Node, stages: Stages, pages: int) -> Node:
 
 
 def _pages_left(demand: Demand, stages: Stages) -> int:
-    if len({(node.worker, node.slot) for node, _ in stages}) < len(stages):
-        return 0  # stages that share a device would each count its free memory
+    if share_a_device(stages):
+        return 0
     return int(min(room(demand, node)[layers.start, layers.stop] for node, layers in stages))
 
 

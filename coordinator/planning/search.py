@@ -104,7 +104,7 @@ def room(demand: Demand, node: Node) -> Table:
         demand.lengths <= (demand.layers if node.max_layers is None else node.max_layers)
     )
     rooms = (
-        (part.memory - demand.scratch(part.rows) - needs.weights) // np.maximum(needs.page, 1e-9)
+        (part.memory - demand.scratch(part.rows) - needs.fixed) // np.maximum(needs.page, 1e-9)
         for part, needs in demand.shares(node)
     )
     return np.where(is_range, np.minimum.reduce(list(rooms)), -1)

@@ -1,6 +1,6 @@
 """What conversion reads from a Hugging Face model's JSON settings, checked."""
 
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AliasChoices, BaseModel, Field, ValidationError, model_validator
 
@@ -10,13 +10,45 @@ Count = Annotated[int, Field(gt=0, lt=2**31, strict=True)]
 Positive = Annotated[float, Field(gt=0, lt=1e38)]  # fits a float32
 Settings = TypeVar("Settings", bound=BaseModel)
 
-ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}  # by model_type
+ARCHITECTURES = {  # by model_type
+    "llama": "llama",
+    "mistral": "llama",
+    "mixtral": "llama",
+    "qwen2": "qwen2",
+    "qwen3": "qwen3",
+    "qwen3_moe": "qwen3moe",
+    "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
+    "gemma3_text": "gemma3",
+    "bitnet": "bitnet",
+}
+_WITH_VISION = ("gemma3", "qwen3_5", "qwen3_5_moe")  # their text model is described under text_config
+_QWEN35_DEFAULTS = {"partial_rotary_factor": 0.25, "head_dim": 256, "global_period": 4}
+# What transformers assumes where a file is silent, as Gemma's own files are.
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "gemma3_text": {
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "query_pre_attn_scalar": 256,
+        "hidden_act": "gelu_pytorch_tanh",
+        "max_position_embeddings": 131072,
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 1e6,
+        "sliding_window": 4096,
+        "global_period": 6,
+    },
+    "qwen3_moe": {"norm_topk_prob": False},
+    "mixtral": {"rope_theta": 1e6},
+    "bitnet": {"hidden_act": "relu2", "rope_theta": 5e5},
+    "qwen3_5_text": _QWEN35_DEFAULTS,
+    "qwen3_5_moe_text": _QWEN35_DEFAULTS,
+}
 # Conversion does not carry these over, so any other value would give wrong numbers in silence.
 _USUAL_ROPE = {
     "beta_fast": 32,
     "beta_slow": 1,
     "truncate": True,
-    "partial_rotary_factor": 1,
     "attention_factor": None,
     "mscale_all_dim": 0,
 }
@@ -25,6 +57,7 @@ _USUAL_ROPE = {
 class Rope(BaseModel):
     rope_type: str = Field("default", validation_alias=AliasChoices("rope_type", "type"))
     rope_theta: Positive | None = None
+    partial_rotary_factor: Positive | None = None
     original_max_position_embeddings: Count | None = None
     factor: Positive = 1.0
     low_freq_factor: Positive = 1.0
@@ -47,24 +80,59 @@ class Rope(BaseModel):
         return self
 
 
+class Ternary(BaseModel):
+    """How a BitNet model's weights are stored: as they were trained (online), or packed four to a byte."""
+
+    quantization_mode: Literal["online", "offline"] = "offline"
+    linear_class: Literal["bitlinear", "autobitlinear"] = "bitlinear"
+    use_rms_norm: Literal[False] = False
+    modules_to_not_convert: list[Literal["lm_head"]] | None = None
+
+
+def _any_of(*names: str, default: Any = None) -> Any:
+    return Field(default, validation_alias=AliasChoices(*names))
+
+
 class Config(BaseModel):
-    """config.json"""
+    """config.json, or its part on the text model"""
 
     model_type: str
     num_hidden_layers: Count
     hidden_size: Count
-    intermediate_size: Count
+    intermediate_size: Count = Field(validation_alias=AliasChoices("intermediate_size", "moe_intermediate_size"))
     num_attention_heads: Count
     num_key_value_heads: Count | None = None
     head_dim: Count | None = None
-    hidden_act: str = "silu"
+    hidden_act: str = _any_of("hidden_activation", "hidden_act", default="silu")
     rms_norm_eps: Positive
     max_position_embeddings: Count
     use_sliding_window: bool = True
     sliding_window: Count | None = None
+    layer_types: list[str] | None = None
+    global_period: Count = _any_of("sliding_window_pattern", "full_attention_interval", "global_period", default=1)
     rope_theta: Positive = 10000.0
+    partial_rotary_factor: Positive = 1.0
     rope_parameters: Rope | None = None  # as transformers 5 writes it
     rope_scaling: Rope | None = None
+    quantization_config: Ternary | None = None
+    # Experts
+    num_experts: Count | None = _any_of("num_experts", "num_local_experts")
+    num_experts_per_tok: Count = 2
+    moe_intermediate_size: Count | None = None
+    shared_expert_intermediate_size: Count | None = None
+    norm_topk_prob: bool = True
+    # Gemma
+    local_rope: Rope | None = None
+    rope_local_base_freq: Positive = 10000.0
+    query_pre_attn_scalar: Positive | None = None
+    final_logit_softcapping: Positive | None = None
+    attn_logit_softcapping: None = None
+    use_bidirectional_attention: Literal[False] = False
+    # DeltaNet
+    linear_num_key_heads: Count = 16
+    linear_num_value_heads: Count = 32
+    linear_key_head_dim: Count = 128
+    linear_conv_kernel_dim: Count = 4
 
     @model_validator(mode="before")
     @classmethod
@@ -72,13 +140,40 @@ class Config(BaseModel):
         """Comes first, because another kind of model has other keys."""
         if not isinstance(given, dict):
             return given
-        if isinstance(kind := given.get("model_type"), str) and kind not in ARCHITECTURES:
+        kind, quantization = given.get("model_type"), given.get("quantization_config")
+        is_ternary = kind == "bitnet" and isinstance(quantization, dict) and quantization.get("quant_method") == kind
+        if kind in _WITH_VISION and isinstance(given.get("text_config"), dict):
+            kind = f"{kind}_text"
+            given = given["text_config"] | {"model_type": kind}
+        if isinstance(kind, str) and kind not in ARCHITECTURES:
             raise ModelError(
                 f"the architecture {kind!r} cannot be converted: use a GGUF file, or one of {', '.join(ARCHITECTURES)}"
             )
-        if "quantization_config" in given:
+        if quantization is not None and not is_ternary:
             raise ModelError("the model is already quantized: convert the original weights, or use a GGUF file")
-        return {key: value for key, value in given.items() if value is not None}
+        if isinstance(ropes := given.get("rope_parameters"), dict) and "full_attention" in ropes:  # one per layer type
+            given = given | {"rope_parameters": ropes["full_attention"], "local_rope": ropes.get("sliding_attention")}
+        return _DEFAULTS.get(str(kind), {}) | {key: value for key, value in given.items() if value is not None}
+
+    @property
+    def architecture(self) -> str:
+        name = ARCHITECTURES[self.model_type]
+        return "bitnet-b1.58" if name == "bitnet" and self.hidden_act == "relu2" else name
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def rope(self) -> Rope:
+        """With nothing left unset."""
+        given = self.rope_parameters or self.rope_scaling or Rope.model_validate({})
+        usual = {
+            "rope_theta": self.rope_theta,
+            "partial_rotary_factor": self.partial_rotary_factor,
+            "original_max_position_embeddings": self.max_position_embeddings,
+        }
+        return given.model_copy(update={key: getattr(given, key) or value for key, value in usual.items()})
 
 
 class AddedToken(BaseModel):

@@ -28,6 +28,7 @@ class HfFolder:
         if not (path / "config.json").is_file():
             raise ModelError(f"{path} has no config.json: give a .gguf file, or a Hugging Face model folder")
         self.config = self.settings(Config, "config.json")
+        types = (*_FLOAT_TYPES, "U8") if self.config.quantization_config else _FLOAT_TYPES
         self._files: dict[str, Path] = {}
         self.shapes: Shapes = {}
         for file in sorted(path.glob(WEIGHT_FILES)):
@@ -35,7 +36,7 @@ class HfFolder:
                 with safe_open(file, "np") as tensors:
                     for name in tensors.keys():  # noqa: SIM118  (not a dict)
                         tensor = tensors.get_slice(name)
-                        if tensor.get_dtype() not in _FLOAT_TYPES:
+                        if tensor.get_dtype() not in types:
                             raise ModelError(f"{file} stores {name} as {tensor.get_dtype()}: use unquantized weights")
                         self._files[name], self.shapes[name] = file, tuple(tensor.get_shape())
             except (SafetensorError, OSError) as error:

@@ -35,8 +35,8 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def stored_tensor(name: str, shape: tuple[int, ...], wanted: WeightFormat) -> Tensor:
-    """Vectors stay F32, and rows that do not divide into blocks fall back to F16, as llama.cpp expects."""
-    if len(shape) == 1:
+    """Small tensors stay F32, and rows that do not divide into blocks fall back to F16, as llama.cpp expects."""
+    if not is_quantizable(name, shape):
         return Tensor(name, F32, shape)
     return Tensor(name, F16 if shape[0] % wanted.block_values else wanted, shape)
 
@@ -47,8 +47,6 @@ def is_quantizable(name: str, shape: tuple[int, ...]) -> bool:
 
 def converted_tensor(name: str, shape: tuple[int, ...], wanted: WeightFormat) -> Tensor:
     """How `convert` stores a real model's tensor. Even in a ternary model, the embedding and output are not ternary."""
-    if not is_quantizable(name, shape):
-        return Tensor(name, F32, shape)
     is_spared = wanted.name.startswith("TQ") and name in ("token_embd.weight", "output.weight")
     return stored_tensor(name, shape, Q8_0 if is_spared else wanted)
 

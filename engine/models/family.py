@@ -3,6 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 
+import numpy as np
+
 from ..errors import ModelError
 from ..ops import Buffer, Embed, Matmul, Norm, Op, Program, Projection, SelectOutputs
 from ..tensors import Header, Tensor
@@ -50,11 +52,16 @@ class Family(ABC):
             Matmul(normed, (Projection(weight, self.optional("output.bias", self.vocabulary)),), self.logits),
         ]
 
+    def skips(self, tensor_name: str) -> bool:
+        """Whether the tensor is known to play no part in the model's answer."""
+        return False
+
     def norm(self, name: str, x: Buffer, out: Buffer) -> Norm:
         return Norm(x, self.tensor(f"{name}.weight", x.width), self.epsilon, out)
 
     def projection(self, name: str, columns: int, rows: int) -> Projection:
-        return Projection(self.tensor(f"{name}.weight", columns, rows), self.optional(f"{name}.bias", rows))
+        weight = self.tensor(f"{name}.weight", columns, rows)
+        return Projection(weight, self.optional(f"{name}.bias", rows), self.optional(f"{name}.scale", 1))
 
     def tensor(self, name: str, *shape: int | None) -> Tensor:
         """None in `shape` stands for any size."""
@@ -77,6 +84,14 @@ class Family(ABC):
         value = self.header.value(f"{self.architecture}.{key}", int, default)
         self.require(0 < value < 2**31, f"{key} is {value}")
         return value
+
+    def layer_flags(self, key: str) -> list[bool] | None:
+        """A setting that has an entry for each layer, if it is given so."""
+        value = self.header.metadata.get(f"{self.architecture}.{key}")
+        if not isinstance(value, list | np.ndarray):
+            return None
+        self.require(len(value) >= self.layers, f"{key} does not cover every layer")
+        return [bool(flag) for flag in value[: self.layers]]
 
     def positive(self, key: str, default: float | None = None) -> float:
         value = self.header.value(f"{self.architecture}.{key}", float, default)

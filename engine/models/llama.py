@@ -1,4 +1,4 @@
-"""Llama 2 and 3, TinyLlama, Mistral, SmolLM."""
+"""Llama 2 and 3, TinyLlama, Mistral, Mixtral, SmolLM."""
 
 from .transformer import Transformer
 

@@ -1,4 +1,4 @@
-"""Qwen2, Qwen2.5 and Qwen3."""
+"""Qwen2, Qwen2.5 and Qwen3, dense or with experts."""
 
 from .transformer import Transformer
 

@@ -1,8 +1,9 @@
 """The shared blocks of a pre-norm transformer: grouped-query attention and a gated FFN."""
 
-from ..ops import Attention, Buffer, GatedMatmul, KvCache, Matmul, Op, RopeAndCache
+from ..ops import Activation, Attention, Buffer, DropGates, GatedMatmul, GateHeads, KvCache, Matmul, Op, RopeAndCache
 from ..rope import Rope
 from ..tensors import Header
+from .experts import mixture_of_experts
 from .family import Family
 
 MAX_HEAD_SIZE = 256
@@ -12,6 +13,9 @@ HEAD_SIZE_STEP = 16  # attention kernels walk a head in steps of this many value
 class Transformer(Family):
     half_split_rope = True
     norms_heads = False  # each query and key head is normed before it is rotated
+    gates_heads = False  # each query head comes with a gate for its result
+    activation = Activation.SILU
+    ffn_norm = "ffn_norm"
 
     def __init__(self, header: Header) -> None:
         super().__init__(header)
@@ -19,48 +23,58 @@ class Transformer(Family):
         self.kv_heads = self.count("attention.head_count_kv", self.heads)
         self.head_size = self.count("attention.key_length", self.width // self.heads)
         self.require(self.heads % self.kv_heads == 0, f"{self.heads} heads do not share {self.kv_heads} KV heads")
-        self.require(
-            self.head_size % HEAD_SIZE_STEP == 0 and self.head_size <= MAX_HEAD_SIZE,
-            f"its head size, {self.head_size}, is not a multiple of {HEAD_SIZE_STEP} up to {MAX_HEAD_SIZE}",
-        )
-        self.require(not header.value(f"{self.architecture}.expert_count", int, 0), "it is a mixture of experts")
+        self.require_head_size(self.head_size)
         self.require(not any(key.startswith("prism.hadamard.") for key in header.metadata), "its weights are rotated")
+        self.has_experts = header.value(f"{self.architecture}.expert_count", int, 0) != 0
+        self.score_scale = self.head_size**-0.5
         self.rope = self.read_rope()
 
     def layer(self, index: int) -> list[Op]:
         return [
             self.norm(f"blk.{index}.attn_norm", self.hidden, self.normed),
             *self.attention(index),
-            self.norm(f"blk.{index}.ffn_norm", self.hidden, self.normed),
-            *self.feed_forward(index),
+            self.norm(f"blk.{index}.{self.ffn_norm}", self.hidden, self.normed),
+            *(mixture_of_experts(self, index) if self.has_experts else self.feed_forward(index)),
         ]
 
-    def attention(self, index: int) -> list[Op]:
+    def attention(self, index: int, rope: Rope | None = None, window: int = 0) -> list[Op]:
         """Adds the attention of `self.normed` to `self.hidden`."""
         prefix, size = f"blk.{index}.attn", self.head_size
         rows = {"q": self.heads * size, "k": self.kv_heads * size, "v": self.kv_heads * size}
         qkv, attended = Buffer("qkv", sum(rows.values())), Buffer("attended", rows["q"])
+        projected = qkv
+        if self.gates_heads:
+            projected, rows["q"] = Buffer("qkv_and_gates", qkv.width + rows["q"]), 2 * rows["q"]
         if f"{prefix}_qkv.weight" in self.header.tensors:
-            rows = {"qkv": qkv.width}
+            rows = {"qkv": projected.width}
         projections = tuple(self.projection(f"{prefix}_{part}", self.width, count) for part, count in rows.items())
         query_norm, key_norm = (
             self.tensor(f"{prefix}_{part}_norm.weight", size) if self.norms_heads else None for part in "qk"
         )
         cache = KvCache(index, self.kv_heads, size)
-        output = self.projection(f"{prefix}_output", attended.width, self.width)
-        return [
-            Matmul(self.normed, projections, qkv),
-            RopeAndCache(qkv, self.heads, cache, self.rope, query_norm, key_norm, self.epsilon),
-            Attention(qkv, self.heads, cache, size**-0.5, attended),
-            Matmul(attended, (output,), self.hidden, accumulate=True),
+        ops: list[Op] = [
+            RopeAndCache(qkv, self.heads, cache, rope or self.rope, query_norm, key_norm, self.epsilon),
+            Attention(qkv, self.heads, cache, self.score_scale, attended, window),
         ]
+        if self.gates_heads:
+            ops = [DropGates(projected, self.heads, size, qkv), *ops, GateHeads(projected, size, attended)]
+        return [Matmul(self.normed, projections, projected), *ops, *self.add_back(index, "attn_output", attended)]
 
     def feed_forward(self, index: int) -> list[Op]:
         """Adds the FFN of `self.normed` to `self.hidden`."""
-        prefix, gated = f"blk.{index}.ffn", Buffer("gated", self.count("feed_forward_length"))
-        gate, up = (self.projection(f"{prefix}_{part}", self.width, gated.width) for part in ("gate", "up"))
-        down = self.projection(f"{prefix}_down", gated.width, self.width)
-        return [GatedMatmul(self.normed, gate, up, gated), Matmul(gated, (down,), self.hidden, accumulate=True)]
+        gated = Buffer("gated", self.count("feed_forward_length"))
+        gate, up = (self.projection(f"blk.{index}.ffn_{part}", self.width, gated.width) for part in ("gate", "up"))
+        return [GatedMatmul(self.normed, gate, up, gated, self.activation), *self.add_back(index, "ffn_down", gated)]
+
+    def add_back(self, index: int, name: str, x: Buffer) -> list[Op]:
+        """Ends a block: adds the named projection of x to `self.hidden`."""
+        return [Matmul(x, (self.projection(f"blk.{index}.{name}", x.width, self.width),), self.hidden, accumulate=True)]
+
+    def require_head_size(self, size: int) -> None:
+        self.require(
+            size % HEAD_SIZE_STEP == 0 and size <= MAX_HEAD_SIZE,
+            f"its head size, {size}, is not a multiple of {HEAD_SIZE_STEP} up to {MAX_HEAD_SIZE}",
+        )
 
     def read_rope(self) -> Rope:
         dimensions = self.count("rope.dimension_count", self.head_size)

@@ -1,4 +1,4 @@
-"""The scheduler against a simulated ring, whose "model" is a hash of what the cache pages really hold."""
+"""The scheduler against a simulated ring, whose "model" is a hash of what the cache pages and states really hold."""
 
 import random
 import zlib
@@ -29,6 +29,7 @@ class Lap:
     step: int
     chunks: list
     copies: list
+    state_copies: list
     laps: int
     tokens: list | None = None
 
@@ -36,11 +37,12 @@ class Lap:
 class Ring:
     """Stages, and the links to and from the coordinator, advance in random order."""
 
-    def __init__(self, stages, pages, keeps_prefixes=True, seed=0):
-        self.limits = Limits(pages, context=256, rows=80, sequences=8)
+    def __init__(self, stages, pages, keeps_prefixes=True, seed=0, states=0):
+        self.limits = Limits(pages, context=256, rows=80, sequences=8, states=states)
         self.scheduler = Scheduler(Shape(stages, self.limits, efficient_rows=20), keeps_prefixes)
         self.random = random.Random(seed)
         self.caches = [[[255] * PAGE_TOKENS for _ in range(pages)] for _ in range(stages)]
+        self.states = [[[255] for _ in range(states)] for _ in range(stages)]  # the tokens that each slot has seen
         self.inboxes = [deque() for _ in range(stages)]
         self.results, self.recalled, self.steps, self.rows = deque(), set(), [], 0
 
@@ -51,9 +53,9 @@ class Ring:
 
     def send(self):
         while step := self.scheduler.next_step():
-            Batch.of(step.chunks, step.copies).check(self.limits, 256)
+            Batch.of(step.chunks, step.copies, step.state_copies).check(self.limits, 256, bool(self.limits.states))
             self.steps.append(step)
-            self.inboxes[0].append(Lap(step.id, step.chunks, step.copies, step.laps))
+            self.inboxes[0].append(Lap(step.id, step.chunks, step.copies, step.state_copies, step.laps))
         self.recalled.update(self.scheduler.recalls())
 
     def tick(self):
@@ -74,17 +76,21 @@ class Ring:
         pytest.fail("the scheduler never finishes")
 
     def compute(self, stage, lap):
-        cache, tokens = self.caches[stage], []
-        for source, target in lap.copies:
-            cache[target] = list(cache[source])
+        cache, states, tokens = self.caches[stage], self.states[stage], []
+        for pool, copies in ((cache, lap.copies), (states, lap.state_copies)):
+            for source, target in copies:
+                pool[target] = list(pool[source])
         for chunk in lap.chunks:
             self.rows += len(chunk.tokens) * (stage == 0)
             for position, token in enumerate(chunk.tokens, chunk.position):
                 cache[chunk.pages[position // PAGE_TOKENS]][position % PAGE_TOKENS] = token
         for chunk in lap.chunks:
+            held = [token for page in chunk.pages for token in cache[page]][: chunk.position + len(chunk.tokens)]
+            if states:
+                states[chunk.state] = (states[chunk.state] if chunk.position else []) + list(chunk.tokens)
+                assert states[chunk.state] == held
             if chunk.outputs:
-                held = [token for page in chunk.pages for token in cache[page]]
-                tokens.append(next_token(held[: chunk.position + len(chunk.tokens)]))
+                tokens.append(next_token(held))
         assert lap.tokens in (None, tokens), "the stages' caches differ"
         lap.tokens = tokens
         if stage + 1 < len(self.inboxes):
@@ -94,13 +100,14 @@ class Ring:
         self.results.append((lap.step, tokens, is_final))
         if not is_final:
             chunks = [c._replace(tokens=[t], position=c.position + 1) for c, t in zip(lap.chunks, tokens, strict=True)]
-            self.inboxes[0].append(Lap(lap.step, chunks, [], lap.laps - 1))
+            self.inboxes[0].append(Lap(lap.step, chunks, [], [], lap.laps - 1))
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(240))
 def test_every_answer_is_right_under_sharing_eviction_preemption_and_cancellation(seed):
     chance = random.Random(seed)
-    ring = Ring(chance.randint(1, 4), chance.choice([8, 10, 16, 80]), keeps_prefixes=seed % 5 > 0, seed=seed)
+    states = chance.choice([1, 2, 4, 30]) if seed % 2 else 0
+    ring = Ring(chance.randint(1, 4), chance.choice([8, 10, 16, 80]), seed % 5 > 0, seed, states)
     asked, cancelled = [], set()
     for _ in range(25):
         earlier = chance.choice(asked)[0].tokens if asked else []
@@ -117,11 +124,13 @@ def test_every_answer_is_right_under_sharing_eviction_preemption_and_cancellatio
     for sequence, expected in asked:
         assert sequence.tokens == (expected[: len(sequence.tokens)] if sequence in cancelled else expected)
     assert ring.scheduler.pool.available == ring.limits.pages
+    assert not states or ring.scheduler.states.available == states
     assert not (ring.scheduler.running or ring.scheduler.waiting or ring.scheduler.in_flight)
 
 
-def test_a_follow_up_turn_computes_only_its_new_tokens():
-    ring = Ring(2, 40)
+@pytest.mark.parametrize("states", [0, 1, 4])
+def test_a_follow_up_turn_computes_only_its_new_tokens(states):
+    ring = Ring(2, 40, states=states)
     first = ring.add(range(1, 71), 75)
     ring.drain()
     ring.rows = 0
@@ -130,8 +139,36 @@ def test_a_follow_up_turn_computes_only_its_new_tokens():
     assert (second.reused, ring.rows) == (74, 4)  # the answer's last token was never an input
 
 
-def test_a_cancelled_prefill_stops_and_stays_cached_for_the_retry():
-    ring, prompt = Ring(2, 40), list(range(1, 241))
+def test_snapshots_serve_a_rewritten_tail_and_a_shared_opening():
+    ring, prompt = Ring(2, 80, states=12), list(range(1, 171))
+
+    def reused(tokens):
+        sequence = ring.add(tokens, len(tokens) + 3)
+        ring.drain()
+        return sequence.reused
+
+    assert reused(prompt) == 0
+    assert reused([*prompt[:-4], 7, 7, 7, 7, 7, 7]) == 160
+    assert [reused([*prompt[:70], *[ending] * 50]) for ending in (1, 2, 3)] == [0, 64, 64]
+
+
+def test_a_state_that_ran_past_a_stop_is_not_reused():
+    ring = Ring(1, 40, states=4)
+    first = ring.add([5, 6, 7], 200)
+    while len(first.tokens) < 10:
+        ring.tick()
+    for _ in range(3):
+        ring.compute(0, ring.inboxes[0].popleft())
+    ring.scheduler.finish(first)
+    ring.drain()
+    second = ring.add([*first.tokens, 1], 20)
+    ring.drain()
+    assert (second.reused, second.tokens) == (0, expected_tokens([*first.tokens, 1], 20))
+
+
+@pytest.mark.parametrize("states", [0, 4])
+def test_a_cancelled_prefill_stops_and_stays_cached_for_the_retry(states):
+    ring, prompt = Ring(2, 40, states=states), list(range(1, 241))
     ring.scheduler.finish(ring.add(prompt, 250))
     ring.drain()
     assert ring.rows == 60  # the three chunks that were in flight

@@ -154,7 +154,9 @@ def spoilt_copies(value):
 
 @pytest.mark.parametrize("file", ["config.json", "tokenizer.json", "tokenizer_config.json"])
 def test_malformed_json_converts_or_gives_our_own_error(file, folder, monkeypatch, capfd):
-    monkeypatch.setattr("layerline.engine.files.convert._read_in_pieces", lambda *arguments: ())  # for speed
+    monkeypatch.setattr(
+        "layerline.engine.files.hf_folder.HfFolder.rows", lambda *_: np.ones((32, 96), np.float32)
+    )  # for speed
     settings = {"add_bos_token": True, "bos_token": {"content": "a"}, "eos_token": "b", "chat_template": "hi"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     refused = 0

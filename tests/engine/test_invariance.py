@@ -1,6 +1,8 @@
 """A token's logits do not depend on how the work was cut up."""
 
 import fnmatch
+from dataclasses import replace
+from functools import partialmethod
 from itertools import pairwise
 
 import numpy as np
@@ -9,22 +11,28 @@ from layerline.engine import ops
 from layerline.engine.batch import Batch, Chunk, Limits
 from layerline.engine.files.synthetic import write_synthetic
 from layerline.engine.formats import FORMATS, NATIVE_FORMATS
+from layerline.engine.models.transformer import Transformer
 from layerline.engine.offload import OffloadingBackend
 from layerline.engine.stage import Stage
 from layerline.engine.stored_model import StoredModel
 
-from conftest import TINY
+from conftest import TINY, TINY_EXPERTS, TINY_HYBRID
 from support.numbers import CPU_BACKENDS, CUDA, NATIVE_BACKENDS, RandomTensors, backend, needs_cuda, squared_error
 
-LIMITS = Limits(pages=48, context=512, rows=192, sequences=192)
+LIMITS = Limits(pages=48, context=512, rows=192, sequences=192, states=3)
 PROMPTS = [np.random.default_rng(length).integers(TINY.vocabulary, size=length).tolist() for length in (300, 41, 77)]
 WHOLE_MODEL_TOLERANCE = 2e-3  # squared error of the logits, relative to their size
+MODELS = {
+    **{name: (TINY, FORMATS[name]) for name in ("Q8_0", "Q4_0", "F16")},
+    "hybrid": (TINY_HYBRID, FORMATS["F16"]),
+    "experts": (TINY_EXPERTS, FORMATS["F16"]),  # quantized activations would tip near-ties between experts
+}
 
 
-@pytest.fixture(scope="module", params=["Q8_0", "Q4_0", "F16"])
+@pytest.fixture(scope="module", params=MODELS)
 def model(request, tmp_path_factory):
     path = tmp_path_factory.mktemp("models") / "model.gguf"
-    write_synthetic(path, TINY, FORMATS[request.param])
+    write_synthetic(path, *MODELS[request.param])
     return StoredModel(path)
 
 
@@ -38,7 +46,7 @@ def all_logits(model, backends, cuts=(), next_counts=None):
         for index, count in enumerate(next_counts() if next_counts else (100, 41, 50)):
             start = len(logits[index])
             if tokens := PROMPTS[index][start : start + count]:
-                chunks.append(Chunk(index, tokens, start, range(16 * index, 16 * index + 16), len(tokens)))
+                chunks.append(Chunk(index, tokens, start, range(16 * index, 16 * index + 16), len(tokens), index))
         if chunks:
             batch, values = Batch.of(chunks), None
             for stage in stages:
@@ -50,6 +58,17 @@ def all_logits(model, backends, cuts=(), next_counts=None):
 
 @pytest.mark.parametrize("name", CPU_BACKENDS)
 def test_cpu_logits_are_bit_identical_for_any_split_batch_and_threads(model, name):
+    assert_bit_identical(model, name)
+
+
+@pytest.mark.parametrize("name", CPU_BACKENDS)
+def test_so_are_those_of_quantized_experts_and_of_a_sliding_window(name, tmp_path, monkeypatch):
+    write_synthetic(tmp_path / "model.gguf", replace(TINY_HYBRID, experts=(10, 3)), FORMATS["Q8_0"])
+    monkeypatch.setattr(Transformer, "attention", partialmethod(Transformer.attention, window=30))
+    assert_bit_identical(StoredModel(tmp_path / "model.gguf"), name)
+
+
+def assert_bit_identical(model, name):
     expected = all_logits(model, [backend(name, 1)]).tobytes()
     random = np.random.default_rng(7)
     for threads, cuts, next_counts in [

@@ -3,29 +3,17 @@
 import json
 
 import gguf
-import numpy as np
 import pytest
 from layerline.engine import Model, Sampling
 from layerline.engine.files.gguf_file import GgufFile
-from layerline.engine.files.sources import convert_model
 from layerline.engine.formats import FORMATS
 
 from conftest import GOLDEN
-from support import hf_models, llama_cpp
-from support.numbers import NATIVE_BACKENDS, squared_error
+from support import llama_cpp
 
 GREEDY = Sampling(temperature=0)
 NEAR_TIE = 0.02  # between transformers' two best logits
 SMOLLM_GOLDEN = json.loads((GOLDEN / "smollm2.json").read_text())
-
-
-@pytest.mark.parametrize("backend", ["reference", *NATIVE_BACKENDS])
-@pytest.mark.parametrize("name", hf_models.CONFIGS)
-def test_small_models_match_transformers(name, backend, tmp_path):
-    convert_model(str(hf_models.write_folder(name, tmp_path / name)), tmp_path / "model.gguf", "F32")
-    with Model(tmp_path / "model.gguf", backend=backend) as model:
-        logits = model.logits(hf_models.TOKENS)[hf_models.GOLDEN_ROWS]
-    assert squared_error(logits, np.load(GOLDEN / "small_models.npz")[name]) < 1e-5
 
 
 def test_smollm_greedy_tokens_equal_transformers(smollm_f16):

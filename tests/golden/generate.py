@@ -1,4 +1,7 @@
-"""Writes the golden files with transformers. Needs torch: `PYTHONPATH=tests python tests/golden/generate.py`."""
+"""Writes the golden files with transformers. Needs torch and accelerate.
+
+TORCHDYNAMO_DISABLE=1 PYTHONPATH=tests python tests/golden/generate.py
+"""
 
 import json
 import tempfile
@@ -30,9 +33,10 @@ def small_models():
     logits = {}
     for name in hf_models.CONFIGS:
         with tempfile.TemporaryDirectory() as folder:
-            model = AutoModelForCausalLM.from_pretrained(
-                hf_models.write_folder(name, Path(folder)), dtype=torch.float32
+            model, loading = AutoModelForCausalLM.from_pretrained(
+                hf_models.write_folder(name, Path(folder)), dtype=torch.float32, output_loading_info=True
             )
+            assert not loading["unexpected_keys"] and all(key.endswith(".bias") for key in loading["missing_keys"])
             logits[name] = model(torch.tensor([hf_models.TOKENS])).logits[0, hf_models.GOLDEN_ROWS].numpy()
     np.savez(HERE / "small_models.npz", **logits)
 

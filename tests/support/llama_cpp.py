@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import tempfile
 
+import numpy as np
 import pytest
 
 
@@ -28,3 +29,12 @@ def tokenize(model, text):
         file.flush()
         options = "--ids", "--no-bos", "--no-escape", "--no-parse-special"
         return json.loads(run("llama-tokenize", "-m", model, "-f", file.name, *options).stdout)
+
+
+def last_logits(model, text):
+    """(the text's tokens, the logits after them)"""
+    with tempfile.TemporaryDirectory() as folder:
+        options = "--save-logits", "--logits-output-dir", folder, "-t", 1, "-c", 256, "-fa", "off"
+        run("llama-debug", "-m", model, "-p", text, *options)
+        stem = f"{folder}/llamacpp-{model.stem}"
+        return np.fromfile(f"{stem}-tokens.bin", np.int32).tolist(), np.fromfile(f"{stem}.bin", np.float32)

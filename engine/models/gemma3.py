@@ -1,0 +1,54 @@
+"""Gemma 3's text model."""
+
+from ..ops import Activation, Buffer, Embed, Matmul, Norm, Op, SoftCap
+from ..rope import Rope
+from ..tensors import Header
+from .transformer import Transformer
+
+_POST_NORMS = {"attn_output": "post_attention_norm", "ffn_down": "post_ffw_norm"}
+
+
+def score_divisor(layers: int, width: int, heads: int, head_size: int) -> float:
+    """Scores are divided by its root. No key holds it, and only its depth tells the 27B model from the rest."""
+    return width / heads if layers == 62 else head_size
+
+
+class Gemma3(Transformer):
+    norms_heads = True
+    activation = Activation.GELU
+
+    def __init__(self, header: Header) -> None:
+        super().__init__(header)
+        self.require(not self.has_experts, "it has experts")
+        self.score_scale = score_divisor(self.layers, self.width, self.heads, self.head_size) ** -0.5
+        has_window = header.value("gemma3.attention.sliding_window", int, 0) != 0
+        self._window = self.count("attention.sliding_window") if has_window else 0
+        self._local_layers = self.layer_flags("attention.sliding_window_pattern")
+        local_base = self.positive("rope.freq_base_swa", 10000.0)
+        self._local_rope = Rope(self.rope.dimensions, local_base, self.half_split_rope)
+
+    def embed(self) -> list[Op]:
+        return [Embed(self.embedding, self.hidden, scale=self.width**0.5)]
+
+    def attention(self, index: int, rope: Rope | None = None, window: int = 0) -> list[Op]:
+        if self._window and self._is_local(index):
+            return super().attention(index, self._local_rope, self._window)
+        return super().attention(index)
+
+    def add_back(self, index: int, name: str, x: Buffer) -> list[Op]:
+        result = Buffer("block_result", self.width)
+        weight = self.tensor(f"blk.{index}.{_POST_NORMS[name]}.weight", self.width)
+        return [
+            Matmul(x, (self.projection(f"blk.{index}.{name}", x.width, self.width),), result),
+            Norm(result, weight, self.epsilon, self.hidden, accumulate=True),
+        ]
+
+    def head(self) -> list[Op]:
+        if not self.header.value("gemma3.final_logit_softcapping", float, 0.0):
+            return super().head()
+        return [*super().head(), SoftCap(self.positive("final_logit_softcapping"), self.logits)]
+
+    def _is_local(self, index: int) -> bool:
+        if self._local_layers:
+            return self._local_layers[index]
+        return (index + 1) % self.count("attention.sliding_window_pattern", 6) != 0

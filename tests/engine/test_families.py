@@ -1,0 +1,181 @@
+"""Every architecture, as a small model with seeded weights, against transformers and llama.cpp."""
+
+import json
+from dataclasses import replace
+from functools import cache
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from layerline.engine import LayerlineError, Model
+from layerline.engine.batch import Batch, Chunk, Limits
+from layerline.engine.files.gguf_file import GgufFile
+from layerline.engine.files.sources import convert_model
+from layerline.engine.files.synthetic import write_synthetic
+from layerline.engine.files.writing import write_gguf
+from layerline.engine.formats import F16, F32
+from layerline.engine.stage import Stage
+from layerline.engine.stored_model import StoredModel
+from layerline.engine.tensors import Tensor, read_floats
+from safetensors.numpy import load_file, save_file
+
+from conftest import GOLDEN, TINY_EXPERTS, TINY_HYBRID
+from support import hf_models, llama_cpp
+from support.numbers import NATIVE_BACKENDS, backend, squared_error
+
+TOLERANCE = 1e-5  # squared error relative to the logits; the F16 cache accounts for it
+ROUNDED_ACTIVATIONS = 1e-3  # transformers rounds a ternary layer's inputs to 8 bits a row
+LIMITS = Limits(pages=3, context=96, rows=64, states=1)
+STEP_ENDS = [0, 33, 66, 67, 68, 69, 70]  # two chunks of prefill, then decode
+TEXT = "The quick brown fox jumps over the lazy dog, twice or more."
+NOT_IN_LLAMA_CPP = ("-irregular", "-b1.58", "-trained", "-packed", "-packed-auto")
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    @cache
+    def convert(name, quant="F32"):
+        folder = hf_models.write_folder(name, tmp_path_factory.mktemp(name))
+        convert_model(str(folder), folder / "model.gguf", quant)
+        return folder / "model.gguf"
+
+    return convert
+
+
+def error_against_transformers(name, path, backend_name="cpu", cuts=()):
+    model = StoredModel(path)
+    ranges = [range(*ends) for ends in pairwise([0, *cuts, model.family.layers])]
+    stages = [Stage(model.family, layers, backend(backend_name, 1), model.file, LIMITS) for layers in ranges]
+    logits = []
+    for start, stop in pairwise(STEP_ENDS):
+        batch, values = Batch.of([Chunk(0, hf_models.TOKENS[start:stop], start, range(3), stop - start, 0)]), None
+        for stage in stages:
+            values = stage.forward(batch, values)
+        logits.append(values.copy())
+    for stage in stages:
+        stage.close()
+    return squared_error(np.concatenate(logits)[hf_models.GOLDEN_ROWS], np.load(GOLDEN / "small_models.npz")[name])
+
+
+@pytest.mark.parametrize("backend_name", ["reference", *NATIVE_BACKENDS])
+@pytest.mark.parametrize("name", hf_models.CONFIGS)
+def test_logits_match_transformers_unsplit_and_at_every_cut(name, backend_name, converted):
+    config = hf_models.CONFIGS[name]
+    cuts = range(1, config["num_hidden_layers"])
+    tolerance = ROUNDED_ACTIVATIONS if "quantization_config" in config else TOLERANCE
+    for chosen in [(), cuts, *([cut] for cut in cuts if len(cuts) < 10)]:
+        assert error_against_transformers(name, converted(name), backend_name, chosen) < tolerance, chosen
+
+
+@llama_cpp.needs("llama-debug")
+@pytest.mark.parametrize("name", [name for name in hf_models.CONFIGS if not name.endswith(NOT_IN_LLAMA_CPP)])
+def test_llama_cpp_gets_the_same_logits_from_the_same_file(name, converted):
+    assert_llama_cpp_agrees(converted(name))
+
+
+@llama_cpp.needs("llama-debug")
+@pytest.mark.parametrize(
+    "shapes",
+    [TINY_EXPERTS, TINY_HYBRID, replace(TINY_HYBRID, architecture="qwen35moe", experts=(10, 3))],
+    ids=lambda shapes: shapes.architecture,
+)
+def test_and_from_a_synthetic_file(shapes, tmp_path):
+    write_synthetic(tmp_path / "model.gguf", shapes, F32)
+    assert_llama_cpp_agrees(tmp_path / "model.gguf")
+
+
+def assert_llama_cpp_agrees(path):
+    tokens, expected = llama_cpp.last_logits(path, TEXT)
+    with Model(path, backend="cpu") as model:
+        assert len(tokens) > 50
+        assert squared_error(model.logits(tokens)[-1], expected) < TOLERANCE
+
+
+def rewritten(path, out, change):
+    """`change` edits (metadata, F32 arrays by name)."""
+    file = GgufFile(path)
+    metadata = {key: file.encoded_value(key) for key in file.header.metadata}
+    metadata["general.architecture"] = file.header.metadata["general.architecture"]
+    arrays = {
+        name: read_floats(file, tensor).reshape(tensor.shape[::-1]) for name, tensor in file.header.tensors.items()
+    }
+    change(metadata, arrays)
+    tensors = [Tensor(name, F32, values.shape[::-1]) for name, values in arrays.items()]
+    write_gguf(out, metadata, tensors, lambda tensor: [arrays[tensor.name]])
+    return out
+
+
+@pytest.mark.parametrize("backend_name", ["reference", *NATIVE_BACKENDS])
+@pytest.mark.parametrize("name", ["qwen35", "qwen35moe"])
+def test_fused_hybrid_layouts_and_draft_blocks(name, backend_name, converted, tmp_path):
+    def fuse(metadata, arrays):
+        count = len(arrays)
+        for fused, *parts in [
+            ("attn_qkv_gate", "attn_qkv", "attn_gate"),
+            ("ssm_beta_alpha", "ssm_beta", "ssm_alpha"),
+            ("ffn_gate_up_exps", "ffn_gate_exps", "ffn_up_exps"),
+        ]:
+            for layer in (layer for layer in range(4) if f"blk.{layer}.{parts[1]}.weight" in arrays):
+                joined = np.concatenate([arrays.pop(f"blk.{layer}.{part}.weight") for part in parts], axis=-2)
+                arrays[f"blk.{layer}.{fused}.weight"] = joined
+        assert len(arrays) <= count - 6
+        metadata |= {f"{name}.block_count": 5, f"{name}.nextn_predict_layers": 1}
+        arrays["blk.4.nextn.eh_proj.weight"] = arrays["blk.4.attn_q.weight"] = np.ones((2, 32), np.float32)
+
+    path = rewritten(converted(name), tmp_path / "fused.gguf", fuse)
+    assert error_against_transformers(name, path, backend_name, [2]) < TOLERANCE
+
+
+def test_bitnet_scale_tensors(converted, tmp_path):
+    def factor_out(metadata, arrays):
+        for number, name in enumerate([name for name in arrays if name.startswith("blk.") and arrays[name].ndim == 2]):
+            arrays[name.replace(".weight", ".scale")] = scale = np.array([0.5 + number / 4], np.float32)
+            arrays[name] = arrays[name] / scale
+
+    path = rewritten(converted("bitnet"), tmp_path / "scaled.gguf", factor_out)
+    assert error_against_transformers("bitnet", path) < TOLERANCE
+    if llama_cpp.has("llama-debug"):
+        assert_llama_cpp_agrees(path)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "prefix"),
+    [("gemma3", "gemma3", "language_model.model."), ("qwen35moe", "qwen3_5_moe", "model.language_model.")],
+)
+def test_the_text_part_of_a_vision_model_converts(name, kind, prefix, tmp_path):
+    folder = hf_models.write_folder(name, tmp_path)
+    weights = {
+        key.replace("model.", prefix, 1): values for key, values in load_file(folder / "model.safetensors").items()
+    }
+    others = dict.fromkeys(["vision_tower.a.weight", "model.visual.b.weight", "mtp.fc.weight"], np.ones(2, np.float32))
+    save_file(weights | others, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps({"model_type": kind, "text_config": hf_models.CONFIGS[name]}))
+    convert_model(str(folder), tmp_path / "model.gguf", "F32")
+    assert error_against_transformers(name, tmp_path / "model.gguf") < TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["mixtral", "qwen35moe", "llama-3"])
+def test_conversion_in_small_pieces_writes_the_same_file(name, converted, tmp_path, monkeypatch):
+    whole = converted(name, "Q8_0")
+    monkeypatch.setattr("layerline.engine.files.hf_tensors.PIECE_VALUES", 500)
+    convert_model(str(whole.parent), tmp_path / "pieces.gguf", "Q8_0")
+    assert (tmp_path / "pieces.gguf").read_bytes() == whole.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "phrase"),
+    [
+        ("qwen3moe", {"norm_topk_prob": False}, "norm_topk_prob"),
+        ("qwen3moe", {"num_experts_per_tok": 9}, "9 of 7 experts"),
+        ("qwen3moe", {"num_experts": 8}, "header implies"),
+        ("gemma3", {"query_pre_attn_scalar": 100}, "query_pre_attn_scalar"),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("qwen35", {"linear_num_value_heads": 64}, "does not match the heads"),
+        ("qwen35", {"linear_key_head_dim": 8}, "head size"),
+        ("qwen3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+    ],
+)
+def test_variants_that_would_give_wrong_numbers_are_refused(name, change, phrase, tmp_path):
+    (hf_models.write_folder(name, tmp_path) / "config.json").write_text(json.dumps(hf_models.CONFIGS[name] | change))
+    with pytest.raises(LayerlineError, match=phrase):
+        convert_model(str(tmp_path), tmp_path / "model.gguf", F16.name)
