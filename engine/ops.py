@@ -13,7 +13,8 @@ from .tensors import Tensor
 T = TypeVar("T")
 
 CONVOLUTION_TAPS = 4
-MAX_USED_EXPERTS = 32
+MAX_USED_EXPERTS = 16
+MAX_EXPERTS = 4096
 
 
 @dataclass(frozen=True)

@@ -52,3 +52,14 @@ def smollm_f16(private_cache):
 def processes(tmp_path):
     with Processes(tmp_path) as started:
         yield started
+
+
+def pytest_addoption(parser):
+    parser.addoption("--emulate-cuda", action="store_true", help="run the CUDA kernels on the CPU, slowly")
+
+
+def pytest_configure(config):
+    if config.getoption("--emulate-cuda"):
+        from support import cuda_emulator
+
+        cuda_emulator.install()

@@ -1,6 +1,6 @@
 """The FFN of a mixture of experts, which several families share."""
 
-from ..ops import MAX_USED_EXPERTS, Buffer, Experts, GatedMatmul, Matmul, Op, Projection
+from ..ops import MAX_EXPERTS, MAX_USED_EXPERTS, Buffer, Experts, GatedMatmul, Matmul, Op, Projection
 from .family import Family
 
 _WIDTH_STEP = 32  # so that every expert starts on a whole panel or tile of rows
@@ -10,7 +10,7 @@ def mixture_of_experts(family: Family, index: int) -> list[Op]:
     """Adds the result for `family.normed` to `family.hidden`."""
     prefix, width, x = f"blk.{index}.ffn", family.width, family.normed
     count, used = family.count("expert_count"), family.count("expert_used_count")
-    family.require(used <= min(count, MAX_USED_EXPERTS), f"it uses {used} of {count} experts")
+    family.require(used <= MAX_USED_EXPERTS and used <= count <= MAX_EXPERTS, f"it uses {used} of {count} experts")
     down = family.tensor(f"{prefix}_down_exps.weight", None, width, count)
     inner = down.shape[0]
     family.require(inner % _WIDTH_STEP == width % _WIDTH_STEP == 0, f"its experts are {inner} by {width}")

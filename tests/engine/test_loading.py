@@ -18,10 +18,12 @@ from layerline.engine.batch import Batch, Chunk, Limits
 from layerline.engine.errors import RequestError
 from layerline.engine.files.gguf_file import GgufFile
 from layerline.engine.files.gguf_parser import parse_gguf
+from layerline.engine.files.sources import convert_model
 from layerline.engine.files.summary import summarize
 from layerline.engine.stage import Stage
 from layerline.engine.stored_model import StoredModel
 
+from support import hf_models
 from support.numbers import backend
 from support.split_files import write_parts
 
@@ -55,15 +57,20 @@ def mutated(data, places, header_end, random):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")  # a mutated type or offset makes weights of any value
-@pytest.mark.parametrize("part", [None, 0, 2], ids=["whole", "first part", "later part"])
-def test_mutated_headers_load_or_give_our_own_error(part, tiny_model, tmp_path):
+@pytest.mark.parametrize("kind", ["whole", "first part", "later part", "qwen35moe", "gemma3"])
+def test_mutated_headers_load_or_give_our_own_error(kind, tiny_model, tmp_path):
     """A hang meets pytest's timeout. Set FUZZ_ROUNDS for a longer run."""
-    path = Path(shutil.copy(tiny_model, tmp_path)) if part is None else write_parts(tiny_model, tmp_path)[part]
+    if kind in hf_models.CONFIGS:
+        convert_model(str(hf_models.write_folder(kind, tmp_path)), path := tmp_path / "model.gguf")
+    elif kind == "whole":
+        path = Path(shutil.copy(tiny_model, tmp_path))
+    else:
+        path = write_parts(tiny_model, tmp_path)[0 if kind == "first part" else 2]
     data, random, refused = path.read_bytes(), Random(3), 0
     parsed = parse_gguf(data, "")
     lists = [range(span.start + 40, span.stop - 8) for span in parsed.value_spans.values()]
     places = sorted(set(range(parsed.data_start)).difference(*lists))  # all but the middle of long values
-    rounds = int(os.environ.get("FUZZ_ROUNDS", 500 if part is None else 150))
+    rounds = int(os.environ.get("FUZZ_ROUNDS", 500 if kind == "whole" else 150))
     with address_space_limit(2 << 30):
         for _ in range(rounds):
             path.unlink()  # the last round's file may still be mapped
@@ -137,3 +144,14 @@ def test_a_bad_batch_is_refused(change):
     GOOD.check(Limits(4, 128), 1100)
     with pytest.raises(RequestError):
         replace(GOOD, **{name: np.array(value, np.int32) for name, value in change.items()}).check(Limits(4, 128), 1100)
+
+
+@pytest.mark.parametrize(("states", "copies"), [([None, None], []), ([1, 1], []), ([0, 3], []), ([0, 1], [(-1, 0)])])
+def test_bad_recurrent_states_are_refused(states, copies):
+    def check(states, copies):
+        chunks = [Chunk(index, [1], 0, [index], state=state) for index, state in enumerate(states)]
+        Batch.of(chunks, state_copies=copies).check(Limits(4, 128, states=3), 1100, is_recurrent=True)
+
+    check([2, 0], [(1, 0)])
+    with pytest.raises(RequestError, match="recurrent state"):
+        check(states, copies)

@@ -10,7 +10,7 @@ import numpy as np
 from ...batch import Batch, Limits
 from ...errors import BackendError
 from ...ops import Program
-from ...tensors import Floats, TensorSource
+from ...tensors import Floats, Ints, TensorSource
 from ..base import Device
 from ..conversion import warn_of_conversions
 
@@ -20,9 +20,10 @@ try:
 except ImportError as error:
     raise BackendError(f"CuPy cannot be imported ({str(error).strip().splitlines()[0]}): install it again") from None
 
+from .activations import FUSED_ROWS, Bucket, bucket_size
 from .compiler import kernel
 from .launch import Launch
-from .lowering import FUSED_ROWS, Bucket, Lowering, bucket_size
+from .lowering import Lowering
 
 _RESERVED_BYTES = 768 << 20  # for cuBLAS, expanded weights and graphs
 _OVERLAP_CAPABILITY = 90
@@ -54,6 +55,20 @@ class CudaBackend:
             return CudaExecutable(self.device.index, program, source, limits)
 
 
+class _Pools:
+    """Every layer's cache pages, or every layer's state slots, as (array, bytes of one)."""
+
+    def __init__(self, pools: list[tuple[Any, int]]) -> None:
+        self._count = len(pools)
+        self._addresses = cupy.asarray(np.array([array.data.ptr for array, _ in pools], np.uint64))
+        self._vectors = cupy.asarray(np.array([size // 16 for _, size in pools], np.int32))
+
+    def copy(self, pairs: Ints, stream: int) -> None:
+        for pair in pairs.tolist() if self._count else ():
+            arguments = self._addresses, self._vectors, *pair
+            Launch(kernel("rowwise.cu", "copy_page"), (self._count, 8), 256, arguments)(stream)
+
+
 class CudaExecutable:
     def __init__(self, device: int, program: Program, source: TensorSource, limits: Limits) -> None:
         self._program, self._gpu = program, cupy.cuda.Device(device)
@@ -64,11 +79,8 @@ class CudaExecutable:
             self._lowering = lowering = Lowering(program, source, limits, self._stream.ptr)
             for index, segment in enumerate(program.segments):
                 self._graph(Bucket(1, int(segment.gives_logits)), index)  # uploads every weight
-            caches = lowering.caches
-            self._cache_table = (
-                cupy.asarray(np.array([pages.data.ptr for pages in caches.values()], np.uint64)),
-                cupy.asarray(np.array([cache.page_bytes // 16 for cache in caches], np.int32)),
-            )
+            self._pages = _Pools([(array, cache.page_bytes) for cache, array in lowering.caches.items()])
+            self._slots = _Pools([(array, state.slot_bytes) for state, array in lowering.states.items()])
         self._results = {
             buffer: cupyx.empty_pinned(
                 (limits.sequences if buffer.per_output else limits.rows, buffer.width), np.float32
@@ -100,15 +112,12 @@ class CudaExecutable:
             self._graphs.clear()
             with self._gpu:
                 self._lowering.close()
-                del self._lowering, self._cache_table
+                del self._lowering, self._pages, self._slots
                 cupy.get_default_memory_pool().free_all_blocks()
 
     def _begin_step(self, batch: Batch) -> None:
-        if caches := len(self._lowering.caches):
-            for pages in batch.copies.tolist():
-                Launch(kernel("rowwise.cu", "copy_page"), (caches, 8), 256, (*self._cache_table, *pages))(
-                    self._stream.ptr
-                )
+        self._pages.copy(batch.copies, self._stream.ptr)
+        self._slots.copy(batch.state_copies, self._stream.ptr)
         self._lowering.step.upload(batch, self._stream)
 
     def _graph(self, bucket: Bucket, segment: int) -> Any:

@@ -1,22 +1,11 @@
 """Compiles kernel sources with NVRTC. CuPy keeps the results on disk."""
 
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 import cupy  # pyright: ignore[reportMissingImports]
 
-_KERNELS = Path(__file__).parent / "kernels"
-_HEADERS = ("common.cuh", "formats.cuh")
-
-
-def source_of(file: str) -> str:
-    # Joined here, not #included, because CuPy's cache would not notice a change in an included file.
-    return "".join(f'#line 1 "{name}"\n{(_KERNELS / name).read_text()}' for name in (*_HEADERS, file))
-
-
-def options_for(defines: dict[str, Any]) -> tuple[str, ...]:
-    return ("--std=c++17", *(f"-D{name}={value}" for name, value in defines.items()))
+from .sources import options_for, source_of
 
 
 def kernel(file: str, name: str, **defines: Any) -> int:

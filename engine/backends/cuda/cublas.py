@@ -38,7 +38,7 @@ class Cublas:
 
 @dataclass(frozen=True)
 class Gemm:
-    """out[tokens, rows] (+)= x[tokens, columns] @ weights[rows, columns].T, in F16 with F32 sums."""
+    """out[tokens, rows] (+)= scale * x[tokens, columns] @ weights[rows, columns].T, in F16 with F32 sums."""
 
     cublas: Cublas
     weights: int
@@ -50,11 +50,12 @@ class Gemm:
     rows: int
     columns: int
     accumulate: bool
+    scale: float
 
     def __call__(self, stream: int, overlap: bool = False) -> None:
         self.cublas.call(
             "cublasGemmEx",
-            *(_TRANSPOSED, _PLAIN, self.rows, self.tokens, self.columns, byref(c_float(1))),
+            *(_TRANSPOSED, _PLAIN, self.rows, self.tokens, self.columns, byref(c_float(self.scale))),
             *(c_void_p(self.weights), _F16, self.weight_stride),
             *(c_void_p(self.x), _F16, self.columns, byref(c_float(self.accumulate))),
             *(c_void_p(self.out), _F32, self.out_stride),

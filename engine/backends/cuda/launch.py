@@ -18,6 +18,12 @@ class Layout(IntEnum):
     FRAGMENTS = 2
 
 
+class Epilogue(IntEnum):
+    STORE = 0
+    ACCUMULATE = 1
+    GATED = 2  # plus an Activation
+
+
 class Sink(Structure):
     _fields_ = (("data", c_void_p), ("width", c_int), ("layout", c_int))
 

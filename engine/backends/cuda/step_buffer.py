@@ -10,7 +10,16 @@ from ...batch import Batch, Limits, pages_for
 from ...units import ceil_div, round_up
 
 TILE_QUERIES = 16
-_SECTIONS = ("sizes", "tokens", "row_positions", "row_sequences", "output_rows", "query_tiles", "page_table")
+_SECTIONS = (
+    "sizes",
+    "tokens",
+    "row_positions",
+    "row_sequences",
+    "output_rows",
+    "query_tiles",
+    "sequences",
+    "page_table",
+)
 
 
 class Step(Structure):
@@ -26,7 +35,8 @@ class StepBuffer:
     def __init__(self, limits: Limits, max_rows: int, group: int) -> None:
         self._group = group
         tiles, table = max_query_tiles(max_rows, limits.sequences, group), limits.sequences * pages_for(limits.context)
-        sizes = [round_up(size, 4) for size in (4, max_rows, max_rows, max_rows, limits.sequences, 4 * tiles, table)]
+        sizes = 5, max_rows, max_rows, max_rows, limits.sequences, 4 * tiles, 4 * limits.sequences, table
+        sizes = [round_up(size, 4) for size in sizes]
         starts = np.cumsum([0, *sizes]).tolist()
         self._host = cupyx.zeros_pinned(starts[-1], np.int32)
         self._device = cupy.zeros(starts[-1], np.int32)
@@ -44,7 +54,10 @@ class StepBuffer:
             for first_query in range(0, count * group, TILE_QUERIES)
             for field in (sequence, first_row, first_query, count * group)
         ]
-        sizes = batch.rows, len(batch.output_rows), len(tiles) // 4, table.shape[1]
+        sizes = batch.rows, len(batch.output_rows), len(tiles) // 4, table.shape[1], len(batch.counts)
+        sequences = ()
+        if len(batch.states):
+            sequences = np.stack([batch.first_rows, batch.counts, batch.states, batch.positions == 0], axis=1).ravel()
         contents = (
             sizes,
             batch.tokens,
@@ -52,6 +65,7 @@ class StepBuffer:
             batch.row_sequences,
             batch.output_rows,
             tiles,
+            sequences,
             table.ravel(),
         )
         for section, content in zip(self._sections, contents, strict=True):

@@ -1,7 +1,7 @@
 """Uploads weights. They stay quantized, and are repacked into tiles on the way."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 from ...formats import WeightFormat
 from ...ops import Projection
 from ...rope import Rope
-from ...tensors import Tensor, TensorSource, read_floats
+from ...tensors import Bytes, Tensor, TensorSource, read_floats
 from ...units import ceil_div, round_up
 from ..conversion import held_rows
 from .compiler import kernel
@@ -31,6 +31,7 @@ class Matrix:
     bias: Any | None
     rows: int
     columns: int
+    scale: float = 1.0
 
     @property
     def spans(self) -> int:
@@ -49,13 +50,26 @@ class Weights:
         self._uploaded: dict[Any, Any] = {}
 
     def stacked(self, projections: Sequence[Projection]) -> list[Matrix]:
-        """Neighbours of one format become one matrix."""
-        runs = groupby(projections, key=lambda projection: projection.weight.held.format)
+        """Neighbours of one format become one matrix, unless they have scales of their own."""
+        runs = groupby(projections, key=lambda projection: (projection.weight.held.format, projection.scale))
         return [self._matrix(tuple(run), interleaved=False) for _, run in runs]
 
     def interleaved(self, gate: Projection, up: Projection) -> Matrix:
         """Alternating runs of gate and up rows, so that one thread ends up with both factors."""
         return self._matrix((gate, up), interleaved=True)
+
+    def unfused_experts(self, fused: Tensor) -> Matrix:
+        """As `interleaved`, from one tensor that has each expert's gate rows and then its up rows."""
+        if fused not in self._uploaded:
+            held, inner = fused.held, fused.shape[1] // 2
+            matrix, repack = self._blank(held.format, held.rows, held.columns)
+            for first, piece in held_rows(self._source, fused):
+                for start in (first, *range(first - first % inner + inner, first + len(piece), inner)):
+                    expert, row = divmod(start, 2 * inner)
+                    rows = piece[start - first :][: inner - row % inner]
+                    repack(rows, expert * inner + row % inner, row // inner * RUN_ROWS, 2 * RUN_ROWS)
+            self._uploaded[fused] = matrix
+        return self._uploaded[fused]
 
     def vector(self, tensor: Tensor | None) -> Any | None:
         if tensor is not None and tensor not in self._uploaded:
@@ -79,15 +93,27 @@ class Weights:
             rows, offsets, run_stride = 2 * round_up(counts[0], RUN_ROWS), [0, RUN_ROWS], 2 * RUN_ROWS
         else:
             rows, offsets, run_stride = sum(counts), np.cumsum([0, *counts[:-1]]).tolist(), RUN_ROWS
-        padded_rows, spans, span_bytes = round_up(rows, _MAX_BLOCK_ROWS), ceil_div(columns, SPAN), fmt.row_bytes(SPAN)
-        tiles, bias = cupy.zeros(padded_rows * spans * span_bytes, np.uint8), np.zeros(padded_rows, np.float32)
-        places = cupy.asarray(tile_places(fmt))
+        matrix, repack = self._blank(fmt, rows, columns)
+        bias = np.zeros(matrix.padded_rows, np.float32)
         for part, offset in zip(parts, offsets, strict=True):
             for first, piece in held_rows(self._source, part.weight):
-                source = cupy.asarray(piece, blocking=True), piece.shape[1], first
-                target = offset, run_stride, places, span_bytes, spans, tiles
-                Launch(kernel("rowwise.cu", "repack"), (len(piece),), 256, (*source, *target))(self._stream)
+                repack(piece, first, offset, run_stride)
             if part.bias is not None:
                 row = np.arange(part.weight.held.rows)
                 bias[row // RUN_ROWS * run_stride + row % RUN_ROWS + offset] = read_floats(self._source, part.bias)[0]
-        return Matrix(fmt, tiles, cupy.asarray(bias) if any(part.bias for part in parts) else None, rows, columns)
+        scale = read_floats(self._source, parts[0].scale).item() if parts[0].scale else 1.0
+        return replace(matrix, bias=cupy.asarray(bias) if any(part.bias for part in parts) else None, scale=scale)
+
+    def _blank(
+        self, fmt: WeightFormat, rows: int, columns: int
+    ) -> tuple[Matrix, Callable[[Bytes, int, int, int], None]]:
+        """A matrix of zeros, and what fills it: see `repack` in rowwise.cu."""
+        spans, span_bytes, places = ceil_div(columns, SPAN), fmt.row_bytes(SPAN), cupy.asarray(tile_places(fmt))
+        tiles = cupy.zeros(round_up(rows, _MAX_BLOCK_ROWS) * spans * span_bytes, np.uint8)
+
+        def repack(piece: Bytes, first_row: int, row_offset: int, run_stride: int) -> None:
+            source = cupy.asarray(piece, blocking=True), piece.shape[1], first_row
+            target = row_offset, run_stride, places, span_bytes, spans, tiles
+            Launch(kernel("rowwise.cu", "repack"), (len(piece),), 256, (*source, *target))(self._stream)
+
+        return Matrix(fmt, tiles, None, rows, columns), repack

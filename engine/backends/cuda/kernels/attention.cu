@@ -1,4 +1,4 @@
-// RoPE with the cache write, and causal attention on tensor cores. Compiled for each HEAD_SIZE.
+// RoPE with the cache write, and causal attention on tensor cores. Compiled for each HEAD_SIZE and WINDOW (or 0).
 //
 // A page is [kv_head][keys, then values] in F16, each in the order that mma wants its `b`, so that a warp reads
 // them straight from memory, 512 contiguous bytes at a time:
@@ -106,7 +106,10 @@ KERNEL(128) attend(Heads heads, Step step, float scale, int splits, Partial *par
     const int last_page = (first_position + min(tile.z + 15, tile.w - 1) / group) / PAGE_TOKENS;
     if (split > last_page) return wait_for_inputs();
     const int *page_table = step.page_table + tile.x * step.sizes->table_width;
-    int page = page_table[split];
+    // A split may have no page inside the window. It still leaves an empty part for `merge`.
+    const int oldest_page = WINDOW ? max(0, first_position + tile.z / group - WINDOW + 1) / PAGE_TOKENS : 0;
+    const int first_page = WINDOW ? split + (oldest_page - split + splits - 1) / splits * splits : split;
+    int page = page_table[min(first_page, last_page)];
     wait_for_inputs();
 
     int rows[2], head_indices[2], positions[2];
@@ -124,7 +127,7 @@ KERNEL(128) attend(Heads heads, Step step, float scale, int splits, Partial *par
 
     scale *= 1.44269504f;
     float sums[HEAD_SIZE / 8][4] = {}, peaks[2] = {-1e30f, -1e30f}, totals[2] = {};
-    for (int index = split; index <= last_page; index += splits) {
+    for (int index = first_page; index <= last_page; index += splits) {
         const uint4 *keys = (const uint4 *)heads.keys(page, kv_head) + lane, *values = keys + HEAD_HALVES / 8;
         if (index + splits <= last_page) page = page_table[index + splits];
         // All loads are issued before the first use: a page costs one trip to memory, not one per step.
@@ -144,7 +147,8 @@ KERNEL(128) attend(Heads heads, Step step, float scale, int splits, Partial *par
             float peak = peaks[half];
             UNROLL for (int at = 0; at < 8; at++) {
                 float &score = scores[at / 2][2 * half + at % 2];
-                score = at / 2 * 8 + at % 2 <= visible ? score * scale : MINUS_INFINITY;
+                const int age = visible - (at / 2 * 8 + at % 2);
+                score = age >= 0 && (!WINDOW || age < WINDOW) ? score * scale : MINUS_INFINITY;
                 peak = fmaxf(peak, score);
             }
             peak = quad_max(peak);

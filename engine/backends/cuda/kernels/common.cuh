@@ -16,12 +16,13 @@ constexpr u32 WHOLE_WARP = 0xffffffff;
 
 // What changes from step to step. The arrays live at fixed addresses, so that a recorded graph can be replayed.
 struct StepSizes {
-    int rows, outputs, query_tiles, table_width;
+    int rows, outputs, query_tiles, table_width, sequences;
 };
 struct Step {
     const StepSizes *sizes;
     const int *tokens, *row_positions, *row_sequences, *output_rows;
     const int4 *query_tiles;  // see attention.cu
+    const int4 *sequences;    // (first row, rows, state slot, whether it starts here), if the model has states
     const int *page_table;    // [sequences, table_width]
 };
 
@@ -74,7 +75,15 @@ DEVICE u32 multiply_add_halves(u32 a, u32 b, u32 c) {
 // Keeps an outlier finite in F16. NaN stays NaN, so that it reaches the logits and is reported.
 DEVICE float saturate(float x) { return fabsf(x) > 65504.0f ? copysignf(65504.0f, x) : x; }
 
+DEVICE float sigmoid(float x) { return 1.0f / (1.0f + __expf(-x)); }
 DEVICE float silu(float x) { return x / (1.0f + __expf(-x)); }
+
+enum Activation { SILU, GELU, SQUARED_RELU };
+DEVICE float activate(float x, int activation) {
+    if (activation == SILU) return silu(x);
+    if (activation == GELU) return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));  // 2 * sqrt(2 / pi)
+    return x < 0 ? 0 : x * x;
+}
 
 DEVICE float warp_sum(float x) {
     UNROLL for (int distance = 16; distance; distance /= 2) x += __shfl_xor_sync(WHOLE_WARP, x, distance);
@@ -122,6 +131,9 @@ DEVICE void mma_twice(float (&c)[4], uint4 upper, uint4 lower, uint4 b) {
 
 // Weights are cut into tiles of TILE_ROWS x SPAN values. A thread holds 64 consecutive values of two rows.
 constexpr int TILE_ROWS = 16, SPAN = 256;
+
+// What a matmul does with its sums. GATED tiles hold 8 rows of the gate above the same 8 of `up`.
+enum Epilogue { STORE, ACCUMULATE, GATED };  // GATED + an Activation
 
 // Where activations go. Matmuls read F16: as plain rows for cuBLAS, or for our own kernel as FRAGMENTS,
 // [8 rows][span][eighth of a thread's 64 values][lane][8], so that a warp's load is contiguous.

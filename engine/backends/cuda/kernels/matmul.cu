@@ -1,13 +1,11 @@
 // Up to 64 tokens times quantized weights, on tensor cores. Bound by memory: every weight is read once.
 // Compiled for each FORMAT, TOKEN_TILES (of 8 tokens), ROW_TILES (per block) and WARPS (that share out the spans).
 
-enum Epilogue { STORE, ACCUMULATE, GATED };  // GATED tiles hold 8 rows of the gate above the same 8 of `up`
-
 // Decoding is 15% slower if registers keep a second block off a multiprocessor. Dense weights need them, though.
 constexpr int MIN_BLOCKS = TOKEN_TILES == 1 && sizeof(FORMAT) < sizeof(F16) ? 2 : 0;
 
 KERNEL(WARPS * 32, MIN_BLOCKS) matmul(const u8 *weights, const float *bias, int rows, int spans, const uint4 *x,
-                                      int tokens, Sink out, int first_column, int epilogue) {
+                                      int tokens, Sink out, int first_column, int epilogue, float scale) {
     let_next_kernel_start();
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     weights += (u64)blockIdx.x * ROW_TILES * spans * FORMAT::TILE_BYTES;
@@ -56,10 +54,11 @@ KERNEL(WARPS * 32, MIN_BLOCKS) matmul(const u8 *weights, const float *bias, int 
         UNROLL for (int next = 0; next < 2; next++) {
             if (token + next >= tokens) break;
             float values[2];
-            UNROLL for (int half = 0; half < 2; half++) values[half] = sum[half][next] + (bias ? bias[row + 8 * half] : 0);
-            if (epilogue == GATED) {
+            UNROLL for (int half = 0; half < 2; half++)
+                values[half] = sum[half][next] * scale + (bias ? bias[row + 8 * half] : 0);
+            if (epilogue >= GATED) {
                 if (tile * 8 + lane / 4 < out.width)
-                    out.store(token + next, tile * 8 + lane / 4, silu(values[0]) * values[1]);
+                    out.store(token + next, tile * 8 + lane / 4, activate(values[0], epilogue - GATED) * values[1]);
                 continue;
             }
             UNROLL for (int half = 0; half < 2; half++)

@@ -25,9 +25,9 @@ KERNEL(256) repack(const u8 *rows, int row_bytes, int first_row, int row_offset,
     }
 }
 
-// A block does a row. With no weight, this only changes the layout.
+// A block does a row. With no weight, this only changes the layout. To accumulate, `out` must be FLOATS.
 constexpr int NORM_THREADS = 1024, NORM_HELD = 8;
-KERNEL(NORM_THREADS) rms_norm(const float *x, const float *weight, float epsilon, Sink out) {
+KERNEL(NORM_THREADS) rms_norm(const float *x, const float *weight, float epsilon, Sink out, int accumulate) {
     let_next_kernel_start();
     // The first NORM_HELD values of each thread stay in registers, which covers widths up to 8192.
     float weights[NORM_HELD], values[NORM_HELD], squares = 0;
@@ -52,16 +52,20 @@ KERNEL(NORM_THREADS) rms_norm(const float *x, const float *weight, float epsilon
     squares = warp_sum(threadIdx.x % 32 < blockDim.x / 32 ? partial[threadIdx.x % 32] : 0);
     const float scale = weight ? rsqrtf(squares / out.width + epsilon) : 1;
 
+    auto put = [&](int column, float value) {
+        if (accumulate) ((float *)out.data)[(u64)blockIdx.x * out.width + column] += value;
+        else out.store(blockIdx.x, column, value);
+    };
     UNROLL for (int part = 0; part < NORM_HELD; part++) {
         int column = part * blockDim.x + threadIdx.x;
-        if (column < out.width) out.store(blockIdx.x, column, values[part] * scale * weights[part]);
+        if (column < out.width) put(column, values[part] * scale * weights[part]);
     }
     for (int column = rest; column < out.width; column += blockDim.x)
-        out.store(blockIdx.x, column, x[column] * scale * (weight ? weight[column] : 1));
+        put(column, x[column] * scale * (weight ? weight[column] : 1));
 }
 
-// silu(gate) * up. A row of `both` alternates `run` values of the gate with the same `run` of up. Grid: (columns, rows).
-KERNEL(256) gate(const float *both, int both_width, int run, Sink out) {
+// A row of `both` alternates `run` values of the gate with the same `run` of up. Grid: (columns, rows).
+KERNEL(256) gate(const float *both, int both_width, int run, Sink out, int activation) {
     let_next_kernel_start();
     wait_for_inputs();
     both += (u64)blockIdx.y * both_width;
@@ -73,8 +77,33 @@ KERNEL(256) gate(const float *both, int both_width, int run, Sink out) {
     }
     UNROLL for (int part = 0; part < 4; part++) {
         const int column = (blockIdx.x * 4 + part) * 256 + threadIdx.x;
-        if (column < out.width) out.store(blockIdx.y, column, silu(gates[part]) * ups[part]);
+        if (column < out.width) out.store(blockIdx.y, column, activate(gates[part], activation) * ups[part]);
     }
+}
+
+// A row of x starts with pairs of a query head and its gate; `queries` counts the former's values. Grid: (columns, rows).
+KERNEL(256) drop_gates(const float *x, int queries, int head_size, float *out, int width) {
+    let_next_kernel_start();
+    wait_for_inputs();
+    const int column = blockIdx.x * 256 + threadIdx.x, skipped = min(column / head_size * head_size, queries);
+    if (column < width) out[(u64)blockIdx.y * width + column] = x[(u64)blockIdx.y * (width + queries) + column + skipped];
+}
+
+// Grid: (columns, rows).
+KERNEL(256) gate_heads(const float *x, int x_width, int head_size, float *out, int width) {
+    let_next_kernel_start();
+    wait_for_inputs();
+    const int column = blockIdx.x * 256 + threadIdx.x, gate = (column / head_size + 1) * head_size + column;
+    if (column < width) out[(u64)blockIdx.y * width + column] *= sigmoid(x[(u64)blockIdx.y * x_width + gate]);
+}
+
+// Grid: (columns, rows).
+KERNEL(256) soft_cap(float limit, float *out, int width) {
+    let_next_kernel_start();
+    wait_for_inputs();
+    const int column = blockIdx.x * 256 + threadIdx.x;
+    out += (u64)blockIdx.y * width;
+    if (column < width) out[column] = limit * tanhf(out[column] / limit);
 }
 
 // A block does a row.
@@ -93,7 +122,7 @@ KERNEL(1024) select_outputs(const float *x, int width, Step step, float *out) {
     for (int column = threadIdx.x; column < width; column += 1024) out[(u64)blockIdx.x * width + column] = x[column];
 }
 
-// Grid: (caches, slices of a page).
+// Also copies a slot of recurrent state. Grid: (caches, slices of a page).
 KERNEL(256) copy_page(uint4 *const *caches, const int *page_vectors, int from, int to) {
     uint4 *pages = caches[blockIdx.x];
     const u64 size = page_vectors[blockIdx.x];

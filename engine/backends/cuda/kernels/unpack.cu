@@ -16,7 +16,7 @@ KERNEL(64) dequantize(const u8 *weights, int spans, uint4 *out) {
 }
 
 // A block looks up one token.
-KERNEL(64) embed(const u8 *weights, int spans, Step step, float *out, int width) {
+KERNEL(64) embed(const u8 *weights, int spans, Step step, float *out, int width, float scale) {
     let_next_kernel_start();
     wait_for_inputs();
     if (blockIdx.x >= step.sizes->rows) return;
@@ -30,7 +30,7 @@ KERNEL(64) embed(const u8 *weights, int spans, Step step, float *out, int width)
             const u32 pairs[4] = {eight.x, eight.y, eight.z, eight.w};
             UNROLL for (int at = 0; at < 8; at++)
                 if (start + 8 * j + at < width)
-                    out[(u64)blockIdx.x * width + start + 8 * j + at] = from_half(pairs[at / 2] >> at % 2 * 16);
+                    out[(u64)blockIdx.x * width + start + 8 * j + at] = scale * from_half(pairs[at / 2] >> at % 2 * 16);
         }
     }
 }

@@ -1,0 +1,97 @@
+"""The launches of a matrix product: our own kernel for a few rows, cuBLAS for many."""
+
+from collections.abc import Iterator
+from ctypes import c_void_p
+from functools import cached_property
+
+from ... import ops
+from ...units import ceil_div, round_up
+from .activations import FUSED_ROWS, Activations
+from .compiler import kernel
+from .cublas import Cublas, Gemm
+from .launch import Epilogue, Launch, Sink
+from .tiling import SPAN, TILE_ROWS
+from .weights import RUN_ROWS, Matrix, Weights
+
+_EXPANDED_BYTES = 256 << 20  # of F16 weights at a time
+# By tiles of 8 tokens: (row tiles, warps) of a block, as measured on an H100. Two row tiles share their activations.
+_MATMUL_SHAPES = {1: (1, 16), 2: (1, 8), 4: (2, 8), 8: (2, 4)}
+
+Work = Launch | Gemm
+
+
+class Matmuls:
+    def __init__(self, program: ops.Program, weights: Weights, activations: Activations, stream: int) -> None:
+        self._program, self._weights, self._activations, self._stream = program, weights, activations, stream
+
+    def plain(self, op: ops.Matmul, rows: int) -> Iterator[Work]:
+        out, epilogue = self._activations.sink(op.out, rows), Epilogue.ACCUMULATE if op.accumulate else Epilogue.STORE
+        yield from self._multiply(self._weights.stacked(op.projections), op.x, rows, out, epilogue)
+
+    def gated(self, op: ops.GatedMatmul, rows: int) -> Iterator[Work]:
+        out = self._activations.sink(op.out, rows)
+        if op.gate.weight.format == op.up.weight.format and not (op.gate.scale or op.up.scale):
+            matrices, run = [self._weights.interleaved(op.gate, op.up)], RUN_ROWS
+            if rows <= FUSED_ROWS:
+                yield from self._multiply(matrices, op.x, rows, out, Epilogue.GATED + op.activation)
+                return
+        else:
+            matrices, run = self._weights.stacked((op.gate, op.up)), op.out.width
+        both = ops.Buffer("gate_and_up", sum(matrix.rows for matrix in matrices), op.out.per_output)
+        yield from self._multiply(matrices, op.x, rows, self._activations.sink(both, rows), Epilogue.STORE)
+        grid = ceil_div(op.out.width, 1024), rows
+        yield Launch(
+            kernel("rowwise.cu", "gate"),
+            grid,
+            256,
+            (self._activations.floats(both), both.width, run, out, op.activation),
+        )
+
+    def close(self) -> None:
+        if "_cublas" in vars(self):
+            self._cublas.close()
+
+    def _multiply(self, matrices: list[Matrix], x: ops.Buffer, rows: int, out: Sink, epilogue: int) -> Iterator[Work]:
+        inputs, column = self._activations.matmul_input(x, rows).data, 0
+        for matrix in matrices:
+            if rows <= FUSED_ROWS:
+                yield self._fused_matmul(matrix, inputs, rows, out, column, epilogue)
+            else:
+                yield from self._expanded_matmul(matrix, inputs, rows, out, column, epilogue == Epilogue.ACCUMULATE)
+            column += matrix.rows
+
+    def _fused_matmul(self, matrix: Matrix, x: int, rows: int, out: Sink, column: int, epilogue: int) -> Launch:
+        row_tiles, warps = _MATMUL_SHAPES[ceil_div(rows, 8)]
+        shape = {"TOKEN_TILES": ceil_div(rows, 8), "ROW_TILES": row_tiles, "WARPS": warps}
+        function = kernel("matmul.cu", "matmul", FORMAT=matrix.format.name, **shape)
+        arguments = matrix.tiles, matrix.bias, matrix.rows, matrix.spans, c_void_p(x), rows, out, column, epilogue
+        arguments += (matrix.scale,)
+        return Launch(function, (ceil_div(matrix.rows, row_tiles * TILE_ROWS),), 32 * warps, arguments)
+
+    def _expanded_matmul(
+        self, matrix: Matrix, x: int, rows: int, out: Sink, column: int, accumulate: bool
+    ) -> Iterator[Work]:
+        stride, row_bytes = matrix.spans * SPAN, matrix.tiles.size // matrix.padded_rows
+        piece_rows = self._expanded_bytes // (2 * stride) // TILE_ROWS * TILE_ROWS
+        expanded, target = self._activations.array("expanded", self._expanded_bytes), out.data + 4 * column
+        function = kernel("unpack.cu", "dequantize", FORMAT=matrix.format.name)
+        for first in range(0, matrix.rows, piece_rows):
+            count = min(piece_rows, matrix.rows - first)
+            tiles = c_void_p(matrix.tiles.data.ptr + first * row_bytes)
+            yield Launch(function, (ceil_div(count, TILE_ROWS) * matrix.spans,), 64, (tiles, matrix.spans, expanded))
+            settings = rows, count, matrix.columns, accumulate, matrix.scale
+            yield Gemm(self._cublas, expanded.data.ptr, stride, x, target + 4 * first, out.width, *settings)
+        if matrix.bias is not None:
+            arguments = matrix.bias, matrix.rows, c_void_p(target), out.width
+            yield Launch(kernel("rowwise.cu", "add_bias"), (rows,), 256, arguments)
+
+    @cached_property
+    def _expanded_bytes(self) -> int:
+        """Room for the largest fused matrix, which is at most three tensors, unless that is too much."""
+        held = (tensor.held for tensor in self._program.matrices)
+        sizes = (round_up(tensor.rows, TILE_ROWS) * round_up(tensor.columns, SPAN) * 2 for tensor in held)
+        return min(_EXPANDED_BYTES, 3 * max(sizes))
+
+    @cached_property
+    def _cublas(self) -> Cublas:
+        return Cublas(self._stream)

@@ -1,0 +1,153 @@
+"""Runs the CUDA backend with no GPU (`pytest --emulate-cuda`): stands in for CuPy, the driver and cuBLAS.
+
+The kernels are compiled as host C++ (see device.h), on x86-64 Linux. It is slow, and no substitute for a real card.
+"""
+
+import ctypes
+import hashlib
+import mmap
+import re
+import subprocess
+import sys
+import tempfile
+from contextlib import nullcontext
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+
+_BUILT = Path(__file__).parents[3] / "build" / "cuda-emulator"
+_ASM = re.compile(r'asm(?: volatile)?\(\s*"([\w.:]+)[^"]*"(.*?)\);', re.DOTALL)
+_FLAGS = (
+    "-O2 -march=native -w -fPIC -shared -fno-strict-aliasing -fsanitize=alignment -fsanitize-undefined-trap-on-error"
+)
+_recording = None
+
+
+class Array:
+    """Ends just before a page that cannot be touched, so that an overrun crashes."""
+
+    def __init__(self, size, dtype):
+        nbytes = -(-size * np.dtype(dtype).itemsize // 16) * 16
+        end = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        self._bytes = np.frombuffer(mmap.mmap(-1, end + mmap.PAGESIZE, mmap.MAP_PRIVATE), np.uint8)
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(self._bytes.ctypes.data + end), mmap.PAGESIZE, 0) == 0
+        self.size, at = size, self._bytes.ctypes.data + end - nbytes
+        self.data = SimpleNamespace(
+            ptr=at,
+            copy_from_host_async=lambda host, count, stream=None: ctypes.memmove(at, host, count),
+            copy_to_host_async=lambda host, count, stream: ctypes.memmove(host, at, count),
+        )
+
+    @classmethod
+    def of(cls, values, blocking=True):
+        values = np.ascontiguousarray(values)
+        array = cls(values.size, values.dtype)
+        array.data.copy_from_host_async(values.ctypes.data, values.nbytes)
+        return array
+
+
+class Device(nullcontext):
+    id, compute_capability, mem_info = 0, "80", (8 << 30, 8 << 30)
+
+    def __init__(self, index=0):
+        super().__init__(self)
+
+
+class Stream(nullcontext):
+    ptr = 0
+
+    def __init__(self, non_blocking):
+        super().__init__(self)
+
+    def begin_capture(self, mode):
+        global _recording
+        _recording = []
+
+    def end_capture(self):
+        global _recording
+        recorded, _recording = _recording, None
+        return SimpleNamespace(launch=lambda stream: [work() for work in recorded])
+
+    def synchronize(self):
+        pass
+
+
+def _enqueue(work):
+    work() if _recording is None else _recording.append(work)
+
+
+class RawModule:
+    def __init__(self, code, options):
+        def as_call(statement):
+            operands = re.findall(r'"[=+]?\w"\(([^()]*)\)', statement[2])
+            return f"emulator::{re.sub('[.:]', '_', statement[1])}({', '.join(operands)});"
+
+        source = (Path(__file__).parent / "device.h").read_text() + _ASM.sub(as_call, code)
+        for name in re.findall(r"^KERNEL\(.*?\) (\w+)\(", code, re.MULTILINE):
+            source += f'\nextern "C" auto launch_{name}(unsigned *a, void **b, int *c)'
+            source += f" {{ return emulator::launch<{name}>(a, b, c); }}"
+        built = _BUILT / f"{hashlib.sha256(repr((source, options, _FLAGS)).encode()).hexdigest()[:24]}.so"
+        if not built.exists():
+            _BUILT.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=_BUILT) as folder:
+                command = ["g++", *_FLAGS.split(), *options, "-x", "c++", "-", "-o", f"{folder}/new.so"]
+                subprocess.run(command, input=source, text=True, check=True)
+                Path(folder, "new.so").replace(built)
+        self._library = ctypes.CDLL(str(built))
+
+    def get_function(self, name):
+        function = self._library[f"launch_{name}"]
+        function.restype = ctypes.c_char_p
+        return SimpleNamespace(kernel=SimpleNamespace(ptr=function))
+
+
+def _launch(launch, stream, overlap=False):
+    from layerline.engine.backends.cuda.launch import _as_ctype
+
+    values = [_as_ctype(argument) for argument in launch.arguments]
+    shape = (ctypes.c_uint * 3)(*(*launch.grid, 1)[:2], launch.threads)
+    sizes = (ctypes.c_int * (len(values) + 1))(*map(ctypes.sizeof, values))
+
+    def run():
+        problem = launch.function(shape, (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values)), sizes)
+        assert not problem, f"{launch.function.__name__}: {problem.decode()}"
+
+    _enqueue(run)
+
+
+def _gemm(gemm, stream, overlap=False):
+    def matrix(address, rows, columns, stride, dtype):
+        size = np.dtype(dtype).itemsize
+        memory = (ctypes.c_char * (((rows - 1) * stride + columns) * size)).from_address(address)
+        return np.ndarray((rows, columns), dtype, memory, strides=(stride * size, size))
+
+    def run():
+        weights = matrix(gemm.weights, gemm.rows, gemm.columns, gemm.weight_stride, np.float16).astype(np.float32)
+        x = matrix(gemm.x, gemm.tokens, gemm.columns, gemm.columns, np.float16).astype(np.float32)
+        out = matrix(gemm.out, gemm.tokens, gemm.rows, gemm.out_stride, np.float32)
+        out[:] = gemm.scale * (x @ weights.T) + (out if gemm.accumulate else 0)
+
+    _enqueue(run)
+
+
+def install():
+    """For this process only: workers that a test starts see no GPU."""
+    errors = SimpleNamespace(CompileException=subprocess.CalledProcessError)
+    cuda = SimpleNamespace(
+        Device=Device, Stream=Stream, compiler=errors, runtime=SimpleNamespace(streamCaptureModeRelaxed=None)
+    )
+    pool = SimpleNamespace(free_all_blocks=lambda: None)
+    sys.modules["cupy"] = SimpleNamespace(
+        cuda=cuda, zeros=Array, asarray=Array.of, RawModule=RawModule, get_default_memory_pool=lambda: pool
+    )
+    sys.modules["cupyx"] = SimpleNamespace(empty_pinned=np.empty, zeros_pinned=np.zeros)
+    sys.modules["cuda.pathfinder"] = SimpleNamespace(load_nvidia_dynamic_lib=None)
+
+    from layerline.engine.backends import detect, device
+    from layerline.engine.backends.cuda import cublas, launch, matmuls
+
+    launch.Launch.__call__, cublas.Gemm.__call__ = _launch, _gemm
+    matmuls.Cublas = lambda stream: SimpleNamespace(close=lambda: None)
+    probe, emulated = detect._probe, [device.Device("cuda13", 0, "emulated", Device.mem_info[0])]
+    detect._probe = lambda family, names: emulated if family == "cuda" else probe(family, names)
