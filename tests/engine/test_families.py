@@ -21,9 +21,10 @@ from safetensors.numpy import load_file, save_file
 
 from conftest import GOLDEN, TINY_EXPERTS, TINY_HYBRID
 from support import hf_models, llama_cpp
-from support.numbers import NATIVE_BACKENDS, backend, squared_error
+from support.numbers import CPU_BACKENDS, NATIVE_BACKENDS, backend, squared_error
 
 TOLERANCE = 1e-5  # squared error relative to the logits; the F16 cache accounts for it
+GPU_TOLERANCE = 1e-4  # there, weights and activations are rounded to F16 too
 ROUNDED_ACTIVATIONS = 1e-3  # transformers rounds a ternary layer's inputs to 8 bits a row
 LIMITS = Limits(pages=3, context=96, rows=64, states=1)
 STEP_ENDS = [0, 33, 66, 67, 68, 69, 70]  # two chunks of prefill, then decode
@@ -40,6 +41,10 @@ def converted(tmp_path_factory):
         return folder / "model.gguf"
 
     return convert
+
+
+def tolerance_of(backend_name):
+    return TOLERANCE if backend_name in ("reference", *CPU_BACKENDS) else GPU_TOLERANCE
 
 
 def error_against_transformers(name, path, backend_name="cpu", cuts=()):
@@ -62,7 +67,7 @@ def error_against_transformers(name, path, backend_name="cpu", cuts=()):
 def test_logits_match_transformers_unsplit_and_at_every_cut(name, backend_name, converted):
     config = hf_models.CONFIGS[name]
     cuts = range(1, config["num_hidden_layers"])
-    tolerance = ROUNDED_ACTIVATIONS if "quantization_config" in config else TOLERANCE
+    tolerance = ROUNDED_ACTIVATIONS if "quantization_config" in config else tolerance_of(backend_name)
     for chosen in [(), cuts, *([cut] for cut in cuts if len(cuts) < 10)]:
         assert error_against_transformers(name, converted(name), backend_name, chosen) < tolerance, chosen
 
@@ -123,7 +128,7 @@ def test_fused_hybrid_layouts_and_draft_blocks(name, backend_name, converted, tm
         arrays["blk.4.nextn.eh_proj.weight"] = arrays["blk.4.attn_q.weight"] = np.ones((2, 32), np.float32)
 
     path = rewritten(converted(name), tmp_path / "fused.gguf", fuse)
-    assert error_against_transformers(name, path, backend_name, [2]) < TOLERANCE
+    assert error_against_transformers(name, path, backend_name, [2]) < tolerance_of(backend_name)
 
 
 def test_bitnet_scale_tensors(converted, tmp_path):

@@ -78,7 +78,7 @@ def test_mutated_headers_load_or_give_our_own_error(kind, tiny_model, tmp_path):
             try:
                 json.dumps(summarize(GgufFile(path).header), allow_nan=False)
                 with Model(path, backend="cpu", threads=1, context=64) as model:
-                    model.generate("hi", max_tokens=2)
+                    model.generate("hi", max_tokens=2, raw=kind in hf_models.CONFIGS)
             except LayerlineError:
                 refused += 1
     assert rounds / 2 < refused < rounds
