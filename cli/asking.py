@@ -9,23 +9,22 @@ from typer import Option
 from ..engine.backends.names import backend_name
 from ..engine.errors import LayerlineError
 from ..engine.request import request_of
-from ..proto.addresses import DEFAULT_COORDINATOR
+from .connecting import ClientFlags
 from .options import (
     AnswerFlags,
     ChatTemplateFlag,
     ConfigFlag,
     ContextFlag,
-    CoordinatorFlag,
     ModelArgument,
     PromptArgument,
     ServedModelFlag,
     parsed,
-    with_answer_flags,
+    with_flag_groups,
 )
 from .output import print_model, progress_bars, start_logging
 
 
-@with_answer_flags
+@with_flag_groups
 def run(
     flags: AnswerFlags,
     model: ModelArgument,
@@ -69,25 +68,25 @@ def run(
         converse(client, "", text, flags)
 
 
-@with_answer_flags
+@with_flag_groups
 def ask(
     flags: AnswerFlags,
+    server: ClientFlags,
     prompt: PromptArgument = None,
-    coordinator: CoordinatorFlag = DEFAULT_COORDINATOR,
     model: ServedModelFlag = "",
 ) -> None:
     """Send a prompt to a coordinator."""
     from .conversation import converse_with, read_prompt
 
-    converse_with(coordinator, model, read_prompt(prompt), flags)
+    converse_with(server.connect(), model, read_prompt(prompt), flags)
 
 
-@with_answer_flags
-def chat(flags: AnswerFlags, coordinator: CoordinatorFlag = DEFAULT_COORDINATOR, model: ServedModelFlag = "") -> None:
+@with_flag_groups
+def chat(flags: AnswerFlags, server: ClientFlags, model: ServedModelFlag = "") -> None:
     """Chat with a coordinator's model."""
     from .conversation import converse_with
 
-    converse_with(coordinator, model, None, flags)
+    converse_with(server.connect(), model, None, flags)
 
 
 COMMANDS = (run, ask, chat)

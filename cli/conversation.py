@@ -49,8 +49,8 @@ def wait_until_ready(client: Client, name: str, check: Callable[[], bool]) -> No
         time.sleep(_POLL_SECONDS)
 
 
-def converse_with(coordinator: str, model: str, prompt: str | None, flags: AnswerFlags) -> None:
-    with Client(coordinator) as client:
+def converse_with(client: Client, model: str, prompt: str | None, flags: AnswerFlags) -> None:
+    with client:
         deadline = time.monotonic() + _QUIET_SECONDS  # workers started a moment ago are still on their way
         wait_until_ready(client, model, lambda: time.monotonic() < deadline)
         converse(client, model, prompt, flags)

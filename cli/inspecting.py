@@ -3,16 +3,15 @@
 from dataclasses import asdict
 
 from ..engine.units import format_size
-from ..proto.addresses import DEFAULT_COORDINATOR
-from .options import CoordinatorFlag, JsonFlag
+from .connecting import ClientFlags
+from .options import JsonFlag, with_flag_groups
 from .output import print_json, print_model, print_table, printable
 
 
-def status(coordinator: CoordinatorFlag = DEFAULT_COORDINATOR, json: JsonFlag = False) -> None:
+@with_flag_groups
+def status(server: ClientFlags, json: JsonFlag = False) -> None:
     """Show a coordinator's workers and models."""
-    from ..client import Client
-
-    with Client(coordinator) as client:
+    with server.connect() as client:
         fleet = client.status()
     if json:
         print_json(fleet)

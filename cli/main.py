@@ -9,7 +9,7 @@ import typer
 
 from ..engine.errors import LayerlineError
 from ..proto.addresses import AddressError
-from . import asking, inspecting, model_files, planning, serving
+from . import administering, asking, inspecting, model_files, planning, serving
 from .output import printable
 
 app = typer.Typer(
@@ -18,7 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in (asking, serving, inspecting, planning, model_files):
+for group in (asking, serving, administering, inspecting, planning, model_files):
     for command in group.COMMANDS:
         app.command()(command)
 

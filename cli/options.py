@@ -2,8 +2,9 @@
 
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, is_dataclass
 from functools import cached_property, wraps
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -27,6 +28,9 @@ ChatTemplateFlag = Annotated[
     Path | None, Option(envvar="LAYERLINE_CHAT_TEMPLATE", help="A Jinja file, in place of the model's own template.")
 ]
 CacheDirFlag = Annotated[Path | None, Option(envvar="LAYERLINE_CACHE_DIR", help="Default: ~/.cache/layerline.")]
+StateDirFlag = Annotated[
+    Path | None, Option(envvar="LAYERLINE_STATE_DIR", help="For keys and tokens. Default: ~/.local/state/layerline.")
+]
 JsonFlag = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
@@ -73,16 +77,23 @@ class AnswerFlags:
         return Sampling(**{name: getattr(self, name) for name in names})
 
 
-def with_answer_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command the fields of `AnswerFlags` as flags, and hands them over as its parameter `flags`."""
-    shared = inspect.signature(AnswerFlags).parameters
-    own = [parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != "flags"]
-    parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in (*own, *shared.values())]
+def env_flag(name: str, help: str, *spellings: str, **settings: Any) -> Any:
+    return Option(*spellings, envvar=f"LAYERLINE_{name}", help=help, **settings)
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """A parameter whose type is a dataclass becomes a flag for each of its fields."""
+    own = inspect.signature(command).parameters
+    groups: dict[str, Any] = {name: one.annotation for name, one in own.items() if is_dataclass(one.annotation)}
+    members = {name: inspect.signature(group).parameters for name, group in groups.items()}
+    flat = [*(one for name, one in own.items() if name not in groups), *chain(*(m.values() for m in members.values()))]
+    parameters = [parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in flat]
 
     @wraps(command)
     def wrapper(**arguments: Any) -> None:
-        flags = AnswerFlags(**{name: arguments.pop(name) for name in shared})
-        command(flags=flags, **arguments)
+        for name, group in groups.items():
+            arguments[name] = group(**{field: arguments.pop(field) for field in members[name]})
+        command(**arguments)
 
     vars(wrapper)["__signature__"] = inspect.Signature(parameters)
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

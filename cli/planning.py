@@ -9,6 +9,7 @@ from typer import Option
 
 from ..engine.units import format_size, parse_size
 from ..proto.addresses import DEFAULT_COORDINATOR
+from .connecting import ApiKeyFlag, CaFlag, ClientFlags, InsecureFlag
 from .options import CacheDirFlag, ConfigFlag, ContextFlag, JsonFlag, parsed
 from .output import note, print_json, print_table, printable
 
@@ -19,12 +20,14 @@ def plan(
     coordinator: Annotated[
         str | None, Option(metavar="HOST:PORT", help="Plan for its workers, in place of the file's `fleet`.")
     ] = None,
+    api_key: ApiKeyFlag = None,
+    ca: CaFlag = None,
+    insecure: InsecureFlag = False,
     context: ContextFlag = None,
     cache_dir: CacheDirFlag = None,
     json: JsonFlag = False,
 ) -> None:
     """Show the split, memory and predicted speed, without loading or downloading a model."""
-    from ..client import Client
     from ..coordinator.planning.demand import Demand
     from ..coordinator.planning.preview import described_supply, preview, reported_supply
     from ..engine.files.sources import read_header
@@ -35,7 +38,7 @@ def plan(
     if policy.fleet and not coordinator:
         supply = described_supply(policy)
     else:
-        with Client(coordinator or DEFAULT_COORDINATOR) as client:
+        with ClientFlags(coordinator or DEFAULT_COORDINATOR, api_key, ca, insecure).connect() as client:
             supply = reported_supply(client.status())
     models = preview(
         [(entry, Demand(load_family(read_header(entry.source, cache_dir)))) for entry in policy.models], supply

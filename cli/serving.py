@@ -1,13 +1,15 @@
 """The long-running commands: coordinator and worker."""
 
+import _thread
 import logging
 import os
+import signal
 import socket
 import sys
 import threading
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
@@ -15,27 +17,48 @@ from ..engine.backends.names import backend_name
 from ..engine.errors import BackendError
 from ..engine.units import parse_size
 from ..proto.addresses import DEFAULT_COORDINATOR, Address, check_free
-from .options import CacheDirFlag, ChatTemplateFlag, ConfigFlag, ContextFlag, CoordinatorFlag, parsed
+from .connecting import InsecureFlag
+from .options import (
+    CacheDirFlag,
+    ChatTemplateFlag,
+    ConfigFlag,
+    ContextFlag,
+    CoordinatorFlag,
+    StateDirFlag,
+    env_flag,
+    parsed,
+    with_flag_groups,
+)
 from .output import progress_bars, start_logging
+from .securing import SecurityFlags
+
+DrainTimeoutFlag = Annotated[
+    float, env_flag("DRAIN_TIMEOUT", "The most seconds to go on after SIGTERM.", min=0, max=1e6)
+]
 
 
-def _flag(name: str, help: str, **settings: Any) -> Any:
-    return Option(envvar=f"LAYERLINE_{name}", help=help, **settings)
-
-
+@with_flag_groups
 def coordinator(
+    security: SecurityFlags,
     config: ConfigFlag = None,
-    model: Annotated[str | None, _flag("MODEL", "A GGUF file, a Hugging Face folder, or owner/repo[:QUANT].")] = None,
-    listen: Annotated[str, _flag("LISTEN", "For clients and workers.", metavar="HOST:PORT")] = DEFAULT_COORDINATOR,
-    http: Annotated[str | None, _flag("HTTP", "Serve OpenAI's API here.", metavar="HOST:PORT")] = None,
-    control_port: Annotated[int, _flag("CONTROL_PORT", "The workers' second port; 0 picks one.", min=0, max=65535)] = 0,
+    model: Annotated[
+        str | None, env_flag("MODEL", "A GGUF file, a Hugging Face folder, or owner/repo[:QUANT].")
+    ] = None,
+    listen: Annotated[str, env_flag("LISTEN", "For clients and workers.", metavar="HOST:PORT")] = DEFAULT_COORDINATOR,
+    http: Annotated[str | None, env_flag("HTTP", "Serve OpenAI's API here.", metavar="HOST:PORT")] = None,
+    control_port: Annotated[
+        int, env_flag("CONTROL_PORT", "The workers' second port; 0 picks one.", min=0, max=65535)
+    ] = 0,
     context: ContextFlag = None,
     chat_template: ChatTemplateFlag = None,
     cache_dir: CacheDirFlag = None,
+    silence: Annotated[
+        float, env_flag("SILENCE", "Seconds after which a silent worker counts as away.", min=0.5, max=3600)
+    ] = 5,
+    drain_timeout: DrainTimeoutFlag = 60,
 ) -> None:
     """Split models over the workers that join, and answer clients."""
     import asyncio
-    import signal
     from contextlib import AsyncExitStack, suppress
 
     from ..coordinator.cluster import Cluster
@@ -50,6 +73,7 @@ def coordinator(
     http_address = Address.parse(http, default_port=8080) if http else None
     for wanted in filter(None, (address, http_address)):
         check_free(wanted)  # before a download that may take long
+    access = security.access(address, http_address)
 
     def open_model(entry: ModelPolicy) -> StoredModel:
         with progress_bars() as progress:
@@ -57,7 +81,7 @@ def coordinator(
         stored.use_template(entry.chat_template)
         return stored
 
-    cluster = Cluster(policy, list(map(open_model, policy.models)))
+    cluster = Cluster(policy, list(map(open_model, policy.models)), silence=silence)
     start_logging(logging.INFO)
 
     async def serve() -> None:
@@ -65,42 +89,53 @@ def coordinator(
         with suppress(NotImplementedError):  # on Windows
             asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
         async with AsyncExitStack() as servers:
-            await servers.enter_async_context(serving(cluster, address, control_port))
+            bound = await servers.enter_async_context(serving(cluster, address, control_port, access))
             if http_address:
                 from ..coordinator.http.server import serving_http
 
-                await servers.enter_async_context(serving_http(cluster, http_address))
+                await servers.enter_async_context(serving_http(cluster, http_address, access))
+            security.print_commands(access, bound)
             if config:
                 servers.callback(asyncio.create_task(watch_policy(cluster, config, load_policy, open_model)).cancel)
             await stopping.wait()
+            stopping.clear()
+            endings = [asyncio.create_task(cluster.finish()), asyncio.create_task(stopping.wait())]
+            await asyncio.wait(endings, timeout=drain_timeout, return_when=asyncio.FIRST_COMPLETED)
 
     asyncio.run(serve())
 
 
 def worker(
     coordinator: CoordinatorFlag = DEFAULT_COORDINATOR,
-    name: Annotated[str | None, _flag("NAME", "Default: the host's name, and a number if that is taken.")] = None,
-    label: Annotated[list[str] | None, _flag("LABEL", "For the policy to match.", metavar="KEY=VALUE")] = None,
-    backend: Annotated[str | None, _flag("BACKEND", "A pin: cuda, cpu, avx2... Default: the best.")] = None,
-    device: Annotated[int | None, _flag("DEVICE", "Which GPU. Default: all.", min=0)] = None,
-    memory: Annotated[str | None, _flag("MEMORY", "The most to use, such as 8GiB.", metavar="SIZE")] = None,
-    threads: Annotated[int | None, _flag("THREADS", "Default: one per core.", min=1, max=4096)] = None,
+    name: Annotated[str | None, env_flag("NAME", "Default: the host's name, and a number if that is taken.")] = None,
+    label: Annotated[list[str] | None, env_flag("LABEL", "For the policy to match.", metavar="KEY=VALUE")] = None,
+    backend: Annotated[str | None, env_flag("BACKEND", "A pin: cuda, cpu, avx2... Default: the best.")] = None,
+    device: Annotated[int | None, env_flag("DEVICE", "Which GPU. Default: all.", min=0)] = None,
+    memory: Annotated[str | None, env_flag("MEMORY", "The most to use, such as 8GiB.", metavar="SIZE")] = None,
+    threads: Annotated[int | None, env_flag("THREADS", "Default: one per core.", min=1, max=4096)] = None,
     gpu_layers: Annotated[
-        int | None, _flag("GPU_LAYERS", "The rest run on the CPU. Default: what fits.", min=0)
+        int | None, env_flag("GPU_LAYERS", "The rest run on the CPU. Default: what fits.", min=0)
     ] = None,
-    listen: Annotated[str | None, _flag("LISTEN", "For other workers. Default: any port.", metavar="HOST:PORT")] = None,
-    advertise: Annotated[str | None, _flag("ADVERTISE", "Where others reach this one.", metavar="HOST:PORT")] = None,
+    listen: Annotated[
+        str | None, env_flag("LISTEN", "For other workers. Default: any port.", metavar="HOST:PORT")
+    ] = None,
+    advertise: Annotated[str | None, env_flag("ADVERTISE", "Where others reach this one.", metavar="HOST:PORT")] = None,
     cache_dir: CacheDirFlag = None,
-    cache_size: Annotated[str, _flag("CACHE_SIZE", "The most weights to keep on disk.", metavar="SIZE")] = "100GiB",
-    local_copy: Annotated[list[Path] | None, _flag("LOCAL_COPY", "A GGUF file to read if it matches.")] = None,
-    mmap: Annotated[bool, _flag("MMAP", "Map a local copy's weights, or read them.")] = True,
-    wait: Annotated[float, _flag("WAIT", "Seconds to wait for the coordinator at first.", min=0)] = 30,
+    cache_size: Annotated[str, env_flag("CACHE_SIZE", "The most weights to keep on disk.", metavar="SIZE")] = "100GiB",
+    local_copy: Annotated[list[Path] | None, env_flag("LOCAL_COPY", "A GGUF file to read if it matches.")] = None,
+    mmap: Annotated[bool, env_flag("MMAP", "Map a local copy's weights, or read them.")] = True,
+    wait: Annotated[float, env_flag("WAIT", "Seconds to wait for the coordinator at first.", min=0)] = 30,
+    drain_timeout: DrainTimeoutFlag = 60,
+    token: Annotated[str | None, env_flag("TOKEN", "From the command that the coordinator prints.")] = None,
+    insecure: InsecureFlag = False,
+    state_dir: StateDirFlag = None,
     supervised: Annotated[bool, Option("--supervised", hidden=True)] = False,
 ) -> None:
     """Lend this machine to a coordinator."""
     if supervised:
         threading.Thread(target=_exit_with_parent, daemon=True).start()
     from ..engine.files.sources import default_cache_dir
+    from ..proto.private_files import default_state_dir
     from ..worker.agent import Worker
     from ..worker.settings import WorkerSettings
 
@@ -122,11 +157,24 @@ def worker(
         listen=Address.parse(listen, default_port=0) if listen else None,
         advertise=Address.parse(advertise, default_port=0) if advertise else None,
         cache_dir=cache_dir or default_cache_dir(),
+        state_dir=state_dir or default_state_dir(),
+        token=token,
+        insecure=insecure,
         local_copies=tuple(local_copy or ()),
         patience=wait,
     )
+    agent = Worker(settings)
+
+    def stop(*_: object) -> None:
+        if not agent.leave():
+            sys.exit(0)
+        timer = threading.Timer(drain_timeout, _thread.interrupt_main, [signal.SIGTERM])
+        timer.daemon = True
+        timer.start()
+
+    signal.signal(signal.SIGTERM, stop)
     try:
-        Worker(settings).run()
+        agent.run()
     except BackendError:
         if supervised:  # the parent has heard the reason from the coordinator, and prints it once
             sys.exit(1)

@@ -7,13 +7,16 @@ with Client("127.0.0.1:7470") as client:
         print(piece.text, end="", flush=True)
 """
 
-from ..engine.errors import LayerlineError, OverloadedError, RequestError, UnavailableError
+from ..engine.errors import AccessError, LayerlineError, OverloadedError, RequestError, UnavailableError
 from ..engine.reply import Completion, Piece, ToolCall
 from ..engine.request import Sampling
+from .admin import Admin
 from .asynchronous import AsyncClient
 from .blocking import Client
 
 __all__ = [
+    "AccessError",
+    "Admin",
     "AsyncClient",
     "Client",
     "Completion",

@@ -1,5 +1,7 @@
 """The client for asyncio. It mirrors the blocking one."""
 
+import asyncio
+import os
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import Any, Self, Unpack
@@ -13,16 +15,24 @@ from ..proto.addresses import DEFAULT_COORDINATOR
 from ..proto.channels import open_async_channel
 from ..proto.coordinator_pb2 import StatusRequest
 from ..proto.coordinator_pb2_grpc import CoordinatorStub
-from .messages import STATUS_SECONDS, PieceReader, error_of, parse_address, request_message, status_dict
+from .connection import Connection
+from .messages import STATUS_SECONDS, PieceReader, request_message, status_dict
 
 
 class AsyncClient:
     """Create it inside the event loop that uses it."""
 
-    def __init__(self, address: str = DEFAULT_COORDINATOR) -> None:
-        self._address = parse_address(address)
-        self._channel = open_async_channel(self._address)
-        self._stub = CoordinatorStub(self._channel)
+    def __init__(
+        self,
+        address: str = DEFAULT_COORDINATOR,
+        *,
+        api_key: str | None = None,
+        ca: str | os.PathLike[str] | None = None,
+        insecure: bool = False,
+    ) -> None:
+        self._connection = Connection(address, api_key, ca, insecure)
+        self._lock = asyncio.Lock()
+        self._channel: grpc.aio.Channel | None = None
 
     async def stream(
         self,
@@ -33,13 +43,14 @@ class AsyncClient:
         n: int = 1,
         **options: Unpack[Options],
     ) -> AsyncGenerator[Piece, None]:
-        events = self._stub.Generate(request_message(model, request_of(prompt, sampling, options, n)))
+        request = request_message(model, request_of(prompt, sampling, options, n))
+        events = (await self._stub()).Generate(request, metadata=self._connection.metadata)
         reader = PieceReader()
         try:
             async for event in events:
                 yield reader.read(event)
         except grpc.RpcError as error:
-            raise error_of(error, self._address) from None
+            raise await asyncio.to_thread(self._connection.explain, error) from None
         finally:
             events.cancel()
 
@@ -53,16 +64,25 @@ class AsyncClient:
         raise UnavailableError("the answer was cut short: send the request again")
 
     async def status(self) -> dict[str, Any]:
+        stub, metadata = await self._stub(), self._connection.metadata
         try:
-            return status_dict(await self._stub.Status(StatusRequest(), timeout=STATUS_SECONDS))
+            return status_dict(await stub.Status(StatusRequest(), timeout=STATUS_SECONDS, metadata=metadata))
         except grpc.RpcError as error:
-            raise error_of(error, self._address) from None
+            raise await asyncio.to_thread(self._connection.explain, error) from None
 
     async def close(self) -> None:
-        await self._channel.close()
+        if self._channel:
+            await self._channel.close()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
+
+    async def _stub(self) -> CoordinatorStub:
+        async with self._lock:
+            if self._channel is None:
+                tls = await asyncio.to_thread(self._connection.trust)
+                self._channel = open_async_channel(self._connection.address, tls)
+        return CoordinatorStub(self._channel)

@@ -1,5 +1,7 @@
 """The blocking client."""
 
+import os
+import threading
 from collections.abc import Generator
 from typing import Any, Self, Unpack
 
@@ -12,16 +14,24 @@ from ..proto.addresses import DEFAULT_COORDINATOR
 from ..proto.channels import open_channel
 from ..proto.coordinator_pb2 import StatusRequest
 from ..proto.coordinator_pb2_grpc import CoordinatorStub
-from .messages import STATUS_SECONDS, PieceReader, error_of, parse_address, request_message, status_dict
+from .connection import Connection
+from .messages import STATUS_SECONDS, PieceReader, request_message, status_dict
 
 
 class Client:
     """Threads may share one."""
 
-    def __init__(self, address: str = DEFAULT_COORDINATOR) -> None:
-        self._address = parse_address(address)
-        self._channel = open_channel(self._address)
-        self._stub = CoordinatorStub(self._channel)
+    def __init__(
+        self,
+        address: str = DEFAULT_COORDINATOR,
+        *,
+        api_key: str | None = None,
+        ca: str | os.PathLike[str] | None = None,
+        insecure: bool = False,
+    ) -> None:
+        self._connection = Connection(address, api_key, ca, insecure)
+        self._lock = threading.Lock()
+        self._channel: grpc.Channel | None = None
 
     def stream(
         self,
@@ -33,12 +43,13 @@ class Client:
         **options: Unpack[Options],
     ) -> Generator[Piece, None, None]:
         """`prompt` is a user's message, a list of messages, or token ids. Closing the iterator cancels the request."""
-        events = self._stub.Generate(request_message(model, request_of(prompt, sampling, options, n)))
+        request = request_message(model, request_of(prompt, sampling, options, n))
+        events = self._stub().Generate(request, metadata=self._connection.metadata)
         reader = PieceReader()
         try:
             yield from map(reader.read, events)
         except grpc.RpcError as error:
-            raise error_of(error, self._address) from None
+            raise self._connection.explain(error) from None
         finally:
             events.cancel()
 
@@ -53,15 +64,21 @@ class Client:
     def status(self) -> dict[str, Any]:
         """What `layerline status --json` prints."""
         try:
-            return status_dict(self._stub.Status(StatusRequest(), timeout=STATUS_SECONDS))
+            return status_dict(self._stub().Status(StatusRequest(), STATUS_SECONDS, self._connection.metadata))
         except grpc.RpcError as error:
-            raise error_of(error, self._address) from None
+            raise self._connection.explain(error) from None
 
     def close(self) -> None:
-        self._channel.close()
+        if self._channel:
+            self._channel.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _stub(self) -> CoordinatorStub:
+        with self._lock:
+            self._channel = self._channel or open_channel(self._connection.address, self._connection.trust())
+            return CoordinatorStub(self._channel)

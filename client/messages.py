@@ -5,33 +5,13 @@ from collections import defaultdict
 from dataclasses import asdict
 from typing import Any
 
-import grpc
-
 from ..engine import errors
 from ..engine.reply import Piece, Scores, StageInfo, ToolCall
 from ..engine.request import Chat, Request
 from ..proto import coordinator_pb2 as pb
-from ..proto.addresses import Address, AddressError
-from ..proto.channels import status_of
 from ..proto.scores import unpack_scores
 
 STATUS_SECONDS = 5.0
-
-_ERRORS = {
-    grpc.StatusCode.NOT_FOUND: errors.UnknownModelError,
-    grpc.StatusCode.OUT_OF_RANGE: errors.PromptTooLongError,
-    grpc.StatusCode.INVALID_ARGUMENT: errors.RequestError,
-    grpc.StatusCode.RESOURCE_EXHAUSTED: errors.OverloadedError,
-    grpc.StatusCode.FAILED_PRECONDITION: errors.UnavailableError,
-}
-_UNREACHABLE = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.UNIMPLEMENTED)
-
-
-def parse_address(text: str) -> Address:
-    try:
-        return Address.parse(text)
-    except AddressError as error:
-        raise errors.LayerlineError(str(error)) from None
 
 
 def request_message(model: str, request: Request) -> pb.GenerateRequest:
@@ -106,13 +86,6 @@ def status_dict(status: pb.FleetStatus) -> dict[str, Any]:
         for stage in model["stages"]:
             stage["layers"] = [stage.pop("first_layer"), stage.pop("last_layer")]
     return result
-
-
-def error_of(error: grpc.RpcError, address: Address) -> errors.LayerlineError:
-    code, details = status_of(error)
-    if code in _UNREACHABLE:
-        return errors.UnavailableError(f"no coordinator answers at {address}: start one there, or check the address")
-    return _ERRORS.get(code, errors.LayerlineError)(details)
 
 
 def _as_dict(message: Any) -> Any:

@@ -1,54 +1,77 @@
 """The fleet and the models on it: everything that the front ends serve from."""
 
 import asyncio
+import logging
 from collections.abc import Sequence
 
 from ..engine.errors import UnknownModelError
 from ..engine.stored_model import StoredModel
 from ..proto import worker_pb2 as pb
+from ..proto.channels import DEFAULT_SILENCE_SECONDS
 from .deployment import Deployment
-from .fleet import Fleet, Member
+from .fleet import Fleet
+from .member import Member
 from .planning.placement import check_policy
+from .planning.sharing import share_of
+from .planning.supply import Supply
 from .policy import Policy
 from .survey import Surveyor
+
+log = logging.getLogger(__name__)
 
 # How long the fleet must stay as it is before it is planned for: briefly if a model has no plan, else for longer.
 _FIRST_PLAN_SECONDS = 0.3
 _REPLAN_SECONDS = 5.0
 _RETURN_SECONDS = 15.0
-_DRAIN_POLL_SECONDS = 0.05
+_TICK_SECONDS = 0.1
+_LEAST_ABSENCE_SECONDS = 600.0  # before a silent worker is forgotten
 
 
 class Cluster:
-    def __init__(self, policy: Policy, models: Sequence[StoredModel], exact_workers: int | None = None) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        models: Sequence[StoredModel],
+        exact_workers: int | None = None,
+        silence: float = DEFAULT_SILENCE_SECONDS,
+    ) -> None:
         """`models` has the opened file of each model in the policy.
 
         With `exact_workers`, nothing is measured, and each of that many workers gets layers.
         """
         self.policy, self.policy_problem = policy, ""
-        self.fleet = Fleet(self._fleet_changed)
+        self.fleet = Fleet(self._fleet_changed, silence)
         self.deployments = {
-            entry.served_name: Deployment(entry, model, self.fleet, self._fleet_changed)
+            entry.served_name: Deployment(entry, model, self.fleet, self._plan_for)
             for entry, model in zip(policy.models, models, strict=True)
         }
-        self._draining: list[Deployment] = []  # gone from the policy, but still answering
+        self._retiring: list[Deployment] = []  # gone from the policy, but still answering
         self._exact_workers = exact_workers
         self._expected_members = 0  # while dismissed workers are on their way back
         self._surveyor = Surveyor(
             self.fleet, lambda: {d.key: d.message for d in self.deployments.values()}, self._settle
         )
-        self._surveying: asyncio.Task[None] | None = None
+        self._tasks: list[asyncio.Task[None]] = []
         self._settling: asyncio.TimerHandle | None = None
 
     def start(self) -> None:
-        self._surveying = asyncio.create_task(self._surveyor.run())
+        self._tasks = [asyncio.create_task(self._surveyor.run()), asyncio.create_task(self._keep_watch())]
+
+    async def finish(self) -> None:
+        """Refuses new requests, and waits until the open ones have been answered and read."""
+        for deployment in self._all():
+            deployment.requests.refusal = "the coordinator is stopping"
+        if count := sum(len(deployment.requests.open) for deployment in self._all()):
+            log.info("Stopping after %d open requests; a second signal stops at once", count)
+        while any(deployment.requests.open for deployment in self._all()):
+            await asyncio.sleep(_TICK_SECONDS)
 
     def close(self) -> None:
-        if self._surveying:
-            self._surveying.cancel()
+        for task in self._tasks:
+            task.cancel()
         for deployment in self._all():
-            deployment.close("the coordinator is stopping")
-        self.deployments, self._draining = {}, []
+            deployment.close("the coordinator is stopping", may_return=True)
+        self.deployments, self._retiring = {}, []
 
     def deployment(self, name: str) -> Deployment:
         """An empty name will do if there is only one."""
@@ -64,14 +87,18 @@ class Cluster:
 
     def take_event(self, member: Member, event: pb.WorkerEvent) -> None:
         kind = event.WhichOneof("event")
-        if kind == "findings":
-            if (future := member.awaited.get(event.findings.id)) and not future.done():
-                future.set_result(event.findings)
+        if kind == "findings" and (future := member.awaited.get(event.findings.id)) and not future.done():
+            future.set_result(event.findings)
+        elif kind == "leaving":
+            log.info("Worker %s is stopping", member.name)
+            member.is_leaving = True
+            self._fleet_changed()
+        if kind not in ("result", "report"):
             return
         address = event.result.address if kind == "result" else event.report.address
         deployment = self.by_key(address.pipeline)
         for pipeline in deployment.pipelines if deployment else ():
-            if pipeline.epoch == address.epoch and member in pipeline.members:
+            if pipeline.epoch == address.epoch and [member] == pipeline.members[address.stage :][:1]:
                 if kind == "result":
                     pipeline.take_result(event.result)
                 else:
@@ -84,53 +111,79 @@ class Cluster:
             old = self.deployments.get(entry.served_name)
             is_kept = old is not None and old.model is model
             deployments[entry.served_name] = (
-                old if old and is_kept else Deployment(entry, model, self.fleet, self._fleet_changed)
+                old if old and is_kept else Deployment(entry, model, self.fleet, self._plan_for)
             )
             check_policy(deployments[entry.served_name].demand, entry)
             if old and not is_kept:
-                deployments[entry.served_name].hold_requests()
+                deployments[entry.served_name].requests.hold()
         for entry in policy.models:
             deployments[entry.served_name].policy = entry
-        self._draining += [old for old in self.deployments.values() if old not in deployments.values()]
+        self._retiring += [old for old in self.deployments.values() if old not in deployments.values()]
         self.policy, self.policy_problem, self.deployments = policy, "", deployments
         if outdated := [member for member in self.fleet.members.values() if not self.has_current_rule(member.hello)]:
-            self._expected_members = len(self.fleet.members)
+            self._expected_members = len(self.fleet.present())
             asyncio.get_running_loop().call_later(_RETURN_SECONDS, self._stop_expecting)
             for member in outdated:
-                member.dismiss()
+                self.fleet.dismiss(member)
         # Their memory is needed for what comes next. An answer that is complete need not have been read.
-        while any(not generation.is_over for old in self._draining for generation in old.open):
+        while any(not generation.is_over for old in self._retiring for generation in old.requests.open):
             for deployment in deployments.values():
                 deployment.expect("a model that has left the policy is finishing its answers")
-            await asyncio.sleep(_DRAIN_POLL_SECONDS)
-        while self._draining:
-            self._draining.pop().close("it has been taken out of the policy")
+            await asyncio.sleep(_TICK_SECONDS)
+        while self._retiring:
+            self._retiring.pop().close("it has been taken out of the policy")
         self._reconcile()
         self._fleet_changed()
+
+    def welcome_back(self, member: Member, hello: pb.Hello) -> None:
+        self.fleet.resume(member, hello)
+        self._surveyor.wake(rechecks=True)
+
+    def users_of(self, worker: str) -> list[Deployment]:
+        return [d for d in self._all() if any(m.name == worker for pipeline in d.pipelines for m in pipeline.members)]
+
+    def obstacles_without(self, worker: str) -> list[str]:
+        """What would keep the models that use a worker from being served by the others."""
+        supplies = ((deployment, self._supply(deployment)) for deployment in self.users_of(worker))
+        obstacles = (d.obstacle(s.only([other for other in s.workers if other != worker])) for d, s in supplies)
+        return list(filter(None, obstacles))
 
     def has_current_rule(self, hello: pb.Hello) -> bool:
         return hello.rule_id == self.policy.rule_for(hello.name, dict(hello.labels)).identity()
 
     def _all(self) -> list[Deployment]:
-        return [*self.deployments.values(), *self._draining]
+        return [*self.deployments.values(), *self._retiring]
+
+    async def _keep_watch(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            self.fleet.tick(max([_LEAST_ABSENCE_SECONDS, *(model.recovery_wait for model in self.policy.models)]))
+            for deployment in self._all():
+                deployment.tick()
+            is_settled = all(deployment.is_intact and deployment.state == "ready" for deployment in self._all())
+            for member in self.fleet.present():
+                if member.is_leaving and not self.users_of(member.name):
+                    member.send(pb.WorkerOrder(farewell=True))
+                    self.fleet.dismiss(member)
+                elif member.keeps_stages and (is_settled or self.fleet.is_draining(member)):
+                    member.keeps_stages = False
+                    member.send(pb.WorkerOrder(release=True))
 
     def _fleet_changed(self) -> None:
         if self._settling:
             self._settling.cancel()
-        if self._exact_workers:
-            self._reconcile()
-            return
-        if any(deployment.pipelines and not deployment.is_intact for deployment in self._all()):
-            self._reconcile()
-        for deployment in self.deployments.values():
-            if self.fleet.members and deployment.state == "waiting":
+        for deployment in self._all():
+            if self._exact_workers or deployment.is_troubled:
+                self._plan_for(deployment, may_move=False)
+            if any(deployment.key not in member.speeds for member in self.fleet.present()) and not self._exact_workers:
                 deployment.expect("the workers are being measured")
-        self._surveyor.wake()
+        if not self._exact_workers:
+            self._surveyor.wake()
 
     def _settle(self) -> None:
         if self._settling:
             self._settling.cancel()
-        if sum(self.has_current_rule(member.hello) for member in self.fleet.members.values()) >= self._expected_members:
+        if sum(self.has_current_rule(member.hello) for member in self.fleet.present()) >= self._expected_members:
             self._expected_members = 0
         delay = _REPLAN_SECONDS if all(deployment.is_intact for deployment in self._all()) else _FIRST_PLAN_SECONDS
         self._settling = asyncio.get_running_loop().call_later(delay, self._reconcile)
@@ -140,12 +193,19 @@ class Cluster:
         self._reconcile()
 
     def _reconcile(self) -> None:
-        if self._expected_members:  # planning without workers that were only told to enrol again would shrink the plan
-            for deployment in self._all():
-                deployment.suspend("workers are enrolling again, under the new policy")
-            return
         for deployment in self._all():
-            if not (self._draining and deployment.plan is None):
-                others = [other for other in self.deployments.values() if other.name != deployment.name]
-                supply = self.fleet.supply(deployment.key, measured=not self._exact_workers)
-                deployment.reconcile(supply, others, self._exact_workers)
+            self._plan_for(deployment, may_move=True)
+
+    def _plan_for(self, deployment: Deployment, may_move: bool) -> None:
+        if self._expected_members:  # planning without workers that were only told to enrol again would shrink the plan
+            deployment.suspend("workers are enrolling again, under the new policy")
+        elif deployment in self._all() and not (self._retiring and deployment.plan is None):
+            deployment.reconcile(self._supply(deployment), self._others(deployment), self._exact_workers, may_move)
+
+    def _others(self, deployment: Deployment) -> list[Deployment]:
+        return [other for other in self.deployments.values() if other.name != deployment.name]
+
+    def _supply(self, deployment: Deployment) -> Supply:
+        supply = self.fleet.supply(deployment.key, measured=not self._exact_workers)
+        others = [(other.policy, other.demand) for other in self._others(deployment)]
+        return share_of(supply, (deployment.policy, deployment.demand), others)

@@ -1,6 +1,8 @@
 """The gRPC service on the control port: worker sessions, and weights."""
 
 import asyncio
+import logging
+import time
 from collections.abc import AsyncIterator
 from functools import lru_cache
 
@@ -10,44 +12,52 @@ from ..engine.digest import tensor_digest
 from ..engine.files.gguf_file import GgufFile
 from ..engine.tensors import Tensor
 from ..proto import worker_pb2 as pb
+from ..proto.addresses import Address, AddressError
+from ..proto.trust import peer_identity
 from ..proto.worker_pb2_grpc import ControlServicer
 from .cluster import Cluster
-from .fleet import Member
-from .grpc_front import Context
+from .member import Member, OrderQueue
+from .security.access import Access
+from .security.gate import Context, explained
+
+log = logging.getLogger(__name__)
 
 _PIECE_BYTES = 1 << 20
+_POLL_SECONDS = 0.05
 
 
 class ControlService(ControlServicer):
-    def __init__(self, cluster: Cluster) -> None:
-        self._cluster = cluster
+    def __init__(self, cluster: Cluster, access: Access) -> None:
+        self._cluster, self._access = cluster, access
         self._digest = lru_cache(maxsize=16384)(tensor_digest)
 
     async def Session(self, request_iterator: AsyncIterator[pb.WorkerEvent], context: Context) -> None:
+        await self._identify(context)
         events = aiter(request_iterator)
         hello = (await anext(events, pb.WorkerEvent())).hello
-        if hello.problem or not hello.devices:
-            self._cluster.fleet.refuse(hello.name, hello.problem)
+        await self._identify(context, hello.name)
+        if problem := hello.problem or _flaw_in(hello):
+            self._cluster.fleet.refuse(hello.name, problem)
             return
-        if not self._cluster.has_current_rule(hello):  # the policy changed while it opened its devices
+        member = await self._admit(hello, context)
+        if member is None or member.session is None:
             return
-        member = self._cluster.fleet.join(hello)
-        reader = asyncio.create_task(self._read(member, events))
+        session = member.session
+        reader = asyncio.create_task(self._read(member, session, events))
         try:
-            while order := await member.orders.get():
+            while order := await session.get():
                 await context.write(order)
-            if not self._cluster.fleet.has(member):
-                reason = f"another worker has joined as {hello.name}: give each worker its own --name"
-                await context.abort(grpc.StatusCode.ALREADY_EXISTS, reason)
         finally:
             reader.cancel()
-            self._cluster.fleet.leave(member)
+            self._cluster.fleet.lose(member, session)
 
     async def DigestTensors(self, request: pb.TensorNames, context: Context) -> pb.TensorDigests:
+        await self._identify(context)
         found = [await self._find(request.model, name, context) for name in request.names]
         return pb.TensorDigests(digests=await asyncio.to_thread(lambda: [self._digest(*pair) for pair in found]))
 
     async def FetchTensor(self, request: pb.TensorRequest, context: Context) -> None:
+        await self._identify(context)
         file, tensor = await self._find(request.model, request.name, context)
         for first, rows in file.read_rows(tensor):
             data = rows.reshape(-1)
@@ -56,6 +66,7 @@ class ControlService(ControlServicer):
                 await context.write(pb.TensorPiece(data=piece))
 
     async def FetchVocabulary(self, request: pb.VocabularyRequest, context: Context) -> pb.Vocabulary:
+        await self._identify(context)
         deployment = self._cluster.by_key(request.model)
         if deployment is None:
             await context.abort(grpc.StatusCode.NOT_FOUND, "the coordinator has no such model")
@@ -63,12 +74,43 @@ class ControlService(ControlServicer):
         end_tokens = sorted(model.tokenizer.vocabulary.end_tokens)
         return pb.Vocabulary(tokens=await asyncio.to_thread(model.token_bytes), end_tokens=end_tokens)
 
-    async def _read(self, member: Member, events: AsyncIterator[pb.WorkerEvent]) -> None:
+    async def _identify(self, context: Context, name: str | None = None) -> str:
+        identity = peer_identity(context)
+        async with explained(context):
+            self._access.check_worker(identity, name)
+        return identity
+
+    async def _admit(self, hello: pb.Hello, context: Context) -> Member | None:
+        """None sends the worker back to enrol."""
+        fleet = self._cluster.fleet
+        deadline = time.monotonic() + fleet.silence  # the rival may be this worker before a power cut
+        while rival := fleet.rival(hello):
+            if time.monotonic() > deadline and not rival.is_leaving:
+                reason = f"a worker called {hello.name} is running at {rival.hello.address}: give each its own --name"
+                log.warning("Refused a second worker, at %s, since %s", hello.address, reason)
+                await context.abort(grpc.StatusCode.ALREADY_EXISTS, reason)
+            await asyncio.sleep(_POLL_SECONDS)
+        identity = await self._identify(context)  # it may have been revoked meanwhile
+        if not self._cluster.has_current_rule(hello):  # the policy changed while it opened its devices
+            return None
+        if not hello.resumes:
+            return fleet.join(hello, identity)
+        member = fleet.by_instance(hello.instance)
+        if member is None or member.identity != identity:
+            return None
+        self._cluster.welcome_back(member, hello)
+        return member
+
+    async def _read(self, member: Member, session: OrderQueue, events: AsyncIterator[pb.WorkerEvent]) -> None:
         try:
             async for event in events:
-                self._cluster.take_event(member, event)
+                if member.session is session and member.hear(event):
+                    self._cluster.take_event(member, event)
+        except Exception:  # the event is lost, so its plan cannot go on
+            log.exception("Could not handle an event of worker %s", member.name)
+            self._cluster.fleet.dismiss(member)
         finally:
-            member.dismiss()
+            self._cluster.fleet.lose(member, session)
 
     async def _find(self, model: str, name: str, context: Context) -> tuple[GgufFile, Tensor]:
         deployment = self._cluster.by_key(model)
@@ -78,3 +120,12 @@ class ControlService(ControlServicer):
             reason = "the model's file has changed under the coordinator, which must be restarted"
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, reason)
         return deployment.model.file, deployment.model.file.header.tensors[name]
+
+
+def _flaw_in(hello: pb.Hello) -> str:
+    try:
+        Address.parse(hello.address)
+    except AddressError as error:
+        return str(error)
+    is_sound = hello.devices and all(min(d.nominal_speed, d.efficient_rows, d.max_rows) > 0 for d in hello.devices)
+    return "" if is_sound else "it offers no usable device"

@@ -1,67 +1,117 @@
-"""The workers that have joined, and what is known of them."""
+"""Who is a member, and what the members have to offer."""
 
-import asyncio
 import logging
-from collections import Counter
+import time
+from collections import Counter, deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from itertools import chain, count
 
 from ..proto import worker_pb2 as pb
-from ..proto.coordinator_pb2 import LinkStatus
+from .member import Member, OrderQueue
 from .planning.supply import Link, Node, Speed, Supply, worker_nodes
 
 log = logging.getLogger(__name__)
 
 _REMEMBERED_REFUSALS = 64
-
-
-@dataclass(eq=False)
-class Member:
-    hello: pb.Hello
-    name: str  # the hello's, or that with a number
-    orders: asyncio.Queue[pb.WorkerOrder | None] = field(default_factory=asyncio.Queue)
-    speeds: dict[str, list[Speed]] = field(default_factory=dict)  # by model key, then by slot
-    problems: dict[str, str] = field(default_factory=dict)  # by model key: why it cannot run that model
-    links: dict["Member", LinkStatus] = field(default_factory=dict)  # to others
-    awaited: dict[int, asyncio.Future[pb.Findings]] = field(default_factory=dict)  # by survey id
-
-    def send(self, order: pb.WorkerOrder) -> None:
-        self.orders.put_nowait(order)
-
-    def dismiss(self) -> None:
-        """Ends its session. Unless it has been replaced, it enrols again."""
-        self.orders.put_nowait(None)
-
-    def nominal_speeds(self) -> list[Speed]:
-        return [Speed(device.nominal_speed, device.nominal_speed) for device in self.hello.devices]
+_FLAPS = 3  # a worker that is lost so often
+_FLAP_SECONDS = 300.0  # within this time is used only where nothing else will do
+_RETURN_SECONDS = 5.0  # for the workers of an earlier run of the coordinator, once the first is back
 
 
 class Fleet:
-    def __init__(self, on_change: Callable[[], None]) -> None:
+    def __init__(self, on_change: Callable[[], None], silence: float) -> None:
+        self.silence = silence  # seconds after which a connection counts as broken
         self.members: dict[str, Member] = {}
         self.refused: dict[str, str] = {}  # name -> reason
+        self.drained: set[str] = set()
+        self.returns_end_at = 0.0
         self._on_change = on_change
+        self._losses: dict[str, deque[float]] = {}  # for every name that has joined
+        self._last_tick, self._woke_at = time.time(), 0.0
 
-    def join(self, hello: pb.Hello) -> Member:
-        """Takes the place of a member of the same name, which is most often this worker before a restart."""
+    def join(self, hello: pb.Hello, identity: str) -> Member:
+        """Takes the place of a member of the same name, if that is away or is this very worker."""
         names = chain([hello.name], (f"{hello.name}-{number}" for number in count(2)))
-        name = next(name for name in names if name not in self.members or not hello.may_rename)
+        earlier = self.by_instance(hello.instance)
+        name = earlier.name if earlier else next(name for name in names if not self._is_taken(name))
         if replaced := self.members.get(name):
             self._forget(replaced)
-            replaced.dismiss()
-        self.members[name] = member = Member(hello, name)
+        self.members[name] = member = Member(hello, name, identity, keeps_stages=bool(hello.holdings))
+        member.connect()
+        if name not in self._losses:
+            self._losses[name] = deque(maxlen=_FLAPS)
+            if hello.is_returning:
+                self.returns_end_at = self.returns_end_at or time.monotonic() + _RETURN_SECONDS
+            if hello.is_drained:
+                self.drained.add(name)
+        member.send(pb.WorkerOrder(drained=name in self.drained))
         self.refused.pop(name, None)
         devices = ", ".join(f"{device.backend} ({device.name})" for device in hello.devices)
         log.info("Worker %s joined from %s, with %s", name, hello.address, devices)
         self._on_change()
         return member
 
-    def leave(self, member: Member) -> None:
+    def resume(self, member: Member, hello: pb.Hello) -> None:
+        member.hello.address = hello.address
+        member.connect()
+        self.members[member.name] = self.members.pop(member.name)  # the newest: it has no links to those who came since
+        log.info("Worker %s is back, at %s", member.name, hello.address)
+        self._on_change()
+
+    def lose(self, member: Member, session: OrderQueue) -> None:
+        """A worker whose connection closes while it is being heard has died. One that falls silent may be back."""
+        if member.session is not session:
+            return
+        self._losses[member.name].append(time.monotonic())
+        is_silent = time.monotonic() - member.last_heard > self.silence / 2 or self._has_slept()
+        if is_silent and member.hello.instance:
+            member.disconnect()
+            log.info("Worker %s has fallen silent", member.name)
+            self._on_change()
+        else:
+            member.has_died = not member.is_leaving
+            self.dismiss(member)
+
+    def dismiss(self, member: Member) -> None:
+        """Ends its membership. If it can, it enrols again."""
         if self.has(member):
             self._forget(member)
             log.info("Worker %s left", member.name)
             self._on_change()
+
+    def set_drained(self, name: str, is_drained: bool) -> None:
+        self.drained = self.drained | {name} if is_drained else self.drained - {name}
+        if member := self.members.get(name):
+            member.send(pb.WorkerOrder(drained=is_drained))
+        log.info("Worker %s is %s", name, "to be drained" if is_drained else "no longer drained")
+        self._on_change()
+
+    def tick(self, longest_absence: float) -> None:
+        if time.time() - self._last_tick > self.silence / 2:
+            self._woke_at = time.time()
+        self._last_tick = time.time()
+        for member in list(self.members.values()):
+            member.confirm()
+            if member.is_away and time.monotonic() - member.last_heard > longest_absence:
+                self.dismiss(member)
+
+    def rival(self, hello: pb.Hello) -> Member | None:
+        """Another worker, which is connected under the name that this one insists on."""
+        is_free = hello.may_rename or self.by_instance(hello.instance) or not self._is_taken(hello.name)
+        return None if is_free else self.members[hello.name]
+
+    def by_instance(self, instance: str) -> Member | None:
+        return next((m for m in self.members.values() if instance and m.hello.instance == instance), None)
+
+    def present(self) -> list[Member]:
+        return [member for member in self.members.values() if not member.is_away]
+
+    def is_draining(self, member: Member) -> bool:
+        return member.is_leaving or member.name in self.drained
+
+    def is_flapping(self, member: Member) -> bool:
+        losses = self._losses[member.name]
+        return len(losses) == _FLAPS and time.monotonic() - losses[0] < _FLAP_SECONDS
 
     def refuse(self, name: str, reason: str) -> None:
         if self.refused.get(name) != reason:
@@ -78,9 +128,9 @@ class Fleet:
     def supply(self, model: str, measured: bool) -> Supply:
         """The members that can take layers of a model: if `measured`, only those whose survey is complete."""
         members: list[Member] = []
-        for member in self.members.values():  # by age, so that an unmeasured link rules out only its newer end
+        for member in self.present():  # by age, so that an unmeasured link rules out only its newer end
             is_linked = all(other in member.links and member in other.links for other in members)
-            if not measured or (model in member.speeds and is_linked):
+            if not self.is_draining(member) and (not measured or (model in member.speeds and is_linked)):
                 members.append(member)
         nodes = []
         for member in filter(members.__contains__, self.in_order()):
@@ -92,6 +142,7 @@ class Fleet:
             (member.name, other.name): None if link.problem else Link(link.seconds, link.speed)
             for member in members
             for other, link in member.links.items()
+            if other in members
         }
         return Supply(tuple(nodes), links)
 
@@ -107,10 +158,15 @@ class Fleet:
             nodes.append(Node(member.name, slot, device.backend, device.name, share, speed, device.max_rows))
         return nodes
 
+    def _is_taken(self, name: str) -> bool:
+        return name in self.members and not self.members[name].is_away
+
+    def _has_slept(self) -> bool:
+        """Then it is the workers that heard silence, and hung up."""
+        return time.time() - self._last_tick > self.silence / 2 or time.time() - self._woke_at < self.silence
+
     def _forget(self, member: Member) -> None:
         del self.members[member.name]
+        member.disconnect()
         for other in self.members.values():
             other.links.pop(member, None)
-        for future in member.awaited.values():
-            if not future.done():
-                future.set_result(pb.Findings(problem="it left"))

@@ -18,8 +18,8 @@ class Generation:
         self.answer = prepared.new_answer()
         self.prompt_length = len(prepared.tokens)
         self.sequence = scheduler.Sequence(list(prepared.tokens), self.prompt_length + prepared.budget, owner=self)
-        self._wanted_length = self.sequence.max_length
-        self.failures_seen = 0
+        self.wanted_length = self.sequence.max_length
+        self.suspicion = 0  # from stages that have failed on it since its latest token
         self.stages: list[StageInfo] = []
         self.error: LayerlineError | None = None
         self._unread, self._on_news = Piece(index=index), on_news
@@ -29,6 +29,7 @@ class Generation:
         return self.error is not None or self.answer.finish_reason is not None
 
     def add(self, token: int, scores: Scores | None) -> None:
+        self.suspicion = 0
         self._unread.extend(self.answer.add(token, scores))
         if self.answer.finish_reason:
             self._unread.completion = self.answer.completion(self.stages, self.sequence.reused or 0)
@@ -36,7 +37,7 @@ class Generation:
 
     def confine(self, context: int) -> bool:
         """Fits the answer to a plan's context, which may be shorter than the first. False if it is too long already."""
-        self.sequence.max_length = min(self._wanted_length, context)
+        self.sequence.max_length = min(self.wanted_length, context)
         self.answer.budget = self.sequence.max_length - self.prompt_length
         return len(self.sequence.tokens) < context
 

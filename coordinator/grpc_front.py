@@ -1,67 +1,41 @@
 """The gRPC service on --listen: clients, and the enrolment of workers."""
 
-import re
 from typing import Any
-
-import grpc
 
 from ..engine import errors
 from ..engine.json_input import parse_json
 from ..engine.reply import Piece
 from ..engine.request import Chat, Request, Sampling
-from ..proto import NEWEST_PROTOCOL, OLDEST_PROTOCOL
 from ..proto import coordinator_pb2 as pb
 from ..proto.coordinator_pb2_grpc import CoordinatorServicer
 from ..proto.fields import set_fields
 from ..proto.scores import pack_scores
 from .cluster import Cluster
+from .enrolment import enrol
+from .security.access import Access
+from .security.gate import Context, explained, secret_in
 from .status import fleet_status, stage_status
-
-Context = grpc.aio.ServicerContext[Any, Any]
-
-_STATUS_CODES = {  # the more specific first
-    errors.UnknownModelError: grpc.StatusCode.NOT_FOUND,
-    errors.PromptTooLongError: grpc.StatusCode.OUT_OF_RANGE,
-    errors.RequestError: grpc.StatusCode.INVALID_ARGUMENT,
-    errors.OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    errors.UnavailableError: grpc.StatusCode.FAILED_PRECONDITION,  # UNAVAILABLE means that we cannot be reached
-    errors.LayerlineError: grpc.StatusCode.INTERNAL,
-}
-_MAX_ERROR_LETTERS = 1000  # a status travels in a header, which has a small limit
-_WORKER_NAME = re.compile(r"\w[\w.-]{0,79}")
 
 
 class CoordinatorService(CoordinatorServicer):
-    def __init__(self, cluster: Cluster, control_port: int) -> None:
-        self._cluster, self._control_port = cluster, control_port
+    def __init__(self, cluster: Cluster, access: Access, control_port: int) -> None:
+        self._cluster, self._access, self._control_port = cluster, access, control_port
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
-        try:
-            async with self._cluster.deployment(request.model).generate([_request_of(request)]) as reply:
-                async for piece in reply.pieces():
-                    await context.write(_event_of(piece))
-        except errors.LayerlineError as error:
-            code = next(code for kind, code in _STATUS_CODES.items() if isinstance(error, kind))
-            await context.abort(code, str(error)[:_MAX_ERROR_LETTERS])
+        async with (
+            explained(context),
+            self._cluster.deployment(request.model).requests.generate([_request_of(request)]) as reply,
+        ):
+            async for piece in reply.pieces():
+                await context.write(_event_of(piece))
 
     async def Status(self, request: pb.StatusRequest, context: Context) -> pb.FleetStatus:
         return fleet_status(self._cluster)
 
     async def Enrol(self, request: pb.EnrolRequest, context: Context) -> pb.Enrolment:
-        if not _WORKER_NAME.fullmatch(request.name):
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "set a --name of letters, digits, '.', '-' and '_'")
-        protocol = min(request.newest_protocol, NEWEST_PROTOCOL)
-        if protocol < max(request.oldest_protocol, OLDEST_PROTOCOL):
-            reason = (
-                f"the worker speaks protocol {request.oldest_protocol} to {request.newest_protocol}, "
-                f"and the coordinator {OLDEST_PROTOCOL} to {NEWEST_PROTOCOL}: upgrade the older one"
-            )
-            self._cluster.fleet.refuse(request.name, reason)
-            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, reason)
-        rule = self._cluster.policy.rule_for(request.name, dict(request.labels))
-        settings = rule.settings()
-        settings["overrides"] = [pb.Override(pattern=pattern, device=to) for pattern, to in rule.overrides.items()]
-        return pb.Enrolment(protocol=protocol, control_port=self._control_port, rule_id=rule.identity(), **settings)
+        async with explained(context):
+            secret = secret_in(context.invocation_metadata())
+            return enrol(self._cluster, self._access, self._control_port, request, secret)
 
 
 def _request_of(message: pb.GenerateRequest) -> Request:

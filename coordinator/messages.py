@@ -26,7 +26,7 @@ def model_message(key: str, name: str, file: GgufFile) -> pb.Model:
     )
 
 
-def step_message(address: pb.StageAddress, step: Step) -> pb.Step:
+def step_message(address: pb.StageAddress, step: Step, oldest_in_flight: int) -> pb.Step:
     batch = Batch.of(step.chunks, step.copies, step.state_copies)
     return pb.Step(
         address=address,
@@ -41,6 +41,7 @@ def step_message(address: pb.StageAddress, step: Step) -> pb.Step:
         states=batch.states.tobytes(),
         state_copies=batch.state_copies.tobytes(),
         laps=step.laps,
+        oldest_in_flight=oldest_in_flight,
         begin_sampling=[_sampler_setup(sequence.owner) for sequence in step.begin_sampling],
         end_sampling=step.end_sampling,
     )

@@ -71,7 +71,8 @@ class ModelPolicy(_Section):
     stages: tuple[PinnedStage, ...] = ()
     chat_template: Path | None = None  # a Jinja file, in place of the model's own
     prefix_cache: bool = True
-    recovery_wait: Annotated[float, Field(ge=0, le=86400)] = 30  # seconds that requests wait for workers to return
+    recovery_wait: Annotated[float, Field(ge=0, le=86400)] = 120  # seconds that requests wait for workers to return
+    stall_timeout: Annotated[float, Field(gt=0, le=86400)] = 300  # seconds that a step or a load may show no progress
     max_queue: NonNegativeInt = 128  # requests that may wait behind the running ones
 
     @property

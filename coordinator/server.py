@@ -1,5 +1,6 @@
 """Puts a cluster on its ports."""
 
+import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -8,12 +9,15 @@ import grpc
 
 from ..proto.addresses import Address
 from ..proto.allocator import keep_message_buffers
-from ..proto.channels import SERVER_OPTIONS, listen
-from ..proto.coordinator_pb2_grpc import add_CoordinatorServicer_to_server
+from ..proto.channels import listen, renewing_credentials, server_options
+from ..proto.coordinator_pb2_grpc import add_AdminServicer_to_server, add_CoordinatorServicer_to_server
 from ..proto.worker_pb2_grpc import add_ControlServicer_to_server
+from .admin import AdminService
 from .cluster import Cluster
 from .control import ControlService
 from .grpc_front import CoordinatorService
+from .security.access import Access, SecuritySettings
+from .security.gate import Gate
 
 log = logging.getLogger(__name__)
 
@@ -21,23 +25,38 @@ _GRACE_SECONDS = 0.5  # for open requests to hear why they end
 
 
 @asynccontextmanager
-async def serving(cluster: Cluster, address: Address, control_port: int = 0) -> AsyncIterator[Address]:
+async def serving(
+    cluster: Cluster, address: Address, control_port: int = 0, access: Access | None = None
+) -> AsyncIterator[Address]:
     """Yields the address that clients and workers connect to."""
     keep_message_buffers()
-    front, control = grpc.aio.server(options=SERVER_OPTIONS), grpc.aio.server(options=SERVER_OPTIONS)
-    address = listen(front, address)
-    control_port = listen(control, Address(address.host, control_port)).port
-    add_CoordinatorServicer_to_server(CoordinatorService(cluster, control_port), front)
-    add_ControlServicer_to_server(ControlService(cluster), control)
+    access = access or Access(SecuritySettings(), address)
+    front = grpc.aio.server(options=server_options(), interceptors=[Gate(access)])
+    control = grpc.aio.server(options=server_options(cluster.fleet.silence))
+    one_way = mutual = None
+    if access.uses_tls:
+        certificates = access.keyring.certificates
+        one_way = renewing_credentials(certificates.public)
+        mutual = renewing_credentials(lambda: [certificates.own()], access.keyring.authority.pem)
+    address = listen(front, address, one_way)
+    control_port = listen(control, Address(address.host, control_port), mutual).port
+    add_CoordinatorServicer_to_server(CoordinatorService(cluster, access, control_port), front)
+    add_AdminServicer_to_server(AdminService(cluster, access, address), front)
+    add_ControlServicer_to_server(ControlService(cluster, access), control)
     cluster.start()
     await control.start()
     await front.start()
-    log.info("Listening on %s; workers also connect to port %d", address, control_port)
-    if not address.is_loopback:
-        log.warning("Links are neither encrypted nor authenticated: listen only on a network that you trust")
+    log.info(
+        "Listening on %s%s; workers also connect to port %d", address, ", with TLS" * access.uses_tls, control_port
+    )
+    if not (address.is_loopback or access.uses_tls):
+        log.warning("INSECURE: anyone who can reach %s can join, read prompts and take the weights", address)
     try:
         yield address
     finally:
         cluster.close()
         await front.stop(_GRACE_SECONDS)
-        await control.stop(None)
+        for member in cluster.fleet.present():
+            member.disconnect()
+        await control.stop(_GRACE_SECONDS)
+        await asyncio.sleep(0.02)  # gRPC prints a traceback for each call that has yet to wind up when the loop ends

@@ -1,11 +1,13 @@
 """Describes the cluster for `layerline status`."""
 
+import time
+
 from ..engine.batch import PAGE_TOKENS
 from ..engine.reply import StageInfo
 from ..proto import coordinator_pb2 as pb
 from .cluster import Cluster
 from .deployment import Deployment
-from .fleet import Member
+from .member import Member
 
 
 def fleet_status(cluster: Cluster) -> pb.FleetStatus:
@@ -73,10 +75,17 @@ def _worker_state(cluster: Cluster, member: Member) -> tuple[str, str]:
         for index, holder in enumerate(pipeline.members)
         if holder is member
     ]
+    if member.is_away:
+        return "away", f"it has been silent for {time.monotonic() - member.last_heard:.0f} s"
+    if cluster.fleet.is_draining(member):
+        if progress:
+            return "draining", "its layers are being handed over"
+        return "drained", f"`layerline resume {member.name}` brings it back"
     if progress:
         return next((("loading", text) for text in progress if text), ("serving", ""))
     if member.awaited:
-        return "measuring", ""
+        is_fetching = any(member in deployment.fetching for deployment in deployments)
+        return ("loading", "fetching weights for the next plan") if is_fetching else ("measuring", "")
     reasons = (member.problems.get(d.key) or (d.spares.get(member.name) if d.pipelines else None) for d in deployments)
     return "spare", next(filter(None, reasons), "it has not been planned for yet")
 
@@ -85,7 +94,7 @@ def _model_status(deployment: Deployment) -> pb.ModelStatus:
     status = pb.ModelStatus(
         name=deployment.name,
         ready=deployment.state == "ready",
-        active_requests=len(deployment.open),
+        active_requests=len(deployment.requests.open),
         state=deployment.state,
         detail=deployment.detail,
     )

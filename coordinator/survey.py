@@ -2,17 +2,19 @@
 
 import asyncio
 import logging
+import math
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from itertools import count
 
 from ..proto import worker_pb2 as pb
-from .fleet import Fleet, Member
+from .fleet import Fleet
+from .member import Member
 from .planning.supply import Speed
 
 log = logging.getLogger(__name__)
 
-_RECHECK_SECONDS = 10.0  # for links that were blocked, and measurements that failed
+_RECHECK_SECONDS = 5.0  # for links that were blocked, and measurements that failed
 _PATIENCE_SECONDS = 120.0
 
 
@@ -20,22 +22,27 @@ class Surveyor:
     def __init__(self, fleet: Fleet, models: Callable[[], Mapping[str, pb.Model]], on_done: Callable[[], None]) -> None:
         self._fleet, self._models, self._on_done = fleet, models, on_done
         self._has_work = asyncio.Event()
-        self._ids = count(1)
+        self._recheck_at = time.monotonic() + _RECHECK_SECONDS
 
-    def wake(self) -> None:
+    def wake(self, rechecks: bool = False) -> None:
+        if rechecks:
+            self._recheck_at = 0.0
         self._has_work.set()
 
     async def run(self) -> None:
         while True:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._has_work.wait(), _RECHECK_SECONDS)
-            is_recheck, troubles = not self._has_work.is_set(), self._troubles()
+                await asyncio.wait_for(self._has_work.wait(), max(0.01, self._recheck_at - time.monotonic()))
+            was_woken, troubles = self._has_work.is_set(), self._troubles()
+            if is_recheck := time.monotonic() >= self._recheck_at:
+                self._recheck_at = math.inf
             self._has_work.clear()
-            members = list(self._fleet.members.values())
+            members = self._fleet.present()
             machines = {member.hello.machine for member in members}
             await asyncio.gather(*(self._measure_machine(machine, is_recheck) for machine in machines))
             await asyncio.gather(*(self._measure_links(member, members, is_recheck) for member in members))
-            if not self._has_work.is_set() and (not is_recheck or troubles != self._troubles()):
+            self._recheck_at = min(self._recheck_at, time.monotonic() + _RECHECK_SECONDS)
+            if not self._has_work.is_set() and (was_woken or troubles != self._troubles()):
                 self._on_done()
 
     def _troubles(self) -> list[int]:
@@ -44,15 +51,16 @@ class Surveyor:
 
     async def _measure_machine(self, machine: str, is_recheck: bool) -> None:
         """One worker at a time, or they would measure each other."""
-        for member in [member for member in self._fleet.members.values() if member.hello.machine == machine]:
+        for member in [member for member in self._fleet.present() if member.hello.machine == machine]:
             for key, model in self._models().items():
                 if key in member.speeds or (key in member.problems and not is_recheck):
                     continue
-                findings = await self._ask(member, pb.Survey(model=model))
+                findings = await member.ask(pb.Survey(model=model), _PATIENCE_SECONDS)
                 if findings.problem:
                     member.problems[key] = findings.problem
                 else:
                     member.speeds[key] = [Speed(speed.single, speed.batched) for speed in findings.speeds]
+                    member.stored[key] = set(findings.stored_layers)
                     member.problems.pop(key, None)
 
     async def _measure_links(self, member: Member, members: list[Member], is_recheck: bool) -> None:
@@ -63,30 +71,12 @@ class Surveyor:
         }
         if not peers:
             return
-        findings = await self._ask(member, pb.Survey(peers={name: peer.hello.address for name, peer in peers.items()}))
-        for link in findings.links:
-            peer = peers[link.target]
-            if not self._fleet.has(peer):
+        addresses = {name: peer.hello.address for name, peer in peers.items()}
+        for link in (await member.ask(pb.Survey(peers=addresses), _PATIENCE_SECONDS)).links:
+            peer = peers.get(link.target)
+            if peer is None or peer.is_away:
                 continue
             link.source = member.name
-            if link.problem:
-                link.problem = (
-                    f"{member.name} at {member.hello.address} cannot reach {peer.name} at {peer.hello.address} "
-                    f"({link.problem}): open that port, or set --listen and --advertise on {peer.name}"
-                )
-                if peer not in member.links:
-                    log.warning("%s", link.problem)
-            member.links[peer] = link
-
-    async def _ask(self, member: Member, survey: pb.Survey) -> pb.Findings:
-        if not self._fleet.has(member):
-            return pb.Findings(problem="it left")
-        survey.id = next(self._ids)
-        member.awaited[survey.id] = asyncio.get_running_loop().create_future()
-        member.send(pb.WorkerOrder(survey=survey))
-        try:
-            return await asyncio.wait_for(member.awaited[survey.id], _PATIENCE_SECONDS)
-        except TimeoutError:
-            return pb.Findings(problem=f"it did not finish measuring in {_PATIENCE_SECONDS:.0f} s")
-        finally:
-            del member.awaited[survey.id]
+            if link.problem and peer not in member.links:
+                log.warning("%s", member.cannot_reach(peer, link.problem).problem)
+            member.links[peer] = member.cannot_reach(peer, link.problem) if link.problem else link

@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from .errors import BackendError, RequestError
+from .errors import NumericError, RequestError
 from .reply import Scores
 from .request import Sampling
 from .tensors import Floats
@@ -52,7 +52,7 @@ class Sampler:
         sampling = self._sampling
         best = int(logits.argmax())  # a NaN counts as the largest
         if not math.isfinite(logits[best]):
-            raise BackendError("the model gave logits that are not numbers: check the file, or try another backend")
+            raise NumericError
         logprobs = None if sampling.logprobs is None else _log_softmax(logits, logits[best])
         if self._adjust(logits):
             best = int(logits.argmax())

@@ -1,12 +1,13 @@
 """A layer range on a backend, with its caches."""
 
+import math
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from .backends.base import Backend
 from .batch import Batch, Limits
-from .errors import BackendError, LayerlineError, RequestError
+from .errors import BackendError, LayerlineError, NumericError, RequestError
 from .models import Family
 from .reply import Scores
 from .sampling import Sampler
@@ -27,7 +28,7 @@ class Stage:
     def __init__(self, family: Family, layers: range, backend: Backend, source: TensorSource, limits: Limits) -> None:
         self.layers = layers
         self.limits = limits
-        self._vocabulary = family.vocabulary
+        self.vocabulary = family.vocabulary
         self._program = family.program(layers)
         self._executable = backend.compile(self._program, source, limits)
         self.samplers: dict[int, Sampler] = {}  # by sequence
@@ -41,16 +42,22 @@ class Stage:
 
         The result is valid until the next call.
         """
-        batch.check(self.limits, self._vocabulary, is_recurrent=bool(self._program.states))
+        batch.check(self.limits, self.vocabulary, is_recurrent=bool(self._program.states))
         if self._program.input is not None:
             width = self._program.input.width
             if hidden is None or hidden.dtype != np.float32 or hidden.size != batch.rows * width:
                 raise RequestError("a step's hidden states do not match its rows")
             hidden = hidden.reshape(batch.rows, width)
-        return self._executable.run(batch, hidden)
+        values = self._executable.run(batch, hidden)
+        # Checked where they arise, so that the right stage is blamed. Logits are checked as they are sampled.
+        if not self.is_last and not math.isfinite(np.vdot(values, values)):
+            is_bad = ~np.isfinite(values).all(axis=1)
+            if is_bad.any():
+                raise NumericError(np.unique(batch.sequences[batch.row_sequences[is_bad]]).tolist())
+        return values
 
     def sample(self, batch: Batch, logits: Floats) -> Drawn:
-        """A token for each row of `logits`. One sequence's failure leaves the others alone."""
+        """A token for each row of `logits`. One sequence's failure leaves the others alone, unless it is numeric."""
         drawn = Drawn()
         for sequence, row in zip(batch.sequences.repeat(batch.outputs).tolist(), logits, strict=True):
             try:
@@ -61,6 +68,8 @@ class Stage:
                 drawn.any_ended |= sampler.has_ended
                 if sampler.scores:
                     drawn.scores[sequence] = sampler.scores
+            except NumericError:
+                raise NumericError([sequence]) from None
             except LayerlineError as error:
                 drawn.tokens.append(0)
                 drawn.failures[sequence], drawn.any_ended = error, True

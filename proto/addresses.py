@@ -38,8 +38,32 @@ class Address(NamedTuple):
             return self.host == "localhost"
 
     @property
+    def is_local(self) -> bool:
+        """Whether connecting to it stays on loopback. Unlike `is_loopback`, this looks names up."""
+        return Address(local_host_towards(self), 0).is_loopback
+
+    @property
     def is_wildcard(self) -> bool:
         return self.host in ("0.0.0.0", "::")
+
+    def shareable(self) -> "Address":
+        """What others should dial to reach a server that listens here."""
+        return Address(next(iter(own_hosts()), "127.0.0.1"), self.port) if self.is_wildcard else self
+
+
+def own_hosts() -> list[str]:
+    """This machine's IPv4 addresses beyond loopback, those of containers and tunnels last."""
+    import psutil
+
+    states, virtual = psutil.net_if_stats(), ("docker", "br-", "veth", "virbr", "cni", "tun", "utun", "wg", "tailscale")
+    found = [
+        (name.startswith(virtual), entry.address)
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if entry.family == socket.AF_INET and name in states and states[name].isup
+    ]
+    usable = (host for _, host in sorted(found, key=lambda pair: pair[0]))
+    return [host for host in usable if not host.startswith(("127.", "169.254."))]
 
 
 def check_free(address: Address) -> None:

@@ -6,6 +6,54 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class Done(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class WorkerName(_message.Message):
+    __slots__ = ("name",)
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    def __init__(self, name: _Optional[str] = ...) -> None: ...
+
+class DrainRequest(_message.Message):
+    __slots__ = ("name", "force")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    FORCE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    force: bool
+    def __init__(self, name: _Optional[str] = ..., force: _Optional[bool] = ...) -> None: ...
+
+class TokenRequest(_message.Message):
+    __slots__ = ("rotate",)
+    ROTATE_FIELD_NUMBER: _ClassVar[int]
+    rotate: bool
+    def __init__(self, rotate: _Optional[bool] = ...) -> None: ...
+
+class JoinToken(_message.Message):
+    __slots__ = ("token", "address")
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    token: str
+    address: str
+    def __init__(self, token: _Optional[str] = ..., address: _Optional[str] = ...) -> None: ...
+
+class KeysRequest(_message.Message):
+    __slots__ = ("add", "remove")
+    ADD_FIELD_NUMBER: _ClassVar[int]
+    REMOVE_FIELD_NUMBER: _ClassVar[int]
+    add: str
+    remove: str
+    def __init__(self, add: _Optional[str] = ..., remove: _Optional[str] = ...) -> None: ...
+
+class ApiKeys(_message.Message):
+    __slots__ = ("names", "new_key")
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    NEW_KEY_FIELD_NUMBER: _ClassVar[int]
+    names: _containers.RepeatedScalarFieldContainer[str]
+    new_key: str
+    def __init__(self, names: _Optional[_Iterable[str]] = ..., new_key: _Optional[str] = ...) -> None: ...
+
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "repeat_window", "seed", "presence_penalty", "frequency_penalty", "logit_bias", "logprobs")
     class LogitBiasEntry(_message.Message):
@@ -274,7 +322,7 @@ class StageStatus(_message.Message):
     def __init__(self, worker: _Optional[str] = ..., backend: _Optional[str] = ..., device: _Optional[str] = ..., first_layer: _Optional[int] = ..., last_layer: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., replica: _Optional[int] = ...) -> None: ...
 
 class EnrolRequest(_message.Message):
-    __slots__ = ("name", "labels", "oldest_protocol", "newest_protocol")
+    __slots__ = ("name", "labels", "oldest_protocol", "newest_protocol", "instance", "signing_request", "unix_time")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -286,14 +334,20 @@ class EnrolRequest(_message.Message):
     LABELS_FIELD_NUMBER: _ClassVar[int]
     OLDEST_PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     NEWEST_PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    INSTANCE_FIELD_NUMBER: _ClassVar[int]
+    SIGNING_REQUEST_FIELD_NUMBER: _ClassVar[int]
+    UNIX_TIME_FIELD_NUMBER: _ClassVar[int]
     name: str
     labels: _containers.ScalarMap[str, str]
     oldest_protocol: int
     newest_protocol: int
-    def __init__(self, name: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., oldest_protocol: _Optional[int] = ..., newest_protocol: _Optional[int] = ...) -> None: ...
+    instance: str
+    signing_request: bytes
+    unix_time: float
+    def __init__(self, name: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., oldest_protocol: _Optional[int] = ..., newest_protocol: _Optional[int] = ..., instance: _Optional[str] = ..., signing_request: _Optional[bytes] = ..., unix_time: _Optional[float] = ...) -> None: ...
 
 class Enrolment(_message.Message):
-    __slots__ = ("protocol", "control_port", "backend", "prefer", "forbid", "device", "threads", "memory", "gpu_layers", "overrides", "rule_id")
+    __slots__ = ("protocol", "control_port", "backend", "prefer", "forbid", "device", "threads", "memory", "gpu_layers", "overrides", "rule_id", "may_resume", "silence_seconds", "certificate", "renew_after_seconds", "worker_key", "revoked")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     CONTROL_PORT_FIELD_NUMBER: _ClassVar[int]
     BACKEND_FIELD_NUMBER: _ClassVar[int]
@@ -305,6 +359,12 @@ class Enrolment(_message.Message):
     GPU_LAYERS_FIELD_NUMBER: _ClassVar[int]
     OVERRIDES_FIELD_NUMBER: _ClassVar[int]
     RULE_ID_FIELD_NUMBER: _ClassVar[int]
+    MAY_RESUME_FIELD_NUMBER: _ClassVar[int]
+    SILENCE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    CERTIFICATE_FIELD_NUMBER: _ClassVar[int]
+    RENEW_AFTER_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    WORKER_KEY_FIELD_NUMBER: _ClassVar[int]
+    REVOKED_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     control_port: int
     backend: str
@@ -316,4 +376,10 @@ class Enrolment(_message.Message):
     gpu_layers: int
     overrides: _containers.RepeatedCompositeFieldContainer[Override]
     rule_id: str
-    def __init__(self, protocol: _Optional[int] = ..., control_port: _Optional[int] = ..., backend: _Optional[str] = ..., prefer: _Optional[_Iterable[str]] = ..., forbid: _Optional[_Iterable[str]] = ..., device: _Optional[int] = ..., threads: _Optional[int] = ..., memory: _Optional[int] = ..., gpu_layers: _Optional[int] = ..., overrides: _Optional[_Iterable[_Union[Override, _Mapping]]] = ..., rule_id: _Optional[str] = ...) -> None: ...
+    may_resume: bool
+    silence_seconds: float
+    certificate: bytes
+    renew_after_seconds: float
+    worker_key: str
+    revoked: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, protocol: _Optional[int] = ..., control_port: _Optional[int] = ..., backend: _Optional[str] = ..., prefer: _Optional[_Iterable[str]] = ..., forbid: _Optional[_Iterable[str]] = ..., device: _Optional[int] = ..., threads: _Optional[int] = ..., memory: _Optional[int] = ..., gpu_layers: _Optional[int] = ..., overrides: _Optional[_Iterable[_Union[Override, _Mapping]]] = ..., rule_id: _Optional[str] = ..., may_resume: _Optional[bool] = ..., silence_seconds: _Optional[float] = ..., certificate: _Optional[bytes] = ..., renew_after_seconds: _Optional[float] = ..., worker_key: _Optional[str] = ..., revoked: _Optional[_Iterable[str]] = ...) -> None: ...

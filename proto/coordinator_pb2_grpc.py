@@ -183,3 +183,295 @@ class Coordinator:
             timeout,
             metadata,
             _registered_method=True)
+
+
+class AdminStub:
+    """Takes the admin key.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Drain = channel.unary_unary(
+                '/layerline.v1.Admin/Drain',
+                request_serializer=layerline_dot_proto_dot_coordinator__pb2.DrainRequest.SerializeToString,
+                response_deserializer=layerline_dot_proto_dot_coordinator__pb2.Done.FromString,
+                _registered_method=True)
+        self.Resume = channel.unary_unary(
+                '/layerline.v1.Admin/Resume',
+                request_serializer=layerline_dot_proto_dot_coordinator__pb2.WorkerName.SerializeToString,
+                response_deserializer=layerline_dot_proto_dot_coordinator__pb2.Done.FromString,
+                _registered_method=True)
+        self.Revoke = channel.unary_unary(
+                '/layerline.v1.Admin/Revoke',
+                request_serializer=layerline_dot_proto_dot_coordinator__pb2.WorkerName.SerializeToString,
+                response_deserializer=layerline_dot_proto_dot_coordinator__pb2.JoinToken.FromString,
+                _registered_method=True)
+        self.GetToken = channel.unary_unary(
+                '/layerline.v1.Admin/GetToken',
+                request_serializer=layerline_dot_proto_dot_coordinator__pb2.TokenRequest.SerializeToString,
+                response_deserializer=layerline_dot_proto_dot_coordinator__pb2.JoinToken.FromString,
+                _registered_method=True)
+        self.EditKeys = channel.unary_unary(
+                '/layerline.v1.Admin/EditKeys',
+                request_serializer=layerline_dot_proto_dot_coordinator__pb2.KeysRequest.SerializeToString,
+                response_deserializer=layerline_dot_proto_dot_coordinator__pb2.ApiKeys.FromString,
+                _registered_method=True)
+        self.RotateAdminKey = channel.unary_unary(
+                '/layerline.v1.Admin/RotateAdminKey',
+                request_serializer=layerline_dot_proto_dot_coordinator__pb2.Done.SerializeToString,
+                response_deserializer=layerline_dot_proto_dot_coordinator__pb2.ApiKeys.FromString,
+                _registered_method=True)
+
+
+class AdminServicer:
+    """Takes the admin key.
+    """
+
+    def Drain(self, request, context):
+        """Returns once the worker's layers are served by others.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Resume(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Revoke(self, request, context):
+        """Shuts a worker out. The join token is rotated too, since that worker may know it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetToken(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def EditKeys(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RotateAdminKey(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_AdminServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Drain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Drain,
+                    request_deserializer=layerline_dot_proto_dot_coordinator__pb2.DrainRequest.FromString,
+                    response_serializer=layerline_dot_proto_dot_coordinator__pb2.Done.SerializeToString,
+            ),
+            'Resume': grpc.unary_unary_rpc_method_handler(
+                    servicer.Resume,
+                    request_deserializer=layerline_dot_proto_dot_coordinator__pb2.WorkerName.FromString,
+                    response_serializer=layerline_dot_proto_dot_coordinator__pb2.Done.SerializeToString,
+            ),
+            'Revoke': grpc.unary_unary_rpc_method_handler(
+                    servicer.Revoke,
+                    request_deserializer=layerline_dot_proto_dot_coordinator__pb2.WorkerName.FromString,
+                    response_serializer=layerline_dot_proto_dot_coordinator__pb2.JoinToken.SerializeToString,
+            ),
+            'GetToken': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetToken,
+                    request_deserializer=layerline_dot_proto_dot_coordinator__pb2.TokenRequest.FromString,
+                    response_serializer=layerline_dot_proto_dot_coordinator__pb2.JoinToken.SerializeToString,
+            ),
+            'EditKeys': grpc.unary_unary_rpc_method_handler(
+                    servicer.EditKeys,
+                    request_deserializer=layerline_dot_proto_dot_coordinator__pb2.KeysRequest.FromString,
+                    response_serializer=layerline_dot_proto_dot_coordinator__pb2.ApiKeys.SerializeToString,
+            ),
+            'RotateAdminKey': grpc.unary_unary_rpc_method_handler(
+                    servicer.RotateAdminKey,
+                    request_deserializer=layerline_dot_proto_dot_coordinator__pb2.Done.FromString,
+                    response_serializer=layerline_dot_proto_dot_coordinator__pb2.ApiKeys.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'layerline.v1.Admin', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('layerline.v1.Admin', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Admin:
+    """Takes the admin key.
+    """
+
+    @staticmethod
+    def Drain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/layerline.v1.Admin/Drain',
+            layerline_dot_proto_dot_coordinator__pb2.DrainRequest.SerializeToString,
+            layerline_dot_proto_dot_coordinator__pb2.Done.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Resume(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/layerline.v1.Admin/Resume',
+            layerline_dot_proto_dot_coordinator__pb2.WorkerName.SerializeToString,
+            layerline_dot_proto_dot_coordinator__pb2.Done.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Revoke(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/layerline.v1.Admin/Revoke',
+            layerline_dot_proto_dot_coordinator__pb2.WorkerName.SerializeToString,
+            layerline_dot_proto_dot_coordinator__pb2.JoinToken.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetToken(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/layerline.v1.Admin/GetToken',
+            layerline_dot_proto_dot_coordinator__pb2.TokenRequest.SerializeToString,
+            layerline_dot_proto_dot_coordinator__pb2.JoinToken.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def EditKeys(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/layerline.v1.Admin/EditKeys',
+            layerline_dot_proto_dot_coordinator__pb2.KeysRequest.SerializeToString,
+            layerline_dot_proto_dot_coordinator__pb2.ApiKeys.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RotateAdminKey(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/layerline.v1.Admin/RotateAdminKey',
+            layerline_dot_proto_dot_coordinator__pb2.Done.SerializeToString,
+            layerline_dot_proto_dot_coordinator__pb2.ApiKeys.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)

@@ -8,33 +8,53 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class WorkerEvent(_message.Message):
-    __slots__ = ("hello", "report", "result", "findings")
+    __slots__ = ("hello", "report", "result", "findings", "leaving", "number", "received")
     HELLO_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
     RESULT_FIELD_NUMBER: _ClassVar[int]
     FINDINGS_FIELD_NUMBER: _ClassVar[int]
+    LEAVING_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_FIELD_NUMBER: _ClassVar[int]
     hello: Hello
     report: StageReport
     result: StepResult
     findings: Findings
-    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., report: _Optional[_Union[StageReport, _Mapping]] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., findings: _Optional[_Union[Findings, _Mapping]] = ...) -> None: ...
+    leaving: bool
+    number: int
+    received: int
+    def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., report: _Optional[_Union[StageReport, _Mapping]] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., findings: _Optional[_Union[Findings, _Mapping]] = ..., leaving: _Optional[bool] = ..., number: _Optional[int] = ..., received: _Optional[int] = ...) -> None: ...
 
 class WorkerOrder(_message.Message):
-    __slots__ = ("load", "unload", "step", "recall", "survey")
+    __slots__ = ("load", "unload", "step", "recall", "survey", "relink", "release", "drained", "farewell", "revoked", "number", "received")
     LOAD_FIELD_NUMBER: _ClassVar[int]
     UNLOAD_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     RECALL_FIELD_NUMBER: _ClassVar[int]
     SURVEY_FIELD_NUMBER: _ClassVar[int]
+    RELINK_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
+    DRAINED_FIELD_NUMBER: _ClassVar[int]
+    FAREWELL_FIELD_NUMBER: _ClassVar[int]
+    REVOKED_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    RECEIVED_FIELD_NUMBER: _ClassVar[int]
     load: LoadStage
     unload: Unload
     step: Step
     recall: Recall
     survey: Survey
-    def __init__(self, load: _Optional[_Union[LoadStage, _Mapping]] = ..., unload: _Optional[_Union[Unload, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., recall: _Optional[_Union[Recall, _Mapping]] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ...) -> None: ...
+    relink: Relink
+    release: bool
+    drained: bool
+    farewell: bool
+    revoked: Revoked
+    number: int
+    received: int
+    def __init__(self, load: _Optional[_Union[LoadStage, _Mapping]] = ..., unload: _Optional[_Union[Unload, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., recall: _Optional[_Union[Recall, _Mapping]] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., relink: _Optional[_Union[Relink, _Mapping]] = ..., release: _Optional[bool] = ..., drained: _Optional[bool] = ..., farewell: _Optional[bool] = ..., revoked: _Optional[_Union[Revoked, _Mapping]] = ..., number: _Optional[int] = ..., received: _Optional[int] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("name", "may_rename", "labels", "problem", "address", "machine", "devices", "passed_over", "gpu_layers", "overrides", "rule_id")
+    __slots__ = ("name", "may_rename", "labels", "problem", "address", "machine", "devices", "passed_over", "gpu_layers", "overrides", "rule_id", "instance", "resumes", "is_returning", "holdings", "is_drained")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -53,6 +73,11 @@ class Hello(_message.Message):
     GPU_LAYERS_FIELD_NUMBER: _ClassVar[int]
     OVERRIDES_FIELD_NUMBER: _ClassVar[int]
     RULE_ID_FIELD_NUMBER: _ClassVar[int]
+    INSTANCE_FIELD_NUMBER: _ClassVar[int]
+    RESUMES_FIELD_NUMBER: _ClassVar[int]
+    IS_RETURNING_FIELD_NUMBER: _ClassVar[int]
+    HOLDINGS_FIELD_NUMBER: _ClassVar[int]
+    IS_DRAINED_FIELD_NUMBER: _ClassVar[int]
     name: str
     may_rename: bool
     labels: _containers.ScalarMap[str, str]
@@ -64,7 +89,30 @@ class Hello(_message.Message):
     gpu_layers: int
     overrides: _containers.RepeatedCompositeFieldContainer[_coordinator_pb2.Override]
     rule_id: str
-    def __init__(self, name: _Optional[str] = ..., may_rename: _Optional[bool] = ..., labels: _Optional[_Mapping[str, str]] = ..., problem: _Optional[str] = ..., address: _Optional[str] = ..., machine: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[DeviceOffer, _Mapping]]] = ..., passed_over: _Optional[_Iterable[str]] = ..., gpu_layers: _Optional[int] = ..., overrides: _Optional[_Iterable[_Union[_coordinator_pb2.Override, _Mapping]]] = ..., rule_id: _Optional[str] = ...) -> None: ...
+    instance: str
+    resumes: bool
+    is_returning: bool
+    holdings: _containers.RepeatedCompositeFieldContainer[Holding]
+    is_drained: bool
+    def __init__(self, name: _Optional[str] = ..., may_rename: _Optional[bool] = ..., labels: _Optional[_Mapping[str, str]] = ..., problem: _Optional[str] = ..., address: _Optional[str] = ..., machine: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[DeviceOffer, _Mapping]]] = ..., passed_over: _Optional[_Iterable[str]] = ..., gpu_layers: _Optional[int] = ..., overrides: _Optional[_Iterable[_Union[_coordinator_pb2.Override, _Mapping]]] = ..., rule_id: _Optional[str] = ..., instance: _Optional[str] = ..., resumes: _Optional[bool] = ..., is_returning: _Optional[bool] = ..., holdings: _Optional[_Iterable[_Union[Holding, _Mapping]]] = ..., is_drained: _Optional[bool] = ...) -> None: ...
+
+class Holding(_message.Message):
+    __slots__ = ("file_identity", "epoch", "first_layer", "last_layer")
+    FILE_IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    FIRST_LAYER_FIELD_NUMBER: _ClassVar[int]
+    LAST_LAYER_FIELD_NUMBER: _ClassVar[int]
+    file_identity: str
+    epoch: int
+    first_layer: int
+    last_layer: int
+    def __init__(self, file_identity: _Optional[str] = ..., epoch: _Optional[int] = ..., first_layer: _Optional[int] = ..., last_layer: _Optional[int] = ...) -> None: ...
+
+class Revoked(_message.Message):
+    __slots__ = ("identities",)
+    IDENTITIES_FIELD_NUMBER: _ClassVar[int]
+    identities: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, identities: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class DeviceOffer(_message.Message):
     __slots__ = ("backend", "name", "memory_pool", "free_memory", "memory_limit", "nominal_speed", "efficient_rows", "max_rows")
@@ -87,7 +135,7 @@ class DeviceOffer(_message.Message):
     def __init__(self, backend: _Optional[str] = ..., name: _Optional[str] = ..., memory_pool: _Optional[str] = ..., free_memory: _Optional[int] = ..., memory_limit: _Optional[int] = ..., nominal_speed: _Optional[float] = ..., efficient_rows: _Optional[int] = ..., max_rows: _Optional[int] = ...) -> None: ...
 
 class Survey(_message.Message):
-    __slots__ = ("id", "model", "peers")
+    __slots__ = ("id", "model", "peers", "fetch_layers")
     class PeersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -98,22 +146,26 @@ class Survey(_message.Message):
     ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     PEERS_FIELD_NUMBER: _ClassVar[int]
+    FETCH_LAYERS_FIELD_NUMBER: _ClassVar[int]
     id: int
     model: Model
     peers: _containers.ScalarMap[str, str]
-    def __init__(self, id: _Optional[int] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., peers: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    fetch_layers: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, id: _Optional[int] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., peers: _Optional[_Mapping[str, str]] = ..., fetch_layers: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Findings(_message.Message):
-    __slots__ = ("id", "problem", "speeds", "links")
+    __slots__ = ("id", "problem", "speeds", "links", "stored_layers")
     ID_FIELD_NUMBER: _ClassVar[int]
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
     SPEEDS_FIELD_NUMBER: _ClassVar[int]
     LINKS_FIELD_NUMBER: _ClassVar[int]
+    STORED_LAYERS_FIELD_NUMBER: _ClassVar[int]
     id: int
     problem: str
     speeds: _containers.RepeatedCompositeFieldContainer[Speed]
     links: _containers.RepeatedCompositeFieldContainer[_coordinator_pb2.LinkStatus]
-    def __init__(self, id: _Optional[int] = ..., problem: _Optional[str] = ..., speeds: _Optional[_Iterable[_Union[Speed, _Mapping]]] = ..., links: _Optional[_Iterable[_Union[_coordinator_pb2.LinkStatus, _Mapping]]] = ...) -> None: ...
+    stored_layers: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, id: _Optional[int] = ..., problem: _Optional[str] = ..., speeds: _Optional[_Iterable[_Union[Speed, _Mapping]]] = ..., links: _Optional[_Iterable[_Union[_coordinator_pb2.LinkStatus, _Mapping]]] = ..., stored_layers: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Speed(_message.Message):
     __slots__ = ("single", "batched")
@@ -170,7 +222,7 @@ class Model(_message.Message):
     def __init__(self, key: _Optional[str] = ..., name: _Optional[str] = ..., metadata_json: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., file_identity: _Optional[str] = ...) -> None: ...
 
 class LoadStage(_message.Message):
-    __slots__ = ("address", "model", "slot", "first_layer", "last_layer", "pages", "context", "rows", "sequences", "next_worker", "next_address", "states")
+    __slots__ = ("address", "model", "slot", "first_layer", "last_layer", "pages", "context", "rows", "sequences", "next_worker", "next_address", "states", "next_identity", "previous_identity", "allows_larger")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
@@ -183,6 +235,9 @@ class LoadStage(_message.Message):
     NEXT_WORKER_FIELD_NUMBER: _ClassVar[int]
     NEXT_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     STATES_FIELD_NUMBER: _ClassVar[int]
+    NEXT_IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    PREVIOUS_IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    ALLOWS_LARGER_FIELD_NUMBER: _ClassVar[int]
     address: StageAddress
     model: Model
     slot: int
@@ -195,15 +250,28 @@ class LoadStage(_message.Message):
     next_worker: str
     next_address: str
     states: int
-    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., slot: _Optional[int] = ..., first_layer: _Optional[int] = ..., last_layer: _Optional[int] = ..., pages: _Optional[int] = ..., context: _Optional[int] = ..., rows: _Optional[int] = ..., sequences: _Optional[int] = ..., next_worker: _Optional[str] = ..., next_address: _Optional[str] = ..., states: _Optional[int] = ...) -> None: ...
+    next_identity: str
+    previous_identity: str
+    allows_larger: bool
+    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., slot: _Optional[int] = ..., first_layer: _Optional[int] = ..., last_layer: _Optional[int] = ..., pages: _Optional[int] = ..., context: _Optional[int] = ..., rows: _Optional[int] = ..., sequences: _Optional[int] = ..., next_worker: _Optional[str] = ..., next_address: _Optional[str] = ..., states: _Optional[int] = ..., next_identity: _Optional[str] = ..., previous_identity: _Optional[str] = ..., allows_larger: _Optional[bool] = ...) -> None: ...
+
+class Relink(_message.Message):
+    __slots__ = ("address", "next_address")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    NEXT_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    address: StageAddress
+    next_address: str
+    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., next_address: _Optional[str] = ...) -> None: ...
 
 class Unload(_message.Message):
-    __slots__ = ("pipeline", "epoch")
+    __slots__ = ("pipeline", "epoch", "keep")
     PIPELINE_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
     pipeline: str
     epoch: int
-    def __init__(self, pipeline: _Optional[str] = ..., epoch: _Optional[int] = ...) -> None: ...
+    keep: bool
+    def __init__(self, pipeline: _Optional[str] = ..., epoch: _Optional[int] = ..., keep: _Optional[bool] = ...) -> None: ...
 
 class Recall(_message.Message):
     __slots__ = ("address", "step")
@@ -214,21 +282,27 @@ class Recall(_message.Message):
     def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., step: _Optional[int] = ...) -> None: ...
 
 class StageReport(_message.Message):
-    __slots__ = ("address", "progress", "loaded", "failure", "blames_link")
+    __slots__ = ("address", "progress", "loaded", "failure", "link_problem", "blames_link", "step", "sequences")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     LOADED_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    LINK_PROBLEM_FIELD_NUMBER: _ClassVar[int]
     BLAMES_LINK_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     address: StageAddress
     progress: str
     loaded: bool
     failure: str
+    link_problem: str
     blames_link: bool
-    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., progress: _Optional[str] = ..., loaded: _Optional[bool] = ..., failure: _Optional[str] = ..., blames_link: _Optional[bool] = ...) -> None: ...
+    step: int
+    sequences: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., progress: _Optional[str] = ..., loaded: _Optional[bool] = ..., failure: _Optional[str] = ..., link_problem: _Optional[str] = ..., blames_link: _Optional[bool] = ..., step: _Optional[int] = ..., sequences: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("address", "id", "sequences", "counts", "positions", "outputs", "page_table", "tokens", "copies", "hidden", "laps", "begin_sampling", "end_sampling", "busy_seconds", "states", "state_copies")
+    __slots__ = ("address", "id", "sequences", "counts", "positions", "outputs", "page_table", "tokens", "copies", "hidden", "laps", "begin_sampling", "end_sampling", "busy_seconds", "states", "state_copies", "number", "oldest_in_flight")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     SEQUENCES_FIELD_NUMBER: _ClassVar[int]
@@ -245,6 +319,8 @@ class Step(_message.Message):
     BUSY_SECONDS_FIELD_NUMBER: _ClassVar[int]
     STATES_FIELD_NUMBER: _ClassVar[int]
     STATE_COPIES_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    OLDEST_IN_FLIGHT_FIELD_NUMBER: _ClassVar[int]
     address: StageAddress
     id: int
     sequences: bytes
@@ -261,7 +337,9 @@ class Step(_message.Message):
     busy_seconds: _containers.RepeatedScalarFieldContainer[float]
     states: bytes
     state_copies: bytes
-    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., id: _Optional[int] = ..., sequences: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., positions: _Optional[bytes] = ..., outputs: _Optional[bytes] = ..., page_table: _Optional[bytes] = ..., tokens: _Optional[bytes] = ..., copies: _Optional[bytes] = ..., hidden: _Optional[bytes] = ..., laps: _Optional[int] = ..., begin_sampling: _Optional[_Iterable[_Union[SamplerSetup, _Mapping]]] = ..., end_sampling: _Optional[_Iterable[int]] = ..., busy_seconds: _Optional[_Iterable[float]] = ..., states: _Optional[bytes] = ..., state_copies: _Optional[bytes] = ...) -> None: ...
+    number: int
+    oldest_in_flight: int
+    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., id: _Optional[int] = ..., sequences: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., positions: _Optional[bytes] = ..., outputs: _Optional[bytes] = ..., page_table: _Optional[bytes] = ..., tokens: _Optional[bytes] = ..., copies: _Optional[bytes] = ..., hidden: _Optional[bytes] = ..., laps: _Optional[int] = ..., begin_sampling: _Optional[_Iterable[_Union[SamplerSetup, _Mapping]]] = ..., end_sampling: _Optional[_Iterable[int]] = ..., busy_seconds: _Optional[_Iterable[float]] = ..., states: _Optional[bytes] = ..., state_copies: _Optional[bytes] = ..., number: _Optional[int] = ..., oldest_in_flight: _Optional[int] = ...) -> None: ...
 
 class SamplerSetup(_message.Message):
     __slots__ = ("sequence", "sampling", "history", "prompt_length", "end_tokens", "grammar")

@@ -62,7 +62,8 @@ class ControlServicer:
     """
 
     def Session(self, request_iterator, context):
-        """Lasts as long as the worker is a member. It also carries steps to first stages and tokens from last ones.
+        """A member's connection. It also carries steps to first stages and tokens from last ones.
+        Messages are numbered, so that a new session can resume a broken one with none lost or repeated.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

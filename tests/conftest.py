@@ -27,6 +27,14 @@ def tiny_model(tmp_path_factory):
     return path
 
 
+@pytest.fixture(scope="session")
+def tiny_hybrid(tmp_path_factory):
+    """Likewise, with recurrent layers."""
+    path = tmp_path_factory.mktemp("models") / "hybrid.gguf"
+    write_synthetic(path, TINY_HYBRID, Q8_0)
+    return path
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     """Tests, and the processes they start, leave the user's cache and settings alone."""
@@ -34,6 +42,7 @@ def private_cache(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith("LAYERLINE_")]:
             patch.delenv(name)
         patch.setenv("LAYERLINE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("LAYERLINE_STATE_DIR", str(tmp_path_factory.mktemp("state")))
         yield
 
 

@@ -1,30 +1,31 @@
-"""A worker's life: enrol, open a backend, serve a session, and start again when the coordinator goes away."""
+"""A worker's life: enrol, open its devices, serve a session, and pick up again when that breaks."""
 
 import logging
 import math
+import secrets
+import threading
 import time
-from contextlib import suppress
-from queue import SimpleQueue
-from typing import NoReturn
+from contextlib import closing, suppress
 
 import grpc
 
 from ..engine.errors import BackendError, LayerlineError, UnavailableError
 from ..engine.files.gguf_file import GgufFile
-from ..proto import NEWEST_PROTOCOL, OLDEST_PROTOCOL
 from ..proto import worker_pb2 as pb
-from ..proto.addresses import Address, check_free, local_host_towards
+from ..proto.addresses import Address, AddressError, check_free, local_host_towards
 from ..proto.allocator import keep_message_buffers
-from ..proto.channels import open_channel, status_of
-from ..proto.coordinator_pb2 import Enrolment, EnrolRequest
-from ..proto.coordinator_pb2_grpc import CoordinatorStub
+from ..proto.channels import BEATS_PER_SILENCE, DEFAULT_SILENCE_SECONDS, open_channel, status_of
+from ..proto.coordinator_pb2 import Enrolment
+from ..proto.trust import worker_name
 from ..proto.worker_pb2_grpc import ControlStub
 from .devices import Devices
+from .enrolment import Enroller
+from .host import Host
 from .ring import RingServer
-from .runner import Host
 from .settings import WorkerSettings
 from .stages import Stages
 from .tensor_cache import TensorCache
+from .uplink import Uplink
 from .weights import WeightStore
 
 log = logging.getLogger(__name__)
@@ -32,101 +33,181 @@ log = logging.getLogger(__name__)
 _RETRY_SECONDS = 0.2
 _REFUSED_RETRY_SECONDS = 2.0
 _CALL_SECONDS = 3.0
-_TRANSIENT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED, grpc.StatusCode.CANCELLED)
+_KEEP_LAYERS_SECONDS = 600.0  # for a coordinator that has gone
 
 
 class Worker:
     def __init__(self, settings: WorkerSettings) -> None:
-        self._settings = settings
-        self._local_copies = [GgufFile(path, settings.maps_files) for path in settings.local_copies]
-        self._stages = Stages()
+        self._settings, self._enroller = settings, Enroller(settings)
+        local_copies = [GgufFile(path, settings.maps_files) for path in settings.local_copies]
+        self._weights = WeightStore(
+            lambda: open_channel(self._control_address, self._enroller.tls),
+            TensorCache(settings.cache_dir, settings.cache_size),
+            local_copies,
+        )
+        self._stages, self._uplink = Stages(), Uplink()
+        self._instance = secrets.token_hex(16)
+        self._policy = Enrolment()  # of the latest session
+        self._devices: Devices | None = None
+        self._ring: RingServer | None = None
+        self._is_returning = self._is_drained = self._is_leaving = False
         if settings.listen:
             check_free(settings.listen)
 
-    def run(self) -> NoReturn:
+    def run(self) -> None:
+        """Returns only after `leave`."""
         keep_message_buffers()
-        self._serve(self._enrol(self._settings.patience))
-        refusal = ""
-        while True:  # a worker that has served stays around, since the next edit of the policy may let it back in
-            time.sleep(_REFUSED_RETRY_SECONDS if refusal else _RETRY_SECONDS)
-            try:
-                self._serve(self._enrol(math.inf))
-                refusal = ""
-            except (BackendError, UnavailableError) as error:
-                if str(error) != refusal:
-                    log.error("Staying out: %s", error)
-                refusal = str(error)
+        try:
+            self._serve(self._enrol(self._settings.patience))
+            refusal = ""
+            while not self._is_leaving:  # once it has served it stays: what keeps it out now may be mended
+                time.sleep(_REFUSED_RETRY_SECONDS if refusal else _RETRY_SECONDS)
+                try:
+                    self._serve(self._enrol(math.inf))
+                    refusal = ""
+                except (BackendError, UnavailableError, AddressError) as error:
+                    if str(error) != refusal:
+                        log.error("Staying out: %s", error)
+                    refusal = str(error)
+        finally:
+            if self._ring:
+                self._ring.close()
+
+    def leave(self) -> bool:
+        """For a signal handler: has the layers taken over. False if there is nothing to wait for."""
+        if self._is_leaving or not self._uplink.is_connected:
+            return False
+        self._is_leaving = True
+        threading.Thread(target=self._ask_to_leave, daemon=True).start()
+        return True
+
+    @property
+    def _control_address(self) -> Address:
+        return Address(self._settings.coordinator.host, self._policy.control_port)
+
+    @property
+    def _silence(self) -> float:
+        return self._policy.silence_seconds or DEFAULT_SILENCE_SECONDS
+
+    def _ask_to_leave(self) -> None:
+        log.info("Handing this worker's layers over; a second signal stops it at once")
+        self._uplink.tell(pb.WorkerEvent(leaving=True))
 
     def _enrol(self, patience: float) -> Enrolment:
-        settings, started, has_warned = self._settings, time.monotonic(), False
-        request = EnrolRequest(
-            name=settings.name, labels=settings.labels, oldest_protocol=OLDEST_PROTOCOL, newest_protocol=NEWEST_PROTOCOL
-        )
-        while True:
-            try:
-                with open_channel(settings.coordinator) as channel:
-                    return CoordinatorStub(channel).Enrol(request, timeout=_CALL_SECONDS)
-            except grpc.RpcError as error:
-                code, details = status_of(error)
-                if code not in _TRANSIENT:
-                    raise LayerlineError(f"{settings.coordinator} refused this worker: {details}") from None
-            if time.monotonic() - started >= patience:
-                raise UnavailableError(
-                    f"no coordinator answers at {settings.coordinator}: start one there, or check --coordinator"
-                )
+        address, started, has_warned = self._settings.coordinator, time.monotonic(), False
+        while (enrolment := self._enroller.enrol(self._instance)) is None:
+            waited = time.monotonic() - started
+            if waited >= patience:
+                raise UnavailableError(f"no coordinator answers at {address}: start one there, or check --coordinator")
+            if waited > _KEEP_LAYERS_SECONDS:
+                self._instance = secrets.token_hex(16)
+                self._stages.free_all()
             if not has_warned:
                 has_warned = True
-                log.info("Waiting for the coordinator at %s", settings.coordinator)
+                log.info("Waiting for the coordinator at %s", address)
             time.sleep(_RETRY_SECONDS)
+        return enrolment
 
     def _serve(self, policy: Enrolment) -> None:
-        settings = self._settings
-        control_address = Address(settings.coordinator.host, policy.control_port)
-        with open_channel(control_address) as channel:
-            control = ControlStub(channel)
-            try:
-                control.DigestTensors(pb.TensorNames(), timeout=_CALL_SECONDS)
-            except grpc.RpcError:
-                raise UnavailableError(
-                    f"the coordinator's second port, {control_address}, cannot be reached: "
-                    "choose it with the coordinator's --control-port, and open it"
-                ) from None
-            devices = self._open_devices(policy, control)
-            own_host = local_host_towards(control_address)
-            ring = RingServer(settings.listen or Address(own_host, 0), self._stages.deliver)
-            address = Address(own_host, ring.address.port) if ring.address.is_wildcard else ring.address
-            if settings.advertise:
-                address = Address(settings.advertise.host, settings.advertise.port or address.port)
-            outbox: SimpleQueue[pb.WorkerEvent | None] = SimpleQueue()
-            ring.announced = str(address)
-            hello = pb.Hello(
-                name=settings.name, may_rename=settings.may_rename, labels=settings.labels, address=str(address)
-            )
-            hello.rule_id = policy.rule_id
+        earlier, self._policy = self._policy, policy
+        if policy.rule_id != earlier.rule_id:
+            self._devices = None
+        if self._ring and policy.silence_seconds != earlier.silence_seconds:
+            self._ring.close()
+            self._ring = None
+        resumes = policy.may_resume and self._devices is not None
+        with open_channel(self._control_address, self._enroller.tls, self._silence) as channel:
+            self._check_control_port(channel)
+            devices = self._devices = self._devices or self._open_devices(channel)
+            own_host = local_host_towards(self._control_address)
+            ring = self._open_ring(own_host)
+            ring.revoked = set(policy.revoked)
+            hello = self._hello(resumes, ring.announced)
             devices.describe(hello, own_host)
-            outbox.put(pb.WorkerEvent(hello=hello))
-            weights = WeightStore(control, TensorCache(settings.cache_dir, settings.cache_size), self._local_copies)
-            host = Host(devices, weights, outbox.put, self._stages.deliver)
+            host = Host(devices, self._weights, self._uplink.tell, self._stages.deliver, self._dial, self._check_device)
+            verb = "Resuming with" if resumes else "Joining"
+            log.info("%s %s, on %s", verb, self._settings.coordinator, hello.devices[0].backend)
+            if not (self._enroller.tls or ring.address.is_loopback):
+                log.warning(
+                    "INSECURE: anyone who can reach %s can send it steps, and its links can be read", ring.address
+                )
+            self._is_returning = True
             try:
-                orders = control.Session(iter(outbox.get, None))
-                log.info("Joining %s, on %s", settings.coordinator, hello.devices[0].backend)
-                for order in orders:
-                    self._stages.obey(order, host)
+                with closing(self._uplink.session(channel, hello, self._silence / BEATS_PER_SILENCE)) as orders:
+                    for order in orders:
+                        if order.farewell:
+                            return
+                        self._obey(order, host, ring)
             except grpc.RpcError as error:
                 code, details = status_of(error)
-                if code == grpc.StatusCode.ALREADY_EXISTS:
+                if code in (grpc.StatusCode.ALREADY_EXISTS, grpc.StatusCode.UNAUTHENTICATED):
                     raise LayerlineError(details) from None
-                log.warning("Lost the coordinator at %s", settings.coordinator)
-            finally:
-                outbox.put(None)
-                self._stages.unload_all()
-                ring.close()
+                log.warning("Lost the coordinator at %s", self._settings.coordinator)
 
-    def _open_devices(self, policy: Enrolment, control: ControlStub) -> Devices:
+    def _obey(self, order: pb.WorkerOrder, host: Host, ring: RingServer) -> None:
+        match order.WhichOneof("order"):
+            case "drained":
+                self._is_drained = order.drained
+            case "revoked":
+                ring.revoked = set(order.revoked.identities)
+            case _:
+                self._stages.obey(order, host)
+
+    def _hello(self, resumes: bool, address: str) -> pb.Hello:
+        return pb.Hello(
+            name=self._settings.name,
+            may_rename=self._settings.may_rename,
+            labels=self._settings.labels,
+            address=address,
+            rule_id=self._policy.rule_id,
+            instance=self._instance,
+            resumes=resumes,
+            is_returning=self._is_returning,
+            holdings=[] if resumes else self._stages.set_aside(),
+            is_drained=self._is_drained,
+        )
+
+    def _check_control_port(self, channel: grpc.Channel) -> None:
         try:
-            return Devices.open(self._settings, policy)
+            ControlStub(channel).DigestTensors(pb.TensorNames(), timeout=_CALL_SECONDS)
+        except grpc.RpcError:
+            raise UnavailableError(
+                f"the coordinator's second port, {self._control_address}, cannot be reached: "
+                "choose it with the coordinator's --control-port, and open it"
+            ) from None
+
+    def _open_devices(self, channel: grpc.Channel) -> Devices:
+        self._stages.free_all()  # so that their memory counts as free
+        try:
+            return Devices.open(self._settings, self._policy)
         except BackendError as error:
             refusal = pb.WorkerEvent(hello=pb.Hello(name=self._settings.name, problem=str(error)))
             with suppress(grpc.RpcError):  # so that the reason shows on both ends
-                list(control.Session(iter([refusal]), timeout=_CALL_SECONDS))
+                list(ControlStub(channel).Session(iter([refusal]), timeout=_CALL_SECONDS))
             raise
+
+    def _open_ring(self, own_host: str) -> RingServer:
+        """The port stays open between sessions, unless this machine's address has changed."""
+        listen, advertise = self._settings.listen, self._settings.advertise
+        if self._ring and not listen and self._ring.address.host != own_host:
+            self._ring.close()
+            self._ring = None
+        if self._ring is None:
+            wanted = listen or Address(own_host, 0)
+            self._ring = RingServer(wanted, self._stages.receive, lambda: self._enroller.tls, self._silence)
+        address = self._ring.address
+        if address.is_wildcard:
+            address = Address(own_host, address.port)
+        self._ring.announced = str(Address(advertise.host, advertise.port or address.port) if advertise else address)
+        return self._ring
+
+    def _dial(self, identity: str, address: str) -> grpc.Channel:
+        tls = self._enroller.tls
+        return open_channel(Address.parse(address), tls and tls.expecting(worker_name(identity)), self._silence)
+
+    def _check_device(self, slot: int) -> None:
+        """A worker that has lost a device joins afresh, with what it has left."""
+        if self._devices and (problem := self._devices.problem(slot)):
+            log.error("A device has stopped working: %s", problem)
+            self._devices = None
+            self._uplink.hang_up()

@@ -3,13 +3,14 @@
 import logging
 import socket
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ..engine.backends.base import Backend
 from ..engine.backends.detect import open_backends
 from ..engine.backends.device import Device
 from ..engine.backends.names import family_of
-from ..engine.errors import BackendError
+from ..engine.backends.self_test import self_test
+from ..engine.errors import BackendError, ModelError
 from ..engine.offload import OffloadingBackend, Overrides
 from ..proto import worker_pb2 as pb
 from ..proto.coordinator_pb2 import Enrolment, Override
@@ -25,6 +26,7 @@ class Devices:
     memory_limit: int | None  # for each
     gpu_layers: int | None
     overrides: Overrides
+    speeds: dict[str, list[tuple[float, float]]] = field(default_factory=dict)  # by a model's file, then by slot
 
     @classmethod
     def open(cls, settings: WorkerSettings, policy: Enrolment) -> "Devices":
@@ -44,8 +46,18 @@ class Devices:
         return cls(backends, passed_over, settings.memory_limit(policy), gpu_layers, overrides)
 
     def for_stage(self, slot: int) -> Backend:
+        if not 0 <= slot < len(self.backends):
+            raise ModelError("a stage names a device that this worker does not have")
         backend = self.backends[slot]
         return OffloadingBackend(backend, self.backends[-1], self.overrides) if self.overrides else backend
+
+    def problem(self, slot: int) -> str:
+        """Why a device no longer works, if it does not."""
+        try:
+            self_test(self.backends[slot])
+        except Exception as error:  # a driver that has lost its device can fail in any way
+            return str(error) or repr(error)
+        return ""
 
     def memory(self, slot: int) -> int:
         return min(self.backends[slot].device.memory, self.memory_limit or 2**63)

@@ -1,25 +1,56 @@
-"""The engine's types, out of the messages that carry them."""
+"""The engine's types, out of the messages that carry them. What native code would trust is checked."""
 
 import json
+from dataclasses import asdict
 
 import numpy as np
 
 from ..engine.batch import Batch, Limits
-from ..engine.errors import ModelError
+from ..engine.errors import ModelError, RequestError
 from ..engine.formats import FORMATS_BY_ID, type_name
+from ..engine.models import Family
 from ..engine.tensors import Floats, Header, Ints, Tensor
 from ..proto import worker_pb2 as pb
+
+_OF_THE_PLAN = "address", "next_worker", "next_address", "next_identity", "previous_identity", "allows_larger"
 
 
 def header_of(model: pb.Model) -> Header:
     if unknown := {info.type for info in model.tensors} - FORMATS_BY_ID.keys():
         raise ModelError(f"this worker does not know the weight type {type_name(min(unknown))}: upgrade it")
     tensors = {info.name: Tensor(info.name, FORMATS_BY_ID[info.type], tuple(info.shape)) for info in model.tensors}
+    for tensor in tensors.values():
+        is_sized = tensor.shape and min(tensor.shape) > 0 and max(tensor.columns, tensor.rows) < 2**31
+        if not is_sized or tensor.columns % tensor.format.block_values:
+            raise ModelError(f"the tensor {tensor.name[:200]} has an impossible shape: download or convert it again")
     return Header(json.loads(model.metadata_json), tensors)
 
 
 def limits_of(load: pb.LoadStage) -> Limits:
+    if min(load.pages, load.context, load.rows, load.sequences) < 1 or load.states < 0:
+        raise ModelError("a stage's limits are not all positive")
     return Limits(load.pages, load.context, load.rows, load.sequences, load.states)
+
+
+def layers_of(load: pb.LoadStage, family: Family) -> range:
+    if not 0 <= load.first_layer <= load.last_layer < family.layers:
+        raise ModelError("a stage names layers that the model does not have")
+    return range(load.first_layer, load.last_layer + 1)
+
+
+def can_serve(held: pb.LoadStage, wanted: pb.LoadStage) -> bool:
+    """Whether a stage that was loaded for `held` will do for `wanted`."""
+    limits = asdict(Limits(0, 0))
+
+    def essence(load: pb.LoadStage) -> pb.LoadStage:
+        rest = pb.LoadStage()
+        rest.CopyFrom(load)
+        for name in (*_OF_THE_PLAN, *(limits if wanted.allows_larger else ())):
+            rest.ClearField(name)  # pyright: ignore[reportArgumentType]
+        rest.model.ClearField("key")
+        return rest
+
+    return essence(held) == essence(wanted) and all(getattr(held, name) >= getattr(wanted, name) for name in limits)
 
 
 def batch_of(step: pb.Step) -> Batch:
@@ -29,16 +60,16 @@ def batch_of(step: pb.Step) -> Batch:
         counts=counts,
         positions=_ints(step.positions),
         outputs=_ints(step.outputs),
-        page_table=_ints(step.page_table).reshape(len(counts), -1),
+        page_table=_rows(step.page_table, len(step.page_table) // max(4, 4 * len(counts))),
         tokens=_ints(step.tokens),
-        copies=_ints(step.copies).reshape(-1, 2),
+        copies=_rows(step.copies, 2),
         states=_ints(step.states),
-        state_copies=_ints(step.state_copies).reshape(-1, 2),
+        state_copies=_rows(step.state_copies, 2),
     )
 
 
 def hidden_of(step: pb.Step) -> Floats:
-    return np.frombuffer(step.hidden, np.float32)
+    return _ints(step.hidden).view(np.float32)
 
 
 def next_lap(step: pb.Step, batch: Batch, tokens: list[int]) -> pb.Step:
@@ -54,8 +85,17 @@ def next_lap(step: pb.Step, batch: Batch, tokens: list[int]) -> pb.Step:
         states=step.states,
         tokens=np.array(tokens, np.int32).tobytes(),
         laps=step.laps - 1,
+        oldest_in_flight=step.oldest_in_flight,
     )
 
 
 def _ints(data: bytes) -> Ints:
+    if len(data) % 4:
+        raise RequestError("a step has an array that ends within a number")
     return np.frombuffer(data, np.int32)
+
+
+def _rows(data: bytes, width: int) -> Ints:
+    if width < 1 or len(data) % (4 * width):
+        raise RequestError("a step has a table whose rows differ in length")
+    return _ints(data).reshape(-1, width)

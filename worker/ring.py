@@ -1,67 +1,64 @@
-"""Long-lived gRPC streams that carry steps from worker to worker."""
+"""The port on which a worker takes steps from the one before it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from queue import SimpleQueue
 
 import grpc
 
-from ..engine.errors import UnavailableError
+from ..engine.errors import AccessError
 from ..proto import worker_pb2 as pb
 from ..proto import worker_pb2_grpc as rpc
 from ..proto.addresses import Address
-from ..proto.channels import SERVER_OPTIONS, listen, open_channel, status_of
+from ..proto.channels import Tls, listen, renewing_credentials, server_options
+from ..proto.trust import peer_identity
 
 _MAX_LINKS = 64  # each incoming stream holds a thread
-_CONNECT_SECONDS = 5.0
 
 
 class RingServer(rpc.RingServicer):
-    def __init__(self, address: Address, deliver: Callable[[pb.Step], None]) -> None:
+    def __init__(
+        self,
+        address: Address,
+        receive: Callable[[pb.Step, str], None],
+        current_tls: Callable[[], Tls | None],
+        silence: float,
+    ) -> None:
+        """`receive` gets each step with its sender's identity."""
         self.announced = ""
-        self._deliver = deliver
-        self._server = grpc.server(ThreadPoolExecutor(_MAX_LINKS), options=SERVER_OPTIONS)
+        self.revoked: Collection[str] = ()
+        self._receive = receive
+        self._server = grpc.server(ThreadPoolExecutor(_MAX_LINKS), options=server_options(silence))
         rpc.add_RingServicer_to_server(self, self._server)
-        self.address = listen(self._server, address)
+        self.address = listen(self._server, address, _credentials(current_tls))
         self._server.start()
 
     def Forward(self, request_iterator: Iterator[pb.Step], context: grpc.ServicerContext) -> pb.ForwardEnd:
-        for step in request_iterator:
-            self._deliver(step)
+        sender = self._caller(context)
+        try:
+            for step in request_iterator:
+                self._receive(step, sender)
+        except AccessError as error:
+            context.abort(grpc.StatusCode[error.code], str(error))
         return pb.ForwardEnd()
 
     def Echo(self, request: pb.Ping, context: grpc.ServicerContext) -> pb.Pong:
+        self._caller(context)
         return pb.Pong(address=self.announced)
 
     def close(self) -> None:
-        self._server.stop(grace=None)
+        self._server.stop(grace=None).wait()
+
+    def _caller(self, context: grpc.ServicerContext) -> str:
+        identity = peer_identity(context)
+        if identity in self.revoked:
+            context.abort(grpc.StatusCode[AccessError.code], "this worker has been revoked")
+        return identity
 
 
-class Link:
-    """To the next stage. `send` returns at once: a thread of gRPC's does the sending while the stage computes."""
+def _credentials(current_tls: Callable[[], Tls | None]) -> grpc.ServerCredentials | None:
+    def pairs() -> list[tuple[bytes, bytes]]:
+        tls = current_tls() or Tls()
+        return [(tls.key or b"", tls.certificate or b"")]
 
-    def __init__(self, worker: str, address: str, on_break: Callable[[str], None]) -> None:
-        self._peer, self._on_break = f"worker {worker} at {address}", on_break
-        self._outbox: SimpleQueue[pb.Step | None] = SimpleQueue()
-        self._is_closed = False
-        self._channel = open_channel(Address.parse(address))
-        ring = rpc.RingStub(self._channel)
-        try:
-            ring.Echo(pb.Ping(), timeout=_CONNECT_SECONDS)
-        except grpc.RpcError:
-            self._channel.close()
-            raise UnavailableError(f"cannot reach {self._peer}: open that port, or set its --advertise") from None
-        self._call = ring.Forward.future(iter(self._outbox.get, None))
-        self._call.add_done_callback(self._ended)
-
-    def send(self, step: pb.Step) -> None:
-        self._outbox.put(step)
-
-    def close(self) -> None:
-        self._is_closed = True
-        self._outbox.put(None)
-        self._channel.close()
-
-    def _ended(self, call: grpc.RpcError) -> None:
-        if not self._is_closed:
-            self._on_break(f"the link to {self._peer} broke ({status_of(call)[1]})")
+    first = current_tls()
+    return renewing_credentials(pairs, first.authority) if first else None

@@ -42,6 +42,9 @@ class StepSampler:
         return result
 
     def _sampler(self, setup: pb.SamplerSetup) -> Sampler:
+        named = [*setup.history, *setup.end_tokens, *setup.sampling.logit_bias]
+        if not 0 <= min(named, default=-1) <= max(named) < self._stage.vocabulary:
+            raise RequestError("a sampler names a token outside the vocabulary")
         prompt, answered = setup.history[: setup.prompt_length], setup.history[setup.prompt_length :]
         matcher = self._matcher(setup.grammar) if setup.grammar else None
         return Sampler(Sampling(**set_fields(setup.sampling)), prompt, answered, setup.end_tokens, matcher)

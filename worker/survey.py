@@ -1,4 +1,4 @@
-"""Takes the measurements that the coordinator asks for: this worker's speed, and its links to others."""
+"""Takes the measurements that the coordinator asks for: this worker's speed, its weights and its links."""
 
 import logging
 import time
@@ -8,13 +8,13 @@ import grpc
 
 from ..engine.errors import LayerlineError
 from ..engine.models import load_family
+from ..engine.progress import no_progress
 from ..engine.speed import measure_speed
 from ..proto import worker_pb2 as pb
-from ..proto.addresses import Address
-from ..proto.channels import open_channel, status_of
+from ..proto.channels import status_of
 from ..proto.coordinator_pb2 import LinkStatus
 from ..proto.worker_pb2_grpc import RingStub
-from .devices import Devices
+from .host import Host
 from .messages import header_of
 
 log = logging.getLogger(__name__)
@@ -25,27 +25,41 @@ _LARGE_PING = pb.Ping(padding=bytes(256 << 10))
 _FASTEST_LINK = 10e9
 
 
-def take_survey(survey: pb.Survey, devices: Devices) -> pb.Findings:
+def take_survey(survey: pb.Survey, host: Host) -> pb.Findings:
     findings = pb.Findings(id=survey.id)
     try:
         if survey.HasField("model"):
-            family = load_family(header_of(survey.model))
-            for slot, backend in enumerate(devices.backends):
-                single, batched = measure_speed(backend, family, devices.memory(slot))
-                findings.speeds.add(single=single, batched=batched)
+            _survey_model(survey, host, findings)
+        with ThreadPoolExecutor(8) as pool:
+            findings.links.extend(pool.map(lambda peer: _probe_link(host, *peer), survey.peers.items()))
     except LayerlineError as error:
         findings.problem = str(error)
     except Exception as error:  # the coordinator waits for an answer
         log.exception("A measurement failed")
         findings.problem = f"an internal error, {error!r}: please report it"
-    with ThreadPoolExecutor(8) as pool:
-        findings.links.extend(pool.map(_probe_link, survey.peers.items()))
     return findings
 
 
-def _probe_link(peer: tuple[str, str]) -> LinkStatus:
-    name, address = peer
-    with open_channel(Address.parse(address)) as channel:
+def _survey_model(survey: pb.Survey, host: Host, findings: pb.Findings) -> None:
+    model, devices = survey.model, host.devices
+    family = load_family(header_of(model))
+    layers = [family.program(range(index, index + 1)).tensors for index in range(family.layers)]
+    if survey.fetch_layers:
+        wanted = (tensor for index, tensors in enumerate(layers) if index in survey.fetch_layers for tensor in tensors)
+        host.weights.source_for(model, list(dict.fromkeys(wanted)), no_progress)
+    else:
+        if model.file_identity not in devices.speeds:  # kept, since by the next time the memory may hold layers
+            devices.speeds[model.file_identity] = [
+                measure_speed(backend, family, devices.memory(slot)) for slot, backend in enumerate(devices.backends)
+            ]
+        for single, batched in devices.speeds[model.file_identity]:
+            findings.speeds.add(single=single, batched=batched)
+    stored = host.weights.stored(model, [tensor for tensors in layers for tensor in tensors])
+    findings.stored_layers.extend(index for index, tensors in enumerate(layers) if stored.issuperset(tensors))
+
+
+def _probe_link(host: Host, name: str, address: str) -> LinkStatus:
+    with host.dial("", address) as channel:
         ring = RingStub(channel)
 
         def round_trip(ping: pb.Ping) -> float:

@@ -14,6 +14,7 @@ from filelock import FileLock
 from ..engine.digest import tensor_digest
 from ..engine.errors import ModelError
 from ..engine.files.mapping import map_file, mapped_rows
+from ..engine.progress import Progress, no_progress
 from ..engine.tensors import Bytes, Tensor
 from ..engine.units import format_size
 
@@ -50,7 +51,11 @@ class TensorCache:
         self.folder, self.cap = cache_dir / _FOLDER, cap
 
     def fill(
-        self, model: str, digests: dict[Tensor, str], fetch: Callable[[Tensor, int, int], Iterable[bytes]]
+        self,
+        model: str,
+        digests: dict[Tensor, str],
+        fetch: Callable[[Tensor, int, int], Iterable[bytes]],
+        progress: Progress = no_progress,
     ) -> TensorFiles:
         """`fetch(tensor, offset, bytes missing in all)` yields the rest of a tensor that is missing or damaged."""
         if not all(map(_DIGEST.fullmatch, digests.values())):
@@ -61,8 +66,12 @@ class TensorCache:
         paths = {tensor: self.folder / digest for tensor, digest in digests.items()}
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            self._remember(model, digests.values())
-            missing = [tensor for tensor, path in paths.items() if not _is_intact(path, tensor, path.name)]
+            self._remember(model, {tensor.name: digest for tensor, digest in digests.items()})
+            missing, checked = [], 0
+            for tensor, path in paths.items():
+                progress("checking the cache", min(checked, needed), needed)
+                missing += [tensor] * (not _is_intact(path, tensor, path.name))
+                checked += tensor.nbytes
             self.prune(self.cap - needed, keep=set(digests.values()))
             total = sum(tensor.nbytes for tensor in missing)
             for tensor in missing:
@@ -73,6 +82,10 @@ class TensorCache:
                 "make room, or set --cache-dir"
             ) from None
         return TensorFiles(paths)
+
+    def names(self, model: str) -> set[str]:
+        """Of the model's tensors that are here."""
+        return {name for name, digest in self._latest(model).items() if (self.folder / digest).is_file()}
 
     def usage(self) -> list[Usage]:
         files, named = self._files(), self._models()
@@ -130,10 +143,21 @@ class TensorCache:
                 models[note["model"]] = set(note["digests"])
         return models
 
-    def _remember(self, model: str, digests: Iterable[str]) -> None:
+    def _latest(self, model: str) -> dict[str, str]:
+        """Digests by tensor name."""
+        with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+            latest = json.loads(self._note(model).read_bytes())["tensors"]
+            return {name: digest for name, digest in latest.items() if _DIGEST.fullmatch(digest)}
+        return {}
+
+    def _remember(self, model: str, tensors: dict[str, str]) -> None:
         with FileLock(self.folder / "models.lock"):
-            note = {"model": model, "digests": sorted({*digests, *self._models().get(model, ())})}
-            (self.folder / f"model-{hashlib.sha256(model.encode()).hexdigest()[:16]}.json").write_text(json.dumps(note))
+            digests = sorted({*tensors.values(), *self._models().get(model, ())})
+            note = {"model": model, "digests": digests, "tensors": self._latest(model) | tensors}
+            self._note(model).write_text(json.dumps(note))
+
+    def _note(self, model: str) -> Path:
+        return self.folder / f"model-{hashlib.sha256(model.encode()).hexdigest()[:16]}.json"
 
 
 def _is_intact(path: Path, tensor: Tensor, digest: str) -> bool:

@@ -1,68 +1,113 @@
 """Gets a stage its tensors: from a local copy of the model, from the cache, or from the coordinator."""
 
 import logging
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import grpc
 
 from ..engine.digest import tensor_digest
 from ..engine.errors import ModelError
 from ..engine.files.gguf_file import GgufFile
-from ..engine.progress import Progress
-from ..engine.tensors import Tensor, TensorSource
+from ..engine.progress import Progress, no_progress
+from ..engine.tensors import Bytes, Tensor, TensorSource
 from ..engine.units import format_size
 from ..proto import worker_pb2 as pb
-from ..proto.channels import status_of
+from ..proto.channels import is_unreachable, status_of
 from ..proto.worker_pb2_grpc import ControlStub
 from .tensor_cache import TensorCache
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
+_DIGESTS_PER_CALL = 16
+_RETRY_SECONDS = 0.3
+_PATIENCE_SECONDS = 120.0  # for a coordinator that cannot be reached
+
+
+class Watched:
+    """A `TensorSource` that says how far its reader has got."""
+
+    def __init__(self, source: TensorSource, tensors: Sequence[Tensor], progress: Progress) -> None:
+        self._source, self._progress = source, progress
+        self._done, self._total = 0, sum(tensor.nbytes for tensor in tensors)
+
+    def read_rows(self, tensor: Tensor) -> Iterator[tuple[int, Bytes]]:
+        self._progress("loading weights", min(self._done, self._total), self._total)
+        self._done += tensor.nbytes
+        return self._source.read_rows(tensor)
+
 
 class WeightStore:
-    def __init__(self, control: ControlStub, cache: TensorCache, local_copies: Sequence[GgufFile]) -> None:
-        self._control, self._cache, self._local_copies = control, cache, local_copies
+    def __init__(self, dial: Callable[[], grpc.Channel], cache: TensorCache, local_copies: Sequence[GgufFile]) -> None:
+        """`dial` opens a connection of its own to the coordinator, so that no token waits behind weights."""
+        self._dial, self._cache, self._local_copies = dial, cache, local_copies
 
     def source_for(self, model: pb.Model, tensors: Sequence[Tensor], progress: Progress) -> TensorSource:
         for copy in self._local_copies:
             if copy.identity == model.file_identity:
                 return copy
-        try:
-            names = pb.TensorNames(model=model.key, names=[tensor.name for tensor in tensors])
-            digests = dict(zip(tensors, self._control.DigestTensors(names).digests, strict=True))
-            for copy in self._local_copies:
-                if all(_holds(copy, tensor, digest) for tensor, digest in digests.items()):
-                    return copy
-            return self._through_cache(model, digests, progress)
-        except grpc.RpcError as error:
-            code, details = status_of(error)
-            remedy = "" if code == grpc.StatusCode.FAILED_PRECONDITION else "; check the network"
-            raise ModelError(f"the weights could not be fetched: {details}{remedy}") from None
+        return self._persist("the weights", lambda control: self._find(control, model, tensors, progress), progress)
+
+    def stored(self, model: pb.Model, tensors: Sequence[Tensor]) -> set[Tensor]:
+        """Those that seem to be here already. Nothing is read, so this is a guess."""
+        cached = self._cache.names(model.name)
+        return {
+            tensor
+            for tensor in tensors
+            if tensor.name in cached or any(c.header.tensors.get(tensor.name) == tensor for c in self._local_copies)
+        }
 
     def vocabulary(self, model: pb.Model) -> pb.Vocabulary:
-        try:
-            return self._control.FetchVocabulary(pb.VocabularyRequest(model=model.key))
-        except grpc.RpcError as error:
-            raise ModelError(f"the vocabulary could not be fetched ({status_of(error)[1]}): try again") from None
+        request = pb.VocabularyRequest(model=model.key)
+        return self._persist("the vocabulary", lambda control: control.FetchVocabulary(request), no_progress)
 
-    def _through_cache(self, model: pb.Model, digests: dict[Tensor, str], progress: Progress) -> TensorSource:
+    def _persist(self, what: str, fetch: Callable[[ControlStub], T], progress: Progress) -> T:
+        """A broken connection is tried again, and a transfer goes on where it stopped."""
+        for _ in range(int(_PATIENCE_SECONDS / _RETRY_SECONDS)):
+            try:
+                with self._dial() as channel:
+                    return fetch(ControlStub(channel))
+            except grpc.RpcError as error:
+                if not is_unreachable(error):
+                    raise ModelError(f"{what} could not be fetched: {status_of(error)[1]}") from None
+            progress("waiting for the coordinator", 0, 0)
+            time.sleep(_RETRY_SECONDS)
+        raise ModelError(f"{what} could not be fetched, since the connection keeps breaking: check the network")
+
+    def _find(
+        self, control: ControlStub, model: pb.Model, tensors: Sequence[Tensor], progress: Progress
+    ) -> TensorSource:
+        digests: dict[Tensor, str] = {}
+        total = sum(tensor.nbytes for tensor in tensors)
+        for start in range(0, len(tensors), _DIGESTS_PER_CALL):
+            progress("checking weights", sum(tensor.nbytes for tensor in digests), total)
+            some = tensors[start : start + _DIGESTS_PER_CALL]
+            names = pb.TensorNames(model=model.key, names=[tensor.name for tensor in some])
+            digests.update(zip(some, control.DigestTensors(names).digests, strict=True))
+        for copy in self._local_copies:
+            source = Watched(copy, tensors, progress)
+            if all(copy.header.tensors.get(t.name) == t and tensor_digest(source, t) == d for t, d in digests.items()):
+                return copy
+        return self._through_cache(control, model, digests, progress)
+
+    def _through_cache(
+        self, control: ControlStub, model: pb.Model, digests: dict[Tensor, str], progress: Progress
+    ) -> TensorSource:
         received = resumed = 0
 
         def fetch(tensor: Tensor, offset: int, total: int) -> Iterator[bytes]:
             nonlocal received, resumed
             resumed += offset
-            pieces = self._control.FetchTensor(pb.TensorRequest(model=model.key, name=tensor.name, offset=offset))
-            for piece in pieces:
+            for piece in control.FetchTensor(pb.TensorRequest(model=model.key, name=tensor.name, offset=offset)):
                 data = piece.data
                 received += len(data)
                 yield data
                 progress("fetching weights", received + resumed, total)
 
-        files = self._cache.fill(model.name, digests, fetch)
+        files = self._cache.fill(model.name, digests, fetch, progress)
         size = format_size(sum(tensor.nbytes for tensor in digests))
         log.info("Fetched %d bytes for %s of %s's weights", received, size, model.name)
         return files
-
-
-def _holds(copy: GgufFile, tensor: Tensor, digest: str) -> bool:
-    return copy.header.tensors.get(tensor.name) == tensor and tensor_digest(copy, tensor) == digest

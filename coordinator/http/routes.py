@@ -54,8 +54,9 @@ async def model(request: Request, name: str) -> Response:
 @router.get("/v1/health")
 async def health(request: Request) -> Response:
     for deployment in _cluster(request).deployments.values():
-        if deployment.state != "ready":
-            raise UnavailableError(f"{deployment.name} is not ready: {deployment.detail}")
+        if deployment.state != "ready" or deployment.requests.refusal:
+            reason = f"{deployment.name} is not ready: {deployment.requests.refusal or deployment.detail}"
+            raise UnavailableError("not ready" if request.scope.get("is_stranger") else reason)
     return json_response({"status": "ok"})
 
 
@@ -101,7 +102,7 @@ def _generate(cluster: Cluster, body: ChatBody | CompletionBody, shape_class: ty
 
     async def work(stream: EventStream) -> Response | None:
         finished: dict[int, Completion] = {}
-        async with deployment.generate(requests) as reply:
+        async with deployment.requests.generate(requests) as reply:
             if body.stream:
                 await stream.open()
             async for piece in reply.pieces():

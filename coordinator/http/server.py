@@ -9,6 +9,8 @@ import uvicorn
 
 from ...proto.addresses import Address, open_listener
 from ..cluster import Cluster
+from ..security.access import Access
+from .guard import guarded
 from .routes import create_app
 
 log = logging.getLogger(__name__)
@@ -21,16 +23,27 @@ class _Server(uvicorn.Server):
 
 
 @asynccontextmanager
-async def serving_http(cluster: Cluster, address: Address) -> AsyncIterator[None]:
+async def serving_http(cluster: Cluster, address: Address, access: Access) -> AsyncIterator[None]:
     listener = open_listener(address)
     config = uvicorn.Config(
-        create_app(cluster), log_level="error", lifespan="off", timeout_graceful_shutdown=1, timeout_keep_alive=60
+        guarded(create_app(cluster), access, address),
+        ws="none",
+        proxy_headers=False,
+        log_level="error",
+        lifespan="off",
+        timeout_graceful_shutdown=1,
+        timeout_keep_alive=60,
     )
+    config.load()
+    config.ssl = access.keyring.certificates.https_context() if access.uses_https else None
     server = _Server(config)
     task = asyncio.create_task(server.serve([listener]))
-    log.info("Serving OpenAI's API at http://%s/v1", Address(address.host, listener.getsockname()[1]))
-    if not address.is_loopback:
-        log.warning("The HTTP API asks for no key: listen only on a network that you trust")
+    scheme = "https" if access.uses_https else "http"
+    log.info("Serving OpenAI's API at %s://%s/v1", scheme, Address(address.host, listener.getsockname()[1]))
+    if not (address.is_loopback or access.http_needs_key):
+        log.warning("INSECURE: the HTTP API asks for no key")
+    elif not (address.is_loopback or access.uses_https):
+        log.warning("Keys and prompts cross the network unencrypted on HTTP: add --https")
     try:
         yield
     finally:

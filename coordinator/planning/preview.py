@@ -32,6 +32,8 @@ def reported_supply(status: Mapping[str, Any]) -> Supply:
     """`status` is what `Client.status` gives."""
     nodes = []
     for worker in status["workers"]:
+        if worker["state"] in ("away", "draining", "drained"):
+            continue
         devices = [
             Node(
                 worker["name"],

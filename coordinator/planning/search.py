@@ -30,6 +30,7 @@ class Search:
 
     def __init__(self, demand: Demand, supply: Supply, level: bool, use_all: bool = False) -> None:
         self._demand, self._nodes, self._use_all = demand, supply.nodes, use_all
+        self._is_ordered = supply.is_ordered
         self._join = np.maximum if level else np.add
         share = _LEVELLED_HEAD_SHARE if level else 1
         self._seconds = [stage_seconds(demand, node, level, share) for node in self._nodes]
@@ -55,6 +56,9 @@ class Search:
         nodes = self._nodes
         if self._use_all:
             yield range(len(nodes))
+            return
+        if self._is_ordered:
+            yield from (range(first, len(nodes)) for first in range(len(nodes)))
             return
         by_speed = sorted(range(len(nodes)), key=lambda index: self._seconds[index][0, -1])
         if len(nodes) <= EXACT_NODES:

@@ -47,13 +47,14 @@ class Supply:
     nodes: tuple[Node, ...]  # a worker's are together, the best first
     links: Mapping[tuple[str, str], Link | None] = field(default_factory=dict)  # by (from, to); None is blocked
     default_link: Link = TYPICAL_LINK
+    is_ordered: bool = False  # stages must come in the order of the nodes
 
     @property
     def workers(self) -> list[str]:
         return list(dict.fromkeys(node.worker for node in self.nodes))
 
     def only(self, workers: list[str]) -> "Supply":
-        return Supply(tuple(node for node in self.nodes if node.worker in workers), self.links, self.default_link)
+        return replace(self, nodes=tuple(node for node in self.nodes if node.worker in workers))
 
     def hop_seconds(self, source: Node, target: Node, size: int) -> float:
         if source.worker == target.worker:

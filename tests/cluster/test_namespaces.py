@@ -1,76 +1,83 @@
-"""Hosts in network namespaces of their own, joined by a bridge that leads nowhere else."""
+"""Hosts in network namespaces of their own, with TLS on every link."""
 
-import json
-import os
-import shutil
 import subprocess
-from contextlib import ExitStack
 
 import pytest
 from layerline.engine import Model, Sampling
 
-from support.processes import LAYERLINE, eventually
+from support.chaos import KINDS, Chaos
+from support.network import HUB, Hosts, can_make_namespaces
+from support.processes import LAYERLINE, assert_one_line_error, eventually, pinned
+from support.streams import Job
 
-pytestmark = pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("ip"), reason="needs root and iproute2")
-
-HOSTS = {name: f"192.0.2.{number}" for number, name in enumerate(["hub", "a", "b", "c"], 1)}
-COORDINATOR = f"--coordinator={HOSTS['hub']}:7470"
-
-
-def namespace(host):
-    return f"layerline-{os.getpid()}-{host}"
-
-
-def ip(host, command):
-    subprocess.run(["ip", "-n", namespace(host), *command.split()], check=True)
-
-
-def on(host):
-    return ["ip", "netns", "exec", namespace(host)]
+pytestmark = pytest.mark.skipif(not can_make_namespaces(), reason="needs root, iproute2 and network namespaces")
 
 
 @pytest.fixture
-def network():
-    with ExitStack() as cleanup:
-        for host, address in HOSTS.items():
-            if subprocess.run(["ip", "netns", "add", namespace(host)]).returncode:
-                pytest.skip("network namespaces cannot be made here")
-            cleanup.callback(subprocess.run, ["ip", "netns", "delete", namespace(host)])
-            if host == "hub":
-                ip(host, "link add eth0 type bridge")
-            else:
-                ip("hub", f"link add to-{host} type veth peer name eth0 netns {namespace(host)}")
-                ip("hub", f"link set to-{host} master eth0 up")
-            for command in (f"address add {address}/24 dev eth0", "link set eth0 up", "link set lo up"):
-                ip(host, command)
-        yield
+def hosts(tmp_path):
+    with Hosts(tmp_path) as started:
+        yield started
 
 
-def test_workers_that_cannot_see_the_model_give_the_one_process_answer(network, processes, smollm):
-    def at_hub(*arguments):
-        result = subprocess.run([*on("hub"), *LAYERLINE, *arguments, COORDINATOR, "--json"], capture_output=True)
-        return json.loads(result.stdout or "null")
+def run_on(hosts, host, *arguments):
+    hosts.add_host(host)
+    return subprocess.run([*hosts.on(host), *LAYERLINE, *arguments], capture_output=True, text=True, timeout=120)
 
-    ip("a", f"route add prohibit {HOSTS['b']}")
-    processes.start(
-        "coordinator", "coordinator", "--model", smollm, "--context=1024", "--listen=0.0.0.0:7470", prefix=on("hub")
-    )
+
+def test_workers_that_cannot_see_the_model_give_the_one_process_answer(hosts, smollm):
+    for name in "ab":
+        hosts.add_host(name)
+    hosts.ip("a", f"route add prohibit {hosts.addresses['b']}")
+    hosts.coordinator(smollm, context=1024)
+    assert f"  layerline worker {' '.join(hosts.joining)}\n" in hosts.printed(HUB)
     blindfold = ["sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', str(smollm.parent)]
     for name in "abc":
-        flags = (
-            f"--name={name}",
-            "--memory=150MiB",
-            "--backend=cpu",
-            "--threads=1",
-            f"--cache-dir={processes.folder / name}",
-        )
-        processes.start(name, "worker", COORDINATOR, *flags, prefix=[*on(name), *blindfold])
-    status = eventually(lambda: (s := at_hub("status")) and s["models"][0]["ready"] and len(s["links"]) == 6 and s)
+        hosts.worker(name, "--memory=150MiB", prefix=blindfold)
+    status = eventually(lambda: (s := hosts.status())["models"][0]["ready"] and len(s["links"]) == 6 and s)
 
-    answer = at_hub("ask", "Why is the sky blue?", "--seed=3", "--max-tokens=40")
+    asking = "ask", "Why is the sky blue?", "--seed=3", "--max-tokens=40", *hosts.joining[:2]
+    assert_one_line_error(run_on(hosts, "c", *asking), "needs an API key")
     with Model(smollm, backend="cpu") as model:
-        assert answer["tokens"] == model.generate("Why is the sky blue?", Sampling(seed=3), max_tokens=40).tokens
-    assert {stage["worker"] for stage in answer["stages"]} in ({"a", "c"}, {"b", "c"})
+        expected = model.generate("Why is the sky blue?", Sampling(seed=3), max_tokens=40).text
+    assert run_on(hosts, "c", *asking, "--api-key", hosts.key).stdout == expected + "\n"
+    assert set(hosts.holders()) in ({"a", "c"}, {"b", "c"})
     problem = next(link["problem"] for link in status["links"] if link["problem"])
-    assert HOSTS["a"] in problem
-    assert HOSTS["b"] in problem
+    assert hosts.addresses["a"] in problem
+    assert hosts.addresses["b"] in problem
+
+
+def test_a_broken_link_a_pulled_cable_and_a_new_address_cost_no_step(hosts, tiny_hybrid):
+    """A recurrent state would be spoilt by a step that is lost or applied twice."""
+    hosts.coordinator(tiny_hybrid, "--silence", 1.5, stages=pinned(a="0-2", b="3-5"))
+    for name in "ab":
+        hosts.worker(name)
+    hosts.ready(stages=2)
+    job = Job(tiny_hybrid)
+    with job.streaming(hosts) as streams:
+        with hosts.parted("a", "b"):
+            eventually(lambda: "cannot reach" in hosts.model()["detail"])
+            assert hosts.states() == ["serving"] * 2
+        streams.wait_for_tokens()
+        with hosts.unplugged("a"):
+            eventually(lambda: hosts.worker_status("a")["state"] == "away")
+        streams.wait_for_tokens()
+        hosts.move("b")
+        eventually(lambda: hosts.worker_status("b")["address"].startswith(hosts.addresses["b"]))
+    assert hosts.log(HUB).count("Placing") == 1
+
+
+def test_insecure_is_loud_and_must_be_asked_for_at_both_ends(hosts, tiny_model):
+    hosts.coordinator(tiny_model, "--insecure")
+    eventually(lambda: "--insecure" in hosts.printed(HUB))
+    assert_one_line_error(run_on(hosts, "a", "worker", *hosts.joining), "does not use TLS", "--insecure")
+    assert_one_line_error(run_on(hosts, "a", "status", *hosts.joining, "--api-key=k"), "nothing was sent")
+    hosts.worker("a", "--insecure")
+    hosts.ready(stages=1)
+    assert ["INSECURE" in hosts.log(name) for name in (HUB, "a")] == [True, True]
+    assert not hosts.state.exists()
+
+
+def test_chaos(hosts, tiny_model):
+    report = Chaos(hosts, tiny_model, "2.8MiB", seed=1, silence=1.5, tokens=100).run(len(KINDS))
+    assert report["answers"] >= 8
+    assert report["plans"] > 1

@@ -1,6 +1,7 @@
 """Real coordinators and workers, as a user would start them."""
 
 import json
+import re
 import signal
 import socket
 import subprocess
@@ -57,25 +58,39 @@ class Processes:
     def __init__(self, folder):
         self.folder, self.address, self.running = folder, free_address(), {}
         self.client = Client(self.address)
+        self.state = folder / "state"
+        self.joining = ["--coordinator", self.address]
 
     def coordinator(self, model, *flags, fleet=None, **settings):
         config = self.write_policy({"models": [{"source": str(model), **settings}], **(fleet or {})})
-        return self.start("coordinator", "coordinator", "--config", config, "--listen", self.address, *flags)
+        flags = "--config", config, "--listen", self.address, "--state-dir", self.state, *flags
+        return self.start("coordinator", "coordinator", *flags)
+
+    def use_printed_secrets(self):
+        """Copies the token and the API key from what the coordinator has printed."""
+        eventually(lambda: "--api-key" in self.printed("coordinator"))
+        self.token = re.findall(r"--token (\S+)", self.printed("coordinator"))[-1]
+        self.key = re.findall(r"--api-key (\S+)", self.printed("coordinator"))[-1]
+        self.joining = [*self.joining[:2], "--token", self.token]
+        self.client.close()
+        self.client = Client(self.address, api_key=self.key)
+
+    def admin(self, *arguments):
+        return layerline(*arguments, "--coordinator", self.address, "--state-dir", self.state)
 
     def write_policy(self, policy):
         (self.folder / "fleet.yaml").write_text(yaml.safe_dump(policy))
         return self.folder / "fleet.yaml"
 
-    def worker(self, name, *flags, backend="cpu"):
+    def worker(self, name, *flags, backend="cpu", **options):
         flags += ("--name", name, "--threads", 1, "--cache-dir", self.folder / f"cache-{name}")
-        return self.start(
-            name, "worker", "--coordinator", self.address, *flags, *(["--backend", backend] * bool(backend))
-        )
+        flags += ("--state-dir", self.folder / f"state-{name}", *(["--backend", backend] * bool(backend)))
+        return self.start(name, "worker", *self.joining, *flags, **options)
 
-    def start(self, name, *arguments, prefix=()):
-        with (self.folder / f"{name}.log").open("a") as log:
-            command = [*prefix, *LAYERLINE, *map(str, arguments)]
-            self.running[name] = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+    def start(self, name, *arguments, prefix=(), program=LAYERLINE):
+        with (self.folder / f"{name}.log").open("a") as log, (self.folder / f"{name}.out").open("a") as out:
+            command = [*prefix, *program, *map(str, arguments)]
+            self.running[name] = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=out, stderr=log)
         return self.running[name]
 
     @contextmanager
@@ -89,6 +104,13 @@ class Processes:
     def log(self, name):
         return (self.folder / f"{name}.log").read_text()
 
+    def printed(self, name):
+        return (self.folder / f"{name}.out").read_text()
+
+    def kill(self, name):
+        self.running[name].kill()
+        self.running[name].wait()
+
     def status(self):
         try:
             return self.client.status()
@@ -97,6 +119,12 @@ class Processes:
 
     def states(self):
         return sorted(worker["state"] for worker in self.status()["workers"])
+
+    def worker_status(self, name):
+        return next((worker for worker in self.status()["workers"] if worker["name"] == name), {"state": None})
+
+    def holders(self):
+        return [stage["worker"] for stage in self.model()["stages"]]
 
     def model(self):
         return self.status()["models"][0]

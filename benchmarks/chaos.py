@@ -1,0 +1,40 @@
+"""Faults of every kind under eight streams, on five workers in network namespaces. Needs root and iproute2."""
+
+import argparse
+import json
+import sys
+import tempfile
+import time
+from contextlib import redirect_stdout
+from io import StringIO
+from pathlib import Path
+
+from harness import model_path
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+
+from support.chaos import Chaos
+from support.network import Hosts, can_make_namespaces
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--memory", default="150MiB", help="of each worker: two or three must hold the model, not one")
+    parser.add_argument("--faults", type=int, default=200)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--silence", type=float, default=2, help="the coordinator's; faults last about as long")
+    parser.add_argument("--tokens", type=int, default=64, help="in each answer")
+    options = parser.parse_args()
+    if not can_make_namespaces():
+        sys.exit("this needs root, iproute2 and network namespaces")
+    folder, model, started = Path(tempfile.mkdtemp(prefix="layerline-chaos-")), model_path(options.model), time.time()
+    print(f"The logs are in {folder}", file=sys.stderr)
+    with redirect_stdout(StringIO()), Hosts(folder) as hosts:
+        chaos = Chaos(hosts, model, options.memory, options.seed, options.silence, options.tokens)
+        report = chaos.run(options.faults)
+    print(json.dumps(report | {"minutes": round((time.time() - started) / 60, 1)}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,68 @@
+"""Keeps out callers with no key, and web pages that a user's browser happens to have open."""
+
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from ...engine.errors import AccessError
+from ...proto.addresses import Address
+from ..security.access import Access
+from ..security.gate import secret_in
+from .responses import error_content, json_response
+
+_OPEN_PATHS = ("/health", "/v1/health")  # for probes, which learn only whether all is well
+
+
+def guarded(app: ASGIApp, access: Access, address: Address) -> ASGIApp:
+    origins = [origin.lower().rstrip("/") for origin in access.settings.allowed_origins]
+    guard = _Guard(app, access, origins, checks_host=address.is_loopback and not access.http_needs_key)
+    if not origins:
+        return guard
+    return CORSMiddleware(guard, origins, allow_methods=["*"], allow_headers=["*"], allow_private_network=True)
+
+
+class _Guard:
+    def __init__(self, app: ASGIApp, access: Access, origins: list[str], checks_host: bool) -> None:
+        self._app, self._access, self._origins, self._checks_host = app, access, origins, checks_host
+        self._hosts = {_host_of(host) or host.lower() for host in access.settings.allowed_hosts}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        refusal = self._check_browser(headers) or self._check_key(scope, headers)
+        await (refusal or self._app)(scope, receive, send)
+
+    def _check_browser(self, headers: Headers) -> Response | None:
+        """A page of another site says so in Origin; one whose name has been pointed at loopback, in Host."""
+        host, origin = headers.get("host", "localhost").lower(), headers.get("origin", "").lower()
+        name = _host_of(host)
+        if self._checks_host and not (Address(name, 0).is_loopback or name == "0.0.0.0" or {name, "*"} & self._hosts):
+            return _forbidden(f"the host {host[:200]!r} is not allowed: add it with --allow-host")
+        if origin and origin.partition("://")[2] != host and not {origin, "*"} & {*self._origins}:
+            return _forbidden(f"pages from {origin[:200]!r} are not allowed: add that with --allow-origin")
+        return None
+
+    def _check_key(self, scope: Scope, headers: Headers) -> Response | None:
+        try:
+            if self._access.http_needs_key:
+                self._access.check_client(secret_in(headers.items()))
+        except AccessError as error:
+            scope["is_stranger"] = True
+            if scope["path"] not in _OPEN_PATHS:
+                return json_response(
+                    error_content(str(error), 401, "invalid_api_key"), 401, {"WWW-Authenticate": "Bearer"}
+                )
+        return None
+
+
+def _host_of(authority: str) -> str:
+    try:
+        return urlsplit(f"//{authority}").hostname or ""
+    except ValueError:
+        return ""
+
+
+def _forbidden(message: str) -> Response:
+    return json_response(error_content(message, 403, "forbidden"), 403)

@@ -1,0 +1,89 @@
+"""One worker that has joined. It stays a member through a broken connection, and gets its orders when it is back."""
+
+import asyncio
+import secrets
+import time
+from dataclasses import dataclass, field
+
+from ..proto import worker_pb2 as pb
+from ..proto.coordinator_pb2 import LinkStatus
+from ..proto.ledger import Ledger
+from .planning.supply import Speed
+
+OrderQueue = asyncio.Queue[pb.WorkerOrder | None]  # of one session, which None ends
+
+
+@dataclass(eq=False)
+class Member:
+    hello: pb.Hello
+    name: str  # the hello's, or that with a number
+    identity: str = ""  # in its certificate
+    speeds: dict[str, list[Speed]] = field(default_factory=dict)  # by model key, then by slot
+    stored: dict[str, set[int]] = field(default_factory=dict)  # by model key: layers that it need not fetch
+    problems: dict[str, str] = field(default_factory=dict)  # by model key: why it cannot run that model
+    links: dict["Member", LinkStatus] = field(default_factory=dict)  # to others
+    awaited: dict[int, asyncio.Future[pb.Findings]] = field(default_factory=dict)  # by survey id
+    session: OrderQueue | None = None
+    last_heard: float = 0.0
+    is_leaving: bool = False  # it has been told to stop, and waits to be drained
+    has_died: bool = False
+    keeps_stages: bool = False  # that no plan uses
+    _ledger: Ledger[pb.WorkerOrder] = field(default_factory=Ledger)
+    _confirmed: int = 0
+
+    @property
+    def is_away(self) -> bool:
+        return self.session is None
+
+    def connect(self) -> None:
+        self.disconnect()
+        self.session, self.last_heard = OrderQueue(), time.monotonic()
+        for order in self._ledger.unconfirmed:
+            self.session.put_nowait(order)
+
+    def disconnect(self) -> None:
+        if self.session:
+            self.session.put_nowait(None)
+        self.session = None
+        for future in self.awaited.values():
+            if not future.done():
+                future.set_result(pb.Findings(problem="it left"))
+
+    def send(self, order: pb.WorkerOrder) -> None:
+        self._ledger.stamp(order)
+        if self.session:
+            self.session.put_nowait(order)
+
+    def hear(self, event: pb.WorkerEvent) -> bool:
+        """Whether the event is new."""
+        self.last_heard = time.monotonic()
+        return self._ledger.is_new(event)
+
+    def confirm(self) -> None:
+        """Lets the worker forget the events that have arrived."""
+        if self.session and self._confirmed != self._ledger.received:
+            self._confirmed = self._ledger.received
+            self.session.put_nowait(pb.WorkerOrder(received=self._confirmed))
+
+    async def ask(self, survey: pb.Survey, seconds: float | None = None) -> pb.Findings:
+        if self.is_away:
+            return pb.Findings(problem="it left")
+        survey.id = secrets.randbits(63)
+        self.awaited[survey.id] = asyncio.get_running_loop().create_future()
+        self.send(pb.WorkerOrder(survey=survey))
+        try:
+            return await asyncio.wait_for(self.awaited[survey.id], seconds)
+        except TimeoutError:
+            return pb.Findings(problem=f"it did not finish measuring in {seconds:.0f} s")
+        finally:
+            del self.awaited[survey.id]
+
+    def nominal_speeds(self) -> list[Speed]:
+        return [Speed(device.nominal_speed, device.nominal_speed) for device in self.hello.devices]
+
+    def cannot_reach(self, peer: "Member", why: str) -> LinkStatus:
+        problem = (
+            f"{self.name} at {self.hello.address} cannot reach {peer.name} at {peer.hello.address} "
+            f"({why}): open that port, or set --listen and --advertise on {peer.name}"
+        )
+        return LinkStatus(source=self.name, target=peer.name, problem=problem)

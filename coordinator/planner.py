@@ -1,0 +1,86 @@
+"""Chooses a model's next plan from the live fleet: whom to trust, and how little to move."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import pairwise
+
+from ..engine.errors import LayerlineError
+from ..proto import worker_pb2 as pb
+from .fleet import Fleet
+from .planning.continuity import Held, Layout, Past, gentlest, layouts_of
+from .planning.demand import Demand
+from .planning.placement import USABLE_CONTEXT, NotYetError, place
+from .planning.plan import Plan
+from .planning.supply import Supply
+from .policy import ModelPolicy
+from .setbacks import Setbacks
+
+_FLAPPING = "it keeps dropping out, so it is used only where nothing else will do"
+# The least share of the best plan's speed that one which loads sooner must have. A recovery is improved on later.
+_IN_RECOVERY, _AFTER_A_RESTART = 0.25, 0.6
+
+
+class Planner:
+    def __init__(self, model: pb.Model, demand: Demand, fleet: Fleet) -> None:
+        self.setbacks = Setbacks()
+        self._model, self._demand, self._fleet = model, demand, fleet
+
+    def best(self, policy: ModelPolicy, supply: Supply, tokens: int, exact: int | None) -> tuple[Plan, Supply]:
+        """With the part of `supply` that it was chosen from. Doubtful workers are used if `tokens` need them."""
+        found, problem = None, None
+        for trusted in self._circles(supply):
+            try:
+                if exact and len(trusted.workers) < exact:
+                    raise NotYetError(f"{len(trusted.workers)} of {exact} workers have joined")
+                plan = place(self._demand, policy, trusted, use_all=exact is not None)
+            except LayerlineError as error:
+                problem = error
+                continue
+            if plan.context > tokens:
+                return plan, trusted
+            found = found or (plan, trusted)
+        if found is None:
+            raise problem or NotYetError("there is no plan")
+        return found
+
+    def successor(self, policy: ModelPolicy, supply: Supply, past: Past, best: Plan, wanted_tokens: int) -> Plan:
+        """The plan to carry out instead of `best`, when layers are already in place."""
+        if policy.stages or not past.layouts:
+            return best
+        context = min(max(USABLE_CONTEXT, wanted_tokens), past.plan.context if past.plan else best.context)
+        share = _IN_RECOVERY if past.plan else _AFTER_A_RESTART
+        return gentlest(self._demand, policy, supply, past, best, context, share)
+
+    def past(self, plan: Plan | None) -> Past:
+        """With no plan of its own yet, a coordinator goes by what the workers held for an earlier one."""
+        stored = {name: member.stored.get(self._model.key, ()) for name, member in self._fleet.members.items()}
+        return Past(layouts_of(plan) if plan else self._held_layouts(), stored, plan)
+
+    def doubts(self) -> dict[str, str]:
+        flapping = (name for name, member in self._fleet.members.items() if self._fleet.is_flapping(member))
+        return dict.fromkeys(flapping, _FLAPPING) | self.setbacks.reasons()
+
+    def _circles(self, supply: Supply) -> Iterator[Supply]:
+        """Ever wider."""
+        earlier = None
+        for left_out in self.doubts(), self.setbacks.reasons(), self.setbacks.resting():
+            workers = [name for name in supply.workers if name not in left_out]
+            if workers != earlier:
+                yield supply.only(workers)
+            earlier = workers
+
+    def _held_layouts(self) -> list[Layout]:
+        """Those that cover the model."""
+        by_epoch: dict[int, list[Held]] = defaultdict(list)
+        for member in self._fleet.present():
+            for holding in member.hello.holdings:
+                if holding.file_identity == self._model.file_identity and self._model.key in member.speeds:
+                    layers = range(holding.first_layer, holding.last_layer + 1)
+                    by_epoch[holding.epoch] += [Held(member.name, layers)] * bool(layers)
+        layouts = (sorted(layout, key=lambda held: held.layers.start) for layout in by_epoch.values())
+        ends = Held("", range(0)), Held("", range(self._demand.layers, self._demand.layers))
+        return [
+            layout
+            for layout in layouts
+            if all(a.layers.stop == b.layers.start for a, b in pairwise([ends[0], *layout, ends[1]]))
+        ]

@@ -1,0 +1,112 @@
+"""Decides what each port demands, and checks what callers show."""
+
+import socket
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from ...engine.errors import AccessError, LayerlineError
+from ...proto.addresses import Address, own_hosts
+from ...proto.private_files import COORDINATOR_FOLDER, default_state_dir
+from ...proto.tokens import can_be_sent
+from .vault import Vault, is_among
+
+if TYPE_CHECKING:
+    from .authority import Authority
+    from .certificates import Certificates
+
+
+@dataclass(frozen=True, kw_only=True)
+class SecuritySettings:
+    secure: bool | None = None  # None: wherever a port is beyond loopback
+    api_keys: tuple[str, ...] = field(default=(), repr=False)
+    state_dir: Path | None = None
+    https: bool = False
+    certificate: tuple[Path, Path] | None = None  # with its key
+    authority: tuple[Path, Path] | None = None  # likewise
+    certificate_seconds: float = 7 * 86400
+    allowed_hosts: tuple[str, ...] = ()
+    allowed_origins: tuple[str, ...] = ()
+
+
+class Keyring(NamedTuple):
+    folder: Path
+    authority: "Authority"
+    certificates: "Certificates"
+    vault: Vault
+
+
+class Access:
+    def __init__(self, settings: SecuritySettings, listen: Address, http: Address | None = None) -> None:
+        def is_secured(address: Address | None) -> bool:
+            return address is not None and (not address.is_loopback if settings.secure is None else settings.secure)
+
+        if not all(map(can_be_sent, settings.api_keys)):
+            raise LayerlineError("--api-key is empty, or cannot go in a header: use ASCII letters, digits and signs")
+        if settings.https and not http:
+            raise LayerlineError("--https needs a port: add --http HOST:PORT")
+        self.settings, self.uses_tls = settings, is_secured(listen)
+        self.uses_https = http is not None and (settings.https or settings.certificate is not None)
+        self.grpc_needs_key = self.uses_tls or bool(settings.api_keys)
+        self.http_needs_key = is_secured(http) or bool(settings.api_keys)
+        if (settings.certificate or settings.authority) and not (self.uses_tls or self.uses_https):
+            raise LayerlineError("no port uses TLS, so the certificate has no place: add --secure, or leave it out")
+        is_needed = self.grpc_needs_key or self.http_needs_key or self.uses_https
+        self._keyring = self._open_keyring([listen, *filter(None, [http])]) if is_needed else None
+
+    @property
+    def keyring(self) -> Keyring:
+        if self._keyring is None:
+            raise LayerlineError("this coordinator asks for no keys or tokens: start it with --secure to have them")
+        return self._keyring
+
+    def check_client(self, key: str) -> None:
+        kept = self.keyring.vault.current
+        if not is_among(key, [*self.settings.api_keys, *kept.api_keys.values(), kept.admin_key]):
+            problem = "the API key is wrong" if key else "an API key is needed"
+            raise AccessError(f"{problem}: give the coordinator's, or make one there with `layerline keys --add NAME`")
+
+    def check_admin(self, key: str) -> None:
+        if not is_among(key, [self.keyring.vault.current.admin_key]):
+            raise AccessError(
+                "this needs the admin key: run it on the coordinator's machine, with its --state-dir, "
+                "or set --admin-key to what `layerline keys --admin` prints there"
+            )
+
+    def check_joiner(self, secret: str) -> str | None:
+        """Returns the identity of a worker that has enrolled before."""
+        vault = self.keyring.vault
+        identity = vault.worker_with(secret)
+        if identity is None and not is_among(secret, [vault.current.join_token]):
+            raise AccessError(
+                "the token is wrong or has been rotated, or this worker has been revoked: "
+                "copy the command that `layerline token` prints on the coordinator"
+            )
+        return identity
+
+    def check_worker(self, identity: str, name: str | None = None) -> None:
+        """`identity` is from a certificate, which stays valid when its worker is revoked."""
+        worker = self.keyring.vault.current.workers.get(identity) if self.uses_tls else None
+        if self.uses_tls and (worker is None or name not in (None, worker.name)):
+            raise AccessError("this worker has been revoked, or has enrolled under another name: join it afresh")
+
+    def _open_keyring(self, addresses: list[Address]) -> Keyring:
+        from filelock import FileLock
+
+        from .authority import Authority
+        from .certificates import Certificates
+
+        settings, lifetime = self.settings, self.settings.certificate_seconds
+        folder = (settings.state_dir or default_state_dir()) / COORDINATOR_FOLDER
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with FileLock(folder / "ca.lock", mode=0o600):
+                supplied = settings.authority and Authority.supplied(*settings.authority, lifetime)
+                authority = supplied or Authority.kept_in(folder, lifetime)
+        except OSError as error:
+            raise LayerlineError(f"cannot keep keys in {folder} ({error.strerror}): set --state-dir") from None
+        named = [address.host for address in addresses if not address.is_wildcard]
+        hosts = [socket.gethostname(), "localhost", "127.0.0.1", "::1", *own_hosts(), *named, *settings.allowed_hosts]
+        hosts = [host for host in dict.fromkeys(hosts) if host.isascii()]
+        certificates = Certificates(authority, hosts, settings.certificate, folder)
+        return Keyring(folder, authority, certificates, Vault(folder, authority.pin, not settings.api_keys))

@@ -1,0 +1,115 @@
+"""A cluster whose hosts are network namespaces, joined by a bridge that leads nowhere else."""
+
+import ctypes
+import os
+import secrets
+import shutil
+import socket
+import subprocess
+import threading
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import count
+
+from support.processes import Processes
+
+HUB, PORT = "coordinator", 7470
+
+
+def can_make_namespaces():
+    return os.geteuid() == 0 and bool(shutil.which("ip")) and not subprocess.run(["unshare", "-n", "true"]).returncode
+
+
+class Hosts(Processes):
+    """Each process gets a host of its own name. `address` is a port on loopback that leads to the coordinator's."""
+
+    def __init__(self, folder):
+        super().__init__(folder)
+        self.addresses, self._numbers = {}, count(1)
+        self._cleanup, self._prefix = ExitStack(), f"layerline-{secrets.token_hex(4)}"
+        self.add_host(HUB)
+        self.joining = ["--coordinator", f"{self.addresses[HUB]}:{PORT}"]
+        listener = self._cleanup.enter_context(socket.create_server(("127.0.0.1", int(self.address.split(":")[1]))))
+        self._cleanup.callback(listener.shutdown, socket.SHUT_RDWR)
+        threading.Thread(target=self._relay, args=(listener,), daemon=True).start()
+
+    def coordinator(self, model, *flags, **settings):
+        super().coordinator(model, *flags, "--listen", f"0.0.0.0:{PORT}", **settings)
+        if "--insecure" not in flags:
+            self.use_printed_secrets()
+
+    def start(self, name, *arguments, prefix=(), **options):
+        self.add_host(name)
+        return super().start(name, *arguments, prefix=[*self.on(name), *prefix], **options)
+
+    def add_host(self, host):
+        if host in self.addresses:
+            return
+        subprocess.run(["ip", "netns", "add", self._namespace(host)], check=True)
+        self._cleanup.callback(subprocess.run, ["ip", "netns", "delete", self._namespace(host)])
+        if host == HUB:
+            self.ip(host, "link add eth0 address 02:00:00:00:00:01 type bridge")
+        else:
+            self.ip(HUB, f"link add to-{host} type veth peer name eth0 netns {self._namespace(host)}")
+            self.ip(HUB, f"link set to-{host} master eth0 up")
+        self.move(host)
+        for device in ("eth0", "lo"):
+            self.ip(host, f"link set {device} up")
+
+    def on(self, host):
+        return ["ip", "netns", "exec", self._namespace(host)]
+
+    def ip(self, host, command):
+        subprocess.run(["ip", "-n", self._namespace(host), *command.split()], check=True)
+
+    def move(self, host):
+        """Gives it an address that no host has had."""
+        self.addresses[host] = f"192.0.2.{next(self._numbers)}"
+        self.ip(host, "-4 address flush dev eth0")
+        self.ip(host, f"address add {self.addresses[host]}/24 dev eth0")
+
+    @contextmanager
+    def unplugged(self, host):
+        self.ip(HUB, f"link set to-{host} nomaster")
+        yield
+        self.ip(HUB, f"link set to-{host} master eth0")
+
+    @contextmanager
+    def parted(self, *hosts):
+        """From each other, in silence. All of them still reach the rest."""
+        for state in ("on", "off"):
+            for host in hosts:
+                self.ip(HUB, f"link set to-{host} type bridge_slave isolated {state}")
+            if state == "on":
+                yield
+
+    def process_ids(self):
+        listings = (subprocess.check_output(["ip", "netns", "pids", self._namespace(host)]) for host in self.addresses)
+        return [int(number) for listing in listings for number in listing.split()]
+
+    def __exit__(self, *exception):
+        with self._cleanup:
+            super().__exit__(*exception)
+
+    def _namespace(self, host):
+        return f"{self._prefix}-{host}"
+
+    def _relay(self, listener):
+        """This thread alone moves into the coordinator's namespace."""
+        with open(f"/run/netns/{self._namespace(HUB)}") as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+        with suppress(OSError):
+            while outer := listener.accept()[0]:
+                inner = socket.socket()
+                inner.connect_ex(("127.0.0.1", PORT))
+                for ends in (outer, inner), (inner, outer):
+                    threading.Thread(target=_pump, args=ends, daemon=True).start()
+
+
+def _pump(source, target):
+    with source:
+        with suppress(OSError):
+            target.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while data := source.recv(1 << 16):
+                target.sendall(data)
+        with suppress(OSError):
+            target.shutdown(socket.SHUT_RDWR)

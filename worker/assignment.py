@@ -1,0 +1,50 @@
+"""A stage's place in one plan: where its steps come from, and where they go."""
+
+import threading
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+from ..engine.errors import AccessError
+from ..proto import worker_pb2 as pb
+from .host import Host
+from .link import Link
+
+
+class Assignment:
+    def __init__(self, load: pb.LoadStage, host: Host) -> None:
+        self.load, self._host = load, host
+        self.inbox: SimpleQueue[pb.Step | None] = SimpleQueue()
+        self.recalled: set[int] = set()
+        self.is_over = False
+        self._lock, self._received = threading.Lock(), 0
+        self.link = None
+        if load.next_worker:
+            dial = partial(host.dial, load.next_identity)
+            self.link = Link(load.next_address, dial, lambda problem: self.report(link_problem=problem))
+        self.send = self.link.send if self.link else host.deliver_here
+
+    def receive(self, step: pb.Step, sender: str) -> None:
+        """From another worker, which sends a step again if it may have been lost."""
+        if sender != self.load.previous_identity:
+            raise AccessError("this stage takes steps only from the one before it")
+        with self._lock:
+            if step.number > self._received + 1:
+                self.report(failure="a step was lost on its way here", blames_link=True)
+            elif not 0 < step.number <= self._received:
+                self._received = step.number or self._received
+                self.inbox.put(step)
+
+    def recall(self, step: int) -> None:
+        # A recall that comes too late leaves its id behind; only the latest few can still matter.
+        self.recalled = {step, *sorted(self.recalled)[-256:]}
+
+    def report(self, **fields: Any) -> None:
+        if not self.is_over:
+            self._host.tell_coordinator(pb.WorkerEvent(report=pb.StageReport(address=self.load.address, **fields)))
+
+    def end(self) -> None:
+        self.is_over = True
+        self.inbox.put(None)
+        if self.link:
+            self.link.close()
