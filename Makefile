@@ -7,7 +7,7 @@ CUDA_EXTRA := $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format
 	| awk -F', ' 'NR == 1 && $$1 + 0 > 0 { print ($$1 + 0 >= 580 && $$2 + 0 >= 7.5) ? ",cuda13" : ",cuda12" }')
 INSTALLED := $(VENV)/.installed
 
-.PHONY: run test lint stubs schema install
+.PHONY: run test lint stubs shaders schema install
 
 run: $(INSTALLED)
 	@echo 'layerline run HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" --workers 2'
@@ -27,6 +27,9 @@ stubs: $(INSTALLED)
 		--python_out=build/stubs --pyi_out=build/stubs --grpc_python_out=build/stubs
 	for stub in build/stubs/layerline/proto/*; do \
 		sed "s/^from layerline.proto import/from . import/" $$stub > proto/$$(basename $$stub); done
+
+shaders: $(INSTALLED)
+	$(BIN)/python -m layerline.engine.backends.vulkan.spirv
 
 schema: $(INSTALLED)
 	$(BIN)/python -c 'import json; from layerline.coordinator.policy import Policy; \

@@ -25,10 +25,15 @@ class Choice:
     def candidates(self) -> list[str]:
         return members(self.pin) if self.pin else members(*self.prefer, *DEFAULT_PREFERENCE)
 
+    def families(self) -> list[str]:
+        return list(dict.fromkeys(map(family_of, self.candidates())))
+
 
 def list_devices() -> list[Device]:
     """Every device, best first. Those that cannot be used say why."""
-    return [device for device, _ in _try_each(Choice(prefer=(*DEFAULT_PREFERENCE, "reference"), threads=1))]
+    choice = Choice(prefer=(*DEFAULT_PREFERENCE, "reference"), threads=1)
+    found = [device for family in choice.families() for device, _ in _try_each(choice, family, is_listing=True)]
+    return sorted(found, key=lambda device: device.is_software)
 
 
 def open_backend(choice: Choice) -> tuple[Backend, list[Device]]:
@@ -41,7 +46,7 @@ def open_backends(choice: Choice, most: int = 256) -> tuple[list[Backend], list[
     """As `open_backend`, but with every GPU that the best backend can drive."""
     opened: list[Backend] = []
     passed_over: list[Device] = []
-    for name in dict.fromkeys(map(family_of, choice.candidates())):
+    for name in choice.families():
         for device, backend in _try_each(choice, name):
             if backend is None:
                 passed_over.append(device)
@@ -56,25 +61,31 @@ def open_backends(choice: Choice, most: int = 256) -> tuple[list[Backend], list[
     raise BackendError(f"{wanted} ({reason or 'it was not built here'}): see `layerline devices` and choose another")
 
 
-def _try_each(choice: Choice, only_family: str | None = None) -> Iterator[tuple[Device, Backend | None]]:
-    """Lazy, so that nothing worse than the chosen backend is probed."""
-    for family in [only_family] if only_family else dict.fromkeys(map(family_of, choice.candidates())):
-        wanted = [name for name in choice.candidates() if family_of(name) == family]
-        names = [name for name in wanted if name not in members(*choice.forbid)]
-        if not names:
-            yield Device(wanted[0], 0, "", 0, "the policy forbids it"), None
+def _try_each(choice: Choice, family: str, is_listing: bool = False) -> Iterator[tuple[Device, Backend | None]]:
+    """Lazy, so that nothing worse than the chosen backend is opened."""
+    wanted = [name for name in choice.candidates() if family_of(name) == family]
+    names = [name for name in wanted if name not in members(*choice.forbid)]
+    if not names:
+        yield Device(wanted[0], 0, "", 0, "the policy forbids it"), None
+        return
+    found = _probe(family, names)
+    has_hardware = any(not device.is_software for device in found)
+    for device in (device for name in names for device in found if device.backend == name):
+        backend = None
+        if device.is_software and not (choice.pin and (choice.device == device.index or not has_hardware)):
+            if is_listing:
+                yield device, None
+            elif not has_hardware:
+                yield Device(device.backend, 0, "", 0, f"{device.name} is software, which only a pin chooses"), None
             continue
-        found = _probe(family, names)
-        for device in (device for name in names for device in found if device.backend == name):
-            backend = None
-            if device.usable and choice.device not in (None, device.index) and family not in ("cpu", "reference"):
-                device = replace(device, problem=f"device {choice.device} was asked for, and this is {device.index}")
-            elif device.usable:
-                try:
-                    backend = _open(device, choice.threads or default_threads())
-                except BackendError as error:
-                    device = replace(device, problem=str(error))
-            yield backend.device if backend else device, backend
+        if device.usable and choice.device not in (None, device.index) and family not in ("cpu", "reference"):
+            device = replace(device, problem=f"device {choice.device} was asked for, and this is {device.index}")
+        elif device.usable:
+            try:
+                backend = _open(device, choice.threads or default_threads())
+            except BackendError as error:
+                device = replace(device, problem=str(error))
+        yield backend.device if backend else device, backend
 
 
 def _probe(family: str, names: Sequence[str]) -> list[Device]:
@@ -90,7 +101,14 @@ def _probe(family: str, names: Sequence[str]) -> list[Device]:
         return probe_cpu()
     if family == "reference":
         return [Device("reference", 0, processor_name(), available_memory())]
-    return [Device(names[0], 0, "", 0, f"this release has no {family} backend")]
+    from .vulkan import loader
+
+    if family != loader.BACKEND_NAME:
+        elsewhere = "on macOS it is called metal" if loader.IS_METAL else "it is Vulkan over MoltenVK, only for macOS"
+        return [Device(family, 0, "", 0, elsewhere)]
+    if not loader.is_installed():
+        return [Device(family, 0, "", 0, loader.MISSING_LOADER)]
+    return probe_isolated(f"{__package__}.vulkan.probe", names)
 
 
 def _open(device: Device, threads: int) -> Backend:
@@ -99,6 +117,10 @@ def _open(device: Device, threads: int) -> Backend:
         from .reference import ReferenceBackend
 
         return ReferenceBackend(device)
+    if family in ("vulkan", "metal"):
+        from .vulkan.backend import open_vulkan
+
+        return open_vulkan(device)
     if family == "cuda":
         from .cuda.backend import CudaBackend
 

@@ -10,6 +10,8 @@ class Device:
     name: str
     memory: int  # bytes free to use
     problem: str = ""  # why it cannot be used, with the remedy
+    is_software: bool = False  # a GPU driver that computes on the CPU, slower than the CPU backend
+    uses_host_memory: bool = False  # a GPU with no memory of its own
 
     @property
     def usable(self) -> bool:

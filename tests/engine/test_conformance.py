@@ -8,7 +8,7 @@ from layerline.engine.formats import CONVERTED_FORMATS, F16, F32, FORMATS, I2_S,
 from layerline.engine.rope import Rope
 from layerline.engine.units import round_up
 
-from support.numbers import NATIVE_BACKENDS, RandomTensors, backend, squared_error
+from support.numbers import NATIVE_BACKENDS, VULKAN_NAME, RandomTensors, backend, squared_error
 
 pytestmark = pytest.mark.parametrize("name", NATIVE_BACKENDS)
 every_format = pytest.mark.parametrize("fmt", NATIVE_FORMATS + CONVERTED_FORMATS, ids=lambda fmt: fmt.name)
@@ -28,7 +28,8 @@ def matmul_tolerance(name, *formats):
     conversion = INT8_WEIGHTS if any(fmt in CONVERTED_FORMATS for fmt in formats) else 0
     if name == "cuda":
         return F16_ROUNDING + conversion
-    return INT8_ACTIVATIONS + conversion if any(fmt.block_values > 1 for fmt in formats) else F32_ROUNDING
+    dense = F16_ROUNDING if name == VULKAN_NAME else F32_ROUNDING
+    return INT8_ACTIVATIONS + conversion if any(fmt.block_values > 1 for fmt in formats) else dense
 
 
 def prompt(rows):

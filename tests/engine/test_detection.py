@@ -1,5 +1,8 @@
 import math
 import os
+import subprocess
+import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -33,7 +36,7 @@ def test_an_nvidia_host_is_told_what_to_install(driver, capability, installed, v
 
 def test_a_forbidden_backend_is_never_probed(monkeypatch):
     monkeypatch.setattr("layerline.engine.backends.cuda.driver.is_installed", lambda: pytest.fail("probed"))
-    opened, passed_over = detect.open_backend(detect.Choice(forbid=["cuda", "avx512", "avx2"]))
+    opened, passed_over = detect.open_backend(detect.Choice(forbid=["cuda", "vulkan", "metal", "avx512", "avx2"]))
     assert opened.device.backend == "generic"
     assert (passed_over[0].backend, passed_over[0].problem) == ("cuda13", "the policy forbids it")
     with pytest.raises(BackendError, match="forbids"):
@@ -97,3 +100,55 @@ def test_every_gpu_that_works_is_opened_unless_one_is_asked_for(monkeypatch):
     opened, passed_over = detect.open_backends(detect.Choice())
     assert ([backend.device.index for backend in opened], passed_over) == ([0, 2], [gpus[1]])
     assert [backend.device.index for backend in detect.open_backends(detect.Choice(device=2))[0]] == [2]
+
+
+SOFTWARE = Device("vulkan", 1, "llvmpipe", 1 << 30, is_software=True)
+RADEON = Device("vulkan", 0, "Radeon", 1 << 30)
+
+
+@pytest.fixture
+def vulkan_devices(monkeypatch):
+    """The list that the probe finds, on a host with no other GPU."""
+    by_family = {"vulkan": [], "cpu": detect._probe("cpu", [])}
+    monkeypatch.setattr(detect, "_probe", lambda family, names: by_family.get(family, []))
+    monkeypatch.setattr(detect, "_open", lambda device, threads: SimpleNamespace(device=device))
+    return by_family["vulkan"]
+
+
+def chosen(**settings):
+    return [backend.device.name for backend in detect.open_backends(detect.Choice(**settings))[0]]
+
+
+def test_only_a_pin_chooses_a_software_device(vulkan_devices):
+    vulkan_devices.append(SOFTWARE)
+    assert chosen() == chosen(prefer=["vulkan"]) == chosen(device=1) == [host.processor_name()]
+    assert chosen(pin="vulkan") == ["llvmpipe"]
+    assert "llvmpipe is software" in detect.open_backend(detect.Choice())[1][0].problem
+    assert detect.list_devices()[-1] == SOFTWARE
+
+
+def test_a_software_device_never_stands_in_for_a_gpu(vulkan_devices):
+    vulkan_devices += [RADEON, SOFTWARE]
+    assert chosen() == chosen(pin="vulkan") == ["Radeon"]
+    assert chosen(pin="vulkan", device=1) == ["llvmpipe"]
+    vulkan_devices[0] = replace(RADEON, problem="its driver lacks Vulkan 1.2")
+    with pytest.raises(BackendError, match="its driver lacks"):
+        chosen(pin="vulkan")
+
+
+def test_metal_is_vulkan_on_macos_and_nowhere_else():
+    script = """if True:
+        import sys
+        from layerline.engine.backends import detect
+        sys.platform = sys.argv[1]
+        print(*(detect._probe(name, [name])[0].problem for name in sys.argv[2:]), sep="\\n")"""
+
+    def problems(*arguments):
+        return subprocess.check_output([sys.executable, "-P", "-c", script, *arguments], text=True).splitlines()
+
+    assert "only for macOS" in problems("linux", "metal")[0]
+    if sys.platform != "darwin":
+        vulkan, metal = problems("darwin", "vulkan", "metal")
+        assert "called metal" in vulkan
+        assert "over MoltenVK; it has not been run on Apple hardware" in metal
+        assert "brew install molten-vk" in metal

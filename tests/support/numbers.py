@@ -1,5 +1,7 @@
 """Backends, random tensors and error measures for the numeric tests."""
 
+import os
+import sys
 from functools import cache
 
 import numpy as np
@@ -15,7 +17,13 @@ USABLE = list(dict.fromkeys(device.backend for device in list_devices() if devic
 CPU_BACKENDS = [name for name in USABLE if family_of(name) == "cpu"]
 needs_cuda = pytest.mark.skipif("cuda" not in map(family_of, USABLE), reason="no CUDA device")
 CUDA = pytest.param("cuda", marks=needs_cuda)
-NATIVE_BACKENDS = [*CPU_BACKENDS, CUDA]
+VULKAN_NAME = "metal" if sys.platform == "darwin" else "vulkan"
+# Whoever sets the backend's knobs means to test it: then a missing device is a failure.
+needs_vulkan = pytest.mark.skipif(
+    VULKAN_NAME not in USABLE and "LAYERLINE_VULKAN" not in os.environ, reason="no Vulkan device"
+)
+VULKAN = pytest.param(VULKAN_NAME, marks=needs_vulkan)
+NATIVE_BACKENDS = [*CPU_BACKENDS, CUDA, VULKAN]
 
 
 @cache

@@ -1,0 +1,45 @@
+"""Chooses the shader, and its sizes, for attention."""
+
+from typing import NamedTuple
+
+from ...batch import PAGE_TOKENS
+from ...ops import Attention
+from ...units import ceil_div
+from .gpu import Gpu, Kernel, power_of_two_from
+from .products import is_few
+
+SPLIT_ROWS = 64  # rows * splits: a few rows need their keys shared out to fill the GPU
+_MOST_LANES = 8  # attend_cooperative.comp's threads to a query
+
+
+class AttentionPlan(NamedTuple):
+    kernel: Kernel
+    queries: int  # of a workgroup
+    splits: int
+
+
+def plan_attention(gpu: Gpu, op: Attention, rows: int, context: int) -> AttentionPlan:
+    tuning, size = gpu.tuning, op.cache.head_size
+    blocks = ceil_div(min(context, op.window or context), tuning.attention_threads)
+    splits = max(1, min(tuning.attention_splits, SPLIT_ROWS // rows, blocks))
+    shader, queries = "attend", tuning.attention_queries
+    threads = min(tuning.attention_threads, 256 if size <= 64 else 128)  # what shared memory has room for
+    if is_few(gpu, rows):
+        queries = min(queries, max(4, power_of_two_from(op.heads // op.cache.kv_heads)))
+    elif fitting := _fit_cooperative(gpu, size):
+        shader, (threads, queries) = "attend_cooperative", fitting
+    return AttentionPlan(Kernel(shader, threads, ((2, size), (3, queries))), queries, splits)
+
+
+def _fit_cooperative(gpu: Gpu, head_size: int) -> tuple[int, int] | None:
+    """(threads, queries)"""
+    hardware = gpu.hardware
+    if not gpu.tuning.cooperative_matrices or head_size > gpu.tuning.attention_head_limit:
+        return None
+    if not 1 <= hardware.subgroup_size // hardware.fragment <= _MOST_LANES:
+        return None
+    page_bytes, query_bytes = PAGE_TOKENS * (2 * head_size + 16), 6 * PAGE_TOKENS + 32 + 4 * hardware.fragment
+    subgroups = min(gpu.tuning.attention_subgroups, hardware.max_threads // hardware.subgroup_size)
+    while page_bytes + subgroups * hardware.fragment * query_bytes > hardware.limits.maxComputeSharedMemorySize:
+        subgroups //= 2
+    return subgroups * hardware.subgroup_size, subgroups * hardware.fragment

@@ -1,0 +1,66 @@
+"""Opens a Vulkan device with as many of its fast paths as give right answers."""
+
+import logging
+from dataclasses import replace
+from itertools import combinations
+
+from ...batch import Limits
+from ...errors import BackendError
+from ...ops import Program
+from ...tensors import TensorSource
+from ..conversion import warn_of_conversions
+from ..device import Device
+from ..self_test import self_test
+from .api import explained
+from .executable import VulkanExecutable
+from .gpu import Gpu, supported
+from .hardware import find_hardware
+from .instance import ValidationError
+from .tuning import FAST_PATHS, SOFTWARE, Tuning
+
+log = logging.getLogger(__name__)
+
+_RESERVED_BYTES = 512 << 20  # for scratch that programs do not name, staging and the driver
+
+
+class VulkanBackend:
+    def __init__(self, device: Device, gpu: Gpu) -> None:
+        hardware = gpu.hardware
+        free = hardware.free_memory()
+        self.device, self.gpu = replace(device, memory=free - min(_RESERVED_BYTES, free // 4)), gpu
+        self.efficient_rows, self.max_rows = (128, 512) if hardware.is_unified else (512, 1024)
+        self.nominal_speed = 0.5e9 if hardware.is_software else 50e9 if hardware.is_unified else 300e9
+
+    def compile(self, program: Program, source: TensorSource, limits: Limits) -> VulkanExecutable:
+        warn_of_conversions(program.tensors)
+        with explained():
+            return VulkanExecutable(self.gpu, program, source, limits)
+
+
+def open_vulkan(device: Device, tuning: Tuning | None = None) -> VulkanBackend:
+    """Drivers differ most in the optional features, so those that fail the self-test are done without."""
+    with explained():
+        found = find_hardware((tuning or Tuning().overridden()).validate)
+    if device.index >= len(found):
+        raise BackendError(f"the Vulkan device {device.name} has gone: check its driver")
+    hardware = found[device.index]
+    tuning = supported(tuning or (SOFTWARE if hardware.is_software else Tuning()).overridden(), hardware)
+    offered = [name for name in reversed(FAST_PATHS) if getattr(tuning, name)]
+    failures = []
+    for dropped in (names for count in range(len(offered) + 1) for names in combinations(offered, count)):
+        with explained():
+            backend = VulkanBackend(device, Gpu(hardware, replace(tuning, **dict.fromkeys(dropped, False))))
+        try:
+            self_test(backend)
+        except BackendError as error:
+            backend.gpu.close()
+            if isinstance(error, ValidationError):
+                raise
+            failures.append(error)
+            continue
+        if dropped:
+            log.warning(
+                "%s runs without %s, which is slower. With it: %s", device.name, " and ".join(dropped), failures[0]
+            )
+        return backend
+    raise failures[-1]

@@ -1,0 +1,230 @@
+"""Turns a program into the dispatches of one step, for a given number of rows."""
+
+from collections.abc import Hashable, Iterator
+from enum import IntEnum
+from typing import NamedTuple, assert_never
+
+from ... import ops
+from ...batch import Limits
+from ...tensors import TensorSource
+from ...units import ceil_div, round_up
+from .attention import SPLIT_ROWS, plan_attention
+from .commands import Argument, Commands, Dispatch, Region
+from .gpu import Kernel, power_of_two_from, power_of_two_within
+from .memory import Memory
+from .products import Operand, Product, Routing, is_few, multiply, operand_for
+from .step_buffer import StepBuffer
+from .tiling import GROUP
+from .weights import Matrix, Weights
+
+_THREADS = 64  # of the shaders in which threads hardly meet
+_MOST_NORM_THREADS = 1024
+_NO_WINDOW = 2**32 - 1
+
+
+class _Function(IntEnum):
+    """pointwise.comp's, after the activations."""
+
+    COPY = 3
+    SELECT = 4
+    DROP_GATES = 5
+    GATE_HEADS = 6
+    SOFT_CAP = 7
+
+
+class Bucket(NamedTuple):
+    """The sizes that a step is recorded for. Rows beyond a step's own hold leftovers, and are ignored."""
+
+    rows: int
+    outputs: int
+
+    def rows_of(self, buffer: ops.Buffer) -> int:
+        return self.outputs if buffer.per_output else self.rows
+
+
+def bucket_size(rows: int) -> int:
+    return rows and (power_of_two_from(rows) if rows <= 64 else round_up(rows, 64))
+
+
+def stride_of(buffer: ops.Buffer) -> int:
+    """The values in a row, with its padding."""
+    return round_up(buffer.width, GROUP)
+
+
+class Lowering:
+    """Knows where everything of a program lies on the device."""
+
+    def __init__(
+        self, program: ops.Program, source: TensorSource, limits: Limits, memory: Memory, commands: Commands
+    ) -> None:
+        self._program, self._limits, self._memory, self._gpu = program, limits, memory, commands.gpu
+        self.largest = Bucket(bucket_size(limits.rows), bucket_size(limits.sequences))
+        self._weights = Weights(source, memory, commands)
+        self._scratch: dict[Hashable, Region] = {}
+        self.step = StepBuffer(memory, limits, *self.largest)
+        self.caches = {cache: memory.pool(limits.pages, cache.page_bytes) for cache in program.caches}
+        self.states = {state: memory.pool(limits.states, state.slot_bytes) for state in program.states}
+        self._multiplied = {op.x for op in program.ops if isinstance(op, ops.Matmul | ops.GatedMatmul | ops.Experts)}
+        self._multiplied |= {op.gated for op in program.ops if isinstance(op, ops.Experts)}
+        # Of the step being lowered:
+        self._bucket = self.largest
+        self._has_operand: set[ops.Buffer] = set()
+
+    def work(self, bucket: Bucket, segment: int) -> list[Dispatch]:
+        """Uploads and allocates whatever is missing."""
+        self._bucket, self._has_operand = bucket, set()
+        return [dispatch for op in self._program.segments[segment].ops for dispatch in self._lower(op)]
+
+    def floats(self, buffer: ops.Buffer) -> Region:
+        return self._region(buffer, self.largest.rows_of(buffer) * stride_of(buffer) * 4)
+
+    def _lower(self, op: ops.Op) -> Iterator[Dispatch]:
+        out = op.qkv if isinstance(op, ops.RopeAndCache) else op.out
+        if not self._bucket.rows_of(out):
+            return
+        self._has_operand.discard(out)
+        match op:
+            case ops.Embed():
+                yield from self._embed(op)
+            case ops.Norm():
+                yield self._norm(op)
+            case ops.Matmul():
+                yield from self._multiply(self._weights.stacked(op.projections), op.x, op.out, op.accumulate)
+            case ops.GatedMatmul():
+                both = ops.Buffer("gate_and_up", 2 * stride_of(op.out), op.out.per_output)
+                yield from self._multiply(self._weights.stacked((op.gate, op.up), GROUP), op.x, both)
+                yield self._pointwise(op.activation, both, op.out, run=stride_of(op.out))
+            case ops.Experts():
+                yield from self._experts(op)
+            case ops.RopeAndCache():
+                yield self._rope(op)
+            case ops.Attention():
+                yield from self._attention(op)
+            case ops.DropGates():
+                yield self._pointwise(_Function.DROP_GATES, op.x, op.out, op.head_size, op.heads * op.head_size)
+            case ops.GateHeads():
+                yield self._pointwise(_Function.GATE_HEADS, op.x, op.out, op.head_size)
+            case ops.DeltaNet():
+                yield from self._delta_net(op)
+            case ops.SoftCap():
+                yield self._pointwise(_Function.SOFT_CAP, op.out, op.out, limit=op.limit)
+            case ops.SelectOutputs():
+                yield self._pointwise(_Function.SELECT, op.x, op.out)
+            case _:
+                assert_never(op)
+
+    def _embed(self, op: ops.Embed) -> Iterator[Dispatch]:
+        for index, piece in enumerate(self._weights.stacked((ops.Projection(op.table),))):
+            pointers = piece.tiles, self.step.rows, self.floats(op.out)
+            arguments = [*pointers, piece.groups, piece.first_row, piece.rows, float(op.scale)]
+            grid = ceil_div(piece.groups, _THREADS), self._bucket.rows
+            yield Dispatch(Kernel("embed", _THREADS, piece.tiling.constants), grid, arguments, index == 0)
+
+    def _norm(self, op: ops.Norm) -> Dispatch:
+        most = min(_MOST_NORM_THREADS, power_of_two_within(self._gpu.hardware.max_threads))
+        threads = min(most, max(_THREADS, power_of_two_from(stride_of(op.x) // 4)))
+        operand, sink = self._sink(op.out)
+        arguments = [sink, self.floats(op.x), self._weights.floats(op.weight), float(op.epsilon), op.accumulate]
+        return Dispatch(Kernel("norm", threads, ((1, operand),)), (self._bucket.rows_of(op.out),), arguments)
+
+    def _multiply(
+        self,
+        matrices: list[Matrix],
+        x: ops.Buffer,
+        out: ops.Buffer,
+        accumulate: bool = False,
+        routing: Routing | None = None,
+    ) -> Iterator[Dispatch]:
+        rows, operand = self._bucket.rows_of(x), None
+        if operand_for(self._gpu, rows) != Operand.FLOATS:
+            operand = self._operand(x)
+            if x not in self._has_operand:
+                yield self._pointwise(_Function.COPY, x, x)
+        stride = stride_of(out) // (routing.used if routing else 1)
+        product = Product(self.floats(x), operand, rows, self.floats(out), stride, accumulate, routing)
+        yield from multiply(self._gpu, matrices, product)
+
+    def _experts(self, op: ops.Experts) -> Iterator[Dispatch]:
+        rows, most_rows, score_stride = self._bucket.rows_of(op.x), self.largest.rows_of(op.x), stride_of(op.scores)
+        table = choices = self._region("choices", most_rows * op.used * 8)
+        route = Kernel("route", min(256, max(_THREADS, power_of_two_from(op.count))))
+        yield Dispatch(route, (rows,), [self.floats(op.scores), choices, score_stride, op.count, op.used])
+        if not is_few(self._gpu, rows):
+            table = self._region("lists", op.count * (most_rows + 1) * 4)
+            yield Dispatch(Kernel("gather", 256), (op.count,), [choices, table, rows, op.used])
+        both = ops.Buffer("gate_and_up", 2 * op.gated.width, op.x.per_output)
+        spread, each = (Routing(table, op.count, op.used, sharing) for sharing in (op.used, 1))
+        yield from self._multiply(self._weights.experts(op.gate_and_up), op.x, both, routing=spread)
+        yield self._pointwise(ops.Activation.SILU, both, op.gated, run=op.inner)
+        yield from self._multiply(self._weights.experts((op.down,)), op.gated, op.results, routing=each)
+        pointers = choices, self.floats(op.results), op.shared and self.floats(op.shared), self.floats(op.scores)
+        yield self._rowwise("mix", op.out, [*pointers, score_stride, op.count, op.used])
+
+    def _rope(self, op: ops.RopeAndCache) -> Dispatch:
+        rope, norms = op.rope, map(self._weights.floats, (op.query_norm, op.key_norm))
+        turning = rope.dimensions // 2, rope.half_split, float(rope.magnitude)
+        arguments = [self._heads(op), self._weights.turns(rope), *norms, *turning, float(op.epsilon)]
+        kernel = Kernel("rope", max(32, power_of_two_from(op.cache.head_size // 4)), ((2, op.cache.head_size),))
+        return Dispatch(kernel, (op.heads + 2 * op.cache.kv_heads, self._bucket.rows), arguments)
+
+    def _attention(self, op: ops.Attention) -> Iterator[Dispatch]:
+        rows, size = self._bucket.rows, op.cache.head_size
+        kernel, queries, splits = plan_attention(self._gpu, op, rows, self._limits.context)
+        parts = self._region("parts", max(SPLIT_ROWS, self.largest.rows) * op.heads * (size + 4) * 4)
+        grid = op.cache.kv_heads * ceil_div(op.heads // op.cache.kv_heads, queries), splits, rows
+        arguments = [self._heads(op), parts, float(op.scale), op.window or _NO_WINDOW]
+        yield Dispatch(kernel, grid, arguments)
+        yield self._rowwise("merge", op.out, [self.step.rows, parts, size // 4, splits])
+
+    def _delta_net(self, op: ops.DeltaNet) -> Iterator[Dispatch]:
+        state, step, rows, threads = op.state, self.step, self._bucket.rows, self._gpu.tuning.delta_threads
+        taps, decay, bias, norm = map(self._weights.floats, (op.taps, op.decay, op.bias, op.norm))
+        x, convolved, slots, stride = (
+            self.floats(op.x),
+            self.floats(op.convolved),
+            self.states[state].addresses,
+            stride_of(op.x),
+        )
+        arguments = [step.rows, slots, x, taps, convolved, state.channels, stride, stride_of(op.convolved)]
+        yield Dispatch(Kernel("convolve", _THREADS), (ceil_div(state.channels, _THREADS), rows), arguments)
+
+        unnormed, gates = self.floats(ops.Buffer("unnormed", op.out.width)), x.part(4 * (state.channels + op.out.width))
+        pointers = step.rows, step.first_rows, slots, convolved, gates, decay, bias, unnormed
+        grid = ceil_div(4 * state.head_size, threads), state.value_heads, min(rows, self._limits.sequences)
+        operations = 16 * rows * state.value_heads * state.head_size**2
+        arguments = [*pointers, state.key_heads, stride, float(op.epsilon)]
+        yield Dispatch(Kernel("delta", threads, ((2, state.head_size),)), grid, arguments, operations=operations)
+        arguments = [unnormed, norm, x.part(4 * state.channels), state.head_size // 4, stride // 4, float(op.epsilon)]
+        yield self._rowwise("gated_norm", op.out, arguments)
+
+    def _heads(self, op: ops.RopeAndCache | ops.Attention) -> list[Argument]:
+        pages = self.caches[op.cache].addresses
+        return [self.step.rows, self.step.page_table, pages, self.floats(op.qkv), op.heads, op.cache.kv_heads]
+
+    def _pointwise(
+        self, function: int, x: ops.Buffer, out: ops.Buffer, run: int = 0, paired: int = 0, limit: float = 0
+    ) -> Dispatch:
+        arguments = [self.floats(x), stride_of(x) // 4, run // 4, paired // 4, float(limit), self.step.output_rows]
+        return self._rowwise("pointwise", out, arguments, (2, function))
+
+    def _rowwise(
+        self, shader: str, out: ops.Buffer, arguments: list[Argument], *constants: tuple[int, int]
+    ) -> Dispatch:
+        """A thread for each quad of `out`."""
+        operand, sink = self._sink(out)
+        grid = ceil_div(stride_of(out) // 4, _THREADS), self._bucket.rows_of(out)
+        return Dispatch(Kernel(shader, _THREADS, ((1, operand), *constants)), grid, [sink, *arguments])
+
+    def _sink(self, buffer: ops.Buffer) -> tuple[Operand, list[Argument]]:
+        form = operand_for(self._gpu, self._bucket.rows_of(buffer)) if buffer in self._multiplied else Operand.FLOATS
+        self._has_operand.add(buffer)
+        operand = None if form == Operand.FLOATS else self._operand(buffer)
+        return form, [self.floats(buffer), operand, buffer.width, stride_of(buffer) // 4]
+
+    def _operand(self, buffer: ops.Buffer) -> Region:
+        return self._region((buffer, "operand"), self.floats(buffer).size // 2)
+
+    def _region(self, name: Hashable, size: int) -> Region:
+        if (name, size) not in self._scratch:
+            self._scratch[name, size] = self._memory.take(size)
+        return self._scratch[name, size]

@@ -1,0 +1,160 @@
+"""Device memory. Shaders reach it by address, so maxStorageBufferRange limits nothing; one allocation's size does."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...errors import BackendError
+from ...tensors import Bytes
+from ...units import format_size, round_up
+from .api import OUT_OF_MEMORY, ffi, lib, vk
+from .commands import Clear, Commands, Copy, Region
+
+_ALIGNMENT = 256
+_LEAST_SLAB = 256 << 10
+_MOST_ALLOCATIONS = 2048  # half of what every driver allows
+_STAGING_BYTES = 32 << 20
+_USAGE = (
+    vk.VK_BUFFER_USAGE_STORAGE_BUFFER_BIT
+    | lib.VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT
+    | vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT
+    | vk.VK_BUFFER_USAGE_TRANSFER_DST_BIT
+)
+_ON_DEVICE, _CACHED = vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT
+_MAPPABLE = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
+
+
+class Mapped(NamedTuple):
+    """Memory that the host reads and writes, and that the device copies from and to."""
+
+    region: Region
+    bytes: Bytes
+
+
+class Pool(NamedTuple):
+    """Items of one size, over as many allocations as they need."""
+
+    slabs: list[Region]
+    item_bytes: int
+    addresses: Region  # of each item
+
+    def item(self, index: int) -> Region:
+        slab, place = divmod(index, self.slabs[0].size // self.item_bytes)
+        return self.slabs[slab].part(place * self.item_bytes, self.item_bytes)
+
+
+class Memory:
+    """All that one executable allocates. Device memory starts as zeros."""
+
+    def __init__(self, commands: Commands) -> None:
+        self._commands, self._gpu = commands, commands.gpu
+        self.largest = self._gpu.tuning.allocation_kib << 10
+        # Smaller things share slabs, since allocations are counted. Larger ones would leave too much of a slab empty.
+        self._own_from = min(max(1 << 20, self._gpu.hardware.heap_size // _MOST_ALLOCATIONS), self.largest // 8)
+        self._allocations: dict[Any, Any] = {}  # by buffer
+        self._gaps: list[Region] = []
+        self._staging: Mapped | None = None
+
+    def take(self, size: int) -> Region:
+        padded = round_up(size, _ALIGNMENT)
+        if padded >= self._own_from:
+            return self._cleared(padded).part(0, size)
+        index = next((index for index, gap in enumerate(self._gaps) if gap.size >= padded), -1)
+        if index < 0:
+            self._gaps.append(
+                self._cleared(
+                    min(max(_LEAST_SLAB << len(self._gaps), padded), self._own_from // _ALIGNMENT * _ALIGNMENT * 8)
+                )
+            )
+        gap = self._gaps[index]
+        self._gaps[index] = gap.part(padded)
+        return gap.part(0, size)
+
+    def take_items(self, count: int, item_bytes: int, multiple: int = 1) -> list[Region]:
+        """As few regions as hold the items. All but the last hold the same multiple of `multiple`."""
+        most = max(1, self.largest // item_bytes // multiple) * multiple
+        return [self.take(min(most, count - first) * item_bytes) for first in range(0, count, most)]
+
+    def pool(self, count: int, item_bytes: int) -> Pool:
+        slabs = self.take_items(count, item_bytes)
+        addresses = [np.uint64(slab.address) + np.arange(0, slab.size, item_bytes, dtype=np.uint64) for slab in slabs]
+        return Pool(slabs, item_bytes, self.upload(np.concatenate(addresses)))
+
+    def upload(self, array: np.ndarray) -> Region:
+        contents = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        target, staging = self.take(len(contents)), self.staging(len(contents))
+        staging.bytes[: len(contents)] = contents
+        self._commands.do(Copy(staging.region, target))
+        return target
+
+    def mapped(self, size: int) -> Mapped:
+        region = self._allocate(size, on_host=True)
+        contents = np.frombuffer(
+            vk.vkMapMemory(self._gpu.handle, self._allocations[region.buffer], 0, size, 0), np.uint8
+        )
+        contents[:] = 0
+        return Mapped(region, contents)
+
+    def staging(self, least: int) -> Mapped:
+        """For uploads, until the next call."""
+        if self._staging is None or self._staging.region.size < least:
+            self.drop_staging()
+            self._staging = self.mapped(round_up(max(least, min(4 * least, _STAGING_BYTES)), _LEAST_SLAB))
+        return self._staging
+
+    def drop_staging(self) -> None:
+        if self._staging:
+            self.free(self._staging.region)
+        self._staging = None
+
+    def temporary(self, size: int) -> Region:
+        """For the caller to free."""
+        return self._allocate(round_up(size, _ALIGNMENT), on_host=False)
+
+    def free(self, region: Region) -> None:
+        self._free(region.buffer)
+
+    def close(self) -> None:
+        for buffer in list(self._allocations):
+            self._free(buffer)
+
+    def _free(self, buffer: Any) -> None:
+        vk.vkDestroyBuffer(self._gpu.handle, buffer, None)
+        vk.vkFreeMemory(self._gpu.handle, self._allocations.pop(buffer), None)
+
+    def _cleared(self, size: int) -> Region:
+        region = self._allocate(size, on_host=False)
+        self._commands.do(Clear(region))
+        return region
+
+    def _allocate(self, size: int, on_host: bool) -> Region:
+        device, hardware = self._gpu.handle, self._gpu.hardware
+        if size > hardware.largest_allocation:
+            raise BackendError(
+                f"a buffer of {format_size(size)} is more than this GPU allocates at once: use --backend cpu"
+            )
+        budget = None if on_host else hardware.budget()
+        if budget is not None and size > budget:  # some drivers would spill to the host's memory, and crawl
+            raise BackendError(OUT_OF_MEMORY)
+        buffer = vk.vkCreateBuffer(device, vk.VkBufferCreateInfo(size=size, usage=_USAGE), None)
+        self._allocations[buffer] = ffi.NULL
+        needs = vk.vkGetBufferMemoryRequirements(device, buffer)
+        addressed = vk.VkMemoryAllocateFlagsInfo(flags=lib.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)
+        kind = self._memory_type(needs.memoryTypeBits, on_host)
+        settings = vk.VkMemoryAllocateInfo(pNext=addressed, allocationSize=needs.size, memoryTypeIndex=kind)
+        self._allocations[buffer] = vk.vkAllocateMemory(device, settings, None)
+        vk.vkBindBufferMemory(device, buffer, self._allocations[buffer], 0)
+        request = vk.VkBufferDeviceAddressInfo(buffer=buffer)
+        return Region(buffer, 0, size, lib.vkGetBufferDeviceAddress(device, ffi.addressof(request)))
+
+    def _memory_type(self, allowed: int, on_host: bool) -> int:
+        """Drivers list the plainest of equals first."""
+        hardware = self._gpu.hardware
+
+        def fitness(index: int) -> tuple[bool, ...]:
+            flags = hardware.memory_types[index].propertyFlags
+            if on_host:
+                return flags & _MAPPABLE == _MAPPABLE, bool(flags & _CACHED), not flags & _ON_DEVICE
+            return hardware.memory_types[index].heapIndex == hardware.heap, bool(flags & _ON_DEVICE)
+
+        return max((index for index in range(len(hardware.memory_types)) if allowed >> index & 1), key=fitness)

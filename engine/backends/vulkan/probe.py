@@ -1,0 +1,31 @@
+"""Lists Vulkan devices."""
+
+from collections.abc import Sequence
+
+from ...errors import BackendError
+from ..device import Device
+from .loader import BACKEND_NAME, IS_METAL, METAL_NOTE
+from .tuning import Tuning
+
+
+def probe(names: Sequence[str]) -> list[Device]:
+    try:
+        from .api import explained
+        from .hardware import find_hardware
+
+        with explained():
+            found = find_hardware(Tuning().overridden().validate)
+    except BackendError as error:
+        return [Device(BACKEND_NAME, 0, "", 0, str(error))]
+    return [
+        Device(
+            BACKEND_NAME,
+            index,
+            f"{hardware.name} ({METAL_NOTE})" if IS_METAL else hardware.name,
+            0 if hardware.problem else hardware.free_memory(),
+            hardware.problem,
+            is_software=hardware.is_software,
+            uses_host_memory=hardware.is_unified,
+        )
+        for index, hardware in enumerate(found)
+    ] or [Device(BACKEND_NAME, 0, "", 0, "no Vulkan device found")]

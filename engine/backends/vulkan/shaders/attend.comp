@@ -1,0 +1,111 @@
+#version 450
+// Causal attention in F32, a block of keys at a time. First each thread scores one key for all the queries. Then the
+// threads form TEAMS, which share out the block's pages, and in which each thread sums four dimensions of the values.
+#include "common.glsl"
+#include "queries.glsl"
+
+const uint PAGES = THREADS / PAGE_TOKENS;
+const uint TEAMS = THREADS / HEAD_QUADS < PAGES ? THREADS / HEAD_QUADS : PAGES;
+const uint FOURS = QUERIES / 4;
+
+shared vec4 queries[QUERIES * HEAD_QUADS];  // in the end, their results
+shared vec4 weights[THREADS * FOURS];       // [key][query]
+shared uint best_scores[QUERIES];           // so far, ordered
+
+void main() {
+    Queries own;
+    if (!find_queries(own)) return;
+    const uint start = own.first_key / PAGE_TOKENS * PAGE_TOKENS, blocks = ceil_div(own.end_key - start, THREADS);
+    if (gl_WorkGroupID.y >= blocks) return;
+    const uint team = THREAD / HEAD_QUADS, own_quad = THREAD % HEAD_QUADS;
+
+    for (uint index = THREAD; index < QUERIES * HEAD_QUADS; index += THREADS)
+        queries[index] = query_quad(own, index / HEAD_QUADS, index % HEAD_QUADS);
+    if (THREAD < QUERIES) best_scores[THREAD] = to_ordered(NO_SCORE);
+    barrier();
+
+    float best[QUERIES];
+    vec4 totals[FOURS], sums[QUERIES];
+    UNROLL for (uint query = 0; query < QUERIES; query++) best[query] = NO_SCORE, totals[query / 4] = vec4(0), sums[query] = vec4(0);
+
+    for (uint block = gl_WorkGroupID.y; block < blocks; block += gl_NumWorkGroups.y) {
+        const uint first_key = start + block * THREADS, key = first_key + THREAD;
+        float scores[QUERIES];
+        UNROLL for (uint query = 0; query < QUERIES; query++) scores[query] = 0;
+        if (key < own.end_key) {
+            Words4 page = Words4(page_of(heads, own.first, key));
+            for (uint quad = 0; quad < HEAD_QUADS; quad += 4) {
+                UNROLL for (uint pair = 0; pair < 4; pair += 2) {
+                    const uvec4 halves = page.at[key_index(own.kv_head, key, quad + pair) / 2];
+                    const vec4 first = from_halves(halves.xy), second = from_halves(halves.zw);
+                    UNROLL for (uint query = 0; query < QUERIES; query++) {
+                        const uint index = query * HEAD_QUADS + quad + pair;
+                        scores[query] += dot(first, queries[index]) + dot(second, queries[index + 1]);
+                    }
+                }
+            }
+        }
+        UNROLL for (uint query = 0; query < QUERIES; query++) {
+            if (key >= own.end_key || !sees(position_of(own, query), key)) scores[query] = 2 * NO_SCORE;
+#ifdef SUBGROUPS
+            const uint ordered = subgroupMax(to_ordered(scores[query]));
+            if (subgroupElect()) atomicMax(best_scores[query], ordered, IN_WORKGROUP);
+#else
+            if (scores[query] > best[query]) atomicMax(best_scores[query], to_ordered(scores[query]), IN_WORKGROUP);
+#endif
+        }
+        barrier();
+
+        UNROLL for (uint four = 0; four < FOURS; four++) {
+            vec4 weight, kept;
+            UNROLL for (uint lane = 0; lane < 4; lane++) {
+                const uint query = 4 * four + lane;
+                const float better = from_ordered(best_scores[query]);
+                weight[lane] = exp(scores[query] - better), kept[lane] = exp(best[query] - better);
+                best[query] = better, sums[query] *= kept[lane];
+            }
+            totals[four] = totals[four] * kept + weight;
+            weights[THREAD * FOURS + four] = weight;
+        }
+        barrier();
+
+        // Keys that none of the queries sees are left alone: they may be another sequence's NaN.
+        for (uint page_start = first_key + team * PAGE_TOKENS; team < TEAMS && page_start < min(first_key + THREADS, own.end_key);
+             page_start += TEAMS * PAGE_TOKENS) {
+            Words2 page = Words2(page_of(heads, own.first, page_start));
+            const uint end = min(page_start + PAGE_TOKENS, own.end_key);
+            for (uint first = max(page_start, own.first_key); first < end; first += 4) {
+                uvec2 halves[4];
+                UNROLL for (uint ahead = 0; ahead < 4; ahead++)
+                    halves[ahead] = page.at[value_index(own.kv_head, min(first + ahead, end - 1), own_quad)];
+                UNROLL for (uint ahead = 0; ahead < 4; ahead++) {
+                    const vec4 values = first + ahead < end ? from_halves(halves[ahead]) : vec4(0);
+                    UNROLL for (uint four = 0; four < FOURS; four++) {
+                        const vec4 weight = weights[(min(first + ahead, end - 1) - first_key) * FOURS + four];
+                        UNROLL for (uint lane = 0; lane < 4; lane++) sums[4 * four + lane] += weight[lane] * values;
+                    }
+                }
+            }
+        }
+    }
+
+    barrier();
+    UNROLL for (uint four = 0; four < FOURS; four++) weights[THREAD * FOURS + four] = totals[four];
+    for (uint turn = 0; turn < TEAMS; turn++) {
+        if (team == turn) {
+            UNROLL for (uint query = 0; query < QUERIES; query++) {
+                const uint index = query * HEAD_QUADS + own_quad;
+                queries[index] = turn == 0 ? sums[query] : queries[index] + sums[query];
+            }
+        }
+        barrier();
+    }
+    for (uint index = THREAD; index < QUERIES * HEAD_QUADS; index += THREADS)
+        if (is_real(own, index / HEAD_QUADS)) parts.at[part_start(own, index / HEAD_QUADS) + index % HEAD_QUADS] = queries[index];
+    if (THREAD < QUERIES && is_real(own, THREAD)) {
+        vec4 total = vec4(0);
+        for (uint key = 0; key < THREADS; key++) total += weights[key * FOURS + THREAD / 4];
+        parts.at[part_start(own, THREAD) + HEAD_QUADS] =
+            vec4(from_ordered(best_scores[THREAD]), total[THREAD % 4], min(blocks, gl_NumWorkGroups.y), 0);
+    }
+}

@@ -1,0 +1,19 @@
+#version 450
+// Looks up the tokens that lie in one piece of the table. Grid: (groups of a row, rows).
+#include "common.glsl"
+#include "formats.glsl"
+
+layout(push_constant) uniform Arguments {
+    Words tiles;
+    Rows rows;
+    OutFloats4 result;
+    uint groups, first_token, tokens;
+    float scale;
+};
+
+void main() {
+    const uint group = gl_GlobalInvocationID.x, row = gl_WorkGroupID.y, token = rows.at[row].token - first_token;
+    if (group >= groups || token >= tokens) return;
+    const Group loaded = load_group(tiles, groups, token, group);
+    UNROLL for (uint quad = 0; quad < 8; quad++) result.at[(row * groups + group) * 8 + quad] = quad_values(loaded, quad) * scale;
+}

@@ -1,0 +1,19 @@
+#version 450
+// Norms each head of DeltaNet's result, and multiplies it by the SiLU of its gate. Grid: (quads of a row, rows).
+#include "common.glsl"
+#include "sink.glsl"
+
+layout(push_constant) uniform Arguments {
+    Sink sink;
+    Floats4 x, weight, gates;
+    uint head_quads, gate_quads;
+    float epsilon;
+};
+
+void main() {
+    const uint row = gl_WorkGroupID.y, quad = OWN_QUAD(sink), index = row * sink.quads + quad, within = quad % head_quads;
+    float squares = 0;
+    for (uint other = index - within; other < index - within + head_quads; other++) squares += dot(x.at[other], x.at[other]);
+    const vec4 normed = weight.at[within] * x.at[index] * inversesqrt(squares / (4 * head_quads) + epsilon);
+    EMIT_OWN(sink, normed * silu(gates.at[row * gate_quads + quad]));
+}

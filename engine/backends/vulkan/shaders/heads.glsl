@@ -1,0 +1,25 @@
+// A page is [kv_head][keys, then values] in F16. Keys are [8 dimensions][token], since a thread scores one token.
+// Values are [token][dimension], since a thread sums four dimensions.
+layout(constant_id = 2) const uint HEAD_SIZE = 128;
+const uint HEAD_QUADS = HEAD_SIZE / 4;
+
+struct Heads {
+    Rows rows;
+    Words page_table;
+    Words2 pages;  // each one's address
+    OutFloats4 qkv;
+    uint count, kv_count;
+};
+
+uvec2 page_of(Heads heads, Row row, uint position) { return heads.pages.at[heads.page_table.at[row.table + position / PAGE_TOKENS]]; }
+
+// These count quads.
+uint head_start(Heads heads, uint row, uint head) {
+    return row * quads_in_row((heads.count + 2 * heads.kv_count) * HEAD_SIZE) + head * HEAD_QUADS;
+}
+uint key_index(uint kv_head, uint position, uint quad) {
+    return 2 * kv_head * PAGE_TOKENS * HEAD_QUADS + (quad / 2 * PAGE_TOKENS + position % PAGE_TOKENS) * 2 + quad % 2;
+}
+uint value_index(uint kv_head, uint position, uint quad) {
+    return ((2 * kv_head + 1) * PAGE_TOKENS + position % PAGE_TOKENS) * HEAD_QUADS + quad;
+}

@@ -1,0 +1,122 @@
+#version 450
+// The product for many tokens, on matrix cores. DEPTH groups of a block's rows and tokens at a time pass through shared
+// memory as F16, and the next are loaded while those are multiplied. Each subgroup sums a patch of the result.
+#include "common.glsl"
+#include "cooperative.glsl"
+#include "product.glsl"
+
+layout(constant_id = 2) const uint BLOCK_ROWS = 128;
+layout(constant_id = 3) const uint BLOCK_TOKENS = 128;
+layout(constant_id = 4) const uint DEPTH = 2;
+layout(constant_id = 5) const uint DOWN = 2;  // subgroups along tokens
+const uint ACROSS = THREADS / SUBGROUP_SIZE / DOWN;
+const uint PATCH_ROWS = BLOCK_ROWS / ACROSS / FRAGMENT, PATCH_TOKENS = BLOCK_TOKENS / DOWN / FRAGMENT;  // fragments
+const uint VECTORS = 4 * DEPTH;   // of 8 halves, in a row
+const uint STRIDE = VECTORS + 1;  // the padding spreads rows over the banks
+const uint WEIGHT_LOADS = (BLOCK_ROWS * DEPTH + THREADS - 1) / THREADS;
+const uint INPUT_LOADS = (BLOCK_TOKENS * VECTORS + THREADS - 1) / THREADS;
+
+shared uvec4 weight_halves[BLOCK_ROWS * STRIDE];
+shared uvec4 input_halves[BLOCK_TOKENS * STRIDE];
+shared float finished[THREADS / SUBGROUP_SIZE * FRAGMENT * FRAGMENT];
+
+Group next_weights[WEIGHT_LOADS];
+uvec4 next_inputs[INPUT_LOADS];
+uint input_starts[INPUT_LOADS];
+
+// Values 0, 2, 1 and 3 of a quad.
+uvec2 quad_halves(Group group, uint quad) {
+    if (FORMAT == F16) {
+        const uint first = group.words[2 * quad], second = group.words[2 * quad + 1];
+        return uvec2(first & 0xffffu | second << 16, first >> 16 | second & 0xffff0000u);
+    }
+    if (IS_DENSE || FORMAT == MXFP4) return to_halves(quad_values(group, quad).xzyw);  // these may not fit in F16
+    // The half with bits 0x64cc is exactly 1024 + cc.
+    const uint codes = unsigned_codes(group, quad);
+    const uvec2 factors = to_halves(vec2(group.scale[quad / 4], group.offset[quad / 4]).xxyy);
+    uvec2 halves;
+    UNROLL for (uint odd = 0; odd < 2; odd++) {
+        const f16vec2 biased = unpackFloat2x16(codes >> 8 * odd & 0x00ff00ffu | 0x64006400u);
+        precise f16vec2 centered = biased - unpackFloat2x16(0x64006400u + BYTE_ZERO * 0x10001u);
+        const f16vec2 scale = unpackFloat2x16(factors.x);
+        halves[odd] = packFloat2x16(HAS_OFFSET ? fma(centered, scale, unpackFloat2x16(factors.y)) : centered * scale);
+    }
+    return halves;
+}
+
+// Past the last group, weights repeat and inputs are zero.
+void load_next(Words tiles, uint first_row, uint first_group) {
+    UNROLL for (uint load = 0; load < WEIGHT_LOADS; load++) {
+        const uint index = load * THREADS + THREAD, row = min(first_row + index % BLOCK_ROWS, rows - 1);
+        next_weights[load] = load_group(tiles, groups, row, min(first_group + index / BLOCK_ROWS % DEPTH, groups - 1));
+    }
+    const uint vector = 4 * first_group + THREAD % VECTORS;
+    UNROLL for (uint load = 0; load < INPUT_LOADS; load++) {
+        const uvec4 halves = x.at[input_starts[load] + min(vector, 4 * groups - 1)];
+        next_inputs[load] = vector < 4 * groups ? halves : uvec4(0);
+    }
+}
+
+void share_next() {
+    UNROLL for (uint load = 0; load < WEIGHT_LOADS; load++) {
+        const uint index = load * THREADS + THREAD, start = index % BLOCK_ROWS * STRIDE + index / BLOCK_ROWS * 4;
+        if (index < BLOCK_ROWS * DEPTH) {
+            UNROLL for (uint vector = 0; vector < 4; vector++)
+                weight_halves[start + vector] =
+                    uvec4(quad_halves(next_weights[load], 2 * vector), quad_halves(next_weights[load], 2 * vector + 1));
+        }
+    }
+    UNROLL for (uint load = 0; load < INPUT_LOADS; load++) {
+        const uint token = (load * THREADS + THREAD) / VECTORS;
+        if (token < BLOCK_TOKENS) input_halves[token * STRIDE + THREAD % VECTORS] = next_inputs[load];
+    }
+}
+
+void multiply_block(Words tiles, uint first_row, uint first_token, uint count) {
+    const uint own_row = gl_SubgroupID % ACROSS * PATCH_ROWS * FRAGMENT;
+    const uint own_token = gl_SubgroupID / ACROSS * PATCH_TOKENS * FRAGMENT;
+    Sums sums[PATCH_TOKENS * PATCH_ROWS];
+    UNROLL for (uint index = 0; index < PATCH_TOKENS * PATCH_ROWS; index++) sums[index] = Sums(0);
+    UNROLL for (uint load = 0; load < INPUT_LOADS; load++) {
+        const uint token = listed_token(min(first_token + (load * THREADS + THREAD) / VECTORS, count - 1));
+        input_starts[load] = input_of(token) * groups * 4;
+    }
+
+    load_next(tiles, first_row, 0);
+    for (uint group = 0; group < groups; group += DEPTH) {
+        share_next();
+        barrier();
+        load_next(tiles, first_row, group + DEPTH);
+        UNROLL for (uint vector = 0; vector < VECTORS; vector += FRAGMENT / 8) {
+            Right right[PATCH_ROWS];
+            UNROLL for (uint row = 0; row < PATCH_ROWS; row++)
+                coopMatLoad(right[row], weight_halves, (own_row + row * FRAGMENT) * STRIDE + vector, STRIDE, BY_COLUMNS);
+            UNROLL for (uint token = 0; token < PATCH_TOKENS; token++) {
+                Left left;
+                coopMatLoad(left, input_halves, (own_token + token * FRAGMENT) * STRIDE + vector, STRIDE, BY_ROWS);
+                UNROLL for (uint row = 0; row < PATCH_ROWS; row++)
+                    sums[token * PATCH_ROWS + row] = coopMatMulAdd(left, right[row], sums[token * PATCH_ROWS + row]);
+            }
+        }
+        barrier();
+    }
+
+    // Which thread holds which sum is the driver's secret, so each fragment passes through shared memory.
+    const uint own = gl_SubgroupID * FRAGMENT * FRAGMENT;
+    UNROLL for (uint index = 0; index < PATCH_TOKENS * PATCH_ROWS; index++) {
+        coopMatStore(sums[index], finished, own, FRAGMENT, BY_ROWS);
+        barrier();
+        [[dont_unroll]] for (uint cell = gl_SubgroupInvocationID; cell < FRAGMENT * FRAGMENT; cell += SUBGROUP_SIZE) {
+            const uint token = first_token + own_token + index / PATCH_ROWS * FRAGMENT + cell / FRAGMENT;
+            const uint row = first_row + own_row + index % PATCH_ROWS * FRAGMENT + cell % FRAGMENT;
+            if (token < count && row < rows) store(listed_token(token), row, finished[own + cell]);
+        }
+        barrier();
+    }
+}
+
+void main() {
+    const uint count = listed_tokens();
+    for (uint first = gl_WorkGroupID.x * BLOCK_TOKENS; first < count; first += gl_NumWorkGroups.x * BLOCK_TOKENS)
+        multiply_block(matrix_of(gl_WorkGroupID.z), gl_WorkGroupID.y * BLOCK_ROWS, first, count);
+}

@@ -1,0 +1,29 @@
+#version 450
+// Joins the parts that attention's splits left (queries.glsl). Grid: (quads of a row, rows).
+#include "common.glsl"
+#include "sink.glsl"
+
+layout(push_constant) uniform Arguments {
+    Sink sink;
+    Rows rows;
+    Floats4 parts;
+    uint head_quads, splits;
+};
+
+void main() {
+    const uint row = gl_WorkGroupID.y, quad = OWN_QUAD(sink), stride = head_quads + 1;
+    const uint start = (row * (sink.width / 4 / head_quads) + quad / head_quads) * splits * stride;
+    vec4 sum = vec4(0);
+    if (rows.at[row].position != UNUSED) {
+        const vec4 first = parts.at[start + head_quads];
+        float best = first.x, total = 0;
+        for (uint split = 0; split < uint(first.z); split++) {
+            const vec4 summary = parts.at[start + split * stride + head_quads];
+            const float better = max(best, summary.x), kept = exp(best - better), weight = exp(summary.x - better);
+            sum = sum * kept + weight * parts.at[start + split * stride + quad % head_quads];
+            total = total * kept + weight * summary.y, best = better;
+        }
+        sum /= total;
+    }
+    EMIT_OWN(sink, sum);
+}

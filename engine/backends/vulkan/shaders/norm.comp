@@ -1,0 +1,31 @@
+#version 450
+// RMS norm. Grid: (rows).
+#include "common.glsl"
+#include "sink.glsl"
+#include "sum.glsl"
+
+layout(push_constant) uniform Arguments {
+    Sink sink;
+    Floats4 x, weight;
+    float epsilon;
+    bool accumulate;
+};
+
+void main() {
+    const uint row = gl_WorkGroupID.x, start = row * sink.quads;
+    float squares = 0;
+    for (uint quad = THREAD; quad < sink.quads; quad += THREADS) {
+        const vec4 values = x.at[start + quad];
+        squares += dot(values, values);
+    }
+    const float scale = inversesqrt(workgroup_sum(squares) / sink.width + epsilon);
+    for (uint first = 0; first < sink.quads; first += THREADS) {
+        const uint quad = first + THREAD;
+        vec4 values = vec4(0);
+        if (quad < sink.quads) {
+            values = weight.at[quad] * x.at[start + quad] * scale;
+            if (accumulate) values += sink.floats.at[start + quad];
+        }
+        emit(sink, row, quad, values);
+    }
+}

@@ -1,0 +1,43 @@
+#version 450
+// Ops in which a value depends on one or two others. Grid: (quads of a row, rows).
+#include "common.glsl"
+#include "sink.glsl"
+
+const uint SILU_GATE = 0, GELU_GATE = 1, SQUARED_RELU_GATE = 2;  // ops.Activation
+const uint COPY = 3, SELECT = 4, DROP_GATES = 5, GATE_HEADS = 6, SOFT_CAP = 7;
+layout(constant_id = 2) const uint FUNCTION = COPY;
+
+layout(push_constant) uniform Arguments {
+    Sink sink;
+    Floats4 x;
+    uint x_quads;
+    uint run;     // x alternates between this many quads of one factor and as many of the other
+    uint paired;  // the quads of the result that come from such runs
+    float limit;
+    Words selected;
+};
+
+vec4 activate(vec4 gate) {
+    if (FUNCTION == SILU_GATE) return silu(gate);
+    if (FUNCTION == GELU_GATE) return gate * sigmoid(1.5957691216 * (gate + 0.044715 * gate * gate * gate));
+    const vec4 positive = mix(gate, vec4(0), lessThan(gate, vec4(0)));
+    return positive * positive;
+}
+
+// The built-in may overflow, and loses the digits of small values.
+vec4 careful_tanh(vec4 v) {
+    const vec4 square = v * v, series = v * (1 + square * (-1. / 3 + square * (2. / 15 - square * (17. / 315))));
+    return mix(2 * sigmoid(2 * v) - 1, series, lessThan(square, vec4(0.04)));
+}
+
+vec4 compute(uint row, uint quad) {
+    const uint start = (FUNCTION == SELECT ? selected.at[row] : row) * x_quads;
+    if (FUNCTION == COPY || FUNCTION == SELECT) return x.at[start + quad];
+    if (FUNCTION == SOFT_CAP) return limit * careful_tanh(x.at[start + quad] / limit);
+    const uint first = start + quad + quad / run * run, second = first + run;
+    if (FUNCTION == DROP_GATES) return x.at[quad < paired ? first : start + paired + quad];
+    if (FUNCTION == GATE_HEADS) return sink.floats.at[row * sink.quads + quad] * sigmoid(x.at[second]);
+    return activate(x.at[first]) * x.at[second];
+}
+
+void main() { EMIT_OWN(sink, compute(gl_WorkGroupID.y, OWN_QUAD(sink))); }

@@ -1,0 +1,30 @@
+// What the three matrix products share. A token is a row of activations, and a row is one of the matrix.
+// With EXPERTS, a token is a pair of an activation row and one of its experts, each of which has a matrix of its own.
+#include "formats.glsl"
+
+layout(constant_id = 1) const bool EXPERTS = false;
+
+layout(push_constant) uniform Arguments {
+    Words weights;   // tiles or, with EXPERTS, a table of each one's address
+    Floats2 affine;  // each row's scale and bias, if any
+    Words4 x;        // F32, or one of sink.glsl's operands
+    OutFloats result;
+    Words routing;  // route.comp's choices for matvec.comp, and gather.comp's lists for the others
+    uint rows, groups, tokens, result_stride;
+    uint sharing;  // this many consecutive tokens read the same row of x
+    bool accumulate;
+};
+
+Words matrix_of(uint expert) { return EXPERTS ? Words(Words2(weights).at[expert]) : weights; }
+uint input_of(uint token) { return EXPERTS ? token / sharing : token; }
+
+// For the tiled products, whose grid is (blocks of tokens, blocks of rows, experts).
+uint list_start() { return gl_WorkGroupID.z * (tokens + 1); }
+uint listed_tokens() { return EXPERTS ? routing.at[list_start()] : tokens; }
+uint listed_token(uint index) { return EXPERTS ? routing.at[list_start() + 1 + index] : index; }
+
+void store(uint token, uint row, float sum) {
+    if (!IS_NULL(affine)) sum = sum * affine.at[row].x + affine.at[row].y;
+    const uint index = token * result_stride + row;
+    result.at[index] = accumulate ? result.at[index] + sum : sum;
+}

@@ -1,0 +1,54 @@
+#version 450
+// Norms and rotates a head, and stores it if it is a key or a value. Grid: (heads of Q, K and V, rows).
+#include "common.glsl"
+#include "heads.glsl"
+#include "sum.glsl"
+
+layout(push_constant) uniform Arguments {
+    Heads heads;
+    Words2 turns;  // each pair's revolutions per position, as a 64-bit fraction: a float would lose the phase
+    Floats4 query_norm, key_norm;
+    uint pairs;
+    bool half_split;
+    float magnitude, epsilon;
+};
+
+shared float unrotated[HEAD_SIZE];
+
+float rotated(uint dimension, uint position) {
+    if (dimension >= 2 * pairs) return unrotated[dimension];
+    const uint pair = half_split ? dimension % pairs : dimension / 2, gap = half_split ? pairs : 1;
+    const bool is_second = half_split ? dimension >= pairs : dimension % 2 == 1;
+    uint carry, dropped;
+    umulExtended(turns.at[pair].x, position, carry, dropped);
+    const float angle = int(turns.at[pair].y * position + carry) * (6.283185307 / 4294967296.);
+    const float partner = is_second ? unrotated[dimension - gap] : -unrotated[dimension + gap];
+    return (unrotated[dimension] * cos(angle) + partner * sin(angle)) * magnitude;
+}
+
+void main() {
+    const uint head = gl_WorkGroupID.x, quad = THREAD, index = head_start(heads, gl_WorkGroupID.y, head) + quad;
+    const Row row = heads.rows.at[gl_WorkGroupID.y];
+    if (row.position == UNUSED) return;
+    const bool is_query = head < heads.count, is_value = head >= heads.count + heads.kv_count;
+    const bool is_inside = quad < HEAD_QUADS;
+    vec4 values = is_inside ? heads.qkv.at[index] : vec4(0);
+    const float scale = inversesqrt(workgroup_sum(dot(values, values)) / HEAD_SIZE + epsilon);
+    Floats4 norm = Floats4(is_query ? uvec2(query_norm) : uvec2(key_norm));
+    if (is_inside && !is_value) {
+        if (!IS_NULL(norm)) values *= scale * norm.at[quad];
+        UNROLL for (uint lane = 0; lane < 4; lane++) unrotated[4 * quad + lane] = values[lane];
+    }
+    barrier();
+    if (!is_inside) return;
+    if (!is_value) {
+        UNROLL for (uint lane = 0; lane < 4; lane++) values[lane] = rotated(4 * quad + lane, row.position);
+    }
+    if (is_query) {
+        heads.qkv.at[index] = values;
+    } else {
+        const uint kv_head = (head - heads.count) % heads.kv_count;
+        const uint place = is_value ? value_index(kv_head, row.position, quad) : key_index(kv_head, row.position, quad);
+        OutWords2(page_of(heads, row, row.position)).at[place] = to_halves(values);
+    }
+}

@@ -1,0 +1,35 @@
+#version 450
+// Chooses each row's experts. Grid: (rows). Ranks are distinct even for NaN, so every choice is a real expert.
+#include "common.glsl"
+
+layout(push_constant) uniform Arguments {
+    Floats scores;
+    OutWords2 choices;  // [row][rank] (expert, its share as a float)
+    uint stride, experts, used;
+};
+
+shared uint chosen[THREADS];
+shared float chosen_scores[THREADS];
+
+void main() {
+    const uint start = gl_WorkGroupID.x * stride;
+    for (uint expert = THREAD; expert < experts; expert += THREADS) {
+        const uint own = to_ordered(scores.at[start + expert]);
+        uint rank = 0;
+        for (uint first = 0; first < experts; first += 4) {
+            const vec4 others = Floats4(scores).at[(start + first) / 4];
+            UNROLL for (uint lane = 0; lane < 4; lane++) {
+                const uint other = to_ordered(others[lane]);
+                rank += uint(first + lane < experts && (other > own || other == own && first + lane < expert));
+            }
+        }
+        if (rank < used) chosen[rank] = expert, chosen_scores[rank] = from_ordered(own);
+    }
+    barrier();
+    if (THREAD >= used) return;
+    const float best = chosen_scores[0];
+    float total = 0;
+    for (uint rank = 0; rank < used; rank++) total += exp(chosen_scores[rank] - best);
+    const float share = exp(chosen_scores[THREAD] - best) / total;
+    choices.at[gl_WorkGroupID.x * used + THREAD] = uvec2(chosen[THREAD], floatBitsToUint(share));
+}

@@ -1,0 +1,97 @@
+"""The backend's knobs. LAYERLINE_VULKAN overrides them, as in `cooperative_matrices=0,block_rows=64`."""
+
+import os
+from dataclasses import dataclass, fields, replace
+
+from ...errors import BackendError
+
+VARIABLE = "LAYERLINE_VULKAN"
+FAST_PATHS = ("subgroups", "integer_dot", "cooperative_matrices")
+
+
+@dataclass(frozen=True)
+class Tuning:
+    validate: bool = False  # loads the Khronos validation layer, and makes whatever it reports an error
+
+    # Each is used only if the device has it.
+    subgroups: bool = True
+    integer_dot: bool = True
+    cooperative_matrices: bool = True
+
+    vector_limit: int = 16  # steps of up to this many rows use matvec.comp, and split their attention
+    vector_tokens: int = 8
+    vector_threads: int = 256
+    vector_in_flight: int = 4
+
+    block_rows: int = 128
+    block_tokens: int = 128
+    block_depth: int = 2
+    block_threads: int = 256
+
+    attention_threads: int = 128
+    attention_queries: int = 16
+    attention_subgroups: int = 4  # with cooperative matrices,
+    attention_head_limit: int = 256  # which are used for heads up to this size
+    attention_splits: int = 32
+
+    delta_threads: int = 128
+    allocation_kib: int = 1 << 20  # no single allocation is larger
+    submit_ms: int = 256  # a step that may take longer is cut into several submits
+
+    def overridden(self) -> "Tuning":
+        """With the settings of the environment."""
+        changes = {}
+        for setting in filter(None, os.environ.get(VARIABLE, "").replace(" ", "").split(",")):
+            name, _, value = setting.partition("=")
+            changes[name] = _parse(name, value)
+        return replace(self, **changes)
+
+
+# A software device spends most of its time compiling, and small kernels compile several times faster.
+SOFTWARE = Tuning(
+    vector_tokens=1,
+    vector_threads=64,
+    vector_in_flight=1,
+    block_rows=32,
+    block_tokens=32,
+    block_depth=1,
+    block_threads=64,
+    attention_threads=64,
+    attention_queries=4,
+    attention_head_limit=16,
+    submit_ms=8192,
+)
+
+# Every number is a power of two in its range.
+_RANGES = {
+    "vector_limit": (1, 64),
+    "vector_tokens": (1, 8),
+    "vector_threads": (16, 1024),
+    "vector_in_flight": (1, 8),
+    "block_rows": (32, 256),
+    "block_tokens": (32, 256),
+    "block_depth": (1, 4),
+    "block_threads": (64, 512),
+    "attention_threads": (64, 256),
+    "attention_queries": (4, 16),
+    "attention_subgroups": (1, 8),
+    "attention_head_limit": (1, 256),
+    "attention_splits": (1, 64),
+    "delta_threads": (32, 256),
+    "allocation_kib": (64, 1 << 20),
+    "submit_ms": (1, 1 << 16),
+}
+
+
+def _parse(name: str, value: str) -> int | bool:
+    names = [field.name for field in fields(Tuning)]
+    if name not in names:
+        raise BackendError(f"{VARIABLE} has no setting {name!r}: use one of {', '.join(names)}")
+    if name not in _RANGES:
+        if value not in ("0", "1"):
+            raise BackendError(f"{VARIABLE} sets {name} to {value!r}: use 0 or 1")
+        return value == "1"
+    least, most = _RANGES[name]
+    if not (value.isdecimal() and least <= int(value) <= most and int(value).bit_count() == 1):
+        raise BackendError(f"{VARIABLE} sets {name} to {value!r}: use a power of two from {least} to {most}")
+    return int(value)

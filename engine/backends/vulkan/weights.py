@@ -1,0 +1,160 @@
+"""Uploads weights. They stay quantized, and the device repacks them into tiles."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from itertools import groupby
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from ...ops import Projection
+from ...rope import Rope
+from ...tensors import Bytes, Tensor, TensorSource, read_floats
+from ...units import ceil_div, round_up
+from ..conversion import held_rows
+from .commands import Commands, Copy, Dispatch, Region
+from .gpu import Kernel
+from .memory import Memory
+from .tiling import GROUP, TILE_ROWS, Tiling, tiling_of
+
+T = TypeVar("T")
+
+MAX_GRID = 65535  # in each dimension, on every device
+_UPLOAD_BYTES = 16 << 20  # at a time
+_REPACK = Kernel("repack", 256)
+
+
+class Matrix(NamedTuple):
+    """What one dispatch multiplies: rows of one format, in one allocation."""
+
+    tiling: Tiling
+    tiles: Region  # or, for experts, a table of their addresses
+    affine: Region | None
+    first_row: int  # among all the op's rows
+    rows: int
+    groups: int
+
+
+class Weights:
+    """Uploads each thing once, when it is first asked for."""
+
+    def __init__(self, source: TensorSource, memory: Memory, commands: Commands) -> None:
+        self._source, self._memory, self._commands = source, memory, commands
+        self._uploaded: dict[Hashable, Any] = {}
+
+    def stacked(self, projections: tuple[Projection, ...], alignment: int = 1) -> list[Matrix]:
+        """Each projection's rows are padded to a multiple of `alignment`. Neighbours of one format join."""
+        return self._once((projections, alignment), lambda: list(self._stack(projections, alignment)))
+
+    def experts(self, tensors: tuple[Tensor, ...]) -> list[Matrix]:
+        return self._once(tensors, lambda: list(self._stack_experts(tensors)))
+
+    def floats(self, tensor: Tensor | None) -> Region | None:
+        if tensor is None:
+            return None
+        return self._once(
+            tensor, lambda: self._memory.upload(_padded(read_floats(self._source, tensor).ravel(), GROUP))
+        )
+
+    def turns(self, rope: Rope) -> Region:
+        def upload() -> Region:
+            fractions = rope.frequencies(self._source) / (2 * np.pi) % 1
+            return self._memory.upload((fractions * 2.0**63).astype(np.uint64) * np.uint64(2))
+
+        return self._once(rope, upload)
+
+    def _once(self, key: Hashable, upload: Callable[[], T]) -> T:
+        if key not in self._uploaded:
+            self._uploaded[key] = upload()
+        return self._uploaded[key]
+
+    def _stack(self, projections: Sequence[Projection], alignment: int) -> Iterator[Matrix]:
+        first_row = 0
+        for fmt, run in groupby(projections, key=lambda projection: projection.weight.held.format):
+            parts = list(run)
+            tiling, held = tiling_of(fmt), parts[0].weight.held
+            rows, tile_bytes = (
+                sum(round_up(part.weight.held.rows, alignment) for part in parts),
+                tiling.tile_bytes(held.columns),
+            )
+            tiles = ceil_div(rows, TILE_ROWS)
+            slabs = [
+                slab
+                for first in range(0, tiles, MAX_GRID)
+                for slab in self._memory.take_items(min(MAX_GRID, tiles - first), tile_bytes)
+            ]
+            self._fill(slabs, held, (piece for part in parts for piece in self._rows(part.weight, alignment)))
+            affine, done = self._affine(parts, alignment), 0
+            for slab in slabs:
+                count = min(slab.size // tile_bytes * TILE_ROWS, rows - done)
+                own_affine = affine.part(8 * done) if affine else None
+                yield Matrix(tiling, slab, own_affine, first_row + done, count, ceil_div(held.columns, GROUP))
+                done += count
+            first_row += rows
+
+    def _stack_experts(self, tensors: Sequence[Tensor]) -> Iterator[Matrix]:
+        first_row = 0
+        for tensor in tensors:
+            tiling, (columns, rows, count) = tiling_of(tensor.held.format), tensor.shape
+            pool = self._memory.pool(count, rows // TILE_ROWS * tiling.tile_bytes(columns))
+            self._fill(pool.slabs, tensor.held, self._rows(tensor, 1))
+            yield Matrix(tiling, pool.addresses, None, first_row, rows, columns // GROUP)
+            first_row += rows
+
+    def _rows(self, tensor: Tensor, alignment: int) -> Iterator[Bytes]:
+        yield from (piece for _, piece in held_rows(self._source, tensor))
+        yield np.zeros((-tensor.held.rows % alignment, tensor.held.row_bytes), np.uint8)
+
+    def _affine(self, parts: Sequence[Projection], alignment: int) -> Region | None:
+        if not any(part.bias or part.scale for part in parts):
+            return None
+        blocks = []
+        for part in parts:
+            block = np.empty((part.weight.held.rows, 2), np.float32)
+            block[:, 0] = read_floats(self._source, part.scale)[0] if part.scale else 1
+            block[:, 1] = read_floats(self._source, part.bias)[0] if part.bias else 0
+            blocks.append(_padded(block.ravel(), 2 * alignment))
+        return self._memory.upload(np.concatenate(blocks))
+
+    def _fill(self, slabs: Sequence[Region], held: Tensor, pieces: Iterable[Bytes]) -> None:
+        """Fills the slabs' tiles with the rows in `pieces`, which are like those of `held`."""
+        tiling, row_bytes = tiling_of(held.format), held.row_bytes
+        tile_bytes, queue = tiling.tile_bytes(held.columns), _RowQueue(pieces)
+        step = max(1, min(_UPLOAD_BYTES // tile_bytes, slabs[0].size // tile_bytes, MAX_GRID)) * tile_bytes
+        staging, stored = self._memory.staging(step), self._memory.temporary(step)
+        shape = row_bytes, ceil_div(held.columns, GROUP), tiling.block_groups, tiling.block_bytes
+        for slab in slabs:
+            for start in range(0, slab.size, step):
+                tiles = min(step, slab.size - start) // tile_bytes
+                size = tiles * TILE_ROWS * row_bytes
+                queue.move_into(staging.bytes[:size].reshape(-1, row_bytes))
+                arguments = *tiling.low, *tiling.high, stored, slab.part(start), *shape, tiling.codes_start
+                grid = ceil_div(tile_bytes // 4, _REPACK.threads), tiles
+                repack = Dispatch(_REPACK, grid, [*arguments, tiling.factor_bytes])
+                self._commands.do(Copy(staging.region.part(0, size), stored), repack)
+        queue.finish()
+        self._memory.free(stored)
+
+
+class _RowQueue:
+    """Hands on rows in other portions than they come in, and zeros after the last."""
+
+    def __init__(self, pieces: Iterable[Bytes]) -> None:
+        self._pieces = iter(pieces)
+        self._rest: Bytes | None = np.empty((0, 0), np.uint8)
+
+    def move_into(self, target: Bytes) -> None:
+        while len(target) and self._rest is not None:
+            if count := min(len(target), len(self._rest)):
+                target[:count] = self._rest[:count]
+                target, self._rest = target[count:], self._rest[count:]
+            else:
+                self._rest = next(self._pieces, None)
+        target[:] = 0
+
+    def finish(self) -> None:
+        """A source drops a piece's pages when the next is asked for."""
+        assert not any(len(piece) for piece in self._pieces)
+
+
+def _padded(values: np.ndarray, multiple: int) -> np.ndarray:
+    return np.pad(values, (0, -len(values) % multiple))

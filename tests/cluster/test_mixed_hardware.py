@@ -1,0 +1,74 @@
+"""One pipeline over Vulkan, the CPU and, where there is one, CUDA."""
+
+import os
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from layerline.engine import LayerlineError, Model, Sampling
+from layerline.engine.backends.names import family_of
+from layerline.engine.files.synthetic import write_synthetic
+from layerline.engine.formats import F16, Q8_0
+
+from conftest import TINY, TINY_EXPERTS, TINY_HYBRID
+from support.numbers import USABLE, VULKAN_NAME, needs_vulkan
+from support.processes import eventually, pinned
+
+pytestmark = needs_vulkan
+
+PROMPT = np.random.default_rng(1).integers(TINY.vocabulary, size=90).tolist()
+GREEDY = Sampling(temperature=0, logprobs=10)
+# Each GPU stage has a layer of every kind, since every fourth layer of a hybrid is attention.
+LAYERS = {VULKAN_NAME: "0-3", "cpu": "4-5", "cuda": "6-9"}
+
+# Makes the driver report a lost device once a file exists.
+LOSE_DEVICE = """
+import os, sys
+if "worker" in sys.orig_argv:
+    from layerline.engine.backends.vulkan.gpu import Gpu, vk
+    wait = Gpu._wait
+    Gpu._wait = lambda *arguments: wait(*arguments) or vk.VK_ERROR_DEVICE_LOST * os.path.exists({trigger!r})
+"""
+
+
+# A random DeltaNet model amplifies the rounding of activations that quantized weights bring, which would hide a fault.
+@pytest.mark.parametrize(
+    ("shapes", "fmt"), [(TINY, Q8_0), (TINY_HYBRID, F16), (TINY_EXPERTS, Q8_0)], ids=["dense", "DeltaNet", "experts"]
+)
+def test_a_pipeline_of_vulkan_and_other_backends_agrees_with_the_reference(processes, tmp_path, shapes, fmt):
+    has_cuda = "cuda" in map(family_of, USABLE)
+    layers = {name: layers for name, layers in LAYERS.items() if has_cuda or name != "cuda"}
+    write_synthetic(path := tmp_path / "model.gguf", replace(shapes, layers=10 if has_cuda else 6), fmt)
+    processes.coordinator(path, stages=pinned(**layers), context=256)
+    for name in layers:
+        processes.worker(name, backend=name)
+    assert [family_of(stage["backend"]) for stage in processes.ready(len(layers))["stages"]] == list(layers)
+
+    answer = processes.client.generate(PROMPT, GREEDY, max_tokens=24, ignore_end=True)
+    with Model(path, backend="reference", context=256) as reference:
+        logits = reference.logits(PROMPT + answer.tokens[:-1])[-24:]
+    expected = logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+    errors = [
+        np.mean([(logprob - row[token]) ** 2 for token, logprob in scores.top]) / row.var()
+        for scores, row in zip(answer.logprobs, expected, strict=True)
+    ]
+    # Where rounding tips the choice of an expert, that one token is further off.
+    assert np.median(errors) < 3e-3
+    assert max(errors) < (0.1 if shapes.experts else 0.01)
+
+
+def test_a_lost_vulkan_device_fails_its_stage_with_the_reason(processes, tmp_path, tiny_model, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(LOSE_DEVICE.format(trigger=str(tmp_path / "lost")))
+    with monkeypatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+        processes.worker("gpu", backend=VULKAN_NAME)
+    processes.worker("host")
+    processes.coordinator(tiny_model, stages=pinned(gpu="0-2", host="3-5"), context=256, recovery_wait=2)
+    processes.ready(2)
+    processes.client.generate(PROMPT, GREEDY, max_tokens=4)
+
+    (tmp_path / "lost").touch()
+    with pytest.raises(LayerlineError, match="device was lost"):
+        processes.client.generate(PROMPT[::-1], GREEDY, max_tokens=4)
+    assert eventually(lambda: "device was lost" in processes.model()["detail"])
+    assert "Traceback" not in processes.log("gpu")
