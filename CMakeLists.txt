@@ -1,7 +1,14 @@
 cmake_minimum_required(VERSION 3.18)
 project(layerline_kernels LANGUAGES C)
 
-find_package(Threads REQUIRED)
+if(MSVC)
+  message(FATAL_ERROR "The kernels use GCC's vector types: set CC to MinGW's gcc or to clang, and CMAKE_GENERATOR to Ninja.")
+endif()
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+include(CheckSymbolExists)
 file(GLOB KERNEL_SOURCES CONFIGURE_DEPENDS engine/backends/cpu/kernels/*.c)
 
 # The same sources make one library per instruction set; Python picks one at run time.
@@ -9,14 +16,33 @@ function(add_kernels isa)
   add_library(${isa} MODULE ${KERNEL_SOURCES})
   set_target_properties(${isa} PROPERTIES
     PREFIX "" OUTPUT_NAME "_kernels_${isa}" C_STANDARD 11 C_VISIBILITY_PRESET hidden)
+  target_compile_definitions(${isa} PRIVATE ISA_${isa})
   # Contraction would let the compiler round one sum differently in two tile shapes.
-  target_compile_options(${isa} PRIVATE -O3 -Wall -Wextra -ffp-contract=off -fno-math-errno ${ARGN})
-  target_link_libraries(${isa} PRIVATE Threads::Threads m)
+  target_compile_options(${isa} PRIVATE -Wall -Wextra -ffp-contract=off -fno-math-errno ${ARGN})
+  if(WIN32)
+    set_target_properties(${isa} PROPERTIES SUFFIX ".pyd")  # what Python's import system looks for
+    target_link_options(${isa} PRIVATE -static)
+  else()
+    find_package(Threads REQUIRED)
+    target_link_libraries(${isa} PRIVATE Threads::Threads m)
+  endif()
   install(TARGETS ${isa} LIBRARY DESTINATION layerline/engine/backends/cpu)
 endfunction()
 
+# The compiler knows its target, even when that is not this machine.
+check_symbol_exists(__x86_64__ "" TARGETS_X86_64)
+check_symbol_exists(__aarch64__ "" TARGETS_ARM64)
+
+if(TARGETS_X86_64 AND WIN32 AND CMAKE_C_COMPILER_ID STREQUAL "GNU")
+  add_compile_options(-Wa,-muse-unaligned-vector-move)  # on Windows, GCC does not align the stack for wide vectors
+endif()
+
 add_kernels(generic)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+if(TARGETS_X86_64)
+  add_kernels(avx -mavx)
   add_kernels(avx2 -mavx2 -mfma -mf16c)
   add_kernels(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512vl -mavx512dq -mavx512vnni)
+elseif(TARGETS_ARM64)
+  add_kernels(neon)
+  add_kernels(neondot -march=armv8.2-a+dotprod)
 endif()

@@ -6,7 +6,7 @@ BACKEND_FAMILIES = {
     "cuda": ("cuda13", "cuda12"),
     "vulkan": ("vulkan",),
     "metal": ("metal",),
-    "cpu": ("avx512", "avx2", "avx", "neon", "generic"),
+    "cpu": ("avx512", "avx2", "avx", "neondot", "neon", "generic"),
     "reference": ("reference",),
 }
 DEFAULT_PREFERENCE = ("cuda", "vulkan", "metal", "cpu")

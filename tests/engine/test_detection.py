@@ -11,6 +11,7 @@ from layerline.engine.backends.cpu.backend import CpuExecutable
 from layerline.engine.backends.cuda.probe import choose_version
 from layerline.engine.backends.device import Device
 from layerline.engine.backends.isolated import probe_isolated
+from layerline.engine.backends.names import members
 from layerline.engine.errors import BackendError
 
 from support.numbers import CPU_BACKENDS
@@ -36,7 +37,7 @@ def test_an_nvidia_host_is_told_what_to_install(driver, capability, installed, v
 
 def test_a_forbidden_backend_is_never_probed(monkeypatch):
     monkeypatch.setattr("layerline.engine.backends.cuda.driver.is_installed", lambda: pytest.fail("probed"))
-    opened, passed_over = detect.open_backend(detect.Choice(forbid=["cuda", "vulkan", "metal", "avx512", "avx2"]))
+    opened, passed_over = detect.open_backend(detect.Choice(forbid=["cuda", "vulkan", "metal", *members("cpu")[:-1]]))
     assert opened.device.backend == "generic"
     assert (passed_over[0].backend, passed_over[0].problem) == ("cuda13", "the policy forbids it")
     with pytest.raises(BackendError, match="forbids"):

@@ -13,8 +13,12 @@ from layerline.engine.files.random_blocks import random_blocks, trailer
 from layerline.engine.formats import F32
 from layerline.engine.tensors import Tensor
 
+from .emulated_cpus import EmulatedBackend, emulator
+
 USABLE = list(dict.fromkeys(device.backend for device in list_devices() if device.usable))
 CPU_BACKENDS = [name for name in USABLE if family_of(name) == "cpu"]
+if os.environ.get("EMULATE_CPUS"):
+    CPU_BACKENDS += ["emulated avx", "emulated neon", "emulated neondot"]
 needs_cuda = pytest.mark.skipif("cuda" not in map(family_of, USABLE), reason="no CUDA device")
 CUDA = pytest.param("cuda", marks=needs_cuda)
 VULKAN_NAME = "metal" if sys.platform == "darwin" else "vulkan"
@@ -28,6 +32,8 @@ NATIVE_BACKENDS = [*CPU_BACKENDS, CUDA, VULKAN]
 
 @cache
 def backend(name, threads=2):
+    if name.startswith("emulated "):
+        return EmulatedBackend(emulator(name.split()[1]), name.split()[1], threads)
     return open_backend(Choice(pin=name, threads=threads))[0]
 
 

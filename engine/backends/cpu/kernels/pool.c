@@ -2,12 +2,11 @@
 //
 // There are no barriers. Threads claim items, and a phase ends when its items are done, whoever did them.
 // So a helper that wakes late, or has lost its core, holds nobody up unless it holds an item.
-#include <pthread.h>
-#include <sched.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
 #include "kernels.h"
+#include "threading.h"
 
 enum {
     SPINS_BEFORE_YIELD = 256,
@@ -26,16 +25,15 @@ typedef struct {
     int helper_count;
     int first_phase, end_phase;  // of the open step
     const Step *step;
-    pthread_t *helpers;
-    pthread_mutex_t mutex;
-    pthread_cond_t wake;
+    Thread *helpers;
+    Monitor news;
     atomic_uint generation;  // odd while a step is open
     atomic_int inside;       // helpers that may be reading the step
     atomic_bool stopping;
 } Pool;
 
 static void relax(unsigned spins) {
-    if (spins >= SPINS_BEFORE_YIELD) sched_yield();
+    if (spins >= SPINS_BEFORE_YIELD) yield_thread();
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -64,16 +62,16 @@ static bool has_news(Pool *pool, unsigned served) {
     return pool->stopping || (generation % 2 && generation != served);
 }
 
-static void *help(void *untyped) {
+static ThreadResult help(void *untyped) {
     Pool *pool = untyped;
     for (unsigned served = 0;;) {
         for (unsigned spins = 0; spins < SPINS_BEFORE_SLEEP && !has_news(pool, served); spins++) relax(spins);
         if (!has_news(pool, served)) {
-            pthread_mutex_lock(&pool->mutex);
-            while (!has_news(pool, served)) pthread_cond_wait(&pool->wake, &pool->mutex);
-            pthread_mutex_unlock(&pool->mutex);
+            monitor_enter(&pool->news);
+            while (!has_news(pool, served)) monitor_wait(&pool->news);
+            monitor_leave(&pool->news);
         }
-        if (pool->stopping) return NULL;
+        if (pool->stopping) return 0;
         pool->inside++;
         served = pool->generation;
         if (served % 2) work(pool, false);
@@ -82,24 +80,23 @@ static void *help(void *untyped) {
 }
 
 static void wake_helpers(Pool *pool) {
-    pthread_mutex_lock(&pool->mutex);
-    pthread_cond_broadcast(&pool->wake);
-    pthread_mutex_unlock(&pool->mutex);
+    monitor_enter(&pool->news);
+    monitor_wake_all(&pool->news);
+    monitor_leave(&pool->news);
 }
 
 // The caller of pool_run is one of the `threads`. If the system refuses some, the pool makes do with fewer.
 EXPORT Pool *pool_create(const Phase *phases, int32_t phase_count, int32_t threads) {
     Pool *pool = calloc(1, sizeof(Pool));
     Progress *progress = calloc(phase_count + 1, sizeof(Progress));
-    pthread_t *helpers = calloc(threads, sizeof(pthread_t));
+    Thread *helpers = calloc(threads, sizeof(Thread));
     if (!pool || !progress || !helpers) {
         free(pool), free(progress), free(helpers);
         return NULL;
     }
     pool->phases = phases, pool->progress = progress, pool->helpers = helpers;
-    pthread_mutex_init(&pool->mutex, NULL);
-    pthread_cond_init(&pool->wake, NULL);
-    while (pool->helper_count < threads - 1 && !pthread_create(helpers + pool->helper_count, NULL, help, pool))
+    monitor_create(&pool->news);
+    while (pool->helper_count < threads - 1 && start_thread(helpers + pool->helper_count, help, pool))
         pool->helper_count++;
     return pool;
 }
@@ -123,8 +120,7 @@ EXPORT void pool_run(Pool *pool, Step *step, int32_t first_phase, int32_t end_ph
 EXPORT void pool_destroy(Pool *pool) {
     pool->stopping = true;
     wake_helpers(pool);
-    for (int index = 0; index < pool->helper_count; index++) pthread_join(pool->helpers[index], NULL);
-    pthread_cond_destroy(&pool->wake);
-    pthread_mutex_destroy(&pool->mutex);
+    for (int index = 0; index < pool->helper_count; index++) join_thread(pool->helpers[index]);
+    monitor_destroy(&pool->news);
     free(pool->helpers), free(pool->progress), free(pool);
 }
