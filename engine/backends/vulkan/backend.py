@@ -52,15 +52,14 @@ def open_vulkan(device: Device, tuning: Tuning | None = None) -> VulkanBackend:
             backend = VulkanBackend(device, Gpu(hardware, replace(tuning, **dict.fromkeys(dropped, False))))
         try:
             self_test(backend)
+        except ValidationError:
+            raise
         except BackendError as error:
-            backend.gpu.close()
-            if isinstance(error, ValidationError):
-                raise
-            failures.append(error)
+            failures.append(str(error))
             continue
         if dropped:
             log.warning(
                 "%s runs without %s, which is slower. With it: %s", device.name, " and ".join(dropped), failures[0]
             )
         return backend
-    raise failures[-1]
+    raise BackendError(failures[-1])

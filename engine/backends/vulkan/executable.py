@@ -1,6 +1,7 @@
 """Runs each step as one submit of a command buffer, recorded once per bucket of batch sizes."""
 
 import math
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,7 +26,8 @@ class VulkanExecutable:
         self._gpu, self._program = gpu, program
         self._commands = Commands(gpu)
         self._memory = Memory(self._commands)
-        self._is_open = True
+        self._release = weakref.finalize(self, _release, self._memory, self._commands)
+        self._release.atexit = False  # another thread may be in the middle of a step
         self._work: dict[tuple[Bucket, int], tuple[list[Work], float]] = {}  # with its operations
         self._recorded: dict[tuple[Bucket, int, int], list[Any]] = {}
         self._operations_per_key = [  # for a row, and without regard to windows
@@ -44,7 +46,7 @@ class VulkanExecutable:
             raise
 
     def run(self, batch: Batch, hidden: Floats | None, segment: int = 0) -> Floats:
-        if not self._is_open:
+        if not self._release.alive:
             raise BackendError("the model was closed: load it again")
         program = self._program.segments[segment]
         outputs = len(batch.output_rows) if program.gives_logits else 0
@@ -62,10 +64,7 @@ class VulkanExecutable:
         return self._mirror(program.result)[: outputs if program.gives_logits else batch.rows].copy()
 
     def close(self) -> None:
-        if self._is_open and not self._gpu.has_failed:  # a hung device may still be using all of it
-            self._memory.close()
-            self._commands.close()
-        self._is_open = False
+        self._release()
 
     def _mirror(self, buffer: Buffer) -> Floats:
         return self._mirrors[buffer].bytes.view(np.float32).reshape(-1, stride_of(buffer))[:, : buffer.width]
@@ -105,3 +104,9 @@ class VulkanExecutable:
         if self._gpu.hardware.is_unified:
             return _SLOW_SOFTWARE if self._gpu.hardware.is_software else _SLOW_INTEGRATED
         return _SLOW_MATRIX_CORES if self._gpu.tuning.cooperative_matrices else _SLOW_DISCRETE
+
+
+def _release(memory: Memory, commands: Commands) -> None:
+    if not commands.gpu.has_failed:  # a hung device may still be using all of it
+        memory.close()
+        commands.close()

@@ -2,6 +2,7 @@
 
 import struct
 import threading
+import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -63,6 +64,8 @@ class Gpu:
         self._pipelines: dict[Kernel, Any] = {}
         self._submitting, self._compiling = threading.Lock(), threading.Lock()
         self._failure = ""
+        self._destroy = weakref.finalize(self, _destroy, self.handle, self.layout, self._pipelines)
+        self._destroy.atexit = False
 
     def pipeline(self, kernel: Kernel) -> Any:
         if kernel not in self._pipelines:
@@ -91,17 +94,10 @@ class Gpu:
         elif result == vk.VK_ERROR_DEVICE_LOST:
             self._failure = DEVICE_LOST
         if self._failure:
+            self._destroy.detach()
             raise BackendError(self._failure)
         check(result or lib.vkResetFences(self.handle, 1, fences))
         raise_findings()
-
-    def close(self) -> None:
-        """Once nothing else of the device is left."""
-        if not self.has_failed:
-            for pipeline in self._pipelines.values():
-                vk.vkDestroyPipeline(self.handle, pipeline, None)
-            vk.vkDestroyPipelineLayout(self.handle, self.layout, None)
-            vk.vkDestroyDevice(self.handle, None)
 
     def _wait(self, fences: Any, seconds: float) -> int:
         return lib.vkWaitForFences(self.handle, 1, fences, True, int(seconds * 1e9))
@@ -156,3 +152,11 @@ class Gpu:
             return vk.vkCreateComputePipelines(self.handle, None, 1, [settings], None)[0]
         finally:
             vk.vkDestroyShaderModule(self.handle, module, None)
+
+
+def _destroy(device: Any, layout: Any, pipelines: dict[Kernel, Any]) -> None:
+    """Every executable holds its Gpu, so by now nothing else of the device is left."""
+    for pipeline in pipelines.values():
+        vk.vkDestroyPipeline(device, pipeline, None)
+    vk.vkDestroyPipelineLayout(device, layout, None)
+    vk.vkDestroyDevice(device, None)

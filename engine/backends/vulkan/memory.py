@@ -48,9 +48,9 @@ class Memory:
 
     def __init__(self, commands: Commands) -> None:
         self._commands, self._gpu = commands, commands.gpu
-        self.largest = self._gpu.tuning.allocation_kib << 10
+        self._largest = self._gpu.tuning.allocation_kib << 10
         # Smaller things share slabs, since allocations are counted. Larger ones would leave too much of a slab empty.
-        self._own_from = min(max(1 << 20, self._gpu.hardware.heap_size // _MOST_ALLOCATIONS), self.largest // 8)
+        self._own_from = min(max(1 << 20, self._gpu.hardware.heap_size // _MOST_ALLOCATIONS), self._largest // 8)
         self._allocations: dict[Any, Any] = {}  # by buffer
         self._gaps: list[Region] = []
         self._staging: Mapped | None = None
@@ -61,18 +61,15 @@ class Memory:
             return self._cleared(padded).part(0, size)
         index = next((index for index, gap in enumerate(self._gaps) if gap.size >= padded), -1)
         if index < 0:
-            self._gaps.append(
-                self._cleared(
-                    min(max(_LEAST_SLAB << len(self._gaps), padded), self._own_from // _ALIGNMENT * _ALIGNMENT * 8)
-                )
-            )
+            growing = max(_LEAST_SLAB << len(self._gaps), padded)
+            self._gaps.append(self._cleared(min(growing, round_up(8 * self._own_from, _ALIGNMENT))))
         gap = self._gaps[index]
         self._gaps[index] = gap.part(padded)
         return gap.part(0, size)
 
     def take_items(self, count: int, item_bytes: int, multiple: int = 1) -> list[Region]:
         """As few regions as hold the items. All but the last hold the same multiple of `multiple`."""
-        most = max(1, self.largest // item_bytes // multiple) * multiple
+        most = max(1, self._largest // item_bytes // multiple) * multiple
         return [self.take(min(most, count - first) * item_bytes) for first in range(0, count, most)]
 
     def pool(self, count: int, item_bytes: int) -> Pool:
