@@ -39,7 +39,7 @@ def tiny_hybrid(tmp_path_factory):
 def private_cache(tmp_path_factory):
     """Tests, and the processes they start, leave the user's cache and settings alone."""
     with pytest.MonkeyPatch.context() as patch:
-        for name in [name for name in os.environ if name.startswith("LAYERLINE_") and name != "LAYERLINE_VULKAN"]:
+        for name in [name for name in os.environ if name.startswith("LAYERLINE_")]:
             patch.delenv(name)
         patch.setenv("LAYERLINE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("LAYERLINE_STATE_DIR", str(tmp_path_factory.mktemp("state")))

@@ -86,9 +86,9 @@ def test_the_shipped_modules_are_those_of_the_sources(tmp_path, monkeypatch):
     [("blok_rows=64", "use one of"), ("block_rows=48", "a power of two from 32"), ("validate", "use 0 or 1")],
 )
 def test_a_bad_setting_is_explained(monkeypatch, text, phrase):
-    monkeypatch.setenv("LAYERLINE_VULKAN", "subgroups=0, block_rows=64")
+    monkeypatch.setenv("VULKAN_TUNING", "subgroups=0, block_rows=64")
     assert Tuning().overridden() == Tuning(subgroups=False, block_rows=64)
-    monkeypatch.setenv("LAYERLINE_VULKAN", text)
+    monkeypatch.setenv("VULKAN_TUNING", text)
     with pytest.raises(BackendError, match=phrase):
         Tuning().overridden()
 
@@ -206,7 +206,7 @@ def test_what_the_validation_layer_reports_is_an_error():
 
     tested = backend(VULKAN_NAME)
     if not tested.gpu.tuning.validate:
-        pytest.skip("set LAYERLINE_VULKAN=validate=1")
+        pytest.skip("set VULKAN_TUNING=validate=1")
     executable, step = one_product(tested)
     fence = vk.vkCreateFence(tested.gpu.handle, vk.VkFenceCreateInfo(flags=2), None)  # there is no such flag
     vk.vkDestroyFence(tested.gpu.handle, fence, None)

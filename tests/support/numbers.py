@@ -24,7 +24,7 @@ CUDA = pytest.param("cuda", marks=needs_cuda)
 VULKAN_NAME = "metal" if sys.platform == "darwin" else "vulkan"
 # Whoever sets the backend's knobs means to test it: then a missing device is a failure.
 needs_vulkan = pytest.mark.skipif(
-    VULKAN_NAME not in USABLE and "LAYERLINE_VULKAN" not in os.environ, reason="no Vulkan device"
+    VULKAN_NAME not in USABLE and "VULKAN_TUNING" not in os.environ, reason="no Vulkan device"
 )
 VULKAN = pytest.param(VULKAN_NAME, marks=needs_vulkan)
 NATIVE_BACKENDS = [*CPU_BACKENDS, CUDA, VULKAN]

@@ -1,11 +1,11 @@
-"""The backend's knobs. LAYERLINE_VULKAN overrides them, as in `cooperative_matrices=0,block_rows=64`."""
+"""The backend's knobs. VULKAN_TUNING overrides them, as in `cooperative_matrices=0,block_rows=64`."""
 
 import os
 from dataclasses import dataclass, fields, replace
 
 from ...errors import BackendError
 
-VARIABLE = "LAYERLINE_VULKAN"
+VARIABLE = "VULKAN_TUNING"
 FAST_PATHS = ("subgroups", "integer_dot", "cooperative_matrices")
 
 
