@@ -2,11 +2,10 @@
 
 import argparse
 import json
+import signal
 import sys
 import tempfile
 import time
-from contextlib import redirect_stdout
-from io import StringIO
 from pathlib import Path
 
 from harness import model_path
@@ -28,9 +27,10 @@ def main() -> None:
     options = parser.parse_args()
     if not can_make_namespaces():
         sys.exit("this needs root, iproute2 and network namespaces")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the hosts are removed
     folder, model, started = Path(tempfile.mkdtemp(prefix="layerline-chaos-")), model_path(options.model), time.time()
     print(f"The logs are in {folder}", file=sys.stderr)
-    with redirect_stdout(StringIO()), Hosts(folder) as hosts:
+    with Hosts(folder, shows_logs=False) as hosts:
         chaos = Chaos(hosts, model, options.memory, options.seed, options.silence, options.tokens)
         report = chaos.run(options.faults)
     print(json.dumps(report | {"minutes": round((time.time() - started) / 60, 1)}))

@@ -194,6 +194,7 @@ class Deployment:
                 log.info("%s carries on where it stopped", self.name)
                 self._problem = "loading", ""
                 self.requests.set_outage("")
+        self.requests.dispatch()
 
     def _do_without_plan(self, error: LayerlineError, is_as_wished: bool, is_complete: bool) -> None:
         """What runs, or may run again, is not given up for what cannot."""
@@ -207,9 +208,12 @@ class Deployment:
             self._go_down("failed", "; ".join(failures.values()))
             self._replan_at = self._planner.setbacks.next_retry()
         else:
-            causes = [pipeline.interruption for pipeline in self.pipelines if pipeline.interruption]
+            reason = str(error)
+            if cause := next((pipeline.interruption for pipeline in self.pipelines if pipeline.interruption), ""):
+                rest = "nothing can take its place" if self.policy.stages or not self._fleet.present() else reason
+                reason = f"{cause}; {rest}"
             may_change = isinstance(error, NotYetError) and not is_complete
-            self._go_down("waiting" if may_change else "failed", ", and ".join([*causes[:1], str(error)]))
+            self._go_down("waiting" if may_change else "failed", reason)
 
     def _waits_for_return(self, plan: Plan, supply: Supply, past: Past) -> bool:
         """For as long as `plan` would take to catch up. Whatever happens, that at most doubles the pause."""

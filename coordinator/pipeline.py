@@ -9,7 +9,7 @@ from collections.abc import Collection
 from dataclasses import asdict
 from typing import NamedTuple, Protocol
 
-from ..engine.batch import Limits
+from ..engine.batch import PAGE_TOKENS, Limits
 from ..engine.chat.prepare import prepare
 from ..engine.errors import BackendError, LayerlineError, RequestError
 from ..engine.reply import Scores, StageInfo
@@ -133,7 +133,8 @@ class Pipeline:
 
     def replay_seconds(self, plan: Plan) -> float:
         """How long another plan would take to compute what the caches here hold."""
-        tokens = sum(sequence.sent for sequence in self.scheduler.running)
+        pool = self.scheduler.pool  # its pages count a shared prefix once
+        tokens = min(sum(s.sent for s in self.scheduler.running), (pool.size - pool.available) * PAGE_TOKENS)
         seconds = tokens * self._row_seconds if self.is_ready else 0
         return seconds * self.replica.total_rate / plan.rate("throughput")
 

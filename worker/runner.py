@@ -64,6 +64,7 @@ class StageRunner:
                 sampler = StepSampler(stage, lambda: self._host.weights.vocabulary(self.assignment.load.model))
                 while assignment := self._assignments.get():
                     self._serve(stage, sampler, assignment)
+            log.info("Freed layers %d-%d of %s", self._load.first_layer, self._load.last_layer, self._load.model.name)
         except _Stopped:
             pass
         except LayerlineError as error:

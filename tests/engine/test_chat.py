@@ -100,6 +100,10 @@ def test_a_message_cannot_forge_control_tokens(model):
         ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
         ("{{ ''.__class__.__mro__[1].__subclasses__() }}", "unsafe"),
         ("{% if %}", "template failed"),
+        ("{% include '/etc/passwd' %}", "no loader"),
+        ("{% for a in range(99999) %}{{ 'x' * 1000 }}{% endfor %}", "wrote more than"),
+        ("{{ ('x' * 10**11) | length }}", "too much memory"),
+        ("{{ 9 ** (9 ** 9) > 0 }}", "took more than 3 s"),
     ],
 )
 def test_template_problems_are_explained_and_raw_prompts_still_work(model, source, phrase):

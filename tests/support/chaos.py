@@ -121,7 +121,7 @@ class Chaos:
     def _check(self):
         assert not self._problems, self._problems
         assert self._is_over or time.monotonic() - min(self._heard) < HANG_SECONDS, "a stream hangs"
-        ended = [name for name, process in self._hosts.running.items() if process.poll() is not None]
+        ended = {name: code for name, process in self._hosts.running.items() if (code := process.poll()) is not None}
         assert self._busy.issuperset(ended), f"{ended} ended by themselves"
         return True
 

@@ -22,8 +22,8 @@ def can_make_namespaces():
 class Hosts(Processes):
     """Each process gets a host of its own name. `address` is a port on loopback that leads to the coordinator's."""
 
-    def __init__(self, folder):
-        super().__init__(folder)
+    def __init__(self, folder, shows_logs=True):
+        super().__init__(folder, shows_logs)
         self.addresses, self._numbers = {}, count(1)
         self._cleanup, self._prefix = ExitStack(), f"layerline-{secrets.token_hex(4)}"
         self.add_host(HUB)

@@ -55,9 +55,10 @@ def pinned(**layers):
 class Processes:
     """One cluster. Logs go to files in `folder`, and are printed at the end for pytest to show on a failure."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, shows_logs=True):
         self.folder, self.address, self.running = folder, free_address(), {}
         self.client = Client(self.address)
+        self._shows_logs = shows_logs
         self.state = folder / "state"
         self.joining = ["--coordinator", self.address]
 
@@ -95,11 +96,11 @@ class Processes:
 
     @contextmanager
     def frozen(self, name):
-        self.running[name].send_signal(signal.SIGSTOP)
+        (process := self.running[name]).send_signal(signal.SIGSTOP)
         try:
             yield
         finally:
-            self.running[name].send_signal(signal.SIGCONT)
+            process.send_signal(signal.SIGCONT)
 
     def log(self, name):
         return (self.folder / f"{name}.log").read_text()
@@ -141,4 +142,5 @@ class Processes:
         for name, process in self.running.items():
             process.kill()
             process.wait()
-            print(f"--- {name}\n{self.log(name)}")
+            if self._shows_logs:
+                print(f"--- {name}\n{self.log(name)}")

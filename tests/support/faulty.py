@@ -1,0 +1,57 @@
+"""`layerline`, on a machine that goes wrong in the way that a file says: `faulty.py FILE ARGUMENTS...`."""
+
+import ctypes
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+POISON = [777] * 8  # a prompt
+
+
+def program(control):
+    return [sys.executable, "-P", __file__, str(control)]
+
+
+def _main():
+    from layerline.cli.main import main
+    from layerline.engine.backends.cpu.backend import CpuExecutable
+    from layerline.engine.errors import BackendError
+
+    control, sound_run, true_time = Path(sys.argv.pop(1)), CpuExecutable.run, time.time
+
+    def fault():
+        return control.read_text() if control.exists() else ""
+
+    def run(self, batch, hidden, segment=0):
+        values, is_poisoned = sound_run(self, batch, hidden, segment), (batch.tokens == POISON[0]).sum() >= len(POISON)
+        match fault():
+            case "nan":
+                values[:] = float("nan")
+            case "lost":
+                raise BackendError("the device has fallen off the bus")
+            case "hang":
+                time.sleep(3600)
+            case "slow":  # once, and holding the GIL
+                ctypes.PyDLL(None).sleep(4)
+                control.unlink()
+            case "crawl":
+                time.sleep(0.01 * batch.rows)
+            case "poison raises" if is_poisoned:
+                raise BackendError("the kernel has failed")
+            case "poison gives nan" if is_poisoned:
+                values[batch.tokens == POISON[0]] = float("nan")
+            case "poison kills" if is_poisoned:
+                os.kill(os.getpid(), signal.SIGKILL)
+        return values
+
+    CpuExecutable.run = run
+    if fault().startswith("clock "):
+        skew = float(fault().split()[1])
+        time.time = lambda: true_time() + skew
+    main()
+
+
+if __name__ == "__main__":
+    _main()

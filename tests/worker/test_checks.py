@@ -1,0 +1,104 @@
+"""What a worker makes of steps and loads that are out of place, repeated or malformed."""
+
+from queue import SimpleQueue
+
+import numpy as np
+import pytest
+from layerline.coordinator.messages import model_message
+from layerline.engine.backends.detect import Choice, open_backend
+from layerline.engine.errors import AccessError
+from layerline.engine.files.gguf_file import GgufFile
+from layerline.proto import worker_pb2 as pb
+from layerline.worker.devices import Devices
+from layerline.worker.host import Host
+from layerline.worker.stages import Stages
+from layerline.worker.weights import WeightStore
+
+from conftest import TINY
+
+ADDRESS = pb.StageAddress(pipeline="p", epoch=1, stage=1)
+
+
+def ints(*values):
+    return np.array(values, np.int32).tobytes()
+
+
+def step(**changes):
+    fields = {"sequences": ints(1), "counts": ints(1), "positions": ints(0), "outputs": ints(1), "page_table": ints(0)}
+    fields |= {"tokens": ints(5), "hidden": np.ones(TINY.width, np.float32).tobytes(), "id": 1, "laps": 1}
+    fields |= {"begin_sampling": [pb.SamplerSetup(sequence=1, history=[5], prompt_length=1)]}
+    return pb.Step(address=ADDRESS, **fields | changes)
+
+
+class LastStage:
+    def __init__(self, path, change=lambda load: None):
+        file, self.events, self.stages = GgufFile(path), SimpleQueue(), Stages()
+        devices = Devices([open_backend(Choice(pin="cpu", threads=1))[0]], [], None, None, ())
+        host = Host(devices, WeightStore(None, None, [file]), self.events.put, None, None, lambda slot: None)
+        load = pb.LoadStage(address=ADDRESS, model=model_message("p", "m", file), first_layer=3, last_layer=5)
+        load.MergeFrom(pb.LoadStage(pages=2, context=64, rows=4, sequences=2, previous_identity="before"))
+        change(load)
+        self.stages.obey(pb.WorkerOrder(load=load), host)
+
+    def next_outcome(self):
+        """A failure's reason, or the id of a step that has succeeded."""
+        while True:
+            event = self.events.get(timeout=60)
+            if event.report.failure or event.HasField("result"):
+                return (
+                    event.report.failure
+                    or "".join(f.reason for f in event.result.failures.values())
+                    or event.result.step
+                )
+
+
+@pytest.mark.parametrize(
+    ("changes", "phrase"),
+    [
+        ({"page_table": ints(2)}, "page outside"),
+        ({"page_table": ints(-1)}, "page outside"),
+        ({"page_table": b""}, "rows differ"),
+        ({"copies": ints(0, 9)}, "page outside"),
+        ({"copies": ints(0)}, "rows differ"),
+        ({"positions": ints(32)}, "positions lie outside"),
+        ({"positions": ints(-1)}, "positions lie outside"),
+        ({"positions": b"\0"}, "ends within a number"),
+        ({"outputs": ints(2)}, "positions lie outside"),
+        ({"counts": ints(5), "tokens": ints(*range(5))}, "more rows"),
+        ({"counts": b""}, "differ in length"),
+        ({"tokens": ints(TINY.vocabulary)}, "outside the vocabulary"),
+        ({"hidden": bytes(8)}, "do not match its rows"),
+        ({"state_copies": ints(0, 7)}, "state outside"),
+        ({"begin_sampling": [pb.SamplerSetup(sequence=1, history=[-4])]}, "outside the vocabulary"),
+    ],
+)
+def test_a_malformed_step_is_reported_and_never_run(tiny_model, changes, phrase):
+    worker = LastStage(tiny_model)
+    worker.stages.receive(step(**changes), "before")
+    assert phrase in worker.next_outcome()
+    worker.stages.free_all()
+
+
+@pytest.mark.parametrize(
+    ("change", "phrase"),
+    [
+        (lambda load: setattr(load, "last_layer", 6), "layers that the model does not have"),
+        (lambda load: setattr(load, "slot", -1), "device that this worker does not have"),
+        (lambda load: setattr(load, "pages", -1), "limits"),
+        (lambda load: load.model.tensors[0].shape.insert(0, -32), "impossible shape"),
+    ],
+)
+def test_a_malformed_load_is_reported(tiny_model, change, phrase):
+    assert phrase in LastStage(tiny_model, change).next_outcome()
+
+
+def test_steps_come_only_from_the_stage_before_and_each_runs_once(tiny_model):
+    worker = LastStage(tiny_model)
+    with pytest.raises(AccessError):
+        worker.stages.receive(step(id=9), "another member")
+    for number in (1, 2, 1, 2, 3):  # a link sends again what it has kept
+        worker.stages.receive(step(id=number, number=number), "before")
+    assert [worker.next_outcome() for _ in range(3)] == [1, 2, 3]
+    worker.stages.receive(step(id=5, number=5), "before")
+    assert "a step was lost" in worker.next_outcome()
+    worker.stages.free_all()
