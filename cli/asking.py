@@ -39,6 +39,7 @@ def run(
 ) -> None:
     """Answer a prompt with a cluster on this machine."""
     from ..engine.chat.prepare import prepare
+    from ..engine.chat.sandbox import warm_up
     from ..engine.stored_model import StoredModel
     from .conversation import converse, read_prompt
     from .local_cluster import local_cluster
@@ -58,6 +59,8 @@ def run(
     pins = backends if len(backends) == count else (backends or [None]) * count
     with progress_bars() as progress:
         stored = StoredModel.open(policy.models[0].source, progress=progress)
+    if not flags.raw:
+        warm_up()
     with local_cluster(
         policy, stored, dict(zip(names, pins, strict=True)), {"threads": threads, "gpu-layers": gpu_layers}
     ) as client:

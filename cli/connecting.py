@@ -64,4 +64,5 @@ class AdminFlags:
     def connect(self) -> "Admin":
         from ..client import Admin
 
-        return Admin(self.coordinator, admin_key=self.admin_key or self.own_key(), insecure=self.insecure)
+        key = self.admin_key or (None if self.insecure else self.own_key())  # never in the clear without being named
+        return Admin(self.coordinator, admin_key=key, insecure=self.insecure)

@@ -157,17 +157,23 @@ class Cluster:
     async def _keep_watch(self) -> None:
         while True:
             await asyncio.sleep(_TICK_SECONDS)
-            self.fleet.tick(max([_LEAST_ABSENCE_SECONDS, *(model.recovery_wait for model in self.policy.models)]))
-            for deployment in self._all():
-                deployment.tick()
-            is_settled = all(deployment.is_intact and deployment.state == "ready" for deployment in self._all())
-            for member in self.fleet.present():
-                if member.is_leaving and not self.users_of(member.name):
-                    member.send(pb.WorkerOrder(farewell=True))
-                    self.fleet.dismiss(member)
-                elif member.keeps_stages and (is_settled or self.fleet.is_draining(member)):
-                    member.keeps_stages = False
-                    member.send(pb.WorkerOrder(release=True))
+            try:
+                self._tick()
+            except Exception:  # every time limit depends on the next one
+                log.exception("An internal error: please report it")
+
+    def _tick(self) -> None:
+        self.fleet.tick(max([_LEAST_ABSENCE_SECONDS, *(model.recovery_wait for model in self.policy.models)]))
+        for deployment in self._all():
+            deployment.tick()
+        is_settled = all(deployment.is_intact and deployment.state == "ready" for deployment in self._all())
+        for member in self.fleet.present():
+            if member.is_leaving and not self.users_of(member.name):
+                member.send(pb.WorkerOrder(farewell=True))
+                self.fleet.dismiss(member)
+            elif member.keeps_stages and (is_settled or self.fleet.is_draining(member)):
+                member.keeps_stages = False
+                member.send(pb.WorkerOrder(release=True))
 
     def _fleet_changed(self) -> None:
         if self._settling:

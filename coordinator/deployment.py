@@ -1,6 +1,5 @@
 """One served model: keeps its pipelines the ones that the fleet calls for."""
 
-import asyncio
 import logging
 import math
 import secrets
@@ -11,26 +10,23 @@ from typing import Literal
 
 from ..engine.errors import LayerlineError
 from ..engine.stored_model import StoredModel
-from ..proto import worker_pb2 as pb
 from .fleet import Fleet
-from .member import Member
 from .messages import model_message
 from .pipeline import Fault, Pipeline
 from .planner import Planner
-from .planning.continuity import Past, is_worth_a_move, layouts_of, loading_seconds, spares_beside
+from .planning.continuity import Past, is_worth_a_move, loading_seconds, spares_beside
 from .planning.demand import Demand
 from .planning.placement import NotYetError, check_policy
 from .planning.plan import Plan
 from .planning.supply import Supply
 from .policy import ModelPolicy
+from .prefetch import Prefetcher
 from .requests import DEATH, FAILURE, OpenRequests
 from .setbacks import RETRY_SECONDS
 
 log = logging.getLogger(__name__)
 
 State = Literal["waiting", "loading", "ready", "failed"]
-
-_LINK_PATIENCE = 0.4  # of the time for silence: a broken link is often the first sign of an absence, or the last
 
 
 class Deployment:
@@ -46,9 +42,9 @@ class Deployment:
         self.context = policy.context or self.demand.trained_context
         self.pipelines: list[Pipeline] = []  # one per replica
         self.spares: dict[str, str] = {}
-        self.fetching: dict[Member, asyncio.Task[None]] = {}  # weights for the next plan, while this one serves
         self.requests = OpenRequests(self)
         self._fleet, self._plan_for, self._planner = fleet, plan_for, Planner(self.message, self.demand, fleet)
+        self.prefetcher = Prefetcher(self.message, fleet, self._planner.setbacks, lambda: self.replan(may_move=True))
         self._problem: tuple[State, str] = "waiting", "no worker has joined: start one with `layerline worker`"
         self._expected = self._warning = ""
         self._planned_for: object = None
@@ -97,6 +93,7 @@ class Deployment:
         is_steady = self.is_intact and not self._draining_pipelines()
         if is_steady and not may_move:
             return
+        self._warning = ""
         broken = {(link.source, link.target): None for p in self.pipelines for link in p.broken_links.values()}
         try:
             best, supply = self._planner.best(
@@ -114,7 +111,7 @@ class Deployment:
             return
         keeps_places = (self.plan is None or (is_as_wished and not is_steady)) and not exact_workers
         plan = self._planner.successor(policy, supply, past, best, wanted_tokens) if keeps_places else best
-        if is_as_wished and (self._waits_for_return(plan, supply, past) or self._fetches_first(plan, past)):
+        if is_as_wished and self._puts_off(plan, supply, past):
             return
         self._carry_out(plan, is_as_wished)
         self._planned_for = wishes
@@ -178,8 +175,7 @@ class Deployment:
             self._replan_at = time.monotonic() + RETRY_SECONDS
 
     def _take_stock(self) -> None:
-        self._expected = self._warning = ""
-        self._replan_at = math.inf
+        self._expected, self._replan_at = "", math.inf
         broken = [pipeline for pipeline in self.pipelines if pipeline not in self._whole_pipelines()]
         for pipeline in broken:
             if dead := [member.name for member in pipeline.members if member.has_died]:
@@ -215,47 +211,21 @@ class Deployment:
             may_change = isinstance(error, NotYetError) and not is_complete
             self._go_down("waiting" if may_change else "failed", reason)
 
-    def _waits_for_return(self, plan: Plan, supply: Supply, past: Past) -> bool:
-        """For as long as `plan` would take to catch up. Whatever happens, that at most doubles the pause."""
+    def _puts_off(self, plan: Plan, supply: Supply, past: Past) -> bool:
+        """While the present plan serves and the next one's weights arrive, or while a return is worth waiting for."""
+        if self.is_intact:
+            return self.state == "ready" and self.prefetcher.fetch_for(plan, past)
         interrupted = [pipeline for pipeline in self.pipelines if pipeline.interruption]
         if not (interrupted and self.plan and len(self.pipelines) == len(self.plan.replicas)):
             return False
-        absent = [member for pipeline in interrupted for member in pipeline.members if member.is_away]
-        if any(self._fleet.is_flapping(member) or self._fleet.is_draining(member) for member in absent):
-            return False
         cost = loading_seconds(self.demand, supply, past, plan) + sum(p.replay_seconds(plan) for p in interrupted)
-        since = min(pipeline.interrupted_at for pipeline in interrupted)
-        until = min((member.last_heard for member in absent), default=since) + cost
-        if not absent:
-            until = max(until, max(p.last_change for p in interrupted) + _LINK_PATIENCE * self._fleet.silence)
-        until = min(until, since + self.policy.recovery_wait)
+        until = self._planner.end_of_patience(interrupted, cost, self.policy.recovery_wait)
         if time.monotonic() >= until:
             return False
-        reason = f"{interrupted[0].interruption}; waiting, since a new plan would take {cost:.0f} s to catch up"
+        reason = f"{interrupted[0].interruption}; waiting, since a new plan would take {math.ceil(cost)} s to catch up"
         self._go_down("waiting", reason, has_prospect=True)
         self._replan_at = until
         return True
-
-    def _fetches_first(self, plan: Plan, past: Past) -> bool:
-        """A plan that works goes on serving until the next one's workers have their weights on disk."""
-        if not (self.is_intact and self.state == "ready"):
-            return False
-        is_short = False
-        for worker, layers in (stage for layout in layouts_of(plan) for stage in layout):
-            if missing := past.missing(worker, layers):
-                is_short, member = True, self._fleet.members[worker]
-                if member not in self.fetching:
-                    self.fetching[member] = asyncio.create_task(self._fetch(member, missing))
-        return is_short
-
-    async def _fetch(self, member: Member, layers: list[int]) -> None:
-        findings = await member.ask(pb.Survey(model=self.message, fetch_layers=layers))
-        del self.fetching[member]
-        if not findings.problem:
-            member.stored.setdefault(self.key, set()).update(layers)
-        elif not member.is_away:
-            self._planner.setbacks.add(member, f"worker {member.name}: {findings.problem}", in_step=False)
-        self.replan(may_move=True)
 
     def _carry_out(self, plan: Plan, is_as_wished: bool) -> None:
         """Replicas that the new plan has too stay as they are."""

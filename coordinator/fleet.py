@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 _REMEMBERED_REFUSALS = 64
 _FLAPS = 3  # a worker that is lost so often
-_FLAP_SECONDS = 300.0  # within this time is used only where nothing else will do
+_FLAP_SECONDS = 120.0  # within this time is used only where nothing else will do
 _RETURN_SECONDS = 5.0  # for the workers of an earlier run of the coordinator, once the first is back
 
 
@@ -27,6 +27,7 @@ class Fleet:
         self.returns_end_at = 0.0
         self._on_change = on_change
         self._losses: dict[str, deque[float]] = {}  # for every name that has joined
+        self._flapping: set[Member] = set()
         self._last_tick, self._woke_at = time.time(), 0.0
 
     def join(self, hello: pb.Hello, identity: str) -> Member:
@@ -62,7 +63,8 @@ class Fleet:
         """A worker whose connection closes while it is being heard has died. One that falls silent may be back."""
         if member.session is not session:
             return
-        self._losses[member.name].append(time.monotonic())
+        if not self._has_slept():
+            self._losses[member.name].append(time.monotonic())
         is_silent = time.monotonic() - member.last_heard > self.silence / 2 or self._has_slept()
         if is_silent and member.hello.instance:
             member.disconnect()
@@ -94,6 +96,9 @@ class Fleet:
             member.confirm()
             if member.is_away and time.monotonic() - member.last_heard > longest_absence:
                 self.dismiss(member)
+        earlier, self._flapping = self._flapping, set(filter(self.is_flapping, self.members.values()))
+        if any(map(self.has, earlier - self._flapping)):
+            self._on_change()
 
     def rival(self, hello: pb.Hello) -> Member | None:
         """Another worker, which is connected under the name that this one insists on."""

@@ -1,4 +1,4 @@
-"""Chooses a model's next plan from the live fleet: whom to trust, and how little to move."""
+"""Chooses a model's next plan from the live fleet: whom to trust, how little to move, and how long to wait."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -7,6 +7,7 @@ from itertools import pairwise
 from ..engine.errors import LayerlineError
 from ..proto import worker_pb2 as pb
 from .fleet import Fleet
+from .pipeline import Pipeline
 from .planning.continuity import Held, Layout, Past, gentlest, layouts_of
 from .planning.demand import Demand
 from .planning.placement import USABLE_CONTEXT, NotYetError, place
@@ -15,6 +16,7 @@ from .planning.supply import Supply
 from .policy import ModelPolicy
 from .setbacks import Setbacks
 
+_LINK_PATIENCE = 0.4  # of the time for silence: a broken link is often the first sign of an absence, or the last
 _FLAPPING = "it keeps dropping out, so it is used only where nothing else will do"
 # The least share of the best plan's speed that one which loads sooner must have. A recovery is improved on later.
 _IN_RECOVERY, _AFTER_A_RESTART = 0.25, 0.6
@@ -55,6 +57,17 @@ class Planner:
         """With no plan of its own yet, a coordinator goes by what the workers held for an earlier one."""
         stored = {name: member.stored.get(self._model.key, ()) for name, member in self._fleet.members.items()}
         return Past(layouts_of(plan) if plan else self._held_layouts(), stored, plan)
+
+    def end_of_patience(self, interrupted: list[Pipeline], cost: float, most: float) -> float:
+        """Waiting for as long as a new plan would take to catch up at most doubles the pause, whatever happens."""
+        absent = [member for pipeline in interrupted for member in pipeline.members if member.is_away]
+        if any(self._fleet.is_flapping(member) or self._fleet.is_draining(member) for member in absent):
+            return 0
+        since = min(pipeline.interrupted_at for pipeline in interrupted)
+        until = min((member.last_heard for member in absent), default=since) + cost
+        if not absent:
+            until = max(until, max(p.last_change for p in interrupted) + _LINK_PATIENCE * self._fleet.silence)
+        return min(until, since + most)
 
     def doubts(self) -> dict[str, str]:
         flapping = (name for name, member in self._fleet.members.items() if self._fleet.is_flapping(member))

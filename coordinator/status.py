@@ -84,7 +84,7 @@ def _worker_state(cluster: Cluster, member: Member) -> tuple[str, str]:
     if progress:
         return next((("loading", text) for text in progress if text), ("serving", ""))
     if member.awaited:
-        is_fetching = any(member in deployment.fetching for deployment in deployments)
+        is_fetching = any(member in deployment.prefetcher.busy for deployment in deployments)
         return ("loading", "fetching weights for the next plan") if is_fetching else ("measuring", "")
     reasons = (member.problems.get(d.key) or (d.spares.get(member.name) if d.pipelines else None) for d in deployments)
     return "spare", next(filter(None, reasons), "it has not been planned for yet")

@@ -56,8 +56,11 @@ class Surveyor:
                 if key in member.speeds or (key in member.problems and not is_recheck):
                     continue
                 findings = await member.ask(pb.Survey(model=model), _PATIENCE_SECONDS)
-                if findings.problem:
-                    member.problems[key] = findings.problem
+                rates = [
+                    rate for speed in findings.speeds for rate in (speed.single, speed.batched) if 0 < rate < math.inf
+                ]
+                if findings.problem or len(rates) != 2 * len(member.hello.devices):
+                    member.problems[key] = findings.problem or "its measurements make no sense: upgrade it"
                 else:
                     member.speeds[key] = [Speed(speed.single, speed.batched) for speed in findings.speeds]
                     member.stored[key] = set(findings.stored_layers)

@@ -34,6 +34,11 @@ for _ in range(_CHILDREN):
     _idle.put(None)
 
 
+def warm_up() -> None:
+    """Starts a child now, so that the first prompt need not wait for it."""
+    _idle.put(_idle.get() or _start())
+
+
 def render(source: str, variables: dict[str, Any]) -> str:
     try:
         request = json.dumps([source, variables]).encode() + b"\n"

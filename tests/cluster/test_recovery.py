@@ -184,7 +184,8 @@ def test_drain_resume_and_sigterm_fail_no_request(processes, tiny_model, job):
 
 def test_the_coordinator_drains_and_after_a_restart_nothing_is_fetched_or_loaded(processes, tiny_model, job):
     start(processes, tiny_model, "abcd", "--silence", 10)
-    assert processes.admin("drain", drained := processes.holders()[0]).returncode == 0
+    drained = processes.holders()[0]
+    assert processes.admin("drain", drained).returncode == 0
     stages = [(stage["worker"], stage["layers"]) for stage in processes.model()["stages"]]
     with ThreadPoolExecutor(1) as pool:
         with processes.frozen(stages[0][0]):
