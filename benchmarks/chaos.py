@@ -24,6 +24,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--silence", type=float, default=2, help="the coordinator's; faults last about as long")
     parser.add_argument("--tokens", type=int, default=64, help="in each answer")
+    parser.add_argument("--goal", default="latency", help="throughput gives replicas")
     options = parser.parse_args()
     if not can_make_namespaces():
         sys.exit("this needs root, iproute2 and network namespaces")
@@ -31,7 +32,7 @@ def main() -> None:
     folder, model, started = Path(tempfile.mkdtemp(prefix="layerline-chaos-")), model_path(options.model), time.time()
     print(f"The logs are in {folder}", file=sys.stderr)
     with Hosts(folder, shows_logs=False) as hosts:
-        chaos = Chaos(hosts, model, options.memory, options.seed, options.silence, options.tokens)
+        chaos = Chaos(hosts, model, options.memory, options.seed, options.silence, options.tokens, options.goal)
         report = chaos.run(options.faults)
     print(json.dumps(report | {"minutes": round((time.time() - started) / 60, 1)}))
 

@@ -102,7 +102,7 @@ class Deployment:
         except LayerlineError as error:
             self._do_without_plan(error, is_as_wished, len(supply.workers) == exact_workers)
             return
-        past = self._planner.past(self.plan)
+        past = self._planner.past(self.plan, policy.goal)
         if self.plan and is_steady and is_as_wished and not is_worth_a_move(self.plan, best, policy.goal):
             self.spares = spares_beside(self.plan, best, supply) | self._planner.doubts()
             return
@@ -242,7 +242,7 @@ class Deployment:
                 members = [self._fleet.members[node.worker] for node, _ in replica.stages]
                 places = ", ".join(f"{node.worker} {layers[0]}-{layers[-1]}" for node, layers in replica.stages)
                 log.info("Placing %s: %s", self.name, places)
-                settings = plan.context, self.policy.prefix_cache, is_as_wished
+                settings = plan.context, self.policy, is_as_wished
                 self.pipelines.append(Pipeline(self.message, self.model, replica, members, *settings, self))
 
     def _go_down(self, state: State, reason: str, has_prospect: bool = False) -> None:

@@ -23,6 +23,7 @@ from .generation import Generation, Reply
 from .member import Member
 from .messages import step_message
 from .planning.plan import Plan, Replica
+from .policy import ModelPolicy
 from .scheduler import Scheduler, Shape
 
 _CACHED_PROMPT_WORTH = 2  # requests: how much busier a replica may be and still get a follow-up turn
@@ -48,7 +49,7 @@ class Pipeline:
         replica: Replica,
         members: list[Member],
         context: int,
-        keeps_prefixes: bool,
+        policy: ModelPolicy,
         allows_larger: bool,
         owner: Owner,
     ) -> None:
@@ -76,8 +77,10 @@ class Pipeline:
         devices = (
             m.hello.devices[(node.helper or node).slot] for m, (node, _) in zip(members, replica.stages, strict=True)
         )
-        self.scheduler = Scheduler(Shape(len(members), limits, min(d.efficient_rows for d in devices)), keeps_prefixes)
-        self._send_loads(pb.LoadStage(model=message, allows_larger=allows_larger, **asdict(limits)))
+        self.scheduler = Scheduler(
+            Shape(len(members), limits, min(d.efficient_rows for d in devices)), policy.prefix_cache
+        )
+        self._send_loads(pb.LoadStage(model=message, allows_larger=allows_larger, goal=policy.goal, **asdict(limits)))
 
     @property
     def is_serving(self) -> bool:

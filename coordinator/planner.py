@@ -18,8 +18,8 @@ from .setbacks import Setbacks
 
 _LINK_PATIENCE = 0.4  # of the time for silence: a broken link is often the first sign of an absence, or the last
 _FLAPPING = "it keeps dropping out, so it is used only where nothing else will do"
-# The least share of the best plan's speed that one which loads sooner must have. A recovery is improved on later.
-_IN_RECOVERY, _AFTER_A_RESTART = 0.25, 0.6
+_LEAST_SPEED = 0.25  # of the best plan's, for one that loads sooner. A recovery is improved on later
+_LEAST_CONTEXT = 0.9  # likewise, after a restart
 
 
 class Planner:
@@ -49,14 +49,15 @@ class Planner:
         """The plan to carry out instead of `best`, when layers are already in place."""
         if policy.stages or not past.layouts:
             return best
-        context = min(max(USABLE_CONTEXT, wanted_tokens), past.plan.context if past.plan else best.context)
-        share = _IN_RECOVERY if past.plan else _AFTER_A_RESTART
-        return gentlest(self._demand, policy, supply, past, best, context, share)
+        wanted = max(USABLE_CONTEXT, wanted_tokens)
+        if past.plan:
+            return gentlest(self._demand, policy, supply, past, best, min(wanted, past.plan.context), _LEAST_SPEED)
+        return gentlest(self._demand, policy, supply, past, best, int(_LEAST_CONTEXT * min(wanted, best.context)), 0)
 
-    def past(self, plan: Plan | None) -> Past:
+    def past(self, plan: Plan | None, goal: str) -> Past:
         """With no plan of its own yet, a coordinator goes by what the workers held for an earlier one."""
         stored = {name: member.stored.get(self._model.key, ()) for name, member in self._fleet.members.items()}
-        return Past(layouts_of(plan) if plan else self._held_layouts(), stored, plan)
+        return Past(layouts_of(plan) if plan else self._held_layouts(goal), stored, plan)
 
     def end_of_patience(self, interrupted: list[Pipeline], cost: float, most: float) -> float:
         """Waiting for as long as a new plan would take to catch up at most doubles the pause, whatever happens."""
@@ -82,12 +83,13 @@ class Planner:
                 yield supply.only(workers)
             earlier = workers
 
-    def _held_layouts(self) -> list[Layout]:
+    def _held_layouts(self, goal: str) -> list[Layout]:
         """Those that cover the model."""
         by_epoch: dict[int, list[Held]] = defaultdict(list)
         for member in self._fleet.present():
             for holding in member.hello.holdings:
-                if holding.file_identity == self._model.file_identity and self._model.key in member.speeds:
+                is_same = (holding.file_identity, holding.goal) == (self._model.file_identity, goal)
+                if is_same and self._model.key in member.speeds:
                     layers = range(holding.first_layer, holding.last_layer + 1)
                     by_epoch[holding.epoch] += [Held(member.name, layers)] * bool(layers)
         layouts = (sorted(layout, key=lambda held: held.layers.start) for layout in by_epoch.values())

@@ -97,16 +97,18 @@ class Hello(_message.Message):
     def __init__(self, name: _Optional[str] = ..., may_rename: _Optional[bool] = ..., labels: _Optional[_Mapping[str, str]] = ..., problem: _Optional[str] = ..., address: _Optional[str] = ..., machine: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[DeviceOffer, _Mapping]]] = ..., passed_over: _Optional[_Iterable[str]] = ..., gpu_layers: _Optional[int] = ..., overrides: _Optional[_Iterable[_Union[_coordinator_pb2.Override, _Mapping]]] = ..., rule_id: _Optional[str] = ..., instance: _Optional[str] = ..., resumes: _Optional[bool] = ..., is_returning: _Optional[bool] = ..., holdings: _Optional[_Iterable[_Union[Holding, _Mapping]]] = ..., is_drained: _Optional[bool] = ...) -> None: ...
 
 class Holding(_message.Message):
-    __slots__ = ("file_identity", "epoch", "first_layer", "last_layer")
+    __slots__ = ("file_identity", "epoch", "first_layer", "last_layer", "goal")
     FILE_IDENTITY_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     FIRST_LAYER_FIELD_NUMBER: _ClassVar[int]
     LAST_LAYER_FIELD_NUMBER: _ClassVar[int]
+    GOAL_FIELD_NUMBER: _ClassVar[int]
     file_identity: str
     epoch: int
     first_layer: int
     last_layer: int
-    def __init__(self, file_identity: _Optional[str] = ..., epoch: _Optional[int] = ..., first_layer: _Optional[int] = ..., last_layer: _Optional[int] = ...) -> None: ...
+    goal: str
+    def __init__(self, file_identity: _Optional[str] = ..., epoch: _Optional[int] = ..., first_layer: _Optional[int] = ..., last_layer: _Optional[int] = ..., goal: _Optional[str] = ...) -> None: ...
 
 class Revoked(_message.Message):
     __slots__ = ("identities",)
@@ -222,7 +224,7 @@ class Model(_message.Message):
     def __init__(self, key: _Optional[str] = ..., name: _Optional[str] = ..., metadata_json: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., file_identity: _Optional[str] = ...) -> None: ...
 
 class LoadStage(_message.Message):
-    __slots__ = ("address", "model", "slot", "first_layer", "last_layer", "pages", "context", "rows", "sequences", "next_worker", "next_address", "states", "next_identity", "previous_identity", "allows_larger")
+    __slots__ = ("address", "model", "slot", "first_layer", "last_layer", "pages", "context", "rows", "sequences", "next_worker", "next_address", "states", "next_identity", "previous_identity", "allows_larger", "goal")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
@@ -238,6 +240,7 @@ class LoadStage(_message.Message):
     NEXT_IDENTITY_FIELD_NUMBER: _ClassVar[int]
     PREVIOUS_IDENTITY_FIELD_NUMBER: _ClassVar[int]
     ALLOWS_LARGER_FIELD_NUMBER: _ClassVar[int]
+    GOAL_FIELD_NUMBER: _ClassVar[int]
     address: StageAddress
     model: Model
     slot: int
@@ -253,7 +256,8 @@ class LoadStage(_message.Message):
     next_identity: str
     previous_identity: str
     allows_larger: bool
-    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., slot: _Optional[int] = ..., first_layer: _Optional[int] = ..., last_layer: _Optional[int] = ..., pages: _Optional[int] = ..., context: _Optional[int] = ..., rows: _Optional[int] = ..., sequences: _Optional[int] = ..., next_worker: _Optional[str] = ..., next_address: _Optional[str] = ..., states: _Optional[int] = ..., next_identity: _Optional[str] = ..., previous_identity: _Optional[str] = ..., allows_larger: _Optional[bool] = ...) -> None: ...
+    goal: str
+    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., slot: _Optional[int] = ..., first_layer: _Optional[int] = ..., last_layer: _Optional[int] = ..., pages: _Optional[int] = ..., context: _Optional[int] = ..., rows: _Optional[int] = ..., sequences: _Optional[int] = ..., next_worker: _Optional[str] = ..., next_address: _Optional[str] = ..., states: _Optional[int] = ..., next_identity: _Optional[str] = ..., previous_identity: _Optional[str] = ..., allows_larger: _Optional[bool] = ..., goal: _Optional[str] = ...) -> None: ...
 
 class Relink(_message.Message):
     __slots__ = ("address", "next_address")

@@ -12,7 +12,7 @@ from ..engine.models import Family
 from ..engine.tensors import Floats, Header, Ints, Tensor
 from ..proto import worker_pb2 as pb
 
-_OF_THE_PLAN = "address", "next_worker", "next_address", "next_identity", "previous_identity", "allows_larger"
+_OF_THE_PLAN = "address", "next_worker", "next_address", "next_identity", "previous_identity", "allows_larger", "goal"
 
 
 def header_of(model: pb.Model) -> Header:

@@ -59,6 +59,7 @@ class Stages:
                 epoch=load.address.epoch,
                 first_layer=load.first_layer,
                 last_layer=load.last_layer,
+                goal=load.goal,
             )
             for load in (runner.assignment.load for runner in self._kept)
         ]

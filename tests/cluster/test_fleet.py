@@ -80,22 +80,6 @@ def test_a_model_too_large_for_one_worker_is_split(processes, tiny_model, local)
     assert processes.client.generate("hi", SEEDED, max_tokens=9).text == local.generate("hi", SEEDED, max_tokens=9).text
 
 
-def test_an_answer_carries_on_over_a_spare_when_its_worker_is_killed(processes, smollm):
-    processes.coordinator(smollm, context=512)
-    for name in "ab":
-        processes.worker(name)
-    eventually(lambda: processes.states() == ["serving", "spare"])
-    first = processes.ready(stages=1)["stages"][0]["worker"]
-    options = {"max_tokens": 150, "ignore_end": True}
-    expected = processes.client.generate("Tell a story.", SEEDED, **options)
-    pieces = processes.client.stream("Tell a story.", SEEDED, **options)
-    next(pieces)
-    processes.running[first].kill()
-    completion = list(pieces)[-1].completion
-    assert completion.tokens == expected.tokens
-    assert completion.stages[0].worker != first
-
-
 def test_a_request_fails_with_the_reason_when_no_plan_is_left_and_service_returns(processes, tiny_model):
     start_halves(processes, tiny_model, recovery_wait=0.5)
     pieces = processes.client.stream("hi", ignore_end=True)

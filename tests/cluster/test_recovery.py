@@ -20,13 +20,17 @@ def job(tiny_model):
 
 
 def start_worker(processes, name):
-    return processes.worker(name, "--memory", "2.8MiB", program=faulty.program(processes.folder / f"fault-{name}"))
+    return processes.worker(
+        name, "--memory", "2.8MiB", "--wait", 120, program=faulty.program(processes.folder / f"fault-{name}")
+    )
 
 
 def start(processes, model, workers, *flags, **settings):
-    processes.coordinator(model, *flags, context=1024, cache_tokens=1024, **settings)
+    """The workers first, so that all are in the first plan's reckoning and no second one follows."""
     for name in workers:
         start_worker(processes, name)
+    eventually(lambda: all("Waiting" in processes.log(name) for name in workers))
+    processes.coordinator(model, *flags, context=1024, cache_tokens=1024, **settings)
     eventually(lambda: processes.states() == ["serving"] * 2 + ["spare"] * (len(workers) - 2))
     processes.ready(stages=2)
 
@@ -183,12 +187,11 @@ def test_drain_resume_and_sigterm_fail_no_request(processes, tiny_model, job):
 
 
 def test_the_coordinator_drains_and_after_a_restart_nothing_is_fetched_or_loaded(processes, tiny_model, job):
-    start(processes, tiny_model, "abcd", "--silence", 10)
+    start(processes, tiny_model, "abc", "--silence", 10)
     drained = processes.holders()[0]
     assert processes.admin("drain", drained).returncode == 0
-    stages = [(stage["worker"], stage["layers"]) for stage in processes.model()["stages"]]
     with ThreadPoolExecutor(1) as pool:
-        with processes.frozen(stages[0][0]):
+        with processes.frozen(processes.holders()[0]):
             answer = pool.submit(processes.client.generate, "hi", SEEDED, **job.options[0])
             eventually(lambda: processes.model()["active_requests"])
             processes.running["coordinator"].terminate()
@@ -199,11 +202,12 @@ def test_the_coordinator_drains_and_after_a_restart_nothing_is_fetched_or_loaded
     assert processes.running["coordinator"].wait(60) == 0
 
     def loads():
-        return [len(re.findall("Fetched|Holding", processes.log(name))) for name in "abcd"]
+        return [len(re.findall("Fetched|Holding", processes.log(name))) for name in "abc"]
 
     before = loads()
     processes.coordinator(tiny_model, "--silence", 10, context=1024, cache_tokens=1024)
-    assert [(stage["worker"], stage["layers"]) for stage in processes.ready(stages=2)["stages"]] == stages
+    processes.ready(stages=2)
+    assert plans(processes)[-1] == plans(processes)[-2]
     assert processes.client.generate("hi", SEEDED, **job.options[0]).tokens == job.expected[0].tokens
     assert loads() == before
     eventually(lambda: processes.worker_status(drained)["state"] == "drained")

@@ -12,6 +12,7 @@ import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ec
 from layerline.client import AccessError, Admin, Client
+from layerline.coordinator.security.access import Access, SecuritySettings
 from layerline.coordinator.security.authority import Authority, _key_pem
 from layerline.proto import coordinator_pb2 as front
 from layerline.proto import worker_pb2 as pb
@@ -99,6 +100,16 @@ def web(address, path="/v1/models", context=None, method="GET", **headers):
         response.text = response.read().decode()
     connection.close()
     return response
+
+
+@pytest.mark.parametrize(
+    ("listen", "http", "demands"),
+    [("127.0.0.1", "localhost", (False, False)), ("0.0.0.0", "[::1]", (True, False)), ("[::1]", "desk", (False, True))],
+)
+def test_a_port_beyond_loopback_demands_a_key(tmp_path, listen, http, demands):
+    access = Access(SecuritySettings(state_dir=tmp_path), Address.parse(listen), Address.parse(http))
+    assert (access.grpc_needs_key, access.http_needs_key) == demands
+    assert access.uses_tls == demands[0]
 
 
 def test_each_secret_opens_only_its_own_door(cluster):

@@ -15,6 +15,7 @@ from support.network import HUB
 from support.processes import eventually
 
 STREAMS = 8
+CONTEXT = 1024
 WORKERS = "abcde"  # two faults overlap at most, and any three workers hold the model
 KINDS = "kill", "restart", "stop", "terminate", "unplug", "part", "move"
 HANG_SECONDS = 120
@@ -29,18 +30,18 @@ _STYLES = [
 
 
 class Chaos:
-    def __init__(self, hosts, model, memory, seed, silence, tokens, context=1024):
+    def __init__(self, hosts, model, memory, seed, silence, tokens, goal="latency"):
         self._hosts, self._memory, self._silence, self._chance = hosts, memory, silence, random.Random(seed)
         self._jobs = [
             (f"Tell story number {number}.", sampling, options | {"max_tokens": tokens})
             for number, (sampling, options) in enumerate(_STYLES * (STREAMS // len(_STYLES)))
         ]
-        with Model(model, backend="cpu", context=context) as local:
+        with Model(model, backend="cpu", context=CONTEXT) as local:
             self._expected = [local.generate(prompt, sampling, **options) for prompt, sampling, options in self._jobs]
         self._problems, self._is_over, self._busy = [], False, set()
         self._heard, self._pauses = [time.monotonic()] * STREAMS, [0.0] * STREAMS
         self._answers, self._tokens = [0] * STREAMS, [0] * STREAMS
-        hosts.coordinator(model, "--silence", silence, context=context)
+        hosts.coordinator(model, "--silence", silence, context=CONTEXT, goal=goal)
         for name in WORKERS:
             self._start(name)
         eventually(self._is_whole, HANG_SECONDS)
