@@ -27,6 +27,7 @@ class Limits:
     rows: int = 256  # tokens in one step
     sequences: int = 64  # sequences in one step, and rows that need output
     states: int = 0  # slots of recurrent state, for running sequences and snapshots
+    host_pages: int = 0  # in host memory, numbered on from `pages`. Only copies may name them
 
 
 class Chunk(NamedTuple):
@@ -38,6 +39,11 @@ class Chunk(NamedTuple):
     pages: Sequence[int]
     outputs: int = 1  # how many of the last rows need output
     state: int | None = None  # its slot, if the model has recurrent layers. Position 0 starts from a blank state
+    adapter: int = 0  # counted from 1; 0 is the model itself
+
+
+def _none() -> Ints:
+    return np.empty(0, np.int32)
 
 
 def _no_copies() -> Ints:
@@ -55,8 +61,9 @@ class Batch:
     page_table: Ints  # [S, pages], padded with zeros
     tokens: Ints  # [rows]
     copies: Ints = field(default_factory=_no_copies)  # (from, to) pages, in this order, before the step
-    states: Ints = field(default_factory=lambda: np.empty(0, np.int32))  # [S] slots, or none
+    states: Ints = field(default_factory=_none)  # [S] slots, or none
     state_copies: Ints = field(default_factory=_no_copies)  # (from, to) slots, likewise
+    adapters: Ints = field(default_factory=_none)  # [S], or none if no sequence has one
 
     @classmethod
     def of(
@@ -68,6 +75,7 @@ class Batch:
         page_table = np.zeros((len(chunks), max(len(chunk.pages) for chunk in chunks)), np.int32)
         for row, chunk in zip(page_table, chunks, strict=True):
             row[: len(chunk.pages)] = chunk.pages
+        adapters = [chunk.adapter for chunk in chunks]
         return cls(
             sequences=np.array([chunk.sequence for chunk in chunks], np.int32),
             counts=np.array([len(chunk.tokens) for chunk in chunks], np.int32),
@@ -78,6 +86,7 @@ class Batch:
             copies=np.array(copies, np.int32).reshape(-1, 2),
             states=np.array([chunk.state for chunk in chunks if chunk.state is not None], np.int32),
             state_copies=np.array(state_copies, np.int32).reshape(-1, 2),
+            adapters=np.array(adapters if any(adapters) else [], np.int32),
         )
 
     @property
@@ -99,6 +108,10 @@ class Batch:
             return self.positions
         return np.arange(self.rows, dtype=np.int32) + (self.positions - self.first_rows).repeat(self.counts)
 
+    @property
+    def row_adapters(self) -> Ints:
+        return self.adapters.repeat(self.counts) if len(self.adapters) else np.zeros(self.rows, np.int32)
+
     @cached_property
     def output_rows(self) -> Ints:
         if self.rows == len(self.counts):
@@ -106,22 +119,30 @@ class Batch:
         first_outputs = (self.first_rows + self.counts - self.outputs).repeat(self.counts)
         return np.flatnonzero(np.arange(self.rows) >= first_outputs).astype(np.int32)
 
-    def check(self, limits: Limits, vocabulary: int, is_recurrent: bool = False) -> None:
-        """Native code trusts a batch, so every index in it is checked here first."""
+    def check(self, limits: Limits, vocabulary: int, is_recurrent: bool = False, ring_reach: int = 0) -> None:
+        """Native code trusts a batch, so every index in it is checked here first.
+
+        With sinks, a page table of the full width is a ring, which serves positions up to `ring_reach`.
+        """
         counts, positions, outputs = self.counts.tolist(), self.positions.tolist(), self.outputs.tolist()
         size = len(counts)
-        if not 0 < size == len(positions) == len(outputs) == len(self.sequences) == len(self.page_table):
+        lengths = {len(positions), len(outputs), len(self.sequences), len(self.page_table), len(self.adapters) or size}
+        if not size or lengths != {size}:
             raise RequestError("a step's lists of sequences differ in length")
         if size > limits.sequences or sum(outputs) > limits.sequences or not sum(counts) == self.rows <= limits.rows:
             raise RequestError("a step has more rows or sequences than its stage was planned for")
         width = self.page_table.shape[1]
         reach = min(limits.context, width * PAGE_TOKENS)
+        if ring_reach and reach == limits.context:
+            reach = ring_reach
         if width > pages_for(limits.context) or not all(
             count > 0 and 0 <= wanted <= count and 0 <= position <= reach - count
             for count, position, wanted in zip(counts, positions, outputs, strict=True)
         ):
             raise RequestError("a step's positions lie outside its pages or the context")
-        if not (_all_below(self.page_table, limits.pages) and _all_below(self.copies, limits.pages)):
+        if not (
+            _all_below(self.page_table, limits.pages) and _all_below(self.copies, limits.pages + limits.host_pages)
+        ):
             raise RequestError("a step names a page outside the cache")
         if not _all_below(self.tokens, vocabulary):
             raise RequestError("a step has a token outside the vocabulary")

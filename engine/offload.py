@@ -19,8 +19,9 @@ Block = tuple[Op, ...]
 
 def blocks_of(ops: Sequence[Op], hidden: Buffer) -> Iterator[Block]:
     start = 0
-    for end, op in enumerate(ops, 1):
-        if getattr(op, "out", None) == hidden or end == len(ops):
+    for end in range(1, len(ops) + 1):
+        updates = [getattr(one, "out", None) == hidden for one in ops[end - 1 : end + 1]]  # an adapter adds a second
+        if updates == [True, False] or end == len(ops):
             yield tuple(ops[start:end])
             start = end
 

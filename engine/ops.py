@@ -7,7 +7,9 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from .batch import PAGE_TOKENS
+from .cache_codec import Codec
 from .rope import Rope
+from .sinks import Sinks
 from .tensors import Tensor
 
 T = TypeVar("T")
@@ -28,15 +30,19 @@ class Buffer:
 
 @dataclass(frozen=True)
 class KvCache:
-    """One layer's keys and values, in F16 pages. Each backend chooses the order within a page."""
+    """One layer's keys and values, in pages. Each backend chooses the order within a page, unless it is compressed."""
 
     layer: int
     kv_heads: int
     head_size: int
+    codec: Codec | None = None  # None: F16
+    sinks: Sinks | None = None  # makes each page table a ring
 
     @property
     def page_bytes(self) -> int:
-        return 2 * PAGE_TOKENS * self.kv_heads * self.head_size * 2
+        return self.kv_heads * (
+            self.codec.head_bytes(self.head_size) if self.codec else 4 * PAGE_TOKENS * self.head_size
+        )
 
 
 @dataclass(frozen=True)
@@ -118,6 +124,23 @@ class GatedMatmul:
 
 
 @dataclass(frozen=True)
+class Gate:
+    """out = activation(the first half of x) * its second half"""
+
+    x: Buffer
+    out: Buffer
+    activation: Activation
+
+
+@dataclass(frozen=True)
+class KeepOwnRanks:
+    """Zeroes the columns of `out` whose owner is not the row's adapter."""
+
+    owners: Tensor  # whole numbers from 1, one per column
+    out: Buffer
+
+
+@dataclass(frozen=True)
 class Experts:
     """Adds to `out` the SiLU-gated FFNs of each row's `used` best experts, weighted by a softmax of their scores.
 
@@ -148,7 +171,7 @@ class Experts:
 class RopeAndCache:
     """Norms (if there are weights) and rotates each query and key head; stores keys and values in the cache.
 
-    A row of `qkv` is all query heads, all key heads, all value heads. Queries are updated in place.
+    A row of `qkv` is all query heads, all key heads, all value heads. Queries are updated in place, and the rest is spoilt.
     """
 
     qkv: Buffer
@@ -158,6 +181,7 @@ class RopeAndCache:
     query_norm: Tensor | None = None
     key_norm: Tensor | None = None
     epsilon: float = 0.0
+    sink_queries: Buffer | None = None  # gets the queries as turned for no later a position than the cache's last place
 
 
 @dataclass(frozen=True)
@@ -170,6 +194,7 @@ class Attention:
     scale: float
     out: Buffer
     window: int = 0  # if set, a query sees only this many keys, its own included
+    sink_queries: Buffer | None = None  # if set, it sees the cache's sinks besides, and scores them with these
 
 
 @dataclass(frozen=True)
@@ -230,7 +255,7 @@ class SelectOutputs:
 
 Op = (
     Embed | Norm | Matmul | GatedMatmul | Experts | RopeAndCache | Attention | DropGates | GateHeads | DeltaNet
-    | SoftCap | SelectOutputs
+    | Gate | KeepOwnRanks | SoftCap | SelectOutputs
 )  # fmt: skip
 
 

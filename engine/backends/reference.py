@@ -6,8 +6,9 @@ from typing import assert_never
 import numpy as np
 
 from .. import ops
-from ..batch import PAGE_TOKENS, Batch, Limits, pages_for
-from ..tensors import Floats, Tensor, TensorSource, read_floats
+from ..batch import PAGE_TOKENS, Batch, Limits
+from ..rope import Rope
+from ..tensors import Floats, Ints, Tensor, TensorSource, read_floats
 from .base import Device
 
 
@@ -26,12 +27,16 @@ class ReferenceBackend:
 class ReferenceExecutable:
     def __init__(self, program: ops.Program, source: TensorSource, limits: Limits) -> None:
         self._program = program
+        self._values: dict[ops.Buffer, Floats] = {}  # they last from one segment to the next
         self._weights = {tensor: read_floats(source, tensor) for tensor in program.tensors}
         self._frequencies = {
             op.rope: op.rope.frequencies(source) for op in program.ops if isinstance(op, ops.RopeAndCache)
         }
         self._caches = {
-            cache: np.zeros((limits.pages, PAGE_TOKENS, 2, cache.kv_heads, cache.head_size), np.float16)
+            cache: np.zeros(
+                (limits.pages + limits.host_pages, PAGE_TOKENS, 2, cache.kv_heads, cache.head_size),
+                np.float32 if cache.codec else np.float16,  # what the codes stand for
+            )
             for cache in program.caches
         }
         self._states = {state: np.zeros((limits.states, state.slot_bytes // 4), np.float32) for state in program.states}
@@ -41,7 +46,7 @@ class ReferenceExecutable:
         for pools, copies in ((self._caches, batch.copies), (self._states, batch.state_copies)):
             for pool, (source, target) in product(pools.values(), copies if segment == 0 else ()):
                 pool[target] = pool[source]
-        values: dict[ops.Buffer, Floats] = {}
+        values = self._values
         if program.input is not None and hidden is not None:
             values[program.input] = hidden.copy()
         for op in program.ops:
@@ -66,14 +71,20 @@ class ReferenceExecutable:
             case ops.GatedMatmul():
                 gate, up = (self._project(values[op.x], projection) for projection in (op.gate, op.up))
                 values[op.out] = _activate(gate, op.activation) * up
+            case ops.Gate():
+                gate, up = np.split(values[op.x], 2, axis=1)
+                values[op.out] = _activate(gate, op.activation) * up
+            case ops.KeepOwnRanks():
+                adapters = batch.row_adapters[batch.output_rows] if op.out.per_output else batch.row_adapters
+                values[op.out] = np.where(self._weights[op.owners] == adapters[:, None], values[op.out], 0)
             case ops.Experts():
                 values[op.out] = values[op.out] + self._experts(op, values[op.x], values[op.scores])
                 if op.shared:
                     values[op.out] += _sigmoid(values[op.scores][:, -1:]) * values[op.shared]
             case ops.RopeAndCache():
-                self._rope_and_cache(op, batch, values[op.qkv])
+                self._rope_and_cache(op, batch, values)
             case ops.Attention():
-                values[op.out] = self._attend(op, batch, values[op.qkv])
+                values[op.out] = self._attend(op, batch, values)
             case ops.DropGates():
                 pairs, rest = np.split(values[op.x], [2 * op.heads * op.head_size], axis=1)
                 queries = pairs.reshape(batch.rows, -1, 2, op.head_size)[:, :, 0]
@@ -138,38 +149,58 @@ class ReferenceExecutable:
     def _norm(self, x: Floats, weight: Tensor, epsilon: float) -> Floats:
         return self._weights[weight] * x / np.sqrt((x * x).sum(axis=-1, keepdims=True) / x.shape[-1] + epsilon)
 
-    def _rope_and_cache(self, op: ops.RopeAndCache, batch: Batch, qkv: Floats) -> None:
-        heads = qkv.reshape(batch.rows, -1, op.cache.head_size)
-        queries, keys, values = np.split(heads, [op.heads, op.heads + op.cache.kv_heads], axis=1)
-        angles = batch.row_positions[:, None, None] * self._frequencies[op.rope]
-        cos, sin = np.cos(angles) * op.rope.magnitude, np.sin(angles) * op.rope.magnitude
-        pair = np.arange(op.rope.dimensions // 2)
-        first, second = (pair, pair + len(pair)) if op.rope.half_split else (2 * pair, 2 * pair + 1)
+    def _rope_and_cache(self, op: ops.RopeAndCache, batch: Batch, buffers: dict[ops.Buffer, Floats]) -> None:
+        cache, positions = op.cache, batch.row_positions
+        heads = buffers[op.qkv].reshape(batch.rows, -1, cache.head_size)
+        queries, keys, values = np.split(heads, [op.heads, op.heads + cache.kv_heads], axis=1)
         for x, weight in ((queries, op.query_norm), (keys, op.key_norm)):
             if weight is not None:
                 x[:] = self._norm(x, weight, op.epsilon)
-            a, b = x[..., first], x[..., second]
-            x[..., first], x[..., second] = a * cos - b * sin, a * sin + b * cos
-        pages = batch.page_table[batch.row_sequences, batch.row_positions // PAGE_TOKENS]
-        self._caches[op.cache][pages, batch.row_positions % PAGE_TOKENS] = np.stack([keys, values], axis=1)
+        if op.sink_queries and cache.sinks:
+            places = np.minimum(positions, cache.sinks.last_place)
+            buffers[op.sink_queries] = self._turned(queries, op.rope, places).reshape(batch.rows, -1)
+        queries[:], keys = (self._turned(x, op.rope, positions) for x in (queries, keys))
+        pages = batch.page_table[batch.row_sequences, _table_columns(cache, positions)]
+        stored = cache.codec.rounded(keys, values) if cache.codec else (keys, values)
+        self._caches[cache][pages, positions % PAGE_TOKENS] = np.stack(stored, axis=1)
 
-    def _attend(self, op: ops.Attention, batch: Batch, qkv: Floats) -> Floats:
-        kv_heads, size = op.cache.kv_heads, op.cache.head_size
+    def _turned(self, heads: Floats, rope: Rope, positions: Ints) -> Floats:
+        angles = positions[:, None, None] * self._frequencies[rope]
+        cos, sin = np.cos(angles) * rope.magnitude, np.sin(angles) * rope.magnitude
+        pair = np.arange(rope.dimensions // 2)
+        first, second = (pair, pair + len(pair)) if rope.half_split else (2 * pair, 2 * pair + 1)
+        turned, a, b = heads.copy(), heads[..., first], heads[..., second]
+        turned[..., first], turned[..., second] = a * cos - b * sin, a * sin + b * cos
+        return turned
+
+    def _attend(self, op: ops.Attention, batch: Batch, buffers: dict[ops.Buffer, Floats]) -> Floats:
+        cache, kv_heads, size = op.cache, op.cache.kv_heads, op.cache.head_size
+        sinks = cache.sinks.tokens if op.sink_queries and cache.sinks else 0
         out = np.empty((batch.rows, op.out.width), np.float32)
         for first, count, position, pages in zip(
             batch.first_rows, batch.counts, batch.positions, batch.page_table, strict=True
         ):
-            length = position + count
-            cached = self._caches[op.cache][pages[: pages_for(length)]].reshape(-1, 2, kv_heads, 1, size)[:length]
-            keys, values = cached.astype(np.float32).transpose(1, 2, 3, 0, 4)  # each [kv_heads, 1, length, size]
-            queries = qkv[first : first + count, : op.out.width].reshape(count, kv_heads, -1, size)
-            scores = queries.transpose(1, 2, 0, 3) @ keys.swapaxes(-1, -2) * op.scale
-            distances = np.arange(position, length)[:, None] - np.arange(length)
-            scores[..., (distances < 0) | (distances >= (op.window or length))] = -np.inf
+            length, rows = position + count, slice(first, first + count)
+            window = op.window or length
+            seen = np.r_[: min(sinks, length), max(sinks, position + 1 - window) : length].astype(np.int32)
+            cached = self._caches[cache][pages[_table_columns(cache, seen)], seen % PAGE_TOKENS, :, :, None]
+            keys, values = cached.astype(np.float32).transpose(1, 2, 3, 0, 4)  # each [kv_heads, 1, seen, size]
+            usual, of_sinks = (
+                buffers[source][rows, : op.out.width].reshape(count, kv_heads, -1, size).transpose(1, 2, 0, 3)
+                for source in (op.qkv, op.sink_queries or op.qkv)
+            )
+            keys = keys.swapaxes(-1, -2) * op.scale
+            scores = np.concatenate([of_sinks @ keys[..., :sinks], usual @ keys[..., sinks:]], axis=-1)
+            distances = np.arange(position, length)[:, None] - seen
+            scores[..., (distances < 0) | ((distances >= window) & (seen >= sinks))] = -np.inf
             weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
             attended = weights / weights.sum(axis=-1, keepdims=True) @ values
-            out[first : first + count] = attended.transpose(2, 0, 1, 3).reshape(count, -1)
+            out[rows] = attended.transpose(2, 0, 1, 3).reshape(count, -1)
         return out
+
+
+def _table_columns(cache: ops.KvCache, positions: Ints) -> Ints:
+    return cache.sinks.table_columns(positions) if cache.sinks else positions // PAGE_TOKENS
 
 
 def _sigmoid(x: Floats) -> Floats:

@@ -6,13 +6,17 @@ from pathlib import Path
 
 import pytest
 from layerline.engine.backends.cuda import sources
+from layerline.engine.cache_codec import CODECS
 from layerline.engine.formats import NATIVE_FORMATS
+from layerline.engine.ops import Attention, Buffer, KvCache
+from layerline.engine.sinks import Sinks
 
+BUFFER, CACHE = Buffer("", 0), KvCache(0, 1, 32, CODECS["turbo:3+qjl"], Sinks(4, 512))
 DEFINES = {
     "rowwise.cu": {},
     "unpack.cu": {"FORMAT": "Q8_0"},
     "matmul.cu": {"FORMAT": "Q4_K", "TOKEN_TILES": 1, "ROW_TILES": 1, "WARPS": 16},
-    "attention.cu": {"HEAD_SIZE": 32, "WINDOW": 512},
+    "attention.cu": sources.attention_defines(Attention(BUFFER, 1, CACHE, 1.0, BUFFER, 512, BUFFER)),
     "routing.cu": {"EXPERTS": 128, "USED": 8},
     "experts.cu": {"FORMAT": "Q6_K", "TOKEN_TILES": 2, "WARPS": 3},
     "delta_net.cu": {"HEAD_SIZE": 128, "KEY_HEADS": 16, "VALUE_HEADS": 32},

@@ -1,6 +1,6 @@
 """The structs of `kernels/kernels.h`."""
 
-from ctypes import Structure, c_float, c_int32, c_int64, c_void_p
+from ctypes import Structure, c_float, c_int8, c_int32, c_int64, c_void_p
 from typing import Any
 
 BLOCK_VALUES = 32
@@ -15,7 +15,9 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 class Step(Structure):
     _fields_ = (
         *_fields(c_int32, "rows sequences outputs table_width threads"),
-        *_fields(c_void_p, "tokens row_positions row_sequences first_rows counts output_rows page_table states"),
+        *_fields(
+            c_void_p, "tokens row_positions row_sequences first_rows counts output_rows page_table states adapters"
+        ),
     )
 
 
@@ -65,24 +67,38 @@ class ExpertMatmulOp(Structure):
 
 
 class AnglesOp(Structure):
-    _fields_ = (*_fields(c_void_p, "frequencies cos_sin"), ("pairs", c_int32), ("magnitude", c_float))
+    _fields_ = (
+        *_fields(c_void_p, "frequencies cos_sin"),
+        ("pairs", c_int32),
+        ("magnitude", c_float),
+        ("last_place", c_int32),
+    )
+
+
+class Coding(Structure):
+    _fields_ = (*_fields(c_int32, "bits is_turbo offset"), ("levels", c_int8 * 16))
 
 
 class Heads(Structure):
-    _fields_ = (*_fields(c_void_p, "pages qkv"), *_fields(c_int32, "heads kv_heads head_size"))
+    _fields_ = (
+        *_fields(c_void_p, "pages qkv"),
+        *_fields(c_int32, "heads kv_heads head_size head_halves sink_pages ring_pages"),
+        ("sink_queries", c_void_p),
+        ("codings", Coding * 3),
+    )
 
 
 class RopeOp(Structure):
     _fields_ = (
         ("heads", Heads),
-        *_fields(c_void_p, "cos_sin query_norm key_norm"),
+        *_fields(c_void_p, "cos_sin sink_cos_sin query_norm key_norm"),
         *_fields(c_int32, "pairs half_split"),
         ("epsilon", c_float),
     )
 
 
 class AttentionOp(Structure):
-    _fields_ = (("heads", Heads), ("out", c_void_p), ("scale", c_float), ("window", c_int32))
+    _fields_ = (("heads", Heads), ("out", c_void_p), ("scale", c_float), *_fields(c_int32, "window sinks"))
 
 
 class GatesOp(Structure):
@@ -99,6 +115,10 @@ class DeltaNetOp(Structure):
 
 class SoftCapOp(Structure):
     _fields_ = (("out", c_void_p), *_fields(c_int32, "width per_output"), ("limit", c_float))
+
+
+class AdapterOp(Structure):
+    _fields_ = (*_fields(c_void_p, "x out"), *_fields(c_int32, "width per_output activation"))
 
 
 class SelectOp(Structure):

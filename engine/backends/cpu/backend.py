@@ -52,11 +52,11 @@ class CpuExecutable:
         if program.input is not None:
             table.buffers[program.input][: batch.rows] = hidden
         arrays = batch.tokens, batch.row_positions, batch.row_sequences, batch.first_rows, batch.counts
-        arrays += batch.output_rows, batch.page_table, batch.states
+        arrays += batch.output_rows, batch.page_table, batch.states, batch.adapters
         arrays = [np.ascontiguousarray(array, np.int32) for array in arrays]
         outputs = len(batch.output_rows)
         sizes = batch.rows, len(batch.counts), outputs, batch.page_table.shape[1], 0
-        step = abi.Step(*sizes, *(array.ctypes.data for array in arrays))
+        step = abi.Step(*sizes, *(array.ctypes.data if array.size else None for array in arrays))
         self._library.pool_run(self._pool, ctypes.byref(step), *table.segment_starts[segment : segment + 2])
         return table.buffers[program.result][: outputs if program.result.per_output else batch.rows]
 

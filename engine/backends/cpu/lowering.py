@@ -24,13 +24,12 @@ class PhaseTable:
         self._weights = Weights(library, program, source)
         self._kept: list[Any] = []
         self._routings: dict[tuple[int, int], abi.Routing] = {}
-        self._angles: dict[Rope, int] = {}
+        self._angles: dict[tuple[Rope, int], int] = {}
         self._quantized: dict[ops.Buffer, int] = {}
         self._steps: list[tuple[str, ctypes.Structure]] = []
         self.buffers = {buffer: self._floats(self._rows(buffer), buffer.width) for buffer in program.buffers}
-        self.caches = {
-            cache: allocate(limits.pages * cache.page_bytes).reshape(limits.pages, -1) for cache in program.caches
-        }
+        pages = limits.pages + limits.host_pages
+        self.caches = {cache: allocate(pages * cache.page_bytes).reshape(pages, -1) for cache in program.caches}
         self.states = {
             state: allocate(limits.states * state.slot_bytes).reshape(limits.states, -1) for state in program.states
         }
@@ -57,14 +56,22 @@ class PhaseTable:
                 self._matmul(op.x, op.projections, op.out, accumulate=op.accumulate)
             case ops.GatedMatmul():
                 self._matmul(op.x, (op.gate, op.up), op.out, gated=True, activation=op.activation)
+            case ops.Gate():
+                self._add("gate", abi.AdapterOp(at(op.x), at(op.out), op.out.width, op.out.per_output, op.activation))
+            case ops.KeepOwnRanks():
+                self._add(
+                    "keep_own_ranks", abi.AdapterOp(floats(op.owners), at(op.out), op.out.width, op.out.per_output)
+                )
             case ops.Experts():
                 self._experts(op)
             case ops.RopeAndCache():
-                tables = self._cos_sin(op.rope), floats(op.query_norm), floats(op.key_norm)
+                of_sinks = op.sink_queries and op.cache.sinks and self._cos_sin(op.rope, op.cache.sinks.last_place)
+                tables = self._cos_sin(op.rope), of_sinks, floats(op.query_norm), floats(op.key_norm)
                 pairs = op.rope.dimensions // 2
                 self._add("rope", abi.RopeOp(self._heads(op), *tables, pairs, op.rope.half_split, op.epsilon))
             case ops.Attention():
-                self._add("attention", abi.AttentionOp(self._heads(op), at(op.out), op.scale, op.window))
+                sinks = op.cache.sinks.tokens if op.sink_queries and op.cache.sinks else 0
+                self._add("attention", abi.AttentionOp(self._heads(op), at(op.out), op.scale, op.window, sinks))
             case ops.DropGates():
                 self._add("drop_gates", abi.GatesOp(at(op.x), at(op.out), op.x.width, op.heads, op.head_size))
             case ops.GateHeads():
@@ -139,17 +146,25 @@ class PhaseTable:
             self._quantized[x] = self._keep(allocate(blocks * abi.INPUT_BLOCK_BYTES))
         return self._quantized[x]
 
-    def _cos_sin(self, rope: Rope) -> int:
+    def _cos_sin(self, rope: Rope, last_place: int = 2**31 - 1) -> int:
         """Angles are worked out once a step, for all the layers that share them."""
-        if rope not in self._angles:
-            self._angles[rope] = table = self._keep(self._floats(self._limits.rows, rope.dimensions))
+        if (rope, last_place) not in self._angles:
+            self._angles[rope, last_place] = table = self._keep(self._floats(self._limits.rows, rope.dimensions))
             frequencies = self._keep(rope.frequencies(self._source))
-            self._add("angles", abi.AnglesOp(frequencies, table, rope.dimensions // 2, rope.magnitude))
-        return self._angles[rope]
+            self._add("angles", abi.AnglesOp(frequencies, table, rope.dimensions // 2, rope.magnitude, last_place))
+        return self._angles[rope, last_place]
 
     def _heads(self, op: ops.RopeAndCache | ops.Attention) -> abi.Heads:
-        pages = self.caches[op.cache].ctypes.data
-        return abi.Heads(pages, self._address(op.qkv), op.heads, op.cache.kv_heads, op.cache.head_size)
+        cache, offset = op.cache, 0
+        sizes = op.heads, cache.kv_heads, cache.head_size, cache.page_bytes // cache.kv_heads // 2
+        heads = abi.Heads(self.caches[cache].ctypes.data, self._address(op.qkv), *sizes)
+        if cache.sinks:
+            heads.sink_pages, heads.ring_pages = cache.sinks.sink_pages, cache.sinks.ring_pages
+            heads.sink_queries = op.sink_queries and self._address(op.sink_queries)
+        for index, part in enumerate(cache.codec.parts if cache.codec else ()):
+            heads.codings[index] = abi.Coding(part.bits, part.is_turbo, offset, tuple(part.levels[:16]))
+            offset += part.part_bytes(cache.head_size)
+        return heads
 
     def _rows(self, buffer: ops.Buffer) -> int:
         return self._limits.sequences if buffer.per_output else self._limits.rows

@@ -42,7 +42,7 @@ class Activations:
         for op in program.ops:
             if isinstance(op, ops.Norm | ops.SelectOutputs):
                 floats.add(op.x)
-            if isinstance(op, ops.Norm | ops.GatedMatmul | ops.Attention | ops.DeltaNet) and not getattr(
+            if isinstance(op, ops.Norm | ops.GatedMatmul | ops.Gate | ops.Attention | ops.DeltaNet) and not getattr(
                 op, "accumulate", False
             ):
                 self.halves.add(op.out)

@@ -10,7 +10,7 @@ import numpy as np
 from ...batch import Batch, Limits
 from ...errors import BackendError
 from ...ops import Program
-from ...tensors import Floats, Ints, TensorSource
+from ...tensors import Floats, TensorSource
 from ..base import Device
 from ..conversion import warn_of_conversions
 
@@ -22,8 +22,8 @@ except ImportError as error:
 
 from .activations import FUSED_ROWS, Bucket, bucket_size
 from .compiler import kernel
-from .launch import Launch
 from .lowering import Lowering
+from .pools import Pools
 
 _RESERVED_BYTES = 768 << 20  # for cuBLAS, expanded weights and graphs
 _OVERLAP_CAPABILITY = 90
@@ -55,20 +55,6 @@ class CudaBackend:
             return CudaExecutable(self.device.index, program, source, limits)
 
 
-class _Pools:
-    """Every layer's cache pages, or every layer's state slots, as (array, bytes of one)."""
-
-    def __init__(self, pools: list[tuple[Any, int]]) -> None:
-        self._count = len(pools)
-        self._addresses = cupy.asarray(np.array([array.data.ptr for array, _ in pools], np.uint64))
-        self._vectors = cupy.asarray(np.array([size // 16 for _, size in pools], np.int32))
-
-    def copy(self, pairs: Ints, stream: int) -> None:
-        for pair in pairs.tolist() if self._count else ():
-            arguments = self._addresses, self._vectors, *pair
-            Launch(kernel("rowwise.cu", "copy_page"), (self._count, 8), 256, arguments)(stream)
-
-
 class CudaExecutable:
     def __init__(self, device: int, program: Program, source: TensorSource, limits: Limits) -> None:
         self._program, self._gpu = program, cupy.cuda.Device(device)
@@ -79,8 +65,9 @@ class CudaExecutable:
             self._lowering = lowering = Lowering(program, source, limits, self._stream.ptr)
             for index, segment in enumerate(program.segments):
                 self._graph(Bucket(1, int(segment.gives_logits)), index)  # uploads every weight
-            self._pages = _Pools([(array, cache.page_bytes) for cache, array in lowering.caches.items()])
-            self._slots = _Pools([(array, state.slot_bytes) for state, array in lowering.states.items()])
+            pages = [(array, cache.page_bytes) for cache, array in lowering.caches.items()]
+            self._pages = Pools(pages, limits.pages, limits.host_pages)
+            self._slots = Pools([(array, state.slot_bytes) for state, array in lowering.states.items()], limits.states)
         self._results = {
             buffer: cupyx.empty_pinned(
                 (limits.sequences if buffer.per_output else limits.rows, buffer.width), np.float32

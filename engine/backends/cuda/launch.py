@@ -29,7 +29,14 @@ class Sink(Structure):
 
 
 class Heads(Structure):
-    _fields_ = (("pages", c_void_p), ("qkv", c_void_p), ("heads", c_int), ("kv_heads", c_int))
+    _fields_ = (
+        ("pages", c_void_p),
+        ("qkv", c_void_p),
+        ("heads", c_int),
+        ("kv_heads", c_int),
+        ("sink_queries", c_void_p),
+        ("sketches", c_void_p),
+    )
 
 
 class _Attribute(Structure):

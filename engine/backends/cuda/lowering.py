@@ -11,16 +11,15 @@ from ...batch import Limits
 from ...errors import BackendError
 from ...tensors import TensorSource
 from ...units import ceil_div, round_up
-from .activations import FUSED_ROWS, Activations, Bucket
+from .activations import Activations, Bucket
+from .attention import AttentionLayer
 from .compiler import kernel
 from .experts import expert_launches
-from .launch import Heads, Launch, Sink
+from .launch import Launch, Sink
 from .matmuls import Matmuls, Work
-from .step_buffer import StepBuffer, max_query_tiles
+from .step_buffer import StepBuffer
 from .weights import Weights
 
-_SPLIT_ROWS = 128  # rows * splits of attention: a few rows need their pages shared out to fill the GPU
-_MIN_SPLITS = 4
 _DELTA_BLOCK_COLUMNS = 16  # delta_net.cu: four warps of COLUMNS
 
 
@@ -32,13 +31,18 @@ class Lowering:
         self._weights, self._activations = Weights(source, stream), Activations(program, limits)
         self._matmuls = Matmuls(program, self._weights, self._activations, stream)
         self.floats, self.close = self._activations.floats, self._matmuls.close
-        self._windows = {op.cache: op.window for op in program.ops if isinstance(op, ops.Attention)}
         self.states = {state: cupy.zeros(limits.states * state.slot_bytes, np.uint8) for state in program.states}
         self.caches = {cache: cupy.zeros(limits.pages * cache.page_bytes, np.uint8) for cache in program.caches}
         groups = {op.heads // op.cache.kv_heads for op in program.ops if isinstance(op, ops.Attention)} or {1}
         if len(groups) > 1:
             raise BackendError("this model's layers differ in their heads, which CUDA cannot run: use --backend cpu")
-        self.step = StepBuffer(limits, self._activations.largest.rows, groups.pop())
+        has_adapters = any(isinstance(op, ops.KeepOwnRanks) for op in program.ops)
+        self.step = StepBuffer(limits, self._activations.largest.rows, groups.pop(), has_adapters)
+        self._attention = {
+            op.cache: AttentionLayer(op, self.caches[op.cache], self._activations, self.step.argument)
+            for op in program.ops
+            if isinstance(op, ops.Attention)
+        }
 
     def work(self, bucket: Bucket, segment: int) -> list[Work]:
         """Uploads, allocates and compiles whatever is missing, so that recording the result does none of that."""
@@ -64,14 +68,17 @@ class Lowering:
                 yield from self._matmuls.gated(op, rows)
             case ops.Experts():
                 yield from expert_launches(op, rows, self._weights, self._activations, step)
+            case ops.Gate():
+                arguments = self.floats(op.x), op.x.width, op.out.width, self._activations.sink(op.out, rows)
+                grid = ceil_div(op.out.width, 1024), rows
+                yield Launch(kernel("rowwise.cu", "gate"), grid, 256, (*arguments, op.activation))
+            case ops.KeepOwnRanks():
+                arguments = self._weights.vector(op.owners), step, op.out.per_output, self.floats(op.out), op.out.width
+                yield Launch(kernel("rowwise.cu", "keep_own_ranks"), (rows,), 128, arguments)
             case ops.RopeAndCache():
-                rope = self._weights.turns(op.rope), op.rope.dimensions // 2, op.rope.half_split, op.rope.magnitude
-                norms = self._weights.vector(op.query_norm), self._weights.vector(op.key_norm), op.epsilon
-                function = self._attention_kernel("rope", op.cache)
-                grid = ceil_div(op.heads + 2 * op.cache.kv_heads, 4), rows
-                yield Launch(function, grid, 128, (self._heads(op), step, *rope, *norms))
+                yield from self._attention[op.cache].store(op, rows, self._weights)
             case ops.Attention():
-                yield from self._attention(op, rows)
+                yield from self._attention[op.cache].attend(rows, self._limits.sequences)
             case ops.DropGates():
                 sizes = op.heads * op.head_size, op.head_size
                 yield self._elementwise("drop_gates", op.out, rows, self.floats(op.x), *sizes)
@@ -94,25 +101,6 @@ class Lowering:
     def _elementwise(self, name: str, out: ops.Buffer, rows: int, *arguments: Any) -> Launch:
         grid = ceil_div(out.width, 256), rows
         return Launch(kernel("rowwise.cu", name), grid, 256, (*arguments, self.floats(out), out.width))
-
-    def _attention(self, op: ops.Attention, rows: int) -> Iterator[Work]:
-        size, step, out = op.cache.head_size, self.step.argument, self._activations.sink(op.out, rows)
-        splits = max(_MIN_SPLITS, _SPLIT_ROWS // rows) if rows <= FUSED_ROWS else 1
-        slots = max(_SPLIT_ROWS, FUSED_ROWS * _MIN_SPLITS) * op.heads
-        partials = self._activations.array(("partials", op.heads, size), slots * (size + 2) * 4)
-        tiles = max_query_tiles(rows, self._limits.sequences, op.heads // op.cache.kv_heads)
-        grid, arguments = (ceil_div(tiles * splits, 4), op.cache.kv_heads), (step, op.scale, splits, partials, out)
-        yield Launch(self._attention_kernel("attend", op.cache), grid, 128, (self._heads(op), *arguments))
-        if splits > 1:
-            yield Launch(
-                self._attention_kernel("merge", op.cache), (op.heads, rows), 256, (partials, splits, step, out)
-            )
-
-    def _heads(self, op: ops.RopeAndCache | ops.Attention) -> Heads:
-        return Heads(self.caches[op.cache].data.ptr, self.floats(op.qkv).data.ptr, op.heads, op.cache.kv_heads)
-
-    def _attention_kernel(self, name: str, cache: ops.KvCache) -> int:
-        return kernel("attention.cu", name, HEAD_SIZE=cache.head_size, WINDOW=self._windows.get(cache, 0))
 
     def _delta_net(self, op: ops.DeltaNet, rows: int) -> Iterator[Work]:
         state, step, activations = op.state, self.step.argument, self._activations

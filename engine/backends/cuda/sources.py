@@ -3,14 +3,39 @@
 from pathlib import Path
 from typing import Any
 
+from ...cache_codec import SKETCH
+from ...ops import Attention
+
 _KERNELS = Path(__file__).parent / "kernels"
 _HEADERS = ("common.cuh", "formats.cuh")
+_OWN_HEADERS = {"attention.cu": ("coded_cache.cuh",)}
 
 
 def source_of(file: str) -> str:
     # Joined here, not #included, because CuPy's cache would not notice a change in an included file.
-    return "".join(f'#line 1 "{name}"\n{(_KERNELS / name).read_text()}' for name in (*_HEADERS, file))
+    names = *_HEADERS, *_OWN_HEADERS.get(file, ()), file
+    return "".join(f'#line 1 "{name}"\n{(_KERNELS / name).read_text()}' for name in names)
 
 
 def options_for(defines: dict[str, Any]) -> tuple[str, ...]:
     return ("--std=c++17", *(f"-D{name}={value}" for name, value in defines.items()))
+
+
+def attention_defines(op: Attention) -> dict[str, Any]:
+    """What attention.cu is compiled for. Zero stands for none."""
+    codec, sinks = op.cache.codec, op.cache.sinks
+    defines: dict[str, Any] = {
+        "HEAD_SIZE": op.cache.head_size,
+        "WINDOW": op.window,
+        "SINKS": sinks.tokens if sinks and op.sink_queries else 0,
+        **{name.upper(): getattr(sinks, name, 0) for name in ("sink_pages", "ring_pages", "last_place")},
+        "KEY_BITS": codec.keys.bits if codec else 0,
+        "HAS_SKETCH": int(bool(codec and codec.has_sketch)),
+    }
+    if codec:
+        defines |= {"VALUE_BITS": codec.values.bits, "IS_TURBO": int(codec.keys.is_turbo)}
+        for name, part in (("KEY", codec.keys), ("VALUE", codec.values), ("SKETCH", SKETCH)):
+            for half in range(2):
+                levels = bytes(level % 256 for level in part.levels[8 * half : 8 * half + 8])
+                defines[f"{name}_LEVELS_{half}"] = f"{int.from_bytes(levels, 'little')}ull"
+    return defines

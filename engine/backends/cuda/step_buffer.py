@@ -18,6 +18,7 @@ _SECTIONS = (
     "output_rows",
     "query_tiles",
     "sequences",
+    "row_adapters",
     "page_table",
 )
 
@@ -32,10 +33,10 @@ def max_query_tiles(rows: int, sequences: int, group: int) -> int:
 
 
 class StepBuffer:
-    def __init__(self, limits: Limits, max_rows: int, group: int) -> None:
-        self._group = group
+    def __init__(self, limits: Limits, max_rows: int, group: int, has_adapters: bool) -> None:
+        self._group, self._has_adapters = group, has_adapters
         tiles, table = max_query_tiles(max_rows, limits.sequences, group), limits.sequences * pages_for(limits.context)
-        sizes = 5, max_rows, max_rows, max_rows, limits.sequences, 4 * tiles, 4 * limits.sequences, table
+        sizes = 5, max_rows, max_rows, max_rows, limits.sequences, 4 * tiles, 4 * limits.sequences, max_rows, table
         sizes = [round_up(size, 4) for size in sizes]
         starts = np.cumsum([0, *sizes]).tolist()
         self._host = cupyx.zeros_pinned(starts[-1], np.int32)
@@ -66,6 +67,7 @@ class StepBuffer:
             batch.output_rows,
             tiles,
             sequences,
+            batch.row_adapters if self._has_adapters else (),
             table.ravel(),
         )
         for section, content in zip(self._sections, contents, strict=True):

@@ -27,12 +27,13 @@ _recording = None
 class Array:
     """Ends just before a page that cannot be touched, so that an overrun crashes."""
 
-    def __init__(self, size, dtype):
+    def __init__(self, size, dtype=np.uint8):
         nbytes = -(-size * np.dtype(dtype).itemsize // 16) * 16
         end = -(-nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
         self._bytes = np.frombuffer(mmap.mmap(-1, end + mmap.PAGESIZE, mmap.MAP_PRIVATE), np.uint8)
         assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(self._bytes.ctypes.data + end), mmap.PAGESIZE, 0) == 0
         self.size, at = size, self._bytes.ctypes.data + end - nbytes
+        self.ptr = at  # as pinned memory has it
         self.data = SimpleNamespace(
             ptr=at,
             copy_from_host_async=lambda host, count, stream=None: ctypes.memmove(at, host, count),
@@ -77,6 +78,10 @@ def _enqueue(work):
     work() if _recording is None else _recording.append(work)
 
 
+def _preprocessed(code, options):
+    return subprocess.check_output(["g++", "-E", *options, "-x", "c++", "-"], input=code, text=True)
+
+
 class RawModule:
     def __init__(self, code, options):
         def as_call(statement):
@@ -84,7 +89,7 @@ class RawModule:
             return f"emulator::{re.sub('[.:]', '_', statement[1])}({', '.join(operands)});"
 
         source = (Path(__file__).parent / "device.h").read_text() + _ASM.sub(as_call, code)
-        for name in re.findall(r"^KERNEL\(.*?\) (\w+)\(", code, re.MULTILINE):
+        for name in re.findall(r"__global__ void __launch_bounds__\(.*?\) (\w+)\(", _preprocessed(code, options)):
             source += f'\nextern "C" auto launch_{name}(unsigned *a, void **b, int *c)'
             source += f" {{ return emulator::launch<{name}>(a, b, c); }}"
         built = _BUILT / f"{hashlib.sha256(repr((source, options, _FLAGS)).encode()).hexdigest()[:24]}.so"
@@ -135,7 +140,11 @@ def install():
     """For this process only: workers that a test starts see no GPU."""
     errors = SimpleNamespace(CompileException=subprocess.CalledProcessError)
     cuda = SimpleNamespace(
-        Device=Device, Stream=Stream, compiler=errors, runtime=SimpleNamespace(streamCaptureModeRelaxed=None)
+        Device=Device,
+        Stream=Stream,
+        PinnedMemory=Array,
+        compiler=errors,
+        runtime=SimpleNamespace(streamCaptureModeRelaxed=None),
     )
     pool = SimpleNamespace(free_all_blocks=lambda: None)
     sys.modules["cupy"] = SimpleNamespace(

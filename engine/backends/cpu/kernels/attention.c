@@ -4,26 +4,12 @@
 // positions, and a masked key adds exactly zero, so a query's result does not depend on the tile it is in.
 #include <float.h>
 
-#include "kernels.h"
+#include "attention.h"
 
 enum {
-    TILE_QUERIES = REGISTERS == 32 ? 6 : 3,
-    SPAN_TOKENS = 8 * PAGE_TOKENS,
     PAGE_VECTORS = PAGE_TOKENS / LANES,
     STRIP = 4,  // vectors of sums per query that are kept in registers
 };
-
-typedef struct {
-    const Heads *heads;
-    const Step *step;
-    int sequence, kv_head, window;
-    float queries[TILE_QUERIES][MAX_HEAD_SIZE], sums[TILE_QUERIES][MAX_HEAD_SIZE];
-    float scores[TILE_QUERIES][SPAN_TOKENS];
-} Tile;
-
-INLINE const uint16_t *page_at(const Tile *tile, int position) {
-    return keys_of(tile->heads, tile->step, tile->sequence, position, tile->kv_head);
-}
 
 // Scores `vectors` * LANES keys, from `offset` into the span that begins at `start`.
 INLINE void score_strip(Tile *tile, const int queries, const int vectors, int start, int offset) {
@@ -86,33 +72,32 @@ static void soften(float *scores, int length, int first, int end, float *peak, v
     *peak = new_peak, *total = sum;
 }
 
-// `positions` ascend. Leaves each query's result in `tile->sums`.
-INLINE void attend(Tile *tile, const int queries, const int *positions) {
-    const int size = tile->heads->head_size, end = positions[queries - 1] + 1;
-    float peaks[TILE_QUERIES];
-    vfloat totals[TILE_QUERIES] = {0};
-    for (int query = 0; query < queries; query++) {
-        peaks[query] = -FLT_MAX;  // finite, since a window may mask a whole span
-        memset(tile->sums[query], 0, size * sizeof(float));
-    }
-    const int oldest = positions[0] < tile->window ? 0 : positions[0] + 1 - tile->window;
-    for (int start = oldest / SPAN_TOKENS * SPAN_TOKENS; start < end; start += SPAN_TOKENS) {
+// Adds to each query's running result its keys from `firsts` up to `ends`, both of which ascend.
+INLINE void attend(Tile *tile, const int queries, const int *firsts, const int *ends) {
+    const int size = tile->heads->head_size, end = ends[queries - 1];
+    const bool is_coded = tile->heads->codings->bits;
+    for (int start = firsts[0] / SPAN_TOKENS * SPAN_TOKENS; start < end; start += SPAN_TOKENS) {
         const int length = smaller(SPAN_TOKENS, end - start);
-        int at = 0;
+        int at = is_coded ? length : 0;
+        if (is_coded) score_coded(tile, queries, start, length);
         for (; at + (STRIP - 1) * LANES < length; at += STRIP * LANES) score_strip(tile, queries, STRIP, start, at);
         for (; at < length; at += 2 * LANES) score_strip(tile, queries, 2, start, at);
-        for (int query = 0; query < queries; query++) {
-            const int after = positions[query] + 1 - start, first = after < tile->window ? 0 : after - tile->window;
-            soften(tile->scores[query], length, first, after, peaks + query, totals + query, tile->sums[query], size);
-        }
-        for (at = 0; at + STRIP * LANES <= size; at += STRIP * LANES)
+        for (int query = 0; query < queries; query++)
+            soften(tile->scores[query], length, firsts[query] - start, ends[query] - start, tile->peaks + query,
+                   tile->totals + query, tile->sums[query], size);
+        if (is_coded) weigh_coded(tile, queries, start, length);
+        for (at = is_coded ? size : 0; at + STRIP * LANES <= size; at += STRIP * LANES)
             weigh_strip(tile, queries, STRIP, start, length, at);
         for (; at < size; at += LANES) weigh_strip(tile, queries, 1, start, length, at);
     }
-    for (int query = 0; query < queries; query++) {
-        float inverse = 1 / sum_lanes(totals[query]);
-        for (int at = 0; at < size; at++) tile->sums[query][at] *= inverse;
-    }
+}
+
+static void set_query(Tile *tile, int query, const float *values, float scale) {
+    const Heads *heads = tile->heads;
+    const int size = heads->head_size;
+    for (int at = 0; at < size; at++) tile->queries[query][at] = values[at] * scale;
+    if (heads->codings->bits) rotate(tile->queries[query], size, 0);
+    if (heads->codings[2].bits) rotate(memcpy(tile->sketches[query], tile->queries[query], size * sizeof(float)), size, 1);
 }
 
 // A sequence's queries for one KV head are numbered token by token, then head by head within the group.
@@ -133,24 +118,35 @@ static void run_attention(const void *untyped, const Step *step, int item, int i
     const int size = heads->head_size, group = heads->heads / heads->kv_heads, tiles = items / heads->kv_heads;
     Tile tile;
     tile.heads = heads, tile.step = step, tile.kv_head = item / tiles, tile.sequence = 0;
-    tile.window = op->window ? op->window : INT32_MAX;
     int index = item % tiles;
     while (index >= tiles_of(heads, step, tile.sequence)) index -= tiles_of(heads, step, tile.sequence++);
 
     const int first = index * TILE_QUERIES, queries = smaller(TILE_QUERIES, step->counts[tile.sequence] * group - first);
-    int positions[TILE_QUERIES];
-    float *outs[TILE_QUERIES];
+    int rows[TILE_QUERIES], query_heads[TILE_QUERIES], firsts[TILE_QUERIES], ends[TILE_QUERIES];
+    size_t places[TILE_QUERIES];  // in the result, and among the sinks' queries
     for (int query = 0; query < queries; query++) {
-        int row = step->first_rows[tile.sequence] + (first + query) / group;
-        int head = tile.kv_head * group + (first + query) % group;
-        const float *values = head_of(heads, row, head);
-        for (int at = 0; at < size; at++) tile.queries[query][at] = values[at] * op->scale;
-        positions[query] = step->row_positions[row];
-        outs[query] = op->out + ((size_t)row * heads->heads + head) * size;
+        rows[query] = step->first_rows[tile.sequence] + (first + query) / group;
+        query_heads[query] = tile.kv_head * group + (first + query) % group;
+        places[query] = ((size_t)rows[query] * heads->heads + query_heads[query]) * size;
+        tile.peaks[query] = -FLT_MAX, tile.totals[query] = splat(0);  // finite, since a window may mask a whole span
+        memset(tile.sums[query], 0, size * sizeof(float));
     }
-    UNROLL for (int count = 1; count <= TILE_QUERIES; count++)
-        if (count == queries) attend(&tile, count, positions);
-    for (int query = 0; query < queries; query++) memcpy(outs[query], tile.sums[query], size * sizeof(float));
+    for (int is_sinks = op->sinks > 0; is_sinks >= 0; is_sinks--) {
+        for (int query = 0; query < queries; query++) {
+            const int end = step->row_positions[rows[query]] + 1, oldest = op->window ? end - op->window : 0;
+            firsts[query] = is_sinks ? 0 : oldest > op->sinks ? oldest : op->sinks;
+            ends[query] = is_sinks ? smaller(end, op->sinks) : end;
+            const float *usual = head_of(heads, rows[query], query_heads[query]);
+            set_query(&tile, query, is_sinks ? heads->sink_queries + places[query] : usual, op->scale);
+        }
+        UNROLL for (int count = 1; count <= TILE_QUERIES; count++)
+            if (count == queries) attend(&tile, count, firsts, ends);
+    }
+    for (int query = 0; query < queries; query++) {
+        float *out = op->out + places[query], inverse = 1 / sum_lanes(tile.totals[query]);
+        for (int at = 0; at < size; at++) out[at] = tile.sums[query][at] * inverse;
+        if (heads->codings->bits) rotate_back(out, size);
+    }
 }
 
 EXPORT const Kernel kernel_attention = {attention_items, run_attention};

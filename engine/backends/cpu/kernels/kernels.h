@@ -37,6 +37,7 @@ typedef struct {
     const int32_t *output_rows;                             // [outputs]
     const int32_t *page_table;                              // [sequences, table_width]
     const int32_t *states;                                  // [sequences], if the model has any
+    const int32_t *adapters;                                // [sequences], or NULL
 } Step;
 
 // A kernel cuts its op into items, which threads run in any order.
@@ -118,19 +119,29 @@ typedef struct {
     float *cos_sin;  // [rows, pairs, 2]
     int32_t pairs;
     float magnitude;
+    int32_t last_place;  // later positions turn as this one does
 } AnglesOp;
 
-// A page is [kv_head][keys, then values] in F16. Keys are [head_size][token], so that a lane is one key's score;
-// values are [token][head_size].
+// One part of a compressed page (see cache_codec.py). With no bits, there is no such part.
+typedef struct {
+    int32_t bits, is_turbo, offset;
+    int8_t levels[16];
+} Coding;
+
+// Unless it is compressed, a page is [kv_head][keys, then values] in F16. Keys are [head_size][token], so that a lane
+// is one key's score; values are [token][head_size].
 typedef struct {
     uint16_t *pages;
     float *qkv;
-    int32_t heads, kv_heads, head_size;
+    int32_t heads, kv_heads, head_size, head_halves;
+    int32_t sink_pages, ring_pages;  // see sinks.py
+    float *sink_queries;
+    Coding codings[3];  // keys, values, sketch
 } Heads;
 
 typedef struct {
     Heads heads;
-    const float *cos_sin, *query_norm, *key_norm;
+    const float *cos_sin, *sink_cos_sin, *query_norm, *key_norm;
     int32_t pairs, half_split;
     float epsilon;
 } RopeOp;
@@ -139,7 +150,7 @@ typedef struct {
     Heads heads;
     float *out;
     float scale;
-    int32_t window;
+    int32_t window, sinks;
 } AttentionOp;
 
 typedef struct {
@@ -163,6 +174,12 @@ typedef struct {
     int32_t width, per_output;
     float limit;
 } SoftCapOp;
+
+typedef struct {
+    const float *x;  // for `gate`, [rows, 2 * width]; for `keep_own_ranks`, the owners
+    float *out;
+    int32_t width, per_output, activation;
+} AdapterOp;
 
 typedef struct {
     const float *x;
@@ -190,6 +207,12 @@ INLINE int row_items(const void *op, const Step *step) {
 INLINE vfloat sigmoid(vfloat x) { return 1.0f / (1.0f + exponential(-x)); }
 INLINE vfloat silu(vfloat x) { return x / (1.0f + exponential(-x)); }
 
+INLINE vfloat activate(vfloat x, int activation) {
+    if (activation == SILU) return silu(x);
+    if (activation == GELU) return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));  // 2 * sqrt(2 / pi)
+    return x * larger(splat(0), x);
+}
+
 float sum_of_squares(const float *x, int width);
 void normalize(const float *x, const float *weight, int width, float epsilon, bool accumulate, float *out);
 int count_panels(const MatmulOp *op);
@@ -200,6 +223,9 @@ INLINE float *head_of(const Heads *heads, int row, int head) {
 }
 
 INLINE uint16_t *keys_of(const Heads *heads, const Step *step, int sequence, int position, int kv_head) {
-    size_t page = step->page_table[(size_t)sequence * step->table_width + position / PAGE_TOKENS];
-    return heads->pages + (page * heads->kv_heads + kv_head) * 2 * PAGE_TOKENS * heads->head_size;
+    int column = position / PAGE_TOKENS;
+    if (heads->ring_pages && column >= heads->sink_pages)
+        column = heads->sink_pages + (column - heads->sink_pages) % heads->ring_pages;
+    size_t page = step->page_table[(size_t)sequence * step->table_width + column];
+    return heads->pages + (page * heads->kv_heads + kv_head) * heads->head_halves;
 }

@@ -165,12 +165,6 @@ static void multiply_panel(const MatmulOp *op, const Matrix *matrix, int panel, 
     }
 }
 
-INLINE vfloat activate(vfloat x, int activation) {
-    if (activation == SILU) return silu(x);
-    if (activation == GELU) return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));  // 2 * sqrt(2 / pi)
-    return x * larger(splat(0), x);
-}
-
 static void run_panel(const MatmulOp *op, int panel, int first_token, int tokens) {
     const Matrix *matrix = op->matrices;
     float *out = op->out + (size_t)first_token * op->out_width;

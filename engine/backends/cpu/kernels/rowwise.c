@@ -1,5 +1,5 @@
 // Ops that treat each row alone: norm, activation quantization, RoPE with the cache write, gates, row selection.
-#include "kernels.h"
+#include "attention.h"
 
 float sum_of_squares(const float *x, int width) {
     vfloat squares = {0};
@@ -64,7 +64,7 @@ static void run_angles(const void *untyped, const Step *step, int item, int item
     FOR_SHARE(row, step->rows) {
         float *out = op->cos_sin + (size_t)row * op->pairs * 2;
         for (int pair = 0; pair < op->pairs; pair++) {
-            double angle = step->row_positions[row] * op->frequencies[pair];
+            double angle = smaller(step->row_positions[row], op->last_place) * op->frequencies[pair];
             out[2 * pair] = (float)cos(angle) * op->magnitude;
             out[2 * pair + 1] = (float)sin(angle) * op->magnitude;
         }
@@ -81,8 +81,8 @@ INLINE void rotate_pairs(float *restrict x, const float *restrict cos_sin, int p
     }
 }
 
-static void norm_and_rotate(const RopeOp *op, int row, float *head, const float *norm) {
-    const float *cos_sin = op->cos_sin + (size_t)row * op->pairs * 2;
+static void norm_and_rotate(const RopeOp *op, const float *cos_sin, int row, float *head, const float *norm) {
+    cos_sin += (size_t)row * op->pairs * 2;
     if (norm) normalize(head, norm, op->heads.head_size, op->epsilon, false, head);
     if (op->half_split) rotate_pairs(head, cos_sin, op->pairs, 1, op->pairs);
     else rotate_pairs(head, cos_sin, op->pairs, 2, 1);
@@ -99,12 +99,22 @@ static void run_rope(const void *untyped, const Step *step, int item, int items)
     const int size = heads->head_size, group = heads->heads / heads->kv_heads;
     FOR_SHARE(kv_head, heads->kv_heads)
         for (int row = 0; row < step->rows; row++) {
-            for (int head = kv_head * group; head < (kv_head + 1) * group; head++)
-                norm_and_rotate(op, row, head_of(heads, row, head), op->query_norm);
+            for (int head = kv_head * group; head < (kv_head + 1) * group; head++) {
+                if (heads->sink_queries) {
+                    float *copy = heads->sink_queries + ((size_t)row * heads->heads + head) * size;
+                    memcpy(copy, head_of(heads, row, head), size * sizeof(float));
+                    norm_and_rotate(op, op->sink_cos_sin, row, copy, op->query_norm);
+                }
+                norm_and_rotate(op, op->cos_sin, row, head_of(heads, row, head), op->query_norm);
+            }
             float *key = head_of(heads, row, heads->heads + kv_head), *value = key + heads->kv_heads * size;
-            norm_and_rotate(op, row, key, op->key_norm);
+            norm_and_rotate(op, op->cos_sin, row, key, op->key_norm);
             int position = step->row_positions[row], slot = position % PAGE_TOKENS;
             uint16_t *keys = keys_of(heads, step, step->row_sequences[row], position, kv_head);
+            if (heads->codings->bits) {
+                store_coded(heads, (uint8_t *)keys, slot, key, value);
+                continue;
+            }
             uint16_t *values = keys + PAGE_TOKENS * size;
             for (int at = 0; at < size; at++) {
                 keys[at * PAGE_TOKENS + slot] = to_f16(key[at]);
@@ -156,6 +166,34 @@ static void run_soft_cap(const void *untyped, const Step *step, int row, int row
 }
 
 EXPORT const Kernel kernel_soft_cap = {soft_cap_items, run_soft_cap};
+
+static int adapter_rows(const AdapterOp *op, const Step *step) { return op->per_output ? step->outputs : step->rows; }
+
+static int adapter_items(const void *op, const Step *step) { return ceil_div(adapter_rows(op, step), ITEM_ROWS); }
+
+static void run_keep_own_ranks(const void *untyped, const Step *step, int item, int items) {
+    const AdapterOp *op = untyped;
+    FOR_SHARE(row, adapter_rows(op, step)) {
+        const int sequence = step->row_sequences[op->per_output ? step->output_rows[row] : row];
+        const float adapter = step->adapters ? step->adapters[sequence] : 0;
+        for (int at = 0; at < op->width; at++)
+            if (op->x[at] != adapter) op->out[(size_t)row * op->width + at] = 0;
+    }
+}
+
+EXPORT const Kernel kernel_keep_own_ranks = {adapter_items, run_keep_own_ranks};
+
+static void run_gate(const void *untyped, const Step *step, int item, int items) {
+    const AdapterOp *op = untyped;
+    FOR_SHARE(row, adapter_rows(op, step))
+        for (int at = 0, left = op->width; left > 0; at += LANES, left -= LANES) {
+            const float *gate = op->x + (size_t)row * 2 * op->width + at;
+            const vfloat gated = activate(load_some(gate, left), op->activation) * load_some(gate + op->width, left);
+            store_some(op->out + (size_t)row * op->width + at, gated, left);
+        }
+}
+
+EXPORT const Kernel kernel_gate = {adapter_items, run_gate};
 
 static int select_items(const void *op, const Step *step) {
     (void)op;

@@ -1,7 +1,7 @@
-// RoPE with the cache write, and causal attention on tensor cores. Compiled for each HEAD_SIZE and WINDOW (or 0).
+// RoPE with the cache write, and causal attention on tensor cores. Compiled for each shape: see sources.py.
 //
-// A page is [kv_head][keys, then values] in F16, each in the order that mma wants its `b`, so that a warp reads
-// them straight from memory, 512 contiguous bytes at a time:
+// Unless it is compressed, a page is [kv_head][keys, then values] in F16, each in the order that mma wants
+// its `b`, so that a warp reads them straight from memory, 512 contiguous bytes at a time:
 //   keys    [16 dimensions][16 tokens][lane][token < 8 or not][4 dimensions]   lane = 4 * (token % 8) + quarter
 //   values  [8 dimensions][lane][8 tokens]                                     lane = 4 * (dimension % 8) + quarter
 // A quarter holds dimensions 4q to 4q + 3 of the keys, and tokens 8n + 2q and the next of the values, as scores fall.
@@ -13,10 +13,25 @@ struct Heads {
     u16 *pages;
     float *qkv;
     int heads, kv_heads;
+    float *sink_queries, *sketches;  // [rows, heads, HEAD_SIZE]; [rows, heads, usual or for sinks, HEAD_SIZE]
 
     MEMBER float *head(int row, int index) const { return qkv + ((u64)row * (heads + 2 * kv_heads) + index) * HEAD_SIZE; }
-    MEMBER u16 *keys(int page, int kv_head) const { return pages + ((u64)page * kv_heads + kv_head) * 2 * HEAD_HALVES; }
+    MEMBER u16 *keys(int page, int kv_head) const { return pages + ((u64)page * kv_heads + kv_head) * HEAD_PAGE_HALVES; }
+    MEMBER float *query(int row, int index, bool for_sinks) const {
+        return for_sinks ? sink_queries + ((u64)row * heads + index) * HEAD_SIZE : head(row, index);
+    }
+    MEMBER float *sketch(int row, int index, bool for_sinks) const {
+        return sketches + (((u64)row * heads + index) * 2 + for_sinks) * HEAD_SIZE;
+    }
 };
+
+// Where a sequence's page table has its index-th page (see sinks.py).
+DEVICE int table_column(int index) {
+#if RING_PAGES
+    if (index >= SINK_PAGES) return SINK_PAGES + (index - SINK_PAGES) % RING_PAGES;
+#endif
+    return index;
+}
 
 DEVICE int key_index(int token, int dimension) {
     return ((dimension / 16 * 2 + token / 16) * 32 + token % 8 * 4 + dimension % 16 / 4) * 8 + token % 16 / 8 * 4 +
@@ -27,16 +42,18 @@ DEVICE int value_index(int token, int dimension) {
 }
 
 // Grid: (heads of Q, K and V in fours, rows). A warp does a head. `turns` is each pair's revolutions per position.
+// With `for_sinks`, it only writes the sinks' queries. A compressed cache is left to `encode`.
 KERNEL(128) rope(Heads heads, Step step, const double *turns, int pairs, int half_split, float magnitude,
-                 const float *query_norm, const float *key_norm, float epsilon) {
+                 const float *query_norm, const float *key_norm, float epsilon, int for_sinks) {
     let_next_kernel_start();
     constexpr int PARTS = (HEAD_SIZE / 2 + 31) / 32;
     const int row = blockIdx.y, index = blockIdx.x * 4 + threadIdx.x / 32, lane = threadIdx.x % 32;
     const bool is_query = index < heads.heads, is_value = index >= heads.heads + heads.kv_heads;
     const float *norm = is_value ? nullptr : is_query ? query_norm : key_norm;
-    if (row >= step.sizes->rows || index >= heads.heads + 2 * heads.kv_heads) return wait_for_inputs();
-    const int position = step.row_positions[row];
-    const int page = step.page_table[step.row_sequences[row] * step.sizes->table_width + position / PAGE_TOKENS];
+    if (row >= step.sizes->rows || index >= heads.heads + (for_sinks ? 0 : 2 * heads.kv_heads)) return wait_for_inputs();
+    const int position = for_sinks ? min(step.row_positions[row], LAST_PLACE) : step.row_positions[row];
+    const int *page_table = step.page_table + step.row_sequences[row] * step.sizes->table_width;
+    const int page = page_table[table_column(position / PAGE_TOKENS)];
 
     // A lane takes pairs; those past the rotated ones turn by nothing.
     int at[PARTS][2];
@@ -71,11 +88,53 @@ KERNEL(128) rope(Heads heads, Step step, const double *turns, int pairs, int hal
             // Never NaN: the page's next owner multiplies what is left in it by zero.
             const u16 half = to_half(fminf(fmaxf(turned[side], -65504.0f), 65504.0f));
             const int token = position % PAGE_TOKENS, dimension = at[part][side];
-            if (is_query) head[dimension] = turned[side];
+            if (is_query || KEY_BITS) heads.query(row, index, SINKS && for_sinks)[dimension] = turned[side];
             else keys[is_value ? HEAD_HALVES + value_index(token, dimension) : key_index(token, dimension)] = half;
         }
     }
 }
+
+#if KEY_BITS
+// Rotates each head. Queries stay where they are; keys and values go into the cache. Grid: as for `rope`.
+KERNEL(128) encode(Heads heads, Step step) {
+    let_next_kernel_start();
+    wait_for_inputs();
+    const int row = blockIdx.y, index = blockIdx.x * 4 + threadIdx.x / 32, lane = threadIdx.x % 32;
+    if (row >= step.sizes->rows || index >= heads.heads + 2 * heads.kv_heads) return;
+    float x[RUNS];
+    auto rotate_from = [&](const float *from) {
+        UNROLL for (int run = 0; run < RUNS; run++) x[run] = from[run * 32 + lane];
+        rotate(x, 0);
+    };
+    auto put = [&](float *to) { UNROLL for (int run = 0; run < RUNS; run++) to[run * 32 + lane] = x[run]; };
+    if (index < heads.heads) {
+        for (int for_sinks = 0; for_sinks <= (SINKS > 0); for_sinks++) {
+            rotate_from(heads.query(row, index, for_sinks)), put(heads.query(row, index, for_sinks));
+            if (HAS_SKETCH) rotate(x, 1), put(heads.sketch(row, index, for_sinks));
+        }
+        return;
+    }
+    const int position = step.row_positions[row], token = position % PAGE_TOKENS;
+    const int *page_table = step.page_table + step.row_sequences[row] * step.sizes->table_width;
+    u16 *page = heads.keys(page_table[table_column(position / PAGE_TOKENS)], (index - heads.heads) % heads.kv_heads);
+    rotate_from(heads.head(row, index));
+    if (index >= heads.heads + heads.kv_heads) return Values::store(page, token, x);
+    Keys::store(page, token, x);
+    if (HAS_SKETCH) rotate(x, 1), Sketch::store(page, token, x);
+}
+
+// Turns attention's result back out of the rotated space. A warp does a head. Grid: (heads in fours, rows).
+KERNEL(128) rotate_back(const float *rotated, Sink out) {
+    let_next_kernel_start();
+    wait_for_inputs();
+    const int start = (blockIdx.x * 4 + threadIdx.x / 32) * HEAD_SIZE + threadIdx.x % 32;
+    if (start >= out.width) return;
+    float x[RUNS];
+    UNROLL for (int run = 0; run < RUNS; run++) x[run] = rotated[(u64)blockIdx.y * out.width + start + run * 32];
+    hadamard(x), flip_signs(x, 0);
+    UNROLL for (int run = 0; run < RUNS; run++) out.store(blockIdx.y, start + run * 32, x[run]);
+}
+#endif
 
 // What one split of the pages gives for one head of one row. Scores are in units of log2.
 struct Partial {
@@ -109,38 +168,53 @@ KERNEL(128) attend(Heads heads, Step step, float scale, int splits, Partial *par
     // A split may have no page inside the window. It still leaves an empty part for `merge`.
     const int oldest_page = WINDOW ? max(0, first_position + tile.z / group - WINDOW + 1) / PAGE_TOKENS : 0;
     const int first_page = WINDOW ? split + (oldest_page - split + splits - 1) / splits * splits : split;
-    int page = page_table[min(first_page, last_page)];
+    int page = page_table[table_column(min(first_page, last_page))];
     wait_for_inputs();
 
     int rows[2], head_indices[2], positions[2];
-    uint2 queries[2][STEPS];
     UNROLL for (int half = 0; half < 2; half++) {
         const int query = min(tile.z + half * 8 + lane / 4, tile.w - 1);
         rows[half] = tile.y + query / group, positions[half] = first_position + query / group;
         head_indices[half] = kv_head * group + query % group;
-        const float4 *values = (const float4 *)heads.head(rows[half], head_indices[half]) + quarter;
-        UNROLL for (int k = 0; k < STEPS; k++) {
-            const float4 v = values[4 * k];
-            queries[half][k] = make_uint2(to_halves(v.x, v.y), to_halves(v.z, v.w));
-        }
     }
+    uint2 queries[1 + HAS_SKETCH][2][STEPS];
+    auto load_queries = [&](bool for_sinks) {
+        UNROLL for (int kind = 0; kind <= HAS_SKETCH; kind++)
+            UNROLL for (int half = 0; half < 2; half++) {
+                const float *from = kind ? heads.sketch(rows[half], head_indices[half], for_sinks)
+                                         : heads.query(rows[half], head_indices[half], for_sinks);
+                UNROLL for (int k = 0; k < STEPS; k++) {
+                    const float4 v = ((const float4 *)from)[4 * k + quarter];
+                    queries[kind][half][k] = make_uint2(to_halves(v.x, v.y), to_halves(v.z, v.w));
+                }
+            }
+    };
 
     scale *= 1.44269504f;
     float sums[HEAD_SIZE / 8][4] = {}, peaks[2] = {-1e30f, -1e30f}, totals[2] = {};
-    for (int index = first_page; index <= last_page; index += splits) {
-        const uint4 *keys = (const uint4 *)heads.keys(page, kv_head) + lane, *values = keys + HEAD_HALVES / 8;
-        if (index + splits <= last_page) page = page_table[index + splits];
+    auto add_page = [&](const u16 *stored, int index, bool for_sinks) {
         // All loads are issued before the first use: a page costs one trip to memory, not one per step.
-        uint4 key_fragments[2 * STEPS], value_fragments[HEAD_SIZE / 8];
-        UNROLL for (int part = 0; part < 2 * STEPS; part++) key_fragments[part] = keys[part * 32];
+        uint4 key_fragments[1 + HAS_SKETCH][2 * STEPS], value_fragments[HEAD_SIZE / 8];
+#if KEY_BITS
+        UNROLL for (int part = 0; part < 2 * STEPS; part++) {
+            key_fragments[0][part] = Keys::key_fragment(stored, part);
+            if (HAS_SKETCH) key_fragments[HAS_SKETCH][part] = Sketch::key_fragment(stored, part);
+            value_fragments[part] = Values::value_fragment(stored, part);
+        }
+#else
+        const uint4 *keys = (const uint4 *)stored + lane, *values = keys + HEAD_HALVES / 8;
+        UNROLL for (int part = 0; part < 2 * STEPS; part++) key_fragments[0][part] = keys[part * 32];
         UNROLL for (int part = 0; part < HEAD_SIZE / 8; part++) value_fragments[part] = values[part * 32];
+#endif
 
         float scores[4][4] = {};
-        UNROLL for (int part = 0; part < 2 * STEPS; part++) {
-            const uint4 b = key_fragments[part];
-            mma(scores[part % 2 * 2], queries[0][part / 2], queries[1][part / 2], make_uint2(b.x, b.y));
-            mma(scores[part % 2 * 2 + 1], queries[0][part / 2], queries[1][part / 2], make_uint2(b.z, b.w));
-        }
+        UNROLL for (int kind = 0; kind <= HAS_SKETCH; kind++)
+            UNROLL for (int part = 0; part < 2 * STEPS; part++) {
+                const uint4 b = key_fragments[kind][part];
+                const uint2 upper = queries[kind][0][part / 2], lower = queries[kind][1][part / 2];
+                mma(scores[part % 2 * 2], upper, lower, make_uint2(b.x, b.y));
+                mma(scores[part % 2 * 2 + 1], upper, lower, make_uint2(b.z, b.w));
+            }
         u32 weights[2][4];
         UNROLL for (int half = 0; half < 2; half++) {
             const int visible = positions[half] - index * PAGE_TOKENS - 2 * quarter;
@@ -148,7 +222,9 @@ KERNEL(128) attend(Heads heads, Step step, float scale, int splits, Partial *par
             UNROLL for (int at = 0; at < 8; at++) {
                 float &score = scores[at / 2][2 * half + at % 2];
                 const int age = visible - (at / 2 * 8 + at % 2);
-                score = age >= 0 && (!WINDOW || age < WINDOW) ? score * scale : MINUS_INFINITY;
+                const bool is_sink = SINKS && positions[half] - age < SINKS;
+                const bool is_seen = for_sinks ? is_sink : !is_sink && (!WINDOW || age < WINDOW);
+                score = age >= 0 && is_seen ? score * scale : MINUS_INFINITY;
                 peak = fmaxf(peak, score);
             }
             peak = quad_max(peak);
@@ -165,6 +241,17 @@ KERNEL(128) attend(Heads heads, Step step, float scale, int splits, Partial *par
         UNROLL for (int part = 0; part < HEAD_SIZE / 8; part++)
             mma_twice(sums[part], make_uint4(weights[0][0], weights[0][1], weights[0][2], weights[0][3]),
                       make_uint4(weights[1][0], weights[1][1], weights[1][2], weights[1][3]), value_fragments[part]);
+    };
+    if (SINKS && split == 0) {
+        load_queries(true);
+        for (int index = 0; index <= min(SINK_PAGES - 1, last_page); index++)
+            add_page(heads.keys(page_table[index], kv_head), index, true);
+    }
+    load_queries(false);
+    for (int index = first_page; index <= last_page; index += splits) {
+        const u16 *stored = heads.keys(page, kv_head);
+        if (index + splits <= last_page) page = page_table[table_column(index + splits)];
+        add_page(stored, index, false);
     }
 
     UNROLL for (int half = 0; half < 2; half++) {

@@ -23,6 +23,7 @@ struct Step {
     const int *tokens, *row_positions, *row_sequences, *output_rows;
     const int4 *query_tiles;  // see attention.cu
     const int4 *sequences;    // (first row, rows, state slot, whether it starts here), if the model has states
+    const int *row_adapters;  // if the model has any
     const int *page_table;    // [sequences, table_width]
 };
 

@@ -122,10 +122,20 @@ KERNEL(1024) select_outputs(const float *x, int width, Step step, float *out) {
     for (int column = threadIdx.x; column < width; column += 1024) out[(u64)blockIdx.x * width + column] = x[column];
 }
 
-// Also copies a slot of recurrent state. Grid: (caches, slices of a page).
-KERNEL(256) copy_page(uint4 *const *caches, const int *page_vectors, int from, int to) {
-    uint4 *pages = caches[blockIdx.x];
+// A block does a row.
+KERNEL(128) keep_own_ranks(const float *owners, Step step, int per_output, float *out, int width) {
+    let_next_kernel_start();
+    wait_for_inputs();
+    if (blockIdx.x >= (per_output ? step.sizes->outputs : step.sizes->rows)) return;
+    const float adapter = step.row_adapters[per_output ? step.output_rows[blockIdx.x] : blockIdx.x];
+    for (int column = threadIdx.x; column < width; column += 128)
+        if (owners[column] != adapter) out[(u64)blockIdx.x * width + column] = 0;
+}
+
+// Also copies a slot of recurrent state. Either side may be pinned host memory. Grid: (caches, slices of a page).
+KERNEL(256) copy_page(const uint4 *const *sources, int from, uint4 *const *targets, int to, const int *page_vectors) {
     const u64 size = page_vectors[blockIdx.x];
-    for (int at = blockIdx.y * 256 + threadIdx.x; at < size; at += gridDim.y * 256)
-        pages[to * size + at] = pages[from * size + at];
+    const uint4 *source = sources[blockIdx.x] + from * size;
+    uint4 *target = targets[blockIdx.x] + to * size;
+    for (int at = blockIdx.y * 256 + threadIdx.x; at < size; at += gridDim.y * 256) target[at] = source[at];
 }
