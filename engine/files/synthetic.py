@@ -5,15 +5,17 @@ import struct
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
 
+from ..errors import ModelError
 from ..formats import FORMATS, I2_S, Q4_K, Q5_K, Q6_K, WeightFormat
-from ..tensors import Tensor
+from ..progress import Progress, no_progress
+from ..tensors import Header, Tensor
 from ..text.vocabulary import KEY, Kind, byte_alphabet
 from .random_blocks import random_blocks, trailer
 from .synthetic_shapes import REAL_SHAPES, Shapes, model_keys, tensor_sizes
@@ -55,31 +57,57 @@ _MIXES = Mix("Q4_K_M", Q4_K), Mix("Q5_K_M", Q5_K)
 QUANTS = {quant.name: quant for quant in (*FORMATS.values(), I2_S, *_MIXES)}
 
 
-def write_synthetic(path: Path, shapes: Shapes, quant: WeightFormat | Mix) -> None:
+def named_synthetic(name: str) -> tuple[Shapes, WeightFormat | Mix]:
+    """`name` is SHAPES or SHAPES:QUANT."""
+    shapes, _, quant = name.partition(":")
+    shapes, quant = shapes.lower(), quant.upper() or "Q8_0"
+    for what, given, known in (("shapes", shapes, REAL_SHAPES), ("quant", quant, QUANTS)):
+        if given not in known:
+            raise ModelError(f"a synthetic model has no {what} {given!r}: use one of {', '.join(known)}")
+    return REAL_SHAPES[shapes], QUANTS[quant]
+
+
+def cached_synthetic(name: str, cache_dir: Path, progress: Progress = no_progress) -> Path:
+    shapes, quant = named_synthetic(name)
+    path = cache_dir / "synthetic" / f"{name.partition(':')[0].lower()}-{quant.name}.gguf"
+    if not path.is_file():
+        write_synthetic(path, shapes, quant, progress)
+    return path
+
+
+def synthetic_header(shapes: Shapes, quant: WeightFormat | Mix) -> Header:
+    """Without the tokenizer."""
     tensors = {
         name: stored_tensor(name, shape, quant.format_of(name, shapes.layers) if isinstance(quant, Mix) else quant)
         for name, shape in tensor_sizes(shapes)
     }
+    kind = quant.file_type if isinstance(quant, Mix) else file_type(quant)
+    return Header(
+        {"general.architecture": shapes.architecture, "general.file_type": kind, **model_keys(shapes)}, tensors
+    )
+
+
+def write_synthetic(path: Path, shapes: Shapes, quant: WeightFormat | Mix, progress: Progress = no_progress) -> None:
+    header = synthetic_header(shapes, quant)
+    tensors, metadata = header.tensors, {**header.metadata, **_tokenizer(shapes)}
     # The gguf package has no I2_S. Such tensors are written under a number that it knows, which is then corrected.
     unknown = [tensor for tensor in tensors.values() if tensor.format == I2_S]
     stand_in = replace(I2_S, type_id=gguf.GGMLQuantizationType.I8)
     listed = [replace(tensor, format=stand_in) if tensor in unknown else tensor for tensor in tensors.values()]
-    write_gguf(path, _metadata(shapes, quant), listed, lambda tensor: _random_pieces(tensors[tensor.name], shapes))
+    report = partial(progress, "Writing random weights")
+    write_gguf(path, metadata, listed, lambda tensor: _random_pieces(tensors[tensor.name], shapes), report)
     with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as data:
         for tensor in unknown:
             entry = tensor.name.encode() + struct.pack(f"<I{len(tensor.shape)}Q", len(tensor.shape), *tensor.shape)
             struct.pack_into("<I", data, data.find(entry) + len(entry), I2_S.type_id)
 
 
-def _metadata(shapes: Shapes, quant: WeightFormat | Mix) -> dict[str, Any]:
+def _tokenizer(shapes: Shapes) -> dict[str, Any]:
     # Every byte is a token, one merge keeps llama.cpp content, and numbered words fill the rest.
     letters = byte_alphabet()
     words = [f"{letters[32]}w{number}" for number in range(shapes.vocabulary - 257 - len(_CONTROL_TOKENS))]
     plain = [*letters, letters[32] + "w", *words]
     return {
-        "general.architecture": shapes.architecture,
-        "general.file_type": quant.file_type if isinstance(quant, Mix) else file_type(quant),
-        **model_keys(shapes),
         KEY + "model": "gpt2",
         KEY + "pre": "gpt-2",
         KEY + "tokens": plain + _CONTROL_TOKENS,

@@ -1,0 +1,1 @@
+"""`layerline bench`: speed as a client sees it."""

@@ -1,0 +1,82 @@
+"""The command's flags."""
+
+import logging
+from datetime import UTC, datetime
+from itertools import product
+from typing import Annotated
+
+from typer import Argument, Option
+
+from ...engine.backends.names import backend_name
+from ...engine.batch import Limits
+from ...engine.errors import LayerlineError
+from ...engine.request import Sampling
+from ..options import ConfigFlag, JsonFlag, parsed
+from ..output import note, print_json, progress_bars, start_logging
+
+
+def bench(
+    model: Annotated[str, Argument(help="A model, or random weights in real shapes: synthetic:qwen3-8b:Q4_K_M.")],
+    backend: Annotated[str, Option(help="Backends to compare: cuda,cpu. Default: the best.")] = "",
+    workers: Annotated[str, Option(help="Numbers of workers to compare: 1,2,4.")] = "",
+    streams: Annotated[str, Option(help="Numbers of requests at once.")] = "1",
+    depth: Annotated[str, Option(help="Prompt lengths. Prefill is timed on the prompt, and decode after it.")] = "256",
+    tokens: Annotated[int, Option(min=2, help="To decode in each stream.")] = 128,
+    rounds: Annotated[int, Option(min=1, help="Each figure is the median of this many.")] = 3,
+    threads: Annotated[int | None, Option(min=1, max=4096, help="Per worker.")] = None,
+    temperature: Annotated[float, Option(help="0 is greedy.")] = Sampling.temperature,
+    repeat_penalty: float = Sampling.repeat_penalty,
+    config: ConfigFlag = None,
+    save: Annotated[bool, Option("--save", help="Keep the results in the cache folder, to compare later.")] = False,
+    json: JsonFlag = False,
+) -> None:
+    """Measure a model's speed on this machine, at the client, for every combination of the lists."""
+    from ...engine.files.sources import default_cache_dir
+    from ...engine.stored_model import StoredModel
+    from ..policies import policy_for
+    from . import report
+    from .load import Case
+    from .runs import run_cases
+
+    start_logging(logging.WARNING)
+    sampling = {"temperature": temperature, "repeat_penalty": repeat_penalty}
+    Sampling(temperature=temperature, repeat_penalty=repeat_penalty)  # refused before a model is loaded
+    backends = [parsed("--backend", backend_name, name) for name in backend.split(",")] if backend else [None]
+    loads = list(product(_counts("--streams", streams, Limits.sequences), _counts("--depth", depth, 2**30)))
+    policy = policy_for(config, model, None, alone=True)
+    entry = policy.models[0]
+    pinned = list(dict.fromkeys(stage.worker for stage in entry.stages))
+    counts = _counts("--workers", workers, 256) if workers else [len(pinned) or 1]
+    if pinned and counts != [len(pinned)]:
+        raise LayerlineError(f"the policy pins stages to {len(pinned)} workers: leave --workers out")
+    with progress_bars() as progress:
+        stored = StoredModel.open(entry.source, progress=progress)
+    cases = [Case(*load, tokens, stored.family.vocabulary, sampling) for load in loads]
+
+    results = []
+    for pin, count in product(backends, counts):
+        names = pinned or [f"worker-{number}" for number in range(1, count + 1)]
+        for result in run_cases(policy, stored, dict.fromkeys(names, pin), threads, cases, rounds):
+            results.append(result)
+            note("Measured {backend}, {workers} workers, {streams} streams, depth {depth}".format(**result))
+    settings = entry.model_dump(mode="json", exclude_defaults=True, exclude={"source", "name", "stages"})
+    whole = {
+        "version": report.FORMAT_VERSION,
+        "model": entry.served_name,
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        "settings": {**settings, **sampling, "threads": threads, "tokens": tokens, "rounds": rounds},
+        "results": results,
+    }
+    print_json(whole) if json else report.print_results(results)
+    if save:
+        note(f"Saved as {report.save(whole, default_cache_dir())}")
+
+
+def _counts(flag: str, text: str, most: int) -> list[int]:
+    parts = [part.strip() for part in text.split(",")]
+    if not all(part.isascii() and part.isdigit() and len(part) < 11 and 0 < int(part) <= most for part in parts):
+        raise LayerlineError(f"{flag} is {text!r}: give whole numbers from 1 to {most}, separated by commas")
+    return list(dict.fromkeys(map(int, parts)))
+
+
+COMMANDS = (bench,)

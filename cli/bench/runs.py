@@ -1,0 +1,73 @@
+"""Runs a benchmark's cases on a cluster of this machine."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+
+from ...coordinator.policy import Policy
+from ...engine.batch import PAGE_TOKENS, pages_for
+from ...engine.errors import LayerlineError
+from ...engine.footprint import footprint
+from ...engine.ops import Embed, Program
+from ...engine.stored_model import StoredModel
+from ..local_cluster import local_cluster
+from . import load
+from .load import Case, Figures
+
+
+def run_cases(
+    policy: Policy,
+    model: StoredModel,
+    workers: dict[str, str | None],
+    threads: int | None,
+    cases: Sequence[Case],
+    rounds: int,
+) -> Iterator[Figures]:
+    lengths = [PAGE_TOKENS * pages_for(case.depth + case.max_tokens) for case in cases]
+    longest = max(case.depth + case.max_tokens for case in cases)
+    if longest > model.family.trained_context:
+        raise LayerlineError(
+            f"a stream would reach {longest} tokens, but the model was trained for {model.family.trained_context}: "
+            "lower --depth, --tokens or --streams"
+        )
+    # With the spare pages that let decode run ahead.
+    cache = max(case.streams * (length + 4 * PAGE_TOKENS) for case, length in zip(cases, lengths, strict=True))
+    entry = policy.models[0].model_copy(update={"context": longest, "cache_tokens": cache, "prefix_cache": False})
+    with local_cluster(policy.model_copy(update={"models": (entry,)}), model, workers, {"threads": threads}) as client:
+        stages = [
+            {key: stage[key] for key in ("worker", "backend", "device", "layers")}
+            for stage in client.status()["models"][0]["stages"]
+        ]
+        for case, figures in zip(cases, _timed(client.address, cases, rounds), strict=True):
+            laps = figures["decode_tokens_per_s"] * min(case.streams, len(stages))
+            weights, cached = _bytes_read(model, case)
+            speed = (laps * weights + figures["total_tokens_per_s"] * cached) / 1e9
+            setting = {"backend": stages[0]["backend"], "workers": len(workers), "streams": case.streams}
+            yield {**setting, "depth": case.depth, **figures, "decode_gb_per_s": speed, "stages": stages}
+
+
+def _timed(address: str, cases: Sequence[Case], rounds: int) -> Iterator[Figures]:
+    command = [sys.executable, "-P", "-m", load.__name__]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True) as process:
+        assert process.stdin and process.stdout
+        try:
+            with process.stdin as orders:
+                orders.write(
+                    json.dumps({"address": address, "rounds": rounds, "cases": [*map(asdict, cases)]}).encode()
+                )
+            for _ in cases:
+                figures = json.loads(process.stdout.readline() or '{"error": "the client process ended: run it again"}')
+                if "error" in figures:
+                    raise LayerlineError(figures["error"])
+                yield figures
+        finally:
+            process.kill()
+
+
+def _bytes_read(model: StoredModel, case: Case) -> tuple[int, int]:
+    """(of weights by a step, with one token's experts; of cache and state by each token in it)"""
+    whole = model.family.program(range(model.family.layers))
+    needs = footprint(Program(tuple(op for op in whole.ops if not isinstance(op, Embed)), None, whole.result), 0)
+    return needs.weights - needs.idle, needs.state + needs.page * (case.depth + case.tokens // 2) // PAGE_TOKENS
