@@ -15,6 +15,7 @@ from .options import (
     ChatTemplateFlag,
     ConfigFlag,
     ContextFlag,
+    FeatureFlags,
     ModelArgument,
     PromptArgument,
     ServedModelFlag,
@@ -27,6 +28,7 @@ from .output import print_model, progress_bars, start_logging
 @with_flag_groups
 def run(
     flags: AnswerFlags,
+    features: FeatureFlags,
     model: ModelArgument,
     prompt: PromptArgument = None,
     workers: Annotated[int | None, Option(min=1, max=256, help="Split over exactly this many processes.")] = None,
@@ -38,16 +40,18 @@ def run(
     chat_template: ChatTemplateFlag = None,
 ) -> None:
     """Answer a prompt with a cluster on this machine."""
+    from ..coordinator.opening import open_model
     from ..engine.chat.prepare import prepare
     from ..engine.chat.sandbox import warm_up
-    from ..engine.stored_model import StoredModel
     from .conversation import converse, read_prompt
     from .local_cluster import local_cluster
-    from .policies import policy_for
+    from .policies import policy_for, with_features
 
     start_logging(logging.WARNING)
     backends = [parsed("--backend", backend_name, name) for name in backend.split(",")] if backend else []
-    policy = policy_for(config, model, context, chat_template, alone=True)
+    policy = with_features(policy_for(config, model, context, chat_template, alone=True), features)
+    if len(features.lora or ()) > 1:
+        raise LayerlineError("one answer uses one adapter: give one --lora, or serve several with a coordinator")
     names = list(dict.fromkeys(stage.worker for stage in policy.models[0].stages))
     count = workers or len(names) or len(backends) or 1
     if len(backends) not in (0, 1, count):
@@ -58,7 +62,7 @@ def run(
     text = read_prompt(prompt)
     pins = backends if len(backends) == count else (backends or [None]) * count
     with progress_bars() as progress:
-        stored = StoredModel.open(policy.models[0].source, progress=progress)
+        stored = open_model(policy.models[0], progress=progress)
     if not flags.raw:
         warm_up()
     with local_cluster(
@@ -68,7 +72,7 @@ def run(
         if text is not None:  # a prompt that will be refused gets its error line alone
             prepare(stored, request_of(text, None, flags.options), served["context"])
         print_model(served, sys.stderr)
-        converse(client, "", text, flags)
+        converse(client, stored.adapters[0] if features.lora else "", text, flags)
 
 
 @with_flag_groups

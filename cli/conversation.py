@@ -35,7 +35,7 @@ def wait_until_ready(client: Client, name: str, check: Callable[[], bool]) -> No
     last_said, said = time.monotonic(), ""
     while True:
         status = client.status()
-        model = next((model for model in status["models"] if name in ("", model["name"])), None)
+        model = next((model for model in status["models"] if name in ("", model["name"], *model["adapters"])), None)
         if model is None or model["ready"]:
             return
         if model["state"] == "failed":

@@ -10,6 +10,7 @@ import typer
 from ..engine.errors import LayerlineError
 from ..proto.addresses import AddressError
 from . import administering, asking, inspecting, model_files, planning, serving
+from .bench import command as benchmarking
 from .output import printable
 
 app = typer.Typer(
@@ -18,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in (asking, serving, administering, inspecting, planning, model_files):
+for group in (asking, serving, administering, inspecting, planning, model_files, benchmarking):
     for command in group.COMMANDS:
         app.command()(command)
 

@@ -11,7 +11,7 @@ from typer import Argument, Option
 from ..engine.errors import LayerlineError
 from ..engine.progress import no_progress
 from ..engine.units import format_size
-from .options import JsonFlag, ModelArgument, parsed
+from .options import CacheFlags, JsonFlag, ModelArgument, parsed, with_flag_groups
 from .output import note, print_json, printable, progress_bars
 
 CacheDirFlag = Annotated[Path | None, Option(envvar="LAYERLINE_CACHE_DIR", help="Default: ~/.cache/layerline.")]
@@ -79,7 +79,9 @@ def tokenize(
             sys.stdout.flush()
 
 
+@with_flag_groups
 def perplexity(
+    features: CacheFlags,
     model: ModelArgument,
     file: Annotated[Path, Argument(help="UTF-8 text.")],
     context: Annotated[int | None, Option(min=4, help="Tokens in one window. Default: 512.")] = None,
@@ -92,14 +94,16 @@ def perplexity(
     from ..engine.backends.names import backend_name
     from ..engine.perplexity import measure_perplexity
     from ..engine.stored_model import StoredModel
+    from .policies import policy_for, with_features
 
+    (entry,) = with_features(policy_for(None, model, None), features).models
     choice = Choice(pin=parsed("--backend", backend_name, backend) if backend else None, threads=threads)
     try:
         text = _decoded(file.read_bytes(), str(file))
     except OSError as error:
         raise LayerlineError(f"cannot read {file} ({error.strerror}): check the path and its permissions") from None
     with progress_bars() as progress:
-        stored = StoredModel.open(model, progress=progress)
+        stored = StoredModel.open(model, progress=progress, features=entry.features)
         shown = progress if sys.stderr.isatty() else no_progress
         result = measure_perplexity(stored, text, choice, context, shown)
     if as_json:

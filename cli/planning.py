@@ -32,6 +32,7 @@ def plan(
     from ..coordinator.planning.preview import described_supply, preview, reported_supply
     from ..engine.files.sources import read_header
     from ..engine.models import load_family
+    from ..engine.stored_model import additions
     from .policies import policy_for
 
     policy = policy_for(config, model, context, alone=True)
@@ -40,9 +41,12 @@ def plan(
     else:
         with ClientFlags(coordinator or DEFAULT_COORDINATOR, api_key, ca, insecure).connect() as client:
             supply = reported_supply(client.status())
-    models = preview(
-        [(entry, Demand(load_family(read_header(entry.source, cache_dir)))) for entry in policy.models], supply
-    )
+    headers = [read_header(entry.source, cache_dir) for entry in policy.models]
+    claims = [
+        (entry, Demand(load_family(header.extended(*additions(header, entry.features)))))
+        for entry, header in zip(policy.models, headers, strict=True)
+    ]
+    models = preview(claims, supply)
     if json:
         print_json({"models": models})
     else:

@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
+from pydantic import ValidationError
+
 from ..coordinator.policy import ModelPolicy, Policy
 from ..engine.errors import LayerlineError
 from ..engine.files.sources import model_name
+from .options import CacheFlags
 
 
 def policy_for(
@@ -32,3 +35,15 @@ def policy_for(
     if chat_template:
         models = [model.model_copy(update={"chat_template": chat_template}) for model in models]
     return policy.model_copy(update={"models": tuple(models)})
+
+
+def with_features(policy: Policy, flags: CacheFlags) -> Policy:
+    """For a policy of one model."""
+    given = {name: value for name, value in vars(flags).items() if value}
+    try:
+        entry = ModelPolicy.model_validate(policy.models[0].model_dump(exclude_defaults=True) | given)
+        return Policy.model_validate(dict(policy) | {"models": (entry,)})
+    except ValidationError as error:
+        first = error.errors()[0]
+        flag = "".join(f"--{str(key).replace('_', '-')}: " for key in first["loc"][:1])
+        raise LayerlineError(flag + first["msg"].removeprefix("Value error, ")) from None

@@ -62,6 +62,7 @@ def coordinator(
     from contextlib import AsyncExitStack, suppress
 
     from ..coordinator.cluster import Cluster
+    from ..coordinator.opening import open_model
     from ..coordinator.policy import ModelPolicy
     from ..coordinator.policy_watch import watch_policy
     from ..coordinator.server import serving
@@ -75,13 +76,13 @@ def coordinator(
         check_free(wanted)  # before a download that may take long
     access = security.access(address, http_address)
 
-    def open_model(entry: ModelPolicy) -> StoredModel:
+    def open_ready(entry: ModelPolicy) -> StoredModel:
         with progress_bars() as progress:
-            stored = StoredModel.open(entry.source, cache_dir, progress)
+            stored = open_model(entry, cache_dir, progress)
         stored.use_template(entry.chat_template)
         return stored
 
-    cluster = Cluster(policy, list(map(open_model, policy.models)), silence=silence)
+    cluster = Cluster(policy, list(map(open_ready, policy.models)), silence=silence)
     start_logging(logging.INFO)
 
     async def serve() -> None:
@@ -96,7 +97,7 @@ def coordinator(
                 await servers.enter_async_context(serving_http(cluster, http_address, access))
             security.print_commands(access, bound)
             if config:
-                servers.callback(asyncio.create_task(watch_policy(cluster, config, load_policy, open_model)).cancel)
+                servers.callback(asyncio.create_task(watch_policy(cluster, config, load_policy, open_ready)).cancel)
             await stopping.wait()
             stopping.clear()
             endings = [asyncio.create_task(cluster.finish()), asyncio.create_task(stopping.wait())]

@@ -30,6 +30,7 @@ class Client:
         insecure: bool = False,
     ) -> None:
         self._connection = Connection(address, api_key, ca, insecure)
+        self.address = str(self._connection.address)
         self._lock = threading.Lock()
         self._channel: grpc.Channel | None = None
 

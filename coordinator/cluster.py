@@ -74,13 +74,18 @@ class Cluster:
         self.deployments, self._retiring = {}, []
 
     def deployment(self, name: str) -> Deployment:
-        """An empty name will do if there is only one."""
+        """An empty name will do if there is only one. An adapter's name stands for its model."""
         if name in self.deployments:
             return self.deployments[name]
+        if adapted := [deployment for deployment in self.deployments.values() if name in deployment.model.adapters]:
+            return adapted[0]
         if not name and len(self.deployments) == 1:
             return next(iter(self.deployments.values()))
         problem = f"there is no model {name[:200]!r}" if name else "several models are served"
-        raise UnknownModelError(f"{problem}: name one of {', '.join(self.deployments)}")
+        raise UnknownModelError(f"{problem}: name one of {', '.join(self.model_names())}")
+
+    def model_names(self) -> list[str]:
+        return [name for served in self.deployments.values() for name in (served.name, *served.model.adapters)]
 
     def by_key(self, key: str) -> Deployment | None:
         return next((deployment for deployment in self._all() if deployment.key == key), None)

@@ -39,7 +39,7 @@ class Deployment:
         self.demand = Demand(model.family)
         check_policy(self.demand, policy)
         self.plan: Plan | None = None  # the latest, even if it no longer runs
-        self.context = policy.context or self.demand.trained_context
+        self.context = self.demand.request_tokens(policy.context or self.demand.trained_context)
         self.pipelines: list[Pipeline] = []  # one per replica
         self.spares: dict[str, str] = {}
         self.requests = OpenRequests(self)
@@ -229,12 +229,13 @@ class Deployment:
 
     def _carry_out(self, plan: Plan, is_as_wished: bool) -> None:
         """Replicas that the new plan has too stay as they are."""
-        layouts = [replica.layout for replica in plan.replicas] if is_as_wished and plan.context == self.context else []
+        context = self.demand.request_tokens(plan.context)
+        layouts = [replica.layout for replica in plan.replicas] if is_as_wished and context == self.context else []
         dropped = [p for p in self.pipelines if p.interruption or p.replica.layout not in layouts]
         for pipeline in dropped:
             pipeline.record_broken_links()
         self._drop(dropped)
-        self.plan, self.context, self.spares = plan, plan.context, plan.spares | self._planner.doubts()
+        self.plan, self.context, self.spares = plan, context, plan.spares | self._planner.doubts()
         self.requests.set_outage("")
         kept = [pipeline.replica.layout for pipeline in self.pipelines]
         for replica in plan.replicas:

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from ..engine.chat.prepare import Prepared
 from ..engine.errors import LayerlineError
 from ..engine.reply import Piece, Scores, StageInfo
-from . import scheduler
+from . import steps
 
 
 class Generation:
@@ -17,7 +17,9 @@ class Generation:
         self.grammar = prepared.grammar
         self.answer = prepared.new_answer()
         self.prompt_length = len(prepared.tokens)
-        self.sequence = scheduler.Sequence(list(prepared.tokens), self.prompt_length + prepared.budget, owner=self)
+        self.sequence = steps.Sequence(list(prepared.tokens), self.prompt_length + prepared.budget, owner=self)
+        self.sequence.adapter = prepared.model.adapter_number(prepared.request.model)
+        self.sequence.may_guess = self.sampling.logprobs is None  # a result has one set of scores for a sequence
         self.wanted_length = self.sequence.max_length
         self.suspicion = 0  # from stages that have failed on it since its latest token
         self.stages: list[StageInfo] = []

@@ -24,7 +24,7 @@ class CoordinatorService(CoordinatorServicer):
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
         async with (
             explained(context),
-            self._cluster.deployment(request.model).requests.generate([_request_of(request)]) as reply,
+            self._cluster.deployment(request.model).requests.generate([_request_of(request)], request.model) as reply,
         ):
             async for piece in reply.pieces():
                 await context.write(_event_of(piece))

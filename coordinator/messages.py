@@ -11,7 +11,7 @@ from ..engine.files.gguf_parser import StringArray
 from ..proto import worker_pb2 as pb
 from ..proto.coordinator_pb2 import Sampling
 from .generation import Generation
-from .scheduler import Step
+from .steps import Step
 
 
 def model_message(key: str, name: str, file: GgufFile) -> pb.Model:
@@ -40,6 +40,7 @@ def step_message(address: pb.StageAddress, step: Step, oldest_in_flight: int) ->
         copies=batch.copies.tobytes(),
         states=batch.states.tobytes(),
         state_copies=batch.state_copies.tobytes(),
+        adapters=batch.adapters.tobytes(),
         laps=step.laps,
         oldest_in_flight=oldest_in_flight,
         begin_sampling=[_sampler_setup(sequence.owner) for sequence in step.begin_sampling],

@@ -9,8 +9,6 @@ from typing import NamedTuple
 
 from ..engine.batch import PAGE_TOKENS, pages_for
 
-_ROOT = b""
-
 
 class _Label(NamedTuple):
     """What a cached page holds: `tokens`, after the text whose digest is `parent`."""
@@ -27,56 +25,71 @@ class Lease:
     """One sequence's pages."""
 
     pages: list[int] = field(default_factory=list)
+    adapter: int = 0
     reused: int = 0  # tokens that the cache already held
-    copy: tuple[int, int] | None = None  # (from, to): must reach the stages before the sequence's first step
     published: int = 0  # full pages that the cache knows of
-    digest: bytes = _ROOT  # of those pages' tokens
+    digest: bytes = b""  # of the adapter and those pages' tokens
+    high_water: int = 0  # in a ring: no later position has been written
 
 
 class PagePool:
-    """A page is in use, cached (unused, but findable by its tokens until it is needed) or free."""
+    """A page is in use, cached (unused, but findable by its tokens until it is needed) or free.
 
-    def __init__(self, size: int, keeps_prefixes: bool = True) -> None:
+    A cached page that must make room moves to host memory, if there is any. Pages there are numbered on from `size`.
+    """
+
+    def __init__(self, size: int, keeps_prefixes: bool = True, host_size: int = 0) -> None:
         self.size = size
         self._keeps_prefixes = keeps_prefixes
-        self._users = [0] * size
-        self._free = list(reversed(range(size)))
+        self._users = [0] * (size + host_size)
+        self._free, self._free_on_host = list(reversed(range(size))), list(range(size, size + host_size))
         self._cached: OrderedDict[int, None] = OrderedDict()  # the least recently used first
+        self._on_host: OrderedDict[int, None] = OrderedDict()  # likewise
         self._labels: dict[int, _Label] = {}
         self._children: dict[bytes, dict[tuple[int, ...], int]] = {}  # parent digest -> tokens -> page
+        self._copies: list[tuple[int, int]] = []
 
     @property
     def available(self) -> int:
         return len(self._free) + len(self._cached)
 
-    def lease(self, tokens: Sequence[int], spare: int = 0, reusable: int | None = None) -> Lease | None:
+    def lease(
+        self, tokens: Sequence[int], spare: int = 0, reusable: int | None = None, adapter: int = 0
+    ) -> Lease | None:
         """Pages for all of `tokens`, sharing what the cache holds of the first `reusable`.
 
         None unless `spare` pages would be left over.
         """
-        lease, label = self._match(tokens if reusable is None else tokens[: reusable + 1])
+        lease, label = self._match(tokens if reusable is None else tokens[: reusable + 1], adapter)
         taken = pages_for(len(tokens)) - sum(self._users[page] > 0 for page in lease.pages)
         if taken + spare > self.available:
             return None
-        for page in lease.pages:
-            self._users[page] += 1
-            self._cached.pop(page, None)
         # A page that matches only in part is copied, since the rest of it will be overwritten.
         shared, source = self._closest(label)
+        for page in (*lease.pages, source) if shared else lease.pages:  # none of them may be evicted meanwhile
+            (self._cached if page < self.size else self._on_host).pop(page, None)
+        for page in lease.pages:
+            self._users[page] += page < self.size
+        copies = [self._copy_of(source)] if shared else []
+        lease.pages = [page if page < self.size else self._fetch(page) for page in lease.pages]
+        lease.pages, lease.reused = lease.pages + copies, lease.reused + shared
         self.extend(lease, len(tokens))
-        if shared:
-            lease.copy, lease.reused = (source, lease.pages[lease.published]), lease.reused + shared
         return lease
+
+    def take_copies(self) -> list[tuple[int, int]]:
+        """(from, to), which must reach the stages, in this order, before any more pages are used."""
+        copies, self._copies = self._copies, []
+        return copies
+
+    def reach(self, lease: Lease) -> int:
+        return len(lease.pages) * PAGE_TOKENS
 
     def extend(self, lease: Lease, length: int) -> bool:
         """Makes the lease hold `length` tokens, or leaves it as it is."""
         missing = pages_for(length) - len(lease.pages)
         if missing > self.available:
             return False
-        for _ in range(missing):
-            page = self._free.pop() if self._free else self._evict()
-            self._users[page] = 1
-            lease.pages.append(page)
+        lease.pages += [self._take() for _ in range(missing)]
         return True
 
     def publish(self, lease: Lease, tokens: Sequence[int], computed: int) -> None:
@@ -99,13 +112,14 @@ class PagePool:
             else:
                 self._free.append(page)
 
-    def cached_length(self, tokens: Sequence[int]) -> int:
-        lease, label = self._match(tokens)
+    def cached_length(self, tokens: Sequence[int], adapter: int = 0) -> int:
+        lease, label = self._match(tokens, adapter)
         return lease.reused + self._closest(label)[0]
 
-    def _match(self, tokens: Sequence[int]) -> tuple[Lease, _Label]:
+    def _match(self, tokens: Sequence[int], adapter: int) -> tuple[Lease, _Label]:
         """The full pages that the cache has for `tokens`, not yet held; and what the next page would have to be."""
-        lease, reusable = Lease(), len(tokens) - 1  # the last token must be computed, for its logits
+        lease = Lease(adapter=adapter, digest=str(adapter).encode())
+        reusable = len(tokens) - 1  # the last token must be computed, for its logits
         while True:
             label = _Label(lease.digest, tuple(tokens[lease.reused : min(lease.reused + PAGE_TOKENS, reusable)]))
             page = self._children.get(label.parent, {}).get(label.tokens)
@@ -118,13 +132,49 @@ class PagePool:
         if self._keeps_prefixes and self._children.setdefault(label.parent, {}).setdefault(label.tokens, page) == page:
             self._labels[page] = label
 
+    def _take(self) -> int:
+        page = self._free.pop() if self._free else self._evict()
+        self._users[page] = 1
+        return page
+
     def _evict(self) -> int:
         page, _ = self._cached.popitem(last=False)
+        if not self._free_on_host and self._on_host:
+            self._free_on_host.append(oldest := self._on_host.popitem(last=False)[0])
+            self._forget(oldest)
+        if self._free_on_host:
+            self._on_host[target := self._free_on_host.pop()] = None
+            self._move(page, target)
+        else:
+            self._forget(page)
+        return page
+
+    def _fetch(self, on_host: int) -> int:
+        self._move(on_host, page := self._take())
+        self._free_on_host.append(on_host)
+        return page
+
+    def _copy_of(self, source: int) -> int:
+        """`source` has been taken off its list, and goes back on."""
+        if source < self.size and not self._users[source]:
+            self._cached[source] = None  # if it is the very page that gets evicted, it still holds the same
+        page = self._take()
+        if source >= self.size:
+            self._on_host[source] = None
+        if page != source:
+            self._copies.append((source, page))
+        return page
+
+    def _move(self, source: int, target: int) -> None:
+        self._labels[target] = label = self._labels.pop(source)
+        self._children[label.parent][label.tokens] = target
+        self._copies.append((source, target))
+
+    def _forget(self, page: int) -> None:
         label = self._labels.pop(page)
         del self._children[label.parent][label.tokens]
         if not self._children[label.parent]:
             del self._children[label.parent]
-        return page
 
     def _closest(self, wanted: _Label) -> tuple[int, int]:
         """(tokens in common, page) of the sibling that begins most like `wanted`."""

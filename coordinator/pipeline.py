@@ -7,13 +7,16 @@ import secrets
 import time
 from collections.abc import Collection
 from dataclasses import asdict
+from itertools import accumulate
 from typing import NamedTuple, Protocol
 
-from ..engine.batch import PAGE_TOKENS, Limits
+from ..engine.batch import NO_TOKEN, PAGE_TOKENS, Limits
 from ..engine.chat.prepare import prepare
 from ..engine.errors import BackendError, LayerlineError, RequestError
+from ..engine.features import NGRAM
 from ..engine.reply import Scores, StageInfo
 from ..engine.request import Request, Sampling
+from ..engine.sinks import STEP_ROWS
 from ..engine.stored_model import StoredModel
 from ..proto import worker_pb2 as pb
 from ..proto.channels import MAX_HIDDEN_BYTES
@@ -24,7 +27,11 @@ from .member import Member
 from .messages import step_message
 from .planning.plan import Plan, Replica
 from .policy import ModelPolicy
-from .scheduler import Scheduler, Shape
+from .scheduler import Drafter, Scheduler, Shape
+from .speculation.by_model import ModelDrafter
+from .speculation.economy import Economy
+from .speculation.ngram import NgramDrafter
+from .steps import Step
 
 _CACHED_PROMPT_WORTH = 2  # requests: how much busier a replica may be and still get a follow-up turn
 
@@ -65,6 +72,7 @@ class Pipeline:
         self.generations: set[Generation] = set()
         self.progress: dict[int, str] = dict.fromkeys(range(len(members)), "starting")  # of stages still loading
         self.busy_seconds = [0.0] * len(members)
+        self.sampling_seconds = self.scheduling_seconds = 0.0
         self.stages = [
             StageInfo(node.worker, node.backend, node.device, (layers[0], layers[-1]))
             for node, layers in replica.stages
@@ -73,13 +81,16 @@ class Pipeline:
         self._addresses = [member.hello.address for member in members]
         self._trial: asyncio.Task[None] | None = None
         rows = min(MAX_HIDDEN_BYTES // (4 * model.family.width), *(node.rows for node, _ in replica.stages))
-        limits = Limits(replica.pages, context, rows, states=replica.states)
+        sinks = model.family.sinks
+        rows = min(rows, STEP_ROWS) if sinks else rows
+        limits = Limits(replica.pages, context, rows, states=replica.states, host_pages=replica.host_pages)
         devices = (
             m.hello.devices[(node.helper or node).slot] for m, (node, _) in zip(members, replica.stages, strict=True)
         )
-        self.scheduler = Scheduler(
-            Shape(len(members), limits, min(d.efficient_rows for d in devices)), policy.prefix_cache
-        )
+        shape = Shape(len(members), limits, min(d.efficient_rows for d in devices), sinks)
+        self._economy, self._is_closed = Economy(), False
+        self._lap_starts: dict[int, float] = {}  # by step
+        self.scheduler = Scheduler(shape, policy.prefix_cache, self._drafter())
         self._send_loads(pb.LoadStage(model=message, allows_larger=allows_larger, goal=policy.goal, **asdict(limits)))
 
     @property
@@ -107,7 +118,9 @@ class Pipeline:
     def burden(self, generation: Generation) -> float:
         """How busy this replica would be with one more request. A prompt that it has mostly cached counts for less."""
         tokens = generation.sequence.tokens
-        bonus = _CACHED_PROMPT_WORTH * self.scheduler.pool.cached_length(tokens) / len(tokens)
+        bonus = (
+            _CACHED_PROMPT_WORTH * self.scheduler.pool.cached_length(tokens, generation.sequence.adapter) / len(tokens)
+        )
         return (len(self.generations) + 1 - bonus) / self.replica.total_rate
 
     def describe_loading(self) -> str:
@@ -175,14 +188,21 @@ class Pipeline:
                     self._trial = asyncio.create_task(self._try_out())
 
     def take_result(self, result: pb.StepResult) -> None:
+        started = time.perf_counter()
         self._last_news, step = time.monotonic(), self.scheduler.in_flight.get(result.step)
-        if step is None or not self._is_sound(result, len(step.sampled)):
+        if step is None or not self._is_sound(result, step):
             last = self.members[-1]
             self._owner.pipeline_failed(self, Fault(f"worker {last.name} sent a malformed result: upgrade it", last))
             return
         seconds = max(map(operator.sub, result.busy_seconds, self.busy_seconds))
         self._row_seconds = min(self._row_seconds, seconds / sum(len(chunk.tokens) for chunk in step.chunks))
         self.busy_seconds = list(result.busy_seconds)
+        self.sampling_seconds += result.sampling_seconds
+        lap_start = self._lap_starts.pop(step.id)
+        if not result.is_final:
+            self._lap_starts[step.id] = started
+        if not step.begin_sampling and all(chunk.outputs for chunk in step.chunks):  # it only decodes
+            self._economy.record_lap(started - lap_start, step.guesses)
         if result.failures:
             for sequence in step.members:
                 if sequence.id in result.failures and not sequence.is_finished:
@@ -190,14 +210,18 @@ class Pipeline:
                     sequence.owner.fail((RequestError if failure.blames_request else BackendError)(failure.reason))
                     self.scheduler.finish(sequence)
         for sequence, token in self.scheduler.complete(result.step, list(result.tokens), result.is_final):
+            if sequence.owner.is_over:  # a stop string lay among the guesses
+                continue
             scores = result.scores.get(sequence.id)
             sequence.owner.add(token, Scores(*unpack_scores(scores)) if scores else None)
             if sequence.owner.is_over:
                 self.scheduler.finish(sequence)
         self._advance()
+        self.scheduling_seconds += time.perf_counter() - started
 
     def close(self, keepers: Collection[Member]) -> None:
         """Those in `keepers` hold on to their layers, for the next plan."""
+        self._is_closed = True
         if self._trial:
             self._trial.cancel()
         for member in set(self.members):
@@ -219,13 +243,23 @@ class Pipeline:
         self.is_ready = True
         self._owner.pipeline_ready(self)
 
-    def _is_sound(self, result: pb.StepResult, outputs: int) -> bool:
-        if (len(result.tokens), len(result.busy_seconds)) != (outputs, len(self.members)):
+    def _is_sound(self, result: pb.StepResult, step: Step) -> bool:
+        tokens, vocabulary = result.tokens, self._model.family.vocabulary
+        if (len(tokens), len(result.busy_seconds)) != (len(step.sampled), len(self.members)):
             return False
-        return all(0 <= token < self._model.family.vocabulary for token in result.tokens)
+        if step.guesses:  # each sequence gets one token at least
+            firsts = accumulate((chunk.outputs for chunk in step.chunks[:-1]), initial=0)
+            return all(NO_TOKEN <= token < vocabulary for token in tokens) and all(tokens[at] >= 0 for at in firsts)
+        return all(0 <= token < vocabulary for token in tokens)
+
+    def _drafter(self) -> Drafter | None:
+        if self._model.draft:
+            return ModelDrafter(self._model.draft, self._economy, self._advance)
+        return NgramDrafter(self._economy) if self._model.features.draft == NGRAM else None
 
     def _advance(self) -> None:
-        while step := self.scheduler.next_step():
+        while not self._is_closed and (step := self.scheduler.next_step()):
+            self._lap_starts[step.id] = time.perf_counter()
             message = step_message(self._address(0), step, min(self.scheduler.in_flight))
             self.members[0].send(pb.WorkerOrder(step=message))
         for step_id in self.scheduler.recalls():

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from dataclasses import asdict
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -9,7 +10,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
 
 from ..engine.backends.names import BACKEND_NAMES, backend_name, members
+from ..engine.cache_codec import CODECS, codec_name
+from ..engine.errors import ModelError
+from ..engine.features import NGRAM, Features, Lora
 from ..engine.files.sources import model_name
+from ..engine.sinks import Sinks
 from ..engine.units import parse_size
 
 _LAYERS = re.compile(r"(\d+)(?:\s*[-\u2013]\s*(\d+))?")
@@ -62,6 +67,26 @@ class PinnedStage(_Section):
     layers: Annotated[tuple[int, int], BeforeValidator(_layer_range, str | int)]  # both ends included
 
 
+class Adapter(_Section):
+    path: Path  # a GGUF adapter, or a PEFT folder
+    scale: Annotated[float, Field(allow_inf_nan=False)] = 1.0
+    name: str = ""  # by which requests choose it; by default the file's
+
+
+def _adapters(value: Any) -> Any:
+    entries = value if isinstance(value, list | tuple) else [value]
+    return [asdict(Lora.parse(entry)) if isinstance(entry, str) else entry for entry in entries]
+
+
+def _attention(value: Any) -> str:
+    sinks = Sinks.parse(str(value))
+    return f"sinks:{sinks.tokens},{sinks.window}" if sinks else "full"
+
+
+def _draft(value: Any) -> str:
+    return NGRAM if str(value).strip().lower() == NGRAM else str(value)
+
+
 class ModelPolicy(_Section):
     source: str
     name: str = ""
@@ -74,6 +99,25 @@ class ModelPolicy(_Section):
     recovery_wait: Annotated[float, Field(ge=0, le=86400)] = 120  # seconds that requests wait for workers to return
     stall_timeout: Annotated[float, Field(gt=0, le=86400)] = 300  # seconds that a step or a load may show no progress
     max_queue: NonNegativeInt = 128  # requests that may wait behind the running ones
+    kv_quant: Annotated[str, BeforeValidator(lambda value: codec_name(str(value)), Literal[*CODECS])] = "f16"  # pyright: ignore[reportInvalidTypeForm]
+    attention: Annotated[str, BeforeValidator(_attention)] = "full"
+    kv_offload: Size | None = None  # host memory for each stage
+    expert_cache: Size | None = None  # in each stage
+    lora: Annotated[tuple[Adapter, ...], BeforeValidator(_adapters, list[Adapter | str] | Adapter | str)] = ()
+    draft: Annotated[str, BeforeValidator(_draft)] = ""  # ngram, or a model
+    draft_backend: BackendName | None = None
+
+    @property
+    def features(self) -> Features:
+        return Features(
+            kv_quant=self.kv_quant,
+            attention=self.attention,
+            kv_offload=self.kv_offload or 0,
+            expert_cache=self.expert_cache or 0,
+            lora=tuple(Lora(adapter.path, adapter.scale, adapter.name) for adapter in self.lora),
+            draft=self.draft,
+            draft_backend=self.draft_backend,
+        )
 
     @property
     def served_name(self) -> str:
@@ -92,6 +136,18 @@ class ModelPolicy(_Section):
             expected = last + 1
         if self.context and self.cache_tokens and self.cache_tokens < self.context:
             raise ValueError("cache_tokens is less than context: raise it, or lower the context")
+        try:
+            sinks = self.features.sinks
+        except ModelError as error:
+            raise ValueError(str(error)) from None
+        if sinks and self.context:
+            raise ValueError("with sinks a request has no limit on its length: leave the context out")
+        if sinks and (self.cache_tokens or sinks.cache_tokens) < sinks.cache_tokens:
+            raise ValueError(f"these sinks take {sinks.cache_tokens} tokens of cache: raise cache_tokens to that")
+        if self.kv_offload and not self.prefix_cache:
+            raise ValueError("kv_offload extends the prefix cache, which is off: leave one of the two out")
+        if self.draft_backend and self.draft in ("", NGRAM):
+            raise ValueError("draft_backend is for a draft model: name one as the draft")
         return self
 
 
@@ -160,7 +216,7 @@ class Policy(_Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        names = [model.served_name for model in self.models]
+        names = [served.served_name for model in self.models for served in (model, *model.features.lora)]
         if repeated := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"two models are called {repeated[0]}: give each a name")
         for rule in self.workers:

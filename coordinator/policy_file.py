@@ -10,7 +10,8 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from ..engine.errors import LayerlineError
-from ..engine.files.sources import is_repo_name
+from ..engine.features import NGRAM
+from ..engine.files.sources import SYNTHETIC, is_repo_name
 from .policy import ModelPolicy, Policy, plain_key
 
 
@@ -44,12 +45,19 @@ def load_policy(path: Path) -> Policy:
 
 def _anchored(model: ModelPolicy, folder: Path) -> ModelPolicy:
     """A relative path is relative to the file."""
-    path = folder / Path(model.source).expanduser()
-    is_repo = is_repo_name(model.source) and not os.path.exists(path)
-    template = model.chat_template and folder / model.chat_template.expanduser()
-    return model.model_copy(
-        update={"source": model.source if is_repo else str(path.absolute()), "chat_template": template}
-    )
+
+    def located(source: str) -> str:
+        path = folder / Path(source).expanduser()
+        is_name = (is_repo_name(source) or source.startswith(SYNTHETIC)) and not os.path.exists(path)
+        return source if is_name else str(path.absolute())
+
+    paths = {
+        "source": located(model.source),
+        "draft": model.draft if model.draft in ("", NGRAM) else located(model.draft),
+        "chat_template": model.chat_template and folder / model.chat_template.expanduser(),
+        "lora": tuple(one.model_copy(update={"path": folder / one.path.expanduser()}) for one in model.lora),
+    }
+    return model.model_copy(update=paths)
 
 
 def _repeated_key(node: yaml.Node | None, visited: set[int]) -> yaml.Node | None:

@@ -39,7 +39,7 @@ async def watch_policy(
 def _in_use(cluster: Cluster, entry: ModelPolicy) -> StoredModel | None:
     old = cluster.deployments.get(entry.served_name)
     is_same = old and (old.policy.source, old.policy.chat_template) == (entry.source, entry.chat_template)
-    return old.model if old and is_same else None
+    return old.model if old and is_same and old.model.features == entry.features else None
 
 
 def _content(path: Path) -> bytes | None:

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from typing import Protocol
 
 from ..engine.batch import Limits
@@ -44,8 +45,9 @@ class OpenRequests:
         self._on_trial: Generation | None = None
 
     @asynccontextmanager
-    async def generate(self, requests: Sequence[Request]) -> AsyncIterator[Reply]:
-        """Leaving the block frees the work, whether it has finished or not."""
+    async def generate(self, requests: Sequence[Request], model: str = "") -> AsyncIterator[Reply]:
+        """`model` may name an adapter. Leaving the block frees the work, whether it has finished or not."""
+        requests = [replace(request, model=model) for request in requests]
         service, choices = self._service, sum(request.n for request in requests)
         self._check_capacity(choices)
         prompts = await asyncio.to_thread(lambda: [prepare(service.model, r, service.context) for r in requests])

@@ -5,58 +5,29 @@ step with several laps, which goes round the ring by itself: its pages stay unto
 """
 
 from collections import deque
-from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
-from ..engine.batch import PAGE_TOKENS, Chunk, Limits
+from ..engine.batch import NO_TOKEN, PAGE_TOKENS, Chunk, Limits
+from ..engine.sinks import Sinks
 from ..engine.units import ceil_div
-from .pages import Lease, PagePool
+from .pages import PagePool
+from .rings import RingPool
 from .states import StatePool
+from .steps import Sequence, Step
 
 MAX_LAPS = 64
 _CHUNKS_PER_STAGE = 10  # a prompt cut this finely keeps the ring full for about nine tenths of its prefill
+_MOST_REPEATED_ROWS = 8  # that a recurrent sequence feeds again after wrong guesses, before it takes a step without
 _UNSTABLE_TAIL = 8  # tokens at the end of a prompt, which a chat template may write differently in the next turn
 
 
-@dataclass(eq=False)
-class Sequence:
-    tokens: list[int]  # the prompt, then the answer so far
-    max_length: int
-    owner: Any = None
-    is_finished: bool = False
-    reused: int | None = None  # prompt tokens found in the prefix cache
-    # The rest holds while it is running, and starts afresh after a preemption or a new plan.
-    id: int = 0
-    lease: Lease = field(default_factory=Lease)
-    sent: int = 0  # tokens that steps have carried
-    steps_in_flight: int = 0
-    has_sampler: bool = False
-    # With recurrent layers:
-    state: int | None = None  # its slot
-    checkpoints: list[int] = field(default_factory=list)  # positions still to be snapshotted, in order
-    has_overrun: bool = False  # laps have taken its state past the tokens that it kept
+class Drafter(Protocol):
+    def would_guess(self, sequence: Sequence, streams: int) -> int: ...
 
-    @property
-    def is_ready_to_decode(self) -> bool:
-        return self.has_sampler and not self.steps_in_flight
-
-
-@dataclass
-class Step:
-    id: int
-    members: list[Sequence] = field(default_factory=list)
-    chunks: list[Chunk] = field(default_factory=list)
-    copies: list[tuple[int, int]] = field(default_factory=list)
-    state_copies: list[tuple[int, int]] = field(default_factory=list)
-    begin_sampling: list[Sequence] = field(default_factory=list)
-    end_sampling: list[int] = field(default_factory=list)
-    laps: int = 1
-    is_recalled: bool = False
-
-    @property
-    def sampled(self) -> list[Sequence]:
-        return [sequence for sequence, chunk in zip(self.members, self.chunks, strict=True) if chunk.outputs]
+    def guess(self, sequence: Sequence, streams: int) -> list[int] | None:
+        """None if the guesses are still being made."""
+        ...
 
 
 class Shape(NamedTuple):
@@ -65,11 +36,18 @@ class Shape(NamedTuple):
     stages: int
     limits: Limits
     efficient_rows: int
+    sinks: Sinks | None = None
 
 
 class Scheduler:
-    def __init__(self, shape: Shape, keeps_prefixes: bool = True) -> None:
-        self.pool = PagePool(shape.limits.pages, keeps_prefixes)
+    def __init__(self, shape: Shape, keeps_prefixes: bool = True, drafter: Drafter | None = None) -> None:
+        self.pool = (
+            RingPool(shape.limits.pages, shape.sinks, keeps_prefixes)
+            if shape.sinks
+            else PagePool(shape.limits.pages, keeps_prefixes, shape.limits.host_pages)
+        )
+        self.computed_tokens = self.guessed_tokens = self.accepted_guesses = 0
+        self._drafter = drafter
         self.states = StatePool(shape.limits.states, keeps_prefixes) if shape.limits.states else None
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # the oldest first
@@ -99,12 +77,17 @@ class Scheduler:
         step = Step(0)
         decoding, is_short_of_pages = self._decode_group()
         self._add_prefill(step, decoding, may_admit=not is_short_of_pages)
-        if not step.chunks:
-            if not decoding or len(self.in_flight) >= self._shape.stages:
-                return None
-            step.laps = 1 if is_short_of_pages else self._reserve_laps(decoding)
+        if not step.chunks and (not decoding or len(self.in_flight) >= self._shape.stages):
+            return None
+        # Guesses fill an idle pipeline. Beside a prompt, or with pages running out, they would only be in the way.
+        guesses = {} if step.chunks or is_short_of_pages else self._guesses(step, decoding)
+        if guesses is None:
+            return None
+        if not (step.chunks or guesses or is_short_of_pages):
+            step.laps = self._reserve_laps(decoding)
         for sequence in decoding:
-            self._add_chunk(step, sequence, 1)
+            self._add_chunk(step, sequence, len(sequence.tokens) - sequence.sent, guesses.get(sequence, []))
+        step.copies = self.pool.take_copies()
         for sequence in step.members:  # only now: a page must not be copied by the step that writes it
             self.pool.publish(sequence.lease, sequence.tokens, sequence.sent)
         step.id, step.end_sampling, self._ended = next(self._step_ids), self._ended, []
@@ -112,7 +95,7 @@ class Scheduler:
         return step
 
     def recalls(self) -> list[int]:
-        """Steps whose laps should end now, because their members could be grouped better or have finished."""
+        """Steps whose laps should end now, because their members could be grouped better, guess, or have finished."""
         lapping = [step for step in self.in_flight.values() if step.laps > 1 and not step.is_recalled]
         if not lapping:
             return []
@@ -120,7 +103,7 @@ class Scheduler:
             sequence.is_ready_to_decode or not (sequence.has_sampler or sequence.is_finished)
             for sequence in self.running
         )
-        recalled = [step for step in lapping if others_wait or any(member.is_finished for member in step.members)]
+        recalled = [step for step in lapping if others_wait or any(map(self._should_stop_lapping, step.members))]
         for step in recalled:
             step.is_recalled = True
         return [step.id for step in recalled]
@@ -130,11 +113,17 @@ class Scheduler:
         step = self.in_flight[step_id]
         for sequence in step.members if not is_final else ():
             sequence.has_overrun |= sequence.is_finished
-        accepted = [pair for pair in zip(step.sampled, tokens, strict=True) if not pair[0].is_finished]
+        drawn = [pair for pair in zip(step.sampled, tokens, strict=True) if pair[1] != NO_TOKEN]
+        accepted = [pair for pair in drawn if not pair[0].is_finished]
         for sequence, token in accepted:
             sequence.tokens.append(token)
-            sequence.sent += not is_final  # the last stage has sent it round already
+            # All but the newest are in the cache, and unless this lap is final, the last stage has sent that round.
+            sequence.sent = len(sequence.tokens) - is_final
             sequence.is_finished = len(sequence.tokens) >= sequence.max_length
+        self.computed_tokens += 0 if is_final else len(tokens)
+        if step.guesses:
+            self.accepted_guesses += len(drawn) - len(step.members)
+            self._take_back_guesses(step)
         if is_final:
             del self.in_flight[step_id]
             for sequence in step.members:
@@ -143,13 +132,46 @@ class Scheduler:
                     self._retire(sequence)
         return accepted
 
+    def _should_stop_lapping(self, sequence: Sequence) -> bool:
+        drafter = self._drafter if sequence.may_guess and (not self.states or self.states.available) else None
+        return sequence.is_finished or bool(drafter and drafter.would_guess(sequence, len(self.running)))
+
+    def _guesses(self, step: Step, group: list[Sequence]) -> dict[Sequence, list[int]] | None:
+        if not self._drafter:
+            return {}
+        offers = {
+            sequence: self._drafter.guess(sequence, len(self.running)) for sequence in group if sequence.may_guess
+        }
+        if None in offers.values():
+            return None
+        guesses = {}
+        room = min(self.limits.sequences - len(group), self.limits.rows - _unsent(group))
+        for sequence, offer in offers.items():
+            offer = (offer or [])[: min(room, sequence.max_length - len(sequence.tokens) - 1)]
+            can_take_back = not self.states or (self.states.available and _unsent([sequence]) <= _MOST_REPEATED_ROWS)
+            if offer and can_take_back and self.pool.extend(sequence.lease, len(sequence.tokens) + len(offer)):
+                guesses[sequence], room = offer, room - len(offer)
+                if self.states and sequence.state is not None:
+                    sequence.backup = self.states.take()
+                    step.state_copies.append((sequence.state, sequence.backup))
+        return guesses
+
+    def _take_back_guesses(self, step: Step) -> None:
+        """Keys of wrong guesses are simply overwritten. A state goes back to before the step, and repeats the rest."""
+        for sequence, chunk in zip(step.members, step.chunks, strict=True):
+            if self.states and sequence.state is not None and sequence.backup is not None:
+                if sequence.sent != chunk.position + len(chunk.tokens):
+                    sequence.state, sequence.backup, sequence.sent = sequence.backup, sequence.state, chunk.position
+                self.states.release(sequence.backup)
+                sequence.backup = None
+
     def _decode_group(self) -> tuple[list[Sequence], bool]:
         """A stage's share of the decoding sequences, each with a page for its token; and whether pages ran out."""
         size = ceil_div(sum(sequence.has_sampler for sequence in self.running), self._shape.stages)
         group: list[Sequence] = []
-        is_short = False
+        is_short, rows = False, 0
         for sequence in list(self.running):
-            if len(group) == size:
+            if len(group) == size or (sequence.is_ready_to_decode and rows + _unsent([sequence]) > self.limits.rows):
                 break
             # The youngest gives way, so that the oldest always finishes. If it is in flight, that has to wait.
             while sequence.is_ready_to_decode and not self.pool.extend(sequence.lease, len(sequence.tokens)):
@@ -160,21 +182,22 @@ class Scheduler:
                 self._retire(self.running[-1])
             if sequence.is_ready_to_decode:
                 group.append(sequence)
+                rows += _unsent([sequence])
         return group, is_short
 
     def _add_prefill(self, step: Step, decoding: list[Sequence], may_admit: bool) -> None:
         prefilling = deque(seq for seq in self.running if not seq.has_sampler and not seq.is_finished)
-        rows = min(self._chunk_rows(), self.limits.rows - len(decoding))
+        rows = min(self._chunk_rows(), self.limits.rows - _unsent(decoding))
         while rows > 0 and (prefilling or (may_admit and self._admit(step, prefilling))):
             sequence = prefilling.popleft()
             self._snapshot_if_due(step, sequence)
             taken = min(rows, min([len(sequence.tokens), *sequence.checkpoints]) - sequence.sent)
-            self._add_chunk(step, sequence, taken)
+            self._add_chunk(step, sequence, taken, [])
             rows -= taken
 
     def _chunk_rows(self) -> int:
         """Large chunks are efficient. Small ones fill the ring sooner, and keep other answers flowing."""
-        stages, limits, efficient_rows = self._shape
+        stages, limits, efficient_rows, _ = self._shape
         if any(sequence.has_sampler and not sequence.is_finished for sequence in self.running):
             return efficient_rows
         if stages == 1:
@@ -185,24 +208,23 @@ class Scheduler:
     def _admit(self, step: Step, prefilling: deque[Sequence]) -> bool:
         if not self.waiting or len(self.running) >= self.limits.sequences:
             return False
-        tokens, cached, reusable, snapshot = self.waiting[0].tokens, 0, None, None
+        tokens, adapter = self.waiting[0].tokens, self.waiting[0].adapter
+        cached, reusable, snapshot = 0, None, None
         if self.states:
             if not self.states.available:
                 return False
-            cached = self.pool.cached_length(tokens)
-            reusable, snapshot = self.states.longest_prefix(tokens[:cached])
-        lease = self.pool.lease(tokens, len(self.running), reusable)  # each that is running may soon need a page
+            cached = self.pool.cached_length(tokens, adapter)
+            reusable, snapshot = self.states.longest_prefix(tokens[:cached], adapter)
+        lease = self.pool.lease(tokens, len(self.running), reusable, adapter)  # each that runs may soon need a page
         if lease is None:
             return False
         sequence = self.waiting.popleft()
         sequence.id, sequence.lease, sequence.sent = next(self._sequence_ids) % 2**31, lease, lease.reused
         if sequence.reused is None:
             sequence.reused = lease.reused
-        if lease.copy:
-            step.copies.append(lease.copy)
         if self.states:
             sequence.state, sequence.has_overrun = self.states.take(), False
-            if snapshot is not None and snapshot != sequence.state:
+            if lease.reused and snapshot is not None and snapshot != sequence.state:
                 step.state_copies.append((snapshot, sequence.state))
             # Where it parts from a cached text, others may too. And its next turn will share all but its tail.
             points = {at // PAGE_TOKENS * PAGE_TOKENS for at in (cached, len(tokens) - _UNSTABLE_TAIL)}
@@ -213,16 +235,22 @@ class Scheduler:
 
     def _snapshot_if_due(self, step: Step, sequence: Sequence) -> None:
         if self.states and sequence.state is not None and sequence.checkpoints[:1] == [sequence.sent]:
-            slot = self.states.snapshot(sequence.tokens[: sequence.checkpoints.pop(0)])
+            slot = self.states.snapshot(sequence.tokens[: sequence.checkpoints.pop(0)], sequence.adapter)
             if slot is not None:
                 step.state_copies.append((sequence.state, slot))
 
-    def _add_chunk(self, step: Step, sequence: Sequence, rows: int) -> None:
+    def _add_chunk(self, step: Step, sequence: Sequence, rows: int, guesses: list[int]) -> None:
         start, end = sequence.sent, sequence.sent + rows
         needs_output = end == len(sequence.tokens)
         step.members.append(sequence)
-        tokens, pages = sequence.tokens[start:end], sequence.lease.pages[:]
-        step.chunks.append(Chunk(sequence.id, tokens, start, pages, needs_output, sequence.state))
+        tokens, pages = sequence.tokens[start:end] + guesses, sequence.lease.pages[:]
+        outputs = needs_output + len(guesses)
+        step.chunks.append(Chunk(sequence.id, tokens, start, pages, outputs, sequence.state, sequence.adapter))
+        step.guesses, sequence.guessed = step.guesses + len(guesses), sequence.guessed + len(guesses)
+        self.computed_tokens, self.guessed_tokens = (
+            self.computed_tokens + len(tokens),
+            self.guessed_tokens + len(guesses),
+        )
         sequence.sent, sequence.steps_in_flight = end, sequence.steps_in_flight + 1
         if needs_output and not sequence.has_sampler:
             sequence.has_sampler = True
@@ -232,14 +260,19 @@ class Scheduler:
         laps = min(MAX_LAPS, *(sequence.max_length - len(sequence.tokens) for sequence in group))
         if self.pool.available >= len(self.running) * (MAX_LAPS // PAGE_TOKENS + 1):
             for sequence in group:
-                self.pool.extend(sequence.lease, sequence.sent + laps)
-        return min(laps, *(len(sequence.lease.pages) * PAGE_TOKENS - sequence.sent for sequence in group))
+                self.pool.extend(sequence.lease, len(sequence.tokens) - 1 + laps)
+        return min(laps, *(self.pool.reach(sequence.lease) + 1 - len(sequence.tokens) for sequence in group))
 
     def _retire(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self.pool.release(sequence.lease, sequence.tokens, sequence.sent)
         if self.states and sequence.state is not None:
-            self.states.release(sequence.state, [] if sequence.has_overrun else sequence.tokens[: sequence.sent])
+            seen = [] if sequence.has_overrun else sequence.tokens[: sequence.sent]
+            self.states.release(sequence.state, seen, sequence.adapter)
         if sequence.has_sampler:
             self._ended.append(sequence.id)
         sequence.has_sampler = False
+
+
+def _unsent(sequences: list[Sequence]) -> int:
+    return sum(len(sequence.tokens) - sequence.sent for sequence in sequences)

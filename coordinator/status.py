@@ -97,6 +97,7 @@ def _model_status(deployment: Deployment) -> pb.ModelStatus:
         active_requests=len(deployment.requests.open),
         state=deployment.state,
         detail=deployment.detail,
+        adapters=deployment.model.adapters,
     )
     for index, pipeline in enumerate(deployment.pipelines):
         pool = pipeline.scheduler.pool
@@ -105,8 +106,13 @@ def _model_status(deployment: Deployment) -> pb.ModelStatus:
         )
         status.cache_tokens += pool.size * PAGE_TOKENS
         status.pages_in_use += pool.size - pool.available
+        status.sampling_seconds += pipeline.sampling_seconds
+        status.scheduling_seconds += pipeline.scheduling_seconds
+        status.computed_tokens += pipeline.scheduler.computed_tokens
+        status.guessed_tokens += pipeline.scheduler.guessed_tokens
+        status.accepted_guesses += pipeline.scheduler.accepted_guesses
     if deployment.plan and deployment.pipelines:
-        status.context = deployment.plan.context
+        status.context = deployment.context
         status.predicted_tokens_per_s = deployment.plan.rate("latency")
         status.predicted_total_tokens_per_s = deployment.plan.rate("throughput")
     return status

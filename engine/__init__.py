@@ -16,12 +16,13 @@ from .request import Sampling
 
 if TYPE_CHECKING:
     from .backends.detect import list_devices
+    from .features import Features, Lora
     from .local import Model
 
-__all__ = ["Completion", "LayerlineError", "Model", "Sampling", "list_devices"]
+__all__ = ["Completion", "Features", "LayerlineError", "Lora", "Model", "Sampling", "list_devices"]
 
 # Imported on first use, so that clients and `--help` do not pay for NumPy.
-_LAZY_MODULES = {"Model": ".local", "list_devices": ".backends.detect"}
+_LAZY_MODULES = {"Model": ".local", "Features": ".features", "Lora": ".features", "list_devices": ".backends.detect"}
 
 
 def __getattr__(name: str) -> Any:

@@ -12,10 +12,17 @@ from .tensors import Ints
 from .units import ceil_div
 
 PAGE_TOKENS = 32  # the kernels are written for this size
+NO_TOKEN = -1
 
 
 def pages_for(tokens: int) -> int:
     return ceil_div(tokens, PAGE_TOKENS)
+
+
+def common_length(first: Ints, second: Ints) -> int:
+    """Of the beginning that two texts share."""
+    length = min(len(first), len(second))
+    return int(np.append(first[:length] != second[:length], True).argmax())
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,8 @@ A head's vector is rotated, which spreads outliers over all its values. Each val
 scale * level[code]. Queries are rotated too, so attention never leaves the rotated space until its result.
 
 Within a page, each KV head has a part for keys, one for values, and perhaps one for the keys' sketch. A part is
-[word][token] of 32 bits, holding each token's codes as one stream from the lowest bit up, then [block][token] F16 scales.
+[word][token] of 32 bits, holding each token's codes as one stream from the lowest bit up, then F16 scales as
+[block][token].
 """
 
 from dataclasses import dataclass
@@ -88,7 +89,7 @@ class Codec:
         first, second = (rotation(keys.shape[-1], number) for number in range(2))
         kept = self.keys.rounded(rotated := keys @ first)
         if self.has_sketch:
-            kept = kept + SKETCH.rounded((rotated - kept) @ second) @ second.T
+            kept = kept + SKETCH.rounded(np.subtract(rotated, kept) @ second) @ second.T
         return kept @ first.T, self.values.rounded(values @ first) @ first.T
 
 

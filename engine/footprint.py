@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from .batch import PAGE_TOKENS, Limits
 from .errors import ModelError
+from .expert_cache import expert_bytes
 from .ops import Experts, Program
 
 DEFAULT_CONTEXT_CAP = 32768
@@ -17,6 +18,7 @@ class Footprint:
     page: int  # of every cache together
     state: int = 0  # a slot of every recurrent state together
     idle: int = 0  # weights of the experts that one token does not use
+    experts: int = 0  # and of all the experts
 
     @property
     def read(self) -> int:
@@ -37,13 +39,9 @@ def footprint(program: Program, rows: int) -> Footprint:
     scratch = sum((Limits.sequences if buffer.per_output else rows) * buffer.width * 6 for buffer in program.buffers)
     weights = sum(tensor.held.nbytes for tensor in program.tensors)
     page, state = sum(cache.page_bytes for cache in program.caches), sum(state.slot_bytes for state in program.states)
-    idle = sum(
-        tensor.held.nbytes // op.count * (op.count - op.used)
-        for op in program.ops
-        if isinstance(op, Experts)
-        for tensor in (*op.gate_and_up, op.down)
-    )
-    return Footprint(weights, scratch, page, state, idle)
+    routed = [op for op in program.ops if isinstance(op, Experts)]
+    experts, used = (sum(expert_bytes(op) * getattr(op, number) for op in routed) for number in ("count", "used"))
+    return Footprint(weights, scratch, page, state, experts - used, experts)
 
 
 def fit_context(trained: int, wanted: int | None, room: int) -> int:

@@ -8,17 +8,16 @@ from typing import Self, Unpack
 
 import numpy as np
 
+from .alone import LoneStage
 from .backends.detect import Choice, open_backend
 from .backends.names import backend_name
-from .batch import Batch, Chunk, Limits, pages_for
 from .chat.prepare import checked_tokens, prepare
 from .errors import BackendError, RequestError
-from .footprint import fit_context, footprint
+from .features import Features
 from .grammar.matcher import Matcher, TokenTable
 from .reply import Completion, StageInfo
 from .request import Options, Prompt, Sampling, request_of
 from .sampling import Sampler
-from .stage import Stage
 from .stored_model import StoredModel
 from .tensors import Floats
 
@@ -35,20 +34,18 @@ class Model:
         threads: int | None = None,
         context: int | None = None,
         cache_dir: Path | None = None,
+        features: Features | None = None,
     ) -> None:
-        self._stored = StoredModel.open(os.fspath(source), cache_dir)
+        """Of `features`, the first adapter applies. Offloading and drafts are for clusters, and do nothing here."""
+        self._stored = StoredModel.open(os.fspath(source), cache_dir, features=features)
         try:
             pin = backend_name(backend) if backend else None
         except ValueError as error:
             raise BackendError(str(error)) from None
         opened, _ = open_backend(Choice(pin=pin, device=device, threads=threads))
         self.device = opened.device
-        family = self._stored.family
-        layers = range(family.layers)
-        needs = footprint(family.program(layers), opened.max_rows)
-        self.context = fit_context(family.trained_context, context, needs.tokens_within(self.device.memory))
-        limits = Limits(pages_for(self.context), self.context, opened.max_rows, states=1)
-        self._stage = Stage(family, layers, opened, self._stored.file, limits)
+        self._stage = LoneStage(self._stored, opened, context)
+        self.context = self._stage.context
 
     def generate(self, prompt: Prompt, sampling: Sampling | None = None, **options: Unpack[Options]) -> Completion:
         """`prompt` is a user's message (or with `raw`, text to continue), a list of messages, or token ids."""
@@ -96,5 +93,4 @@ class Model:
             chunk = tokens[start : start + chunk_rows]
             end = start + len(chunk)
             outputs = len(chunk) if every_row else int(end == len(tokens))
-            pages = range(pages_for(position + end))
-            yield self._stage.forward(Batch.of([Chunk(0, chunk, position + start, pages, outputs, state=0)]))
+            yield self._stage.feed(chunk, position + start, outputs)

@@ -10,8 +10,9 @@ from itertools import groupby
 
 from .backends.base import Backend, Executable
 from .batch import Batch, Limits
+from .errors import BackendError
 from .ops import Buffer, Embed, Op, Program
-from .tensors import Floats, TensorSource
+from .tensors import Floats, Tensor, TensorSource
 
 Overrides = tuple[tuple[str, str], ...]  # (a shell pattern for tensor names, "cpu" or "gpu"); the first match applies
 Block = tuple[Op, ...]
@@ -43,6 +44,8 @@ class OffloadingBackend:
         self._backends, self._overrides = (gpu, cpu), overrides
 
     def compile(self, program: Program, source: TensorSource, limits: Limits) -> "_Relay":
+        if program.parts:
+            raise BackendError("expert_cache and tensor overrides cannot be combined: remove one of them")
         hidden = program.input or next(op.out for op in program.ops if isinstance(op, Embed))
         runs = groupby(blocks_of(program.ops, hidden), key=lambda block: is_offloaded(block, self._overrides))
         runs = [(side, tuple(op for block in blocks for op in block)) for side, blocks in runs]
@@ -68,6 +71,9 @@ class _Relay:
             hidden = executable.run(batch, hidden, part)
         assert hidden is not None
         return hidden
+
+    def reload(self, tensor: Tensor) -> None:
+        raise NotImplementedError("an expert cache is refused along with overrides")
 
     def close(self) -> None:
         for executable, part in self._route:

@@ -171,7 +171,8 @@ class Experts:
 class RopeAndCache:
     """Norms (if there are weights) and rotates each query and key head; stores keys and values in the cache.
 
-    A row of `qkv` is all query heads, all key heads, all value heads. Queries are updated in place, and the rest is spoilt.
+    A row of `qkv` is all query heads, all key heads, all value heads. Queries are updated in place, for
+    Attention alone to read.
     """
 
     qkv: Buffer

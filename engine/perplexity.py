@@ -7,12 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .alone import LoneStage
 from .backends.detect import Choice, open_backend
-from .batch import Batch, Chunk, Limits, pages_for
 from .errors import ModelError, RequestError
-from .footprint import fit_context, footprint
 from .progress import Progress, no_progress
-from .stage import Stage
 from .stored_model import StoredModel
 from .tensors import Floats
 
@@ -44,14 +42,12 @@ def measure_perplexity(
             "give a longer text, or a smaller --context"
         )
     backend, _ = open_backend(choice)
-    layers = range(family.layers)
-    needs = footprint(family.program(layers), backend.max_rows)
-    fit_context(family.trained_context, context, needs.tokens_within(backend.device.memory))
     losses: list[float] = []
-    limits = Limits(pages_for(context), context, backend.max_rows, states=1)
-    with closing(Stage(family, layers, backend, model.file, limits)) as stage:
+    with closing(LoneStage(model, backend, context)) as stage:
         for window in range(windows):
-            losses += _second_half_losses(stage, start + tokens[window * context + len(start) : (window + 1) * context])
+            losses += losses_from(
+                context // 2, stage, start + tokens[window * context + len(start) : (window + 1) * context]
+            )
             progress("Scoring", len(text) * (window + 1) // windows, len(text))
     mean = float(np.mean(losses))
     if not mean < math.log(np.finfo(np.float64).max):
@@ -60,17 +56,17 @@ def measure_perplexity(
     return Perplexity(math.exp(mean), error, context, windows, len(losses), backend.device.backend)
 
 
-def _second_half_losses(stage: Stage, tokens: Sequence[int]) -> Iterator[float]:
-    """Logits exist for one step at a time: a window of them can be larger than the model."""
-    half, last = len(tokens) // 2, len(tokens) - 1
+def losses_from(first: int, stage: LoneStage, tokens: Sequence[int]) -> Iterator[float]:
+    """Of each token after the one at `first`. Logits exist for one step at a time: all would outgrow the model."""
+    last = len(tokens) - 1
 
     def forward(start: int, stop: int, outputs: int) -> Floats:
-        return stage.forward(Batch.of([Chunk(0, tokens[start:stop], start, range(pages_for(stop)), outputs, 0)]))
+        return stage.feed(tokens[start:stop], start, outputs)
 
-    for start in range(0, half, stage.limits.rows):
-        forward(start, min(half, start + stage.limits.rows), 0)
+    for start in range(0, first, stage.limits.rows):
+        forward(start, min(first, start + stage.limits.rows), 0)
     step = min(stage.limits.rows, stage.limits.sequences)
-    for start in range(half, last, step):
+    for start in range(first, last, step):
         stop = min(last, start + step)
         for logits, following in zip(forward(start, stop, stop - start), tokens[start + 1 : stop + 1], strict=True):
             with np.errstate(invalid="ignore"):  # the caller reports NaN

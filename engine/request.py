@@ -133,6 +133,7 @@ class Request:
     grammar: str | None = None  # GBNF
     json_schema: Any = None
     n: int = 1
+    model: str = ""  # if it names one of the model's adapters, that one applies
 
     def __post_init__(self) -> None:
         check_range("max_tokens", 1 if self.max_tokens is None else self.max_tokens, 1, _MAX_INT)

@@ -1,8 +1,11 @@
 """Turns logits into tokens. Randomness is a function of (seed, position), so a replay needs no saved state."""
 
 import math
+import operator
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import accumulate
 from typing import Protocol
 
 import numpy as np
@@ -15,6 +18,7 @@ from .tensors import Floats
 
 _MASK = 2**64 - 1
 _GROUPS = 1024
+_FEW = 128
 _LEAST = np.finfo(np.float32).min  # what a grammar has ruled out lies below
 
 
@@ -65,6 +69,42 @@ class Sampler:
         self._append(token)
         return token
 
+    def sample_ranked(self, tokens: list[int], logits: list[float]) -> int | None:
+        """As `sample`, from the likeliest tokens alone, best first. None if one of the others could matter."""
+        sampling, needed = self._sampling, 1 if self._sampling.temperature == 0 else self._sampling.top_k
+        can_raise = sampling.repeat_penalty < 1 or min(sampling.presence_penalty, sampling.frequency_penalty) < 0
+        if can_raise or self._biased or self._matcher or sampling.logprobs is not None or not 0 < needed <= len(tokens):
+            return None
+        if sampling.repeat_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty:
+            least = logits[-1]
+            tokens, logits = self._penalized(tokens, logits)
+            if logits[needed - 1] < least:
+                return None
+        self._append(token := self._pick(tokens[:needed], logits[:needed]) if needed > 1 else tokens[0])
+        return token
+
+    def _penalized(self, tokens: list[int], logits: list[float]) -> tuple[list[int], list[float]]:
+        sampling, ranked = self._sampling, []
+        recent = set(self._history[-sampling.repeat_window :] if sampling.repeat_window else ())
+        for token, logit in zip(tokens, logits, strict=True):
+            if token in recent:
+                logit = logit / sampling.repeat_penalty if logit > 0 else logit * sampling.repeat_penalty
+            if token in self._counts:
+                logit -= sampling.presence_penalty + sampling.frequency_penalty * self._counts[token]
+            ranked.append((-logit, token))
+        ranked.sort()
+        return [token for _, token in ranked], [-logit for logit, _ in ranked]
+
+    def _pick(self, tokens: list[int], logits: list[float]) -> int:
+        """From what top-k has left, best first. For so few, plain Python is quicker than NumPy."""
+        sampling, peak = self._sampling, logits[0]
+        weights = [math.exp(logit - peak) for logit in logits]
+        cumulative = list(accumulate(weights))
+        kept = bisect_left(cumulative, sampling.top_p * cumulative[-1]) + 1
+        kept = min(kept, bisect_right(weights, -sampling.min_p, key=operator.neg))
+        cumulative = list(accumulate(math.exp((logit - peak) / sampling.temperature) for logit in logits[:kept]))
+        return tokens[bisect_right(cumulative, uniform(sampling.seed or 0, len(self._history)) * cumulative[-1])]
+
     def _append(self, token: int) -> None:
         self._history.append(token)
         self._counts[token] += 1
@@ -90,6 +130,9 @@ class Sampler:
         return bool(self._biased or penalizes_repeats or penalizes_counts or self._matcher)
 
     def _draw(self, logits: Floats, peak: float) -> int:
+        if 0 < self._sampling.top_k <= min(_FEW, len(logits)):
+            tokens = top_tokens(logits, self._sampling.top_k)
+            return self._pick(tokens.tolist(), logits[tokens].tolist())
         tokens = candidates(logits, peak, self._sampling)
         cumulative = np.exp((logits[tokens].astype(np.float64) - peak) / self._sampling.temperature).cumsum()
         point = uniform(self._sampling.seed or 0, len(self._history)) * cumulative[-1]

@@ -27,7 +27,7 @@ _INPUTS = 32  # taken in turn, so that the same few experts do not stay in the c
 class _FillerWeights:
     """Bytes that are small, finite numbers in every format. F32 matrices are random, because routers are among them."""
 
-    def read_rows(self, tensor: Tensor) -> Iterator[tuple[int, Bytes]]:
+    def read_rows(self, tensor: Tensor, rows: range | None = None) -> Iterator[tuple[int, Bytes]]:
         piece = np.full((min(tensor.rows, _PIECE_ROWS), tensor.row_bytes), 0x11, np.uint8)
         if tensor.format == F32:
             values = piece.view(np.float32)

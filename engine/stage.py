@@ -5,12 +5,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from .backends.base import Backend
-from .batch import Batch, Limits
+from .backends.base import Backend, Executable
+from .batch import NO_TOKEN, Batch, Limits
 from .errors import BackendError, LayerlineError, NumericError, RequestError
+from .expert_cache import CachedExperts
+from .footprint import footprint
 from .models import Family
 from .reply import Scores
 from .sampling import Sampler
+from .shortlists import Shortlister, Shortlists
+from .sinks import ENDLESS, STEP_ROWS
 from .tensors import Floats, TensorSource
 
 
@@ -30,7 +34,15 @@ class Stage:
         self.limits = limits
         self.vocabulary = family.vocabulary
         self._program = family.program(layers)
-        self._executable = backend.compile(self._program, source, limits)
+        self._ring_reach = ENDLESS if family.sinks else 0
+        if family.sinks and (limits.context != family.sinks.cache_tokens or limits.rows > STEP_ROWS):
+            raise BackendError("a stage's limits do not suit its sinks")
+        self.executable: Executable
+        if 0 < family.features.expert_cache < footprint(self._program, 0).experts:
+            self.executable = CachedExperts(backend, self._program, source, limits, family.features.expert_cache)
+        else:
+            self.executable = backend.compile(self._program, source, limits)
+        self._shortlister = self.executable if isinstance(self.executable, Shortlister) else None
         self.samplers: dict[int, Sampler] = {}  # by sequence
 
     @property
@@ -42,13 +54,7 @@ class Stage:
 
         The result is valid until the next call.
         """
-        batch.check(self.limits, self.vocabulary, is_recurrent=bool(self._program.states))
-        if self._program.input is not None:
-            width = self._program.input.width
-            if hidden is None or hidden.dtype != np.float32 or hidden.size != batch.rows * width:
-                raise RequestError("a step's hidden states do not match its rows")
-            hidden = hidden.reshape(batch.rows, width)
-        values = self._executable.run(batch, hidden)
+        values = self.executable.run(batch, self._checked(batch, hidden))
         # Checked where they arise, so that the right stage is blamed. Logits are checked as they are sampled.
         if not self.is_last and not math.isfinite(np.vdot(values, values)):
             is_bad = ~np.isfinite(values).all(axis=1)
@@ -56,24 +62,57 @@ class Stage:
                 raise NumericError(np.unique(batch.sequences[batch.row_sequences[is_bad]]).tolist())
         return values
 
-    def sample(self, batch: Batch, logits: Floats) -> Drawn:
-        """A token for each row of `logits`. One sequence's failure leaves the others alone, unless it is numeric."""
-        drawn = Drawn()
-        for sequence, row in zip(batch.sequences.repeat(batch.outputs).tolist(), logits, strict=True):
-            try:
-                if sequence not in self.samplers:
-                    raise BackendError("a step asks for a token of a sequence that has no sampler")
-                sampler = self.samplers[sequence]
-                drawn.tokens.append(sampler.sample(row))
-                drawn.any_ended |= sampler.has_ended
-                if sampler.scores:
-                    drawn.scores[sequence] = sampler.scores
-            except NumericError:
-                raise NumericError([sequence]) from None
-            except LayerlineError as error:
-                drawn.tokens.append(0)
-                drawn.failures[sequence], drawn.any_ended = error, True
+    def score(self, batch: Batch, hidden: Floats | None = None) -> Floats | Shortlists:
+        """On the last stage: as `forward`, but a GPU keeps all but the best logits until they are asked for."""
+        if self._shortlister:
+            return self._shortlister.run_shortlisted(batch, self._checked(batch, hidden))
+        return self.forward(batch, hidden)
+
+    def sample(self, batch: Batch, logits: Floats | Shortlists) -> Drawn:
+        """A token for each row of `logits`. One sequence's failure leaves the others alone, unless it is numeric.
+
+        Where a sequence has several rows, its later tokens were guesses. The rows after a wrong one get NO_TOKEN.
+        """
+        drawn, inputs = Drawn(), batch.tokens.tolist()
+        ends = (batch.first_rows + batch.counts).tolist()
+        for sequence, outputs, end in zip(batch.sequences.tolist(), batch.outputs.tolist(), ends, strict=True):
+            last = len(drawn.tokens) + outputs
+            for guess in [*inputs[end - outputs + 1 : end], None] if outputs else ():
+                if not self._draw(drawn, sequence, logits) or drawn.tokens[-1] != guess:
+                    break
+            drawn.tokens += [NO_TOKEN] * (last - len(drawn.tokens))
         return drawn
 
     def close(self) -> None:
-        self._executable.close()
+        self.executable.close()
+
+    def _checked(self, batch: Batch, hidden: Floats | None) -> Floats | None:
+        batch.check(self.limits, self.vocabulary, bool(self._program.states), self._ring_reach)
+        if self._program.input is None:
+            return None
+        if hidden is None or hidden.dtype != np.float32 or hidden.size != batch.rows * self._program.input.width:
+            raise RequestError("a step's hidden states do not match its rows")
+        return hidden.reshape(batch.rows, -1)
+
+    def _draw(self, drawn: Drawn, sequence: int, logits: Floats | Shortlists) -> bool:
+        """Adds the next row's token. Returns whether the sequence goes on."""
+        row = len(drawn.tokens)
+        try:
+            if sequence not in self.samplers:
+                raise BackendError("a step asks for a token of a sequence that has no sampler")
+            sampler = self.samplers[sequence]
+            if not isinstance(logits, Shortlists):
+                token = sampler.sample(logits[row])
+            elif (token := sampler.sample_ranked(*logits.ranked(row))) is None:
+                token = sampler.sample(logits.whole_row(row))
+        except NumericError:
+            raise NumericError([sequence]) from None
+        except LayerlineError as error:
+            drawn.tokens.append(0)
+            drawn.failures[sequence], drawn.any_ended = error, True
+            return False
+        drawn.tokens.append(token)
+        drawn.any_ended |= sampler.has_ended
+        if sampler.scores:
+            drawn.scores[sequence] = sampler.scores
+        return not sampler.has_ended

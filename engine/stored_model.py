@@ -2,24 +2,54 @@
 
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from .chat.template import ChatTemplate
 from .errors import ModelError
+from .features import Features
 from .files.gguf_file import GgufFile
 from .files.sources import resolve_model
 from .models import load_family
 from .progress import Progress, no_progress
+from .tensors import Header
 from .text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from .draft_model import DraftModel
+
+
+def additions(header: Header, features: Features) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The keys and tensors that `features` add to a model."""
+    if not features.lora:
+        return features.keys(), {}
+    from .files.adapter_tensors import adapter_tensors
+
+    return features.keys(), adapter_tensors(load_family(header.extended(features.keys(), {})), features.lora)
 
 
 class StoredModel:
-    def __init__(self, path: Path) -> None:
-        self.file = GgufFile(path)
+    def __init__(self, path: Path, features: Features | None = None) -> None:
+        self.file, self.features = GgufFile(path), features or Features()
+        self.file.extend(*additions(self.file.header, self.features))
         self.family = load_family(self.file.header)
+        self.adapters = [adapter.served_name for adapter in self.features.lora]
+        self.draft: DraftModel | None = None
 
     @classmethod
-    def open(cls, source: str, cache_dir: Path | None = None, progress: Progress = no_progress) -> "StoredModel":
-        return cls(resolve_model(source, cache_dir, progress))
+    def open(
+        cls,
+        source: str,
+        cache_dir: Path | None = None,
+        progress: Progress = no_progress,
+        features: Features | None = None,
+    ) -> "StoredModel":
+        return cls(resolve_model(source, cache_dir, progress), features)
+
+    def adapter_number(self, name: str) -> int:
+        """As in a `Batch`. Any other name is the model's own."""
+        return self.adapters.index(name) + 1 if name in self.adapters else 0
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .errors import ModelError
-from .formats import F32, I2_S, Q1_0, WeightFormat
+from .formats import F16, F32, I2_S, Q1_0, WeightFormat
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
@@ -53,6 +53,11 @@ class Header:
     metadata: Mapping[str, Any]
     tensors: Mapping[str, Tensor]
 
+    def extended(self, metadata: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> "Header":
+        """With more keys, and with tensors for these F16 or F32 arrays."""
+        added = {name: Tensor(name, F16 if one.itemsize == 2 else F32, one.shape[::-1]) for name, one in arrays.items()}
+        return Header({**self.metadata, **metadata}, {**self.tensors, **added})
+
     def value(self, key: str, kind: type[T], default: T | None = None) -> T:
         """A metadata value of the given type. With no default, the key must be there."""
         found = self.metadata.get(key, default)
@@ -66,14 +71,17 @@ class Header:
 
 
 class TensorSource(Protocol):
-    def read_rows(self, tensor: Tensor) -> Iterator[tuple[int, Bytes]]:
-        """Yields (first row, [rows, row_bytes]) in bounded pieces. A piece is valid until the next is asked for."""
+    def read_rows(self, tensor: Tensor, rows: range | None = None) -> Iterator[tuple[int, Bytes]]:
+        """Yields (first row, [rows, row_bytes]) in bounded pieces. A piece is valid until the next is asked for.
+
+        Only an expert cache asks for some `rows` alone.
+        """
         ...
 
 
 def read_floats(source: TensorSource, tensor: Tensor) -> Floats:
     """The whole tensor as a new float32 matrix, `shape[0]` wide."""
-    values = np.empty((tensor.rows, tensor.columns), np.float32)
+    values = np.zeros((tensor.rows, tensor.columns), np.float32)
     for first, piece in source.read_rows(tensor):
         values[first : first + len(piece)] = dequantize(piece, tensor.format)
     return values.reshape(-1, tensor.shape[0])

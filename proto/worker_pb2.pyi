@@ -224,7 +224,7 @@ class Model(_message.Message):
     def __init__(self, key: _Optional[str] = ..., name: _Optional[str] = ..., metadata_json: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., file_identity: _Optional[str] = ...) -> None: ...
 
 class LoadStage(_message.Message):
-    __slots__ = ("address", "model", "slot", "first_layer", "last_layer", "pages", "context", "rows", "sequences", "next_worker", "next_address", "states", "next_identity", "previous_identity", "allows_larger", "goal")
+    __slots__ = ("address", "model", "slot", "first_layer", "last_layer", "pages", "context", "rows", "sequences", "next_worker", "next_address", "states", "next_identity", "previous_identity", "allows_larger", "goal", "host_pages")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
@@ -241,6 +241,7 @@ class LoadStage(_message.Message):
     PREVIOUS_IDENTITY_FIELD_NUMBER: _ClassVar[int]
     ALLOWS_LARGER_FIELD_NUMBER: _ClassVar[int]
     GOAL_FIELD_NUMBER: _ClassVar[int]
+    HOST_PAGES_FIELD_NUMBER: _ClassVar[int]
     address: StageAddress
     model: Model
     slot: int
@@ -257,7 +258,8 @@ class LoadStage(_message.Message):
     previous_identity: str
     allows_larger: bool
     goal: str
-    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., slot: _Optional[int] = ..., first_layer: _Optional[int] = ..., last_layer: _Optional[int] = ..., pages: _Optional[int] = ..., context: _Optional[int] = ..., rows: _Optional[int] = ..., sequences: _Optional[int] = ..., next_worker: _Optional[str] = ..., next_address: _Optional[str] = ..., states: _Optional[int] = ..., next_identity: _Optional[str] = ..., previous_identity: _Optional[str] = ..., allows_larger: _Optional[bool] = ..., goal: _Optional[str] = ...) -> None: ...
+    host_pages: int
+    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., slot: _Optional[int] = ..., first_layer: _Optional[int] = ..., last_layer: _Optional[int] = ..., pages: _Optional[int] = ..., context: _Optional[int] = ..., rows: _Optional[int] = ..., sequences: _Optional[int] = ..., next_worker: _Optional[str] = ..., next_address: _Optional[str] = ..., states: _Optional[int] = ..., next_identity: _Optional[str] = ..., previous_identity: _Optional[str] = ..., allows_larger: _Optional[bool] = ..., goal: _Optional[str] = ..., host_pages: _Optional[int] = ...) -> None: ...
 
 class Relink(_message.Message):
     __slots__ = ("address", "next_address")
@@ -306,7 +308,7 @@ class StageReport(_message.Message):
     def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., progress: _Optional[str] = ..., loaded: _Optional[bool] = ..., failure: _Optional[str] = ..., link_problem: _Optional[str] = ..., blames_link: _Optional[bool] = ..., step: _Optional[int] = ..., sequences: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("address", "id", "sequences", "counts", "positions", "outputs", "page_table", "tokens", "copies", "hidden", "laps", "begin_sampling", "end_sampling", "busy_seconds", "states", "state_copies", "number", "oldest_in_flight")
+    __slots__ = ("address", "id", "sequences", "counts", "positions", "outputs", "page_table", "tokens", "copies", "hidden", "laps", "begin_sampling", "end_sampling", "busy_seconds", "states", "state_copies", "adapters", "number", "oldest_in_flight")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     SEQUENCES_FIELD_NUMBER: _ClassVar[int]
@@ -323,6 +325,7 @@ class Step(_message.Message):
     BUSY_SECONDS_FIELD_NUMBER: _ClassVar[int]
     STATES_FIELD_NUMBER: _ClassVar[int]
     STATE_COPIES_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     OLDEST_IN_FLIGHT_FIELD_NUMBER: _ClassVar[int]
     address: StageAddress
@@ -341,9 +344,10 @@ class Step(_message.Message):
     busy_seconds: _containers.RepeatedScalarFieldContainer[float]
     states: bytes
     state_copies: bytes
+    adapters: bytes
     number: int
     oldest_in_flight: int
-    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., id: _Optional[int] = ..., sequences: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., positions: _Optional[bytes] = ..., outputs: _Optional[bytes] = ..., page_table: _Optional[bytes] = ..., tokens: _Optional[bytes] = ..., copies: _Optional[bytes] = ..., hidden: _Optional[bytes] = ..., laps: _Optional[int] = ..., begin_sampling: _Optional[_Iterable[_Union[SamplerSetup, _Mapping]]] = ..., end_sampling: _Optional[_Iterable[int]] = ..., busy_seconds: _Optional[_Iterable[float]] = ..., states: _Optional[bytes] = ..., state_copies: _Optional[bytes] = ..., number: _Optional[int] = ..., oldest_in_flight: _Optional[int] = ...) -> None: ...
+    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., id: _Optional[int] = ..., sequences: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., positions: _Optional[bytes] = ..., outputs: _Optional[bytes] = ..., page_table: _Optional[bytes] = ..., tokens: _Optional[bytes] = ..., copies: _Optional[bytes] = ..., hidden: _Optional[bytes] = ..., laps: _Optional[int] = ..., begin_sampling: _Optional[_Iterable[_Union[SamplerSetup, _Mapping]]] = ..., end_sampling: _Optional[_Iterable[int]] = ..., busy_seconds: _Optional[_Iterable[float]] = ..., states: _Optional[bytes] = ..., state_copies: _Optional[bytes] = ..., adapters: _Optional[bytes] = ..., number: _Optional[int] = ..., oldest_in_flight: _Optional[int] = ...) -> None: ...
 
 class SamplerSetup(_message.Message):
     __slots__ = ("sequence", "sampling", "history", "prompt_length", "end_tokens", "grammar")
@@ -362,7 +366,7 @@ class SamplerSetup(_message.Message):
     def __init__(self, sequence: _Optional[int] = ..., sampling: _Optional[_Union[_coordinator_pb2.Sampling, _Mapping]] = ..., history: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., end_tokens: _Optional[_Iterable[int]] = ..., grammar: _Optional[str] = ...) -> None: ...
 
 class StepResult(_message.Message):
-    __slots__ = ("address", "step", "tokens", "is_final", "failures", "busy_seconds", "scores")
+    __slots__ = ("address", "step", "tokens", "is_final", "failures", "busy_seconds", "scores", "sampling_seconds")
     class FailuresEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -384,6 +388,7 @@ class StepResult(_message.Message):
     FAILURES_FIELD_NUMBER: _ClassVar[int]
     BUSY_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SCORES_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_SECONDS_FIELD_NUMBER: _ClassVar[int]
     address: StageAddress
     step: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
@@ -391,7 +396,8 @@ class StepResult(_message.Message):
     failures: _containers.MessageMap[int, Failure]
     busy_seconds: _containers.RepeatedScalarFieldContainer[float]
     scores: _containers.MessageMap[int, _coordinator_pb2.Scores]
-    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., step: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., is_final: _Optional[bool] = ..., failures: _Optional[_Mapping[int, Failure]] = ..., busy_seconds: _Optional[_Iterable[float]] = ..., scores: _Optional[_Mapping[int, _coordinator_pb2.Scores]] = ...) -> None: ...
+    sampling_seconds: float
+    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., step: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., is_final: _Optional[bool] = ..., failures: _Optional[_Mapping[int, Failure]] = ..., busy_seconds: _Optional[_Iterable[float]] = ..., scores: _Optional[_Mapping[int, _coordinator_pb2.Scores]] = ..., sampling_seconds: _Optional[float] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("reason", "blames_request")

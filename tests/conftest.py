@@ -1,12 +1,14 @@
 import os
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import pytest
-from layerline.engine.files.sources import resolve_model
+from layerline.engine.files.sources import convert_model, resolve_model
 from layerline.engine.files.synthetic import Shapes, write_synthetic
 from layerline.engine.formats import Q8_0
 
+from support import hf_models
 from support.processes import Processes
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -72,3 +74,16 @@ def pytest_configure(config):
         from support import cuda_emulator
 
         cuda_emulator.install()
+
+
+@pytest.fixture(scope="session")
+def converted(tmp_path_factory):
+    """Gives the GGUF file of one of the small Hugging Face models."""
+
+    @cache
+    def convert(name, quant="F32"):
+        folder = hf_models.write_folder(name, tmp_path_factory.mktemp(name))
+        convert_model(str(folder), folder / "model.gguf", quant)
+        return folder / "model.gguf"
+
+    return convert

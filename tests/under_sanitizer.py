@@ -25,5 +25,5 @@ from layerline.engine.backends.cpu import library, lowering, memory  # noqa: E40
 # The sanitizer sees the ends only of what malloc gives out, so each array gets an allocation of its own.
 library._path = lambda isa: str(LIBRARY) if isa == "generic" else None
 lowering.allocate = lambda size: np.zeros(size, np.uint8)
-memory.Arena.take = lambda arena, size: np.zeros(size, np.uint8)
-sys.exit(pytest.main(sys.argv[1:]))
+memory.Arena.take = lambda arena, size: vars(arena).setdefault(str(len(vars(arena))), np.zeros(size, np.uint8))
+sys.exit(pytest.main(["--capture=sys", *sys.argv[1:]]))  # or the sanitizer's report would be lost

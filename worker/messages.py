@@ -27,9 +27,9 @@ def header_of(model: pb.Model) -> Header:
 
 
 def limits_of(load: pb.LoadStage) -> Limits:
-    if min(load.pages, load.context, load.rows, load.sequences) < 1 or load.states < 0:
+    if min(load.pages, load.context, load.rows, load.sequences) < 1 or min(load.states, load.host_pages) < 0:
         raise ModelError("a stage's limits are not all positive")
-    return Limits(load.pages, load.context, load.rows, load.sequences, load.states)
+    return Limits(load.pages, load.context, load.rows, load.sequences, load.states, load.host_pages)
 
 
 def layers_of(load: pb.LoadStage, family: Family) -> range:
@@ -50,6 +50,8 @@ def can_serve(held: pb.LoadStage, wanted: pb.LoadStage) -> bool:
         rest.model.ClearField("key")
         return rest
 
+    if held.host_pages and held.pages != wanted.pages:  # host pages are numbered on from the others
+        return False
     return essence(held) == essence(wanted) and all(getattr(held, name) >= getattr(wanted, name) for name in limits)
 
 
@@ -65,6 +67,7 @@ def batch_of(step: pb.Step) -> Batch:
         copies=_rows(step.copies, 2),
         states=_ints(step.states),
         state_copies=_rows(step.state_copies, 2),
+        adapters=_ints(step.adapters),
     )
 
 
@@ -83,6 +86,7 @@ def next_lap(step: pb.Step, batch: Batch, tokens: list[int]) -> pb.Step:
         outputs=step.outputs,
         page_table=step.page_table,
         states=step.states,
+        adapters=step.adapters,
         tokens=np.array(tokens, np.int32).tobytes(),
         laps=step.laps - 1,
         oldest_in_flight=step.oldest_in_flight,

@@ -95,12 +95,12 @@ class StageRunner:
     def _run_step(self, stage: Stage, sampler: StepSampler, step: pb.Step, assignment: Assignment) -> None:
         started = time.perf_counter()
         batch = messages.batch_of(step)
-        values = stage.forward(batch, messages.hidden_of(step))
+        hidden = messages.hidden_of(step)
         if stage.is_last:
-            result = sampler.sample(step, batch, values)
+            result = sampler.sample(step, batch, stage.score(batch, hidden))
             result.is_final |= step.laps <= 1 or step.id in assignment.recalled
         else:
-            result, step.hidden = None, values.tobytes()
+            result, step.hidden = None, stage.forward(batch, hidden).tobytes()
             step.address.stage += 1
         self._busy_seconds += time.perf_counter() - started
         step.busy_seconds.append(self._busy_seconds)

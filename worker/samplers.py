@@ -1,5 +1,6 @@
 """The last stage's part of a step: set samplers up, sample, and say what came of it."""
 
+import time
 from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -8,6 +9,7 @@ from ..engine.batch import Batch
 from ..engine.errors import LayerlineError, RequestError
 from ..engine.request import Sampling
 from ..engine.sampling import Constraint, Sampler
+from ..engine.shortlists import Shortlists
 from ..engine.stage import Stage
 from ..engine.tensors import Floats
 from ..proto import worker_pb2 as pb
@@ -22,7 +24,8 @@ class StepSampler:
     def __init__(self, stage: Stage, fetch_vocabulary: Callable[[], pb.Vocabulary]) -> None:
         self._stage, self._fetch_vocabulary = stage, fetch_vocabulary
 
-    def sample(self, step: pb.Step, batch: Batch, logits: Floats) -> pb.StepResult:
+    def sample(self, step: pb.Step, batch: Batch, logits: Floats | Shortlists) -> pb.StepResult:
+        started = time.perf_counter()
         samplers, unfit = self._stage.samplers, {}
         for sequence in step.end_sampling:
             samplers.pop(sequence, None)
@@ -39,6 +42,7 @@ class StepSampler:
             )
         for sequence, scores in drawn.scores.items():
             result.scores[sequence].CopyFrom(pack_scores(*scores))
+        result.sampling_seconds = time.perf_counter() - started
         return result
 
     def _sampler(self, setup: pb.SamplerSetup) -> Sampler:

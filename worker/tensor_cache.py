@@ -13,7 +13,7 @@ from filelock import FileLock
 
 from ..engine.digest import tensor_digest
 from ..engine.errors import ModelError
-from ..engine.files.mapping import map_file, mapped_rows
+from ..engine.files.mapping import copied_rows, map_file, mapped_rows
 from ..engine.progress import Progress, no_progress
 from ..engine.tensors import Bytes, Tensor
 from ..engine.units import format_size
@@ -31,7 +31,9 @@ class TensorFiles:
     def __init__(self, paths: dict[Tensor, Path]) -> None:
         self._paths = paths
 
-    def read_rows(self, tensor: Tensor) -> Iterator[tuple[int, Bytes]]:
+    def read_rows(self, tensor: Tensor, rows: range | None = None) -> Iterator[tuple[int, Bytes]]:
+        if rows:
+            return copied_rows(self._paths[tensor], 0, tensor, rows)
         try:
             return mapped_rows(map_file(self._paths[tensor]), 0, tensor)
         except OSError:

@@ -10,6 +10,7 @@ import grpc
 from ..engine.digest import tensor_digest
 from ..engine.errors import ModelError
 from ..engine.files.gguf_file import GgufFile
+from ..engine.models.adapting import is_adapters
 from ..engine.progress import Progress, no_progress
 from ..engine.tensors import Bytes, Tensor, TensorSource
 from ..engine.units import format_size
@@ -34,10 +35,22 @@ class Watched:
         self._source, self._progress = source, progress
         self._done, self._total = 0, sum(tensor.nbytes for tensor in tensors)
 
-    def read_rows(self, tensor: Tensor) -> Iterator[tuple[int, Bytes]]:
+    def read_rows(self, tensor: Tensor, rows: range | None = None) -> Iterator[tuple[int, Bytes]]:
+        if rows:  # an expert, long after loading
+            return self._source.read_rows(tensor, rows)
         self._progress("loading weights", min(self._done, self._total), self._total)
         self._done += tensor.nbytes
         return self._source.read_rows(tensor)
+
+
+class _Supplemented:
+    """The model's own tensors from one source, which may be a local copy, and its adapters' from another."""
+
+    def __init__(self, own: TensorSource, added: TensorSource) -> None:
+        self._own, self._added = own, added
+
+    def read_rows(self, tensor: Tensor, rows: range | None = None) -> Iterator[tuple[int, Bytes]]:
+        return (self._added if is_adapters(tensor) else self._own).read_rows(tensor, rows)
 
 
 class WeightStore:
@@ -46,10 +59,15 @@ class WeightStore:
         self._dial, self._cache, self._local_copies = dial, cache, local_copies
 
     def source_for(self, model: pb.Model, tensors: Sequence[Tensor], progress: Progress) -> TensorSource:
-        for copy in self._local_copies:
-            if copy.identity == model.file_identity:
-                return copy
-        return self._persist("the weights", lambda control: self._find(control, model, tensors, progress), progress)
+        def find(wanted: Sequence[Tensor]) -> TensorSource:
+            return self._persist("the weights", lambda control: self._find(control, model, wanted, progress), progress)
+
+        own = [tensor for tensor in tensors if not is_adapters(tensor)]
+        added = list(filter(is_adapters, tensors))
+        copy = next((copy for copy in self._local_copies if copy.identity == model.file_identity), None)
+        if not (added and self._local_copies):
+            return copy or find(tensors)
+        return _Supplemented(copy or find(own), find(added))
 
     def stored(self, model: pb.Model, tensors: Sequence[Tensor]) -> set[Tensor]:
         """Those that seem to be here already. Nothing is read, so this is a guess."""

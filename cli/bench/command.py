@@ -11,11 +11,13 @@ from ...engine.backends.names import backend_name
 from ...engine.batch import Limits
 from ...engine.errors import LayerlineError
 from ...engine.request import Sampling
-from ..options import ConfigFlag, JsonFlag, parsed
+from ..options import ConfigFlag, FeatureFlags, JsonFlag, parsed, with_flag_groups
 from ..output import note, print_json, progress_bars, start_logging
 
 
+@with_flag_groups
 def bench(
+    features: FeatureFlags,
     model: Annotated[str, Argument(help="A model, or random weights in real shapes: synthetic:qwen3-8b:Q4_K_M.")],
     backend: Annotated[str, Option(help="Backends to compare: cuda,cpu. Default: the best.")] = "",
     workers: Annotated[str, Option(help="Numbers of workers to compare: 1,2,4.")] = "",
@@ -31,9 +33,9 @@ def bench(
     json: JsonFlag = False,
 ) -> None:
     """Measure a model's speed on this machine, at the client, for every combination of the lists."""
+    from ...coordinator.opening import open_model
     from ...engine.files.sources import default_cache_dir
-    from ...engine.stored_model import StoredModel
-    from ..policies import policy_for
+    from ..policies import policy_for, with_features
     from . import report
     from .load import Case
     from .runs import run_cases
@@ -43,15 +45,15 @@ def bench(
     Sampling(temperature=temperature, repeat_penalty=repeat_penalty)  # refused before a model is loaded
     backends = [parsed("--backend", backend_name, name) for name in backend.split(",")] if backend else [None]
     loads = list(product(_counts("--streams", streams, Limits.sequences), _counts("--depth", depth, 2**30)))
-    policy = policy_for(config, model, None, alone=True)
+    policy = with_features(policy_for(config, model, None, alone=True), features)
     entry = policy.models[0]
     pinned = list(dict.fromkeys(stage.worker for stage in entry.stages))
     counts = _counts("--workers", workers, 256) if workers else [len(pinned) or 1]
     if pinned and counts != [len(pinned)]:
         raise LayerlineError(f"the policy pins stages to {len(pinned)} workers: leave --workers out")
     with progress_bars() as progress:
-        stored = StoredModel.open(entry.source, progress=progress)
-    cases = [Case(*load, tokens, stored.family.vocabulary, sampling) for load in loads]
+        stored = open_model(entry, progress=progress)
+    cases = [Case(*load, tokens, stored.family.vocabulary, sampling, *stored.adapters[:1]) for load in loads]
 
     results = []
     for pin, count in product(backends, counts):

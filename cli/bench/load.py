@@ -29,6 +29,7 @@ class Case:
     tokens: int  # timed in each stream, once all are decoding
     vocabulary: int
     sampling: dict[str, Any]
+    model: str = ""
 
     @property
     def max_tokens(self) -> int:
@@ -52,7 +53,9 @@ async def _round(client: AsyncClient, case: Case) -> Figures:
         return time.perf_counter(), status["models"][0]
 
     async def follow(prompt: list[int], times: list[float]) -> None:
-        pieces = client.stream(prompt, Sampling(**case.sampling), max_tokens=case.max_tokens, ignore_end=True)
+        pieces = client.stream(
+            prompt, Sampling(**case.sampling), model=case.model, max_tokens=case.max_tokens, ignore_end=True
+        )
         async with aclosing(pieces):
             async for piece in pieces:
                 times += [time.perf_counter()] * len(piece.tokens)

@@ -25,16 +25,19 @@ def run_cases(
     cases: Sequence[Case],
     rounds: int,
 ) -> Iterator[Figures]:
-    lengths = [PAGE_TOKENS * pages_for(case.depth + case.max_tokens) for case in cases]
+    sinks = model.family.sinks
+    lengths = [sinks.cache_tokens if sinks else PAGE_TOKENS * pages_for(one.depth + one.max_tokens) for one in cases]
     longest = max(case.depth + case.max_tokens for case in cases)
-    if longest > model.family.trained_context:
+    if longest > model.family.trained_context and not sinks:
         raise LayerlineError(
             f"a stream would reach {longest} tokens, but the model was trained for {model.family.trained_context}: "
             "lower --depth, --tokens or --streams"
         )
     # With the spare pages that let decode run ahead.
     cache = max(case.streams * (length + 4 * PAGE_TOKENS) for case, length in zip(cases, lengths, strict=True))
-    entry = policy.models[0].model_copy(update={"context": longest, "cache_tokens": cache, "prefix_cache": False})
+    entry = policy.models[0].model_copy(
+        update={"context": None if sinks else longest, "cache_tokens": cache, "prefix_cache": False}
+    )
     with local_cluster(policy.model_copy(update={"models": (entry,)}), model, workers, {"threads": threads}) as client:
         stages = [
             {key: stage[key] for key in ("worker", "backend", "device", "layers")}
@@ -70,4 +73,5 @@ def _bytes_read(model: StoredModel, case: Case) -> tuple[int, int]:
     """(of weights by a step, with one token's experts; of cache and state by each token in it)"""
     whole = model.family.program(range(model.family.layers))
     needs = footprint(Program(tuple(op for op in whole.ops if not isinstance(op, Embed)), None, whole.result), 0)
-    return needs.weights - needs.idle, needs.state + needs.page * (case.depth + case.tokens // 2) // PAGE_TOKENS
+    depth = min(case.depth + case.tokens // 2, model.family.most_cache_tokens)
+    return needs.weights - needs.idle, needs.state + needs.page * depth // PAGE_TOKENS

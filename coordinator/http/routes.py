@@ -42,12 +42,13 @@ async def completions(request: Request) -> Response:
 @router.get("/v1/models")
 @router.get("/models")
 async def models(request: Request) -> Response:
-    return json_response({"object": "list", "data": list(map(_model_entry, _cluster(request).deployments))})
+    return json_response({"object": "list", "data": list(map(_model_entry, _cluster(request).model_names()))})
 
 
 @router.get("/v1/models/{name:path}")
 async def model(request: Request, name: str) -> Response:
-    return json_response(_model_entry(_cluster(request).deployment(name).name))
+    deployment = _cluster(request).deployment(name)
+    return json_response(_model_entry(name or deployment.name))
 
 
 @router.get("/health")
@@ -98,11 +99,11 @@ async def unsupported() -> Response:
 
 def _generate(cluster: Cluster, body: ChatBody | CompletionBody, shape_class: type[Shape]) -> Response:
     deployment, requests = cluster.deployment(body.model), body.requests()
-    shape = shape_class(deployment.name, deployment.model.tokenizer.vocabulary, body.n)
+    shape = shape_class(body.model or deployment.name, deployment.model.tokenizer.vocabulary, body.n)
 
     async def work(stream: EventStream) -> Response | None:
         finished: dict[int, Completion] = {}
-        async with deployment.requests.generate(requests) as reply:
+        async with deployment.requests.generate(requests, body.model) as reply:
             if body.stream:
                 await stream.open()
             async for piece in reply.pieces():

@@ -7,10 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ...engine.expert_cache import pool_sizes
 from ...engine.footprint import footprint
 from ...engine.models import Family
 from ...engine.offload import Overrides, blocks_of, is_offloaded
 from ...engine.ops import Op, Program
+from ...engine.sinks import ENDLESS
 from .supply import Node
 
 LEAST_STATES = 4  # slots of recurrent state that a stage must have room for; each running request takes one
@@ -35,12 +37,20 @@ class Needs(NamedTuple):
 
 class Demand:
     def __init__(self, family: Family) -> None:
-        self.layers, self.trained_context, self.width = family.layers, family.trained_context, family.width
+        self.layers, self.trained_context, self.width = family.layers, family.most_cache_tokens, family.width
+        self.features, self.sinks = family.features, family.sinks
         self.lengths = np.arange(self.layers + 1)[None, :] - np.arange(self.layers + 1)[:, None]
         self._family, whole = family, family.program(range(family.layers))
+        self._parts = family.parts(range(family.layers))
+        if family.features.expert_cache:
+            pool_sizes(whole, family.features.expert_cache)  # refuses what is too small
         self.scratch = cache(lambda rows: footprint(whole, rows).scratch)
         self.needs = cache(self._needs)
         self.total = self.needs((), False)
+
+    def request_tokens(self, context: int) -> int:
+        """How long a request may be, if it can have that much of the cache."""
+        return ENDLESS if self.sinks else context
 
     def shares(self, node: Node) -> list[tuple[Node, Needs]]:
         """The devices that carry a stage on `node`, and what each of them carries."""
@@ -54,12 +64,14 @@ class Demand:
             blocks = (block for block in blocks_of(ops, family.hidden) if is_offloaded(block, overrides) == offloaded)
             return Program(tuple(op for block in blocks for op in block), family.hidden, family.hidden)
 
-        layers = [footprint(part(family.layer(index)), 0) for index in range(count)]
+        embedding, *layers, output = (footprint(part(ops), 0) for ops in self._parts)
         head = np.zeros((count + 1, count + 1))
-        head[:, count] = footprint(part(family.head()), 0).weights
+        head[:, count] = output.weights
         weights = _range_sums([layer.weights for layer in layers]) + head
-        weights[0] += footprint(part(family.embed()), 0).weights
+        weights[0] += embedding.weights
         weights[0, count] = footprint(part(family.program(range(count)).ops), 0).weights  # a tied embedding counts once
+        if size := self.features.expert_cache:
+            weights -= np.maximum(0, _range_sums([layer.experts for layer in layers]) - size)
         page, read, state = map(_range_sums, zip(*((one.page, one.read, one.state) for one in layers), strict=True))
         return Needs(weights, page, read, head, state)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+from ...engine.backends.names import family_of
 from ...engine.batch import PAGE_TOKENS, pages_for
 from ...engine.errors import LayerlineError, ModelError
 from ...engine.footprint import DEFAULT_CONTEXT_CAP, MIN_CONTEXT, fit_context
@@ -39,6 +40,10 @@ def place(demand: Demand, model: ModelPolicy, supply: Supply, use_all: bool = Fa
         raise NotYetError("no worker has joined: start one with `layerline worker`")
     if use_all and len(supply.workers) > demand.layers:
         raise ModelError(f"the model has only {demand.layers} layers: use at most that many workers")
+    if demand.sinks:
+        model = model.model_copy(update={"context": demand.sinks.cache_tokens})
+    if model.kv_offload:
+        supply = replace(supply, nodes=tuple(_less_on_the_host(node, model.kv_offload) for node in supply.nodes))
     level = use_all or model.goal == "throughput"
     if model.stages:
         _check_pins(model, supply)
@@ -80,6 +85,12 @@ def place(demand: Demand, model: ModelPolicy, supply: Supply, use_all: bool = Fa
     used = {node.worker for copy in plan.replicas for node, _ in copy.stages}
     spares = {name: why_spare(demand, model, supply, plan, name) for name in supply.workers if name not in used}
     return replace(plan, spares=spares)
+
+
+def _less_on_the_host(node: Node, size: int) -> Node:
+    is_host = family_of(node.backend) in ("cpu", "reference")
+    helper = node.helper and _less_on_the_host(node.helper, size)
+    return replace(node, memory=node.memory - size if is_host else node.memory, helper=helper)
 
 
 def _splitters(demand: Demand, supply: Supply, level: bool, use_all: bool = False) -> tuple[Splitter, Splitter]:

@@ -9,6 +9,7 @@ from .demand import LEAST_STATES, Demand
 from .search import Stage, Stages, hop_bytes, stage_seconds
 from .supply import Supply
 
+_MOST_HOST_PAGES = 1 << 20
 _MOST_STATES = Limits.sequences + 16  # the rest hold snapshots, even under full load
 
 
@@ -21,12 +22,15 @@ class Replica:
     single_rate: float  # predicted tokens a second of one stream
     total_rate: float  # and of a full decode group per stage
     states: int = 0  # slots of recurrent state
+    host_pages: int = 0
 
     @classmethod
     def of(cls, demand: Demand, supply: Supply, stages: Stages, pages: int) -> "Replica":
         single, batched = (_lap_parts(demand, supply, stages, batched) for batched in (False, True))
         step = max(*batched[: len(stages)], sum(batched) / len(stages))
-        return cls(stages, pages, 1 / sum(single), GROUP_ROWS / step, _states(demand, stages, pages))
+        largest_page = max(demand.total.page[layers.start, layers.stop] for _, layers in stages)
+        host_pages = int(min(demand.features.kv_offload // max(1, largest_page), _MOST_HOST_PAGES))
+        return cls(stages, pages, 1 / sum(single), GROUP_ROWS / step, _states(demand, stages, pages), host_pages)
 
     @property
     def layout(self) -> list[tuple[str, int, range]]:

@@ -81,7 +81,7 @@ def _preview(model: ModelPolicy, demand: Demand, supply: Supply) -> dict[str, An
     ]
     return entry | {
         "fits": True,
-        "context": plan.context,
+        "context": demand.request_tokens(plan.context),
         "cache_tokens": sum(replica.pages for replica in plan.replicas) * PAGE_TOKENS,
         "predicted_tokens_per_s": plan.rate("latency"),
         "predicted_total_tokens_per_s": plan.rate("throughput"),

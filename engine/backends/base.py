@@ -4,7 +4,7 @@ from typing import Protocol
 
 from ..batch import Batch, Limits
 from ..ops import Program
-from ..tensors import Floats, TensorSource
+from ..tensors import Floats, Tensor, TensorSource
 from .device import Device
 
 
@@ -17,6 +17,10 @@ class Executable(Protocol):
         The caller has checked `batch`, and `hidden` is [rows, width] if the program has an input. The result is valid
         until the next call.
         """
+        ...
+
+    def reload(self, tensor: Tensor) -> None:
+        """Overwrites whichever rows of an Experts op's tensor the source now yields. It may yield none at first."""
         ...
 
     def close(self) -> None: ...

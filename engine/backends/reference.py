@@ -8,7 +8,7 @@ import numpy as np
 from .. import ops
 from ..batch import PAGE_TOKENS, Batch, Limits
 from ..rope import Rope
-from ..tensors import Floats, Ints, Tensor, TensorSource, read_floats
+from ..tensors import Floats, Ints, Tensor, TensorSource, dequantize, read_floats
 from .base import Device
 
 
@@ -26,7 +26,7 @@ class ReferenceBackend:
 
 class ReferenceExecutable:
     def __init__(self, program: ops.Program, source: TensorSource, limits: Limits) -> None:
-        self._program = program
+        self._program, self._source = program, source
         self._values: dict[ops.Buffer, Floats] = {}  # they last from one segment to the next
         self._weights = {tensor: read_floats(source, tensor) for tensor in program.tensors}
         self._frequencies = {
@@ -52,6 +52,10 @@ class ReferenceExecutable:
         for op in program.ops:
             self._apply(op, batch, values)
         return values[program.result]
+
+    def reload(self, tensor: Tensor) -> None:
+        for first, piece in self._source.read_rows(tensor):
+            self._weights[tensor][first : first + len(piece)] = dequantize(piece, tensor.format)
 
     def close(self) -> None:
         self._weights.clear()

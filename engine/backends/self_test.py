@@ -20,7 +20,7 @@ _LIMITS = Limits(pages=3, context=96, rows=70, sequences=1)
 
 
 class _SeededWeights:
-    def read_rows(self, tensor: Tensor) -> Iterator[tuple[int, Bytes]]:
+    def read_rows(self, tensor: Tensor, rows: range | None = None) -> Iterator[tuple[int, Bytes]]:
         random = np.random.default_rng(list(tensor.name.encode()))
         if tensor.format == F32:
             yield 0, random.uniform(0.5, 1.5, (1, tensor.columns)).astype(np.float32).view(np.uint8)

@@ -1,9 +1,12 @@
 """A GGUF file on disk, or all the parts of a split one, memory-mapped."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from ..errors import ModelError
 from ..tensors import Bytes, Tensor
@@ -45,17 +48,25 @@ class GgufFile:
             raise ModelError(f"{missing} is missing: put all {len(self.paths)} parts of the model in one folder")
         parts = {str(part): named if part == path else _Part(part) for part in self.paths}
         self.header = joined_header({name: part.parsed.header for name, part in parts.items()})
+        self._added: dict[str, np.ndarray] = {}
         self._first = parts[str(self.paths[0])]
         self._holders = {name: part for part in parts.values() for name in part.parsed.offsets}
         # Equal in two processes only if both have opened the very same, unchanged files.
         self.identity = "+".join(part.identity for part in parts.values())
 
-    def read_rows(self, tensor: Tensor) -> Iterator[tuple[int, Bytes]]:
+    def extend(self, metadata: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
+        """Adds keys and tensors, in memory alone."""
+        self._added |= arrays
+        self.header = self.header.extended(metadata, arrays)
+
+    def read_rows(self, tensor: Tensor, rows: range | None = None) -> Iterator[tuple[int, Bytes]]:
+        if tensor.name in self._added:
+            return iter([(0, self._added[tensor.name].view(np.uint8).reshape(tensor.rows, -1))])
         part = self._holders[tensor.name]
         offset = part.parsed.offsets[tensor.name]
-        return (
-            mapped_rows(part.mapping, offset, tensor) if self._maps_tensors else copied_rows(part.path, offset, tensor)
-        )
+        if self._maps_tensors and rows is None:
+            return mapped_rows(part.mapping, offset, tensor)
+        return copied_rows(part.path, offset, tensor, rows)
 
     def has_changed(self) -> bool:
         """Whether a part has been written over. One that was only replaced or deleted lives on in its mapping."""

@@ -22,6 +22,15 @@ class _Index(BaseModel):
     weight_map: dict[str, str] = {}  # tensor -> file
 
 
+def read_safetensors(path: Path) -> dict[str, Floats]:
+    """All of a small file."""
+    try:
+        with safe_open(path, "np") as tensors:
+            return {name: tensors.get_tensor(name).astype(np.float32) for name in tensors.keys()}  # noqa: SIM118
+    except (SafetensorError, OSError, TypeError) as error:
+        raise ModelError(f"cannot read {path} ({error}): download it again") from None
+
+
 class HfFolder:
     def __init__(self, path: Path) -> None:
         self.path = path

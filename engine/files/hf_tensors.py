@@ -5,6 +5,8 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from types import SimpleNamespace
+from typing import cast
 
 import gguf
 import numpy as np
@@ -40,13 +42,10 @@ class Recipe:
         return Recipe(self.shape, lambda folder: map(change, self.pieces(folder)))
 
 
-def recipes(config: Config, shapes: Shapes) -> dict[str, Recipe]:
-    """By GGUF name."""
-    architecture, layers = ARCHITECTURES[config.model_type], config.num_hidden_layers
-    if layers > len(shapes):
-        raise ModelError(f"config.json has {layers} layers, but there are {len(shapes)} tensors: download both again")
+def gguf_namer(config: Config, holder: str = "the model") -> Callable[[str], str]:
+    architecture = ARCHITECTURES[config.model_type]
     kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    names = gguf.get_tensor_name_map(kind, layers)
+    names = gguf.get_tensor_name_map(kind, config.num_hidden_layers)
 
     def target(origin: str) -> str:
         name = _EXPERT.sub("", origin)
@@ -54,9 +53,29 @@ def recipes(config: Config, shapes: Shapes) -> dict[str, Recipe]:
             name = name.replace(theirs, known)
         found = "output.weight" if name == "lm_head.weight" else names.get_name(name, (".weight", ".bias"))
         if found is None:
-            raise ModelError(f"the tensor {origin!r} has no place in a {architecture} model: use another model")
+            raise ModelError(
+                f"{holder} has {origin!r}, which has no place in a {architecture} model of "
+                f"{config.num_hidden_layers} layers: use another model"
+            )
         return found
 
+    return target
+
+
+def in_gguf_order(config: Config, name: str, origin: str, matrix: Floats) -> Floats:
+    """Reorders a matrix as conversion does the named weight."""
+    held = SimpleNamespace(rows=lambda origin, start, stop: matrix[start:stop])
+    try:
+        return np.concatenate(list(_adapted(config, name, origin, matrix.shape).pieces(cast(HfFolder, held))))
+    except ValueError:
+        raise ModelError(f"{origin} does not divide into this model's heads: it is for another model") from None
+
+
+def recipes(config: Config, shapes: Shapes) -> dict[str, Recipe]:
+    """By GGUF name."""
+    if (layers := config.num_hidden_layers) > len(shapes):
+        raise ModelError(f"config.json has {layers} layers, but there are {len(shapes)} tensors: download both again")
+    target = gguf_namer(config)
     made: dict[str, Recipe] = {}
     experts: dict[str, dict[int, str]] = {}
     for origin in sorted(name for name in shapes if not _NOT_TEXT.match(name)):

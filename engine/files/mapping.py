@@ -27,18 +27,18 @@ def mapped_rows(mapping: mmap.mmap, offset: int, tensor: Tensor) -> Iterator[tup
             mapping.madvise(mmap.MADV_DONTNEED)
 
 
-def copied_rows(path: Path, offset: int, tensor: Tensor) -> Iterator[tuple[int, Bytes]]:
+def copied_rows(path: Path, offset: int, tensor: Tensor, wanted: range | None = None) -> Iterator[tuple[int, Bytes]]:
     """As `mapped_rows`, by plain reads: on a network drive these are faster, and a failure is an error, not a crash."""
     try:
         with path.open("rb") as file:
-            file.seek(offset)
-            for first, rows in _pieces(tensor):
+            file.seek(offset + (wanted.start if wanted else 0) * tensor.row_bytes)
+            for first, rows in _pieces(tensor, wanted):
                 yield first, np.frombuffer(file.read(rows * tensor.row_bytes), np.uint8).reshape(rows, tensor.row_bytes)
     except (OSError, ValueError):
         raise ModelError(f"cannot read {tensor.name} from {path}: check the file and its drive") from None
 
 
-def _pieces(tensor: Tensor) -> Iterator[tuple[int, int]]:
+def _pieces(tensor: Tensor, wanted: range | None = None) -> Iterator[tuple[int, int]]:
     """(first row, rows)"""
-    step = max(1, _PIECE_BYTES // tensor.row_bytes)
-    return ((first, min(step, tensor.rows - first)) for first in range(0, tensor.rows, step))
+    step, wanted = max(1, _PIECE_BYTES // tensor.row_bytes), wanted or range(tensor.rows)
+    return ((first, min(step, wanted.stop - first)) for first in wanted[::step])

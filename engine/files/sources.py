@@ -1,4 +1,4 @@
-"""Finds the GGUF file for a model: a path, a Hugging Face folder, `owner/repo[:QUANT]` or `synthetic:SHAPES[:QUANT]`."""
+"""Finds the GGUF file for a model: a path, a Hugging Face folder, `owner/repo[:QUANT]` or a synthetic one's name."""
 
 import hashlib
 import os
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 # Converting and the Hub client are imported where they are needed: a cached model opens without them.
 DEFAULT_QUANT = "Q8_0"  # of a conversion
-_SYNTHETIC = "synthetic:"
+SYNTHETIC = "synthetic:"
 _REPO = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>\w[\w.-]*))?", re.ASCII)
 
 
@@ -42,10 +42,10 @@ def resolve_model(source: str, cache_dir: Path | None = None, progress: Progress
     path = Path(os.path.expanduser(source))
     if os.path.isfile(path):
         return path
-    if source.startswith(_SYNTHETIC):
+    if source.startswith(SYNTHETIC):
         from .synthetic import cached_synthetic
 
-        return cached_synthetic(source.removeprefix(_SYNTHETIC), cache_dir or default_cache_dir(), progress)
+        return cached_synthetic(source.removeprefix(SYNTHETIC), cache_dir or default_cache_dir(), progress)
     if os.path.isdir(path):
         key, quant = f"{model_name(source)}-{_folder_digest(path)}", None
     else:
@@ -70,10 +70,10 @@ def read_header(source: str, cache_dir: Path | None = None) -> Header:
     path = Path(os.path.expanduser(source))
     if os.path.isfile(path):
         return GgufFile(path).header
-    if source.startswith(_SYNTHETIC):
+    if source.startswith(SYNTHETIC):
         from .synthetic import named_synthetic, synthetic_header
 
-        return synthetic_header(*named_synthetic(source.removeprefix(_SYNTHETIC)))
+        return synthetic_header(*named_synthetic(source.removeprefix(SYNTHETIC)))
     name, quant = (None, None) if os.path.isdir(path) else _parse_repo(source)
     if name and (cached := _find_cached(RepoCache(cache_dir or default_cache_dir(), name), quant)):
         return GgufFile(cached).header

@@ -1,8 +1,8 @@
 """LoRA adapters, as a rewrite of a program's ops.
 
 For each op with adapted weights, all adapters share three tensors: `lora_a` stacks their A matrices, `lora_b` has their
-scaled B matrices in the rows of the projection that each changes, and `lora_owners` says whose each rank is. A row keeps
-only its own adapter's ranks, so adapters mix within a batch, and a row with none gets exactly zero added.
+scaled B matrices in the rows of the projection that each changes, and `lora_owners` says whose each rank is. A row
+keeps only its own adapter's ranks, so adapters mix within a batch, and a row with none gets exactly zero added.
 """
 
 from collections.abc import Iterator
@@ -31,6 +31,10 @@ def adaptable_weights(op: Op) -> tuple[Tensor, ...]:
 def lora_prefix(op: Op) -> str:
     is_head = isinstance(op, Matmul) and op.out.per_output  # whose weight may be the embedding's
     return "output.weight.lora_" if is_head else f"{adaptable_weights(op)[0].name}.lora_"
+
+
+def is_adapters(tensor: Tensor) -> bool:
+    return ".lora_" in tensor.name
 
 
 def adapted(family: "Family", ops: list[Op]) -> list[Op]:

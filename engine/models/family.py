@@ -6,8 +6,10 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from ..errors import ModelError
+from ..features import Features
 from ..ops import Buffer, Embed, Matmul, Norm, Op, Program, Projection, SelectOutputs
 from ..tensors import Header, Tensor
+from .adapting import adapted
 
 
 class Family(ABC):
@@ -19,6 +21,12 @@ class Family(ABC):
         self.layers = self.count("block_count")
         self.width = self.count("embedding_length")
         self.trained_context = self.count("context_length")
+        self.features = Features.of(header)
+        self.sinks = sinks = self.features.sinks
+        if sinks and sinks.last_place >= self.trained_context:
+            raise ModelError(
+                f"the sinks and window exceed the trained length: use {self.trained_context} or less in all"
+            )
         self.epsilon = self.positive("attention.layer_norm_rms_epsilon")
         self.embedding = self.tensor("token_embd.weight", self.width, None)
         self.vocabulary = self.embedding.shape[1]
@@ -32,12 +40,18 @@ class Family(ABC):
 
     def program(self, layers: range) -> Program:
         first, last = layers.start == 0, layers.stop == self.layers
-        ops = self.embed() if first else []
-        for index in layers:
-            ops += self.layer(index)
-        if last:
-            ops += self.head()
+        ops = [op for part in self.parts(layers) for op in part]
         return Program(tuple(ops), None if first else self.hidden, self.logits if last else self.hidden)
+
+    def parts(self, layers: range) -> list[list[Op]]:
+        """The ops of the embedding, of each layer and of the head, with adapters. Either end may be empty."""
+        first, last = self.embed() if layers.start == 0 else [], self.head() if layers.stop == self.layers else []
+        return [adapted(self, ops) for ops in (first, *map(self.layer, layers), last)]
+
+    @property
+    def most_cache_tokens(self) -> int:
+        """That one sequence can take."""
+        return self.sinks.cache_tokens if self.sinks else self.trained_context
 
     def embed(self) -> list[Op]:
         return [Embed(self.embedding, self.hidden)]

@@ -1,5 +1,7 @@
 """The shared blocks of a pre-norm transformer: grouped-query attention and a gated FFN."""
 
+from .. import cache_codec
+from ..errors import ModelError
 from ..ops import Activation, Attention, Buffer, DropGates, GatedMatmul, GateHeads, KvCache, Matmul, Op, RopeAndCache
 from ..rope import Rope
 from ..tensors import Header
@@ -26,6 +28,10 @@ class Transformer(Family):
         self.require_head_size(self.head_size)
         self.require(not any(key.startswith("prism.hadamard.") for key in header.metadata), "its weights are rotated")
         self.has_experts = header.value(f"{self.architecture}.expert_count", int, 0) != 0
+        if self.features.codec and self.head_size % cache_codec.HEAD_SIZE_STEP:
+            raise ModelError(f"heads of {self.head_size} values cannot be compressed: leave kv_quant out")
+        if self.features.expert_cache and not self.has_experts:
+            raise ModelError("this model has no experts: leave expert_cache out")
         self.score_scale = self.head_size**-0.5
         self.rope = self.read_rope()
 
@@ -51,10 +57,12 @@ class Transformer(Family):
         query_norm, key_norm = (
             self.tensor(f"{prefix}_{part}_norm.weight", size) if self.norms_heads else None for part in "qk"
         )
-        cache = KvCache(index, self.kv_heads, size)
+        cache, sink_queries = KvCache(index, self.kv_heads, size, self.features.codec, self.sinks), None
+        if self.sinks and not 0 < window <= self.sinks.window:  # a local layer stays local
+            sink_queries, window = None if window else Buffer("sink_queries", attended.width), self.sinks.window
         ops: list[Op] = [
-            RopeAndCache(qkv, self.heads, cache, rope or self.rope, query_norm, key_norm, self.epsilon),
-            Attention(qkv, self.heads, cache, self.score_scale, attended, window),
+            RopeAndCache(qkv, self.heads, cache, rope or self.rope, query_norm, key_norm, self.epsilon, sink_queries),
+            Attention(qkv, self.heads, cache, self.score_scale, attended, window, sink_queries),
         ]
         if self.gates_heads:
             ops = [DropGates(projected, self.heads, size, qkv), *ops, GateHeads(projected, size, attended)]

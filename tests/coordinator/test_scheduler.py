@@ -7,21 +7,40 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import pytest
-from layerline.coordinator.scheduler import Scheduler, Sequence, Shape
-from layerline.engine.batch import PAGE_TOKENS, Batch, Limits
+from layerline.coordinator.scheduler import Scheduler, Shape
+from layerline.coordinator.steps import Sequence
+from layerline.engine.batch import NO_TOKEN, PAGE_TOKENS, Batch, Limits
+from layerline.engine.sinks import ENDLESS, Sinks
 
 END = 0
 
 
-def next_token(context):
-    return zlib.crc32(bytes(context)) % 97
+def next_token(context, sinks=None):
+    """`context` has (adapter, token) pairs, since an adapter changes what is cached."""
+    seen = context[: sinks.tokens] + context[sinks.tokens :][-sinks.window :] if sinks else context
+    return zlib.crc32(repr(seen).encode()) % (997 if sinks else 97)
 
 
-def expected_tokens(prompt, max_length):
-    tokens = list(prompt)
-    while len(tokens) < max_length and (len(tokens) == len(prompt) or tokens[-1] != END):
-        tokens.append(next_token(tokens))
-    return tokens
+def expected_tokens(prompt, max_length, adapter=0, sinks=None):
+    context = [(adapter, token) for token in prompt]
+    while len(context) < max_length and (len(context) == len(prompt) or context[-1][1] != END):
+        context.append((adapter, next_token(context, sinks)))
+    return [token for _, token in context]
+
+
+class Guesser:
+    """Is right for a while, then wrong; and sometimes has nothing to offer."""
+
+    def __init__(self, chance, sinks):
+        self.chance, self.sinks = chance, sinks
+
+    def would_guess(self, sequence, streams):
+        return self.chance.random() < 0.3
+
+    def guess(self, sequence, streams):
+        length = len(sequence.tokens)
+        right = expected_tokens(sequence.tokens, length + self.chance.randrange(9), sequence.adapter, self.sinks)
+        return right[length:] + self.chance.choices(range(97), k=self.chance.randrange(3))
 
 
 @dataclass
@@ -37,23 +56,25 @@ class Lap:
 class Ring:
     """Stages, and the links to and from the coordinator, advance in random order."""
 
-    def __init__(self, stages, pages, keeps_prefixes=True, seed=0, states=0):
-        self.limits = Limits(pages, context=256, rows=80, sequences=8, states=states)
-        self.scheduler = Scheduler(Shape(stages, self.limits, efficient_rows=20), keeps_prefixes)
-        self.random = random.Random(seed)
-        self.caches = [[[255] * PAGE_TOKENS for _ in range(pages)] for _ in range(stages)]
+    def __init__(self, stages, pages, keeps_prefixes=True, seed=0, states=0, host_pages=0, sinks=None, guesses=False):
+        self.limits = Limits(pages, sinks.cache_tokens if sinks else 256, 80, 8, states, host_pages)
+        self.random, self.sinks = random.Random(seed), sinks
+        drafter = Guesser(self.random, sinks) if guesses else None
+        self.scheduler = Scheduler(Shape(stages, self.limits, 20, sinks), keeps_prefixes, drafter)
+        self.caches = [[[None] * PAGE_TOKENS for _ in range(pages + host_pages)] for _ in range(stages)]
         self.states = [[[255] for _ in range(states)] for _ in range(stages)]  # the tokens that each slot has seen
         self.inboxes = [deque() for _ in range(stages)]
         self.results, self.recalled, self.steps, self.rows = deque(), set(), [], 0
 
-    def add(self, prompt, max_length):
-        self.scheduler.add(sequence := Sequence(list(prompt), max_length))
+    def add(self, prompt, max_length, adapter=0):
+        self.scheduler.add(sequence := Sequence(list(prompt), max_length, adapter=adapter))
         self.send()
         return sequence
 
     def send(self):
         while step := self.scheduler.next_step():
-            Batch.of(step.chunks, step.copies, step.state_copies).check(self.limits, 256, bool(self.limits.states))
+            batch = Batch.of(step.chunks, step.copies, step.state_copies)
+            batch.check(self.limits, 997, bool(self.limits.states), ENDLESS if self.sinks else 0)
             self.steps.append(step)
             self.inboxes[0].append(Lap(step.id, step.chunks, step.copies, step.state_copies, step.laps))
         self.recalled.update(self.scheduler.recalls())
@@ -80,17 +101,35 @@ class Ring:
         for pool, copies in ((cache, lap.copies), (states, lap.state_copies)):
             for source, target in copies:
                 pool[target] = list(pool[source])
+
+        def page_of(chunk, position):
+            column = (
+                self.sinks.table_columns(position)
+                if self.sinks and position >= self.limits.context
+                else position // PAGE_TOKENS
+            )
+            return cache[chunk.pages[column]]
+
         for chunk in lap.chunks:
             self.rows += len(chunk.tokens) * (stage == 0)
             for position, token in enumerate(chunk.tokens, chunk.position):
-                cache[chunk.pages[position // PAGE_TOKENS]][position % PAGE_TOKENS] = token
+                page_of(chunk, position)[position % PAGE_TOKENS] = chunk.adapter, token
         for chunk in lap.chunks:
-            held = [token for page in chunk.pages for token in cache[page]][: chunk.position + len(chunk.tokens)]
+            end, sinks = chunk.position + len(chunk.tokens), self.sinks or Sinks(0, ENDLESS)
+            held = [
+                page_of(chunk, at)[at % PAGE_TOKENS]
+                if at < sinks.tokens or at > chunk.position - sinks.window
+                else None
+                for at in range(end)
+            ]
             if states:
-                states[chunk.state] = (states[chunk.state] if chunk.position else []) + list(chunk.tokens)
-                assert states[chunk.state] == held
-            if chunk.outputs:
-                tokens.append(next_token(held))
+                fed = [(chunk.adapter, token) for token in chunk.tokens]
+                states[chunk.state] = (states[chunk.state] if chunk.position else []) + fed
+                assert all(one in (None, other) for one, other in zip(held, states[chunk.state], strict=True))
+            is_alive = True
+            for length in range(end - chunk.outputs + 1, end + 1):
+                tokens.append(next_token(held[:length], self.sinks) if is_alive else NO_TOKEN)
+                is_alive = length < end and END != tokens[-1] == held[length][1]
         assert lap.tokens in (None, tokens), "the stages' caches differ"
         lap.tokens = tokens
         if stage + 1 < len(self.inboxes):
@@ -99,7 +138,8 @@ class Ring:
         is_final = lap.laps == 1 or END in tokens or lap.step in self.recalled
         self.results.append((lap.step, tokens, is_final))
         if not is_final:
-            chunks = [c._replace(tokens=[t], position=c.position + 1) for c, t in zip(lap.chunks, tokens, strict=True)]
+            pairs = zip(lap.chunks, tokens, strict=True)
+            chunks = [c._replace(tokens=[token], position=c.position + len(c.tokens)) for c, token in pairs]
             self.inboxes[0].append(Lap(lap.step, chunks, [], [], lap.laps - 1))
 
 
@@ -107,13 +147,15 @@ class Ring:
 def test_every_answer_is_right_under_sharing_eviction_preemption_and_cancellation(seed):
     chance = random.Random(seed)
     states = chance.choice([1, 2, 4, 30]) if seed % 2 else 0
-    ring = Ring(chance.randint(1, 4), chance.choice([8, 10, 16, 80]), seed % 5 > 0, seed, states)
+    extras = {"host_pages": chance.choice([0, 0, 1, 5, 40]), "guesses": chance.random() < 0.4}
+    ring = Ring(chance.randint(1, 4), chance.choice([8, 10, 16, 80]), seed % 5 > 0, seed, states, **extras)
     asked, cancelled = [], set()
     for _ in range(25):
         earlier = chance.choice(asked)[0].tokens if asked else []
         prompt = earlier[: chance.randint(0, 150)] + chance.choices(range(1, 97), k=chance.choice([0, 1, 9, 70])) or [1]
         max_length = min(256, len(prompt) + chance.choice([1, 2, 40, 200]))
-        asked.append((ring.add(prompt, max_length), expected_tokens(prompt, max_length)))
+        adapter = chance.choice([0, 0, 0, 1])
+        asked.append((ring.add(prompt, max_length, adapter), expected_tokens(prompt, max_length, adapter)))
         for _ in range(chance.choice([0, 0, 5, 60])):
             ring.tick()
         if chance.random() < 0.2:
@@ -137,6 +179,41 @@ def test_a_follow_up_turn_computes_only_its_new_tokens(states):
     second = ring.add([*first.tokens, 1, 2, 3], 79)
     ring.drain()
     assert (second.reused, ring.rows) == (74, 4)  # the answer's last token was never an input
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_every_answer_is_right_with_sinks(seed):
+    chance, sinks = random.Random(seed), Sinks(5, 40)
+    ring = Ring(
+        chance.randint(1, 3), chance.choice([20, 45]), seed=seed, states=seed % 2 * 4, sinks=sinks, guesses=seed % 4 > 1
+    )
+    asked = []
+    for _ in range(6):
+        earlier = chance.choice(asked)[0].tokens if asked else []
+        prompt = earlier[: chance.choice([400, -3, 9999])] + chance.choices(range(1, 97), k=chance.choice([1, 700]))
+        max_length = len(prompt) + chance.choice([1, 90])
+        asked.append((ring.add(prompt, max_length), expected_tokens(prompt, max_length, sinks=sinks)))
+        for _ in range(chance.choice([0, 5, 9999])):
+            ring.tick()
+    ring.drain()
+    assert [sequence.tokens for sequence, _ in asked] == [expected for _, expected in asked]
+    assert ring.scheduler.pool.available == ring.limits.pages
+
+
+def test_with_sinks_a_follow_up_takes_over_the_ring():
+    ring = Ring(2, 20, sinks=Sinks(5, 40))
+    first = ring.add([1, 2, 3] * 600, 1810)
+    ring.drain()
+    assert ring.add([*first.tokens, 1], 1820).reused == 1809
+
+
+@pytest.mark.parametrize(("host_pages", "reused"), [(0, [32, 32]), (8, [209, 209])])
+def test_two_conversations_take_turns_through_host_memory(host_pages, reused):
+    ring, turns = Ring(2, 8, host_pages=host_pages), []
+    for number in range(4):
+        turns.append(ring.add([*turns[-2].tokens, 7] if number > 1 else [number + 1] * 209, 210 + 5 * (number > 1)))
+        ring.drain()
+    assert [turn.reused for turn in turns[2:]] == reused
 
 
 def test_snapshots_serve_a_rewritten_tail_and_a_shared_opening():

@@ -14,6 +14,7 @@ from layerline.engine.sinks import Sinks
 BUFFER, CACHE = Buffer("", 0), KvCache(0, 1, 32, CODECS["turbo:3+qjl"], Sinks(4, 512))
 DEFINES = {
     "rowwise.cu": {},
+    "shortlist.cu": {"LEAST": 80, "MOST": 127},
     "unpack.cu": {"FORMAT": "Q8_0"},
     "matmul.cu": {"FORMAT": "Q4_K", "TOKEN_TILES": 1, "ROW_TILES": 1, "WARPS": 16},
     "attention.cu": sources.attention_defines(Attention(BUFFER, 1, CACHE, 1.0, BUFFER, 512, BUFFER)),

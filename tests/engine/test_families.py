@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import replace
-from functools import cache
 from itertools import pairwise
 
 import numpy as np
@@ -30,17 +29,6 @@ LIMITS = Limits(pages=3, context=96, rows=64, states=1)
 STEP_ENDS = [0, 33, 66, 67, 68, 69, 70]  # two chunks of prefill, then decode
 TEXT = "The quick brown fox jumps over the lazy dog, twice or more."
 NOT_IN_LLAMA_CPP = ("-irregular", "-b1.58", "-trained", "-packed", "-packed-auto")
-
-
-@pytest.fixture(scope="module")
-def converted(tmp_path_factory):
-    @cache
-    def convert(name, quant="F32"):
-        folder = hf_models.write_folder(name, tmp_path_factory.mktemp(name))
-        convert_model(str(folder), folder / "model.gguf", quant)
-        return folder / "model.gguf"
-
-    return convert
 
 
 def tolerance_of(backend_name):

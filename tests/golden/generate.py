@@ -1,4 +1,4 @@
-"""Writes the golden files with transformers. Needs torch and accelerate.
+"""Writes the golden files with transformers. Needs torch, accelerate and peft.
 
 TORCHDYNAMO_DISABLE=1 PYTHONPATH=tests python tests/golden/generate.py
 """
@@ -9,9 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from support import hf_models
+from support import adapters, hf_models
 
 HERE = Path(__file__).parent
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -39,6 +40,18 @@ def small_models():
             assert not loading["unexpected_keys"] and all(key.endswith(".bias") for key in loading["missing_keys"])
             logits[name] = model(torch.tensor([hf_models.TOKENS])).logits[0, hf_models.GOLDEN_ROWS].numpy()
     np.savez(HERE / "small_models.npz", **logits)
+
+
+def adapted_models():
+    logits = {}
+    for name, (base, _) in adapters.ADAPTERS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            model = AutoModelForCausalLM.from_pretrained(
+                hf_models.write_folder(base, Path(folder)), dtype=torch.float32
+            )
+            model = PeftModel.from_pretrained(model, adapters.write_adapter(name, Path(folder, "adapter")))
+            logits[name] = model(torch.tensor([hf_models.TOKENS])).logits[0, hf_models.GOLDEN_ROWS].numpy()
+    np.savez(HERE / "adapted_models.npz", **logits)
 
 
 def smollm():
@@ -70,4 +83,5 @@ def smollm():
 if __name__ == "__main__":
     with torch.no_grad():
         small_models()
+        adapted_models()
         smollm()

@@ -110,7 +110,7 @@ CONFIGS = {
 def write_folder(name, folder):
     config = CONFIGS[name]
     random = np.random.default_rng(1)
-    weights = {key: _values(key, shape, config, random).astype(np.float32) for key, shape in _shapes(config)}
+    weights = {key: _values(key, shape, config, random).astype(np.float32) for key, shape in shapes(config)}
     if config.get("quantization_config", {}).get("quantization_mode") == "offline":
         for key in [key for key in weights if key.endswith("_proj.weight")]:
             rows, columns = weights[key].shape
@@ -137,7 +137,7 @@ def _values(key, shape, config, random):
     return random.uniform(0.5, 1.5, shape) - is_centered
 
 
-def _shapes(config):
+def shapes(config):
     width, kind = config["hidden_size"], config["model_type"]
     norms = ["input_layernorm", "post_attention_layernorm"]
     norms += ["pre_feedforward_layernorm", "post_feedforward_layernorm"] if kind == "gemma3_text" else []

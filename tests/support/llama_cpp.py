@@ -31,10 +31,10 @@ def tokenize(model, text):
         return json.loads(run("llama-tokenize", "-m", model, "-f", file.name, *options).stdout)
 
 
-def last_logits(model, text):
+def last_logits(model, text, *flags):
     """(the text's tokens, the logits after them)"""
     with tempfile.TemporaryDirectory() as folder:
         options = "--save-logits", "--logits-output-dir", folder, "-t", 1, "-c", 256, "-fa", "off"
-        run("llama-debug", "-m", model, "-p", text, *options)
+        run("llama-debug", "-m", model, "-p", text, *options, *flags)
         stem = f"{folder}/llamacpp-{model.stem}"
         return np.fromfile(f"{stem}-tokens.bin", np.int32).tolist(), np.fromfile(f"{stem}.bin", np.float32)

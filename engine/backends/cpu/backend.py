@@ -8,7 +8,7 @@ import numpy as np
 from ...batch import Batch, Limits
 from ...errors import BackendError
 from ...ops import Program
-from ...tensors import Floats, TensorSource
+from ...tensors import Floats, Tensor, TensorSource
 from ..base import Device
 from ..conversion import warn_of_conversions
 from . import abi
@@ -59,6 +59,10 @@ class CpuExecutable:
         step = abi.Step(*sizes, *(array.ctypes.data if array.size else None for array in arrays))
         self._library.pool_run(self._pool, ctypes.byref(step), *table.segment_starts[segment : segment + 2])
         return table.buffers[program.result][: outputs if program.result.per_output else batch.rows]
+
+    def reload(self, tensor: Tensor) -> None:
+        if self._table:
+            self._table.weights.fill(tensor)
 
     def close(self) -> None:
         self._destroy_pool()

@@ -21,7 +21,7 @@ class PhaseTable:
 
     def __init__(self, library: ctypes.CDLL, program: ops.Program, source: TensorSource, limits: Limits) -> None:
         self._source, self._limits = source, limits
-        self._weights = Weights(library, program, source)
+        self.weights = Weights(library, program, source)
         self._kept: list[Any] = []
         self._routings: dict[tuple[int, int], abi.Routing] = {}
         self._angles: dict[tuple[Rope, int], int] = {}
@@ -43,10 +43,10 @@ class PhaseTable:
         )
 
     def _lower(self, op: ops.Op) -> None:
-        at, floats = self._address, self._weights.floats
+        at, floats = self._address, self.weights.floats
         match op:
             case ops.Embed():
-                table = self._weights.matrix(ops.Projection(op.table))
+                table = self.weights.matrix(ops.Projection(op.table))
                 table.scale = op.scale
                 self._add("embed", abi.EmbedOp(table, at(op.out)))
             case ops.Norm():
@@ -92,7 +92,7 @@ class PhaseTable:
 
     def _matmul(self, x: ops.Buffer, projections: tuple[ops.Projection, ...], out: ops.Buffer, **options: int) -> None:
         inputs = self._inputs(x, (projection.weight for projection in projections))
-        matrices = tuple(map(self._weights.matrix, projections))
+        matrices = tuple(map(self.weights.matrix, projections))
         outputs = self._address(out), out.width, out.per_output
         self._add("matmul", abi.MatmulOp(*inputs, *outputs, count=len(matrices), matrices=matrices, **options))
 
@@ -107,10 +107,10 @@ class PhaseTable:
             self._add("deal", abi.DealOp(routing, quantized, self._blocks(op.results), row_bytes))
         if any(tensor.format.block_values == 1 for tensor in op.gate_and_up):
             self._add("deal", abi.DealOp(routing, floats, at(op.results), 4 * width))
-        gate = self._weights.first_expert(op.gate_and_up[0], 0, op.inner)
-        up = self._weights.first_expert(op.gate_and_up[-1], op.gate_and_up[-1].shape[1] - op.inner, op.inner)
+        gate = self.weights.first_expert(op.gate_and_up[0], 0, op.inner)
+        up = self.weights.first_expert(op.gate_and_up[-1], op.gate_and_up[-1].shape[1] - op.inner, op.inner)
         self._expert_matmul(routing, (at(op.results), self._blocks(op.results)), (gate, up), op.gated)
-        down = self._weights.first_expert(op.down, 0, width)
+        down = self.weights.first_expert(op.down, 0, width)
         self._expert_matmul(routing, self._inputs(op.gated, [op.down]), (down,), op.results)
         self._add("mix", mixing)
 

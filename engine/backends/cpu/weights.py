@@ -26,7 +26,8 @@ class Weights:
     def matrix(self, projection: Projection) -> abi.Matrix:
         weight, held = projection.weight, projection.weight.held
         if weight not in self._panels:  # a tied embedding serves twice
-            self._panels[weight] = self._repack(weight)
+            self._panels[weight] = self._arena.take(self._packed_bytes(weight)).ctypes.data
+            self.fill(weight)
         fmt = symbol_address(self._library, f"format_{held.format.name}")
         scale = read_floats(self._source, projection.scale).item() if projection.scale else 1.0
         return abi.Matrix(fmt, self._panels[weight], self.floats(projection.bias), held.rows, held.columns, scale)
@@ -45,13 +46,12 @@ class Weights:
             self._floats[tensor] = np.ascontiguousarray(read_floats(self._source, tensor).T)
         return self._floats[tensor].ctypes.data
 
-    def _repack(self, weight: Tensor) -> int:
-        panels, held = self._arena.take(self._packed_bytes(weight)).ctypes.data, weight.held
+    def fill(self, weight: Tensor) -> None:
+        panels, held = self._panels[weight], weight.held
         fields = np.array([(field.size, field.unit) for field in held.format.fields], np.int32)
         blocks = held.columns // held.format.block_values
         for first, rows in held_rows(self._source, weight):
             self._library.repack(panels, rows.ctypes.data, first, len(rows), blocks, fields.ctypes.data, len(fields))
-        return panels
 
     def _packed_bytes(self, weight: Tensor) -> int:
         return round_up(weight.held.rows, self._panel_rows) * weight.held.row_bytes

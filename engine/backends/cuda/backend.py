@@ -9,8 +9,9 @@ import numpy as np
 
 from ...batch import Batch, Limits
 from ...errors import BackendError
-from ...ops import Program
-from ...tensors import Floats, TensorSource
+from ...ops import Buffer, Program
+from ...shortlists import SHORTLIST_LEAST, SHORTLIST_MOST, Shortlists
+from ...tensors import Floats, Tensor, TensorSource
 from ..base import Device
 from ..conversion import warn_of_conversions
 
@@ -22,6 +23,7 @@ except ImportError as error:
 
 from .activations import FUSED_ROWS, Bucket, bucket_size
 from .compiler import kernel
+from .launch import Launch
 from .lowering import Lowering
 from .pools import Pools
 
@@ -74,25 +76,35 @@ class CudaExecutable:
             )
             for buffer in {segment.result for segment in program.segments}
         }
+        self._shortlists = cupyx.empty_pinned((limits.sequences, 2 * (1 + SHORTLIST_MOST)), np.int32)
         self._stream.synchronize()
 
     def run(self, batch: Batch, hidden: Floats | None, segment: int = 0) -> Floats:
-        if not self._graphs:
-            raise BackendError("the model was closed: load it again")
-        program, lowering, stream = self._program.segments[segment], self._lowering, self._stream
-        outputs = len(batch.output_rows) if program.gives_logits else 0
-        result = self._results[program.result][: outputs if program.gives_logits else batch.rows]
-        with _explained(), self._gpu, stream:
-            graph = self._graph(Bucket(bucket_size(batch.rows), bucket_size(outputs)), segment)
-            if segment == 0:
-                self._begin_step(batch)
-            if program.input is not None and hidden is not None:
-                hidden = np.ascontiguousarray(hidden)
-                lowering.floats(program.input).data.copy_from_host_async(hidden.ctypes.data, hidden.nbytes, stream)
-            graph.launch(stream)
-            lowering.floats(program.result).data.copy_to_host_async(result.ctypes.data, result.nbytes, stream)
-            stream.synchronize()
-        return result
+        program = self._program.segments[segment]
+        result = self._results[program.result][: len(batch.output_rows) if program.gives_logits else batch.rows]
+        with _explained(), self._gpu, self._stream:
+            self._launch(batch, hidden, segment)
+            return self._download(self._lowering.floats(program.result), result)
+
+    def run_shortlisted(self, batch: Batch, hidden: Floats | None) -> Shortlists:
+        buffer, table = self._program.result, self._shortlists[: len(batch.output_rows)]
+
+        def whole_row(row: int) -> Floats:
+            with _explained(), self._gpu:
+                return self._download(logits, self._results[buffer][row], 4 * row * buffer.width)
+
+        with _explained(), self._gpu, self._stream:
+            self._launch(batch, hidden, 0)
+            logits = self._lowering.floats(buffer)
+            on_device = self._lowering.floats(Buffer("shortlists", table.shape[1], per_output=True))
+            if len(table):
+                function = kernel("shortlist.cu", "shortlist", LEAST=SHORTLIST_LEAST, MOST=SHORTLIST_MOST)
+                Launch(function, (len(table),), 1024, (logits, buffer.width, on_device))(self._stream.ptr)
+            return Shortlists(self._download(on_device, table), whole_row)
+
+    def reload(self, tensor: Tensor) -> None:
+        with _explained(), self._gpu, self._stream:
+            self._lowering.reload(tensor)
 
     def close(self) -> None:
         if self._graphs:
@@ -101,6 +113,25 @@ class CudaExecutable:
                 self._lowering.close()
                 del self._lowering, self._pages, self._slots
                 cupy.get_default_memory_pool().free_all_blocks()
+
+    def _launch(self, batch: Batch, hidden: Floats | None, segment: int) -> None:
+        if not self._graphs:
+            raise BackendError("the model was closed: load it again")
+        program = self._program.segments[segment]
+        outputs = len(batch.output_rows) if program.gives_logits else 0
+        graph = self._graph(Bucket(bucket_size(batch.rows), bucket_size(outputs)), segment)
+        if segment == 0:
+            self._begin_step(batch)
+        if program.input is not None and hidden is not None:
+            self._input = np.ascontiguousarray(hidden)  # must outlive the copy
+            target = self._lowering.floats(program.input).data
+            target.copy_from_host_async(self._input.ctypes.data, self._input.nbytes, self._stream)
+        graph.launch(self._stream)
+
+    def _download(self, array: Any, into: Any, offset: int = 0) -> Any:
+        (array.data + offset).copy_to_host_async(into.ctypes.data, into.nbytes, self._stream)
+        self._stream.synchronize()
+        return into
 
     def _begin_step(self, batch: Batch) -> None:
         self._pages.copy(batch.copies, self._stream.ptr)

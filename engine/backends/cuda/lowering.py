@@ -30,7 +30,7 @@ class Lowering:
         self._program, self._limits = program, limits
         self._weights, self._activations = Weights(source, stream), Activations(program, limits)
         self._matmuls = Matmuls(program, self._weights, self._activations, stream)
-        self.floats, self.close = self._activations.floats, self._matmuls.close
+        self.floats, self.reload, self.close = self._activations.floats, self._weights.fill, self._matmuls.close
         self.states = {state: cupy.zeros(limits.states * state.slot_bytes, np.uint8) for state in program.states}
         self.caches = {cache: cupy.zeros(limits.pages * cache.page_bytes, np.uint8) for cache in program.caches}
         groups = {op.heads // op.cache.kv_heads for op in program.ops if isinstance(op, ops.Attention)} or {1}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -48,6 +49,7 @@ class Weights:
     def __init__(self, source: TensorSource, stream: int) -> None:
         self._source, self._stream = source, stream
         self._uploaded: dict[Any, Any] = {}
+        self._writers: dict[Tensor, Callable[[Bytes, int], None]] = {}  # take rows, and the first one's number
 
     def stacked(self, projections: Sequence[Projection]) -> list[Matrix]:
         """Neighbours of one format become one matrix, unless they have scales of their own."""
@@ -63,13 +65,21 @@ class Weights:
         if fused not in self._uploaded:
             held, inner = fused.held, fused.shape[1] // 2
             matrix, repack = self._blank(held.format, held.rows, held.columns)
-            for first, piece in held_rows(self._source, fused):
+
+            def write(piece: Bytes, first: int) -> None:
                 for start in (first, *range(first - first % inner + inner, first + len(piece), inner)):
                     expert, row = divmod(start, 2 * inner)
                     rows = piece[start - first :][: inner - row % inner]
                     repack(rows, expert * inner + row % inner, row // inner * RUN_ROWS, 2 * RUN_ROWS)
+
+            self._writers[fused] = write
+            self.fill(fused)
             self._uploaded[fused] = matrix
         return self._uploaded[fused]
+
+    def fill(self, tensor: Tensor) -> None:
+        for first, piece in held_rows(self._source, tensor):
+            self._writers[tensor](piece, first)
 
     def vector(self, tensor: Tensor | None) -> Any | None:
         if tensor is not None and tensor not in self._uploaded:
@@ -96,17 +106,15 @@ class Weights:
         matrix, repack = self._blank(fmt, rows, columns)
         bias = np.zeros(matrix.padded_rows, np.float32)
         for part, offset in zip(parts, offsets, strict=True):
-            for first, piece in held_rows(self._source, part.weight):
-                repack(piece, first, offset, run_stride)
+            self._writers[part.weight] = partial(repack, row_offset=offset, run_stride=run_stride)
+            self.fill(part.weight)
             if part.bias is not None:
                 row = np.arange(part.weight.held.rows)
                 bias[row // RUN_ROWS * run_stride + row % RUN_ROWS + offset] = read_floats(self._source, part.bias)[0]
         scale = read_floats(self._source, parts[0].scale).item() if parts[0].scale else 1.0
         return replace(matrix, bias=cupy.asarray(bias) if any(part.bias for part in parts) else None, scale=scale)
 
-    def _blank(
-        self, fmt: WeightFormat, rows: int, columns: int
-    ) -> tuple[Matrix, Callable[[Bytes, int, int, int], None]]:
+    def _blank(self, fmt: WeightFormat, rows: int, columns: int) -> tuple[Matrix, Callable[..., None]]:
         """A matrix of zeros, and what fills it: see `repack` in rowwise.cu."""
         spans, span_bytes, places = ceil_div(columns, SPAN), fmt.row_bytes(SPAN), cupy.asarray(tile_places(fmt))
         tiles = cupy.zeros(round_up(rows, _MAX_BLOCK_ROWS) * spans * span_bytes, np.uint8)

@@ -24,6 +24,20 @@ _FLAGS = (
 _recording = None
 
 
+class Pointer:
+    def __init__(self, ptr):
+        self.ptr = ptr
+
+    def __add__(self, offset):
+        return Pointer(self.ptr + offset)
+
+    def copy_from_host_async(self, host, count, stream=None):
+        ctypes.memmove(self.ptr, host, count)
+
+    def copy_to_host_async(self, host, count, stream):
+        ctypes.memmove(host, self.ptr, count)
+
+
 class Array:
     """Ends just before a page that cannot be touched, so that an overrun crashes."""
 
@@ -34,11 +48,7 @@ class Array:
         assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(self._bytes.ctypes.data + end), mmap.PAGESIZE, 0) == 0
         self.size, at = size, self._bytes.ctypes.data + end - nbytes
         self.ptr = at  # as pinned memory has it
-        self.data = SimpleNamespace(
-            ptr=at,
-            copy_from_host_async=lambda host, count, stream=None: ctypes.memmove(at, host, count),
-            copy_to_host_async=lambda host, count, stream: ctypes.memmove(host, at, count),
-        )
+        self.data = Pointer(at)
 
     @classmethod
     def of(cls, values, blocking=True):

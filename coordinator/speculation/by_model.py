@@ -1,0 +1,60 @@
+"""Guesses by a draft model, which runs on a thread of the coordinator's."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from itertools import repeat
+from weakref import WeakKeyDictionary
+
+from ...engine.draft_model import LANES, DraftModel
+from ...engine.errors import LayerlineError
+from ..steps import Sequence
+from .economy import Economy, Odds
+
+log = logging.getLogger(__name__)
+
+
+class ModelDrafter:
+    def __init__(self, model: DraftModel, economy: Economy, on_ready: Callable[[], None]) -> None:
+        self._model, self._economy, self._on_ready = model, economy, on_ready
+        self._odds = Odds(0.75)
+        self._has_failed = False
+        # How long the text was, and the guesses for what follows, once they are made.
+        self._latest: WeakKeyDictionary[Sequence, tuple[int, asyncio.Task[list[int]]]] = WeakKeyDictionary()
+
+    def would_guess(self, sequence: Sequence, streams: int) -> int:
+        self._odds.forget()
+        length, task = self._latest.get(sequence, (0, None))
+        if streams > LANES or self._has_failed or (task and task.done() and not task.result()):
+            return 0
+        if task and task.done() and length < len(sequence.tokens):
+            del self._latest[sequence]
+            for guess, token in zip(task.result(), sequence.tokens[length:], strict=False):
+                self._odds.record(guess == token)
+                if guess != token:
+                    break
+        return self._economy.best_count(repeat(self._odds.value), streams)
+
+    def guess(self, sequence: Sequence, streams: int) -> list[int] | None:
+        length, task = self._latest.get(sequence, (0, None))
+        if task and length == len(sequence.tokens):
+            return task.result() if task.done() else None
+        if not (count := self.would_guess(sequence, streams)):
+            return []
+        task = asyncio.create_task(self._make(sequence, count))
+        task.add_done_callback(lambda task: task.cancelled() or self._on_ready())
+        self._latest[sequence] = len(sequence.tokens), task
+        return None
+
+    async def _make(self, sequence: Sequence, count: int) -> list[int]:
+        started = time.perf_counter()
+        try:
+            guesses = await asyncio.to_thread(self._model.guess, sequence.tokens[:], sequence.owner.sampling, count)
+        except LayerlineError as error:
+            log.error("Going on without the draft model: %s", error)
+            self._has_failed = True
+            return []
+        if guesses and sequence.guessed:  # its first guesses include reading the prompt
+            self._economy.record_guessing((time.perf_counter() - started) / count)
+        return guesses

@@ -1,0 +1,131 @@
+"""Experts beyond memory: a stage holds some experts in slots, and reads the others from the file when they are chosen.
+
+Backends know nothing of this. The program is cut after each router, and its Experts ops are given pools of slots in
+place of a layer's experts. Between segments, the host fetches what is missing, and moves each score to its slot.
+"""
+
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+
+from .backends.base import Backend
+from .batch import Batch, Limits
+from .errors import ModelError
+from .formats import I2_S
+from .ops import Buffer, Experts, Op, Program
+from .tensors import Bytes, Floats, Tensor, TensorSource
+from .units import ceil_div, format_size
+
+_MOST_SLOTS = 1024  # in a pool: routing looks at every one
+
+
+def expert_tensors(op: Experts) -> tuple[Tensor, ...]:
+    return *op.gate_and_up, op.down
+
+
+def expert_bytes(op: Experts) -> int:
+    """Of one expert."""
+    return sum(tensor.held.nbytes for tensor in expert_tensors(op)) // op.count
+
+
+def pool_sizes(program: Program, size: int) -> list[tuple[list[Experts], int]]:
+    """(the layers that share a pool, its slots). A pool has at least one layer's experts, which a step may all need."""
+    kinds: dict[object, list[Experts]] = defaultdict(list)
+    for op in (op for op in program.ops if isinstance(op, Experts)):
+        if any(tensor.format == I2_S for tensor in expert_tensors(op)):
+            raise ModelError("I2_S experts share one scale, and cannot be read singly: leave expert_cache out")
+        kinds[tuple((tensor.format, tensor.shape) for tensor in expert_tensors(op))].append(op)
+    layer_bytes = [(len(layers), layers[0].count * expert_bytes(layers[0])) for layers in kinds.values()]
+    least, whole = sum(one for _, one in layer_bytes), sum(count * one for count, one in layer_bytes)
+    if size < least:
+        raise ModelError(f"expert_cache must hold the experts of a layer: raise it to {format_size(least * 1.01)}")
+    share, pools = min(1, (size - least) / max(1, whole - least)), []
+    for layers in kinds.values():
+        count = layers[0].count
+        slots = int(count * (1 + share * (len(layers) - 1)))
+        parts = min(slots // count, ceil_div(slots, _MOST_SLOTS))
+        groups = (layers[first::parts] for first in range(parts))
+        pools += [(group, min(slots // parts, count * len(group))) for group in groups]
+    return pools
+
+
+class _Pool:
+    def __init__(self, number: int, like: Experts, slots: int) -> None:
+        self.tensors = [
+            Tensor(f"pool.{number}.{part}", tensor.format, (*tensor.shape[:2], slots))
+            for part, tensor in enumerate(expert_tensors(like))
+        ]
+        self.scores = Buffer(f"pool.{number}.scores", slots + (like.shared is not None))
+        # (layer's tensor, expert) -> slot, the least recently used first
+        self.held: OrderedDict[tuple[str, int], int] = OrderedDict((("", slot), slot) for slot in range(slots))
+
+    def stand_in(self, op: Experts) -> Experts:
+        return replace(op, scores=self.scores, gate_and_up=tuple(self.tensors[:-1]), down=self.tensors[-1])
+
+
+class CachedExperts:
+    """An `Executable`, and the `TensorSource` of the one that it wraps."""
+
+    def __init__(self, backend: Backend, program: Program, source: TensorSource, limits: Limits, size: int) -> None:
+        self.hits = self.misses = 0
+        self._source = source
+        self._arrivals: dict[Tensor, list[tuple[Tensor, int, int]]] = {}  # pool's tensor -> (origin, expert, slot)
+        pools: dict[Op, _Pool] = {}
+        for number, (layers, slots) in enumerate(pool_sizes(program, size)):
+            pools |= dict.fromkeys(layers, pool := _Pool(number, layers[0], slots))
+            self._arrivals |= {tensor: [] for tensor in pool.tensors}
+        routed = [(at, op) for at, op in enumerate(program.ops) if isinstance(op, Experts)]
+        self._layers = [(op, pools[op]) for _, op in routed]
+        ops = tuple(pools[op].stand_in(op) if isinstance(op, Experts) else op for op in program.ops)
+        spans = pairwise([0, *(at for at, _ in routed), len(ops)])
+        inputs = program.input, *(pool.scores for _, pool in self._layers)
+        results = *(op.scores for _, op in routed), program.result
+        parts = [Program(ops[slice(*span)], x, out) for span, x, out in zip(spans, inputs, results, strict=True)]
+        self._executable = backend.compile(Program.joined(parts), self, limits)
+
+    def run(self, batch: Batch, hidden: Floats | None, segment: int = 0) -> Floats:
+        values = self._executable.run(batch, hidden)
+        for index, (op, pool) in enumerate(self._layers, 1):
+            values = self._executable.run(batch, self._slot_scores(op, pool, values), index)
+        return values
+
+    def read_rows(self, tensor: Tensor, rows: range | None = None) -> Iterator[tuple[int, Bytes]]:
+        """Of a pool, only the experts that have just arrived."""
+        if tensor not in self._arrivals:
+            yield from self._source.read_rows(tensor)
+            return
+        height = tensor.shape[1]
+        while self._arrivals[tensor]:
+            origin, expert, slot = self._arrivals[tensor].pop()
+            for first, piece in self._source.read_rows(origin, range(expert * height, (expert + 1) * height)):
+                yield first + (slot - expert) * height, piece
+
+    def reload(self, tensor: Tensor) -> None:
+        self._executable.reload(tensor)
+
+    def close(self) -> None:
+        self._executable.close()
+
+    def _slot_scores(self, op: Experts, pool: _Pool, scores: Floats) -> Floats:
+        chosen = np.argsort(-scores[:, : op.count], axis=1, kind="stable")[:, : op.used]
+        keys = [(op.down.name, expert) for expert in np.unique(chosen).tolist()]
+        missing = [key for key in keys if key not in pool.held]
+        for key in filter(pool.held.__contains__, keys):
+            pool.held.move_to_end(key)
+        for key in missing:
+            pool.held[key] = pool.held.popitem(last=False)[1]
+            for tensor, origin in zip(pool.tensors, expert_tensors(op), strict=True):
+                self._arrivals[tensor].append((origin, key[1], pool.held[key]))
+        for tensor in pool.tensors if missing else ():
+            self._executable.reload(tensor)
+        self.hits, self.misses = self.hits + len(keys) - len(missing), self.misses + len(missing)
+        slots = np.zeros(op.count, np.intp)
+        slots[[expert for _, expert in keys]] = [pool.held[key] for key in keys]
+        slot_scores = np.full((len(scores), pool.scores.width), -np.inf, np.float32)
+        np.put_along_axis(slot_scores, slots[chosen], np.take_along_axis(scores, chosen, axis=1), axis=1)
+        if op.shared:
+            slot_scores[:, -1] = scores[:, -1]
+        return slot_scores

@@ -1,0 +1,81 @@
+"""Choices of how a model is run, beyond what its file says."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .cache_codec import CODECS, Codec, codec_name
+from .errors import ModelError
+from .sinks import Sinks
+from .tensors import Header
+
+NGRAM = "ngram"
+
+_KEY = "layerline."
+_FOR_WORKERS = ("kv_quant", "attention", "kv_offload", "expert_cache")
+
+
+@dataclass(frozen=True)
+class Lora:
+    path: Path  # a GGUF adapter, or a PEFT folder
+    scale: float = 1.0
+    name: str = ""
+
+    @classmethod
+    def parse(cls, text: str) -> "Lora":
+        """PATH or PATH:SCALE"""
+        path, _, ending = text.rpartition(":")
+        try:
+            scale = float(ending)
+        except ValueError:
+            return cls(Path(text))
+        return cls(Path(path), scale) if path and math.isfinite(scale) else cls(Path(text))
+
+    @property
+    def served_name(self) -> str:
+        return self.name or self.path.resolve().name.removesuffix(".gguf")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Features:
+    """Workers learn of those that concern them through keys that are added to the model's header."""
+
+    kv_quant: str = "f16"
+    attention: str = "full"
+    kv_offload: int = 0  # bytes of host memory, in each stage
+    expert_cache: int = 0  # bytes of experts that each stage holds; 0 is all of them
+    lora: tuple[Lora, ...] = ()
+    draft: str = ""  # NGRAM, or a model
+    draft_backend: str | None = None
+
+    def __post_init__(self) -> None:
+        try:
+            object.__setattr__(self, "kv_quant", codec_name(self.kv_quant))
+            sinks = self.sinks
+        except ValueError as error:
+            raise ModelError(str(error)) from None
+        if min(self.kv_offload, self.expert_cache) < 0:
+            raise ModelError("a size of kv_offload or expert_cache is negative: correct it")
+        if sinks and self.kv_offload:
+            raise ModelError("sinks overwrite their own pages, so none can be offloaded: use attention or kv_offload")
+        names = [adapter.served_name for adapter in self.lora]
+        if len(set(names)) < len(names):
+            raise ModelError("two adapters have the same name: give each its own")
+
+    @property
+    def codec(self) -> Codec | None:
+        return CODECS[self.kv_quant]
+
+    @property
+    def sinks(self) -> Sinks | None:
+        return Sinks.parse(self.attention)
+
+    def keys(self) -> dict[str, Any]:
+        return {_KEY + name: getattr(self, name) for name in _FOR_WORKERS}
+
+    @classmethod
+    def of(cls, header: Header) -> "Features":
+        usual = {name: getattr(cls, name) for name in _FOR_WORKERS}
+        given: dict[str, Any] = {name: header.value(_KEY + name, type(value), value) for name, value in usual.items()}
+        return cls(**given)

@@ -1,0 +1,143 @@
+"""Compressed caches, sinks, offloading, expert caches, adapters and speculation, through real processes."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from layerline.engine import Features, Lora, Model, Sampling
+from layerline.engine.files.synthetic import write_synthetic
+from layerline.engine.formats import Q8_0
+
+from conftest import TINY, TINY_HYBRID
+from support.adapters import write_adapter
+from support.processes import assert_one_line_error, layerline, layerline_json, pinned
+
+GREEDY, WARM = Sampling(temperature=0), Sampling(temperature=1.0, seed=3)
+PASSAGE = "The keeper of the old lighthouse climbed the stairs each night, trimmed the wick and wrote in his log. "
+
+
+def random_prompts(count, length, vocabulary=TINY.vocabulary):
+    return np.random.default_rng(0).integers(vocabulary, size=(count, length)).tolist()
+
+
+def serve(processes, model, stages=("0-2", "3-5"), **settings):
+    processes.coordinator(model, stages=pinned(a=stages[0], b=stages[1]), **settings)
+    processes.worker("a"), processes.worker("b")
+    return processes.ready(stages=2)
+
+
+def expected_tokens(path, prompts, sampling, length, **features):
+    with Model(path, backend="cpu", features=Features(**features)) as model:
+        return [model.generate(prompt, sampling, max_tokens=length, ignore_end=True).tokens for prompt in prompts]
+
+
+def answers(processes, prompts, sampling, length, names=None):
+    def ask(prompt, name):
+        return processes.client.generate(prompt, sampling, model=name, max_tokens=length, ignore_end=True)
+
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        return list(pool.map(ask, prompts, names or [""] * len(prompts)))
+
+
+def test_sinks_with_a_compressed_cache_go_past_the_trained_length(tiny_model, processes):
+    features = {"kv_quant": "turbo:4", "attention": "sinks:4,100"}
+    serve(processes, tiny_model, cache_tokens=1500, **features)
+    prompts = random_prompts(3, TINY.context + 100)
+    replies = answers(processes, prompts, WARM, 80)
+    assert [reply.tokens for reply in replies] == expected_tokens(tiny_model, prompts, WARM, 80, **features)
+    (first,) = answers(processes, prompts[:1], WARM, 5)
+    (second,) = answers(processes, [follow_up := [*prompts[0], *first.tokens, 9]], WARM, 5)
+    assert second.cached_tokens == len(follow_up) - 2
+    assert [second.tokens] == expected_tokens(tiny_model, [follow_up], WARM, 5, **features)
+
+
+def test_two_conversations_larger_than_the_cache_compute_no_token_twice(tmp_path, processes):
+    write_synthetic(
+        path := tmp_path / "model.gguf", replace(TINY_HYBRID, architecture="qwen35moe", experts=(9, 2)), Q8_0
+    )
+    serve(processes, path, ("0-3", "4-5"), context=512, cache_tokens=512, kv_offload="1MiB", expert_cache="700KiB")
+    texts, before = random_prompts(2, 400), processes.model()["computed_tokens"]
+    for _ in range(3):
+        for text in texts:
+            (reply,) = answers(processes, [text], WARM, 10)
+            assert [reply.tokens] == expected_tokens(path, [text], WARM, 10)
+            text += [*reply.tokens, 1, 2]
+    assert processes.model()["computed_tokens"] - before == sum(len(text) - 3 for text in texts)
+
+
+def test_adapters_are_chosen_by_name_and_keep_apart_in_the_prefix_cache(converted, tmp_path, processes):
+    path, names = converted("llama-biased", "Q8_0"), ["model", "everything", "half"]
+    lora = (
+        Lora(write_adapter("everything", tmp_path / "everything")),
+        Lora(write_adapter("stabilised", tmp_path / "s"), 0.5),
+    )
+    served = serve(processes, path, ("0-1", "2"), lora=["everything", {"path": "s", "scale": 0.5, "name": "half"}])
+    assert served["adapters"] == names[1:]
+    (prompt,) = random_prompts(1, 100, 250)
+    expected = [expected_tokens(path, [prompt], GREEDY, 20, lora=one)[0] for one in ((), lora[:1], lora[1:])]
+    assert len(set(map(tuple, expected))) == 3
+    for cached in 0, 99:
+        replies = answers(processes, [prompt] * 3, GREEDY, 20, names)
+        assert [(reply.tokens, reply.cached_tokens) for reply in replies] == [(tokens, cached) for tokens in expected]
+    for worker, count in ("a", 3 * (1 + 2 * 4)), ("b", 3 * (4 + 1)):  # three tensors for each op of its own layers
+        assert "".join(f.read_text() for f in (tmp_path / f"cache-{worker}").rglob("*.json")).count(".lora_") == count
+
+
+def test_ngram_guesses_leave_greedy_sampled_and_constrained_answers_as_they_are(smollm, processes):
+    serve(processes, smollm, ("0-14", "15-29"), draft="ngram", context=512)
+    schema = {"type": "array", "items": {"const": "one two three"}, "minItems": 5, "maxItems": 5}
+    requests = [
+        (PASSAGE * 3, GREEDY, {"raw": True}),
+        (PASSAGE * 3, Sampling(seed=2), {"raw": True}),
+        (PASSAGE * 3, GREEDY, {"raw": True, "stop": [" and wrote"]}),
+        ("List things.", WARM, {"json_schema": schema}),
+    ]
+    with Model(smollm, backend="cpu") as model:
+        for prompt, sampling, options in requests:
+            actual, expected = (
+                one.generate(prompt, sampling, max_tokens=60, **options) for one in (processes.client, model)
+            )
+            assert (actual.tokens, actual.text) == (expected.tokens, expected.text)
+    assert len(json.loads(actual.text)) == 5
+    assert processes.model()["accepted_guesses"] > 0
+
+
+def test_a_draft_model_leaves_a_recurrent_models_answers_as_they_are(tiny_model, tmp_path, processes):
+    """The draft is a stranger, so its guesses have to be taken back."""
+    write_synthetic(path := tmp_path / "model.gguf", replace(TINY_HYBRID, layers=48), Q8_0)
+    serve(processes, path, ("0-23", "24-47"), draft=str(tiny_model), draft_backend="generic")
+    for prompt in random_prompts(3, 40):
+        assert [answers(processes, [prompt], WARM, 60)[0].tokens] == expected_tokens(path, [prompt], WARM, 60)
+    assert processes.model()["guessed_tokens"] > 0
+
+
+def test_run_takes_the_features_as_flags(converted, tmp_path):
+    path, adapter = converted("llama-biased", "Q8_0"), write_adapter("everything", tmp_path)
+    flags = "--lora", f"{adapter}:0.5", "--kv-quant", "Q8_0", "--attention", "sinks:4,20", "--draft", "ngram"
+    answer = layerline_json(
+        "run", path, "Some words", "--raw", "--workers=2", "--backend=cpu", "--seed=3", "--max-tokens=40", *flags
+    )
+    features = Features(lora=(Lora(adapter, 0.5),), kv_quant="q8_0", attention="sinks:4,20")
+    with Model(path, backend="cpu", features=features) as model:
+        assert answer["tokens"] == model.generate("Some words", Sampling(seed=3), raw=True, max_tokens=40).tokens
+    assert len(answer["stages"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "phrase"),
+    [
+        ("--kv-quant turbo:5", "--kv-quant: there is no cache type"),
+        ("--attention sinks:4", "sinks:FIRST,LATEST"),
+        ("--attention sinks:4,4000", "exceed the trained length"),
+        ("--attention sinks:4,40 --kv-offload 1G", "none can be offloaded"),
+        ("--attention sinks:4,40 --context 100", "leave the context out"),
+        ("--expert-cache 1G", "has no experts"),
+        ("--kv-offload much", "--kv-offload"),
+        ("--draft ngram --draft-backend cpu", "is for a draft model"),
+        ("--draft HuggingFaceTB/SmolLM2-135M-Instruct", "another vocabulary"),
+    ],
+)
+def test_what_cannot_work_is_refused_at_the_start(flags, phrase, tiny_model, smollm):
+    assert_one_line_error(layerline("run", tiny_model, "Hi", *flags.split()), phrase)

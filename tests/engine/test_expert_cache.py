@@ -1,0 +1,47 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from layerline.engine import Features, LayerlineError
+from layerline.engine.alone import LoneStage
+from layerline.engine.expert_cache import expert_bytes, pool_sizes
+from layerline.engine.files.synthetic import QUANTS, named_synthetic, synthetic_header, write_synthetic
+from layerline.engine.footprint import footprint
+from layerline.engine.models import load_family
+from layerline.engine.stored_model import StoredModel
+
+from conftest import TINY_EXPERTS, TINY_HYBRID
+from support.numbers import NATIVE_BACKENDS, backend, squared_error
+
+TOKENS = np.random.default_rng(0).integers(1000, size=50).tolist()
+MODELS = {
+    "two kinds of layer": (replace(TINY_EXPERTS, width=256, ffn_width=256, experts=(6, 2)), "Q4_K_M"),
+    "a shared expert": (replace(TINY_HYBRID, architecture="qwen35moe", layers=4, experts=(10, 2)), "Q8_0"),
+}
+
+
+@pytest.mark.parametrize("name", ["reference", *NATIVE_BACKENDS])
+@pytest.mark.parametrize(("shapes", "quant"), MODELS.values(), ids=MODELS)
+def test_output_is_unchanged_with_less_than_half_the_experts_held(name, shapes, quant, tmp_path):
+    write_synthetic(tmp_path / "model.gguf", shapes, QUANTS[quant])
+    size = int(0.45 * footprint(StoredModel(tmp_path / "model.gguf").family.program(range(shapes.layers)), 0).experts)
+    whole, cached = (
+        LoneStage(StoredModel(tmp_path / "model.gguf", Features(expert_cache=held)), backend(name), 64)
+        for held in (0, size)
+    )
+    for start, stop in [(0, 40), *((at, at + 1) for at in range(40, 50))]:
+        actual, expected = (stage.feed(TOKENS[start:stop], start, stop - start) for stage in (cached, whole))
+        assert squared_error(actual, expected) <= (1e-10 if name == "reference" else 0)
+    assert cached.executable.hits > 0
+    assert cached.executable.misses > shapes.layers * shapes.experts[0]  # so some were evicted, and read again
+
+
+@pytest.mark.parametrize("gibibytes", [0.75, 4, 15])
+def test_pools_use_the_size_and_no_more(gibibytes):
+    family = load_family(synthetic_header(*named_synthetic("qwen3-30b-a3b:Q4_K_M")))
+    pools = pool_sizes(family.program(range(48)), int(gibibytes * 2**30))
+    assert sum(len(layers) for layers, _ in pools) == 48
+    assert all(128 <= slots <= 1024 for _, slots in pools)
+    assert 0.93 < sum(slots * expert_bytes(layers[0]) for layers, slots in pools) / (gibibytes * 2**30) <= 1
+    with pytest.raises(LayerlineError, match="raise it to 7"):
+        pool_sizes(family.program(range(48)), 500 << 20)

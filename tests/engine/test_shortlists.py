@@ -1,0 +1,59 @@
+"""Sampling from a row's best logits alone gives the tokens that the whole row does."""
+
+import numpy as np
+import pytest
+from layerline.engine import Sampling, ops
+from layerline.engine.batch import Batch, Chunk, Limits
+from layerline.engine.sampling import Sampler
+from layerline.engine.shortlists import SHORTLIST_LEAST, Shortlister
+
+from support.numbers import CUDA, RandomTensors, backend
+
+
+@pytest.mark.parametrize(
+    ("settings", "least_served"),
+    [
+        ({"temperature": 0}, 200),
+        ({}, 200),
+        ({"temperature": 2, "top_p": 0.6, "min_p": 0, "top_k": 80}, 200),
+        ({"repeat_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 0.2}, 20),
+        ({"temperature": 0, "repeat_penalty": 3.0, "repeat_window": 1000}, 20),
+        ({"repeat_penalty": 0.5}, 0),
+        ({"top_k": 0}, 0),
+        ({"logit_bias": {3: 50}}, 0),
+    ],
+    ids=str,
+)
+def test_a_shortlist_gives_the_same_tokens_or_declines(settings, least_served):
+    random, served = np.random.default_rng(0), 0
+    whole, short = (Sampler(Sampling(seed=1, **settings), [1]) for _ in range(2))
+    favour = 3 * random.standard_normal(3000, np.float32)  # the same tokens stay likely, so penalties reach many
+    for _ in range(200):
+        logits = favour + random.standard_normal(3000, np.float32) / 4
+        best = np.argsort(-logits)[:SHORTLIST_LEAST]
+        token = short.sample_ranked(best.tolist(), logits[best].tolist())
+        served += token is not None
+        assert (short.sample(logits.copy()) if token is None else token) == whole.sample(logits)
+    assert served >= least_served
+
+
+@pytest.mark.parametrize("name", [CUDA])
+@pytest.mark.parametrize("width", [5000, 151936])
+def test_a_gpu_lists_exactly_the_best(name, width):
+    x, out = ops.Buffer("x", width), ops.Buffer("out", width, per_output=True)
+    executable = backend(name).compile(
+        ops.Program((ops.SelectOutputs(x, out),), x, out), RandomTensors(), Limits(1, 32, 8)
+    )
+    assert isinstance(executable, Shortlister)
+    logits = np.random.default_rng(0).standard_normal((5, width), np.float32)
+    logits[1, [7, 4000, 90]] = 9  # ties
+    logits[2], logits[3, 77], logits[4, 78] = 0, np.nan, np.inf
+    lists = executable.run_shortlisted(Batch.of([Chunk(0, [0] * 5, 0, [0], 5)]), logits)
+    for row in range(2):
+        tokens, values = lists.ranked(row)
+        assert len(tokens) >= SHORTLIST_LEAST
+        assert tokens == np.argsort(-logits[row], kind="stable")[: len(tokens)].tolist()
+        assert values == logits[row, tokens].tolist()
+    for row in range(2, 5):
+        assert lists.ranked(row) == ([], [])
+        assert np.array_equal(lists.whole_row(row), logits[row], equal_nan=True)
