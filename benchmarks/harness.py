@@ -18,6 +18,7 @@ import psutil
 from layerline.client import Client, Sampling, UnavailableError
 from layerline.engine.files.sources import resolve_model
 from layerline.engine.files.synthetic import QUANTS, REAL_SHAPES, write_synthetic
+from layerline.engine.models import Family
 
 LAYERLINE = [sys.executable, "-P", "-m", "layerline.cli"]
 
@@ -127,3 +128,9 @@ def prefill_rate(client: Client, length: int) -> float:
 def decode_rate(client: Client, tokens: int, sampling: Sampling, depth: int = 1) -> float:
     times = token_times(client, depth, tokens + 1, sampling)
     return tokens / (times[-1] - times[1])
+
+
+def even_stages(family: Family, workers: int) -> list[dict[str, str]]:
+    """Equal numbers of layers, but for the last stage, which has the output head too."""
+    layers = family.layers + (workers > 1)
+    return pinned_cuts(*(layers * index // workers for index in range(1, workers)), family.layers)

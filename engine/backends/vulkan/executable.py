@@ -10,7 +10,7 @@ import numpy as np
 from ...batch import Batch, Limits
 from ...errors import BackendError
 from ...ops import Attention, Buffer, Program
-from ...tensors import Floats, TensorSource
+from ...tensors import Floats, Tensor, TensorSource
 from .api import explained
 from .commands import Commands, Copy, Work
 from .gpu import Gpu, power_of_two_from
@@ -62,6 +62,9 @@ class VulkanExecutable:
                 self._commands.run([recorded])
         # A copy, since the mirror's memory goes with `close`.
         return self._mirror(program.result)[: outputs if program.gives_logits else batch.rows].copy()
+
+    def reload(self, tensor: Tensor) -> None:
+        raise BackendError("Vulkan cannot keep an expert cache: use another backend")
 
     def close(self) -> None:
         self._release()

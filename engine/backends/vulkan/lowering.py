@@ -6,6 +6,7 @@ from typing import NamedTuple, assert_never
 
 from ... import ops
 from ...batch import Limits
+from ...errors import BackendError
 from ...tensors import TensorSource
 from ...units import ceil_div, round_up
 from .attention import SPLIT_ROWS, plan_attention
@@ -57,6 +58,8 @@ class Lowering:
     def __init__(
         self, program: ops.Program, source: TensorSource, limits: Limits, memory: Memory, commands: Commands
     ) -> None:
+        if limits.host_pages or any(cache.codec or cache.sinks for cache in program.caches):
+            raise BackendError("Vulkan cannot compress, offload or stream its cache: use another backend")
         self._program, self._limits, self._memory, self._gpu = program, limits, memory, commands.gpu
         self.largest = Bucket(bucket_size(limits.rows), bucket_size(limits.sequences))
         self._weights = Weights(source, memory, commands)
@@ -110,6 +113,8 @@ class Lowering:
                 yield self._pointwise(_Function.SOFT_CAP, op.out, op.out, limit=op.limit)
             case ops.SelectOutputs():
                 yield self._pointwise(_Function.SELECT, op.x, op.out)
+            case ops.Gate() | ops.KeepOwnRanks():
+                raise BackendError("Vulkan cannot run adapters: use another backend")
             case _:
                 assert_never(op)
 
