@@ -1,5 +1,6 @@
 """Request bodies. Types are strict; fields that we do not know are ignored, as clients send many."""
 
+import asyncio
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -30,7 +31,7 @@ class _NamedSchema(Body):
     content: Any = Field(None, alias="schema")
 
 
-class _ResponseFormat(Body):
+class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _NamedSchema | None = None
     content: Any = Field(None, alias="schema")  # llama-server's form
@@ -50,7 +51,7 @@ class GenerationBody(Body):
     max_completion_tokens: int | None = None
     stop: str | list[str] = ""
     ignore_eos: bool = False
-    response_format: _ResponseFormat | None = None
+    response_format: ResponseFormat | None = None
     json_schema: Any = None
     grammar: str = ""
     temperature: float = Sampling.temperature
@@ -136,7 +137,11 @@ class DetokenizeBody(Body):
 B = TypeVar("B", bound=Body)
 
 
-async def read_body(request: HttpRequest) -> bytes:
+async def body_of(request: HttpRequest, kind: type[B]) -> B:
+    return await asyncio.to_thread(_parse_body, await _read_body(request), kind)
+
+
+async def _read_body(request: HttpRequest) -> bytes:
     data = bytearray()
     async for chunk in request.stream():
         data += chunk
@@ -145,7 +150,7 @@ async def read_body(request: HttpRequest) -> bytes:
     return bytes(data)
 
 
-def parse_body(data: bytes, kind: type[B]) -> B:
+def _parse_body(data: bytes, kind: type[B]) -> B:
     content = parse_json(data, "the body")
     if not isinstance(content, dict):
         raise RequestError("the body is not a JSON object: correct it")

@@ -11,7 +11,7 @@ from ...engine.errors import AccessError
 from ...proto.addresses import Address
 from ..security.access import Access
 from ..security.gate import secret_in
-from .responses import error_content, json_response
+from .responses import refusal
 
 _OPEN_PATHS = ("/health", "/v1/health")  # for probes, which learn only whether all is well
 
@@ -31,17 +31,17 @@ class _Guard:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
-        refusal = self._check_browser(headers) or self._check_key(scope, headers)
-        await (refusal or self._app)(scope, receive, send)
+        refused = self._check_browser(scope, headers) or self._check_key(scope, headers)
+        await (refused or self._app)(scope, receive, send)
 
-    def _check_browser(self, headers: Headers) -> Response | None:
+    def _check_browser(self, scope: Scope, headers: Headers) -> Response | None:
         """A page of another site says so in Origin; one whose name has been pointed at loopback, in Host."""
         host, origin = headers.get("host", "localhost").lower(), headers.get("origin", "").lower()
         name = _host_of(host)
         if self._checks_host and not (Address(name, 0).is_loopback or name == "0.0.0.0" or {name, "*"} & self._hosts):
-            return _forbidden(f"the host {host[:200]!r} is not allowed: add it with --allow-host")
+            return _forbidden(scope, f"the host {host[:200]!r} is not allowed: add it with --allow-host")
         if origin and origin.partition("://")[2] != host and not {origin, "*"} & {*self._origins}:
-            return _forbidden(f"pages from {origin[:200]!r} are not allowed: add that with --allow-origin")
+            return _forbidden(scope, f"pages from {origin[:200]!r} are not allowed: add that with --allow-origin")
         return None
 
     def _check_key(self, scope: Scope, headers: Headers) -> Response | None:
@@ -51,9 +51,7 @@ class _Guard:
         except AccessError as error:
             scope["is_stranger"] = True
             if scope["path"] not in _OPEN_PATHS:
-                return json_response(
-                    error_content(str(error), 401, "invalid_api_key"), 401, {"WWW-Authenticate": "Bearer"}
-                )
+                return refusal(scope, str(error), 401, "invalid_api_key")
         return None
 
 
@@ -64,5 +62,5 @@ def _host_of(authority: str) -> str:
         return ""
 
 
-def _forbidden(message: str) -> Response:
-    return json_response(error_content(message, 403, "forbidden"), 403)
+def _forbidden(scope: Scope, message: str) -> Response:
+    return refusal(scope, message, 403, "forbidden")

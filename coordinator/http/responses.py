@@ -1,7 +1,6 @@
-"""Errors in OpenAI's shape, and responses that end their work when the client goes away."""
+"""Errors, and responses that end their work when the client goes away."""
 
 import asyncio
-import json
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from ...engine import errors
 from .bodies import BodyTooLargeError
+from .wires import Wire, compact, wire_of
 
 KEEP_ALIVE_SECONDS = 2.0
 
@@ -22,27 +22,21 @@ _ERRORS = {  # (status, code); the more specific first
     errors.UnavailableError: (503, "model_not_ready"),
     errors.LayerlineError: (500, "model_failed"),
 }
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+_STREAM_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 
 def json_response(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    # ASCII only, so that even a lone surrogate quoted from a request can be sent.
-    return Response(json.dumps(content, separators=(",", ":")), status, headers, "application/json")
+    return Response(compact(content), status, headers, "application/json")
 
 
-def error_content(message: str, status: int, code: str) -> dict[str, Any]:
-    kind = "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
-    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+def refusal(scope: Scope, message: str, status: int, code: str) -> Response:
+    """In the shape of the API that the request's path belongs to."""
+    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}.get(status)
+    return json_response(wire_of(scope["path"]).error(message, status, code), status, headers)
 
 
-def error_response(error: errors.LayerlineError) -> Response:
-    status, code = _classify(error)
-    headers = {"Retry-After": "1"} if status in (429, 503) else None
-    return json_response(error_content(str(error), status, code), status, headers)
+def error_response(scope: Scope, error: errors.LayerlineError) -> Response:
+    return refusal(scope, str(error), *_classify(error))
 
 
 def _classify(error: errors.LayerlineError) -> tuple[int, str]:
@@ -50,30 +44,31 @@ def _classify(error: errors.LayerlineError) -> tuple[int, str]:
 
 
 class EventStream:
-    """Server-sent events. Until `open`, the request can still be answered with an ordinary response."""
+    """Until `open`, the request can still be answered with an ordinary response."""
 
-    def __init__(self, send: Send) -> None:
-        self.is_open = False
+    def __init__(self, send: Send, wire: Wire) -> None:
+        self.is_open, self.wire = False, wire
         self._send, self._was_quiet = send, True
 
     async def open(self) -> None:
         self.is_open = True
-        await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        headers = [(b"content-type", self.wire.media_type.encode()), *_STREAM_HEADERS]
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
 
     async def event(self, content: Any) -> None:
         self._was_quiet = False
-        await self._write(f"data: {json.dumps(content, separators=(',', ':'))}\n\n")
+        await self._write(self.wire.frame(content))
 
     async def close(self) -> None:
         self.is_open = False
-        await self._write("data: [DONE]\n\n", more=False)
+        await self._write(self.wire.ending, more=False)
 
     async def keep_alive(self) -> None:
         """Proxies and clients give up on a connection that is silent through a queue or a long prefill."""
         while True:
             await asyncio.sleep(KEEP_ALIVE_SECONDS)
             if self.is_open and self._was_quiet:
-                await self._write(": keep-alive\n\n")
+                await self._write(self.wire.keep_alive)
             self._was_quiet = True
 
     async def _write(self, text: str, more: bool = True) -> None:
@@ -88,7 +83,7 @@ class Deferred(Response):
         self._work = work
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        stream = EventStream(send)
+        stream = EventStream(send, wire_of(scope["path"]))
         answering = asyncio.create_task(self._answer(stream, scope, receive, send))
         tasks = [answering, asyncio.create_task(_until_disconnect(receive)), asyncio.create_task(stream.keep_alive())]
         try:
@@ -105,9 +100,9 @@ class Deferred(Response):
             response = await self._work(stream)
         except errors.LayerlineError as error:
             if stream.is_open:
-                await stream.event(error_content(str(error), *_classify(error)))
+                await stream.event(stream.wire.error(str(error), *_classify(error)))
             else:
-                response = error_response(error)
+                response = error_response(scope, error)
         await (response(scope, receive, send) if response else stream.close())
 
 

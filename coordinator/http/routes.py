@@ -12,8 +12,9 @@ from ...engine.chat.prepare import checked_tokens
 from ...engine.errors import LayerlineError, RequestError, UnavailableError
 from ...engine.reply import Completion
 from ..cluster import Cluster
-from .bodies import B, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody, parse_body, read_body
-from .responses import Deferred, EventStream, error_content, error_response, json_response
+from .bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody, body_of
+from .dialects import anthropic, ollama, openai_responses
+from .responses import Deferred, EventStream, error_response, json_response, refusal
 from .shapes import ChatShape, CompletionShape, Shape, spelt
 
 router = APIRouter()
@@ -24,19 +25,20 @@ def create_app(cluster: Cluster) -> FastAPI:
     handlers: Any = {LayerlineError: _refused, HTTPException: _no_such_route, ClientDisconnect: _gone}
     app = FastAPI(openapi_url=None, exception_handlers=handlers)
     app.state.cluster = cluster
-    app.include_router(router)
+    for routes in router, openai_responses.router, anthropic.router, ollama.router:
+        app.include_router(routes)
     return app
 
 
 @router.post("/v1/chat/completions")
 @router.post("/chat/completions")
 async def chat_completions(request: Request) -> Response:
-    return _generate(_cluster(request), await _body(request, ChatBody), ChatShape)
+    return _generate(_cluster(request), await body_of(request, ChatBody), ChatShape)
 
 
 @router.post("/v1/completions")
 async def completions(request: Request) -> Response:
-    return _generate(_cluster(request), await _body(request, CompletionBody), CompletionShape)
+    return _generate(_cluster(request), await body_of(request, CompletionBody), CompletionShape)
 
 
 @router.get("/v1/models")
@@ -63,7 +65,7 @@ async def health(request: Request) -> Response:
 
 @router.post("/tokenize")
 async def tokenize(request: Request) -> Response:
-    body = await _body(request, TokenizeBody)
+    body = await body_of(request, TokenizeBody)
     tokenizer = _cluster(request).deployment(body.model).model.tokenizer
 
     def work() -> Response:
@@ -79,7 +81,7 @@ async def tokenize(request: Request) -> Response:
 
 @router.post("/detokenize")
 async def detokenize(request: Request) -> Response:
-    body = await _body(request, DetokenizeBody)
+    body = await body_of(request, DetokenizeBody)
     stored = _cluster(request).deployment(body.model).model
 
     def work() -> Response:
@@ -121,10 +123,6 @@ def _generate(cluster: Cluster, body: ChatBody | CompletionBody, shape_class: ty
     return Deferred(work)
 
 
-async def _body(request: Request, kind: type[B]) -> B:
-    return await asyncio.to_thread(parse_body, await read_body(request), kind)
-
-
 def _cluster(request: Request) -> Cluster:
     return request.app.state.cluster
 
@@ -141,12 +139,12 @@ def _text_or_bytes(data: bytes) -> str | list[int]:
 
 
 async def _refused(request: Request, error: LayerlineError) -> Response:
-    return error_response(error)
+    return error_response(request.scope, error)
 
 
 async def _no_such_route(request: Request, error: HTTPException) -> Response:
     message = f"{request.method} {request.url.path[:200]} is not a route: see docs/api.md"
-    return json_response(error_content(message, error.status_code, "unknown_route"), error.status_code)
+    return refusal(request.scope, message, error.status_code, "unknown_route")
 
 
 async def _gone(request: Request, error: ClientDisconnect) -> Response:

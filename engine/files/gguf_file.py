@@ -49,6 +49,7 @@ class GgufFile:
         parts = {str(part): named if part == path else _Part(part) for part in self.paths}
         self.header = joined_header({name: part.parsed.header for name, part in parts.items()})
         self._added: dict[str, np.ndarray] = {}
+        self.modified = named.status.st_mtime
         self._first = parts[str(self.paths[0])]
         self._holders = {name: part for part in parts.values() for name in part.parsed.offsets}
         # Equal in two processes only if both have opened the very same, unchanged files.

@@ -1,0 +1,174 @@
+"""Anthropic's Messages API."""
+
+import asyncio
+import json
+import secrets
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from fastapi import APIRouter, Response
+from fastapi import Request as HttpRequest
+
+from ....engine.chat.prepare import prepare
+from ....engine.errors import RequestError
+from ....engine.reply import Completion, Piece
+from ....engine.request import Chat, Message, Request, Sampling
+from ....engine.sinks import ENDLESS
+from ....engine.text.vocabulary import Vocabulary
+from ..bodies import Body, body_of
+from ..responses import json_response
+from ..wires import Json
+from .common import call, function, parts_of, respond, thinking, unsupported
+
+router = APIRouter()
+
+_BLOCKS = {  # by kind of part: (the block's type, its delta's type, the key of both's text)
+    "reasoning": ("thinking", "thinking_delta", "thinking"),
+    "text": ("text", "text_delta", "text"),
+    "call": ("tool_use", "input_json_delta", "partial_json"),
+}
+
+
+class _Turn(Body):
+    role: Literal["user", "assistant", "system"]
+    content: str | list[Json]
+
+
+class _ToolChoice(Body):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+
+class _Format(Body):
+    format: Json | None = None
+
+
+class MessagesBody(Body):
+    messages: list[_Turn]
+    system: str | list[Json] = ""
+    max_tokens: int | None = None
+    stop_sequences: tuple[str, ...] | list[str] = ()
+    stream: bool = False
+    temperature: float = Sampling.temperature
+    top_k: int = Sampling.top_k
+    top_p: float = Sampling.top_p
+    tools: tuple[Json, ...] | list[Json] = ()
+    tool_choice: _ToolChoice = _ToolChoice()
+    thinking: Json | None = None
+    output_config: _Format = _Format()
+
+    def request(self) -> Request:
+        if self.messages and self.messages[-1].role == "assistant":
+            raise RequestError("an answer cannot be begun for the model: end messages with a user's")
+        messages: list[Message] = [{"role": "system", "content": self.system}] if self.system else []
+        messages += [message for turn in self.messages for message in _messages(turn)]
+        if others := [tool["type"] for tool in self.tools if tool.get("type") not in (None, "custom")]:
+            raise unsupported("a tool", others[0])
+        tools = [function(tool.get("name"), tool.get("description"), tool.get("input_schema")) for tool in self.tools]
+        choice = self.tool_choice
+        wanted = {"any": "required", "tool": function(choice.name, None, None)}.get(choice.type, choice.type)
+        variables = thinking(self.thinking.get("type") != "disabled" if self.thinking else None)
+        return Request(
+            prompt=Chat(messages, tools, wanted, not choice.disable_parallel_tool_use, variables),
+            sampling=Sampling(temperature=self.temperature, top_k=self.top_k, top_p=self.top_p),
+            max_tokens=self.max_tokens,
+            stop=self.stop_sequences,
+            json_schema=(self.output_config.format or {}).get("schema"),
+        )
+
+
+def _messages(turn: _Turn) -> Iterator[Message]:
+    """A turn's tool results become messages of their own."""
+    message: dict[str, Any] = {"role": turn.role, "content": []}
+    for block in [{"type": "text", "text": turn.content}] if isinstance(turn.content, str) else turn.content:
+        match block.get("type"):
+            case "text":
+                message["content"].append(block)
+            case "thinking" | "redacted_thinking":
+                message["reasoning_content"] = block.get("thinking")
+            case "tool_use":
+                message.setdefault("tool_calls", []).append(
+                    call(block.get("id"), block.get("name"), block.get("input"))
+                )
+            case "tool_result":
+                yield {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": block.get("content") or ""}
+            case other:
+                raise unsupported("content", other)
+    if message["content"] or "tool_calls" in message:
+        yield message
+
+
+class _MessageWriter:
+    def __init__(self, model: str, vocabulary: Vocabulary, request: Request) -> None:
+        self._vocabulary, self._stops = vocabulary, request.stop
+        self._blocks: list[Json] = []
+        self._message: Json = {
+            "id": f"msg_{secrets.token_hex(12)}",
+            "type": "message",
+            "role": "assistant",
+            "model": model,
+        }
+        self._has_begun = False
+
+    def events(self, piece: Piece) -> Iterator[Json]:
+        if not self._has_begun:
+            self._has_begun = True
+            blank = {"content": [], "stop_reason": None, "stop_sequence": None}
+            usage = {"input_tokens": 0, "output_tokens": 0}  # the last event has the counts
+            yield {"type": "message_start", "message": self._message | blank | {"usage": usage}}
+        for kind, text, tool_call in parts_of(piece):
+            block_type, delta_type, key = _BLOCKS[kind]
+            if tool_call or not self._blocks or self._blocks[-1]["type"] != block_type:
+                yield from self._close_block()
+                fields = {"id": tool_call.id, "name": tool_call.name, "input": {}} if tool_call else {key: ""}
+                self._blocks.append({"type": block_type, **fields} | ({"signature": ""} if kind == "reasoning" else {}))
+                yield self._block_event("start", content_block=dict(self._blocks[-1]))
+            self._blocks[-1] |= {"input": json.loads(text)} if tool_call else {key: self._blocks[-1][key] + text}
+            yield self._block_event("delta", delta={"type": delta_type, key: text})
+        if whole := piece.completion:
+            yield from self._close_block()
+            ending, usage = self._ending(whole), _usage(whole)
+            self._message |= ending | {"content": self._blocks, "usage": usage}
+            yield {"type": "message_delta", "delta": ending, "usage": usage}
+            yield {"type": "message_stop"}
+
+    def whole(self) -> Json:
+        return self._message
+
+    def _close_block(self) -> list[Json]:
+        return [self._block_event("stop")] if self._blocks else []
+
+    def _block_event(self, what: str, **fields: Any) -> Json:
+        return {"type": f"content_block_{what}", "index": len(self._blocks) - 1, **fields}
+
+    def _ending(self, whole: Completion) -> Json:
+        written = b"".join(map(self._vocabulary.bytes_of, whole.tokens)).decode(errors="replace")
+        stop = min((stop for stop in self._stops if stop in written), key=written.index, default=None)
+        reasons = {"length": "max_tokens", "tool_calls": "tool_use", "stop": "stop_sequence" if stop else "end_turn"}
+        return {"stop_reason": reasons[whole.finish_reason], "stop_sequence": stop}
+
+
+def _usage(whole: Completion) -> Json:
+    computed = len(whole.prompt_tokens) - whole.cached_tokens
+    return {
+        "input_tokens": computed,
+        "cache_read_input_tokens": whole.cached_tokens,
+        "output_tokens": len(whole.tokens),
+    }
+
+
+@router.post("/v1/messages")
+async def messages(http: HttpRequest) -> Response:
+    body, cluster = await body_of(http, MessagesBody), http.app.state.cluster
+    deployment, request = cluster.deployment(body.model), body.request()
+    writer = _MessageWriter(body.model or deployment.name, deployment.model.tokenizer.vocabulary, request)
+    return respond(cluster, body.model, request, writer, body.stream)
+
+
+@router.post("/v1/messages/count_tokens")
+async def count_tokens(http: HttpRequest) -> Response:
+    body = await body_of(http, MessagesBody)
+    model = http.app.state.cluster.deployment(body.model).model
+    prepared = await asyncio.to_thread(prepare, model, body.request(), ENDLESS)
+    return json_response({"input_tokens": len(prepared.tokens)})

@@ -1,0 +1,59 @@
+"""How each API frames a stream, and words an error."""
+
+import json
+from typing import Any
+
+Json = dict[str, Any]
+
+
+def compact(content: Any) -> str:
+    """ASCII only, so that even a lone surrogate quoted from a request can be sent."""
+    return json.dumps(content, separators=(",", ":"))
+
+
+class Wire:
+    """OpenAI's chat and completions."""
+
+    media_type = "text/event-stream"
+    keep_alive = ": keep-alive\n\n"
+    ending = "data: [DONE]\n\n"
+
+    def frame(self, event: Json) -> str:
+        return f"data: {compact(event)}\n\n"
+
+    def error(self, message: str, status: int, code: str) -> Json:
+        kind = "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
+        return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+
+class _NamedEvents(Wire):
+    ending = ""
+
+    def frame(self, event: Json) -> str:
+        return f"event: {event.get('type', 'error')}\n{super().frame(event)}"
+
+
+class _Anthropic(_NamedEvents):
+    def error(self, message: str, status: int, code: str) -> Json:
+        kinds = {401: "authentication", 403: "permission", 404: "not_found", 429: "rate_limit", 503: "overloaded"}
+        kind = kinds.get(status, "invalid_request" if status < 500 else "api")
+        return {"type": "error", "error": {"type": f"{kind}_error", "message": message}}
+
+
+class _Ollama(Wire):
+    media_type = "application/x-ndjson"
+    keep_alive = " "  # leads the next line's JSON: clients refuse an empty line
+    ending = ""
+
+    def frame(self, event: Json) -> str:
+        return compact(event) + "\n"
+
+    def error(self, message: str, status: int, code: str) -> Json:
+        return {"error": message}
+
+
+_BY_PATH = {"/v1/responses": _NamedEvents(), "/v1/messages": _Anthropic(), "/api/": _Ollama(), "": Wire()}
+
+
+def wire_of(path: str) -> Wire:
+    return next(wire for prefix, wire in _BY_PATH.items() if path.startswith(prefix))
