@@ -111,7 +111,7 @@ class Deployment:
             return
         keeps_places = (self.plan is None or (is_as_wished and not is_steady)) and not exact_workers
         plan = self._planner.successor(policy, supply, past, best, wanted_tokens) if keeps_places else best
-        if is_as_wished and self._puts_off(plan, supply, past):
+        if is_as_wished and self._puts_off(plan, supply, past, tokens):
             return
         self._carry_out(plan, is_as_wished)
         self._planned_for = wishes
@@ -211,8 +211,13 @@ class Deployment:
             may_change = isinstance(error, NotYetError) and not is_complete
             self._go_down("waiting" if may_change else "failed", reason)
 
-    def _puts_off(self, plan: Plan, supply: Supply, past: Past) -> bool:
+    def _puts_off(self, plan: Plan, supply: Supply, past: Past, tokens: int) -> bool:
         """While the present plan serves and the next one's weights arrive, or while a return is worth waiting for."""
+        if self.is_intact and plan.context <= tokens < self.context:  # an open answer has to finish where it is
+            for pipeline in self._draining_pipelines():
+                pipeline.is_closing = True
+            self._replan_at = time.monotonic() + RETRY_SECONDS
+            return True
         if self.is_intact:
             return self.state == "ready" and self.prefetcher.fetch_for(plan, past)
         interrupted = [pipeline for pipeline in self.pipelines if pipeline.interruption]

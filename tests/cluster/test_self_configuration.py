@@ -209,6 +209,21 @@ def test_a_context_that_shrank_with_the_fleet_grows_back_and_a_long_request_wait
     assert processes.model()["context"] == context
 
 
+def test_a_request_too_long_for_the_next_plan_finishes_before_a_drain_does(processes, tiny_model):
+    processes.coordinator(tiny_model, "--silence", 60, recovery_wait=1)
+    for name in "ab":
+        processes.worker(name, "--memory", "3.3MiB")
+    context = processes.ready(stages=2)["context"]
+    with ThreadPoolExecutor(1) as pool:
+        with processes.frozen("a"):
+            long = pool.submit(processes.client.generate, [5] * (context - 10), max_tokens=3, ignore_end=True)
+            eventually(lambda: processes.model()["active_requests"])
+            processes.running["b"].terminate()
+            eventually(lambda: processes.worker_status("b")["state"] == "draining")
+        assert len(long.result().stages) == 2
+    assert processes.ready(stages=1)["context"] < context - 10
+
+
 def test_a_model_file_that_is_written_over_is_never_served(processes, tiny_model, tmp_path):
     served = shutil.copy(tiny_model, tmp_path / "served.gguf")
     processes.coordinator(served)
