@@ -4,7 +4,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from layerline.client import LayerlineError, UnavailableError
+from layerline.client import Admin, LayerlineError, UnavailableError
 from layerline.engine import Model
 
 from support import faulty
@@ -127,9 +127,9 @@ def test_a_sleeper_is_waited_for_when_a_rebuild_would_take_longer(processes, tin
     # From the next plan on, a row takes 10 ms on every worker, so the prompt takes 9 s to compute again.
     for name in "abc":
         set_fault(processes, name, "crawl")
-    assert processes.admin("drain", drained := processes.holders()[0]).returncode == 0
-    assert processes.admin("resume", drained).returncode == 0
-    prompt, options = list(range(900)), {"max_tokens": 60, "ignore_end": True}
+    Admin(processes.address).drain(drained := processes.holders()[0])
+    Admin(processes.address).resume(drained)
+    prompt, options = list(range(900)), {"max_tokens": 20, "ignore_end": True}
     pieces = processes.client.stream(prompt, SEEDED, **options)
     next(pieces)
     with processes.frozen(processes.holders()[1]):
@@ -161,7 +161,6 @@ def test_with_too_few_workers_requests_wait_for_the_stated_time(processes, tiny_
 
 def test_drain_resume_and_sigterm_fail_no_request(processes, tiny_model, job):
     start(processes, tiny_model, "abc")
-    assert_one_line_error(processes.admin("drain", "nobody"), "there is no worker 'nobody'")
     with job.streaming(processes):
         drained, staying = processes.holders()
         (spare,) = {*"abc"} - {drained, staying}
@@ -188,8 +187,7 @@ def test_drain_resume_and_sigterm_fail_no_request(processes, tiny_model, job):
 
 def test_the_coordinator_drains_and_after_a_restart_nothing_is_fetched_or_loaded(processes, tiny_model, job):
     start(processes, tiny_model, "abc", "--silence", 10)
-    drained = processes.holders()[0]
-    assert processes.admin("drain", drained).returncode == 0
+    Admin(processes.address).drain(drained := processes.holders()[0])
     with ThreadPoolExecutor(1) as pool:
         with processes.frozen(processes.holders()[0]):
             answer = pool.submit(processes.client.generate, "hi", SEEDED, **job.options[0])

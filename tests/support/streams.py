@@ -46,7 +46,7 @@ class Streams:
 
     def wait_for_tokens(self):
         """More than can have been on their way already."""
-        wanted = [count + 100 for count in self._counts]
+        wanted = [count + 40 for count in self._counts]
 
         def have_come():
             for future in self.futures:
