@@ -54,6 +54,7 @@ def test_a_spare_takes_the_place_of_a_killed_or_frozen_worker_and_a_flapping_one
         (first, last), earlier = processes.holders(), plans(processes)
         (spare,) = {*"abc"} - {first, last}
         processes.kill(last)
+        eventually(lambda: plans(processes) != earlier and processes.model()["ready"])
         streams.wait_for_tokens()
         assert plans(processes)[len(earlier)] == earlier[-1].replace(last, spare)
         assert "Keeping layers 0-" in processes.log(first)
@@ -67,8 +68,8 @@ def test_a_spare_takes_the_place_of_a_killed_or_frozen_worker_and_a_flapping_one
         eventually(lambda: "keeps dropping out" in processes.worker_status(last).get("detail", ""))
 
         with processes.frozen(first):  # now nothing else will do
+            eventually(lambda: set(processes.holders()) == {spare, last} and processes.model()["ready"])
             streams.wait_for_tokens()
-            assert set(processes.holders()) == {spare, last}
             assert processes.worker_status(first)["state"] == "away"
         eventually(lambda: "Freed layers" in processes.log(first))
 

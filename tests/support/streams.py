@@ -45,7 +45,6 @@ class Streams:
         self.futures = [pool.submit(self._repeat, job, client, index) for index in range(len(job.options))]
 
     def wait_for_tokens(self):
-        """More than can have been on their way already."""
         wanted = [count + 40 for count in self._counts]
 
         def have_come():
