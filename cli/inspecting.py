@@ -1,21 +1,46 @@
 """The commands that describe machines: status and devices."""
 
+import sys
+import time
 from dataclasses import asdict
+from typing import Annotated, Any
 
+from typer import Option
+
+from ..engine.errors import UnavailableError
 from ..engine.units import format_size
 from .connecting import ClientFlags
 from .options import JsonFlag, with_flag_groups
-from .output import print_json, print_model, print_table, printable
+from .output import note, print_json, print_model, print_table, printable
+
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
 
 
 @with_flag_groups
-def status(server: ClientFlags, json: JsonFlag = False) -> None:
+def status(
+    server: ClientFlags,
+    json: JsonFlag = False,
+    watch: Annotated[bool, Option("--watch", help="Show it again every second, until Ctrl-C.")] = False,
+) -> None:
     """Show a coordinator's workers and models."""
+    show = print_json if json else _print_status
     with server.connect() as client:
-        fleet = client.status()
-    if json:
-        print_json(fleet)
-        return
+        fleet: dict[str, Any] | UnavailableError = client.status()
+        while True:
+            if watch and not json and sys.stdout.isatty():
+                print(_CLEAR_SCREEN, end="")
+            note(f"Waiting: {fleet}") if isinstance(fleet, UnavailableError) else show(fleet)
+            if not watch:
+                return
+            sys.stdout.flush()
+            time.sleep(1)
+            try:
+                fleet = client.status()
+            except UnavailableError as error:  # it may be restarting
+                fleet = error
+
+
+def _print_status(fleet: dict[str, Any]) -> None:
     rows, notes = [("WORKER", "STATE", "BACKEND", "DEVICE", "MEMORY", "SPEED")], []
     for worker in fleet["workers"]:
         devices = [

@@ -2,10 +2,12 @@
 
 import json
 import logging
+import os
 import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from typing import Any, TextIO
 
 from ..engine.progress import Progress
@@ -46,13 +48,30 @@ def print_model(model: dict[str, Any], file: TextIO | None = None) -> None:
     print_table(stages, file, indent="  ")
 
 
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        moment = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
+        entry = {
+            "time": moment,
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+        }
+        return json.dumps(entry | ({"exception": self.formatException(record.exc_info)} if record.exc_info else {}))
+
+
 def start_logging(level: int) -> None:
     class Formatter(logging.Formatter):
         def formatMessage(self, record: logging.LogRecord) -> str:
             return printable(super().formatMessage(record)).replace("\n", " ")
 
     handler = logging.StreamHandler()
-    handler.setFormatter(Formatter("%(asctime)s %(message)s" if level <= logging.INFO else "%(message)s", "%H:%M:%S"))
+    if os.environ.get("LAYERLINE_LOG_FORMAT", "").lower() == "json":
+        handler.setFormatter(_JsonFormatter())
+    else:
+        handler.setFormatter(
+            Formatter("%(asctime)s %(message)s" if level <= logging.INFO else "%(message)s", "%H:%M:%S")
+        )
     logger = logging.getLogger("layerline")
     logger.addHandler(handler)
     logger.setLevel(level)

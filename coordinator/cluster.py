@@ -87,6 +87,11 @@ class Cluster:
     def model_names(self) -> list[str]:
         return [name for served in self.deployments.values() for name in (served.name, *served.model.adapters)]
 
+    def unreadiness(self) -> str:
+        """Why a model is not ready, if one is not."""
+        unready = (one for one in self.deployments.values() if one.state != "ready" or one.requests.refusal)
+        return next((f"{one.name} is not ready: {one.requests.refusal or one.detail}" for one in unready), "")
+
     def by_key(self, key: str) -> Deployment | None:
         return next((deployment for deployment in self._all() if deployment.key == key), None)
 

@@ -42,6 +42,7 @@ class Deployment:
         self.context = self.demand.request_tokens(policy.context or self.demand.trained_context)
         self.pipelines: list[Pipeline] = []  # one per replica
         self.spares: dict[str, str] = {}
+        self.recoveries = 0
         self.requests = OpenRequests(self)
         self._fleet, self._plan_for, self._planner = fleet, plan_for, Planner(self.message, self.demand, fleet)
         self.prefetcher = Prefetcher(self.message, fleet, self._planner.setbacks, lambda: self.replan(may_move=True))
@@ -234,6 +235,7 @@ class Deployment:
 
     def _carry_out(self, plan: Plan, is_as_wished: bool) -> None:
         """Replicas that the new plan has too stay as they are."""
+        self.recoveries += self.plan is not None and not self.is_intact
         context = self.demand.request_tokens(plan.context)
         layouts = [replica.layout for replica in plan.replicas] if is_as_wished and context == self.context else []
         dropped = [p for p in self.pipelines if p.interruption or p.replica.layout not in layouts]

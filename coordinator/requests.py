@@ -16,6 +16,7 @@ from ..engine.stored_model import StoredModel
 from .generation import Generation, Reply
 from .pipeline import Pipeline
 from .policy import ModelPolicy
+from .tally import count_ended
 
 # What an event adds to the suspicion of the requests that were in flight. Most deaths have nothing to do with them.
 FAILURE, DEATH = 2, 1
@@ -44,6 +45,11 @@ class OpenRequests:
         self._too_long_since: dict[Generation, float] = {}
         self._on_trial: Generation | None = None
 
+    @property
+    def queued(self) -> int:
+        running = {sequence.owner for pipeline in self._service.pipelines for sequence in pipeline.scheduler.running}
+        return sum(not (generation.is_over or generation in running) for generation in self.open)
+
     @asynccontextmanager
     async def generate(self, requests: Sequence[Request], model: str = "") -> AsyncIterator[Reply]:
         """`model` may name an adapter. Leaving the block frees the work, whether it has finished or not."""
@@ -59,6 +65,7 @@ class OpenRequests:
             yield reply
         finally:
             for generation in reply.generations:
+                count_ended(service.name, generation)
                 self.open.pop(generation, None)
                 self._too_long_since.pop(generation, None)
                 for pipeline in service.pipelines:

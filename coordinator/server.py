@@ -16,6 +16,7 @@ from .admin import AdminService
 from .cluster import Cluster
 from .control import ControlService
 from .grpc_front import CoordinatorService
+from .grpc_standard import add_standard_services
 from .security.access import Access, SecuritySettings
 from .security.gate import Gate
 
@@ -42,6 +43,7 @@ async def serving(
     control_port = listen(control, Address(address.host, control_port), mutual).port
     add_CoordinatorServicer_to_server(CoordinatorService(cluster, access, control_port), front)
     add_AdminServicer_to_server(AdminService(cluster, access, address), front)
+    add_standard_services(front, cluster)
     add_ControlServicer_to_server(ControlService(cluster, access), control)
     cluster.start()
     await control.start()

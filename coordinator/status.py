@@ -98,6 +98,8 @@ def _model_status(deployment: Deployment) -> pb.ModelStatus:
         state=deployment.state,
         detail=deployment.detail,
         adapters=deployment.model.adapters,
+        queued_requests=deployment.requests.queued,
+        recoveries=deployment.recoveries,
     )
     for index, pipeline in enumerate(deployment.pipelines):
         pool = pipeline.scheduler.pool

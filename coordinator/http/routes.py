@@ -5,6 +5,7 @@ import time
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
@@ -12,6 +13,7 @@ from ...engine.chat.prepare import checked_tokens
 from ...engine.errors import LayerlineError, RequestError, UnavailableError
 from ...engine.reply import Completion
 from ..cluster import Cluster
+from ..metrics import exposition
 from .bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody, body_of
 from .dialects import anthropic, ollama, openai_responses
 from .responses import Deferred, EventStream, error_response, json_response, refusal
@@ -56,11 +58,14 @@ async def model(request: Request, name: str) -> Response:
 @router.get("/health")
 @router.get("/v1/health")
 async def health(request: Request) -> Response:
-    for deployment in _cluster(request).deployments.values():
-        if deployment.state != "ready" or deployment.requests.refusal:
-            reason = f"{deployment.name} is not ready: {deployment.requests.refusal or deployment.detail}"
-            raise UnavailableError("not ready" if request.scope.get("is_stranger") else reason)
+    if reason := _cluster(request).unreadiness():
+        raise UnavailableError("not ready" if request.scope.get("is_stranger") else reason)
     return json_response({"status": "ok"})
+
+
+@router.get("/metrics")
+async def metrics(request: Request) -> Response:
+    return Response(exposition(_cluster(request)), media_type=CONTENT_TYPE_LATEST)
 
 
 @router.post("/tokenize")

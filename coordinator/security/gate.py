@@ -46,7 +46,7 @@ class Gate(grpc.aio.ServerInterceptor):
         if method == "/layerline.v1.Coordinator/Enrol":
             if access.uses_tls:
                 access.check_joiner(secret)
-        elif access.grpc_needs_key:
+        elif access.grpc_needs_key and method != "/grpc.health.v1.Health/Check":  # probes learn only that all is well
             (access.check_admin if method.startswith("/layerline.v1.Admin/") else access.check_client)(secret)
 
 
