@@ -8,8 +8,6 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness import model_path
-
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 from support.chaos import Chaos
@@ -29,7 +27,11 @@ def main() -> None:
     if not can_make_namespaces():
         sys.exit("this needs root, iproute2 and network namespaces")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the hosts are removed
-    folder, model, started = Path(tempfile.mkdtemp(prefix="layerline-chaos-")), model_path(options.model), time.time()
+    folder, model, started = (
+        Path(tempfile.mkdtemp(prefix="layerline-chaos-")),
+        resolve_model(options.model),
+        time.time(),
+    )
     print(f"The logs are in {folder}", file=sys.stderr)
     with Hosts(folder, shows_logs=False) as hosts:
         chaos = Chaos(hosts, model, options.memory, options.seed, options.silence, options.tokens, options.goal)

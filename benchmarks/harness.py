@@ -16,8 +16,6 @@ from typing import Any
 
 import psutil
 from layerline.client import Client, Sampling, UnavailableError
-from layerline.engine.files.sources import resolve_model
-from layerline.engine.files.synthetic import QUANTS, REAL_SHAPES, write_synthetic
 from layerline.engine.models import Family
 
 LAYERLINE = [sys.executable, "-P", "-m", "layerline.cli"]
@@ -61,17 +59,6 @@ class Cluster:
         self._cleanup.callback(process.wait)
         self._cleanup.callback(process.kill)
         return psutil.Process(process.pid)
-
-
-def model_path(source: str) -> Path:
-    """Also takes `synthetic:SHAPES:QUANT`, which is written to the temporary folder once."""
-    if not source.startswith("synthetic:"):
-        return resolve_model(source)
-    _, shapes, quant = source.split(":")
-    path = Path(tempfile.gettempdir()) / f"layerline-{shapes}-{quant}.gguf"
-    if not path.exists():
-        write_synthetic(path, REAL_SHAPES[shapes], QUANTS[quant.upper()])
-    return path
 
 
 def free_address() -> str:

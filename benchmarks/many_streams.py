@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from itertools import pairwise
 from statistics import median
 
+from layerline.engine.files.sources import resolve_model
 from layerline.engine.stored_model import StoredModel
 
-from harness import Cluster, cluster, model_path, pinned_cuts, prefill_rate, random_prompt
+from harness import Cluster, cluster, pinned_cuts, prefill_rate, random_prompt
 from load import Load, run, throughput
 
 
@@ -35,7 +36,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=1.5)
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
-    model = model_path(options.model)
+    model = resolve_model(options.model)
     layers = StoredModel(model).family.layers
     cut = options.cut or layers // 2 + 1  # the last stage also has the output head
     stages = pinned_cuts(cut, layers)

@@ -10,9 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
 from layerline.engine import Model, Sampling
+from layerline.engine.files.sources import resolve_model
 from layerline.engine.stored_model import StoredModel
 
-from harness import Cluster, cluster, free_address, model_path, pinned_cuts
+from harness import Cluster, cluster, free_address, pinned_cuts
 
 CLIENTS, REQUESTS, TOKENS = 200, 2000, 4
 PROMPTS = [f"The number after {number} is" for number in range(CLIENTS)]
@@ -39,7 +40,7 @@ def report(running: Cluster, what: str, outcomes: Counter[str]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    model, address = model_path(parser.parse_args().model), free_address()
+    model, address = resolve_model(parser.parse_args().model), free_address()
     with Model(model, backend="cpu") as local:
         expected = [local.generate(text, Sampling(temperature=0), raw=True, max_tokens=TOKENS).text for text in PROMPTS]
     layers = StoredModel(model).family.layers

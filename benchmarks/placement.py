@@ -17,11 +17,12 @@ from layerline.coordinator.planning.demand import Demand
 from layerline.coordinator.planning.placement import place
 from layerline.coordinator.planning.supply import Link, Node, Speed, Supply
 from layerline.coordinator.policy import ModelPolicy
+from layerline.engine.files.sources import resolve_model
 from layerline.engine.files.synthetic import Shapes, write_synthetic
 from layerline.engine.formats import Q8_0
 from layerline.engine.stored_model import StoredModel
 
-from harness import Cluster, cluster, decode_rate, model_path, pinned_cuts
+from harness import Cluster, cluster, decode_rate, pinned_cuts
 from load import run, throughput
 
 CONTEXT = 2048
@@ -97,7 +98,7 @@ def planning_time() -> None:
 
 
 def transfer_speed() -> None:
-    model = model_path("synthetic:tinyllama:Q8_0")
+    model = resolve_model("synthetic:tinyllama:Q8_0")
     with tempfile.TemporaryDirectory() as cache, cluster(model, 0, "cpu", 1, context=256, cache_tokens=256) as running:
         worker = running.add_worker("fetcher", "--backend", "cpu", "--cache-dir", cache)
         started, peaks = 0.0, [0, 0]
@@ -127,7 +128,7 @@ def main() -> None:
         elif part == "transfer":
             transfer_speed()
         else:
-            compare_cuts(model_path(options.model), part, options.memory)
+            compare_cuts(resolve_model(options.model), part, options.memory)
 
 
 if __name__ == "__main__":

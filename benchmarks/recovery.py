@@ -11,8 +11,7 @@ from pathlib import Path
 from statistics import median
 
 from layerline.client import Sampling
-
-from harness import model_path
+from layerline.engine.files.sources import resolve_model
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
@@ -88,7 +87,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=6)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, Processes(Path(folder), shows_logs=False) as processes:
-        fleet = Fleet(processes, model_path(options.model), options.memory)
+        fleet = Fleet(processes, resolve_model(options.model), options.memory)
         sleep(fleet, 40)
         for fault, rounds in ("killed", options.rounds), ("frozen", 2):
             pauses = [lose(fleet, number % 2, fault == "frozen") for number in range(rounds)]

@@ -9,10 +9,11 @@ from statistics import median
 
 from layerline.client import Sampling
 from layerline.engine.batch import pages_for
+from layerline.engine.files.sources import resolve_model
 from layerline.engine.footprint import footprint
 from layerline.engine.stored_model import StoredModel
 
-from harness import LAYERLINE, cluster, decode_rate, model_path, pinned_cuts, prefill_rate
+from harness import LAYERLINE, cluster, decode_rate, pinned_cuts, prefill_rate
 
 DECODE_TOKENS = 128
 
@@ -48,7 +49,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--peer", help="the path of llama-bench")
     options = parser.parse_args()
-    model = model_path(options.model)
+    model = resolve_model(options.model)
 
     ours, theirs = [], []
     layers = StoredModel(model).family.layers

@@ -8,9 +8,10 @@ from pathlib import Path
 from statistics import median
 
 from layerline.client import Client, Sampling
+from layerline.engine.files.sources import resolve_model
 from layerline.engine.stored_model import StoredModel
 
-from harness import decode_rate, model_path, pinned_cuts, prefill_rate
+from harness import decode_rate, pinned_cuts, prefill_rate
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
@@ -41,7 +42,7 @@ def main() -> None:
         "prefill": lambda client: prefill_rate(client, 512),
     }
     with ExitStack() as cleanup:
-        clients = [start(cleanup, model_path(options.model), options.backend, secure) for secure in (False, True)]
+        clients = [start(cleanup, resolve_model(options.model), options.backend, secure) for secure in (False, True)]
         for what, measure in measures.items():
             turns = (1 if number % 2 else -1 for number in range(options.rounds))
             pairs = [[measure(client) for client in clients[::order]][::order] for order in turns]

@@ -13,10 +13,9 @@ from layerline.engine.backends.vulkan.loader import BACKEND_NAME
 from layerline.engine.backends.vulkan.tuning import VARIABLE
 from layerline.engine.batch import Batch, Chunk, Limits, pages_for
 from layerline.engine.errors import BackendError
+from layerline.engine.files.sources import resolve_model
 from layerline.engine.ops import Program
 from layerline.engine.stored_model import StoredModel
-
-from harness import model_path
 
 CANDIDATES = {
     "decode": {
@@ -61,7 +60,7 @@ def main() -> None:
     parser.add_argument("--position", type=int, default=256, help="the tokens that are cached already")
     parser.add_argument("--only", choices=CANDIDATES)
     options = parser.parse_args()
-    model, best = StoredModel(model_path(options.model)), open_backend(Choice(pin=BACKEND_NAME))[0]
+    model, best = StoredModel(resolve_model(options.model)), open_backend(Choice(pin=BACKEND_NAME))[0]
     assert isinstance(best, VulkanBackend)
     print(best.device.name, best.gpu.tuning, sep="\n")
     kept = {}
