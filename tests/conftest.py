@@ -37,6 +37,14 @@ def tiny_hybrid(tmp_path_factory):
     return path
 
 
+@pytest.fixture(scope="session")
+def every_layer_model(tmp_path_factory):
+    """It has attention, DeltaNet and experts. Every expert is used, so that no near-tie changes the result."""
+    path = tmp_path_factory.mktemp("models") / "every-layer.gguf"
+    write_synthetic(path, replace(TINY_HYBRID, architecture="qwen35moe", layers=4, ffn_width=64, experts=(3, 3)), Q8_0)
+    return path
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     """Tests, and the processes they start, leave the user's cache and settings alone."""

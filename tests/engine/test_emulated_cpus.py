@@ -1,6 +1,5 @@
 """Old x86 and ARM processors, under qemu-user. EMULATE_CPUS=1 adds them to the whole numeric suite as well."""
 
-from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -8,8 +7,7 @@ import pytest
 from layerline.engine import ops
 from layerline.engine.batch import Batch, Chunk, Limits
 from layerline.engine.errors import BackendError
-from layerline.engine.files.synthetic import write_synthetic
-from layerline.engine.formats import NATIVE_FORMATS, Q8_0
+from layerline.engine.formats import NATIVE_FORMATS
 from layerline.engine.stage import Stage
 from layerline.engine.stored_model import StoredModel
 
@@ -29,11 +27,8 @@ def name(request):
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    """It has attention, DeltaNet and experts. Every expert is used, so that no near-tie changes the result."""
-    path = tmp_path_factory.mktemp("models") / "model.gguf"
-    write_synthetic(path, replace(TINY_HYBRID, architecture="qwen35moe", layers=4, ffn_width=64, experts=(3, 3)), Q8_0)
-    return StoredModel(path)
+def model(every_layer_model):
+    return StoredModel(every_layer_model)
 
 
 def test_the_best_that_the_processor_has_is_chosen_and_a_better_pin_is_refused(name):

@@ -12,7 +12,6 @@ from layerline.engine.backends.vulkan import spirv
 from layerline.engine.backends.vulkan.tuning import FAST_PATHS, Tuning
 from layerline.engine.batch import Batch, Chunk, Limits
 from layerline.engine.errors import BackendError
-from layerline.engine.files.synthetic import write_synthetic
 from layerline.engine.formats import Q4_K, Q8_0
 from layerline.engine.rope import Rope
 from layerline.engine.stage import Stage
@@ -28,11 +27,8 @@ TOLERANCE = 2e-3  # squared error of the logits, relative to their size
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    """It has attention, DeltaNet and experts. Every expert is used, so that no near-tie changes the result."""
-    path = tmp_path_factory.mktemp("models") / "model.gguf"
-    write_synthetic(path, replace(TINY_HYBRID, architecture="qwen35moe", layers=4, ffn_width=64, experts=(3, 3)), Q8_0)
-    return StoredModel(path)
+def model(every_layer_model):
+    return StoredModel(every_layer_model)
 
 
 def tuned(base=None, **changes):

@@ -67,9 +67,9 @@ class Memory:
         self._gaps[index] = gap.part(padded)
         return gap.part(0, size)
 
-    def take_items(self, count: int, item_bytes: int, multiple: int = 1) -> list[Region]:
-        """As few regions as hold the items. All but the last hold the same multiple of `multiple`."""
-        most = max(1, self._largest // item_bytes // multiple) * multiple
+    def take_items(self, count: int, item_bytes: int) -> list[Region]:
+        """As few regions as hold the items. All but the last are of one size."""
+        most = max(1, self._largest // item_bytes)
         return [self.take(min(most, count - first) * item_bytes) for first in range(0, count, most)]
 
     def pool(self, count: int, item_bytes: int) -> Pool:
