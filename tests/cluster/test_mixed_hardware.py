@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from layerline.engine import LayerlineError, Model, Sampling
+from layerline.engine import Model, Sampling
 from layerline.engine.backends.names import family_of
 from layerline.engine.files.synthetic import write_synthetic
 from layerline.engine.formats import F16, Q8_0
 
 from conftest import TINY, TINY_EXPERTS, TINY_HYBRID
 from support.numbers import USABLE, VULKAN_NAME, needs_vulkan
-from support.processes import eventually, pinned
+from support.processes import pinned
 
 pytestmark = needs_vulkan
 
@@ -21,13 +21,18 @@ GREEDY = Sampling(temperature=0, logprobs=10)
 # Each GPU stage has a layer of every kind, since every fourth layer of a hybrid is attention.
 LAYERS = {VULKAN_NAME: "0-3", "cpu": "4-5", "cuda": "6-9"}
 
-# Makes the driver report a lost device once a file exists.
+# Makes the driver report a lost device once, when a file appears.
 LOSE_DEVICE = """
 import os, sys
 if "worker" in sys.orig_argv:
     from layerline.engine.backends.vulkan.gpu import Gpu, vk
-    wait = Gpu._wait
-    Gpu._wait = lambda *arguments: wait(*arguments) or vk.VK_ERROR_DEVICE_LOST * os.path.exists({trigger!r})
+    def wait(*arguments, usual=Gpu._wait):
+        result = usual(*arguments)
+        if not os.path.exists({trigger!r}):
+            return result
+        os.unlink({trigger!r})
+        return vk.VK_ERROR_DEVICE_LOST
+    Gpu._wait = wait
 """
 
 
@@ -57,18 +62,16 @@ def test_a_pipeline_of_vulkan_and_other_backends_agrees_with_the_reference(proce
     assert max(errors) < (0.1 if shapes.experts else 0.01)
 
 
-def test_a_lost_vulkan_device_fails_its_stage_with_the_reason(processes, tmp_path, tiny_model, monkeypatch):
+def test_a_lost_vulkan_device_is_reported_and_opened_again(processes, tmp_path, tiny_model, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(LOSE_DEVICE.format(trigger=str(tmp_path / "lost")))
     with monkeypatch.context() as patch:
         patch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
         processes.worker("gpu", backend=VULKAN_NAME)
     processes.worker("host")
-    processes.coordinator(tiny_model, stages=pinned(gpu="0-2", host="3-5"), context=256, recovery_wait=2)
+    processes.coordinator(tiny_model, stages=pinned(gpu="0-2", host="3-5"), context=256, recovery_wait=120)
     processes.ready(2)
-    processes.client.generate(PROMPT, GREEDY, max_tokens=4)
 
     (tmp_path / "lost").touch()
-    with pytest.raises(LayerlineError, match="device was lost"):
-        processes.client.generate(PROMPT[::-1], GREEDY, max_tokens=4)
-    assert eventually(lambda: "device was lost" in processes.model()["detail"])
+    assert len(processes.client.generate(PROMPT, GREEDY, max_tokens=4, ignore_end=True).tokens) == 4
+    assert "worker gpu: the Vulkan device was lost" in processes.log("coordinator")
     assert "Traceback" not in processes.log("gpu")

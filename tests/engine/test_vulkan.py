@@ -12,7 +12,7 @@ from layerline.engine.backends.vulkan import spirv
 from layerline.engine.backends.vulkan.tuning import FAST_PATHS, Tuning
 from layerline.engine.batch import Batch, Chunk, Limits
 from layerline.engine.errors import BackendError
-from layerline.engine.formats import Q4_K, Q8_0
+from layerline.engine.formats import F32, Q4_K, Q8_0
 from layerline.engine.rope import Rope
 from layerline.engine.stage import Stage
 from layerline.engine.stored_model import StoredModel
@@ -156,6 +156,22 @@ def test_a_matrix_over_several_uploads_and_a_cache_beyond_the_least_buffer_range
     expected = backend("reference").compile(ops.Program(steps, x, out), tensors, limits).run(batch, hidden)
     with closing(backend(VULKAN_NAME).compile(ops.Program(steps, x, out), tensors, limits)) as tested:
         assert squared_error(tested.run(batch, hidden), expected) < 1e-4
+
+
+@needs_vulkan
+@pytest.mark.parametrize("per_output", [False, True])
+def test_rows_keep_their_own_adapters_ranks_and_are_gated(per_output):
+    tensors, x, both = RandomTensors(), ops.Buffer("x", 62), ops.Buffer("both", 62, per_output)
+    owners = tensors.add_stored(tensors.random.integers(1, 3, 62).astype(np.float32), F32, (62,))
+    first = ops.SelectOutputs(x, both) if per_output else ops.Norm(x, tensors.vector(62), 0.0, both)
+    gate = ops.Gate(both, ops.Buffer("out", 31, per_output), ops.Activation.SILU)
+    program = ops.Program((first, ops.KeepOwnRanks(owners, both), gate), x, gate.out)
+    batch = Batch.of([Chunk(index, [0] * 4, 0, [index], 2, adapter=one) for index, one in enumerate([2, 0, 1])])
+    hidden = tensors.random.standard_normal((batch.rows, 62), np.float32)
+    actual, expected = (
+        backend(name).compile(program, tensors, LIMITS).run(batch, hidden) for name in (VULKAN_NAME, "reference")
+    )
+    assert squared_error(actual, expected) < 1e-11
 
 
 @needs_vulkan

@@ -18,7 +18,7 @@ ffi = vk.ffi
 lib = vk.lib  # the bare library: it is faster to call, and has the names that the wrapper lacks
 
 OUT_OF_MEMORY = "the GPU is out of memory: lower the context, set --memory, or add a worker"
-DEVICE_LOST = "the Vulkan device was lost, in a driver reset or crash: restart the worker, or use --backend cpu"
+DEVICE_LOST = "the Vulkan device was lost, in a driver reset or crash: if it happens again, use --backend cpu"
 
 
 def version(major: int, minor: int) -> int:

@@ -90,7 +90,7 @@ class Gpu:
             result = lib.vkQueueSubmit(self._queue, 1, submit, fence)
         result = result or self._wait(fences, patience)
         if result == vk.VK_TIMEOUT:
-            self._failure = f"the GPU did not answer for {patience:.0f} s: restart the worker, or use --backend cpu"
+            self._failure = f"the GPU did not answer for {patience:.0f} s: check its driver, or use --backend cpu"
         elif result == vk.VK_ERROR_DEVICE_LOST:
             self._failure = DEVICE_LOST
         if self._failure:

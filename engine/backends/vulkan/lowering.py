@@ -31,6 +31,8 @@ class _Function(IntEnum):
     DROP_GATES = 5
     GATE_HEADS = 6
     SOFT_CAP = 7
+    KEEP_RANKS = 8
+    KEEP_OUTPUT_RANKS = 9
 
 
 class Bucket(NamedTuple):
@@ -113,8 +115,12 @@ class Lowering:
                 yield self._pointwise(_Function.SOFT_CAP, op.out, op.out, limit=op.limit)
             case ops.SelectOutputs():
                 yield self._pointwise(_Function.SELECT, op.x, op.out)
-            case ops.Gate() | ops.KeepOwnRanks():
-                raise BackendError("Vulkan cannot run adapters: use another backend")
+            case ops.Gate():
+                yield self._pointwise(op.activation, op.x, op.out)
+            case ops.KeepOwnRanks():
+                function = _Function.KEEP_OUTPUT_RANKS if op.out.per_output else _Function.KEEP_RANKS
+                arguments = [self._weights.floats(op.owners), 0, 0, 0, 0.0, self.step.output_rows, self.step.rows]
+                yield self._rowwise("pointwise", op.out, arguments, (2, function))
             case _:
                 assert_never(op)
 

@@ -7,7 +7,7 @@ from ...units import round_up
 from .commands import Copy
 from .memory import Memory
 
-_ROW_WORDS = 6  # common.glsl's Row
+_ROW_WORDS = 7  # common.glsl's Row
 _UNUSED = -1
 
 
@@ -33,8 +33,9 @@ class StepBuffer:
         table, sequences, count = batch.page_table, batch.row_sequences, batch.rows
         before = batch.row_positions - batch.positions[sequences]
         states = batch.states[sequences] if len(batch.states) else 0
+        adapters = batch.adapters[sequences] if len(batch.adapters) else 0
         after = batch.counts[sequences] - 1 - before
-        columns = batch.tokens, batch.row_positions, sequences * table.shape[1], states, before, after
+        columns = batch.tokens, batch.row_positions, sequences * table.shape[1], states, before, after, adapters
         for index, column in enumerate(columns):
             self._rows[:count, index] = column
         self._rows[count:, 1] = _UNUSED

@@ -41,8 +41,9 @@ struct Row {
     uint table;          // where its sequence's pages start in the page table
     uint state;          // its sequence's slot
     uint before, after;  // its sequence's other rows in this step
+    uint adapter;
 };
-POINTER(Rows, Row, 8);
+POINTER(Rows, Row, 4);
 const uint UNUSED = 0xffffffffu;  // the position of a row, or the first row of a sequence, beyond the step's own
 
 uint ceil_div(uint count, uint size) { return (count + size - 1) / size; }
