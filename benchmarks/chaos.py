@@ -8,6 +8,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from layerline.engine.files.sources import resolve_model
+
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 from support.chaos import Chaos

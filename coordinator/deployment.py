@@ -214,7 +214,8 @@ class Deployment:
 
     def _puts_off(self, plan: Plan, supply: Supply, past: Past, tokens: int) -> bool:
         """While the present plan serves and the next one's weights arrive, or while a return is worth waiting for."""
-        if self.is_intact and plan.context <= tokens < self.context:  # an open answer has to finish where it is
+        # An open answer that the plan could not hold has to finish where it is.
+        if self.is_intact and self.demand.request_tokens(plan.context) <= tokens < self.context:
             for pipeline in self._draining_pipelines():
                 pipeline.is_closing = True
             self._replan_at = time.monotonic() + RETRY_SECONDS

@@ -38,7 +38,7 @@ class Planner:
             except LayerlineError as error:
                 problem = error
                 continue
-            if plan.context > tokens:
+            if self._demand.request_tokens(plan.context) > tokens:
                 return plan, trusted
             found = found or (plan, trusted)
         if found is None:

@@ -47,7 +47,7 @@ class RingPool:
             return None
         length, kept = self._best(tokens[: len(tokens) - 1 if reusable is None else reusable], adapter)
         lease = Lease(adapter=adapter)
-        if kept:
+        if kept and reusable in (None, length):  # a recurrent state is of use at its own position alone
             self._kept.remove(kept)
             lease, kept.lease.reused = kept.lease, length
         self.extend(lease, len(tokens))

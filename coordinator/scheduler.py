@@ -58,7 +58,7 @@ class Scheduler:
         self._ended: list[int] = []
 
     def add(self, sequence: Sequence) -> None:
-        sequence.steps_in_flight, sequence.has_sampler = 0, False
+        sequence.steps_in_flight, sequence.has_sampler, sequence.backup = 0, False, None
         self.waiting.append(sequence)
 
     def finish(self, sequence: Sequence) -> None:
@@ -224,7 +224,7 @@ class Scheduler:
             sequence.reused = lease.reused
         if self.states:
             sequence.state, sequence.has_overrun = self.states.take(), False
-            if lease.reused and snapshot is not None and snapshot != sequence.state:
+            if snapshot is not None and lease.reused and snapshot != sequence.state:
                 step.state_copies.append((snapshot, sequence.state))
             # Where it parts from a cached text, others may too. And its next turn will share all but its tail.
             points = {at // PAGE_TOKENS * PAGE_TOKENS for at in (cached, len(tokens) - _UNSTABLE_TAIL)}
@@ -246,11 +246,9 @@ class Scheduler:
         tokens, pages = sequence.tokens[start:end] + guesses, sequence.lease.pages[:]
         outputs = needs_output + len(guesses)
         step.chunks.append(Chunk(sequence.id, tokens, start, pages, outputs, sequence.state, sequence.adapter))
-        step.guesses, sequence.guessed = step.guesses + len(guesses), sequence.guessed + len(guesses)
-        self.computed_tokens, self.guessed_tokens = (
-            self.computed_tokens + len(tokens),
-            self.guessed_tokens + len(guesses),
-        )
+        step.guesses += len(guesses)
+        self.guessed_tokens += len(guesses)
+        self.computed_tokens += len(tokens)
         sequence.sent, sequence.steps_in_flight = end, sequence.steps_in_flight + 1
         if needs_output and not sequence.has_sampler:
             sequence.has_sampler = True

@@ -16,7 +16,6 @@ class Sequence:
     reused: int | None = None  # prompt tokens found in the prefix cache
     adapter: int = 0
     may_guess: bool = True
-    guessed: int = 0
     # The rest holds while it is running, and starts afresh after a preemption or a new plan.
     id: int = 0
     lease: Lease = field(default_factory=Lease)

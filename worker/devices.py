@@ -73,7 +73,9 @@ class Devices:
             hello.devices.add(
                 backend=device.backend,
                 name=device.name,
-                memory_pool="host" if family_of(device.backend) in ("cpu", "reference") else f"GPU {device.index}",
+                memory_pool="host"
+                if family_of(device.backend) in ("cpu", "reference") or device.uses_host_memory
+                else f"GPU {device.index}",
                 free_memory=device.memory,
                 memory_limit=self.memory_limit,
                 nominal_speed=backend.nominal_speed,

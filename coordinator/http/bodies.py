@@ -3,7 +3,7 @@
 import asyncio
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from starlette.requests import Request as HttpRequest
 
 from ...engine.errors import RequestError
@@ -21,6 +21,11 @@ class Body(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
     model: str = ""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_unset(cls, given: Any) -> Any:
+        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
 
 
 class _StreamOptions(Body):
@@ -155,7 +160,7 @@ def _parse_body(data: bytes, kind: type[B]) -> B:
     if not isinstance(content, dict):
         raise RequestError("the body is not a JSON object: correct it")
     try:
-        return kind.model_validate({key: value for key, value in content.items() if value is not None})
+        return kind.model_validate(content)
     except ValidationError as invalid:
         error = invalid.errors()[0]
         raise RequestError(f"{error['loc'][0] if error['loc'] else 'the body'} is not valid: {error['msg']}") from None

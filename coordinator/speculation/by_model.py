@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 from itertools import repeat
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from ...engine.draft_model import LANES, DraftModel
 from ...engine.errors import LayerlineError
@@ -20,6 +20,8 @@ class ModelDrafter:
         self._model, self._economy, self._on_ready = model, economy, on_ready
         self._odds = Odds(0.75)
         self._has_failed = False
+        self._read: WeakSet[Sequence] = WeakSet()  # whose prompts the draft model has been given
+        self._reading: asyncio.Task[list[int]] | None = None
         # How long the text was, and the guesses for what follows, once they are made.
         self._latest: WeakKeyDictionary[Sequence, tuple[int, asyncio.Task[list[int]]]] = WeakKeyDictionary()
 
@@ -34,7 +36,15 @@ class ModelDrafter:
                 self._odds.record(guess == token)
                 if guess != token:
                     break
-        return self._economy.best_count(repeat(self._odds.value), streams)
+        count = self._economy.best_count(repeat(self._odds.value), streams)
+        # Reading a prompt takes long, and the draft model does one thing at a time: nobody waits for it meanwhile.
+        if self._reading and not self._reading.done():
+            return 0
+        if count and sequence not in self._read:
+            self._read.add(sequence)
+            self._reading = asyncio.create_task(self._make(sequence, 1, is_timed=False))
+            return 0
+        return count
 
     def guess(self, sequence: Sequence, streams: int) -> list[int] | None:
         length, task = self._latest.get(sequence, (0, None))
@@ -47,7 +57,7 @@ class ModelDrafter:
         self._latest[sequence] = len(sequence.tokens), task
         return None
 
-    async def _make(self, sequence: Sequence, count: int) -> list[int]:
+    async def _make(self, sequence: Sequence, count: int, is_timed: bool = True) -> list[int]:
         started = time.perf_counter()
         try:
             guesses = await asyncio.to_thread(self._model.guess, sequence.tokens[:], sequence.owner.sampling, count)
@@ -55,6 +65,6 @@ class ModelDrafter:
             log.error("Going on without the draft model: %s", error)
             self._has_failed = True
             return []
-        if guesses and sequence.guessed:  # its first guesses include reading the prompt
+        if guesses and is_timed:
             self._economy.record_guessing((time.perf_counter() - started) / count)
         return guesses

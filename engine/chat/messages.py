@@ -1,10 +1,10 @@
 """Checks messages in OpenAI's form, and brings them into the form that chat templates take."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
 from ..errors import RequestError
+from ..json_input import parse_json
 from ..request import Message
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
@@ -52,14 +52,14 @@ def _text(content: Any, where: str) -> str:
 def _call(call: Any, where: str) -> dict[str, Any]:
     try:
         name, arguments = call["function"]["name"], call["function"].get("arguments") or {}
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        arguments = parse_json(arguments, f"{where}.tool_calls") if isinstance(arguments, str) else arguments
         if isinstance(name, str) and isinstance(arguments, dict):
             return {
                 "id": str(call.get("id", "")),
                 "type": "function",
                 "function": {"name": name, "arguments": arguments},
             }
-    except (KeyError, TypeError, ValueError, RecursionError):
+    except (KeyError, TypeError, AttributeError, RequestError):
         pass
     raise RequestError(f"{where}.tool_calls is malformed: give each a function with a name, and JSON arguments")
 

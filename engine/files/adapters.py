@@ -1,5 +1,6 @@
 """Reads LoRA adapters: llama.cpp's GGUF files, and PEFT's folders."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -37,7 +38,9 @@ class _PeftConfig(BaseModel):
     fan_in_fan_out: Literal[False] = False
     alora_invocation_tokens: None = None
     layer_replication: None = None
-    alpha_pattern: dict[str, Positive] = {}
+    alpha_pattern: dict[re.Pattern[str], Positive] = {}
+    # PiSSA, OLoRA, CorDA and LoftQ change the model's own weights too.
+    init_lora_weights: bool | Literal["gaussian", "eva", "orthogonal"] = True
 
 
 def read_adapter(path: Path, family: Family) -> dict[str, Change]:
@@ -92,7 +95,9 @@ def _peft_changes(folder: Path, family: Family) -> Iterator[tuple[str, Change]]:
     gguf_name = gguf_namer(config, str(folder))
     for module, a, b in _pairs(folder, halves):
         name = gguf_name(origin := f"{module}.weight")
-        alphas = (alpha for key, alpha in settings.alpha_pattern.items() if f".{module}".endswith(f".{key}"))
+        alphas = (
+            alpha for key, alpha in settings.alpha_pattern.items() if re.match(rf"(.*\.)?({key.pattern})$", module)
+        )
         scale = next(alphas, settings.lora_alpha) / (len(a) ** 0.5 if settings.use_rslora else len(a))
         if ".ssm_out." in name:  # conversion reorders its inputs, and the outputs of the rest
             yield name, Change(in_gguf_order(config, name, origin, a), b * scale)

@@ -9,6 +9,7 @@ from .deep_stack import on_deep_stack
 from .gbnf import gbnf_rules
 
 MAX_GRAMMAR_BYTES = 256 << 10
+_MAX_LARK_BYTES = 384 << 10  # one step may carry 64 of them
 MAX_SCHEMA_DEPTH = 32
 MAX_SCHEMA_REFERENCES = 200
 
@@ -57,6 +58,8 @@ class Lark:
 
         # Without forcing, the model may spell fixed text in any tokens, and the last stage needs no tokenizer.
         grammar = "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *self._rules, ""])
+        if len(grammar.encode(errors="replace")) > _MAX_LARK_BYTES:
+            raise RequestError(f"the grammar, schema and tools come to over {_MAX_LARK_BYTES >> 10} KiB: simplify them")
         try:
             is_error, messages = on_deep_stack(lambda: LLMatcher.validate_grammar_with_warnings(grammar))
         except UnicodeError:

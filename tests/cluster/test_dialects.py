@@ -65,6 +65,9 @@ def test_responses(url, expected):
     assert (call.name, json.loads(call.arguments)) == ("weather", {"city": "Paris"})
     result = {"type": "function_call_output", "call_id": call.call_id, "output": "Sunny"}
     assert responses.create(model="m", input=[*ASKED, call, result], max_output_tokens=2, **tools).usage.output_tokens
+    deep = {"type": "function_call", "name": "f", "arguments": '{"a":' * 600 + "1" + "}" * 600}
+    with pytest.raises(openai.BadRequestError, match="tool_calls is malformed"):
+        responses.create(model="m", input=[*ASKED, deep, result])
     with pytest.raises(openai.BadRequestError, match="no response is stored"):
         responses.create(**fields, previous_response_id=whole.id)
 
@@ -115,6 +118,7 @@ def test_ollama(url, expected):
     assert client.generate("m", "1, 2, 3,", raw=True, options=options | {"stop": [" 6"]}).response == " 4, 5,"
     assert json.loads(client.chat("m", turns, format=CITY, options=options).message.content) == {"city": "Paris"}
     assert client.generate("m").done_reason == "load"
+    assert client.generate("m", "Hi", options={"num_predict": 1, "stop": None, "top_k": -1}).eval_count == 1
     called = {"role": "assistant", "tool_calls": [{"function": {"name": "weather", "arguments": {"city": "Paris"}}}]}
     tools = [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]
     turns += [called, {"role": "tool", "tool_name": "weather", "content": "Sunny"}]

@@ -108,8 +108,8 @@ def test_a_draft_model_leaves_a_recurrent_models_answers_as_they_are(tiny_model,
     """The draft is a stranger, so its guesses have to be taken back."""
     write_synthetic(path := tmp_path / "model.gguf", replace(TINY_HYBRID, layers=48), Q8_0)
     serve(processes, path, ("0-23", "24-47"), draft=str(tiny_model), draft_backend="generic")
-    for prompt in random_prompts(3, 40):
-        assert [answers(processes, [prompt], WARM, 60)[0].tokens] == expected_tokens(path, [prompt], WARM, 60)
+    for prompt in random_prompts(2, 40):
+        assert [answers(processes, [prompt], WARM, 150)[0].tokens] == expected_tokens(path, [prompt], WARM, 150)
     assert processes.model()["guessed_tokens"] > 0
 
 

@@ -216,6 +216,32 @@ def test_two_conversations_take_turns_through_host_memory(host_pages, reused):
     assert [turn.reused for turn in turns[2:]] == reused
 
 
+def test_a_ring_is_taken_over_only_at_its_snapshots_position():
+    sinks, chance = Sinks(5, 1000), random.Random(1)
+    ring, opening = Ring(1, 200, states=8, sinks=sinks), chance.choices(range(1, 97), k=100)
+    long = ring.add(opening + chance.choices(range(1, 97), k=100), 500)
+    ring.drain()
+    ring.add([*opening, *[1] * 10], 120)
+    ring.drain()
+    third = ring.add(prompt := [*long.tokens[:400], 2, 3], 420)
+    ring.drain()
+    assert third.tokens == expected_tokens(prompt, 420, sinks=sinks)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_sequences_move_to_a_new_ring_in_the_middle_of_guessing(seed):
+    old, new = (Ring(1 + seed % 2, 80, seed=seed, states=8, guesses=True) for _ in range(2))
+    sequences = [old.add([number + 1] * 20, 70) for number in range(4)]
+    for _ in range(15):
+        old.tick()
+    for sequence in (sequence for sequence in sequences if not sequence.is_finished):
+        new.scheduler.add(sequence)
+    new.send()
+    new.drain()
+    assert [one.tokens for one in sequences] == [expected_tokens([number + 1] * 20, 70) for number in range(4)]
+    assert new.scheduler.states.available == 8
+
+
 def test_snapshots_serve_a_rewritten_tail_and_a_shared_opening():
     ring, prompt = Ring(2, 80, states=12), list(range(1, 171))
 

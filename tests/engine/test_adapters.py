@@ -101,5 +101,6 @@ def test_what_is_no_plain_lora_is_refused(converted, tmp_path):
     refuses(converted("qwen3"), "not a LoRA adapter")
     refuses(as_gguf("everything", converted, tmp_path, "qwen2"), "for a qwen2 model, and this is llama")
     settings = json.loads((tmp_path / "adapter_config.json").read_text())
-    (tmp_path / "adapter_config.json").write_text(json.dumps(settings | {"use_dora": True}))
-    refuses(tmp_path, "use_dora")
+    for key, value in ("use_dora", True), ("init_lora_weights", "pissa"), ("alpha_pattern", {"(": 1}):
+        (tmp_path / "adapter_config.json").write_text(json.dumps(settings | {key: value}))
+        refuses(tmp_path, key)

@@ -13,7 +13,14 @@ _DELTA_NET = ["in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj"]
 ADAPTERS = {
     "everything": ("llama-biased", {"r": 6, "target_modules": [*_ATTENTION, *_FFN, "embed_tokens", "lm_head"]}),
     "stabilised": ("llama-biased", {"r": 4, "use_rslora": True, "target_modules": ["k_proj", "up_proj"]}),
-    "hybrid": ("qwen35", {"r": 3, "target_modules": [*_DELTA_NET, *_ATTENTION], "alpha_pattern": {"out_proj": 1}}),
+    "hybrid": (
+        "qwen35",
+        {
+            "r": 3,
+            "target_modules": [*_DELTA_NET, *_ATTENTION],
+            "alpha_pattern": {r"layers\.\d+\.linear_attn\.out_proj": 1},
+        },
+    ),
     "gemma": ("gemma3", {"r": 2, "target_modules": [*_ATTENTION, *_FFN]}),
 }
 ALPHA = 3

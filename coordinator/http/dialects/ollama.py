@@ -45,7 +45,8 @@ class _OllamaBody(Body):
     def request_for(self, prompt: Chat | str) -> Request:
         options = self.options
         sampling = Sampling(
-            **options.model_dump(exclude={"model", "repeat_last_n", "seed", "num_predict", "stop"}),
+            **options.model_dump(exclude={"model", "top_k", "repeat_last_n", "seed", "num_predict", "stop"}),
+            top_k=max(0, options.top_k),
             repeat_window=2**31 - 1 if options.repeat_last_n < 0 else options.repeat_last_n,
             seed=None if options.seed < 0 else options.seed,
         )
