@@ -17,7 +17,7 @@ from layerline.engine.tensors import Tensor
 from conftest import GOLDEN
 from support import hf_models, llama_cpp
 from support.adapters import ADAPTERS, write_adapter
-from support.numbers import FEATURE_BACKENDS, backend, squared_error
+from support.numbers import NATIVE_BACKENDS, backend, squared_error
 
 TOLERANCE = 1e-4
 PEFT, PLAIN = (np.load(GOLDEN / f"{kind}_models.npz") for kind in ("adapted", "small"))
@@ -34,7 +34,7 @@ def logits_in_one_batch(model, backend_name, adapters):
     return values.reshape(len(adapters), 70, -1)[:, hf_models.GOLDEN_ROWS]
 
 
-@pytest.mark.parametrize("backend_name", ["reference", *FEATURE_BACKENDS])
+@pytest.mark.parametrize("backend_name", ["reference", *NATIVE_BACKENDS])
 @pytest.mark.parametrize("names", [("everything", "stabilised"), ("hybrid",), ("gemma",)], ids="+".join)
 def test_adapters_mix_in_a_batch_and_match_peft(names, backend_name, converted, tmp_path):
     base = ADAPTERS[names[0]][0]

@@ -9,9 +9,9 @@ from layerline.engine.formats import F32
 from layerline.engine.rope import Rope
 from layerline.engine.sinks import ENDLESS, Sinks
 
-from support.numbers import CPU_BACKENDS, FEATURE_BACKENDS, RandomTensors, backend, squared_error
+from support.numbers import CPU_BACKENDS, NATIVE_BACKENDS, RandomTensors, backend, squared_error
 
-every_backend = pytest.mark.parametrize("name", FEATURE_BACKENDS)
+every_backend = pytest.mark.parametrize("name", NATIVE_BACKENDS)
 F16_ROUNDING = 4e-6
 HEADS = 3
 
@@ -108,7 +108,7 @@ def test_the_cpu_stays_bit_identical_for_any_chunking(name, codec, sinks):
     assert results(name, program, [500, 500], 1).tobytes() == results(name, program, [1, 2, 37] * 25, 3).tobytes()
 
 
-@pytest.mark.parametrize("name", ["reference", *FEATURE_BACKENDS])
+@pytest.mark.parametrize("name", ["reference", *NATIVE_BACKENDS])
 @pytest.mark.parametrize("codec", [None, "turbo:3"])
 def test_pages_come_back_from_host_memory(name, codec):
     program, limits = attention_program(32, codec), Limits(pages=2, context=64, host_pages=3)

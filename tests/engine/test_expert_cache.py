@@ -11,7 +11,7 @@ from layerline.engine.models import load_family
 from layerline.engine.stored_model import StoredModel
 
 from conftest import TINY_EXPERTS, TINY_HYBRID
-from support.numbers import FEATURE_BACKENDS, backend, squared_error
+from support.numbers import NATIVE_BACKENDS, backend, squared_error
 
 TOKENS = np.random.default_rng(0).integers(1000, size=50).tolist()
 MODELS = {
@@ -20,7 +20,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("name", ["reference", *FEATURE_BACKENDS])
+@pytest.mark.parametrize("name", ["reference", *NATIVE_BACKENDS])
 @pytest.mark.parametrize(("shapes", "quant"), MODELS.values(), ids=MODELS)
 def test_output_is_unchanged_with_less_than_half_the_experts_held(name, shapes, quant, tmp_path):
     write_synthetic(tmp_path / "model.gguf", shapes, QUANTS[quant])

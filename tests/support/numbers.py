@@ -28,7 +28,6 @@ needs_vulkan = pytest.mark.skipif(
 )
 VULKAN = pytest.param(VULKAN_NAME, marks=needs_vulkan)
 NATIVE_BACKENDS = [*CPU_BACKENDS, CUDA, VULKAN]
-FEATURE_BACKENDS = [*CPU_BACKENDS, CUDA]
 
 
 @cache

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ...batch import PAGE_TOKENS
-from ...ops import Attention
+from ...ops import Attention, KvCache
 from ...units import ceil_div
 from .gpu import Gpu, Kernel, power_of_two_from
 from .products import is_few
@@ -18,10 +18,27 @@ class AttentionPlan(NamedTuple):
     splits: int
 
 
+def cache_constants(cache: KvCache) -> tuple[tuple[int, int], ...]:
+    """Of heads.glsl and coded.glsl."""
+    constants = {2: cache.head_size}
+    if cache.sinks:
+        constants |= {10: cache.sinks.sink_pages, 11: cache.sinks.ring_pages}
+    if codec := cache.codec:
+        constants |= {12: codec.keys.bits, 13: codec.values.bits, 14: codec.keys.is_turbo, 15: codec.has_sketch}
+    return tuple((number, int(value)) for number, value in constants.items())
+
+
+def head_kernel(shader: str, cache: KvCache) -> Kernel:
+    """With a thread for each value of a head."""
+    return Kernel(shader, max(32, power_of_two_from(cache.head_size)), cache_constants(cache))
+
+
 def plan_attention(gpu: Gpu, op: Attention, rows: int, context: int) -> AttentionPlan:
     tuning, size = gpu.tuning, op.cache.head_size
     blocks = ceil_div(min(context, op.window or context), tuning.attention_threads)
     splits = max(1, min(tuning.attention_splits, SPLIT_ROWS // rows, blocks))
+    if op.cache.codec or op.cache.sinks:
+        return AttentionPlan(head_kernel("attend_any", op.cache), 1, splits)
     shader, queries = "attend", tuning.attention_queries
     threads = min(tuning.attention_threads, 256 if size <= 64 else 128)  # what shared memory has room for
     if is_few(gpu, rows):

@@ -64,7 +64,8 @@ class VulkanExecutable:
         return self._mirror(program.result)[: outputs if program.gives_logits else batch.rows].copy()
 
     def reload(self, tensor: Tensor) -> None:
-        raise BackendError("Vulkan cannot keep an expert cache: use another backend")
+        with explained():
+            self._lowering.reload(tensor)
 
     def close(self) -> None:
         self._release()

@@ -107,7 +107,10 @@ class Gpu:
         extensions = [name for name in _OPTIONAL_EXTENSIONS if name in self.hardware.extensions]
         features = [
             vk.VkPhysicalDeviceVulkan12Features(
-                bufferDeviceAddress=True, shaderFloat16=matrices, vulkanMemoryModel=matrices
+                bufferDeviceAddress=True,
+                shaderFloat16=matrices,
+                vulkanMemoryModel=matrices,
+                vulkanMemoryModelDeviceScope=matrices,
             )
         ]
         if dot or matrices:

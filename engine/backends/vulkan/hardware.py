@@ -66,7 +66,7 @@ class Hardware:
         self.subgroup_size: int = min(max(32, sizes.minSubgroupSize), sizes.maxSubgroupSize)
         is_fixed = self.can_fix_subgroup_size or sizes.minSubgroupSize == sizes.maxSubgroupSize
         needs = matrices.cooperativeMatrix, older.shaderFloat16, older.vulkanMemoryModel, newer.computeFullSubgroups
-        if is_fixed and all(needs):
+        if is_fixed and all(needs) and older.vulkanMemoryModelDeviceScope:
             self.fragment = self._fragment_size(instance_handle)
 
         if not older.bufferDeviceAddress:

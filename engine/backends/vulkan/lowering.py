@@ -6,10 +6,9 @@ from typing import NamedTuple, assert_never
 
 from ... import ops
 from ...batch import Limits
-from ...errors import BackendError
 from ...tensors import TensorSource
 from ...units import ceil_div, round_up
-from .attention import SPLIT_ROWS, plan_attention
+from .attention import SPLIT_ROWS, cache_constants, head_kernel, plan_attention
 from .commands import Argument, Commands, Dispatch, Region
 from .gpu import Kernel, power_of_two_from, power_of_two_within
 from .memory import Memory
@@ -60,14 +59,15 @@ class Lowering:
     def __init__(
         self, program: ops.Program, source: TensorSource, limits: Limits, memory: Memory, commands: Commands
     ) -> None:
-        if limits.host_pages or any(cache.codec or cache.sinks for cache in program.caches):
-            raise BackendError("Vulkan cannot compress, offload or stream its cache: use another backend")
         self._program, self._limits, self._memory, self._gpu = program, limits, memory, commands.gpu
         self.largest = Bucket(bucket_size(limits.rows), bucket_size(limits.sequences))
         self._weights = Weights(source, memory, commands)
+        self.reload = self._weights.reload
         self._scratch: dict[Hashable, Region] = {}
         self.step = StepBuffer(memory, limits, *self.largest)
-        self.caches = {cache: memory.pool(limits.pages, cache.page_bytes) for cache in program.caches}
+        self.caches = {
+            cache: memory.pool(limits.pages, cache.page_bytes, limits.host_pages) for cache in program.caches
+        }
         self.states = {state: memory.pool(limits.states, state.slot_bytes) for state in program.states}
         self._multiplied = {op.x for op in program.ops if isinstance(op, ops.Matmul | ops.GatedMatmul | ops.Experts)}
         self._multiplied |= {op.gated for op in program.ops if isinstance(op, ops.Experts)}
@@ -102,7 +102,7 @@ class Lowering:
             case ops.Experts():
                 yield from self._experts(op)
             case ops.RopeAndCache():
-                yield self._rope(op)
+                yield from self._rope(op)
             case ops.Attention():
                 yield from self._attention(op)
             case ops.DropGates():
@@ -171,12 +171,16 @@ class Lowering:
         pointers = choices, self.floats(op.results), op.shared and self.floats(op.shared), self.floats(op.scores)
         yield self._rowwise("mix", op.out, [*pointers, score_stride, op.count, op.used])
 
-    def _rope(self, op: ops.RopeAndCache) -> Dispatch:
-        rope, norms = op.rope, map(self._weights.floats, (op.query_norm, op.key_norm))
+    def _rope(self, op: ops.RopeAndCache) -> Iterator[Dispatch]:
+        rope, cache, norms = op.rope, op.cache, map(self._weights.floats, (op.query_norm, op.key_norm))
+        sinks = op.sink_queries and self.floats(op.sink_queries), cache.sinks.last_place if cache.sinks else 0
         turning = rope.dimensions // 2, rope.half_split, float(rope.magnitude)
-        arguments = [self._heads(op), self._weights.turns(rope), *norms, *turning, float(op.epsilon)]
-        kernel = Kernel("rope", max(32, power_of_two_from(op.cache.head_size // 4)), ((2, op.cache.head_size),))
-        return Dispatch(kernel, (op.heads + 2 * op.cache.kv_heads, self._bucket.rows), arguments)
+        arguments = [self._heads(op), self._weights.turns(rope), *norms, *sinks, *turning, float(op.epsilon)]
+        kernel = Kernel("rope", max(32, power_of_two_from(cache.head_size // 4)), cache_constants(cache))
+        yield Dispatch(kernel, (op.heads + 2 * cache.kv_heads, self._bucket.rows), arguments)
+        if cache.codec:
+            arguments = [self._heads(op), self._weights.levels(cache.codec)]
+            yield Dispatch(head_kernel("encode", cache), (2 * cache.kv_heads, self._bucket.rows), arguments)
 
     def _attention(self, op: ops.Attention) -> Iterator[Dispatch]:
         rows, size = self._bucket.rows, op.cache.head_size
@@ -184,6 +188,9 @@ class Lowering:
         parts = self._region("parts", max(SPLIT_ROWS, self.largest.rows) * op.heads * (size + 4) * 4)
         grid = op.cache.kv_heads * ceil_div(op.heads // op.cache.kv_heads, queries), splits, rows
         arguments = [self._heads(op), parts, float(op.scale), op.window or _NO_WINDOW]
+        if op.cache.codec or op.cache.sinks:
+            arguments[2:2] = self._weights.levels(op.cache.codec), op.sink_queries and self.floats(op.sink_queries)
+            arguments.append(op.cache.sinks.tokens if op.cache.sinks and op.sink_queries else 0)
         yield Dispatch(kernel, grid, arguments)
         yield self._rowwise("merge", op.out, [self.step.rows, parts, size // 4, splits])
 

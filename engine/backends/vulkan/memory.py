@@ -37,10 +37,13 @@ class Pool(NamedTuple):
     slabs: list[Region]
     item_bytes: int
     addresses: Region  # of each item
+    host_slabs: list[Region]  # with the items that follow, which only copies reach
 
     def item(self, index: int) -> Region:
-        slab, place = divmod(index, self.slabs[0].size // self.item_bytes)
-        return self.slabs[slab].part(place * self.item_bytes, self.item_bytes)
+        count = self.addresses.size // 8
+        slabs, index = (self.slabs, index) if index < count else (self.host_slabs, index - count)
+        slab, place = divmod(index, slabs[0].size // self.item_bytes)
+        return slabs[slab].part(place * self.item_bytes, self.item_bytes)
 
 
 class Memory:
@@ -68,14 +71,13 @@ class Memory:
         return gap.part(0, size)
 
     def take_items(self, count: int, item_bytes: int) -> list[Region]:
-        """As few regions as hold the items. All but the last are of one size."""
-        most = max(1, self._largest // item_bytes)
-        return [self.take(min(most, count - first) * item_bytes) for first in range(0, count, most)]
+        return list(map(self.take, self._slab_sizes(count, item_bytes)))
 
-    def pool(self, count: int, item_bytes: int) -> Pool:
+    def pool(self, count: int, item_bytes: int, on_host: int = 0) -> Pool:
         slabs = self.take_items(count, item_bytes)
         addresses = [np.uint64(slab.address) + np.arange(0, slab.size, item_bytes, dtype=np.uint64) for slab in slabs]
-        return Pool(slabs, item_bytes, self.upload(np.concatenate(addresses)))
+        host_slabs = [self._allocate(size, on_host=True) for size in self._slab_sizes(on_host, item_bytes)]
+        return Pool(slabs, item_bytes, self.upload(np.concatenate(addresses)), host_slabs)
 
     def upload(self, array: np.ndarray) -> Region:
         contents = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
@@ -114,6 +116,11 @@ class Memory:
     def close(self) -> None:
         for buffer in list(self._allocations):
             self._free(buffer)
+
+    def _slab_sizes(self, count: int, item_bytes: int) -> list[int]:
+        """As few as hold the items. All but the last are equal."""
+        most = max(1, self._largest // item_bytes)
+        return [min(most, count - first) * item_bytes for first in range(0, count, most)]
 
     def _free(self, buffer: Any) -> None:
         vk.vkDestroyBuffer(self._gpu.handle, buffer, None)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from ...cache_codec import Codec
 from ...ops import Projection
 from ...rope import Rope
 from ...tensors import Bytes, Tensor, TensorSource, read_floats
@@ -13,7 +14,7 @@ from ...units import ceil_div, round_up
 from ..conversion import held_rows
 from .commands import Commands, Copy, Dispatch, Region
 from .gpu import Kernel
-from .memory import Memory
+from .memory import Memory, Pool
 from .tiling import GROUP, TILE_ROWS, Tiling, tiling_of
 
 T = TypeVar("T")
@@ -40,6 +41,7 @@ class Weights:
     def __init__(self, source: TensorSource, memory: Memory, commands: Commands) -> None:
         self._source, self._memory, self._commands = source, memory, commands
         self._uploaded: dict[Hashable, Any] = {}
+        self._pools: dict[Tensor, Pool] = {}
 
     def stacked(self, projections: tuple[Projection, ...], alignment: int = 1) -> list[Matrix]:
         """Each projection's rows are padded to a multiple of `alignment`. Neighbours of one format join."""
@@ -61,6 +63,17 @@ class Weights:
             return self._memory.upload((fractions * 2.0**63).astype(np.uint64) * np.uint64(2))
 
         return self._once(rope, upload)
+
+    def levels(self, codec: Codec | None) -> Region | None:
+        if codec is None:
+            return None
+        table = np.concatenate([_padded(np.array(part.levels[:16], np.float32), 16) for part in codec.parts])
+        return self._once(codec, lambda: self._memory.upload(table))
+
+    def reload(self, experts: Tensor) -> None:
+        """The source yields whole experts."""
+        for index, pieces in groupby(held_rows(self._source, experts), key=lambda piece: piece[0] // experts.shape[1]):
+            self._fill([self._pools[experts].item(index)], experts.held, (rows for _, rows in pieces))
 
     def _once(self, key: Hashable, upload: Callable[[], T]) -> T:
         if key not in self._uploaded:
@@ -95,7 +108,7 @@ class Weights:
         first_row = 0
         for tensor in tensors:
             tiling, (columns, rows, count) = tiling_of(tensor.held.format), tensor.shape
-            pool = self._memory.pool(count, rows // TILE_ROWS * tiling.tile_bytes(columns))
+            pool = self._pools[tensor] = self._memory.pool(count, rows // TILE_ROWS * tiling.tile_bytes(columns))
             self._fill(pool.slabs, tensor.held, self._rows(tensor, 1))
             yield Matrix(tiling, pool.addresses, None, first_row, rows, columns // GROUP)
             first_row += rows

@@ -13,6 +13,7 @@ layout(constant_id = 0) const uint THREADS = 256;
 #define THREAD gl_LocalInvocationID.x
 #define UNROLL [[unroll]]
 #define IN_WORKGROUP gl_ScopeWorkgroup, gl_StorageSemanticsNone, gl_SemanticsRelaxed  // for atomics
+#define ON_DEVICE gl_ScopeDevice, gl_StorageSemanticsNone, gl_SemanticsRelaxed
 
 const uint GROUP = 32;  // values that are quantized together
 const uint PAGE_TOKENS = 32;

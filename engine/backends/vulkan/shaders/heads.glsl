@@ -2,6 +2,8 @@
 // Values are [token][dimension], since a thread sums four dimensions.
 layout(constant_id = 2) const uint HEAD_SIZE = 128;
 const uint HEAD_QUADS = HEAD_SIZE / 4;
+layout(constant_id = 10) const uint SINK_PAGES = 0;  // see sinks.py
+layout(constant_id = 11) const uint RING_PAGES = 0;
 
 struct Heads {
     Rows rows;
@@ -11,12 +13,17 @@ struct Heads {
     uint count, kv_count;
 };
 
-uvec2 page_of(Heads heads, Row row, uint position) { return heads.pages.at[heads.page_table.at[row.table + position / PAGE_TOKENS]]; }
+uvec2 page_of(Heads heads, Row row, uint position) {
+    uint column = position / PAGE_TOKENS;
+    if (RING_PAGES > 0 && column >= SINK_PAGES) column = SINK_PAGES + (column - SINK_PAGES) % max(RING_PAGES, 1);
+    return heads.pages.at[heads.page_table.at[row.table + column]];
+}
 
 // These count quads.
 uint head_start(Heads heads, uint row, uint head) {
     return row * quads_in_row((heads.count + 2 * heads.kv_count) * HEAD_SIZE) + head * HEAD_QUADS;
 }
+uint sink_query_start(Heads heads, uint row, uint head) { return row * quads_in_row(heads.count * HEAD_SIZE) + head * HEAD_QUADS; }
 uint key_index(uint kv_head, uint position, uint quad) {
     return 2 * kv_head * PAGE_TOKENS * HEAD_QUADS + (quad / 2 * PAGE_TOKENS + position % PAGE_TOKENS) * 2 + quad % 2;
 }

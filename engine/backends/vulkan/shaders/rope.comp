@@ -1,14 +1,18 @@
 #version 450
 // Norms and rotates a head, and stores it if it is a key or a value. Grid: (heads of Q, K and V, rows).
+// A compressed cache is left to `encode`.
 #include "common.glsl"
 #include "heads.glsl"
 #include "sum.glsl"
+
+layout(constant_id = 12) const uint KEY_BITS = 0;
 
 layout(push_constant) uniform Arguments {
     Heads heads;
     Words2 turns;  // each pair's revolutions per position, as a 64-bit fraction: a float would lose the phase
     Floats4 query_norm, key_norm;
-    uint pairs;
+    OutFloats4 sink_queries;
+    uint last_place, pairs;
     bool half_split;
     float magnitude, epsilon;
 };
@@ -44,7 +48,12 @@ void main() {
     if (!is_value) {
         UNROLL for (uint lane = 0; lane < 4; lane++) values[lane] = rotated(4 * quad + lane, row.position);
     }
-    if (is_query) {
+    if (is_query && !IS_NULL(sink_queries)) {
+        vec4 early;
+        UNROLL for (uint lane = 0; lane < 4; lane++) early[lane] = rotated(4 * quad + lane, min(row.position, last_place));
+        sink_queries.at[sink_query_start(heads, gl_WorkGroupID.y, head) + quad] = early;
+    }
+    if (is_query || KEY_BITS > 0) {
         heads.qkv.at[index] = values;
     } else {
         const uint kv_head = (head - heads.count) % heads.kv_count;
