@@ -30,6 +30,11 @@ class Shortlists:
         count, entries = int(self.table[row, 0]), self.table[row]
         return entries[1 : 1 + count].tolist(), entries[2 + SHORTLIST_MOST :][:count].view(np.float32).tolist()
 
+    def is_right(self, row: int) -> bool:
+        (tokens, logits), whole = self.ranked(row), self.whole_row(row)
+        best = np.argsort(-whole, kind="stable")[: len(tokens)]
+        return (tokens, logits) == (best.tolist(), whole[best].tolist())
+
 
 @runtime_checkable
 class Shortlister(Protocol):

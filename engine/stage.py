@@ -1,5 +1,6 @@
 """A layer range on a backend, with its caches."""
 
+import logging
 import math
 from dataclasses import dataclass, field
 
@@ -16,6 +17,8 @@ from .sampling import Sampler
 from .shortlists import Shortlister, Shortlists
 from .sinks import ENDLESS, STEP_ROWS
 from .tensors import Floats, TensorSource
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -43,6 +46,7 @@ class Stage:
         else:
             self.executable = backend.compile(self._program, source, limits)
         self._shortlister = self.executable if isinstance(self.executable, Shortlister) else None
+        self._lists_to_check = 3
         self.samplers: dict[int, Sampler] = {}  # by sequence
 
     @property
@@ -64,9 +68,16 @@ class Stage:
 
     def score(self, batch: Batch, hidden: Floats | None = None) -> Floats | Shortlists:
         """On the last stage: as `forward`, but a GPU keeps all but the best logits until they are asked for."""
-        if self._shortlister:
-            return self._shortlister.run_shortlisted(batch, self._checked(batch, hidden))
-        return self.forward(batch, hidden)
+        if not self._shortlister:
+            return self.forward(batch, hidden)
+        lists = self._shortlister.run_shortlisted(batch, self._checked(batch, hidden))
+        if len(lists) and self._lists_to_check:  # the self-test's vocabulary is too small for them
+            self._lists_to_check -= 1
+            if not lists.is_right(0):
+                log.warning("The GPU's choice of the best logits is wrong, so all are fetched: please report it")
+                self._shortlister = None
+                return np.stack([lists.whole_row(row).copy() for row in range(len(lists))])
+        return lists
 
     def sample(self, batch: Batch, logits: Floats | Shortlists) -> Drawn:
         """A token for each row of `logits`. One sequence's failure leaves the others alone, unless it is numeric.

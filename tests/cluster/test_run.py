@@ -4,6 +4,7 @@ import signal
 import socket
 import struct
 import subprocess
+from functools import partial
 
 import psutil
 import pytest
@@ -46,7 +47,8 @@ def test_a_backend_per_worker_raw_prompts_and_stop_strings(smollm):
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_process_is_left_behind(smollm, how):
     command = [*LAYERLINE, "run", str(smollm), "1, 2, 3,", "--raw", "--workers=2", "--temperature=0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+    hear = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore Ctrl-C
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=hear) as process:
         assert process.stdout.read(1)
         children = psutil.Process(process.pid).children(recursive=True)
         assert len(children) == 2

@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 from layerline.engine import Sampling, ops
+from layerline.engine.alone import LoneStage
 from layerline.engine.batch import Batch, Chunk, Limits
 from layerline.engine.sampling import Sampler
-from layerline.engine.shortlists import SHORTLIST_LEAST, Shortlister
+from layerline.engine.shortlists import SHORTLIST_LEAST, SHORTLIST_MOST, Shortlister, Shortlists
+from layerline.engine.stored_model import StoredModel
 
 from support.numbers import CUDA, RandomTensors, backend
 
@@ -57,3 +59,26 @@ def test_a_gpu_lists_exactly_the_best(name, width):
     for row in range(2, 5):
         assert lists.ranked(row) == ([], [])
         assert np.array_equal(lists.whole_row(row), logits[row], equal_nan=True)
+
+
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_a_stage_stops_using_lists_that_are_wrong(is_faulty, tiny_model):
+    class Listing(type(backend("reference"))):
+        def compile(self, *arguments):
+            executable = super().compile(*arguments)
+
+            def run_shortlisted(batch, hidden):
+                logits, table = executable.run(batch, hidden), np.zeros((1, 2 * (1 + SHORTLIST_MOST)), np.int32)
+                best = np.argsort(-logits[0])[is_faulty:][:50]
+                table[0, :51], table[0, 2 + SHORTLIST_MOST :][:50] = [50, *best], logits[0, best].view(np.int32)
+                return Shortlists(table, logits.__getitem__)
+
+            executable.run_shortlisted = run_shortlisted
+            return executable
+
+    stage = LoneStage(StoredModel(tiny_model), Listing(backend("reference").device), 32)
+    batch = Batch.of([Chunk(0, [1, 2, 3], 0, [0])])
+    for _ in range(2):
+        stage.samplers[0], scored = Sampler(Sampling(temperature=0), [1]), stage.score(batch)
+        assert isinstance(scored, Shortlists) != is_faulty
+        assert stage.sample(batch, scored).tokens == [stage.forward(batch).argmax()]
