@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from ...engine.backends.names import family_of
+from ...engine.backends.names import members
 from ...engine.batch import PAGE_TOKENS, pages_for
 from ...engine.errors import LayerlineError, ModelError
 from ...engine.footprint import DEFAULT_CONTEXT_CAP, MIN_CONTEXT, fit_context
@@ -88,7 +88,7 @@ def place(demand: Demand, model: ModelPolicy, supply: Supply, use_all: bool = Fa
 
 
 def _less_on_the_host(node: Node, size: int) -> Node:
-    is_host = family_of(node.backend) in ("cpu", "reference")
+    is_host = node.backend in ("cpu", *members("cpu", "reference"))  # a described fleet may name the family
     helper = node.helper and _less_on_the_host(node.helper, size)
     return replace(node, memory=node.memory - size if is_host else node.memory, helper=helper)
 

@@ -101,7 +101,9 @@ def convert_model(source: str, out: Path, quant: str | None = None, progress: Pr
     if quant:
         writable_format(quant)  # refused before any download
     path = Path(os.path.expanduser(source))
-    if not os.path.exists(path):
+    if source.startswith(SYNTHETIC):
+        path = resolve_model(source, progress=progress)
+    elif not os.path.exists(path):
         name, named_quant = _parse_repo(source)
         cache = RepoCache(default_cache_dir(), name)
         path = cache.downloaded(named_quant) or _download(name, named_quant, cache, progress)

@@ -141,3 +141,16 @@ def test_run_takes_the_features_as_flags(converted, tmp_path):
 )
 def test_what_cannot_work_is_refused_at_the_start(flags, phrase, tiny_model, smollm):
     assert_one_line_error(layerline("run", tiny_model, "Hi", *flags.split()), phrase)
+
+
+def test_a_plan_counts_the_features_memory(tmp_path):
+    def memory(backend, **settings):
+        model = {"source": "synthetic:qwen3-30b-a3b:Q4_K_M", "context": 4096, "cache_tokens": 4096, **settings}
+        policy = {"models": [model], "fleet": [{"name": "pc", "backend": backend, "memory": "40GiB"}]}
+        (tmp_path / "fleet.yaml").write_text(json.dumps(policy))
+        return layerline_json("plan", "--config", tmp_path / "fleet.yaml")["models"][0]["stages"][0]["memory"]
+
+    plain, small = memory("cuda"), memory("cuda", kv_quant="q8_0", expert_cache="4GiB", kv_offload="2GiB")
+    assert (small["cache"], small["budget"]) == (plain["cache"] * 34 / 64, plain["budget"])
+    assert 4 << 30 < small["weights"] < 6 << 30 < 16 << 30 < plain["weights"]
+    assert memory("cpu", kv_offload="2GiB")["budget"] == 38 << 30
