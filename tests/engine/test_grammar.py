@@ -103,3 +103,10 @@ def test_a_real_model_follows_a_grammar_and_a_schema(smollm):
     assert re.fullmatch("[a-z]{2,8}ing", verb.text)
     assert verb.finish_reason == person.finish_reason == "stop"
     assert {key: type(value) for key, value in json.loads(person.text).items()} == {"name": str, "age": int}
+
+
+def test_a_grammar_that_grows_too_large_for_a_step_is_refused():
+    lark = Lark()
+    start = lark.gbnf('root ::= "' + "é" * 100_000 + '"')  # within the limit as it is given
+    with pytest.raises(RequestError, match="come to over 384 KiB"):
+        lark.grammar(start)
