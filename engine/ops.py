@@ -197,6 +197,11 @@ class Attention:
     window: int = 0  # if set, a query sees only this many keys, its own included
     sink_queries: Buffer | None = None  # if set, it sees the cache's sinks besides, and scores them with these
 
+    @property
+    def sink_tokens(self) -> int:
+        """How many tokens at the start of a sequence a query sees besides its window."""
+        return self.cache.sinks.tokens if self.sink_queries and self.cache.sinks else 0
+
 
 @dataclass(frozen=True)
 class DropGates:

@@ -179,7 +179,7 @@ class ReferenceExecutable:
 
     def _attend(self, op: ops.Attention, batch: Batch, buffers: dict[ops.Buffer, Floats]) -> Floats:
         cache, kv_heads, size = op.cache, op.cache.kv_heads, op.cache.head_size
-        sinks = cache.sinks.tokens if op.sink_queries and cache.sinks else 0
+        sinks = op.sink_tokens
         out = np.empty((batch.rows, op.out.width), np.float32)
         for first, count, position, pages in zip(
             batch.first_rows, batch.counts, batch.positions, batch.page_table, strict=True

@@ -70,8 +70,9 @@ class PhaseTable:
                 pairs = op.rope.dimensions // 2
                 self._add("rope", abi.RopeOp(self._heads(op), *tables, pairs, op.rope.half_split, op.epsilon))
             case ops.Attention():
-                sinks = op.cache.sinks.tokens if op.sink_queries and op.cache.sinks else 0
-                self._add("attention", abi.AttentionOp(self._heads(op), at(op.out), op.scale, op.window, sinks))
+                self._add(
+                    "attention", abi.AttentionOp(self._heads(op), at(op.out), op.scale, op.window, op.sink_tokens)
+                )
             case ops.DropGates():
                 self._add("drop_gates", abi.GatesOp(at(op.x), at(op.out), op.x.width, op.heads, op.head_size))
             case ops.GateHeads():

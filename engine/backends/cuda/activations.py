@@ -1,6 +1,6 @@
 """Where a program's activations live on the GPU, and in which form."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import cupy  # pyright: ignore[reportMissingImports]
 import numpy as np
@@ -8,20 +8,11 @@ import numpy as np
 from ... import ops
 from ...batch import Limits
 from ...units import round_up
+from ..bucket import Bucket
 from .launch import Layout, Sink
 from .tiling import SPAN
 
 FUSED_ROWS = 64  # up to here our own matmul reads the quantized weights; beyond, they are expanded for cuBLAS
-
-
-class Bucket(NamedTuple):
-    """The sizes that a graph is recorded for. Rows beyond a step's own hold leftovers, and are ignored."""
-
-    rows: int
-    outputs: int
-
-    def rows_of(self, buffer: ops.Buffer) -> int:
-        return self.outputs if buffer.per_output else self.rows
 
 
 def bucket_size(rows: int) -> int:

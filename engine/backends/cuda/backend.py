@@ -21,7 +21,8 @@ try:
 except ImportError as error:
     raise BackendError(f"CuPy cannot be imported ({str(error).strip().splitlines()[0]}): install it again") from None
 
-from .activations import FUSED_ROWS, Bucket, bucket_size
+from ..bucket import Bucket
+from .activations import FUSED_ROWS, bucket_size
 from .compiler import kernel
 from .launch import Launch
 from .lowering import Lowering

@@ -11,7 +11,8 @@ from ...batch import Limits
 from ...errors import BackendError
 from ...tensors import TensorSource
 from ...units import ceil_div, round_up
-from .activations import Activations, Bucket
+from ..bucket import Bucket
+from .activations import Activations
 from .attention import AttentionLayer
 from .compiler import kernel
 from .experts import expert_launches

@@ -27,7 +27,7 @@ def attention_defines(op: Attention) -> dict[str, Any]:
     defines: dict[str, Any] = {
         "HEAD_SIZE": op.cache.head_size,
         "WINDOW": op.window,
-        "SINKS": sinks.tokens if sinks and op.sink_queries else 0,
+        "SINKS": op.sink_tokens,
         **{name.upper(): getattr(sinks, name, 0) for name in ("sink_pages", "ring_pages", "last_place")},
         "KEY_BITS": codec.keys.bits if codec else 0,
         "HAS_SKETCH": int(bool(codec and codec.has_sketch)),

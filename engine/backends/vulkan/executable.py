@@ -11,10 +11,11 @@ from ...batch import Batch, Limits
 from ...errors import BackendError
 from ...ops import Attention, Buffer, Program
 from ...tensors import Floats, Tensor, TensorSource
+from ..bucket import Bucket
 from .api import explained
 from .commands import Commands, Copy, Work
 from .gpu import Gpu, power_of_two_from
-from .lowering import Bucket, Lowering, bucket_size, stride_of
+from .lowering import Lowering, bucket_size, stride_of
 from .memory import Memory
 
 # Operations a second of the slowest devices of each kind. A step's time is guessed from them, on the safe side.

@@ -2,12 +2,13 @@
 
 from collections.abc import Hashable, Iterator
 from enum import IntEnum
-from typing import NamedTuple, assert_never
+from typing import assert_never
 
 from ... import ops
 from ...batch import Limits
 from ...tensors import TensorSource
 from ...units import ceil_div, round_up
+from ..bucket import Bucket
 from .attention import SPLIT_ROWS, cache_constants, head_kernel, plan_attention
 from .commands import Argument, Commands, Dispatch, Region
 from .gpu import Kernel, power_of_two_from, power_of_two_within
@@ -32,16 +33,6 @@ class _Function(IntEnum):
     SOFT_CAP = 7
     KEEP_RANKS = 8
     KEEP_OUTPUT_RANKS = 9
-
-
-class Bucket(NamedTuple):
-    """The sizes that a step is recorded for. Rows beyond a step's own hold leftovers, and are ignored."""
-
-    rows: int
-    outputs: int
-
-    def rows_of(self, buffer: ops.Buffer) -> int:
-        return self.outputs if buffer.per_output else self.rows
 
 
 def bucket_size(rows: int) -> int:
@@ -190,7 +181,7 @@ class Lowering:
         arguments = [self._heads(op), parts, float(op.scale), op.window or _NO_WINDOW]
         if op.cache.codec or op.cache.sinks:
             arguments[2:2] = self._weights.levels(op.cache.codec), op.sink_queries and self.floats(op.sink_queries)
-            arguments.append(op.cache.sinks.tokens if op.cache.sinks and op.sink_queries else 0)
+            arguments.append(op.sink_tokens)
         yield Dispatch(kernel, grid, arguments)
         yield self._rowwise("merge", op.out, [self.step.rows, parts, size // 4, splits])
 
