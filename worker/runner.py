@@ -11,6 +11,7 @@ from ..engine.models import load_family
 from ..engine.stage import Stage
 from ..engine.units import format_size
 from ..proto import worker_pb2 as pb
+from ..proto.allocator import expect_messages_of
 from . import messages
 from .assignment import Assignment
 from .host import Host
@@ -81,6 +82,8 @@ class StageRunner:
         source = self._host.weights.source_for(load.model, tensors, self._report_progress)
         self.assignment.report(progress="loading weights")
         stage = Stage(family, layers, backend, Watched(source, tensors, self._report_progress), limits)
+        if len(layers) < family.layers:
+            expect_messages_of(4 * limits.rows * family.width)
         log.info("Holding layers %d-%d of %s", load.first_layer, load.last_layer, load.model.name)
         return stage
 
