@@ -1,16 +1,17 @@
 """The `layerline` command."""
 
 import io
-import os
 import signal
 import sys
+from typing import Annotated
 
 import typer
 
 from ..engine.errors import LayerlineError
 from ..proto.addresses import AddressError
-from . import administering, asking, inspecting, model_files, planning, serving
+from . import administering, asking, health, inspecting, model_files, planning, serving
 from .bench import command as benchmarking
+from .doctor import command as diagnosing
 from .output import printable
 
 app = typer.Typer(
@@ -19,14 +20,29 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in (asking, serving, administering, inspecting, planning, model_files, benchmarking):
+for group in (asking, serving, administering, inspecting, diagnosing, health, planning, model_files, benchmarking):
     for command in group.COMMANDS:
         app.command()(command)
 
 
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"layerline {version('layerline')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _common_flags(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 def main() -> None:
-    # OpenBLAS's threads would spin against our own, and nothing but the reference backend has use for them.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that clean-up runs
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may lack characters that a model writes

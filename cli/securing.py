@@ -1,5 +1,6 @@
 """The coordinator's flags for security, and the commands that it prints for others to copy."""
 
+import logging
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,10 @@ from .options import StateDirFlag, env_flag
 
 if TYPE_CHECKING:
     from ..coordinator.security.access import Access
+
+log = logging.getLogger(__name__)
+
+_TOKEN_POLL_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,7 @@ class SecurityFlags:
         list[str] | None, env_flag("ALLOW_ORIGIN", "Let web pages from there call --http (CORS).", metavar="URL")
     ] = None
     hide_secrets: Annotated[bool, env_flag("HIDE_SECRETS", "Print no token or key.", "--hide-secrets")] = False
+    write_token: Annotated[Path | None, env_flag("WRITE_TOKEN", "Keep the join token in this file too.")] = None
 
     def access(self, listen: Address, http: Address | None) -> "Access":
         from ..coordinator.security.access import Access, SecuritySettings
@@ -56,9 +62,27 @@ class SecurityFlags:
             allowed_hosts=tuple(self.allow_host or ()),
             allowed_origins=tuple(self.allow_origin or ()),
         )
-        return Access(settings, listen, http)
+        access = Access(settings, listen, http)
+        if self.write_token:
+            if not access.uses_tls:
+                raise LayerlineError("workers need no token here: add --secure, or leave --write-token out")
+            _write_token(self.write_token, access.keyring.vault.current.join_token)
+        return access
 
-    def print_commands(self, access: "Access", address: Address) -> None:
+    async def keep_token_written(self, access: "Access") -> None:
+        """Follows rotations, which another coordinator that shares the state folder may make too."""
+        import asyncio
+
+        written = None
+        while self.write_token:
+            if (token := access.keyring.vault.current.join_token) != written:
+                try:
+                    _write_token(self.write_token, written := token)
+                except LayerlineError as error:
+                    log.warning("%s", error)
+            await asyncio.sleep(_TOKEN_POLL_SECONDS)
+
+    def print_commands(self, access: "Access", address: Address, is_announced: bool) -> None:
         """On standard output: the log, on standard error, never holds a secret."""
         from ..proto.private_files import DEFAULT_KEY
 
@@ -67,7 +91,9 @@ class SecurityFlags:
         key = kept.api_keys.get(DEFAULT_KEY) if kept and not self.api_key else None
         if kept and access.uses_tls:
             client = ["--api-key", key] if key else ["--api-key", "KEY", "--ca", access.keyring.authority.pin]
-            lines += ["Add a worker:", f"  {worker_command(shared, kept.join_token)}", "Ask from another machine:"]
+            lines += ["Add a worker:", f"  {worker_command(shared, kept.join_token)}"]
+            lines += ["Or, on this network:", f"  layerline worker --token {kept.join_token}"] * is_announced
+            lines += ["Ask from another machine:"]
             lines += [f"  {shlex.join(['layerline', 'chat', '--coordinator', shared, *client])}"]
         elif not address.is_loopback:
             lines += ["Add a worker:", f"  {worker_command(shared, None)} --insecure"]
@@ -77,6 +103,17 @@ class SecurityFlags:
             lines = ["`layerline token` prints the command that adds a worker, and `layerline keys --add NAME` a key."]
         if lines:
             print("\n".join(lines), flush=True)
+
+
+def _write_token(path: Path, token: str) -> None:
+    from ..proto.private_files import write_private
+
+    if path.exists() and not path.is_file():  # it is replaced, not written to
+        raise LayerlineError(f"--write-token: {path} is not a regular file: name another")
+    try:
+        write_private(path, f"{token}\n".encode())
+    except OSError as error:
+        raise LayerlineError(f"--write-token: cannot write {path} ({error.strerror}): check the path") from None
 
 
 def _both(prefix: str, certificate: Path | None, key: Path | None) -> tuple[Path, Path] | None:

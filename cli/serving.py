@@ -4,9 +4,9 @@ import _thread
 import logging
 import os
 import signal
-import socket
 import sys
 import threading
+from contextlib import AsyncExitStack, ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -14,16 +14,15 @@ from typing import Annotated
 from typer import Option
 
 from ..engine.backends.names import backend_name
-from ..engine.errors import BackendError
+from ..engine.errors import BackendError, LayerlineError
 from ..engine.units import parse_size
-from ..proto.addresses import DEFAULT_COORDINATOR, Address, check_free
-from .connecting import InsecureFlag
+from ..proto.addresses import DEFAULT_COORDINATOR, Address, check_free, own_hosts
+from .joining import JoinFlags, default_worker_name
 from .options import (
     CacheDirFlag,
     ChatTemplateFlag,
     ConfigFlag,
     ContextFlag,
-    CoordinatorFlag,
     StateDirFlag,
     env_flag,
     parsed,
@@ -31,6 +30,8 @@ from .options import (
 )
 from .output import progress_bars, start_logging
 from .securing import SecurityFlags
+
+_HEALTH_PORT = 7473
 
 DrainTimeoutFlag = Annotated[
     float, env_flag("DRAIN_TIMEOUT", "The most seconds to go on after SIGTERM.", min=0, max=1e6)
@@ -49,6 +50,9 @@ def coordinator(
     control_port: Annotated[
         int, env_flag("CONTROL_PORT", "The workers' second port; 0 picks one.", min=0, max=65535)
     ] = 0,
+    announce: Annotated[
+        bool, env_flag("ANNOUNCE", "Let workers on the LAN find it with the token alone.", "--announce")
+    ] = False,
     context: ContextFlag = None,
     chat_template: ChatTemplateFlag = None,
     cache_dir: CacheDirFlag = None,
@@ -59,7 +63,6 @@ def coordinator(
 ) -> None:
     """Split models over the workers that join, and answer clients."""
     import asyncio
-    from contextlib import AsyncExitStack, suppress
 
     from ..coordinator.cluster import Cluster
     from ..coordinator.opening import open_model
@@ -67,6 +70,7 @@ def coordinator(
     from ..coordinator.policy_watch import watch_policy
     from ..coordinator.server import serving
     from ..engine.stored_model import StoredModel
+    from ..proto.discovery import announcing
     from .policies import policy_for
 
     load_policy = partial(policy_for, config, model, context, chat_template)
@@ -75,6 +79,8 @@ def coordinator(
     for wanted in filter(None, (address, http_address)):
         check_free(wanted)  # before a download that may take long
     access = security.access(address, http_address)
+    if announce:
+        _check_can_announce(address, access.uses_tls)
 
     def open_ready(entry: ModelPolicy) -> StoredModel:
         with progress_bars() as progress:
@@ -95,7 +101,11 @@ def coordinator(
                 from ..coordinator.http.server import serving_http
 
                 await servers.enter_async_context(serving_http(cluster, http_address, access))
-            security.print_commands(access, bound)
+            if announce:
+                servers.enter_context(announcing(bound, access.keyring.authority.pin))
+            if security.write_token:
+                servers.callback(asyncio.create_task(security.keep_token_written(access)).cancel)
+            security.print_commands(access, bound, announce)
             if config:
                 servers.callback(asyncio.create_task(watch_policy(cluster, config, load_policy, open_ready)).cancel)
             await stopping.wait()
@@ -106,8 +116,9 @@ def coordinator(
     asyncio.run(serve())
 
 
+@with_flag_groups
 def worker(
-    coordinator: CoordinatorFlag = DEFAULT_COORDINATOR,
+    joining: JoinFlags,
     name: Annotated[str | None, env_flag("NAME", "Default: the host's name, and a number if that is taken.")] = None,
     label: Annotated[list[str] | None, env_flag("LABEL", "For the policy to match.", metavar="KEY=VALUE")] = None,
     backend: Annotated[str | None, env_flag("BACKEND", "A pin: cuda, cpu, avx2... Default: the best.")] = None,
@@ -127,13 +138,13 @@ def worker(
     mmap: Annotated[bool, env_flag("MMAP", "Map a local copy's weights, or read them.")] = True,
     wait: Annotated[float, env_flag("WAIT", "Seconds to wait for the coordinator at first.", min=0)] = 30,
     drain_timeout: DrainTimeoutFlag = 60,
-    token: Annotated[str | None, env_flag("TOKEN", "From the command that the coordinator prints.")] = None,
-    insecure: InsecureFlag = False,
+    health: Annotated[str | None, env_flag("HEALTH", "Answer health checks here.", metavar="HOST:PORT")] = None,
     state_dir: StateDirFlag = None,
     supervised: Annotated[bool, Option("--supervised", hidden=True)] = False,
+    ends_with_input: Annotated[bool, Option("--ends-with-input", hidden=True)] = False,
 ) -> None:
     """Lend this machine to a coordinator."""
-    if supervised:
+    if supervised or ends_with_input:
         threading.Thread(target=_exit_with_parent, daemon=True).start()
     from ..engine.files.sources import default_cache_dir
     from ..proto.private_files import default_state_dir
@@ -144,8 +155,8 @@ def worker(
     if supervised:  # its failures reach the parent through the coordinator
         logging.getLogger("layerline.worker.runner").setLevel(logging.CRITICAL)
     settings = WorkerSettings(
-        coordinator=Address.parse(coordinator),
-        name=name or socket.gethostname().partition(".")[0],
+        coordinator=joining.address(),
+        name=name or default_worker_name(),
         may_rename=name is None,
         labels=dict(parsed("--label", _label, text) for text in label or ()),
         backend=parsed("--backend", backend_name, backend) if backend else None,
@@ -159,8 +170,8 @@ def worker(
         advertise=Address.parse(advertise, default_port=0) if advertise else None,
         cache_dir=cache_dir or default_cache_dir(),
         state_dir=state_dir or default_state_dir(),
-        token=token,
-        insecure=insecure,
+        token=joining.read_token(),
+        insecure=joining.insecure,
         local_copies=tuple(local_copy or ()),
         patience=wait,
     )
@@ -175,11 +186,27 @@ def worker(
 
     signal.signal(signal.SIGTERM, stop)
     try:
-        agent.run()
+        with ExitStack() as servers:
+            if health:
+                from ..proto.health import serving_health
+
+                servers.enter_context(serving_health(Address.parse(health, _HEALTH_PORT), agent.has_joined))
+            agent.run()
     except BackendError:
         if supervised:  # the parent has heard the reason from the coordinator, and prints it once
             sys.exit(1)
         raise
+
+
+def _check_can_announce(address: Address, has_token: bool) -> None:
+    from ..proto.discovery import MISSING_EXTRA, can_discover
+
+    if not (address.is_wildcard or address.host in own_hosts()):
+        raise LayerlineError(f"--announce needs an IPv4 address on the LAN: add --listen 0.0.0.0:{address.port}")
+    if not has_token:
+        raise LayerlineError("workers find a coordinator by its token, and --insecure has none: leave one of them out")
+    if not can_discover():
+        raise LayerlineError(f"{MISSING_EXTRA}, or leave --announce out")
 
 
 def _label(text: str) -> tuple[str, str]:

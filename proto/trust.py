@@ -15,6 +15,7 @@ WORKER_NAME = "worker.layerline"
 
 _CONNECT_SECONDS = 3.0
 _NOT_YET_VALID_OR_EXPIRED = 9, 10  # OpenSSL's codes
+_NO_CHECK_TIME = 0x200000  # OpenSSL's flag, which the ssl module does not name
 
 
 class TrustError(Exception):
@@ -71,6 +72,17 @@ def pinned(address: Address, chain: list[bytes], pin: str, what: str) -> Tls:
         raise TrustError(f"{address} is not the cluster that {what} belongs to: check the address, or get a new one")
     _check_dates(address, chain[0])
     return Tls(ssl.DER_cert_to_PEM_cert(authority).encode(), COORDINATOR_NAME)
+
+
+def belongs_to(address: Address, pin: str) -> bool:
+    """Whether a coordinator there proves to be that cluster's: anyone can copy a chain. Dates are `pinned`'s matter."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN | _NO_CHECK_TIME
+    try:
+        context.load_verify_locations(cadata=next(der for der in offered_chain(address) if pin_of(der) == pin))
+        return bool(_handshake(address, context, COORDINATOR_NAME, "get_verified_chain"))
+    except (OSError, StopIteration):
+        return False
 
 
 def _check_dates(address: Address, der: bytes) -> None:

@@ -19,7 +19,7 @@ from ..proto.coordinator_pb2 import Enrolment
 from ..proto.trust import worker_name
 from ..proto.worker_pb2_grpc import ControlStub
 from .devices import Devices
-from .enrolment import Enroller
+from .enrolment import Enroller, check_control_port
 from .host import Host
 from .ring import RingServer
 from .settings import WorkerSettings
@@ -81,9 +81,12 @@ class Worker:
         threading.Thread(target=self._ask_to_leave, daemon=True).start()
         return True
 
+    def has_joined(self) -> bool:
+        return self._uplink.is_connected
+
     @property
     def _control_address(self) -> Address:
-        return Address(self._settings.coordinator.host, self._policy.control_port)
+        return Address(self._enroller.coordinator.host, self._policy.control_port)
 
     @property
     def _silence(self) -> float:
@@ -94,17 +97,18 @@ class Worker:
         self._uplink.tell(pb.WorkerEvent(leaving=True))
 
     def _enrol(self, patience: float) -> Enrolment:
-        address, started, has_warned = self._settings.coordinator, time.monotonic(), False
-        while (enrolment := self._enroller.enrol(self._instance)) is None:
+        enroller, started, has_warned = self._enroller, time.monotonic(), False
+        while not (enroller.locate() and (enrolment := enroller.enrol(self._instance))):
             waited = time.monotonic() - started
             if waited >= patience:
-                raise UnavailableError(f"no coordinator answers at {address}: start one there, or check --coordinator")
+                raise UnavailableError(enroller.absence())
             if waited > _KEEP_LAYERS_SECONDS:
                 self._instance = secrets.token_hex(16)
                 self._stages.free_all()
             if not has_warned:
                 has_warned = True
-                log.info("Waiting for the coordinator at %s", address)
+                given = self._settings.coordinator
+                log.info("Waiting for the coordinator%s", f" at {given}" if given else f", since {enroller.absence()}")
             time.sleep(_RETRY_SECONDS)
         return enrolment
 
@@ -117,7 +121,7 @@ class Worker:
             self._ring = None
         resumes = policy.may_resume and self._devices is not None
         with open_channel(self._control_address, self._enroller.tls, self._silence) as channel:
-            self._check_control_port(channel)
+            check_control_port(channel, self._control_address)
             devices = self._devices = self._devices or self._open_devices(channel)
             own_host = local_host_towards(self._control_address)
             ring = self._open_ring(own_host)
@@ -126,7 +130,7 @@ class Worker:
             devices.describe(hello, own_host)
             host = Host(devices, self._weights, self._uplink.tell, self._stages.deliver, self._dial, self._check_device)
             verb = "Resuming with" if resumes else "Joining"
-            log.info("%s %s, on %s", verb, self._settings.coordinator, hello.devices[0].backend)
+            log.info("%s %s, on %s", verb, self._enroller.coordinator, hello.devices[0].backend)
             if not (self._enroller.tls or ring.address.is_loopback):
                 log.warning(
                     "INSECURE: anyone who can reach %s can send it steps, and its links can be read", ring.address
@@ -142,7 +146,7 @@ class Worker:
                 code, details = status_of(error)
                 if code in (grpc.StatusCode.ALREADY_EXISTS, grpc.StatusCode.UNAUTHENTICATED):
                     raise LayerlineError(details) from None
-                log.warning("Lost the coordinator at %s", self._settings.coordinator)
+                log.warning("Lost the coordinator at %s", self._enroller.coordinator)
 
     def _obey(self, order: pb.WorkerOrder, host: Host, ring: RingServer) -> None:
         match order.WhichOneof("order"):
@@ -166,15 +170,6 @@ class Worker:
             holdings=[] if resumes else self._stages.set_aside(),
             is_drained=self._is_drained,
         )
-
-    def _check_control_port(self, channel: grpc.Channel) -> None:
-        try:
-            ControlStub(channel).DigestTensors(pb.TensorNames(), timeout=_CALL_SECONDS)
-        except grpc.RpcError:
-            raise UnavailableError(
-                f"the coordinator's second port, {self._control_address}, cannot be reached: "
-                "choose it with the coordinator's --control-port, and open it"
-            ) from None
 
     def _open_devices(self, channel: grpc.Channel) -> Devices:
         self._stages.free_all()  # so that their memory counts as free

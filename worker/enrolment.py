@@ -12,12 +12,16 @@ import grpc
 
 from ..engine.errors import AccessError, LayerlineError, UnavailableError
 from ..proto import NEWEST_PROTOCOL, OLDEST_PROTOCOL
+from ..proto.addresses import DEFAULT_COORDINATOR, Address
 from ..proto.channels import Tls, is_unreachable, open_channel, status_of
 from ..proto.coordinator_pb2 import Enrolment, EnrolRequest
 from ..proto.coordinator_pb2_grpc import CoordinatorStub
 from ..proto.private_files import write_private
 from ..proto.tokens import Token, bearer
-from ..proto.trust import TrustError, offered_chain, pinned
+from ..proto.trust import TrustError, belongs_to, offered_chain, pinned
+from ..proto.worker_pb2 import TensorNames
+from ..proto.worker_pb2_grpc import ControlStub
+from .locating import locate, not_found
 from .settings import WorkerSettings
 
 log = logging.getLogger(__name__)
@@ -32,6 +36,8 @@ class Enroller:
     def __init__(self, settings: WorkerSettings) -> None:
         self.tls: Tls | None = None  # with the latest certificate
         self._settings, self._token = settings, _join_token(settings)
+        self.coordinator = settings.coordinator or Address.parse(DEFAULT_COORDINATOR)  # where it was last found
+        self._sought_pin = self._token.pin if self._token and not settings.coordinator else None
         self._private_key = self._signing_request = b""
         self._worker_key: Token | None = None
         self._renew_at = math.inf
@@ -43,6 +49,19 @@ class Enroller:
             with suppress(OSError, UnicodeError):
                 self._worker_key = Token.parse(self._key_file.read_text())
             threading.Thread(target=self._renew, name="renewal", daemon=True).start()
+
+    def locate(self) -> bool:
+        """False if the coordinator has to be looked for, and is not found."""
+        if self._sought_pin is None or (self.tls and belongs_to(self.coordinator, self._sought_pin)):
+            return True
+        found = locate(self._sought_pin)
+        self.coordinator = found or self.coordinator
+        return found is not None
+
+    def absence(self) -> str:
+        if self._sought_pin:
+            return not_found()
+        return f"no coordinator answers at {self.coordinator}: start one there, or check --coordinator"
 
     def enrol(self, instance: str = "") -> Enrolment | None:
         """None if no coordinator answers."""
@@ -58,7 +77,7 @@ class Enroller:
                 return None
             code, details = status_of(error)
             kind = UnavailableError if code.name == UnavailableError.code else AccessError
-            raise kind(f"{self._settings.coordinator} refused this worker: {details}") from None
+            raise kind(f"{self.coordinator} refused this worker: {details}") from None
         if trust:
             self.tls = replace(trust, key=self._private_key, certificate=enrolment.certificate)
             self._renew_at = time.time() + enrolment.renew_after_seconds
@@ -67,7 +86,7 @@ class Enroller:
         return enrolment
 
     def _trust(self) -> Tls | None:
-        address, listen = self._settings.coordinator, self._settings.listen
+        address, listen = self.coordinator, self._settings.listen
         chain = offered_chain(address)
         if self._token:
             return pinned(address, chain, self._token.pin, "the token")
@@ -90,7 +109,7 @@ class Enroller:
             signing_request=self._signing_request,
             unix_time=time.time(),
         )
-        with open_channel(self._settings.coordinator, trust) as channel:
+        with open_channel(self.coordinator, trust) as channel:
             enrol = CoordinatorStub(channel).Enrol
             if self._worker_key:
                 try:
@@ -118,6 +137,16 @@ class Enroller:
                 with suppress(LayerlineError):  # a refusal is reported when the session ends
                     if self.enrol():
                         log.info("Renewed this worker's certificate")
+
+
+def check_control_port(channel: grpc.Channel, address: Address) -> None:
+    try:
+        ControlStub(channel).DigestTensors(TensorNames(), timeout=_CALL_SECONDS)
+    except grpc.RpcError:
+        raise UnavailableError(
+            f"the coordinator's second port, {address}, cannot be reached: "
+            "choose it with the coordinator's --control-port, and open it"
+        ) from None
 
 
 def _join_token(settings: WorkerSettings) -> Token | None:

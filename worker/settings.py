@@ -13,7 +13,7 @@ from .tensor_cache import DEFAULT_CAP
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerSettings:
-    coordinator: Address
+    coordinator: Address | None  # None: the token's, wherever it is found; with no token, the default
     name: str
     may_rename: bool = False  # the name is only a default, which another worker on this host may have too
     cache_dir: Path

@@ -26,12 +26,14 @@ _FASTEST_LINK = 10e9
 
 
 def take_survey(survey: pb.Survey, host: Host) -> pb.Findings:
-    findings = pb.Findings(id=survey.id)
+    findings, peers = pb.Findings(id=survey.id), survey.peers
     try:
         if survey.HasField("model"):
             _survey_model(survey, host, findings)
         with ThreadPoolExecutor(8) as pool:
-            findings.links.extend(pool.map(lambda peer: _probe_link(host, *peer), survey.peers.items()))
+            findings.links.extend(
+                pool.map(lambda name: probe_link(host.dial("", peers[name]), name, peers[name]), peers)
+            )
     except LayerlineError as error:
         findings.problem = str(error)
     except Exception as error:  # the coordinator waits for an answer
@@ -58,8 +60,9 @@ def _survey_model(survey: pb.Survey, host: Host, findings: pb.Findings) -> None:
     findings.stored_layers.extend(index for index, tensors in enumerate(layers) if stored.issuperset(tensors))
 
 
-def _probe_link(host: Host, name: str, address: str) -> LinkStatus:
-    with host.dial("", address) as channel:
+def probe_link(channel: grpc.Channel, name: str, address: str) -> LinkStatus:
+    """Closes the channel."""
+    with channel:
         ring = RingStub(channel)
 
         def round_trip(ping: pb.Ping) -> float:

@@ -1,13 +1,11 @@
 """Hosts in network namespaces of their own, with TLS on every link."""
 
-import subprocess
-
 import pytest
 from layerline.engine import Model, Sampling
 
 from support.chaos import KINDS, Chaos
 from support.network import HUB, Hosts, can_make_namespaces
-from support.processes import LAYERLINE, assert_one_line_error, eventually, pinned
+from support.processes import assert_one_line_error, eventually, pinned
 from support.streams import Job
 
 pytestmark = pytest.mark.skipif(not can_make_namespaces(), reason="needs root, iproute2 and network namespaces")
@@ -17,11 +15,6 @@ pytestmark = pytest.mark.skipif(not can_make_namespaces(), reason="needs root, i
 def hosts(tmp_path):
     with Hosts(tmp_path) as started:
         yield started
-
-
-def run_on(hosts, host, *arguments):
-    hosts.add_host(host)
-    return subprocess.run([*hosts.on(host), *LAYERLINE, *arguments], capture_output=True, text=True, timeout=120)
 
 
 def test_workers_that_cannot_see_the_model_give_the_one_process_answer(hosts, smollm):
@@ -36,10 +29,10 @@ def test_workers_that_cannot_see_the_model_give_the_one_process_answer(hosts, sm
     status = eventually(lambda: (s := hosts.status())["models"][0]["ready"] and len(s["links"]) == 6 and s)
 
     asking = "ask", "Why is the sky blue?", "--seed=3", "--max-tokens=40", *hosts.joining[:2]
-    assert_one_line_error(run_on(hosts, "c", *asking), "needs an API key")
+    assert_one_line_error(hosts.run("c", *asking), "needs an API key")
     with Model(smollm, backend="cpu") as model:
         expected = model.generate("Why is the sky blue?", Sampling(seed=3), max_tokens=40).text
-    assert run_on(hosts, "c", *asking, "--api-key", hosts.key).stdout == expected + "\n"
+    assert hosts.run("c", *asking, "--api-key", hosts.key).stdout == expected + "\n"
     assert set(hosts.holders()) in ({"a", "c"}, {"b", "c"})
     problem = next(link["problem"] for link in status["links"] if link["problem"])
     assert hosts.addresses["a"] in problem
@@ -69,8 +62,8 @@ def test_a_broken_link_a_pulled_cable_and_a_new_address_cost_no_step(hosts, tiny
 def test_insecure_is_loud_and_must_be_asked_for_at_both_ends(hosts, tiny_model):
     hosts.coordinator(tiny_model, "--insecure")
     eventually(lambda: "--insecure" in hosts.printed(HUB))
-    assert_one_line_error(run_on(hosts, "a", "worker", *hosts.joining), "does not use TLS", "--insecure")
-    assert_one_line_error(run_on(hosts, "a", "status", *hosts.joining, "--api-key=k"), "nothing was sent")
+    assert_one_line_error(hosts.run("a", "worker", *hosts.joining), "does not use TLS", "--insecure")
+    assert_one_line_error(hosts.run("a", "status", *hosts.joining, "--api-key=k"), "nothing was sent")
     hosts.worker("a", "--insecure")
     hosts.ready(stages=1)
     assert ["INSECURE" in hosts.log(name) for name in (HUB, "a")] == [True, True]

@@ -10,7 +10,7 @@ import threading
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 
-from support.processes import Processes
+from support.processes import LAYERLINE, Processes
 
 HUB, PORT = "coordinator", 7470
 
@@ -40,6 +40,11 @@ class Hosts(Processes):
     def start(self, name, *arguments, prefix=(), **options):
         self.add_host(name)
         return super().start(name, *arguments, prefix=[*self.on(name), *prefix], **options)
+
+    def run(self, host, *arguments, **environment):
+        self.add_host(host)
+        command = [*self.on(host), *LAYERLINE, *map(str, arguments)]
+        return subprocess.run(command, capture_output=True, text=True, timeout=120, env=os.environ | environment)
 
     def add_host(self, host):
         if host in self.addresses:
