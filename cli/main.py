@@ -12,6 +12,7 @@ from ..proto.addresses import AddressError
 from . import administering, asking, health, inspecting, model_files, planning, serving
 from .bench import command as benchmarking
 from .doctor import command as diagnosing
+from .on_ray import command as on_ray
 from .output import printable
 
 app = typer.Typer(
@@ -23,6 +24,7 @@ app = typer.Typer(
 for group in (asking, serving, administering, inspecting, diagnosing, health, planning, model_files, benchmarking):
     for command in group.COMMANDS:
         app.command()(command)
+app.add_typer(on_ray.app, name="ray")
 
 
 def _print_version(is_asked: bool) -> None:

@@ -29,7 +29,7 @@ def test_workers_find_their_own_coordinator_by_the_token_and_follow_it(tmp_path,
         hosts.coordinator(tiny_model, "--announce", "--silence", 1.5, stages=pinned(a="0-2", b="3-5"))
         assert f"  layerline worker --token {hosts.token}\n" in hosts.printed(HUB)
         pin = Token.parse(hosts.token).pin
-        hosts.start("liar", ANNOUNCE_FALSELY, pin, prefix=hosts.on("other"), program=[sys.executable, "-c"])
+        hosts.start("liar", ANNOUNCE_FALSELY, pin, host="other", program=[sys.executable, "-c"])
 
         quiet_token = eventually(lambda: re.search(r"--token (\S+)", hosts.printed("other")))[1]
         hosts.start("lost", "worker", "--token", quiet_token, "--wait", 0)

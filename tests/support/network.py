@@ -4,6 +4,7 @@ import ctypes
 import os
 import secrets
 import shutil
+import signal
 import socket
 import subprocess
 import threading
@@ -33,13 +34,13 @@ class Hosts(Processes):
         threading.Thread(target=self._relay, args=(listener,), daemon=True).start()
 
     def coordinator(self, model, *flags, **settings):
-        super().coordinator(model, *flags, "--listen", f"0.0.0.0:{PORT}", **settings)
+        super().coordinator(model, "--listen", f"0.0.0.0:{PORT}", *flags, **settings)
         if "--insecure" not in flags:
             self.use_printed_secrets()
 
-    def start(self, name, *arguments, prefix=(), **options):
-        self.add_host(name)
-        return super().start(name, *arguments, prefix=[*self.on(name), *prefix], **options)
+    def start(self, name, *arguments, prefix=(), host=None, **options):
+        self.add_host(host := host or name)
+        return super().start(name, *arguments, prefix=[*self.on(host), *prefix], **options)
 
     def run(self, host, *arguments, **environment):
         self.add_host(host)
@@ -94,6 +95,9 @@ class Hosts(Processes):
     def __exit__(self, *exception):
         with self._cleanup:
             super().__exit__(*exception)
+            for number in self.process_ids():  # what those processes have started
+                with suppress(ProcessLookupError):
+                    os.kill(number, signal.SIGKILL)
 
     def _namespace(self, host):
         return f"{self._prefix}-{host}"
