@@ -1,0 +1,2 @@
+models:
+  - source: HuggingFaceTB/SmolLM2-135M-Instruct
