@@ -19,6 +19,7 @@ from .options import (
     ModelArgument,
     PromptArgument,
     ServedModelFlag,
+    backend_names,
     parsed,
     with_flag_groups,
 )
@@ -32,7 +33,9 @@ def run(
     model: ModelArgument,
     prompt: PromptArgument = None,
     workers: Annotated[int | None, Option(min=1, max=256, help="Split over exactly this many processes.")] = None,
-    backend: Annotated[str | None, Option(help="A backend, or one per worker: cuda,cpu.")] = None,
+    backend: Annotated[
+        str | None, Option(help="A backend, or one per worker: cuda,cpu.", autocompletion=backend_names)
+    ] = None,
     threads: Annotated[int | None, Option(min=1, max=4096, help="Per worker.")] = None,
     gpu_layers: Annotated[int | None, Option(min=0, help="Per worker; the rest run on its CPU.")] = None,
     context: ContextFlag = None,

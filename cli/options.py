@@ -10,6 +10,7 @@ from typing import Annotated, Any, TypeVar
 
 from typer import Argument, Option
 
+from ..engine.backends.names import BACKEND_NAMES
 from ..engine.errors import LayerlineError
 from ..engine.json_input import parse_json
 from ..engine.request import Options, Sampling, request_of
@@ -75,6 +76,11 @@ class AnswerFlags:
     def sampling(self) -> Sampling:
         names = {field.name for field in fields(Sampling)} & vars(self).keys()
         return Sampling(**{name: getattr(self, name) for name in names})
+
+
+def backend_names() -> tuple[str, ...]:
+    """For shell completion."""
+    return BACKEND_NAMES
 
 
 def env_flag(name: str, help: str, *spellings: str, **settings: Any) -> Any:

@@ -24,6 +24,7 @@ from .options import (
     ConfigFlag,
     ContextFlag,
     StateDirFlag,
+    backend_names,
     env_flag,
     parsed,
     with_flag_groups,
@@ -121,7 +122,9 @@ def worker(
     joining: JoinFlags,
     name: Annotated[str | None, env_flag("NAME", "Default: the host's name, and a number if that is taken.")] = None,
     label: Annotated[list[str] | None, env_flag("LABEL", "For the policy to match.", metavar="KEY=VALUE")] = None,
-    backend: Annotated[str | None, env_flag("BACKEND", "A pin: cuda, cpu, avx2... Default: the best.")] = None,
+    backend: Annotated[
+        str | None, env_flag("BACKEND", "A pin: cuda, cpu, avx2... Default: the best.", autocompletion=backend_names)
+    ] = None,
     device: Annotated[int | None, env_flag("DEVICE", "Which GPU. Default: all.", min=0)] = None,
     memory: Annotated[str | None, env_flag("MEMORY", "The most to use, such as 8GiB.", metavar="SIZE")] = None,
     threads: Annotated[int | None, env_flag("THREADS", "Default: one per core.", min=1, max=4096)] = None,
