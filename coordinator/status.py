@@ -8,6 +8,8 @@ from ..proto import coordinator_pb2 as pb
 from .cluster import Cluster
 from .deployment import Deployment
 from .member import Member
+from .pipeline import Pipeline
+from .planning.plan import stage_bytes
 
 
 def fleet_status(cluster: Cluster) -> pb.FleetStatus:
@@ -26,16 +28,26 @@ def fleet_status(cluster: Cluster) -> pb.FleetStatus:
     )
 
 
-def stage_status(stage: StageInfo, busy_seconds: float = 0.0, replica: int = 0) -> pb.StageStatus:
+def stage_status(stage: StageInfo) -> pb.StageStatus:
     return pb.StageStatus(
         worker=stage.worker,
         backend=stage.backend,
         device=stage.device,
         first_layer=stage.layers[0],
         last_layer=stage.layers[1],
-        busy_seconds=busy_seconds,
-        replica=replica,
     )
+
+
+def _placed_stage_status(deployment: Deployment, pipeline: Pipeline, index: int) -> pb.StageStatus:
+    replica, status = pipeline.replica, stage_status(pipeline.stages[index])
+    sizes = stage_bytes(deployment.demand, replica.stages[index], replica.pages, replica.states)
+    status.weight_bytes, status.cache_bytes, status.scratch_bytes = sizes["weights"], sizes["cache"], sizes["scratch"]
+    status.memory = replica.stages[index].node.memory
+    status.replica, status.busy_seconds = deployment.pipelines.index(pipeline), pipeline.busy_seconds[index]
+    status.progress = pipeline.progress.get(index, "")
+    if link := pipeline.broken_links.get(index):
+        status.link_problem = link.problem
+    return status
 
 
 def _worker_status(cluster: Cluster, member: Member) -> pb.WorkerStatus:
@@ -63,6 +75,7 @@ def _worker_status(cluster: Cluster, member: Member) -> pb.WorkerStatus:
         devices=devices,
         gpu_layers=hello.gpu_layers if hello.HasField("gpu_layers") else -1,
         overrides=hello.overrides,
+        host=hello.machine.partition(" ")[0],
     )
 
 
@@ -100,12 +113,13 @@ def _model_status(deployment: Deployment) -> pb.ModelStatus:
         adapters=deployment.model.adapters,
         queued_requests=deployment.requests.queued,
         recoveries=deployment.recoveries,
+        layer_count=deployment.demand.layers,
+        kv_quant=deployment.policy.kv_quant,
+        attention=deployment.policy.attention,
     )
-    for index, pipeline in enumerate(deployment.pipelines):
+    for pipeline in deployment.pipelines:
         pool = pipeline.scheduler.pool
-        status.stages.extend(
-            stage_status(*pair, index) for pair in zip(pipeline.stages, pipeline.busy_seconds, strict=True)
-        )
+        status.stages.extend(_placed_stage_status(deployment, pipeline, index) for index in range(len(pipeline.stages)))
         status.cache_tokens += pool.size * PAGE_TOKENS
         status.pages_in_use += pool.size - pool.available
         status.sampling_seconds += pipeline.sampling_seconds

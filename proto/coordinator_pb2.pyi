@@ -252,7 +252,7 @@ class Override(_message.Message):
     def __init__(self, pattern: _Optional[str] = ..., device: _Optional[str] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("name", "backend", "state", "device", "memory", "address", "detail", "passed_over", "devices", "gpu_layers", "overrides")
+    __slots__ = ("name", "backend", "state", "device", "memory", "address", "detail", "passed_over", "devices", "gpu_layers", "overrides", "host")
     NAME_FIELD_NUMBER: _ClassVar[int]
     BACKEND_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -264,6 +264,7 @@ class WorkerStatus(_message.Message):
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     GPU_LAYERS_FIELD_NUMBER: _ClassVar[int]
     OVERRIDES_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
     name: str
     backend: str
     state: str
@@ -275,10 +276,11 @@ class WorkerStatus(_message.Message):
     devices: _containers.RepeatedCompositeFieldContainer[DeviceStatus]
     gpu_layers: int
     overrides: _containers.RepeatedCompositeFieldContainer[Override]
-    def __init__(self, name: _Optional[str] = ..., backend: _Optional[str] = ..., state: _Optional[str] = ..., device: _Optional[str] = ..., memory: _Optional[int] = ..., address: _Optional[str] = ..., detail: _Optional[str] = ..., passed_over: _Optional[_Iterable[str]] = ..., devices: _Optional[_Iterable[_Union[DeviceStatus, _Mapping]]] = ..., gpu_layers: _Optional[int] = ..., overrides: _Optional[_Iterable[_Union[Override, _Mapping]]] = ...) -> None: ...
+    host: str
+    def __init__(self, name: _Optional[str] = ..., backend: _Optional[str] = ..., state: _Optional[str] = ..., device: _Optional[str] = ..., memory: _Optional[int] = ..., address: _Optional[str] = ..., detail: _Optional[str] = ..., passed_over: _Optional[_Iterable[str]] = ..., devices: _Optional[_Iterable[_Union[DeviceStatus, _Mapping]]] = ..., gpu_layers: _Optional[int] = ..., overrides: _Optional[_Iterable[_Union[Override, _Mapping]]] = ..., host: _Optional[str] = ...) -> None: ...
 
 class ModelStatus(_message.Message):
-    __slots__ = ("name", "ready", "stages", "active_requests", "state", "detail", "context", "cache_tokens", "pages_in_use", "predicted_tokens_per_s", "predicted_total_tokens_per_s", "adapters", "sampling_seconds", "scheduling_seconds", "guessed_tokens", "accepted_guesses", "computed_tokens", "queued_requests", "recoveries")
+    __slots__ = ("name", "ready", "stages", "active_requests", "state", "detail", "context", "cache_tokens", "pages_in_use", "predicted_tokens_per_s", "predicted_total_tokens_per_s", "adapters", "sampling_seconds", "scheduling_seconds", "guessed_tokens", "accepted_guesses", "computed_tokens", "queued_requests", "recoveries", "layer_count", "kv_quant", "attention")
     NAME_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
     STAGES_FIELD_NUMBER: _ClassVar[int]
@@ -298,6 +300,9 @@ class ModelStatus(_message.Message):
     COMPUTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     QUEUED_REQUESTS_FIELD_NUMBER: _ClassVar[int]
     RECOVERIES_FIELD_NUMBER: _ClassVar[int]
+    LAYER_COUNT_FIELD_NUMBER: _ClassVar[int]
+    KV_QUANT_FIELD_NUMBER: _ClassVar[int]
+    ATTENTION_FIELD_NUMBER: _ClassVar[int]
     name: str
     ready: bool
     stages: _containers.RepeatedCompositeFieldContainer[StageStatus]
@@ -317,10 +322,13 @@ class ModelStatus(_message.Message):
     computed_tokens: int
     queued_requests: int
     recoveries: int
-    def __init__(self, name: _Optional[str] = ..., ready: _Optional[bool] = ..., stages: _Optional[_Iterable[_Union[StageStatus, _Mapping]]] = ..., active_requests: _Optional[int] = ..., state: _Optional[str] = ..., detail: _Optional[str] = ..., context: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., pages_in_use: _Optional[int] = ..., predicted_tokens_per_s: _Optional[float] = ..., predicted_total_tokens_per_s: _Optional[float] = ..., adapters: _Optional[_Iterable[str]] = ..., sampling_seconds: _Optional[float] = ..., scheduling_seconds: _Optional[float] = ..., guessed_tokens: _Optional[int] = ..., accepted_guesses: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., queued_requests: _Optional[int] = ..., recoveries: _Optional[int] = ...) -> None: ...
+    layer_count: int
+    kv_quant: str
+    attention: str
+    def __init__(self, name: _Optional[str] = ..., ready: _Optional[bool] = ..., stages: _Optional[_Iterable[_Union[StageStatus, _Mapping]]] = ..., active_requests: _Optional[int] = ..., state: _Optional[str] = ..., detail: _Optional[str] = ..., context: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., pages_in_use: _Optional[int] = ..., predicted_tokens_per_s: _Optional[float] = ..., predicted_total_tokens_per_s: _Optional[float] = ..., adapters: _Optional[_Iterable[str]] = ..., sampling_seconds: _Optional[float] = ..., scheduling_seconds: _Optional[float] = ..., guessed_tokens: _Optional[int] = ..., accepted_guesses: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., queued_requests: _Optional[int] = ..., recoveries: _Optional[int] = ..., layer_count: _Optional[int] = ..., kv_quant: _Optional[str] = ..., attention: _Optional[str] = ...) -> None: ...
 
 class StageStatus(_message.Message):
-    __slots__ = ("worker", "backend", "device", "first_layer", "last_layer", "busy_seconds", "replica")
+    __slots__ = ("worker", "backend", "device", "first_layer", "last_layer", "busy_seconds", "replica", "weight_bytes", "cache_bytes", "scratch_bytes", "memory", "progress", "link_problem")
     WORKER_FIELD_NUMBER: _ClassVar[int]
     BACKEND_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
@@ -328,6 +336,12 @@ class StageStatus(_message.Message):
     LAST_LAYER_FIELD_NUMBER: _ClassVar[int]
     BUSY_SECONDS_FIELD_NUMBER: _ClassVar[int]
     REPLICA_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SCRATCH_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    LINK_PROBLEM_FIELD_NUMBER: _ClassVar[int]
     worker: str
     backend: str
     device: str
@@ -335,7 +349,13 @@ class StageStatus(_message.Message):
     last_layer: int
     busy_seconds: float
     replica: int
-    def __init__(self, worker: _Optional[str] = ..., backend: _Optional[str] = ..., device: _Optional[str] = ..., first_layer: _Optional[int] = ..., last_layer: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., replica: _Optional[int] = ...) -> None: ...
+    weight_bytes: int
+    cache_bytes: int
+    scratch_bytes: int
+    memory: int
+    progress: str
+    link_problem: str
+    def __init__(self, worker: _Optional[str] = ..., backend: _Optional[str] = ..., device: _Optional[str] = ..., first_layer: _Optional[int] = ..., last_layer: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., replica: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., scratch_bytes: _Optional[int] = ..., memory: _Optional[int] = ..., progress: _Optional[str] = ..., link_problem: _Optional[str] = ...) -> None: ...
 
 class EnrolRequest(_message.Message):
     __slots__ = ("name", "labels", "oldest_protocol", "newest_protocol", "instance", "signing_request", "unix_time")
