@@ -1,18 +1,20 @@
 """A request, from the moment it is accepted until its answers have been read."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Callable, Sequence
 
 from ..engine.chat.prepare import Prepared
 from ..engine.errors import LayerlineError
 from ..engine.reply import Piece, Scores, StageInfo
 from . import steps
+from .traffic import Traffic
 
 
 class Generation:
     """One choice of one prompt."""
 
-    def __init__(self, prepared: Prepared, index: int, on_news: Callable[[], None]) -> None:
+    def __init__(self, prepared: Prepared, index: int, on_news: Callable[[], None], traffic: Traffic) -> None:
         self.sampling = prepared.request.sampling.seeded(index)  # fixed here, so that a replay draws the same numbers
         self.grammar = prepared.grammar
         self.answer = prepared.new_answer()
@@ -25,6 +27,7 @@ class Generation:
         self.stages: list[StageInfo] = []
         self.error: LayerlineError | None = None
         self._unread, self._on_news = Piece(index=index), on_news
+        self._traffic, self._waits_since, self._has_begun, self._counted_prompt = traffic, time.monotonic(), False, 0
 
     @property
     def is_over(self) -> bool:
@@ -32,6 +35,7 @@ class Generation:
 
     def add(self, token: int, scores: Scores | None) -> None:
         self.suspicion = 0
+        self._count_token()
         self._unread.extend(self.answer.add(token, scores))
         if self.answer.finish_reason:
             self._unread.completion = self.answer.completion(self.stages, self.sequence.reused or 0)
@@ -47,18 +51,32 @@ class Generation:
         self.error = error
         self._on_news()
 
+    def count_prompt(self) -> None:
+        """Adds to the traffic what has been sent of the prompt since the last call."""
+        computed = min(self.sequence.sent, self.prompt_length) - (self.sequence.reused or 0)
+        if computed > self._counted_prompt:
+            self._traffic.prompt_tokens += computed - self._counted_prompt
+            self._counted_prompt = computed
+
     def take_unread(self) -> Piece:
         piece, self._unread = self._unread, Piece(index=self._unread.index)
         return piece
+
+    def _count_token(self) -> None:
+        now = time.monotonic()
+        if not self._has_begun:
+            self.count_prompt()
+        (self._traffic.later if self._has_begun else self._traffic.first).add(now - self._waits_since)
+        self._waits_since, self._has_begun = now, True
 
 
 class Reply:
     """All the choices of a request."""
 
-    def __init__(self, prompts: Sequence[Prepared]) -> None:
-        self._has_news = asyncio.Event()
+    def __init__(self, prompts: Sequence[Prepared], traffic: Traffic | None = None) -> None:
+        self._has_news, traffic = asyncio.Event(), traffic or Traffic()
         choices = [prepared for prepared in prompts for _ in range(prepared.request.n)]
-        self.generations = [Generation(prepared, index, self._has_news.set) for index, prepared in enumerate(choices)]
+        self.generations = [Generation(one, index, self._has_news.set, traffic) for index, one in enumerate(choices)]
 
     async def pieces(self) -> AsyncIterator[Piece]:
         """A slow reader gets fewer and longer pieces, and holds up nobody."""

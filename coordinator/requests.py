@@ -17,6 +17,7 @@ from .generation import Generation, Reply
 from .pipeline import Pipeline
 from .policy import ModelPolicy
 from .tally import count_ended
+from .traffic import Traffic
 
 # What an event adds to the suspicion of the requests that were in flight. Most deaths have nothing to do with them.
 FAILURE, DEATH = 2, 1
@@ -39,6 +40,7 @@ class OpenRequests:
         self.open: dict[Generation, None] = {}  # in order of arrival
         self.refusal = ""  # for all new requests
         self._service = service
+        self._traffic = Traffic()
         self._holds = False  # new requests, through a change of plan or an outage that may end soon
         self._down_since: float | None = None
         self._outage = ""  # why there is no plan
@@ -58,7 +60,7 @@ class OpenRequests:
         self._check_capacity(choices)
         prompts = await asyncio.to_thread(lambda: [prepare(service.model, r, service.context) for r in requests])
         self._check_capacity(choices)
-        reply = Reply(prompts)
+        reply = Reply(prompts, self._traffic)
         try:
             self.open.update(dict.fromkeys(reply.generations))
             self.dispatch()
@@ -70,6 +72,12 @@ class OpenRequests:
                 self._too_long_since.pop(generation, None)
                 for pipeline in service.pipelines:
                     pipeline.remove(generation)
+
+    def take_traffic(self) -> Traffic:
+        """Since the last call."""
+        for generation in self.open:
+            generation.count_prompt()
+        return self._traffic.take()
 
     def dispatch(self) -> None:
         """Hands over what has no pipeline. A suspect goes ahead of the rest, alone, until it has a new token."""
