@@ -1,6 +1,7 @@
 """The command's flags."""
 
 import logging
+import socket
 from datetime import UTC, datetime
 from itertools import product
 from typing import Annotated
@@ -29,12 +30,12 @@ def bench(
     temperature: Annotated[float, Option(help="0 is greedy.")] = Sampling.temperature,
     repeat_penalty: float = Sampling.repeat_penalty,
     config: ConfigFlag = None,
-    save: Annotated[bool, Option("--save", help="Keep the results in the cache folder, to compare later.")] = False,
+    save: Annotated[bool, Option("--save", help="Keep the results, for the dashboard to compare.")] = False,
     json: JsonFlag = False,
 ) -> None:
     """Measure a model's speed on this machine, at the client, for every combination of the lists."""
+    from ...coordinator.dashboard.benchmarks import FORMAT_VERSION
     from ...coordinator.opening import open_model
-    from ...engine.files.sources import default_cache_dir
     from ..policies import policy_for, with_features
     from . import report
     from .load import Case
@@ -62,16 +63,19 @@ def bench(
             results.append(result)
             note("Measured {backend}, {workers} workers, {streams} streams, depth {depth}".format(**result))
     settings = entry.model_dump(mode="json", exclude_defaults=True, exclude={"source", "name", "stages"})
+    settings |= {"kv_quant": entry.kv_quant, "attention": entry.attention}  # even defaults, which may change
     whole = {
-        "version": report.FORMAT_VERSION,
+        "version": FORMAT_VERSION,
         "model": entry.served_name,
+        "weights": report.weights_of(stored),
+        "host": socket.gethostname(),
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "settings": {**settings, **sampling, "threads": threads, "tokens": tokens, "rounds": rounds},
         "results": results,
     }
     print_json(whole) if json else report.print_results(results)
     if save:
-        note(f"Saved as {report.save(whole, default_cache_dir())}")
+        note(f"Saved as {report.save(whole)}")
 
 
 def _counts(flag: str, text: str, most: int) -> list[int]:

@@ -1,14 +1,16 @@
 """A benchmark's results, as a table and as a file."""
 
 import json
+import math
 import time
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from ...coordinator.dashboard.benchmarks import results_folder
 from ...engine.files.writing import replacing
+from ...engine.stored_model import StoredModel
 from ..output import print_table
-
-FORMAT_VERSION = 1
 
 _HEADINGS = (
     *("backend", "workers", "streams", "depth", "prefill/s", "decode/s", "total/s", "GB/s", "first ms"),
@@ -20,8 +22,16 @@ def print_results(results: list[dict[str, Any]]) -> None:
     print_table([_HEADINGS, *map(_cells, results)])
 
 
-def save(report: dict[str, Any], cache_dir: Path) -> Path:
-    path = cache_dir / "benchmarks" / f"{time.time_ns()}.json"
+def weights_of(model: StoredModel) -> dict[str, Any]:
+    """Two quantizations of a model have the same name. The type is the one that holds most of the weights."""
+    tensors, values = model.file.header.tensors.values(), Counter[str]()
+    for tensor in tensors:
+        values[tensor.format.name] += math.prod(tensor.shape)
+    return {"type": values.most_common(1)[0][0], "bytes": sum(tensor.nbytes for tensor in tensors)}
+
+
+def save(report: dict[str, Any]) -> Path:
+    path = results_folder() / f"{time.time_ns()}.json"
     with replacing(path) as scratch:
         scratch.write_text(json.dumps(report))
     return path

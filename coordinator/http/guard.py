@@ -9,11 +9,13 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ...engine.errors import AccessError
 from ...proto.addresses import Address
+from ..dashboard.files import PUBLIC_FILES
 from ..security.access import Access
 from ..security.gate import secret_in
 from .responses import refusal
 
-_OPEN_PATHS = ("/health", "/v1/health")  # for probes, which learn only whether all is well
+# Probes learn only whether all is well, and the dashboard's files hold nothing of the cluster.
+_OPEN_PATHS = {"/health", "/v1/health", *PUBLIC_FILES}
 
 
 def guarded(app: ASGIApp, access: Access, address: Address) -> ASGIApp:

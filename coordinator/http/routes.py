@@ -13,6 +13,7 @@ from ...engine.chat.prepare import checked_tokens
 from ...engine.errors import LayerlineError, RequestError, UnavailableError
 from ...engine.reply import Completion
 from ..cluster import Cluster
+from ..dashboard.routes import Dashboard
 from ..metrics import exposition
 from .bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody, body_of
 from .dialects import anthropic, ollama, openai_responses
@@ -23,11 +24,11 @@ router = APIRouter()
 _STARTED = int(time.time())
 
 
-def create_app(cluster: Cluster) -> FastAPI:
+def create_app(cluster: Cluster, dashboard: Dashboard) -> FastAPI:
     handlers: Any = {LayerlineError: _refused, HTTPException: _no_such_route, ClientDisconnect: _gone}
     app = FastAPI(openapi_url=None, exception_handlers=handlers)
     app.state.cluster = cluster
-    for routes in router, openai_responses.router, anthropic.router, ollama.router:
+    for routes in router, openai_responses.router, anthropic.router, ollama.router, dashboard.router:
         app.include_router(routes)
     return app
 

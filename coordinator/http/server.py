@@ -9,6 +9,8 @@ import uvicorn
 
 from ...proto.addresses import Address, open_listener
 from ..cluster import Cluster
+from ..dashboard.history import History
+from ..dashboard.routes import Dashboard
 from ..security.access import Access
 from .guard import guarded
 from .routes import create_app
@@ -23,10 +25,14 @@ class _Server(uvicorn.Server):
 
 
 @asynccontextmanager
-async def serving_http(cluster: Cluster, address: Address, access: Access) -> AsyncIterator[None]:
-    listener = open_listener(address)
+async def serving_http(
+    cluster: Cluster, address: Address, access: Access, listen: Address | None = None
+) -> AsyncIterator[None]:
+    """`listen` is where workers join, if that is not the port that was asked for."""
+    listener, history = open_listener(address), History(cluster)
+    dashboard = Dashboard(cluster, history, access, listen or access.listen)
     config = uvicorn.Config(
-        guarded(create_app(cluster), access, address),
+        guarded(create_app(cluster, dashboard), access, address),
         ws="none",
         proxy_headers=False,
         log_level="error",
@@ -38,14 +44,16 @@ async def serving_http(cluster: Cluster, address: Address, access: Access) -> As
     config.ssl = access.keyring.certificates.https_context() if access.uses_https else None
     server = _Server(config)
     task = asyncio.create_task(server.serve([listener]))
-    scheme = "https" if access.uses_https else "http"
-    log.info("Serving OpenAI's API at %s://%s/v1", scheme, Address(address.host, listener.getsockname()[1]))
+    scheme, bound = "https" if access.uses_https else "http", Address(address.host, listener.getsockname()[1])
+    log.info("Serving OpenAI's API at %s://%s/v1", scheme, bound)
+    log.info("The dashboard is at %s://%s/", scheme, bound.shareable())
     if not (address.is_loopback or access.http_needs_key):
         log.warning("INSECURE: the HTTP API asks for no key")
     elif not (address.is_loopback or access.uses_https):
         log.warning("Keys and prompts cross the network unencrypted on HTTP: add --https")
     try:
-        yield
+        with history.recording():
+            yield
     finally:
         cluster.close()  # open requests hear why they end
         server.should_exit = True

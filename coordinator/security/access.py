@@ -45,7 +45,7 @@ class Access:
             raise LayerlineError("--api-key is empty, or cannot go in a header: use ASCII letters, digits and signs")
         if settings.https and not http:
             raise LayerlineError("--https needs a port: add --http HOST:PORT")
-        self.settings, self.uses_tls = settings, is_secured(listen)
+        self.settings, self.listen, self.uses_tls = settings, listen, is_secured(listen)
         self.uses_https = http is not None and (settings.https or settings.certificate is not None)
         self.grpc_needs_key = self.uses_tls or bool(settings.api_keys)
         self.http_needs_key = is_secured(http) or bool(settings.api_keys)

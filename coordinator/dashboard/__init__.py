@@ -1,0 +1,1 @@
+"""The web page on --http, and what it reads. The page itself is in static/, and is served as it is."""

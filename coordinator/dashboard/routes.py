@@ -1,0 +1,78 @@
+"""What the page asks for. All but its files pass the same guard as the API."""
+
+import asyncio
+import shlex
+import time
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+
+from ...client.messages import status_dict
+from ...engine.errors import AccessError
+from ...proto.addresses import Address
+from ..cluster import Cluster
+from ..http.responses import json_response, refusal
+from ..security.access import Access
+from ..security.gate import secret_in
+from ..status import fleet_status
+from .benchmarks import results_folder, saved_results
+from .files import PUBLIC_FILES, serve_file
+from .history import History
+
+_PRIVATE = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+
+
+class Dashboard:
+    def __init__(self, cluster: Cluster, history: History, access: Access, listen: Address) -> None:
+        self._cluster, self._history, self._access = cluster, history, access
+        self._listen, self._joined_at = listen, str(listen.shareable())
+        self.router = APIRouter()
+        for path in PUBLIC_FILES:
+            self.router.add_api_route(path, serve_file, methods=["GET", "HEAD"])
+        self.router.add_api_route("/dashboard/state", self._state)
+        self.router.add_api_route("/dashboard/benchmarks", self._benchmarks)
+        self.router.add_api_route("/dashboard/worker-command", self._worker_command)
+
+    async def _state(self, request: Request, cursor: str = "") -> Response:
+        joining = {
+            "command": self._command("TOKEN"),
+            "needs_token": self._access.uses_tls,
+            "may_show_token": self._is_private(request),
+            "is_local": self._listen.is_loopback,
+        }
+        state = {"time": time.time(), "status": self._status(), "joining": joining, **self._history.since(cursor)}
+        return json_response(state, headers=_PRIVATE)
+
+    async def _benchmarks(self) -> Response:
+        return json_response(await asyncio.to_thread(saved_results, results_folder()), headers=_PRIVATE)
+
+    async def _worker_command(self, request: Request) -> Response:
+        """An API key does not grant joining, so the token takes the admin key, even where HTTP asks for no key."""
+        token = ""
+        if self._access.uses_tls:
+            if not self._is_private(request):
+                message = "the token would cross the network unencrypted: add --https, or run `layerline token`"
+                return refusal(request.scope, message, 403, "forbidden")
+            try:
+                self._access.check_admin(secret_in(request.headers.items()))
+            except AccessError:
+                message = "this needs the admin key: `layerline keys --admin` prints it on the coordinator"
+                return refusal(request.scope, message, 403, "forbidden")
+            token = self._access.keyring.vault.current.join_token
+        return json_response({"command": self._command(token)}, headers=_PRIVATE)
+
+    def _status(self) -> dict[str, Any]:
+        """As `layerline status --json` has it, with how busy each stage is."""
+        status = status_dict(fleet_status(self._cluster))
+        for model, deployment in zip(status["models"], self._cluster.deployments.values(), strict=True):
+            shares = (share for pipeline in deployment.pipelines for share in self._history.busy_shares(pipeline))
+            for stage, share in zip(model["stages"], shares, strict=True):
+                stage["busy_share"] = share
+        return status
+
+    def _command(self, token: str) -> str:
+        flags = ["--token", token] if self._access.uses_tls else [] if self._listen.is_loopback else ["--insecure"]
+        return shlex.join(["layerline", "worker", "--coordinator", self._joined_at, *flags])
+
+    def _is_private(self, request: Request) -> bool:
+        return self._access.uses_https or (request.client is not None and Address(*request.client).is_loopback)

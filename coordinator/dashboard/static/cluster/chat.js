@@ -1,0 +1,116 @@
+// The chat box. An answer is shown as plain text, whatever markup it holds.
+
+import { html, useLayoutEffect, useRef, useState } from "../libraries.js";
+import { Notice, Panel, Select } from "../widgets.js";
+import { useConversation } from "./conversation.js";
+
+export function Chat({ models, isLive }) {
+  const conversation = useConversation();
+  const { turns, isAnswering } = conversation;
+  const [form, input] = [useRef(), useRef()];
+  const [choice, setChoice] = useState("");
+  const names = models.flatMap((model) => [model.name, ...model.adapters]);
+  const model = names.includes(choice) ? choice : names[0];
+
+  function settings() {
+    const { system, temperature, limit } = form.current.elements;
+    const number = (field) => (field.value === "" ? undefined : field.valueAsNumber);
+    return { model, system: system.value.trim(), temperature: number(temperature), max_tokens: number(limit) };
+  }
+
+  function send(event) {
+    event.preventDefault();
+    const prompt = input.current.value.trim();
+    if (!prompt || isAnswering || !isLive) return;
+    input.current.value = "";
+    conversation.ask(prompt, settings());
+    input.current.focus();
+  }
+
+  function sendOnEnter(event) {
+    if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+    event.preventDefault();
+    form.current.requestSubmit();
+  }
+
+  // These buttons go away when they are pressed, and would take the focus with them.
+  const thenType = (action) => () => {
+    action();
+    input.current.focus();
+  };
+
+  const tools = html`
+    ${names.length > 1 &&
+    html`<${Select} label="Model" hidesLabel value=${model} options=${names.map((name) => [name, name])}
+      onChange=${setChoice} />`}
+    <button onClick=${thenType(conversation.clear)} disabled=${turns.length === 0}>New chat</button>
+  `;
+  return html`<${Panel} title="Chat" name="chat" tools=${tools}>
+    <${Transcript} turns=${turns} model=${model} onRetry=${thenType(() => conversation.retry(settings()))} />
+    <form ref=${form} onSubmit=${send} onKeyDown=${(event) => event.key === "Escape" && conversation.stop()}>
+      <div class="composer">
+        <textarea ref=${input} rows="2" aria-label="Message" placeholder="Ask something" onKeyDown=${sendOnEnter} />
+        ${isAnswering
+          ? html`<button key="stop" type="button" onClick=${thenType(conversation.stop)}>Stop</button>`
+          : html`<button key="send" class="primary" disabled=${!isLive}>Send</button>`}
+      </div>
+      <${Settings} />
+    </form>
+  <//>`;
+}
+
+function Settings() {
+  // A browser cannot point at a wrong value that is folded away.
+  const unfold = (event) => (event.target.closest("details").open = true);
+  return html`<details class="notes">
+    <summary>Settings</summary>
+    <div class="settings">
+      <label class="field"><span>System message</span><textarea name="system" rows="2" /></label>
+      <label class="field">
+        <span>Temperature</span>
+        <input name="temperature" type="number" min="0" step="any" placeholder="default" onInvalid=${unfold} />
+      </label>
+      <label class="field">
+        <span>Most tokens</span>
+        <input name="limit" type="number" min="1" placeholder="no limit" onInvalid=${unfold} />
+      </label>
+    </div>
+  </details>`;
+}
+
+function Transcript({ turns, model, onRetry }) {
+  const list = useRef();
+  const followsEnd = useRef(true); // until the reader scrolls up
+  useLayoutEffect(() => {
+    followsEnd.current = true;
+  }, [turns.length]);
+  useLayoutEffect(() => {
+    if (followsEnd.current) list.current.scrollTop = list.current.scrollHeight;
+  });
+  const noteScroll = ({ target }) => {
+    followsEnd.current = target.scrollHeight - target.scrollTop - target.clientHeight < 30;
+  };
+  return html`<div class="transcript" ref=${list} onScroll=${noteScroll} role="log" aria-label="Conversation"
+    aria-busy=${turns.at(-1)?.isOpen ?? false} tabindex="0">
+    ${turns.length === 0 &&
+    html`<p class="quiet-text welcome">
+      Ask ${model} something, and watch the stages work.<br />
+      <kbd>Enter</kbd> sends, <kbd>Shift</kbd>+<kbd>Enter</kbd> adds a line, <kbd>Esc</kbd> stops.
+    </p>`}
+    ${turns.map((turn) => html`<${Turn} turn=${turn} onRetry=${turn === turns.at(-1) && onRetry} />`)}
+  </div>`;
+}
+
+function Turn({ turn, onRetry }) {
+  return html`
+    <p class="prompt" dir="auto">${turn.prompt}</p>
+    ${turn.reasoning &&
+    html`<details class="notes"><summary>Reasoning</summary><p class="reasoning">${turn.reasoning}</p></details>`}
+    ${(turn.answer || turn.isOpen) && html`<p class="answer ${turn.isOpen ? "open" : ""}" dir="auto">${turn.answer}</p>`}
+    ${turn.summary && html`<p class="summary">${turn.summary}</p>`}
+    ${turn.problem &&
+    html`<${Notice} tone="bad" text="${turn.answer ? "Interrupted" : "No answer"}: ${turn.problem}">
+      ${onRetry && html`<button onClick=${onRetry}>Try again</button>`}
+    <//>`}
+  `;
+}

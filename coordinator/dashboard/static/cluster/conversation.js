@@ -1,0 +1,74 @@
+// The turns of a chat, and the answer that is streaming.
+
+import { streamChat } from "../api.js";
+import { figure, milliseconds, plural } from "../format.js";
+import { useEffect, useRef, useState } from "../libraries.js";
+
+/** A turn is { prompt, answer, reasoning, summary, problem, isOpen }. */
+export function useConversation() {
+  const [turns, setTurns] = useState([]);
+  const streaming = useRef(null);
+  const stop = () => streaming.current?.abort();
+  useEffect(() => stop, []);
+
+  /** `earlier` are the turns that the new one follows. */
+  async function ask(prompt, { system, ...settings }, earlier = turns) {
+    const { signal } = (streaming.current = new AbortController());
+    const turn = { prompt, answer: "", reasoning: "", summary: "", problem: "", isOpen: true };
+    setTurns([...earlier, turn]);
+    const show = () => setTurns((shown) => [...shown]); // a turn that has been cleared stays away
+    const timing = { asked: performance.now() };
+    try {
+      for await (const chunk of streamChat({ ...settings, messages: messages(system, earlier, prompt) }, signal)) {
+        const [choice] = chunk.choices;
+        if (choice) {
+          timing.last = performance.now();
+          timing.first ??= timing.last;
+          timing.finish = choice.finish_reason;
+          turn.answer += choice.delta.content ?? "";
+          turn.reasoning += choice.delta.reasoning_content ?? "";
+        }
+        if (chunk.usage) turn.summary = summary(chunk.usage.completion_tokens, timing);
+        show();
+      }
+    } catch (error) {
+      if (signal.aborted) turn.summary = "stopped";
+      else turn.problem = error.message;
+    }
+    turn.isOpen = false;
+    show();
+  }
+
+  return {
+    turns,
+    isAnswering: turns.at(-1)?.isOpen ?? false,
+    ask,
+    stop,
+    retry: (settings) => ask(turns.at(-1).prompt, settings, turns.slice(0, -1)),
+    clear() {
+      stop();
+      setTurns([]);
+    },
+  };
+}
+
+// A turn with no answer is left out, since many templates insist that the roles alternate.
+function messages(system, turns, prompt) {
+  const exchanges = turns
+    .filter((turn) => turn.answer)
+    .flatMap((turn) => [
+      { role: "user", content: turn.prompt },
+      { role: "assistant", content: turn.answer },
+    ]);
+  return [...(system ? [{ role: "system", content: system }] : []), ...exchanges, { role: "user", content: prompt }];
+}
+
+function summary(tokens, { asked, first, last, finish }) {
+  const parts = [
+    plural(tokens, "token"),
+    tokens > 1 && last > first && `${figure((1000 * (tokens - 1)) / (last - first))} tokens/s`,
+    `first after ${milliseconds(first - asked)}`,
+    finish === "length" && "cut off at the limit",
+  ];
+  return parts.filter(Boolean).join(" · ");
+}
