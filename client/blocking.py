@@ -14,8 +14,9 @@ from ..proto.addresses import DEFAULT_COORDINATOR
 from ..proto.channels import open_channel
 from ..proto.coordinator_pb2 import StatusRequest
 from ..proto.coordinator_pb2_grpc import CoordinatorStub
+from ..proto.status import status_dict
 from .connection import Connection
-from .messages import STATUS_SECONDS, PieceReader, request_message, status_dict
+from .messages import STATUS_SECONDS, PieceReader, request_message
 
 
 class Client:

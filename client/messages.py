@@ -78,19 +78,3 @@ class PieceReader:
                 cached_tokens=finish.cached_tokens,
             )
         return piece
-
-
-def status_dict(status: pb.FleetStatus) -> dict[str, Any]:
-    result = _as_dict(status)
-    for model in result["models"]:
-        for stage in model["stages"]:
-            stage["layers"] = [stage.pop("first_layer"), stage.pop("last_layer")]
-    return result
-
-
-def _as_dict(message: Any) -> Any:
-    """Unlike protobuf's own JSON form, this keeps 64-bit numbers as numbers."""
-    if not hasattr(message, "DESCRIPTOR"):
-        return message
-    values = ((field, getattr(message, field.name)) for field in message.DESCRIPTOR.fields)
-    return {field.name: list(map(_as_dict, value)) if field.is_repeated else _as_dict(value) for field, value in values}

@@ -7,9 +7,9 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from ...client.messages import status_dict
 from ...engine.errors import AccessError
 from ...proto.addresses import Address
+from ...proto.status import status_dict
 from ..cluster import Cluster
 from ..http.responses import json_response, refusal
 from ..security.access import Access
