@@ -7,10 +7,12 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 
 from .batch import Batch
+from .ops import Buffer
 from .tensors import Floats, Ints
 
 SHORTLIST_LEAST = 80  # leaves the usual top-k of 40 after most penalties
 SHORTLIST_MOST = 127
+SHORTLISTS = Buffer("shortlists", 2 * (1 + SHORTLIST_MOST), per_output=True)  # the table, on a GPU
 
 
 @dataclass(frozen=True)

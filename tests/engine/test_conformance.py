@@ -127,6 +127,21 @@ def test_gated_matmul(name, formats):
     assert_conforms(name, program, tensors, map(prompt, ROW_COUNTS), matmul_tolerance(name, *formats), spread=3)
 
 
+@pytest.mark.parametrize("spread", [1e-6, 1, 1e6])
+@pytest.mark.parametrize("width", [96, 4640])
+def test_products_of_a_norm_take_inputs_of_any_size(name, width, spread):
+    tensors, x, normed, out = (
+        RandomTensors(),
+        ops.Buffer("x", width),
+        ops.Buffer("normed", width),
+        ops.Buffer("out", 45),
+    )
+    gate, up, plain = (ops.Projection(tensors.matrix(width, 45, Q8_0), tensors.vector(45)) for _ in range(3))
+    products = ops.GatedMatmul(normed, gate, up, out), ops.Matmul(normed, (plain,), out, accumulate=True)
+    program = ops.Program((ops.Norm(x, tensors.vector(width), 1e-12, normed), *products), x, out)
+    assert_conforms(name, program, tensors, map(prompt, [1, 2, 1]), matmul_tolerance(name, Q8_0), spread)
+
+
 def test_select_outputs(name):
     x, out = ops.Buffer("x", 50), ops.Buffer("out", 50, per_output=True)
     batches = [

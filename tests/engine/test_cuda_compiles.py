@@ -17,6 +17,7 @@ DEFINES = {
     "shortlist.cu": {"LEAST": 80, "MOST": 127},
     "unpack.cu": {"FORMAT": "Q8_0"},
     "matmul.cu": {"FORMAT": "Q4_K", "TOKEN_TILES": 1, "ROW_TILES": 1, "WARPS": 16},
+    "matvec.cu": {"FORMAT": "Q6_K", "NORMS": 1},
     "attention.cu": sources.attention_defines(Attention(BUFFER, 1, CACHE, 1.0, BUFFER, 512, BUFFER)),
     "routing.cu": {"EXPERTS": 128, "USED": 8},
     "experts.cu": {"FORMAT": "Q6_K", "TOKEN_TILES": 2, "WARPS": 3},

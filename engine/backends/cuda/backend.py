@@ -9,8 +9,8 @@ import numpy as np
 
 from ...batch import Batch, Limits
 from ...errors import BackendError
-from ...ops import Buffer, Program
-from ...shortlists import SHORTLIST_LEAST, SHORTLIST_MOST, Shortlists
+from ...ops import Program
+from ...shortlists import SHORTLIST_LEAST, SHORTLIST_MOST, SHORTLISTS, Shortlists
 from ...tensors import Floats, Tensor, TensorSource
 from ..base import Device
 from ..conversion import warn_of_conversions
@@ -22,6 +22,7 @@ except ImportError as error:
     raise BackendError(f"CuPy cannot be imported ({str(error).strip().splitlines()[0]}): install it again") from None
 
 from ..bucket import Bucket
+from . import driver
 from .activations import FUSED_ROWS, bucket_size
 from .compiler import kernel
 from .launch import Launch
@@ -50,6 +51,7 @@ class CudaBackend:
     def __init__(self, device: Device) -> None:
         with _explained(), cupy.cuda.Device(device.index) as gpu:
             kernel("rowwise.cu", "rms_norm")  # proves that NVRTC works, while another backend can still be chosen
+            driver.yield_while_waiting(device.index)
             self.device = replace(device, memory=max(0, gpu.mem_info[0] - _RESERVED_BYTES))
 
     def compile(self, program: Program, source: TensorSource, limits: Limits) -> "CudaExecutable":
@@ -77,7 +79,7 @@ class CudaExecutable:
             )
             for buffer in {segment.result for segment in program.segments}
         }
-        self._shortlists = cupyx.empty_pinned((limits.sequences, 2 * (1 + SHORTLIST_MOST)), np.int32)
+        self._shortlists = cupyx.empty_pinned((limits.sequences, SHORTLISTS.width), np.int32)
         self._stream.synchronize()
 
     def run(self, batch: Batch, hidden: Floats | None, segment: int = 0) -> Floats:
@@ -97,7 +99,7 @@ class CudaExecutable:
         with _explained(), self._gpu, self._stream:
             self._launch(batch, hidden, 0)
             logits = self._lowering.floats(buffer)
-            on_device = self._lowering.floats(Buffer("shortlists", table.shape[1], per_output=True))
+            on_device = self._lowering.floats(SHORTLISTS)
             if len(table):
                 function = kernel("shortlist.cu", "shortlist", LEAST=SHORTLIST_LEAST, MOST=SHORTLIST_MOST)
                 Launch(function, (len(table),), 1024, (logits, buffer.width, on_device))(self._stream.ptr)

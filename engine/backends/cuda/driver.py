@@ -9,6 +9,7 @@ from typing import Any
 
 from ...errors import BackendError
 
+_SCHEDULE_YIELD = 2  # CUctx_flags
 _LINUX_SIGNS = ("/proc/driver/nvidia", "/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1", "/dev/nvhost-gpu")
 
 
@@ -42,3 +43,8 @@ def query(name: str, *arguments: Any) -> int:
     result = ctypes.c_int()
     call(name, ctypes.byref(result), *arguments)
     return result.value
+
+
+def yield_while_waiting(index: int) -> None:
+    """A thread that waits for this GPU still spins, but lets others that are ready on its core run."""
+    call("cuDevicePrimaryCtxSetFlags_v2", query("cuDeviceGet", index), _SCHEDULE_YIELD)

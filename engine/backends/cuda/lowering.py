@@ -16,6 +16,7 @@ from .activations import Activations
 from .attention import AttentionLayer
 from .compiler import kernel
 from .experts import expert_launches
+from .fusion import fusable_norms
 from .launch import Launch, Sink
 from .matmuls import Matmuls, Work
 from .step_buffer import StepBuffer
@@ -31,6 +32,7 @@ class Lowering:
         self._program, self._limits = program, limits
         self._weights, self._activations = Weights(source, stream), Activations(program, limits)
         self._matmuls = Matmuls(program, self._weights, self._activations, stream)
+        self._fusable_norms = {op for op in fusable_norms(program) if op.out in self._activations.halves}
         self.floats, self.reload, self.close = self._activations.floats, self._weights.fill, self._matmuls.close
         self.states = {state: cupy.zeros(limits.states * state.slot_bytes, np.uint8) for state in program.states}
         self.caches = {cache: cupy.zeros(limits.pages * cache.page_bytes, np.uint8) for cache in program.caches}
@@ -47,12 +49,15 @@ class Lowering:
 
     def work(self, bucket: Bucket, segment: int) -> list[Work]:
         """Uploads, allocates and compiles whatever is missing, so that recording the result does none of that."""
+        self._matmuls.owed_norms.clear()
         return [item for op in self._program.segments[segment].ops for item in self._lower(op, bucket)]
 
     def _lower(self, op: ops.Op, bucket: Bucket) -> Iterator[Work]:
         rows, step = bucket.rows_of(op.qkv if isinstance(op, ops.RopeAndCache) else op.out), self.step.argument
         if not rows:
             return
+        if not isinstance(op, ops.RopeAndCache):
+            self._matmuls.owed_norms.pop(op.out, None)
         if isinstance(op, ops.Matmul | ops.GatedMatmul | ops.Experts) and op.x not in self._activations.halves:
             yield self._norm(op.x, None, 0.0, self._activations.matmul_input(op.x, rows), rows)
         match op:
@@ -60,6 +65,8 @@ class Lowering:
                 (table,) = self._weights.stacked([ops.Projection(op.table)])
                 arguments = table.tiles, table.spans, step, self.floats(op.out), op.out.width, float(op.scale)
                 yield Launch(kernel("unpack.cu", "embed", FORMAT=table.format.name), (rows,), 64, arguments)
+            case ops.Norm() if rows == 1 and op in self._fusable_norms:
+                self._matmuls.owed_norms[op.out] = op
             case ops.Norm():
                 out = self._activations.sink(op.out, rows)
                 yield self._norm(op.x, self._weights.vector(op.weight), op.epsilon, out, rows, op.accumulate)

@@ -1,4 +1,4 @@
-"""The launches of a matrix product: our own kernel for a few rows, cuBLAS for many."""
+"""The launches of a matrix product: our own kernels for a few rows, cuBLAS for many."""
 
 from collections.abc import Iterator
 from ctypes import c_void_p
@@ -9,13 +9,14 @@ from ...units import ceil_div, round_up
 from .activations import FUSED_ROWS, Activations
 from .compiler import kernel
 from .cublas import Cublas, Gemm
-from .launch import Epilogue, Launch, Sink
+from .launch import Epilogue, Launch, Layout, Sink
 from .tiling import SPAN, TILE_ROWS
 from .weights import RUN_ROWS, Matrix, Weights
 
 _EXPANDED_BYTES = 256 << 20  # of F16 weights at a time
 # By tiles of 8 tokens: (row tiles, warps) of a block, as measured on an H100. Two row tiles share their activations.
 _MATMUL_SHAPES = {1: (1, 16), 2: (1, 8), 4: (2, 8), 8: (2, 4)}
+_MATVEC_WARPS = 16  # at most
 
 Work = Launch | Gemm
 
@@ -23,6 +24,7 @@ Work = Launch | Gemm
 class Matmuls:
     def __init__(self, program: ops.Program, weights: Weights, activations: Activations, stream: int) -> None:
         self._program, self._weights, self._activations, self._stream = program, weights, activations, stream
+        self.owed_norms: dict[ops.Buffer, ops.Norm] = {}  # by result: norms of one row that its products must apply
 
     def plain(self, op: ops.Matmul, rows: int) -> Iterator[Work]:
         out, epilogue = self._activations.sink(op.out, rows), Epilogue.ACCUMULATE if op.accumulate else Epilogue.STORE
@@ -54,11 +56,23 @@ class Matmuls:
     def _multiply(self, matrices: list[Matrix], x: ops.Buffer, rows: int, out: Sink, epilogue: int) -> Iterator[Work]:
         inputs, column = self._activations.matmul_input(x, rows).data, 0
         for matrix in matrices:
-            if rows <= FUSED_ROWS:
+            if rows == 1:
+                yield self._matvec(matrix, x, out, column, epilogue)
+            elif rows <= FUSED_ROWS:
                 yield self._fused_matmul(matrix, inputs, rows, out, column, epilogue)
             else:
                 yield from self._expanded_matmul(matrix, inputs, rows, out, column, epilogue == Epilogue.ACCUMULATE)
             column += matrix.rows
+
+    def _matvec(self, matrix: Matrix, x: ops.Buffer, out: Sink, column: int, epilogue: int) -> Launch:
+        inputs, norming = self._activations.matmul_input(x, 1), (None, 0.0)
+        if norm := self.owed_norms.get(x):
+            inputs = Sink(self._activations.floats(norm.x).data.ptr, x.width, Layout.FLOATS)
+            norming = self._weights.vector(norm.weight), norm.epsilon
+        function = kernel("matvec.cu", "matvec", FORMAT=matrix.format.name, NORMS=int(bool(norm)))
+        arguments = matrix.tiles, matrix.bias, matrix.rows, matrix.spans, inputs, out, column, epilogue, matrix.scale
+        warps = ceil_div(matrix.spans, ceil_div(matrix.spans, _MATVEC_WARPS))
+        return Launch(function, (ceil_div(matrix.rows, TILE_ROWS),), 32 * warps, (*arguments, *norming))
 
     def _fused_matmul(self, matrix: Matrix, x: int, rows: int, out: Sink, column: int, epilogue: int) -> Launch:
         row_tiles, warps = _MATMUL_SHAPES[ceil_div(rows, 8)]

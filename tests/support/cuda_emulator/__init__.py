@@ -164,9 +164,10 @@ def install():
     sys.modules["cuda.pathfinder"] = SimpleNamespace(load_nvidia_dynamic_lib=None)
 
     from layerline.engine.backends import detect, device
-    from layerline.engine.backends.cuda import cublas, launch, matmuls
+    from layerline.engine.backends.cuda import cublas, driver, launch, matmuls
 
     launch.Launch.__call__, cublas.Gemm.__call__ = _launch, _gemm
+    driver.yield_while_waiting = lambda index: None
     matmuls.Cublas = lambda stream: SimpleNamespace(close=lambda: None)
     probe, emulated = detect._probe, [device.Device("cuda13", 0, "emulated", Device.mem_info[0])]
     detect._probe = lambda family, names: emulated if family == "cuda" else probe(family, names)

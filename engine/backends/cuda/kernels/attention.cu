@@ -141,14 +141,20 @@ struct Partial {
     float sums[HEAD_SIZE], peak, total;
 };
 
-DEVICE float quad_max(float x) {
-    x = fmaxf(x, __shfl_xor_sync(WHOLE_WARP, x, 1));
-    return fmaxf(x, __shfl_xor_sync(WHOLE_WARP, x, 2));
+// What a lane gives mma, of a page. The fragments of a sketch follow those of the keys.
+#if KEY_BITS
+DEVICE uint4 key_fragment(const u16 *page, int part) {
+    return part < 2 * STEPS ? Keys::key_fragment(page, part) : Sketch::key_fragment(page, part - 2 * STEPS);
 }
-DEVICE float quad_sum(float x) {
-    x += __shfl_xor_sync(WHOLE_WARP, x, 1);
-    return x + __shfl_xor_sync(WHOLE_WARP, x, 2);
-}
+DEVICE uint4 value_fragment(const u16 *page, int part) { return Values::value_fragment(page, part); }
+#else
+DEVICE uint4 key_fragment(const u16 *page, int part) { return ((const uint4 *)page)[part * 32 + threadIdx.x % 32]; }
+DEVICE uint4 value_fragment(const u16 *page, int part) { return key_fragment(page + HEAD_HALVES, part); }
+#endif
+
+// Registers hold a whole page only if heads are small, and leave the queries of large heads to shared memory.
+constexpr int QUERY_STEPS = STEPS * (1 + HAS_SKETCH), SPARE_STEPS = QUERY_STEPS > 8 ? STEPS : 0;
+constexpr bool IS_HELD = HEAD_SIZE <= 128 && !KEY_BITS;
 
 // A warp takes a query tile, a KV head, and every `splits`-th page. A sequence's queries for one KV head are numbered
 // token by token, then head by head within the group; a tile is 16 of them: (sequence, its first row, the tile's
@@ -169,6 +175,12 @@ KERNEL(128) attend(Heads heads, Step step, float scale, int splits, Partial *par
     const int oldest_page = WINDOW ? max(0, first_position + tile.z / group - WINDOW + 1) / PAGE_TOKENS : 0;
     const int first_page = WINDOW ? split + (oldest_page - split + splits - 1) / splits * splits : split;
     int page = page_table[table_column(min(first_page, last_page))];
+    auto prefetch_page = [&] {
+        if (splits == 1) return;  // then other warps read the same pages
+        UNROLL for (int at = 0; at < HEAD_PAGE_HALVES; at += 32 * 64)
+            if (at + lane * 64 < HEAD_PAGE_HALVES) prefetch(heads.keys(page, kv_head) + at + lane * 64);
+    };
+    prefetch_page();
     wait_for_inputs();
 
     int rows[2], head_indices[2], positions[2];
@@ -177,44 +189,40 @@ KERNEL(128) attend(Heads heads, Step step, float scale, int splits, Partial *par
         rows[half] = tile.y + query / group, positions[half] = first_position + query / group;
         head_indices[half] = kv_head * group + query % group;
     }
-    uint2 queries[1 + HAS_SKETCH][2][STEPS];
+    // Each lane's own: (upper, lower) of each step.
+    __shared__ uint4 spare_queries[SPARE_STEPS + !SPARE_STEPS][128];
+    uint4 held_queries[QUERY_STEPS - SPARE_STEPS + (QUERY_STEPS == SPARE_STEPS)];
+    auto query = [&](int k) -> uint4 & { return k < SPARE_STEPS ? spare_queries[k][threadIdx.x] : held_queries[k - SPARE_STEPS]; };
     auto load_queries = [&](bool for_sinks) {
-        UNROLL for (int kind = 0; kind <= HAS_SKETCH; kind++)
+        UNROLL for (int k = 0; k < QUERY_STEPS; k++) {
+            float4 v[2];
             UNROLL for (int half = 0; half < 2; half++) {
-                const float *from = kind ? heads.sketch(rows[half], head_indices[half], for_sinks)
-                                         : heads.query(rows[half], head_indices[half], for_sinks);
-                UNROLL for (int k = 0; k < STEPS; k++) {
-                    const float4 v = ((const float4 *)from)[4 * k + quarter];
-                    queries[kind][half][k] = make_uint2(to_halves(v.x, v.y), to_halves(v.z, v.w));
-                }
+                const float *from = k < STEPS ? heads.query(rows[half], head_indices[half], for_sinks)
+                                              : heads.sketch(rows[half], head_indices[half], for_sinks);
+                v[half] = ((const float4 *)from)[k % STEPS * 4 + quarter];
             }
+            query(k) = make_uint4(to_halves(v[0].x, v[0].y), to_halves(v[0].z, v[0].w), to_halves(v[1].x, v[1].y),
+                                  to_halves(v[1].z, v[1].w));
+        }
     };
 
     scale *= 1.44269504f;
     float sums[HEAD_SIZE / 8][4] = {}, peaks[2] = {-1e30f, -1e30f}, totals[2] = {};
     auto add_page = [&](const u16 *stored, int index, bool for_sinks) {
-        // All loads are issued before the first use: a page costs one trip to memory, not one per step.
-        uint4 key_fragments[1 + HAS_SKETCH][2 * STEPS], value_fragments[HEAD_SIZE / 8];
-#if KEY_BITS
-        UNROLL for (int part = 0; part < 2 * STEPS; part++) {
-            key_fragments[0][part] = Keys::key_fragment(stored, part);
-            if (HAS_SKETCH) key_fragments[HAS_SKETCH][part] = Sketch::key_fragment(stored, part);
-            value_fragments[part] = Values::value_fragment(stored, part);
-        }
-#else
-        const uint4 *keys = (const uint4 *)stored + lane, *values = keys + HEAD_HALVES / 8;
-        UNROLL for (int part = 0; part < 2 * STEPS; part++) key_fragments[0][part] = keys[part * 32];
-        UNROLL for (int part = 0; part < HEAD_SIZE / 8; part++) value_fragments[part] = values[part * 32];
-#endif
+        // If they fit, all loads are issued before the first use: a page costs one trip to memory, not one per step.
+        uint4 keys[IS_HELD ? 2 * STEPS : 1], values[IS_HELD ? 2 * STEPS : 1];
+        UNROLL for (int part = 0; part < 2 * STEPS * IS_HELD; part++) keys[part] = key_fragment(stored, part);
+        UNROLL for (int part = 0; part < 2 * STEPS * IS_HELD; part++) values[part] = value_fragment(stored, part);
 
         float scores[4][4] = {};
-        UNROLL for (int kind = 0; kind <= HAS_SKETCH; kind++)
-            UNROLL for (int part = 0; part < 2 * STEPS; part++) {
-                const uint4 b = key_fragments[kind][part];
-                const uint2 upper = queries[kind][0][part / 2], lower = queries[kind][1][part / 2];
-                mma(scores[part % 2 * 2], upper, lower, make_uint2(b.x, b.y));
-                mma(scores[part % 2 * 2 + 1], upper, lower, make_uint2(b.z, b.w));
+        UNROLL for (int k = 0; k < QUERY_STEPS; k++) {
+            const uint4 a = query(k);
+            UNROLL for (int side = 0; side < 2; side++) {
+                const uint4 b = IS_HELD ? keys[2 * k + side] : key_fragment(stored, 2 * k + side);
+                mma(scores[2 * side], half_of(a, 0), half_of(a, 1), half_of(b, 0));
+                mma(scores[2 * side + 1], half_of(a, 0), half_of(a, 1), half_of(b, 1));
             }
+        }
         u32 weights[2][4];
         UNROLL for (int half = 0; half < 2; half++) {
             const int visible = positions[half] - index * PAGE_TOKENS - 2 * quarter;
@@ -240,7 +248,8 @@ KERNEL(128) attend(Heads heads, Step step, float scale, int splits, Partial *par
         }
         UNROLL for (int part = 0; part < HEAD_SIZE / 8; part++)
             mma_twice(sums[part], make_uint4(weights[0][0], weights[0][1], weights[0][2], weights[0][3]),
-                      make_uint4(weights[1][0], weights[1][1], weights[1][2], weights[1][3]), value_fragments[part]);
+                      make_uint4(weights[1][0], weights[1][1], weights[1][2], weights[1][3]),
+                      IS_HELD ? values[part] : value_fragment(stored, part));
     };
     if (SINKS && split == 0) {
         load_queries(true);
@@ -250,7 +259,7 @@ KERNEL(128) attend(Heads heads, Step step, float scale, int splits, Partial *par
     load_queries(false);
     for (int index = first_page; index <= last_page; index += splits) {
         const u16 *stored = heads.keys(page, kv_head);
-        if (index + splits <= last_page) page = page_table[table_column(index + splits)];
+        if (index + splits <= last_page) page = page_table[table_column(index + splits)], prefetch_page();
         add_page(stored, index, false);
     }
 

@@ -1,5 +1,5 @@
 // Shared by all kernels. Nothing is #included: pip's NVRTC comes without a toolkit's headers, so halves are PTX.
-// compiler.py puts this file in front of each .cu file.
+// sources.py puts this file in front of each .cu file.
 
 typedef unsigned char u8;
 typedef unsigned short u16;
@@ -39,6 +39,9 @@ DEVICE void wait_for_inputs() {
     asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
+
+// Into the L2 cache, which is coherent: so this may come before wait_for_inputs.
+DEVICE void prefetch(const void *address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // A u32 holds two halves, the first in its low bits.
 DEVICE u16 to_half(float x) {
@@ -93,6 +96,15 @@ DEVICE float warp_sum(float x) {
 DEVICE float warp_max(float x) {
     UNROLL for (int distance = 16; distance; distance /= 2) x = fmaxf(x, __shfl_xor_sync(WHOLE_WARP, x, distance));
     return x;
+}
+
+DEVICE float quad_max(float x) {
+    x = fmaxf(x, __shfl_xor_sync(WHOLE_WARP, x, 1));
+    return fmaxf(x, __shfl_xor_sync(WHOLE_WARP, x, 2));
+}
+DEVICE float quad_sum(float x) {
+    x += __shfl_xor_sync(WHOLE_WARP, x, 1);
+    return x + __shfl_xor_sync(WHOLE_WARP, x, 2);
 }
 
 // c += a * b, for a warp: a is 16 x 16, b is 16 x 8. With group = lane / 4 and quarter = lane % 4, a thread holds

@@ -1,4 +1,4 @@
-// Up to 64 tokens times quantized weights, on tensor cores. Bound by memory: every weight is read once.
+// From 2 to 64 tokens times quantized weights, on tensor cores. Bound by memory: every weight is read once.
 // Compiled for each FORMAT, TOKEN_TILES (of 8 tokens), ROW_TILES (per block) and WARPS (that share out the spans).
 
 // Decoding is 15% slower if registers keep a second block off a multiprocessor. Dense weights need them, though.
