@@ -23,6 +23,7 @@ CANDIDATES = {
         "vector_threads": (128, 256, 512),
         "vector_in_flight": (1, 2, 4, 8),
         "attention_threads": (64, 128),
+        "attention_in_flight": (4, 8, 16, 32),
         "attention_splits": (8, 16, 32, 64),
     },
     "prefill": {

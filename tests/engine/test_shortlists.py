@@ -9,7 +9,7 @@ from layerline.engine.sampling import Sampler
 from layerline.engine.shortlists import SHORTLIST_LEAST, SHORTLIST_MOST, Shortlister, Shortlists
 from layerline.engine.stored_model import StoredModel
 
-from support.numbers import CUDA, RandomTensors, backend
+from support.numbers import CUDA, VULKAN, RandomTensors, backend
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def test_a_shortlist_gives_the_same_tokens_or_declines(settings, least_served):
     assert served >= least_served
 
 
-@pytest.mark.parametrize("name", [CUDA])
+@pytest.mark.parametrize("name", [CUDA, VULKAN])
 @pytest.mark.parametrize("width", [5000, 151936])
 def test_a_gpu_lists_exactly_the_best(name, width):
     x, out = ops.Buffer("x", width), ops.Buffer("out", width, per_output=True)

@@ -41,11 +41,13 @@ def plan_attention(gpu: Gpu, op: Attention, rows: int, context: int) -> Attentio
         return AttentionPlan(head_kernel("attend_any", op.cache), 1, splits)
     shader, queries = "attend", tuning.attention_queries
     threads = min(tuning.attention_threads, 256 if size <= 64 else 128)  # what shared memory has room for
+    constants = {2: size}
     if is_few(gpu, rows):
+        constants[4] = tuning.attention_in_flight
         queries = min(queries, max(4, power_of_two_from(op.heads // op.cache.kv_heads)))
     elif fitting := _fit_cooperative(gpu, size):
         shader, (threads, queries) = "attend_cooperative", fitting
-    return AttentionPlan(Kernel(shader, threads, ((2, size), (3, queries))), queries, splits)
+    return AttentionPlan(Kernel(shader, threads, (*constants.items(), (3, queries))), queries, splits)
 
 
 def _fit_cooperative(gpu: Gpu, head_size: int) -> tuple[int, int] | None:

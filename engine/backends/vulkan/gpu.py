@@ -2,12 +2,14 @@
 
 import struct
 import threading
+import time
 import weakref
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ...errors import BackendError
+from ..host import yield_core
 from .api import DEVICE_LOST, chained, check, ffi, lib, vk
 from .hardware import Hardware
 from .instance import raise_findings
@@ -15,6 +17,7 @@ from .spirv import module_name, read_module
 from .tuning import Tuning
 
 PUSH_BYTES = 128  # what every device has
+_POLL_SECONDS = 0.02
 _FRAGMENT_ID, _SUBGROUP_SIZE_ID = 20, 21  # cooperative.glsl's constants
 _OPTIONAL_EXTENSIONS = ("VK_EXT_memory_budget", "VK_KHR_portability_subset")  # the second must be enabled if offered
 
@@ -100,6 +103,12 @@ class Gpu:
         raise_findings()
 
     def _wait(self, fences: Any, seconds: float) -> int:
+        """Polls for as long as a decode step takes: a thread that has slept wakes late, and with cold caches."""
+        deadline = time.monotonic() + (0 if self.hardware.is_unified else _POLL_SECONDS)  # there it costs the GPU power
+        while time.monotonic() < deadline:
+            if (status := lib.vkGetFenceStatus(self.handle, fences[0])) != vk.VK_NOT_READY:
+                return status
+            yield_core()
         return lib.vkWaitForFences(self.handle, 1, fences, True, int(seconds * 1e9))
 
     def _create_device(self) -> Any:

@@ -6,6 +6,7 @@ from typing import assert_never
 
 from ... import ops
 from ...batch import Limits
+from ...shortlists import SHORTLIST_LEAST, SHORTLIST_MOST, SHORTLISTS
 from ...tensors import TensorSource
 from ...units import ceil_div, round_up
 from ..bucket import Bucket
@@ -70,6 +71,12 @@ class Lowering:
         """Uploads and allocates whatever is missing."""
         self._bucket, self._has_operand = bucket, set()
         return [dispatch for op in self._program.segments[segment].ops for dispatch in self._lower(op)]
+
+    def shortlist(self, outputs: int) -> Dispatch:
+        """Of the program's logits, into SHORTLISTS."""
+        logits, threads = self._program.result, min(1024, power_of_two_within(self._gpu.hardware.max_threads))
+        kernel = Kernel("shortlist", threads, ((1, SHORTLIST_LEAST), (2, SHORTLIST_MOST)))
+        return Dispatch(kernel, (outputs,), [self.floats(logits), self.floats(SHORTLISTS), logits.width])
 
     def floats(self, buffer: ops.Buffer) -> Region:
         return self._region(buffer, self.largest.rows_of(buffer) * stride_of(buffer) * 4)

@@ -20,8 +20,8 @@ class Tuning:
 
     vector_limit: int = 16  # steps of up to this many rows use matvec.comp, and split their attention
     vector_tokens: int = 8
-    vector_threads: int = 256
-    vector_in_flight: int = 4
+    vector_threads: int = 512
+    vector_in_flight: int = 2
 
     block_rows: int = 128
     block_tokens: int = 128
@@ -30,6 +30,7 @@ class Tuning:
 
     attention_threads: int = 128
     attention_queries: int = 16
+    attention_in_flight: int = 16
     attention_subgroups: int = 4  # with cooperative matrices,
     attention_head_limit: int = 256  # which are used for heads up to this size
     attention_splits: int = 32
@@ -58,6 +59,7 @@ SOFTWARE = Tuning(
     block_threads=64,
     attention_threads=64,
     attention_queries=4,
+    attention_in_flight=4,
     attention_head_limit=16,
     submit_ms=8192,
 )
@@ -74,6 +76,7 @@ _RANGES = {
     "block_threads": (64, 512),
     "attention_threads": (64, 256),
     "attention_queries": (4, 16),
+    "attention_in_flight": (2, 32),
     "attention_subgroups": (1, 8),
     "attention_head_limit": (1, 256),
     "attention_splits": (1, 64),

@@ -7,9 +7,14 @@
 const uint PAGES = THREADS / PAGE_TOKENS;
 const uint TEAMS = THREADS / HEAD_QUADS < PAGES ? THREADS / HEAD_QUADS : PAGES;
 const uint FOURS = QUERIES / 4;
+// Loads that a thread makes before it uses the first. Few queries leave registers for many, and hide no latency.
+layout(constant_id = 4) const uint IN_FLIGHT = 4;
+const uint KEY_LOADS = HEAD_QUADS % (2 * IN_FLIGHT) == 0 ? IN_FLIGHT : HEAD_QUADS % 16 == 0 && IN_FLIGHT > 8 ? 8 : 2;
 
 shared vec4 queries[QUERIES * HEAD_QUADS];  // in the end, their results
 shared vec4 weights[THREADS * FOURS];       // [key][query]
+const uint SUMMERS = 8;
+shared vec4 summed[SUMMERS * FOURS];        // the totals of all threads, in parts
 shared uint best_scores[QUERIES];           // so far, ordered
 
 void main() {
@@ -34,12 +39,13 @@ void main() {
         UNROLL for (uint query = 0; query < QUERIES; query++) scores[query] = 0;
         if (key < own.end_key) {
             Words4 page = Words4(page_of(heads, own.first, key));
-            for (uint quad = 0; quad < HEAD_QUADS; quad += 4) {
-                UNROLL for (uint pair = 0; pair < 4; pair += 2) {
-                    const uvec4 halves = page.at[key_index(own.kv_head, key, quad + pair) / 2];
-                    const vec4 first = from_halves(halves.xy), second = from_halves(halves.zw);
+            for (uint quad = 0; quad < HEAD_QUADS; quad += 2 * KEY_LOADS) {
+                uvec4 halves[KEY_LOADS];
+                UNROLL for (uint load = 0; load < KEY_LOADS; load++) halves[load] = page.at[key_index(own.kv_head, key, quad + 2 * load) / 2];
+                UNROLL for (uint load = 0; load < KEY_LOADS; load++) {
+                    const vec4 first = from_halves(halves[load].xy), second = from_halves(halves[load].zw);
                     UNROLL for (uint query = 0; query < QUERIES; query++) {
-                        const uint index = query * HEAD_QUADS + quad + pair;
+                        const uint index = query * HEAD_QUADS + quad + 2 * load;
                         scores[query] += dot(first, queries[index]) + dot(second, queries[index + 1]);
                     }
                 }
@@ -74,11 +80,11 @@ void main() {
              page_start += TEAMS * PAGE_TOKENS) {
             Words2 page = Words2(page_of(heads, own.first, page_start));
             const uint end = min(page_start + PAGE_TOKENS, own.end_key);
-            for (uint first = max(page_start, own.first_key); first < end; first += 4) {
-                uvec2 halves[4];
-                UNROLL for (uint ahead = 0; ahead < 4; ahead++)
+            for (uint first = max(page_start, own.first_key); first < end; first += IN_FLIGHT) {
+                uvec2 halves[IN_FLIGHT];
+                UNROLL for (uint ahead = 0; ahead < IN_FLIGHT; ahead++)
                     halves[ahead] = page.at[value_index(own.kv_head, min(first + ahead, end - 1), own_quad)];
-                UNROLL for (uint ahead = 0; ahead < 4; ahead++) {
+                UNROLL for (uint ahead = 0; ahead < IN_FLIGHT; ahead++) {
                     const vec4 values = first + ahead < end ? from_halves(halves[ahead]) : vec4(0);
                     UNROLL for (uint four = 0; four < FOURS; four++) {
                         const vec4 weight = weights[(min(first + ahead, end - 1) - first_key) * FOURS + four];
@@ -91,6 +97,12 @@ void main() {
 
     barrier();
     UNROLL for (uint four = 0; four < FOURS; four++) weights[THREAD * FOURS + four] = totals[four];
+    barrier();
+    if (THREAD < SUMMERS * FOURS) {
+        vec4 total = vec4(0);
+        UNROLL for (uint part = 0; part < THREADS / SUMMERS; part++) total += weights[part * SUMMERS * FOURS + THREAD];
+        summed[THREAD] = total;
+    }
     for (uint turn = 0; turn < TEAMS; turn++) {
         if (team == turn) {
             UNROLL for (uint query = 0; query < QUERIES; query++) {
@@ -104,7 +116,7 @@ void main() {
         if (is_real(own, index / HEAD_QUADS)) parts.at[part_start(own, index / HEAD_QUADS) + index % HEAD_QUADS] = queries[index];
     if (THREAD < QUERIES && is_real(own, THREAD)) {
         vec4 total = vec4(0);
-        for (uint key = 0; key < THREADS; key++) total += weights[key * FOURS + THREAD / 4];
+        UNROLL for (uint part = 0; part < SUMMERS; part++) total += summed[part * FOURS + THREAD / 4];
         parts.at[part_start(own, THREAD) + HEAD_QUADS] =
             vec4(from_ordered(best_scores[THREAD]), total[THREAD % 4], min(blocks, gl_NumWorkGroups.y), 0);
     }
