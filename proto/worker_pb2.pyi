@@ -184,10 +184,12 @@ class Ping(_message.Message):
     def __init__(self, padding: _Optional[bytes] = ...) -> None: ...
 
 class Pong(_message.Message):
-    __slots__ = ("address",)
+    __slots__ = ("address", "takes_parts")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    TAKES_PARTS_FIELD_NUMBER: _ClassVar[int]
     address: str
-    def __init__(self, address: _Optional[str] = ...) -> None: ...
+    takes_parts: bool
+    def __init__(self, address: _Optional[str] = ..., takes_parts: _Optional[bool] = ...) -> None: ...
 
 class StageAddress(_message.Message):
     __slots__ = ("pipeline", "epoch", "stage")
@@ -308,7 +310,7 @@ class StageReport(_message.Message):
     def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., progress: _Optional[str] = ..., loaded: _Optional[bool] = ..., failure: _Optional[str] = ..., link_problem: _Optional[str] = ..., blames_link: _Optional[bool] = ..., step: _Optional[int] = ..., sequences: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("address", "id", "sequences", "counts", "positions", "outputs", "page_table", "tokens", "copies", "hidden", "laps", "begin_sampling", "end_sampling", "busy_seconds", "states", "state_copies", "adapters", "number", "oldest_in_flight")
+    __slots__ = ("address", "id", "sequences", "counts", "positions", "outputs", "page_table", "tokens", "copies", "hidden", "part_of", "laps", "begin_sampling", "end_sampling", "busy_seconds", "states", "state_copies", "adapters", "number", "oldest_in_flight")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     SEQUENCES_FIELD_NUMBER: _ClassVar[int]
@@ -319,6 +321,7 @@ class Step(_message.Message):
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     COPIES_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_FIELD_NUMBER: _ClassVar[int]
+    PART_OF_FIELD_NUMBER: _ClassVar[int]
     LAPS_FIELD_NUMBER: _ClassVar[int]
     BEGIN_SAMPLING_FIELD_NUMBER: _ClassVar[int]
     END_SAMPLING_FIELD_NUMBER: _ClassVar[int]
@@ -338,6 +341,7 @@ class Step(_message.Message):
     tokens: bytes
     copies: bytes
     hidden: bytes
+    part_of: int
     laps: int
     begin_sampling: _containers.RepeatedCompositeFieldContainer[SamplerSetup]
     end_sampling: _containers.RepeatedScalarFieldContainer[int]
@@ -347,7 +351,7 @@ class Step(_message.Message):
     adapters: bytes
     number: int
     oldest_in_flight: int
-    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., id: _Optional[int] = ..., sequences: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., positions: _Optional[bytes] = ..., outputs: _Optional[bytes] = ..., page_table: _Optional[bytes] = ..., tokens: _Optional[bytes] = ..., copies: _Optional[bytes] = ..., hidden: _Optional[bytes] = ..., laps: _Optional[int] = ..., begin_sampling: _Optional[_Iterable[_Union[SamplerSetup, _Mapping]]] = ..., end_sampling: _Optional[_Iterable[int]] = ..., busy_seconds: _Optional[_Iterable[float]] = ..., states: _Optional[bytes] = ..., state_copies: _Optional[bytes] = ..., adapters: _Optional[bytes] = ..., number: _Optional[int] = ..., oldest_in_flight: _Optional[int] = ...) -> None: ...
+    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., id: _Optional[int] = ..., sequences: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., positions: _Optional[bytes] = ..., outputs: _Optional[bytes] = ..., page_table: _Optional[bytes] = ..., tokens: _Optional[bytes] = ..., copies: _Optional[bytes] = ..., hidden: _Optional[bytes] = ..., part_of: _Optional[int] = ..., laps: _Optional[int] = ..., begin_sampling: _Optional[_Iterable[_Union[SamplerSetup, _Mapping]]] = ..., end_sampling: _Optional[_Iterable[int]] = ..., busy_seconds: _Optional[_Iterable[float]] = ..., states: _Optional[bytes] = ..., state_copies: _Optional[bytes] = ..., adapters: _Optional[bytes] = ..., number: _Optional[int] = ..., oldest_in_flight: _Optional[int] = ...) -> None: ...
 
 class SamplerSetup(_message.Message):
     __slots__ = ("sequence", "sampling", "history", "prompt_length", "end_tokens", "grammar")

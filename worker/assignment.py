@@ -6,15 +6,17 @@ from queue import SimpleQueue
 from typing import Any
 
 from ..engine.errors import AccessError
+from ..engine.tensors import Floats
 from ..proto import worker_pb2 as pb
 from .host import Host
 from .link import Link
+from .parcels import Incoming, Outgoing
 
 
 class Assignment:
     def __init__(self, load: pb.LoadStage, host: Host) -> None:
         self.load, self._host = load, host
-        self.inbox: SimpleQueue[pb.Step | None] = SimpleQueue()
+        self.inbox: SimpleQueue[Incoming | None] = SimpleQueue()
         self.recalled: set[int] = set()
         self.is_over = False
         self._lock, self._received = threading.Lock(), 0
@@ -22,18 +24,26 @@ class Assignment:
         if load.next_worker:
             dial = partial(host.dial, load.next_identity)
             self.link = Link(load.next_address, dial, lambda problem: self.report(link_problem=problem))
-        self.send = self.link.send if self.link else host.deliver_here
 
-    def receive(self, step: pb.Step, sender: str) -> None:
+    def send(self, step: pb.Step, hidden: Floats | None = None) -> None:
+        if self.link:
+            self.link.send(Outgoing(step) if hidden is None else Outgoing.of(step, hidden))
+            return
+        if hidden is not None:
+            step.hidden = hidden.tobytes()
+        self._host.deliver_here(step)
+
+    def receive(self, parcel: Incoming, sender: str) -> None:
         """From another worker, which sends a step again if it may have been lost."""
         if sender != self.load.previous_identity:
             raise AccessError("this stage takes steps only from the one before it")
+        step = parcel.step
         with self._lock:
             if step.number > self._received + 1:
                 self.report(failure="a step was lost on its way here", blames_link=True)
             elif not 0 < step.number <= self._received:
                 self._received = step.number or self._received
-                self.inbox.put(step)
+                self.inbox.put(parcel)
 
     def recall(self, step: int) -> None:
         # A recall that comes too late leaves its id behind; only the latest few can still matter.

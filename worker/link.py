@@ -10,6 +10,7 @@ import grpc
 from ..proto import worker_pb2 as pb
 from ..proto.channels import status_of
 from ..proto.worker_pb2_grpc import RingStub
+from .parcels import Outgoing
 
 _CONNECT_SECONDS = 3.0
 _RETRY_SECONDS = 0.2
@@ -27,19 +28,20 @@ class Link:
         self._address, self._dial, self._on_change = address, dial, on_change
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._numbers = count(1)
-        self._kept: dict[int, pb.Step] = {}  # by id, in the order sent
-        self._outbox: SimpleQueue[pb.Step | None] | None = None
+        self._kept: dict[int, Outgoing] = {}  # by id, in the order sent
+        self._outbox: SimpleQueue[Outgoing | None] | None = None
         self._channel: grpc.Channel | None = None
         self._is_down = False
         threading.Thread(target=self._run, name="link", daemon=True).start()
 
-    def send(self, step: pb.Step) -> None:
+    def send(self, parcel: Outgoing) -> None:
+        step = parcel.step
         with self._lock:
             step.number = next(self._numbers)
             self._kept = {id: old for id, old in self._kept.items() if id >= step.oldest_in_flight and id != step.id}
-            self._kept[step.id] = step
+            self._kept[step.id] = parcel
             if self._outbox:
-                self._outbox.put(step)
+                self._outbox.put(parcel)
 
     def redirect(self, address: str) -> None:
         self._address = address
@@ -67,16 +69,16 @@ class Link:
                     return problem
                 self._channel = self._dial(self._address)
                 ring = RingStub(self._channel)
-            ring.Echo(pb.Ping(), timeout=_CONNECT_SECONDS)
+            in_parts = ring.Echo(pb.Ping(), timeout=_CONNECT_SECONDS).takes_parts
             with self._lock:
                 self._outbox = outbox = SimpleQueue()
-                for step in self._kept.values():
-                    outbox.put(step)
+                for parcel in self._kept.values():
+                    outbox.put(parcel)
             if self._is_down:
                 self._is_down = False
                 self._on_change("")
             problem = "the connection broke"
-            ring.Forward(iter(outbox.get, None))
+            ring.Forward(message for parcel in iter(outbox.get, None) for message in parcel.messages(in_parts))
         except grpc.RpcError as error:
             code, details = status_of(error)
             return details if code == grpc.StatusCode.UNAUTHENTICATED else problem

@@ -9,8 +9,9 @@ from ..engine.batch import Batch, Limits
 from ..engine.errors import ModelError, RequestError
 from ..engine.formats import FORMATS_BY_ID, type_name
 from ..engine.models import Family
-from ..engine.tensors import Floats, Header, Ints, Tensor
+from ..engine.tensors import Bytes, Floats, Header, Ints, Tensor
 from ..proto import worker_pb2 as pb
+from .parcels import Incoming
 
 _OF_THE_PLAN = "address", "next_worker", "next_address", "next_identity", "previous_identity", "allows_larger", "goal"
 
@@ -71,8 +72,8 @@ def batch_of(step: pb.Step) -> Batch:
     )
 
 
-def hidden_of(step: pb.Step) -> Floats:
-    return _ints(step.hidden).view(np.float32)
+def hidden_of(parcel: Incoming) -> Floats:
+    return _ints(parcel.step.hidden if parcel.hidden is None else parcel.hidden).view(np.float32)
 
 
 def next_lap(step: pb.Step, batch: Batch, tokens: list[int]) -> pb.Step:
@@ -93,7 +94,7 @@ def next_lap(step: pb.Step, batch: Batch, tokens: list[int]) -> pb.Step:
     )
 
 
-def _ints(data: bytes) -> Ints:
+def _ints(data: bytes | Bytes) -> Ints:
     if len(data) % 4:
         raise RequestError("a step has an array that ends within a number")
     return np.frombuffer(data, np.int32)

@@ -5,12 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
-from ..engine.errors import AccessError
+from ..engine.errors import AccessError, RequestError
+from ..engine.tensors import Bytes
 from ..proto import worker_pb2 as pb
 from ..proto import worker_pb2_grpc as rpc
 from ..proto.addresses import Address
 from ..proto.channels import Tls, listen, renewing_credentials, server_options
 from ..proto.trust import peer_identity
+from .parcels import gathered
 
 _MAX_LINKS = 64  # each incoming stream holds a thread
 
@@ -19,11 +21,11 @@ class RingServer(rpc.RingServicer):
     def __init__(
         self,
         address: Address,
-        receive: Callable[[pb.Step, str], None],
+        receive: Callable[[pb.Step, str, Bytes | None], None],
         current_tls: Callable[[], Tls | None],
         silence: float,
     ) -> None:
-        """`receive` gets each step with its sender's identity."""
+        """`receive` gets each step with its sender's identity, and its hidden states if they came in parts."""
         self.announced = ""
         self.revoked: Collection[str] = ()
         self._receive = receive
@@ -35,15 +37,15 @@ class RingServer(rpc.RingServicer):
     def Forward(self, request_iterator: Iterator[pb.Step], context: grpc.ServicerContext) -> pb.ForwardEnd:
         sender = self._caller(context)
         try:
-            for step in request_iterator:
-                self._receive(step, sender)
-        except AccessError as error:
+            for step, hidden in gathered(request_iterator):
+                self._receive(step, sender, hidden)
+        except (AccessError, RequestError) as error:
             context.abort(grpc.StatusCode[error.code], str(error))
         return pb.ForwardEnd()
 
     def Echo(self, request: pb.Ping, context: grpc.ServicerContext) -> pb.Pong:
         self._caller(context)
-        return pb.Pong(address=self.announced)
+        return pb.Pong(address=self.announced, takes_parts=True)
 
     def close(self) -> None:
         self._server.stop(grace=None).wait()

@@ -6,6 +6,7 @@ import time
 from contextlib import closing
 from queue import SimpleQueue
 
+from ..engine.backends.names import family_of
 from ..engine.errors import BackendError, LayerlineError, NumericError
 from ..engine.models import load_family
 from ..engine.stage import Stage
@@ -15,6 +16,8 @@ from ..proto.allocator import expect_messages_of
 from . import messages
 from .assignment import Assignment
 from .host import Host
+from .huddle import Huddle
+from .parcels import Incoming
 from .samplers import StepSampler
 from .weights import Watched
 
@@ -91,24 +94,29 @@ class StageRunner:
         stage.samplers.clear()
         self._busy_seconds = 0.0
         assignment.report(loaded=True)
-        while (step := assignment.inbox.get()) is not None and not assignment.is_over:
-            self._running = assignment, step.id
-            self._run_step(stage, sampler, step, assignment)
+        devices = self._host.devices
+        is_on_gpu = family_of(devices.backends[self._load.slot].device.backend) not in ("cpu", "reference")
+        with closing(Huddle(bool(assignment.link) and is_on_gpu and not devices.overrides)) as huddle:
+            while (parcel := assignment.inbox.get()) is not None and not assignment.is_over:
+                self._running = assignment, parcel.step.id
+                with huddle.around(len(parcel.step.tokens) // 4):
+                    self._run_step(stage, sampler, parcel, assignment)
+                huddle.poll(assignment.inbox.empty)
 
-    def _run_step(self, stage: Stage, sampler: StepSampler, step: pb.Step, assignment: Assignment) -> None:
-        started = time.perf_counter()
+    def _run_step(self, stage: Stage, sampler: StepSampler, parcel: Incoming, assignment: Assignment) -> None:
+        started, step = time.perf_counter(), parcel.step
         batch = messages.batch_of(step)
-        hidden = messages.hidden_of(step)
+        hidden = messages.hidden_of(parcel)
         if stage.is_last:
             result = sampler.sample(step, batch, stage.score(batch, hidden))
             result.is_final |= step.laps <= 1 or step.id in assignment.recalled
         else:
-            result, step.hidden = None, stage.forward(batch, hidden).tobytes()
+            result, hidden = None, stage.forward(batch, hidden)
             step.address.stage += 1
         self._busy_seconds += time.perf_counter() - started
         step.busy_seconds.append(self._busy_seconds)
         if result is None:
-            assignment.send(step)
+            assignment.send(step, hidden)
             return
         if not result.is_final:  # the ring first: it is what the next token waits for
             assignment.send(messages.next_lap(step, batch, list(result.tokens)))

@@ -3,9 +3,11 @@
 import threading
 from collections.abc import Callable
 
+from ..engine.tensors import Bytes
 from ..proto import worker_pb2 as pb
 from .assignment import Assignment
 from .host import Host
+from .parcels import Incoming
 from .runner import StageRunner
 from .survey import take_survey
 
@@ -43,11 +45,11 @@ class Stages:
     def deliver(self, step: pb.Step) -> None:
         """A step of an older plan finds no stage, and is dropped."""
         if assignment := self._at(step.address):
-            assignment.inbox.put(step)
+            assignment.inbox.put(Incoming(step))
 
-    def receive(self, step: pb.Step, sender: str) -> None:
+    def receive(self, step: pb.Step, sender: str, hidden: Bytes | None = None) -> None:
         if assignment := self._at(step.address):
-            assignment.receive(step, sender)
+            assignment.receive(Incoming(step, hidden), sender)
 
     def set_aside(self) -> list[pb.Holding]:
         """Ends every plan, and returns what stays loaded."""
