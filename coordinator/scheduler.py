@@ -16,7 +16,8 @@ from .rings import RingPool
 from .states import StatePool
 from .steps import Sequence, Step
 
-MAX_LAPS = 64
+MAX_LAPS = 64  # where pages are scarce, or are a ring
+_ROOMY_LAPS = 512  # otherwise: each new grant pauses the streams for a trip to the coordinator
 _CHUNKS_PER_STAGE = 10  # a prompt cut this finely keeps the ring full for about nine tenths of its prefill
 _MOST_REPEATED_ROWS = 8  # that a recurrent sequence feeds again after wrong guesses, before it takes a step without
 _UNSTABLE_TAIL = 8  # tokens at the end of a prompt, which a chat template may write differently in the next turn
@@ -255,7 +256,10 @@ class Scheduler:
             step.begin_sampling.append(sequence)
 
     def _reserve_laps(self, group: list[Sequence]) -> int:
-        laps = min(MAX_LAPS, *(sequence.max_length - len(sequence.tokens) for sequence in group))
+        roomy = 0 if self._shape.sinks else self.pool.available // (2 * len(self.running)) * PAGE_TOKENS
+        laps = min(
+            max(MAX_LAPS, roomy), _ROOMY_LAPS, *(sequence.max_length - len(sequence.tokens) for sequence in group)
+        )
         if self.pool.available >= len(self.running) * (MAX_LAPS // PAGE_TOKENS + 1):
             for sequence in group:
                 self.pool.extend(sequence.lease, len(sequence.tokens) - 1 + laps)
