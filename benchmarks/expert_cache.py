@@ -1,4 +1,4 @@
-"""Decode with part of a model's experts in memory. On the CPU, the process may allocate no more than is stated."""
+"""Decode with part of a model's experts in memory. On the CPU and on CUDA, allocations are capped."""
 
 import argparse
 import os
@@ -8,6 +8,7 @@ import tempfile
 import time
 from contextlib import closing
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 
 import psutil
@@ -66,6 +67,8 @@ def main() -> None:
         ):
             if size and options.backend == "cpu":
                 resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + cap, -1))
+            if size and options.backend == "cuda":
+                import_module("cupy").get_default_memory_pool().set_limit(cap)
             with closing(LoneStage(StoredModel(path, Features(expert_cache=size)), backend, 256)) as stage:
                 cells = [decode(stage, path, kinds, is_cold) for kinds in ROUTINGS.values()]
             del stage

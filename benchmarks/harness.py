@@ -45,8 +45,8 @@ class Cluster:
         held = self.wait_for(lambda model: model["ready"])["stages"]
         return stages == [{"worker": s["worker"], "layers": "{}-{}".format(*s["layers"])} for s in held]
 
-    def wait_for(self, condition: Callable[[dict[str, Any]], bool]) -> dict[str, Any]:
-        deadline, model = time.monotonic() + 120, None
+    def wait_for(self, condition: Callable[[dict[str, Any]], bool], seconds: float = 120) -> dict[str, Any]:
+        deadline, model = time.monotonic() + seconds, None
         while time.monotonic() < deadline:
             with suppress(UnavailableError):
                 if condition(model := self.model()):
