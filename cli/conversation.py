@@ -40,7 +40,8 @@ def wait_until_ready(client: Client, name: str, check: Callable[[], bool]) -> No
             return
         if model["state"] == "failed":
             raise UnavailableError(model["detail"])
-        if not check() and model["state"] == "waiting":
+        is_measuring = any(worker["state"] == "measuring" for worker in status["workers"])
+        if not check() and model["state"] == "waiting" and not is_measuring:
             return
         progress = "; ".join(f"{w['name']}: {w['detail']}" for w in status["workers"] if w["state"] == "loading")
         if progress not in ("", said) and time.monotonic() - last_said > _QUIET_SECONDS:

@@ -12,7 +12,7 @@ import grpc
 from ..engine.errors import BackendError, LayerlineError, UnavailableError
 from ..engine.files.gguf_file import GgufFile
 from ..proto import worker_pb2 as pb
-from ..proto.addresses import Address, AddressError, check_free, local_host_towards
+from ..proto.addresses import Address, AddressError, check_free, local_host_towards, own_hosts
 from ..proto.allocator import keep_message_buffers
 from ..proto.channels import BEATS_PER_SILENCE, DEFAULT_SILENCE_SECONDS, open_channel, status_of
 from ..proto.coordinator_pb2 import Enrolment
@@ -123,7 +123,7 @@ class Worker:
         with open_channel(self._control_address, self._enroller.tls, self._silence) as channel:
             check_control_port(channel, self._control_address)
             devices = self._devices = self._devices or self._open_devices(channel)
-            own_host = local_host_towards(self._control_address)
+            own_host = self._own_host()
             ring = self._open_ring(own_host)
             ring.revoked = set(policy.revoked)
             hello = self._hello(resumes, ring.announced)
@@ -180,6 +180,13 @@ class Worker:
             with suppress(grpc.RpcError):  # so that the reason shows on both ends
                 list(ControlStub(channel).Session(iter([refusal]), timeout=_CALL_SECONDS))
             raise
+
+    def _own_host(self) -> str:
+        """Debian resolves a machine's own name to loopback, where the other workers could not reach this one."""
+        coordinator = self._control_address
+        host = local_host_towards(coordinator)
+        is_by_own_name = Address(host, 0).is_loopback and not coordinator.is_loopback
+        return next(iter(own_hosts()), host) if is_by_own_name and self._enroller.tls else host
 
     def _open_ring(self, own_host: str) -> RingServer:
         """The port stays open between sessions, unless this machine's address has changed."""

@@ -51,6 +51,22 @@ def test_workers_find_their_own_coordinator_by_the_token_and_follow_it(tmp_path,
 
 
 @needs_namespaces
+def test_workers_on_the_coordinators_machine_can_be_reached_by_the_others(tmp_path, tiny_model):
+    """One names that machine, which Debian resolves to loopback there. One has only the token, with no announcement."""
+    (tmp_path / "hosts").write_text("127.0.1.1 desk\n")
+    as_on_debian = ["sh", "-c", 'mount --bind "$0" /etc/hosts && exec "$@"', tmp_path / "hosts"]
+    with Hosts(tmp_path) as hosts:
+        hosts.coordinator(tiny_model, stages=pinned(far="0-1", named="2-3", bare="4-5"))
+        hosts.worker("far")
+        hosts.joining = ["--token", hosts.token]
+        hosts.worker("named", "--coordinator=desk", host=HUB, prefix=as_on_debian)
+        hosts.worker("bare", host=HUB)
+        hosts.ready(stages=3)
+        for name in ("named", "bare"):
+            assert hosts.worker_status(name)["address"].startswith(f"{hosts.addresses[HUB]}:")
+
+
+@needs_namespaces
 def test_announcing_needs_a_network_and_a_token(tmp_path, tiny_model):
     with Hosts(tmp_path) as hosts:
         command = HUB, "coordinator", "--model", tiny_model, "--announce"
