@@ -23,7 +23,7 @@ def up(
     joining: JoinFlags,
     address: RayAddressFlag = "auto",
     worker_flags: Annotated[
-        list[str] | None, Argument(metavar="[-- WORKER FLAGS]", help="For each worker: -- --memory 8GiB")
+        list[str] | None, Argument(metavar="-- FLAGS", help="For each worker: -- --memory 8GiB")
     ] = None,
 ) -> None:
     """Start a worker on each node that has none. Ray restarts them."""

@@ -3,6 +3,7 @@
 import logging
 import os
 import socket
+import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 
 from ...engine.errors import LayerlineError, UnavailableError
 from ...proto.addresses import Address
+from ..output import note
 from .keeper import Keeper
 
 ray: Any = import_module("ray")
@@ -19,11 +21,13 @@ ray: Any = import_module("ray")
 _NAMESPACE = "layerline"
 _RAY_PORT = 6379
 _CONNECT_SECONDS = 3.0
+_INIT_SECONDS = 20.0
 _CALL_SECONDS = 60.0  # an actor may have to start first
 _JOIN_SECONDS = 180.0
 _STOP_SECONDS = 75.0  # more than a worker's default --drain-timeout
 _POLL_SECONDS = 0.2
 _NODES_AT_ONCE = 64
+_REMEDY = "run this on a node of a running cluster, and check --address and RAY_AUTH_TOKEN"
 
 
 class Outcome(NamedTuple):
@@ -35,19 +39,22 @@ class Outcome(NamedTuple):
 @contextmanager
 def connected(address: str) -> Iterator[None]:
     """Never starts a cluster."""
-    if address != "auto":  # Ray itself would retry for many minutes
+    if address != "auto":
         head = Address.parse(address, _RAY_PORT)
         try:
             socket.create_connection(head, _CONNECT_SECONDS).close()
         except (OSError, UnicodeError):
             raise UnavailableError(f"no Ray cluster answers at {head}: check --address") from None
         address = str(head)
-    os.environ.setdefault("RAY_gcs_server_request_timeout_seconds", "10")
+    watchdog = threading.Timer(_INIT_SECONDS, _give_up)
+    watchdog.start()
     try:
         ray.init(address, namespace=_NAMESPACE, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
         reason = str(error).strip().partition("\n")[0].partition(". ")[0]
-        raise UnavailableError(f"cannot join Ray ({reason}): run this on one of its nodes, or set --address") from None
+        raise UnavailableError(f"cannot join Ray ({reason}): {_REMEDY}") from None
+    finally:
+        watchdog.cancel()
     try:
         yield
     except ray.exceptions.RayError as error:
@@ -77,6 +84,12 @@ def start_workers(flags: list[str], token: str | None) -> list[Outcome]:
 def stop_workers() -> int:
     with ThreadPoolExecutor(_NODES_AT_ONCE) as pool:
         return len(list(pool.map(_stop, _keepers().values())))
+
+
+def _give_up() -> None:
+    """Ray retries for many minutes, in native code that no exception can interrupt."""
+    note(f"error: Ray has not answered in {_INIT_SECONDS:.0f} s: {_REMEDY}")
+    os._exit(1)
 
 
 def _keepers() -> dict[str, Any]:
