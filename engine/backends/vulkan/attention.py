@@ -33,15 +33,20 @@ def head_kernel(shader: str, cache: KvCache) -> Kernel:
     return Kernel(shader, max(32, power_of_two_from(cache.head_size)), cache_constants(cache))
 
 
+def needs_plain_shader(cache: KvCache) -> bool:
+    """It alone scores keys with more than one query. It also does its own rotating."""
+    return bool(cache.sinks or (cache.codec and cache.codec.has_sketch))
+
+
 def plan_attention(gpu: Gpu, op: Attention, rows: int, context: int) -> AttentionPlan:
     tuning, size = gpu.tuning, op.cache.head_size
     blocks = ceil_div(min(context, op.window or context), tuning.attention_threads)
     splits = max(1, min(tuning.attention_splits, SPLIT_ROWS // rows, blocks))
-    if op.cache.codec or op.cache.sinks:
+    if needs_plain_shader(op.cache):
         return AttentionPlan(head_kernel("attend_any", op.cache), 1, splits)
     shader, queries = "attend", tuning.attention_queries
     threads = min(tuning.attention_threads, 256 if size <= 64 else 128)  # what shared memory has room for
-    constants = {2: size}
+    constants = dict(cache_constants(op.cache))
     if is_few(gpu, rows):
         constants[4] = tuning.attention_in_flight
         queries = min(queries, max(4, power_of_two_from(op.heads // op.cache.kv_heads)))

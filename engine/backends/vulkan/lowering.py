@@ -10,7 +10,7 @@ from ...shortlists import SHORTLIST_LEAST, SHORTLIST_MOST, SHORTLISTS
 from ...tensors import TensorSource
 from ...units import ceil_div, round_up
 from ..bucket import Bucket
-from .attention import SPLIT_ROWS, cache_constants, head_kernel, plan_attention
+from .attention import SPLIT_ROWS, cache_constants, head_kernel, needs_plain_shader, plan_attention
 from .commands import Argument, Commands, Dispatch, Region
 from .gpu import Kernel, power_of_two_from, power_of_two_within
 from .memory import Memory
@@ -185,12 +185,29 @@ class Lowering:
         kernel, queries, splits = plan_attention(self._gpu, op, rows, self._limits.context)
         parts = self._region("parts", max(SPLIT_ROWS, self.largest.rows) * op.heads * (size + 4) * 4)
         grid = op.cache.kv_heads * ceil_div(op.heads // op.cache.kv_heads, queries), splits, rows
-        arguments = [self._heads(op), parts, float(op.scale), op.window or _NO_WINDOW]
-        if op.cache.codec or op.cache.sinks:
-            arguments[2:2] = self._weights.levels(op.cache.codec), op.sink_queries and self.floats(op.sink_queries)
+        arguments = [
+            self._heads(op),
+            parts,
+            self._weights.levels(op.cache.codec),
+            float(op.scale),
+            op.window or _NO_WINDOW,
+        ]
+        turns = op.cache.codec and not needs_plain_shader(op.cache)
+        if needs_plain_shader(op.cache):
+            arguments.insert(3, op.sink_queries and self.floats(op.sink_queries))
             arguments.append(op.sink_tokens)
+        if turns:
+            yield self._turn(op, op.qkv, is_back=False)
         yield Dispatch(kernel, grid, arguments)
         yield self._rowwise("merge", op.out, [self.step.rows, parts, size // 4, splits])
+        if turns:
+            yield self._turn(op, op.out, is_back=True)
+
+    def _turn(self, op: ops.Attention, buffer: ops.Buffer, is_back: bool) -> Dispatch:
+        self._has_operand.discard(buffer)
+        arguments: list[Argument] = [self.floats(buffer), stride_of(buffer), is_back]
+        # Queries need not wait for the keys and values to be encoded.
+        return Dispatch(head_kernel("turn", op.cache), (op.heads, self._bucket.rows), arguments, waits=is_back)
 
     def _delta_net(self, op: ops.DeltaNet) -> Iterator[Dispatch]:
         state, step, rows, threads = op.state, self.step, self._bucket.rows, self._gpu.tuning.delta_threads

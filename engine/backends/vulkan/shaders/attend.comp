@@ -38,10 +38,10 @@ void main() {
         float scores[QUERIES];
         UNROLL for (uint query = 0; query < QUERIES; query++) scores[query] = 0;
         if (key < own.end_key) {
-            Words4 page = Words4(page_of(heads, own.first, key));
+            const uvec2 page = page_of(heads, own.first, key);
             for (uint quad = 0; quad < HEAD_QUADS; quad += 2 * KEY_LOADS) {
                 uvec4 halves[KEY_LOADS];
-                UNROLL for (uint load = 0; load < KEY_LOADS; load++) halves[load] = page.at[key_index(own.kv_head, key, quad + 2 * load) / 2];
+                UNROLL for (uint load = 0; load < KEY_LOADS; load++) halves[load] = key_halves(page, own.kv_head, key, quad / 2 + load);
                 UNROLL for (uint load = 0; load < KEY_LOADS; load++) {
                     const vec4 first = from_halves(halves[load].xy), second = from_halves(halves[load].zw);
                     UNROLL for (uint query = 0; query < QUERIES; query++) {
@@ -78,12 +78,12 @@ void main() {
         // Keys that none of the queries sees are left alone: they may be another sequence's NaN.
         for (uint page_start = first_key + team * PAGE_TOKENS; team < TEAMS && page_start < min(first_key + THREADS, own.end_key);
              page_start += TEAMS * PAGE_TOKENS) {
-            Words2 page = Words2(page_of(heads, own.first, page_start));
+            const uvec2 page = page_of(heads, own.first, page_start);
             const uint end = min(page_start + PAGE_TOKENS, own.end_key);
             for (uint first = max(page_start, own.first_key); first < end; first += IN_FLIGHT) {
                 uvec2 halves[IN_FLIGHT];
                 UNROLL for (uint ahead = 0; ahead < IN_FLIGHT; ahead++)
-                    halves[ahead] = page.at[value_index(own.kv_head, min(first + ahead, end - 1), own_quad)];
+                    halves[ahead] = value_halves(page, own.kv_head, min(first + ahead, end - 1), own_quad);
                 UNROLL for (uint ahead = 0; ahead < IN_FLIGHT; ahead++) {
                     const vec4 values = first + ahead < end ? from_halves(halves[ahead]) : vec4(0);
                     UNROLL for (uint four = 0; four < FOURS; four++) {

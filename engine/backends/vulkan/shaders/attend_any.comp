@@ -1,9 +1,10 @@
 #version 450
-// Attention over a cache that is compressed, has sinks, or both, for one head of one row. First each thread scores a key
+// Attention over a cache that has sinks or a sketch, for one head of one row. First each thread scores a key
 // of a block, then it sums one dimension of the block's values. Leaves parts for `merge`. Grid: (heads, splits, rows).
 #include "common.glsl"
 #include "heads.glsl"
 #include "coded.glsl"
+#include "rotation.glsl"
 
 layout(push_constant) uniform Arguments {
     Heads heads;
@@ -18,12 +19,15 @@ const float NO_SCORE = -1e30;
 shared float queries[4][THREADS];  // the usual one and the sinks', then their sketches
 shared uint positions[THREADS];
 
-float stored(Row row, uint kv_head, uint part, uint position, uint dimension) {
+vec4 stored(Row row, uint kv_head, uint part, uint position, uint quad) {
     const uvec2 page = page_of(heads, row, position);
-    if (KEY_BITS > 0) return decoded(Words(page), levels, kv_head, part, position % PAGE_TOKENS, dimension);
-    const uint quad = dimension / 4;
+    if (KEY_BITS > 0) return decoded_quad(Words(page), levels, kv_head, part, position, quad);
     const uint index = part == KEYS ? key_index(kv_head, position, quad) : value_index(kv_head, position, quad);
-    return from_halves(Words2(page).at[index])[dimension % 4];
+    return from_halves(Words2(page).at[index]);
+}
+
+vec4 query_quad(uint kind, uint quad) {
+    return vec4(queries[kind][4 * quad], queries[kind][4 * quad + 1], queries[kind][4 * quad + 2], queries[kind][4 * quad + 3]);
 }
 
 void main() {
@@ -51,9 +55,9 @@ void main() {
         const uint key = block * THREADS + THREAD, count = min(THREADS, keys - block * THREADS);
         const uint kind = uint(key < seen_sinks), position = kind == 1 ? key : oldest + key - seen_sinks;
         float score = 0;
-        for (uint at = 0; THREAD < count && at < HEAD_SIZE; at++) {
-            score += queries[kind][at] * stored(row, kv_head, KEYS, position, at);
-            if (HAS_SKETCH == 1) score += queries[2 + kind][at] * stored(row, kv_head, SKETCH, position, at);
+        for (uint quad = 0; THREAD < count && quad < HEAD_QUADS; quad++) {
+            score += dot(query_quad(kind, quad), stored(row, kv_head, KEYS, position, quad));
+            if (HAS_SKETCH == 1) score += dot(query_quad(2 + kind, quad), stored(row, kv_head, SKETCH, position, quad));
         }
         share(score);
         positions[THREAD] = position;
@@ -63,7 +67,7 @@ void main() {
         total *= exp(best - better), sum *= exp(best - better), best = better;
         for (uint at = 0; at < count; at++) {
             total += exchanged[at];
-            if (is_inside) sum += exchanged[at] * stored(row, kv_head, VALUES, positions[at], THREAD);
+            if (is_inside) sum += exchanged[at] * stored(row, kv_head, VALUES, positions[at], THREAD / 4)[THREAD % 4];
         }
     }
 

@@ -18,13 +18,16 @@ shared vec4 kept[QUERIES * FRAGMENT / 4];  // by how much a query's sums shrink,
 
 // Tokens that none of the queries sees become zero: they may be another sequence's NaN.
 void share_page(Queries own, uint first_key, bool is_values) {
-    Words4 page = Words4(page_of(heads, own.first, first_key));
+    const uvec2 page = page_of(heads, own.first, first_key);
     UNROLL for (uint first = 0; first < PAGE_TOKENS * VECTORS; first += THREADS) {
         const uint index = min(first + THREAD, PAGE_TOKENS * VECTORS - 1);
-        const uint token = is_values ? index / VECTORS : index % PAGE_TOKENS;
-        const uint vector = is_values ? index % VECTORS : index / PAGE_TOKENS;
-        const uint quad = is_values ? value_index(own.kv_head, token, 2 * vector) : key_index(own.kv_head, token, 2 * vector);
-        const uvec4 loaded = page.at[quad / 2];
+        const bool is_by_token = is_values && KEY_BITS == 0;  // neighbours in memory are one token's
+        const uint token = is_by_token ? index / VECTORS : index % PAGE_TOKENS;
+        const uint vector = is_by_token ? index % VECTORS : index / PAGE_TOKENS;
+        uvec4 loaded;
+        if (is_by_token) loaded = Words4(page).at[value_index(own.kv_head, token, 2 * vector) / 2];
+        else if (!is_values) loaded = key_halves(page, own.kv_head, token, vector);
+        else loaded = uvec4(value_halves(page, own.kv_head, token, 2 * vector), value_halves(page, own.kv_head, token, 2 * vector + 1));
         const bool is_seen = first_key + token >= own.first_key && first_key + token < own.end_key;
         if (first + THREAD < PAGE_TOKENS * VECTORS) halves[token * STRIDE + vector] = is_seen ? loaded : uvec4(0);
     }

@@ -3,6 +3,7 @@
 #include "common.glsl"
 #include "heads.glsl"
 #include "coded.glsl"
+#include "rotation.glsl"
 
 layout(push_constant) uniform Arguments {
     Heads heads;

@@ -2,6 +2,7 @@
 // A workgroup takes up to QUERIES queries that read one KV head: the same heads of consecutive rows of a sequence.
 // Only the workgroup of the first of those rows runs. Splits share out the keys, and merge.comp joins their parts.
 #include "heads.glsl"
+#include "coded.glsl"
 
 layout(constant_id = 3) const uint QUERIES = 4;
 const float NO_SCORE = -1e30;
@@ -9,6 +10,7 @@ const float NO_SCORE = -1e30;
 layout(push_constant) uniform Arguments {
     Heads heads;
     OutFloats4 parts;  // [row][head][split][the weighted values, then (best score, sum of weights, splits used, 0)]
+    Floats levels;
     float scale;
     uint window;
 };
@@ -43,6 +45,17 @@ bool sees(uint position, uint key) { return key <= position && position - key < 
 vec4 query_quad(Queries own, uint query, uint quad) {
     const uint start = head_start(heads, own.first_row + query / own.heads_in_row, own.first_head + query % own.heads_in_row);
     return is_real(own, query) ? heads.qkv.at[start + quad] * scale : vec4(0);
+}
+
+// Eight dimensions of a key, and four of a value, as halves.
+uvec4 key_halves(uvec2 page, uint kv_head, uint position, uint vector) {
+    if (KEY_BITS == 0) return Words4(page).at[key_index(kv_head, position, 2 * vector) / 2];
+    return uvec4(to_halves(decoded_quad(Words(page), levels, kv_head, KEYS, position, 2 * vector)),
+                 to_halves(decoded_quad(Words(page), levels, kv_head, KEYS, position, 2 * vector + 1)));
+}
+uvec2 value_halves(uvec2 page, uint kv_head, uint position, uint quad) {
+    if (KEY_BITS == 0) return Words2(page).at[value_index(kv_head, position, quad)];
+    return to_halves(decoded_quad(Words(page), levels, kv_head, VALUES, position, quad));
 }
 
 uint part_start(Queries own, uint query) {
