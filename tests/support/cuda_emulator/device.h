@@ -141,6 +141,7 @@ static void ld_global_nc_L1__no_allocate_v4_u32(uint32_t &x, uint32_t &y, uint32
     const uint4 v = *(const uint4 *)from;
     x = v.x, y = v.y, z = v.z, w = v.w;
 }
+static void prefetch_global_L1(const void *at) { *(const volatile char *)at; }
 static void prefetch_global_L2(const void *at) { *(const volatile char *)at; }
 static void mma_sync_aligned_m16n8k16_row_col_f32_f16_f16_f32(float &c0, float &c1, float &c2, float &c3, uint32_t a0,
                                                               uint32_t a1, uint32_t a2, uint32_t a3, uint32_t b0,

@@ -7,6 +7,7 @@
 // A quarter holds dimensions 4q to 4q + 3 of the keys, and tokens 8n + 2q and the next of the values, as scores fall.
 
 constexpr int HEAD_HALVES = PAGE_TOKENS * HEAD_SIZE, STEPS = HEAD_SIZE / 16;
+constexpr int LINE_HALVES = 64;  // of the GPU's caches
 #define MINUS_INFINITY __int_as_float(0xff800000)
 
 struct Heads {
@@ -175,12 +176,15 @@ KERNEL(128) attend(Heads heads, Step step, float scale, int splits, Partial *par
     const int oldest_page = WINDOW ? max(0, first_position + tile.z / group - WINDOW + 1) / PAGE_TOKENS : 0;
     const int first_page = WINDOW ? split + (oldest_page - split + splits - 1) / splits * splits : split;
     int page = page_table[table_column(min(first_page, last_page))];
-    auto prefetch_page = [&] {
-        if (splits == 1) return;  // then other warps read the same pages
-        UNROLL for (int at = 0; at < HEAD_PAGE_HALVES; at += 32 * 64)
-            if (at + lane * 64 < HEAD_PAGE_HALVES) prefetch(heads.keys(page, kv_head) + at + lane * 64);
+    auto prefetch_own = [&] {
+        UNROLL for (int at = 0; at < HEAD_PAGE_HALVES; at += 32 * LINE_HALVES)
+            if (at + lane * LINE_HALVES < HEAD_PAGE_HALVES) prefetch(heads.keys(page, kv_head) + at + lane * LINE_HALVES);
     };
-    prefetch_page();
+    auto prefetch_shared = [&] {  // with one split, a block's warps mostly read the same page
+        UNROLL for (int first = 0; first < HEAD_PAGE_HALVES; first += 128 * LINE_HALVES)
+            if (const int at = first + threadIdx.x * LINE_HALVES; at < HEAD_PAGE_HALVES) prefetch_nearby(heads.keys(page, kv_head) + at);
+    };
+    if (splits > 1) prefetch_own();
     wait_for_inputs();
 
     int rows[2], head_indices[2], positions[2];
@@ -259,7 +263,10 @@ KERNEL(128) attend(Heads heads, Step step, float scale, int splits, Partial *par
     load_queries(false);
     for (int index = first_page; index <= last_page; index += splits) {
         const u16 *stored = heads.keys(page, kv_head);
-        if (index + splits <= last_page) page = page_table[table_column(index + splits)], prefetch_page();
+        if (index + splits <= last_page) {
+            page = page_table[table_column(index + splits)];
+            splits > 1 ? prefetch_own() : prefetch_shared();
+        }
         add_page(stored, index, false);
     }
 

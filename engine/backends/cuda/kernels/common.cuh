@@ -42,6 +42,8 @@ DEVICE void wait_for_inputs() {
 
 // Into the L2 cache, which is coherent: so this may come before wait_for_inputs.
 DEVICE void prefetch(const void *address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+// Into the L1 cache, which is not.
+DEVICE void prefetch_nearby(const void *address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 
 // A u32 holds two halves, the first in its low bits.
 DEVICE u16 to_half(float x) {
