@@ -37,7 +37,7 @@ class Cluster:
     ) -> None:
         """`models` has the opened file of each model in the policy.
 
-        With `exact_workers`, nothing is measured, and each of that many workers gets layers.
+        With `exact_workers`, no speed is measured, and each of that many workers gets layers.
         """
         self.policy, self.policy_problem = policy, ""
         self.fleet = Fleet(self._fleet_changed, silence)
@@ -49,7 +49,7 @@ class Cluster:
         self._exact_workers = exact_workers
         self._expected_members = 0  # while dismissed workers are on their way back
         self._surveyor = Surveyor(
-            self.fleet, lambda: {d.key: d.message for d in self.deployments.values()}, self._settle
+            self.fleet, lambda: {d.key: d.message for d in self.deployments.values() if not exact_workers}, self._settle
         )
         self._tasks: list[asyncio.Task[None]] = []
         self._settling: asyncio.TimerHandle | None = None
