@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +68,7 @@ class Features:
     def codec(self) -> Codec | None:
         return CODECS[self.kv_quant]
 
-    @property
+    @cached_property
     def sinks(self) -> Sinks | None:
         return Sinks.parse(self.attention)
 

@@ -49,7 +49,7 @@ def prepare(model: StoredModel, request: Request, context: int) -> Prepared:
 
 def checked_tokens(model: StoredModel, tokens: Iterable[int], what: str) -> list[int]:
     size = model.family.vocabulary
-    if not all(isinstance(token, Integral) and 0 <= token < size for token in tokens):
+    if not all(isinstance(token, (int, Integral)) and 0 <= token < size for token in tokens):
         raise RequestError(f"{what} has an unknown token: use ids from 0 to {size - 1}")
     return [int(token) for token in tokens]
 

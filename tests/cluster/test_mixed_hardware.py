@@ -1,11 +1,12 @@
 """One pipeline over Vulkan, the CPU and, where there is one, CUDA."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from layerline.engine import Model, Sampling
+from layerline.engine import Features, Model, Sampling
 from layerline.engine.backends.names import family_of
 from layerline.engine.files.synthetic import write_synthetic
 from layerline.engine.formats import F16, Q8_0
@@ -36,19 +37,23 @@ if "worker" in sys.orig_argv:
 """
 
 
+def serve(processes, folder, shapes, fmt, **settings):
+    has_cuda = "cuda" in map(family_of, USABLE)
+    layers = {name: layers for name, layers in LAYERS.items() if has_cuda or name != "cuda"}
+    write_synthetic(path := folder / "model.gguf", replace(shapes, layers=10 if has_cuda else 6), fmt)
+    processes.coordinator(path, stages=pinned(**layers), **settings)
+    for name in layers:
+        processes.worker(name, backend=name)
+    assert [family_of(stage["backend"]) for stage in processes.ready(len(layers))["stages"]] == list(layers)
+    return path
+
+
 # A random DeltaNet model amplifies the rounding of activations that quantized weights bring, which would hide a fault.
 @pytest.mark.parametrize(
     ("shapes", "fmt"), [(TINY, Q8_0), (TINY_HYBRID, F16), (TINY_EXPERTS, Q8_0)], ids=["dense", "DeltaNet", "experts"]
 )
 def test_a_pipeline_of_vulkan_and_other_backends_agrees_with_the_reference(processes, tmp_path, shapes, fmt):
-    has_cuda = "cuda" in map(family_of, USABLE)
-    layers = {name: layers for name, layers in LAYERS.items() if has_cuda or name != "cuda"}
-    write_synthetic(path := tmp_path / "model.gguf", replace(shapes, layers=10 if has_cuda else 6), fmt)
-    processes.coordinator(path, stages=pinned(**layers), context=256)
-    for name in layers:
-        processes.worker(name, backend=name)
-    assert [family_of(stage["backend"]) for stage in processes.ready(len(layers))["stages"]] == list(layers)
-
+    path = serve(processes, tmp_path, shapes, fmt, context=256)
     answer = processes.client.generate(PROMPT, GREEDY, max_tokens=24, ignore_end=True)
     with Model(path, backend="reference", context=256) as reference:
         logits = reference.logits(PROMPT + answer.tokens[:-1])[-24:]
@@ -60,6 +65,37 @@ def test_a_pipeline_of_vulkan_and_other_backends_agrees_with_the_reference(proce
     # Where rounding tips the choice of an expert, that one token is further off.
     assert np.median(errors) < 3e-3
     assert max(errors) < (0.1 if shapes.experts else 0.01)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "features", "settings"),
+    [
+        (TINY, {"kv_quant": "q8_0", "attention": "sinks:4,60"}, {"draft": "ngram"}),
+        (
+            replace(TINY_EXPERTS, experts=(3, 3)),  # all are used, so that no near-tie changes the result
+            {"kv_quant": "q8_0"},
+            {"expert_cache": "130KiB", "kv_offload": "1MiB", "context": 192, "cache_tokens": 192},
+        ),
+    ],
+    ids=["sinks and guesses", "experts and pages beyond the device"],
+)
+def test_features_work_together_in_a_batch_on_mixed_hardware(processes, tmp_path, shapes, features, settings):
+    path = serve(processes, tmp_path, shapes, F16, **features, **settings)
+
+    def answer(prompt):
+        return processes.client.generate(prompt, Sampling(temperature=0), max_tokens=40, ignore_end=True)
+
+    prompts = [PROMPT[:20] * 3, PROMPT[20:80], PROMPT[::-1]]
+    with ThreadPoolExecutor(3) as pool, Model(path, backend="reference", features=Features(**features)) as reference:
+        answers = list(pool.map(answer, prompts))
+        answers += [answer(prompt) for prompt in prompts]
+        for one in answers:
+            logits = reference.logits(one.prompt_tokens + one.tokens[:-1])[-40:]
+            assert (logits.max(axis=1) - logits[range(40), one.tokens]).max() < 0.1  # the best token, or as good
+    if "draft" in settings:
+        assert processes.model()["guessed_tokens"] > 0
+    else:
+        assert [one.cached_tokens for one in answers[3:]] == [len(prompt) - 1 for prompt in prompts]
 
 
 def test_a_lost_vulkan_device_is_reported_and_opened_again(processes, tmp_path, tiny_model, monkeypatch):

@@ -29,6 +29,15 @@ def test_filters_equal_a_full_sort(seed, size, top_k, top_p, min_p):
     assert set(candidates(logits, float(logits.max()), sampling)) == plainly_filtered(logits, sampling)
 
 
+@pytest.mark.parametrize("top_k", [3, 40, 128, 129, 0])
+@pytest.mark.parametrize(("top_p", "min_p"), [(0.3, 0), (0.9, 0.4), (0, 0)])
+def test_a_sampler_draws_just_what_the_filters_leave(top_k, top_p, min_p):
+    logits = np.random.default_rng(top_k).standard_normal(200, np.float32)
+    sampling = Sampling(temperature=100, top_k=top_k, top_p=top_p, min_p=min_p, seed=0)
+    sampler = Sampler(sampling, [0])
+    assert {sampler.sample(logits.copy()) for _ in range(400)} == plainly_filtered(logits, sampling)
+
+
 def test_draws_follow_the_tempered_distribution():
     logits = np.array([2, 1, 0, -1], np.float32)
     sampler = Sampler(Sampling(temperature=2, top_k=0, top_p=1, min_p=0, seed=1), [0])
