@@ -46,6 +46,7 @@ def connected(address: str) -> Iterator[None]:
         except (OSError, UnicodeError):
             raise UnavailableError(f"no Ray cluster answers at {head}: check --address") from None
         address = str(head)
+    os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")  # or some releases print a warning about it
     watchdog = threading.Timer(_INIT_SECONDS, _give_up)
     watchdog.start()
     try:
