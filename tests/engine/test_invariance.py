@@ -1,8 +1,10 @@
 """A token's logits do not depend on how the work was cut up."""
 
 import fnmatch
+import gc
 from dataclasses import replace
 from functools import partialmethod
+from importlib import import_module
 from itertools import pairwise
 
 import numpy as np
@@ -131,3 +133,19 @@ def test_overrides_change_where_blocks_run_and_not_what_they_give(tiny_model, na
     assert squared_error(actual, expected) <= (0 if name == "cpu" else WHOLE_MODEL_TOLERANCE)
     assert offloaded >= set(fnmatch.filter(model.file.header.tensors, pattern))
     assert (len(offloaded) == len(model.file.header.tensors)) == (pattern == "*")
+
+
+@needs_cuda
+def test_a_closed_cuda_stage_gives_its_memory_back_at_once(model):
+    pool = import_module("cupy").get_default_memory_pool()
+    gc.collect()
+    gc.disable()
+    try:
+        before = pool.used_bytes()
+        stage = Stage(model.family, range(TINY.layers), backend("cuda"), model.file, LIMITS)
+        stage.forward(Batch.of([Chunk(0, PROMPTS[0][:100], 0, range(4), 1, 0)]))
+        assert pool.used_bytes() > before
+        stage.close()
+        assert pool.used_bytes() == before
+    finally:
+        gc.enable()

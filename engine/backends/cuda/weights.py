@@ -118,10 +118,11 @@ class Weights:
         """A matrix of zeros, and what fills it: see `repack` in rowwise.cu."""
         spans, span_bytes, places = ceil_div(columns, SPAN), fmt.row_bytes(SPAN), cupy.asarray(tile_places(fmt))
         tiles = cupy.zeros(round_up(rows, _MAX_BLOCK_ROWS) * spans * span_bytes, np.uint8)
+        stream = self._stream  # a closure that held `self` would keep the GPU's memory until a garbage collection
 
         def repack(piece: Bytes, first_row: int, row_offset: int, run_stride: int) -> None:
             source = cupy.asarray(piece, blocking=True), piece.shape[1], first_row
             target = row_offset, run_stride, places, span_bytes, spans, tiles
-            Launch(kernel("rowwise.cu", "repack"), (len(piece),), 256, (*source, *target))(self._stream)
+            Launch(kernel("rowwise.cu", "repack"), (len(piece),), 256, (*source, *target))(stream)
 
         return Matrix(fmt, tiles, None, rows, columns), repack

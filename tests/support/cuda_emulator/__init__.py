@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import weakref
 from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
@@ -22,6 +23,7 @@ _FLAGS = (
     "-O2 -march=native -w -fPIC -shared -fno-strict-aliasing -fsanitize=alignment -fsanitize-undefined-trap-on-error"
 )
 _recording = None
+_arrays = weakref.WeakSet()
 
 
 class Pointer:
@@ -49,6 +51,7 @@ class Array:
         self.size, at = size, self._bytes.ctypes.data + end - nbytes
         self.ptr = at  # as pinned memory has it
         self.data = Pointer(at)
+        _arrays.add(self)
 
     @classmethod
     def of(cls, values, blocking=True):
@@ -156,7 +159,7 @@ def install():
         compiler=errors,
         runtime=SimpleNamespace(streamCaptureModeRelaxed=None),
     )
-    pool = SimpleNamespace(free_all_blocks=lambda: None)
+    pool = SimpleNamespace(free_all_blocks=lambda: None, used_bytes=lambda: sum(array.size for array in _arrays))
     sys.modules["cupy"] = SimpleNamespace(
         cuda=cuda, zeros=Array, asarray=Array.of, RawModule=RawModule, get_default_memory_pool=lambda: pool
     )
