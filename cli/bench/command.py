@@ -9,7 +9,6 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ...engine.backends.names import backend_name
-from ...engine.batch import Limits
 from ...engine.errors import LayerlineError
 from ...engine.request import Sampling
 from ..options import ConfigFlag, FeatureFlags, JsonFlag, parsed, with_flag_groups
@@ -36,6 +35,7 @@ def bench(
     """Measure a model's speed on this machine, at the client, for every combination of the lists."""
     from ...coordinator.dashboard.benchmarks import FORMAT_VERSION
     from ...coordinator.opening import open_model
+    from ...engine.batch import Limits
     from ..policies import policy_for, with_features
     from . import report
     from .load import Case

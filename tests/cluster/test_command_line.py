@@ -11,7 +11,7 @@ import pytest
 
 from support.processes import LAYERLINE, layerline
 
-SLOW_IMPORTS = {"asyncio", "cryptography", "fastapi", "gguf", "grpc", "pydantic", "ray", "rich", "zeroconf"}
+SLOW_IMPORTS = {"asyncio", "cryptography", "fastapi", "gguf", "grpc", "numpy", "pydantic", "ray", "rich", "zeroconf"}
 
 
 def test_help_imports_nothing_slow():
