@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Sequence
 
 from ..engine.errors import UnknownModelError
@@ -45,6 +46,7 @@ class Cluster:
             entry.served_name: Deployment(entry, model, self.fleet, self._plan_for)
             for entry, model in zip(policy.models, models, strict=True)
         }
+        self.fleet.own_memory = self._drafts_memory
         self._retiring: list[Deployment] = []  # gone from the policy, but still answering
         self._exact_workers = exact_workers
         self._expected_members = 0  # while dismissed workers are on their way back
@@ -163,6 +165,9 @@ class Cluster:
 
     def _all(self) -> list[Deployment]:
         return [*self.deployments.values(), *self._retiring]
+
+    def _drafts_memory(self) -> Counter[str]:
+        return sum((d.model.draft.memory for d in self._all() if d.model.draft), Counter[str]())
 
     async def _keep_watch(self) -> None:
         while True:

@@ -1,11 +1,14 @@
 """Who is a member, and what the members have to offer."""
 
 import logging
+import socket
 import time
 from collections import Counter, deque
 from collections.abc import Callable
+from dataclasses import replace
 from itertools import chain, count
 
+from ..engine.backends.device import HOST_POOL
 from ..proto import worker_pb2 as pb
 from .member import Member, OrderQueue
 from .planning.supply import Link, Node, Speed, Supply, worker_nodes
@@ -25,6 +28,7 @@ class Fleet:
         self.refused: dict[str, str] = {}  # name -> reason
         self.drained: set[str] = set()
         self.returns_end_at = 0.0
+        self.own_memory: Callable[[], Counter[str]] = Counter  # that the coordinator takes on its machine, by pool
         self._on_change = on_change
         self._losses: dict[str, deque[float]] = {}  # for every name that has joined
         self._flapping: set[Member] = set()
@@ -156,11 +160,17 @@ class Fleet:
         neighbours = (other for other in self.members.values() if other.hello.machine == member.hello.machine)
         nearby = [device for other in neighbours for device in other.hello.devices]
         sharers = Counter(device.memory_pool for device in nearby)
+        is_here = member.hello.machine.rpartition(" ")[0] == socket.gethostname()
+        taken = self.own_memory() if is_here else Counter[str]()
+        gpus = max(1, len(nearby) - sharers[HOST_POOL])
+        host_memory = member.hello.host_memory // gpus if member.hello.HasField("host_memory") else None
         nodes = []
         for slot, (device, speed) in enumerate(zip(member.hello.devices, speeds, strict=True)):
-            free = max(other.free_memory for other in nearby if other.memory_pool == device.memory_pool)
-            share = min(device.memory_limit or free // sharers[device.memory_pool], device.free_memory)
-            nodes.append(Node(member.name, slot, device.backend, device.name, share, speed, device.max_rows))
+            pool = device.memory_pool
+            free = max(0, max(other.free_memory for other in nearby if other.memory_pool == pool) - taken[pool])
+            share = min(device.memory_limit or free // sharers[pool], device.free_memory, free)
+            node = Node(member.name, slot, device.backend, device.name, share, speed, device.max_rows)
+            nodes.append(node if pool == HOST_POOL else replace(node, host_memory=host_memory))
         return nodes
 
     def _is_taken(self, name: str) -> bool:

@@ -1,6 +1,7 @@
 """A small model that guesses a large one's next tokens."""
 
 import threading
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import islice
@@ -32,11 +33,13 @@ class DraftModel:
         if program.states:
             raise ModelError("a draft model with recurrent layers cannot take back a wrong guess: use ngram")
         backend, _ = open_backend(Choice(pin=target.features.draft_backend))
-        room = footprint(program, backend.max_rows).tokens_within(backend.device.memory // 4) // LANES
+        needs = footprint(program, backend.max_rows)
+        room = needs.tokens_within(backend.device.memory // 4) // LANES
         trained = min(family.trained_context, DEFAULT_CONTEXT_CAP)
         self._context = fit_context(trained, None, max(room, MIN_CONTEXT))
         self._vocabulary = min(family.vocabulary, target.family.vocabulary)
         limits = Limits(LANES * pages_for(self._context), self._context, backend.max_rows)
+        self.memory = Counter({backend.device.memory_pool: needs.total(limits.pages)})
         self._stage, self._lock = Stage(family, layers, backend, draft.file, limits), threading.Lock()
         self._lanes: dict[int, Ints] = {
             lane: np.empty(0, np.int32) for lane in range(LANES)

@@ -54,7 +54,7 @@ class WorkerOrder(_message.Message):
     def __init__(self, load: _Optional[_Union[LoadStage, _Mapping]] = ..., unload: _Optional[_Union[Unload, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., recall: _Optional[_Union[Recall, _Mapping]] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., relink: _Optional[_Union[Relink, _Mapping]] = ..., release: _Optional[bool] = ..., drained: _Optional[bool] = ..., farewell: _Optional[bool] = ..., revoked: _Optional[_Union[Revoked, _Mapping]] = ..., number: _Optional[int] = ..., received: _Optional[int] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("name", "may_rename", "labels", "problem", "address", "machine", "devices", "passed_over", "gpu_layers", "overrides", "rule_id", "instance", "resumes", "is_returning", "holdings", "is_drained")
+    __slots__ = ("name", "may_rename", "labels", "problem", "address", "machine", "devices", "passed_over", "gpu_layers", "overrides", "rule_id", "instance", "resumes", "is_returning", "holdings", "is_drained", "host_memory")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -78,6 +78,7 @@ class Hello(_message.Message):
     IS_RETURNING_FIELD_NUMBER: _ClassVar[int]
     HOLDINGS_FIELD_NUMBER: _ClassVar[int]
     IS_DRAINED_FIELD_NUMBER: _ClassVar[int]
+    HOST_MEMORY_FIELD_NUMBER: _ClassVar[int]
     name: str
     may_rename: bool
     labels: _containers.ScalarMap[str, str]
@@ -94,7 +95,8 @@ class Hello(_message.Message):
     is_returning: bool
     holdings: _containers.RepeatedCompositeFieldContainer[Holding]
     is_drained: bool
-    def __init__(self, name: _Optional[str] = ..., may_rename: _Optional[bool] = ..., labels: _Optional[_Mapping[str, str]] = ..., problem: _Optional[str] = ..., address: _Optional[str] = ..., machine: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[DeviceOffer, _Mapping]]] = ..., passed_over: _Optional[_Iterable[str]] = ..., gpu_layers: _Optional[int] = ..., overrides: _Optional[_Iterable[_Union[_coordinator_pb2.Override, _Mapping]]] = ..., rule_id: _Optional[str] = ..., instance: _Optional[str] = ..., resumes: _Optional[bool] = ..., is_returning: _Optional[bool] = ..., holdings: _Optional[_Iterable[_Union[Holding, _Mapping]]] = ..., is_drained: _Optional[bool] = ...) -> None: ...
+    host_memory: int
+    def __init__(self, name: _Optional[str] = ..., may_rename: _Optional[bool] = ..., labels: _Optional[_Mapping[str, str]] = ..., problem: _Optional[str] = ..., address: _Optional[str] = ..., machine: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[DeviceOffer, _Mapping]]] = ..., passed_over: _Optional[_Iterable[str]] = ..., gpu_layers: _Optional[int] = ..., overrides: _Optional[_Iterable[_Union[_coordinator_pb2.Override, _Mapping]]] = ..., rule_id: _Optional[str] = ..., instance: _Optional[str] = ..., resumes: _Optional[bool] = ..., is_returning: _Optional[bool] = ..., holdings: _Optional[_Iterable[_Union[Holding, _Mapping]]] = ..., is_drained: _Optional[bool] = ..., host_memory: _Optional[int] = ...) -> None: ...
 
 class Holding(_message.Message):
     __slots__ = ("file_identity", "epoch", "first_layer", "last_layer", "goal")

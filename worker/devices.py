@@ -2,12 +2,14 @@
 
 import logging
 import socket
+import sys
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from ..engine.backends.base import Backend
 from ..engine.backends.detect import open_backends
 from ..engine.backends.device import Device
+from ..engine.backends.host import available_memory
 from ..engine.backends.names import family_of
 from ..engine.backends.self_test import self_test
 from ..engine.errors import BackendError, ModelError
@@ -26,6 +28,7 @@ class Devices:
     memory_limit: int | None  # for each
     gpu_layers: int | None
     overrides: Overrides
+    host_memory: int = field(default_factory=available_memory)
     speeds: dict[str, list[tuple[float, float]]] = field(default_factory=dict)  # by a model's file, then by slot
 
     @classmethod
@@ -64,7 +67,9 @@ class Devices:
 
     def describe(self, hello: pb.Hello, host: str) -> None:
         hello.machine = f"{socket.gethostname()} {host}"
-        hello.passed_over.extend(f"{device.backend}: {device.problem}" for device in self.passed_over)
+        hello.host_memory = self.host_memory
+        foreign = "vulkan" if sys.platform == "darwin" else "metal"  # the same backend under its other name
+        hello.passed_over.extend(f"{one.backend}: {one.problem}" for one in self.passed_over if one.backend != foreign)
         hello.overrides.extend(Override(pattern=pattern, device=device) for pattern, device in self.overrides)
         if self.gpu_layers is not None:
             hello.gpu_layers = self.gpu_layers
@@ -73,9 +78,7 @@ class Devices:
             hello.devices.add(
                 backend=device.backend,
                 name=device.name,
-                memory_pool="host"
-                if family_of(device.backend) in ("cpu", "reference") or device.uses_host_memory
-                else f"GPU {device.index}",
+                memory_pool=device.memory_pool,
                 free_memory=device.memory,
                 memory_limit=self.memory_limit,
                 nominal_speed=backend.nominal_speed,

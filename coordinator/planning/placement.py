@@ -43,7 +43,8 @@ def place(demand: Demand, model: ModelPolicy, supply: Supply, use_all: bool = Fa
     if demand.sinks:
         model = model.model_copy(update={"context": demand.sinks.cache_tokens})
     if model.kv_offload:
-        supply = replace(supply, nodes=tuple(_less_on_the_host(node, model.kv_offload) for node in supply.nodes))
+        sizes = (model.kv_offload * len(supply.only([node.worker]).nodes) for node in supply.nodes)
+        supply = replace(supply, nodes=tuple(map(_less_on_the_host, supply.nodes, sizes)))
     level = use_all or model.goal == "throughput"
     if model.stages:
         _check_pins(model, supply)
@@ -88,6 +89,7 @@ def place(demand: Demand, model: ModelPolicy, supply: Supply, use_all: bool = Fa
 
 
 def _less_on_the_host(node: Node, size: int) -> Node:
+    """`size` is what all the stages of its worker may offload."""
     is_host = node.backend in ("cpu", *members("cpu", "reference"))  # a described fleet may name the family
     helper = node.helper and _less_on_the_host(node.helper, size)
     return replace(node, memory=node.memory - size if is_host else node.memory, helper=helper)

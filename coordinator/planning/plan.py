@@ -28,9 +28,8 @@ class Replica:
     def of(cls, demand: Demand, supply: Supply, stages: Stages, pages: int) -> "Replica":
         single, batched = (_lap_parts(demand, supply, stages, batched) for batched in (False, True))
         step = max(*batched[: len(stages)], sum(batched) / len(stages))
-        largest_page = max(demand.total.page[layers.start, layers.stop] for _, layers in stages)
-        host_pages = int(min(demand.features.kv_offload // max(1, largest_page), _MOST_HOST_PAGES))
-        return cls(stages, pages, 1 / sum(single), GROUP_ROWS / step, _states(demand, stages, pages), host_pages)
+        states, host_pages = _states(demand, stages, pages), _host_pages(demand, stages)
+        return cls(stages, pages, 1 / sum(single), GROUP_ROWS / step, states, host_pages)
 
     @property
     def layout(self) -> list[tuple[str, int, range]]:
@@ -73,6 +72,15 @@ def _states(demand: Demand, stages: Stages, pages: int) -> int:
             free = part.memory - demand.scratch(part.rows) - needs.fixed[ends] - pages * needs.page[ends]
             spare = min(spare, int(free // needs.state[ends]) if needs.state[ends] else spare)
     return LEAST_STATES + max(0, spare)
+
+
+def _host_pages(demand: Demand, stages: Stages) -> int:
+    """As many as `kv_offload` allows each stage, and its host has room for."""
+    size, counts = demand.features.kv_offload, [_MOST_HOST_PAGES]
+    for node, layers in stages:
+        room = size if node.host_memory is None else min(size, node.host_memory)
+        counts.append(int(room // max(1, demand.total.page[layers.start, layers.stop])))
+    return min(counts)
 
 
 def _lap_parts(demand: Demand, supply: Supply, stages: Stages, batched: bool) -> list[float]:

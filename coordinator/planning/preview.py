@@ -101,7 +101,7 @@ def _described_nodes(policy: Policy, worker: DescribedWorker) -> list[Node]:
     speed = worker.speed if worker.speed and is_as_described else speed
     memory = worker.memory if is_as_described else worker.host_memory or worker.memory
     device = Node(worker.name, 0, backend, "", min(memory, rule.memory or memory), Speed(speed, speed / 1.5), rows)
-    devices = [device]
+    devices = [replace(device, host_memory=worker.host_memory or None)]
     if worker.host_memory and family != "cpu":
         speed, rows = _TYPICAL["cpu"]
         host = {"memory": worker.host_memory, "speed": Speed(speed, speed / 1.5), "rows": rows}

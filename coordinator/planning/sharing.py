@@ -21,7 +21,8 @@ def share_of(supply: Supply, own: Claim, others: Sequence[Claim]) -> Supply:
 
     def shrunk(node: Node) -> Node:
         mine, theirs = weight(own, node.worker), sum(weight(claim, node.worker) for claim in others)
-        memory = int(node.memory * mine / (mine + theirs)) if theirs else node.memory
-        return replace(node, memory=memory, helper=node.helper and shrunk(node.helper))
+        share = mine / (mine + theirs) if theirs else 1
+        memory, host_memory = int(node.memory * share), node.host_memory and int(node.host_memory * share)
+        return replace(node, memory=memory, host_memory=host_memory, helper=node.helper and shrunk(node.helper))
 
     return replace(supply, nodes=tuple(map(shrunk, supply.nodes)))

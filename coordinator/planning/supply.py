@@ -32,6 +32,7 @@ class Node:
     is_overflow: bool = False  # the CPU of a worker with a GPU
     overrides: Overrides = ()  # what this device leaves to `helper`
     helper: "Node | None" = None
+    host_memory: int | None = None  # a GPU's share of its machine's, for offloaded pages; None if it is not known
 
 
 class Link(NamedTuple):

@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass
 
+from .names import family_of
+
+HOST_POOL = "host"
+
 
 @dataclass(frozen=True)
 class Device:
@@ -16,3 +20,9 @@ class Device:
     @property
     def usable(self) -> bool:
         return not self.problem
+
+    @property
+    def memory_pool(self) -> str:
+        """Equal for those devices of a machine that draw on the same memory."""
+        is_host = family_of(self.backend) in ("cpu", "reference") or self.uses_host_memory
+        return HOST_POOL if is_host else f"GPU {self.index}"

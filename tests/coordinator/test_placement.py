@@ -1,18 +1,23 @@
 import math
 import random
+import socket
+from collections import Counter
 from dataclasses import replace
 from itertools import combinations, pairwise, permutations
 
 import pytest
+from layerline.coordinator.fleet import Fleet
 from layerline.coordinator.planning.demand import Demand
 from layerline.coordinator.planning.placement import NotYetError, place
 from layerline.coordinator.planning.search import STEP_SECONDS, Search
 from layerline.coordinator.planning.sharing import share_of
 from layerline.coordinator.planning.supply import Link, Node, Speed, Supply, worker_nodes
 from layerline.coordinator.policy import ModelPolicy
+from layerline.engine import Features
 from layerline.engine.footprint import footprint
 from layerline.engine.ops import Program
 from layerline.engine.stored_model import StoredModel
+from layerline.proto import worker_pb2 as pb
 
 ROWS = 64
 AMPLE = 10**9
@@ -188,3 +193,21 @@ def test_a_host_fills_its_second_gpu_before_its_cpu(family):
     gpus = [node("a", 3_100_000, 1e8, "cuda13", slot) for slot in range(2)]
     (replica,) = plan(family, worker_nodes([*gpus, node("a", slot=2)], None, ())).replicas
     assert sorted(holder.slot for holder, _ in replica.stages) == [0, 1]
+
+
+def test_a_gpu_offloads_no_more_than_its_host_has_room_for(tiny_model):
+    family = StoredModel(tiny_model, Features(kv_offload=1 << 20)).family
+    page = footprint(family.program(range(family.layers)), 0).page
+    for host_memory, expected in (None, (1 << 20) // page), (AMPLE, (1 << 20) // page), (3 * page + 5, 3), (0, 0):
+        gpu = replace(node("a", backend="cuda"), host_memory=host_memory)
+        assert plan(family, [gpu], kv_offload="1MiB").replicas[0].host_pages == expected
+
+
+def test_what_the_coordinator_takes_counts_against_workers_on_its_machine():
+    fleet = Fleet(lambda: None, 5)
+    fleet.own_memory = lambda: Counter({"GPU 0": 300})
+    offers = [pb.DeviceOffer(memory_pool=pool, free_memory=1000) for pool in ("GPU 0", "host")]
+    for name, host in ("here", socket.gethostname()), ("there", "another"):
+        fleet.join(pb.Hello(name=name, instance=name, machine=f"{host} 10.0.0.1", devices=offers, host_memory=800), "")
+    found = [(one.worker, one.memory, one.host_memory) for one in fleet.supply("m", measured=False).nodes]
+    assert found == [("here", 700, 800), ("here", 1000, None), ("there", 1000, 800), ("there", 1000, None)]
