@@ -88,6 +88,24 @@ def test_matmul(name, fmt, columns, rows):
     assert_conforms(name, program, tensors, map(prompt, ROW_COUNTS), matmul_tolerance(name, fmt))
 
 
+@pytest.mark.parametrize(
+    "fmt", [fmt for fmt in NATIVE_FORMATS if any(f.bits for f in fmt.fields)], ids=lambda f: f.name
+)
+def test_the_largest_codes_overflow_no_sum(name, fmt):
+    """Each row has one byte in all its codes. The inputs are all alike, so they quantize to the largest code too."""
+    tensors, x, out = RandomTensors(), ops.Buffer("x", 256), ops.Buffer("out", 256)
+    weight = tensors.matrix(256, 256, fmt)
+    is_code = np.repeat([bool(field.bits) for field in fmt.fields], [field.size for field in fmt.fields])
+    stored = np.concatenate([piece for _, piece in tensors.read_rows(weight)])
+    blocks = stored.reshape(-1)[: stored.size - fmt.trailer_bytes].reshape(256, -1, fmt.block_bytes)
+    blocks[..., is_code] = np.arange(256)[:, None, None]
+    program = ops.Program((ops.Matmul(x, (ops.Projection(tensors.add_stored(stored, fmt, (256, 256))),), out),), x, out)
+    tested, reference = (backend(which).compile(program, tensors, LIMITS) for which in (name, "reference"))
+    hidden = np.outer(np.resize([1, -1], 7), np.ones(256)).astype(np.float32)
+    assert squared_error(tested.run(prompt(7), hidden), reference.run(prompt(7), hidden)) < matmul_tolerance(name, fmt)
+    tested.close()
+
+
 def test_matmul_of_dense_rows_that_fill_no_block(name):
     tensors, x, out = RandomTensors(), ops.Buffer("x", 75), ops.Buffer("out", 50)
     program = ops.Program((ops.Matmul(x, (ops.Projection(tensors.matrix(75, 50, F16)),), out),), x, out)

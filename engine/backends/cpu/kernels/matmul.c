@@ -2,8 +2,9 @@
 #include "formats.h"
 
 enum {
-    TILE_TOKENS = REGISTERS == 32 ? 6 : 3,  // a tile keeps this many tokens' sums for one panel in registers
-    GROUP_TOKENS = 96,                      // tokens whose activations stay in cache while panels stream past
+    // A tile keeps this many tokens' sums for one panel in registers. AVX2 spills some, but gains more by unpacking less.
+    TILE_TOKENS = REGISTERS * LANES >= 128 ? 6 : 3,
+    GROUP_TOKENS = 96,  // tokens whose activations stay in cache while panels stream past
     CACHE_LINE = 64,
     STREAM_AHEAD = 4096,  // bytes
 };
@@ -34,10 +35,12 @@ INLINE void multiply_dense(const Tile *tile, const int tokens, Sums *out, vfloat
     vfloat sums[TILE_TOKENS][2] = {0};
     for (int column = 0; column < tile->columns; column++) {
         if (column % BLOCK_VALUES == 0) prefetch(tile, column / BLOCK_VALUES);
-        UNROLL for (int half = 0; half < 2; half++) {
-            vfloat weights = unpack(tile->panel + ((size_t)column * 2 + half) * LANES * bytes);
-            UNROLL for (int token = 0; token < tokens; token++)
-                sums[token][half] = fused(weights, splat(x[(size_t)token * tile->columns + column]), sums[token][half]);
+        vfloat weights[2];
+        UNROLL for (int half = 0; half < 2; half++)
+            weights[half] = unpack(tile->panel + ((size_t)column * 2 + half) * LANES * bytes);
+        UNROLL for (int token = 0; token < tokens; token++) {
+            const vfloat value = splat(x[(size_t)token * tile->columns + column]);
+            UNROLL for (int half = 0; half < 2; half++) sums[token][half] = fused(weights[half], value, sums[token][half]);
         }
     }
     UNROLL for (int token = 0; token < tokens; token++) out[token][0] = sums[token][0], out[token][1] = sums[token][1];
@@ -48,6 +51,36 @@ typedef Quad Unpack(const uint8_t *block, unsigned group, int quad);
 // Of the `values` codes from quad `first` on.
 INLINE int32_t negated_sum(const InputBlock *x, int first, int values) {
     return values == BLOCK_VALUES ? x->negated_sum : first ? x->negated_sum - x->negated_half_sum : x->negated_half_sum;
+}
+
+// Adds the products of `quads` quads of a group, from quad `first` on, to each token's `dots`.
+INLINE void add_dots(vint dots[][2], const InputBlock *x[], const int tokens, const uint8_t *halves[2], unsigned group,
+                     const int first, const int quads, Unpack unpack, const Blocks format) {
+#ifdef PAIR_SUMS
+    // Two products are below 2^(code_bits + 8), so 16 bits hold this many steps' worth.
+    const int run = smaller(quads, 128 >> format.code_bits);
+    vushort pairs[TILE_TOKENS][2] = {0};
+#endif
+    UNROLL for (int step = 0; step < quads; step++) {
+        vword codes[2];
+        UNROLL for (int half = 0; half < 2; half++) codes[half] = unpack(halves[half], group, first + step).codes;
+        UNROLL for (int token = 0; token < tokens; token++) {
+            int32_t four;
+            memcpy(&four, x[token]->codes + 4 * (first + step), 4);
+            UNROLL for (int half = 0; half < 2; half++) {
+                vint *dot = &dots[token][half];
+#ifdef PAIR_SUMS
+                if (run) {
+                    vushort *pair = &pairs[token][half];
+                    *pair = add_pairs(*pair, codes[half], four);
+                    if ((step + 1) % run == 0) *dot += widen(*pair), *pair = (vushort){0};
+                    continue;
+                }
+#endif
+                *dot = format.zero == SIGNED ? dot_signed(*dot, codes[half], four) : dot_unsigned(*dot, codes[half], four);
+            }
+        }
+    }
 }
 
 INLINE void multiply_quantized(const Tile *tile, const int tokens, Sums *out, Unpack unpack, const Blocks format) {
@@ -65,18 +98,7 @@ INLINE void multiply_quantized(const Tile *tile, const int tokens, Sums *out, Un
             vint dots[TILE_TOKENS][2];
             UNROLL for (int token = 0; token < tokens; token++)
                 dots[token][0] = dots[token][1] = splat_int(negated_sum(x[token], first, format.scale_values)) * bias;
-            UNROLL for (int step = 0; step < quads; step++) {
-                vword codes[2];
-                UNROLL for (int half = 0; half < 2; half++)
-                    codes[half] = unpack(halves[half], input % groups, first + step).codes;
-                UNROLL for (int token = 0; token < tokens; token++) {
-                    int32_t four;
-                    memcpy(&four, x[token]->codes + 4 * (first + step), 4);
-                    UNROLL for (int half = 0; half < 2; half++)
-                        dots[token][half] = zero == SIGNED ? dot_signed(dots[token][half], codes[half], four)
-                                                           : dot_unsigned(dots[token][half], codes[half], four);
-                }
-            }
+            add_dots(dots, x, tokens, halves, input % groups, first, quads, unpack, format);
             UNROLL for (int half = 0; half < 2; half++) {
                 const Quad factors = unpack(halves[half], input % groups, first);
                 UNROLL for (int token = 0; token < tokens; token++) {

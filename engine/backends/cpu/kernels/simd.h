@@ -72,6 +72,10 @@ INLINE void store_some(float *to, vfloat v, int count) {
 //   dot_unsigned(sum, codes, x), dot_signed(sum, codes, x)
 //       add to each lane the dot product of its four code bytes with the four signed bytes of x.
 //       Unsigned codes are below 128. dot_signed adds SIGNED_BIAS to every code, which the caller takes off again.
+// One that has no such instruction may define PAIR_SUMS, and give its two steps, so that small codes can skip many
+// of the second:
+//   add_pairs(pairs, codes, x)   adds to each signed 16 bits the products of two unsigned codes with x's bytes
+//   widen(pairs)                 the sum of each lane's two
 #include ISA_HEADER
 
 // Adding this leaves a float's nearest integer in the low bits of the sum.

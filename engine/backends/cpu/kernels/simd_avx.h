@@ -28,6 +28,13 @@ INLINE vint add_products(vint sum, __m128i unsigned_bytes, __m128i signed_bytes)
     return sum;
 }
 INLINE vint dot_unsigned(vint sum, vword codes, int32_t x) { return add_products(sum, (__m128i)codes, _mm_set1_epi32(x)); }
+#define PAIR_SUMS
+INLINE vushort add_pairs(vushort pairs, vword codes, int32_t x) {
+    pairs += (vushort)_mm_maddubs_epi16((__m128i)codes, _mm_set1_epi32(x));
+    __asm__("" : "+x"(pairs));
+    return pairs;
+}
+INLINE vint widen(vushort pairs) { return (vint)_mm_madd_epi16((__m128i)pairs, _mm_set1_epi16(1)); }
 INLINE vint dot_signed(vint sum, vword codes, int32_t x) {
     return add_products(sum, _mm_abs_epi8((__m128i)codes), _mm_sign_epi8(_mm_set1_epi32(x), (__m128i)codes));
 }

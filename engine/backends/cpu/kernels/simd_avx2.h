@@ -32,6 +32,13 @@ INLINE vint add_products(vint sum, __m256i unsigned_bytes, __m256i signed_bytes)
 INLINE vint dot_unsigned(vint sum, vword codes, int32_t x) {
     return add_products(sum, (__m256i)codes, _mm256_set1_epi32(x));
 }
+#define PAIR_SUMS
+INLINE vushort add_pairs(vushort pairs, vword codes, int32_t x) {
+    pairs += (vushort)_mm256_maddubs_epi16((__m256i)codes, _mm256_set1_epi32(x));
+    __asm__("" : "+x"(pairs));
+    return pairs;
+}
+INLINE vint widen(vushort pairs) { return (vint)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1)); }
 INLINE vint dot_signed(vint sum, vword codes, int32_t x) {
     // Biased codes would saturate the 16-bit pair sums, so move each code's sign over to x instead.
     return add_products(sum, _mm256_abs_epi8((__m256i)codes), _mm256_sign_epi8(_mm256_set1_epi32(x), (__m256i)codes));
