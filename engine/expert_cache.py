@@ -4,10 +4,11 @@ Backends know nothing of this. The program is cut after each router, and its Exp
 place of a layer's experts. Between segments, the host fetches what is missing, and moves each score to its slot.
 """
 
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from itertools import pairwise
+from itertools import pairwise, product
 
 import numpy as np
 
@@ -20,6 +21,10 @@ from .tensors import Bytes, Floats, Tensor, TensorSource
 from .units import ceil_div, format_size
 
 _MOST_SLOTS = 1024  # in a pool: routing looks at every one
+_READERS = 8
+_BYTES_AHEAD = 16 << 20
+
+Pieces = list[tuple[int, Bytes]]
 
 
 def expert_tensors(op: Experts) -> tuple[Tensor, ...]:
@@ -72,11 +77,14 @@ class CachedExperts:
     def __init__(self, backend: Backend, program: Program, source: TensorSource, limits: Limits, size: int) -> None:
         self.hits = self.misses = 0
         self._source = source
-        self._arrivals: dict[Tensor, list[tuple[Tensor, int, int]]] = {}  # pool's tensor -> (origin, expert, slot)
+        self._pooled: set[Tensor] = set()
+        self._arrivals: dict[Tensor, int] = {}  # how many of `_arriving` are each pool's tensor's, in its order
+        self._arriving: Iterator[Pieces] = iter(())
+        self._readers = ThreadPoolExecutor(_READERS, "experts")
         pools: dict[Op, _Pool] = {}
         for number, (layers, slots) in enumerate(pool_sizes(program, size)):
             pools |= dict.fromkeys(layers, pool := _Pool(number, layers[0], slots))
-            self._arrivals |= {tensor: [] for tensor in pool.tensors}
+            self._pooled.update(pool.tensors)
         routed = [(at, op) for at, op in enumerate(program.ops) if isinstance(op, Experts)]
         self._layers = [(op, pools[op]) for _, op in routed]
         ops = tuple(pools[op].stand_in(op) if isinstance(op, Experts) else op for op in program.ops)
@@ -94,20 +102,39 @@ class CachedExperts:
 
     def read_rows(self, tensor: Tensor, rows: range | None = None) -> Iterator[tuple[int, Bytes]]:
         """Of a pool, only the experts that have just arrived."""
-        if tensor not in self._arrivals:
+        if tensor not in self._pooled:
             yield from self._source.read_rows(tensor)
             return
-        height = tensor.shape[1]
-        while self._arrivals[tensor]:
-            origin, expert, slot = self._arrivals[tensor].pop()
-            for first, piece in self._source.read_rows(origin, range(expert * height, (expert + 1) * height)):
-                yield first + (slot - expert) * height, piece
+        for _ in range(self._arrivals.pop(tensor, 0)):
+            yield from next(self._arriving)
 
     def reload(self, tensor: Tensor) -> None:
         self._executable.reload(tensor)
 
     def close(self) -> None:
+        self._readers.shutdown(cancel_futures=True)
         self._executable.close()
+
+    def _fetch(self, op: Experts, pool: _Pool, moves: list[tuple[int, int]]) -> None:
+        """`moves` has (expert, slot). Other threads read ahead, which keeps a disk busy while the backend repacks."""
+
+        def read(origin: Tensor, expert: int, slot: int) -> Pieces:
+            height = origin.shape[1]
+            pieces = self._source.read_rows(origin, range(expert * height, (expert + 1) * height))
+            return [(first + (slot - expert) * height, piece) for first, piece in pieces]
+
+        def arriving() -> Iterator[Pieces]:
+            reads: deque[Future[Pieces]] = deque()
+            for origin, move in product(expert_tensors(op), moves):
+                reads.append(self._readers.submit(read, origin, *move))
+                if (len(reads) - 1) * origin.nbytes // op.count >= _BYTES_AHEAD:
+                    yield reads.popleft().result()
+            while reads:
+                yield reads.popleft().result()
+
+        self._arrivals, self._arriving = dict.fromkeys(pool.tensors, len(moves)), arriving()
+        for tensor in pool.tensors:
+            self._executable.reload(tensor)
 
     def _slot_scores(self, op: Experts, pool: _Pool, scores: Floats) -> Floats:
         chosen = np.argsort(-scores[:, : op.count], axis=1, kind="stable")[:, : op.used]
@@ -117,10 +144,8 @@ class CachedExperts:
             pool.held.move_to_end(key)
         for key in missing:
             pool.held[key] = pool.held.popitem(last=False)[1]
-            for tensor, origin in zip(pool.tensors, expert_tensors(op), strict=True):
-                self._arrivals[tensor].append((origin, key[1], pool.held[key]))
-        for tensor in pool.tensors if missing else ():
-            self._executable.reload(tensor)
+        if missing:
+            self._fetch(op, pool, [(expert, pool.held[name, expert]) for name, expert in missing])
         self.hits, self.misses = self.hits + len(keys) - len(missing), self.misses + len(missing)
         slots = np.zeros(op.count, np.intp)
         slots[[expert for _, expert in keys]] = [pool.held[key] for key in keys]

@@ -71,9 +71,27 @@ class Weights:
         return self._once(codec, lambda: self._memory.upload(table))
 
     def reload(self, experts: Tensor) -> None:
-        """The source yields whole experts."""
-        for index, pieces in groupby(held_rows(self._source, experts), key=lambda piece: piece[0] // experts.shape[1]):
-            self._fill([self._pools[experts].item(index)], experts.held, (rows for _, rows in pieces))
+        """The source yields whole experts. Many go in one submit, through buffers that are kept."""
+        held, rows = experts.held, experts.shape[1]
+        size = rows * held.row_bytes
+        stride = round_up(size, 256)
+        room = max(stride, _UPLOAD_BYTES)
+        staging, stored = self._memory.staging(room), self._once(room, lambda: self._memory.take(room))
+        repacks: list[Dispatch] = []
+
+        def submit() -> None:
+            self._commands.do(Copy(staging.region.part(0, len(repacks) * stride), stored), *repacks)
+            repacks.clear()
+
+        for index, pieces in groupby(held_rows(self._source, experts), key=lambda piece: piece[0] // rows):
+            if (len(repacks) + 1) * stride > room:
+                submit()
+            start = len(repacks) * stride
+            _RowQueue(piece for _, piece in pieces).move_into(staging.bytes[start : start + size].reshape(rows, -1))
+            repack = _repack(held, stored.part(start), self._pools[experts].item(index), rows // TILE_ROWS)
+            repacks.append(repack._replace(waits=not repacks))
+        if repacks:
+            submit()
 
     def _once(self, key: Hashable, upload: Callable[[], T]) -> T:
         if key not in self._uploaded:
@@ -134,15 +152,12 @@ class Weights:
         tile_bytes, queue = tiling.tile_bytes(held.columns), _RowQueue(pieces)
         step = max(1, min(_UPLOAD_BYTES // tile_bytes, slabs[0].size // tile_bytes, MAX_GRID)) * tile_bytes
         staging, stored = self._memory.staging(step), self._memory.temporary(step)
-        shape = row_bytes, ceil_div(held.columns, GROUP), tiling.block_groups, tiling.block_bytes
         for slab in slabs:
             for start in range(0, slab.size, step):
                 tiles = min(step, slab.size - start) // tile_bytes
                 size = tiles * TILE_ROWS * row_bytes
                 queue.move_into(staging.bytes[:size].reshape(-1, row_bytes))
-                arguments = *tiling.low, *tiling.high, stored, slab.part(start), *shape, tiling.codes_start
-                grid = ceil_div(tile_bytes // 4, _REPACK.threads), tiles
-                repack = Dispatch(_REPACK, grid, [*arguments, tiling.factor_bytes])
+                repack = _repack(held, stored, slab.part(start), tiles)
                 self._commands.do(Copy(staging.region.part(0, size), stored), repack)
         queue.finish()
         self._memory.free(stored)
@@ -167,6 +182,14 @@ class _RowQueue:
     def finish(self) -> None:
         """A source drops a piece's pages when the next is asked for."""
         assert not any(len(piece) for piece in self._pieces)
+
+
+def _repack(held: Tensor, stored: Region, target: Region, tiles: int) -> Dispatch:
+    """`stored` has rows like those of `held`, as the file has them."""
+    tiling = tiling_of(held.format)
+    shape = held.row_bytes, ceil_div(held.columns, GROUP), tiling.block_groups, tiling.block_bytes
+    arguments = [*tiling.low, *tiling.high, stored, target, *shape, tiling.codes_start, tiling.factor_bytes]
+    return Dispatch(_REPACK, (ceil_div(tiling.tile_bytes(held.columns) // 4, _REPACK.threads), tiles), arguments)
 
 
 def _padded(values: np.ndarray, multiple: int) -> np.ndarray:
