@@ -37,6 +37,7 @@ def main() -> None:
     parser.add_argument("--backend", default="cpu", help="a list, as for `layerline bench`")
     parser.add_argument("--depth", type=int, default=4096)
     parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--only", nargs="+", help="words in the rows to measure")
     options = parser.parse_args()
     common = [f"--{name}={getattr(options, name)}" for name in ("backend", "depth", "rounds")]
     with tempfile.TemporaryDirectory() as folder:
@@ -48,6 +49,8 @@ def main() -> None:
             "Sinks": [f"--attention=sinks:64,{options.depth}"],
             "An adapter": [f"--lora={adapter}"],
         }.items():
+            if options.only and not any(word in label for word in options.only):
+                continue
             command = [*LAYERLINE, "bench", options.model, "--json", "--tokens=64", *common, *flags]
             results = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)["results"]
             cells = ("{prefill_tokens_per_s:,.0f} / {decode_tokens_per_s:.1f}".format(**one) for one in results)
