@@ -47,7 +47,7 @@ def coordinator(
         str | None, env_flag("MODEL", "A GGUF file, a Hugging Face folder, or owner/repo[:QUANT].")
     ] = None,
     listen: Annotated[str, env_flag("LISTEN", "For clients and workers.", metavar="HOST:PORT")] = DEFAULT_COORDINATOR,
-    http: Annotated[str | None, env_flag("HTTP", "Serve OpenAI's API here.", metavar="HOST:PORT")] = None,
+    http: Annotated[str | None, env_flag("HTTP", "Serve the API and dashboard here.", metavar="HOST:PORT")] = None,
     control_port: Annotated[
         int, env_flag("CONTROL_PORT", "The workers' second port; 0 picks one.", min=0, max=65535)
     ] = 0,
@@ -101,7 +101,7 @@ def coordinator(
             if http_address:
                 from ..coordinator.http.server import serving_http
 
-                await servers.enter_async_context(serving_http(cluster, http_address, access))
+                await servers.enter_async_context(serving_http(cluster, http_address, access, bound))
             if announce:
                 servers.enter_context(announcing(bound, access.keyring.authority.pin))
             if security.write_token:

@@ -28,7 +28,7 @@ class _Server(uvicorn.Server):
 async def serving_http(
     cluster: Cluster, address: Address, access: Access, listen: Address | None = None
 ) -> AsyncIterator[None]:
-    """`listen` is where workers join, if that is not the port that was asked for."""
+    """`listen` is where workers join, with the port that was really bound."""
     listener, history = open_listener(address), History(cluster)
     dashboard = Dashboard(cluster, history, access, listen or access.listen)
     config = uvicorn.Config(
