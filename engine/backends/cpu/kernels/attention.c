@@ -6,10 +6,7 @@
 
 #include "attention.h"
 
-enum {
-    PAGE_VECTORS = PAGE_TOKENS / LANES,
-    STRIP = 4,  // vectors of sums per query that are kept in registers
-};
+enum { PAGE_VECTORS = PAGE_TOKENS / LANES };
 
 // Scores `vectors` * LANES keys, from `offset` into the span that begins at `start`.
 INLINE void score_strip(Tile *tile, const int queries, const int vectors, int start, int offset) {

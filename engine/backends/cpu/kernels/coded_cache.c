@@ -111,20 +111,47 @@ static void decode(const Tile *tile, int part, int position, int first, vfloat *
         if (coding->bits == bits) expand(coding, words, scales, bits, out);
 }
 
-// Works on a whole tile, whose spare places repeat the first query.
-void score_coded(Tile *tile, int queries, int start, int length) {
+// Pages lie far apart. This asks for the share of one that `position` is of its tokens.
+static void prefetch_part(const Tile *tile, int part, int position) {
+    const Coding *coding = tile->heads->codings + part;
+    const int size = tile->heads->head_size, share = LANES * (size * coding->bits / 8 + size / RUN * 2);
+    const uint8_t *from = (const uint8_t *)page_at(tile, position) + coding->offset + position % PAGE_TOKENS / LANES * share;
+    for (int at = 0; at < share; at += 64) __builtin_prefetch(from + at, 0, 2);
+}
+
+INLINE void score_queries(Tile *tile, const int queries, int start, int length) {
     for (int offset = 0; offset < length; offset += LANES) {
         vfloat sums[TILE_QUERIES] = {0}, keys[RUN];
+        if (offset + PAGE_TOKENS < length) prefetch_part(tile, KEYS, start + offset + PAGE_TOKENS);
+        prefetch_part(tile, VALUES, start + offset);
         for (int part = KEYS; part <= SKETCH && tile->heads->codings[part].bits; part += SKETCH - KEYS)
             for (int first = 0; first < tile->heads->head_size; first += RUN) {
                 float(*factors)[MAX_HEAD_SIZE] = part == KEYS ? tile->queries : tile->sketches;
                 decode(tile, part, start + offset, first, keys);
                 for (int at = 0; at < RUN; at++)
-                    UNROLL for (int query = 0; query < TILE_QUERIES; query++)
-                        sums[query] = fused(keys[at], splat(factors[query < queries ? query : 0][first + at]), sums[query]);
+                    UNROLL for (int query = 0; query < queries; query++)
+                        sums[query] = fused(keys[at], splat(factors[query][first + at]), sums[query]);
             }
-        UNROLL for (int query = 0; query < TILE_QUERIES; query++) store_floats(tile->scores[query] + offset, sums[query]);
+        UNROLL for (int query = 0; query < queries; query++) store_floats(tile->scores[query] + offset, sums[query]);
     }
+}
+
+// Adds the span's weighted values to STRIP of each query's sums, from `at` on.
+INLINE void weigh_strip(Tile *tile, const int queries, vfloat values[][RUN], int vectors, int first, int at) {
+    vfloat sums[TILE_QUERIES][STRIP] = {0};
+    for (int vector = 0; vector < vectors; vector++)
+        UNROLL for (int query = 0; query < queries; query++) {
+            const vfloat weights = load_floats(tile->scores[query] + vector * LANES);
+            UNROLL for (int next = 0; next < STRIP; next++)
+                sums[query][next] = fused(values[vector][at + next], weights, sums[query][next]);
+        }
+    UNROLL for (int query = 0; query < queries; query++)
+        UNROLL for (int next = 0; next < STRIP; next++) tile->sums[query][first + at + next] += sum_lanes(sums[query][next]);
+}
+
+void score_coded(Tile *tile, int queries, int start, int length) {
+    UNROLL for (int count = 1; count <= TILE_QUERIES; count++)
+        if (count == queries) score_queries(tile, count, start, length);
 }
 
 void weigh_coded(Tile *tile, int queries, int start, int length) {
@@ -132,14 +159,8 @@ void weigh_coded(Tile *tile, int queries, int start, int length) {
     vfloat values[SPAN_TOKENS / LANES][RUN];
     for (int first = 0; first < tile->heads->head_size; first += RUN) {
         for (int vector = 0; vector < vectors; vector++) decode(tile, VALUES, start + vector * LANES, first, values[vector]);
-        for (int query = 0; query < queries; query++)
-            for (int at = 0; at < RUN; at += 8) {
-                vfloat sums[8] = {0};
-                for (int vector = 0; vector < vectors; vector++) {
-                    const vfloat weights = load_floats(tile->scores[query] + vector * LANES);
-                    UNROLL for (int next = 0; next < 8; next++) sums[next] = fused(values[vector][at + next], weights, sums[next]);
-                }
-                UNROLL for (int next = 0; next < 8; next++) tile->sums[query][first + at + next] += sum_lanes(sums[next]);
-            }
+        for (int at = 0; at < RUN; at += STRIP)
+            UNROLL for (int count = 1; count <= TILE_QUERIES; count++)
+                if (count == queries) weigh_strip(tile, count, values, vectors, first, at);
     }
 }

@@ -12,7 +12,7 @@ INLINE vfloat unpack_F16(const uint8_t *block) { return load_f16(block); }
 INLINE vfloat unpack_BF16(const uint8_t *block) { return (vfloat)(load_halves(block) << 16); }
 
 // Quantized formats give four columns of a block, from 32 * group + 4 * quad: value = scale * (code - zero) + offset.
-// Kernels unroll the quads but not the groups, and the compiler drops whatever part of a result they do not use.
+// Kernels unroll the quads but not always the groups, and the compiler drops whatever part of a result they do not use.
 typedef struct {
     vword codes;
     vfloat scale, offset;

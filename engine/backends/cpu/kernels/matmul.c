@@ -83,36 +83,46 @@ INLINE void add_dots(vint dots[][2], const InputBlock *x[], const int tokens, co
     }
 }
 
-INLINE void multiply_quantized(const Tile *tile, const int tokens, Sums *out, Unpack unpack, const Blocks format) {
-    const unsigned inputs = tile->columns / BLOCK_VALUES, groups = format.values / BLOCK_VALUES;
-    const int quads = format.scale_values / 4, zero = format.zero, bias = zero == SIGNED ? SIGNED_BIAS : zero;
-    vfloat sums[TILE_TOKENS][2] = {0};
-    for (unsigned input = 0; input < inputs; input++) {
-        prefetch(tile, input);
-        const uint8_t *block = tile->panel + (size_t)(input / groups) * PANEL_ROWS * format.bytes;
-        const uint8_t *halves[2] = {block, block + LANES * format.bytes};
-        const InputBlock *x[TILE_TOKENS];
+// Adds to `sums` the products of one group of a block, which meets the InputBlocks numbered `input`.
+INLINE void add_group(Sums *sums, const Tile *tile, const int tokens, const uint8_t *block, unsigned group,
+                      unsigned input, Unpack unpack, const Blocks format) {
+    const int quads = format.scale_values / 4, bias = format.zero == SIGNED ? SIGNED_BIAS : format.zero;
+    const uint8_t *halves[2] = {block, block + LANES * format.bytes};
+    const InputBlock *x[TILE_TOKENS];
+    UNROLL for (int token = 0; token < tokens; token++)
+        x[token] = (const InputBlock *)tile->x + (size_t)token * ((unsigned)tile->columns / BLOCK_VALUES) + input;
+    if (REGISTERS == 16) __asm__ volatile("" ::: "memory");  // or GCC keeps one group's loads for the next, and spills
+    prefetch(tile, input);
+    UNROLL for (int first = 0; first < BLOCK_VALUES / 4; first += quads) {
+        vint dots[TILE_TOKENS][2];
         UNROLL for (int token = 0; token < tokens; token++)
-            x[token] = (const InputBlock *)tile->x + (size_t)token * inputs + input;
-        UNROLL for (int first = 0; first < BLOCK_VALUES / 4; first += quads) {
-            vint dots[TILE_TOKENS][2];
-            UNROLL for (int token = 0; token < tokens; token++)
-                dots[token][0] = dots[token][1] = splat_int(negated_sum(x[token], first, format.scale_values)) * bias;
-            add_dots(dots, x, tokens, halves, input % groups, first, quads, unpack, format);
-            UNROLL for (int half = 0; half < 2; half++) {
-                const Quad factors = unpack(halves[half], input % groups, first);
-                UNROLL for (int token = 0; token < tokens; token++) {
-                    vfloat dot = to_floats(dots[token][half]), *sum = &sums[token][half];
-                    if (format.has_offset) {
-                        vfloat negated = to_floats(splat_int(negated_sum(x[token], first, format.scale_values)));
-                        vfloat product = fused(negated, -factors.offset, dot * factors.scale);
-                        *sum = fused(product, splat(x[token]->scale), *sum);
-                    } else {
-                        *sum = fused(dot, factors.scale * x[token]->scale, *sum);
-                    }
+            dots[token][0] = dots[token][1] = splat_int(negated_sum(x[token], first, format.scale_values)) * bias;
+        add_dots(dots, x, tokens, halves, group, first, quads, unpack, format);
+        UNROLL for (int half = 0; half < 2; half++) {
+            const Quad factors = unpack(halves[half], group, first);
+            UNROLL for (int token = 0; token < tokens; token++) {
+                vfloat dot = to_floats(dots[token][half]), *sum = &sums[token][half];
+                if (format.has_offset) {
+                    vfloat negated = to_floats(splat_int(negated_sum(x[token], first, format.scale_values)));
+                    vfloat product = fused(negated, -factors.offset, dot * factors.scale);
+                    *sum = fused(product, splat(x[token]->scale), *sum);
+                } else {
+                    *sum = fused(dot, factors.scale * x[token]->scale, *sum);
                 }
             }
         }
+    }
+}
+
+INLINE void multiply_quantized(const Tile *tile, const int tokens, Sums *out, Unpack unpack, const Blocks format) {
+    const unsigned inputs = tile->columns / BLOCK_VALUES, groups = format.values / BLOCK_VALUES;
+    // A lone token's time goes on unpacking, which is cheaper with the group as a constant.
+    const unsigned unrolled = tokens == 1 ? groups : 1;
+    vfloat sums[TILE_TOKENS][2] = {0};
+    for (unsigned input = 0; input < inputs; input += unrolled) {
+        const uint8_t *block = tile->panel + (size_t)(input / groups) * PANEL_ROWS * format.bytes;
+        UNROLL for (unsigned next = 0; next < unrolled; next++)
+            add_group(sums, tile, tokens, block, tokens == 1 ? next : input % groups, input + next, unpack, format);
     }
     UNROLL for (int token = 0; token < tokens; token++) out[token][0] = sums[token][0], out[token][1] = sums[token][1];
 }
