@@ -6,7 +6,7 @@ enum {
     TILE_TOKENS = REGISTERS * LANES >= 128 ? 6 : 3,
     GROUP_TOKENS = 96,  // tokens whose activations stay in cache while panels stream past
     CACHE_LINE = 64,
-    STREAM_AHEAD = 4096,  // bytes
+    STREAM_AHEAD = 8192,  // bytes beyond the present block, whose fields are read out of order
 };
 
 typedef vfloat Sums[2];  // one token, one panel
@@ -176,13 +176,13 @@ static int panels_of(const Matrix *matrix) { return ceil_div(matrix->rows, PANEL
 // One panel times up to GROUP_TOKENS tokens, with the scale and the bias.
 static void multiply_panel(const MatmulOp *op, const Matrix *matrix, int panel, int first_token, int tokens, Sums *out) {
     const Format *format = matrix->format;
-    const size_t bytes = panel_bytes(matrix);
+    const size_t bytes = panel_bytes(matrix), lead = STREAM_AHEAD + PANEL_ROWS * format->block_bytes;
     const int tiles = ceil_div(tokens, TILE_TOKENS);
     Tile tile = {.panel = matrix->panels + panel * bytes, .columns = matrix->columns};
     tile.ahead_step = BLOCK_VALUES * PANEL_ROWS * format->block_bytes / format->block_values / tiles;
     for (int index = 0; index < tiles; index++) {
         // A lone tile is bound by memory and prefetches its own stream. Several share out the next panel.
-        tile.ahead = tile.panel + (tiles == 1 ? STREAM_AHEAD : bytes + bytes * index / tiles);
+        tile.ahead = tile.panel + (tiles == 1 ? lead : bytes + bytes * index / tiles);
         int from = share_start(tokens, index, tiles), to = share_start(tokens, index + 1, tiles);
         size_t offset = (size_t)(first_token + from) * matrix->columns;
         tile.x = format->block_values == 1 ? (const void *)(op->x + offset) : op->quantized + offset / BLOCK_VALUES;
