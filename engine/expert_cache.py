@@ -18,7 +18,7 @@ from .errors import ModelError
 from .formats import I2_S
 from .ops import Buffer, Experts, Op, Program
 from .tensors import Bytes, Floats, Tensor, TensorSource
-from .units import ceil_div, format_size
+from .units import ceil_div
 
 _MOST_SLOTS = 1024  # in a pool: routing looks at every one
 _READERS = 8
@@ -46,7 +46,7 @@ def pool_sizes(program: Program, size: int) -> list[tuple[list[Experts], int]]:
     layer_bytes = [(len(layers), layers[0].count * expert_bytes(layers[0])) for layers in kinds.values()]
     least, whole = sum(one for _, one in layer_bytes), sum(count * one for count, one in layer_bytes)
     if size < least:
-        raise ModelError(f"expert_cache must hold the experts of a layer: raise it to {format_size(least * 1.01)}")
+        raise ModelError(f"expert_cache must hold the experts of a layer: raise it to {ceil_div(least, 2**20)} MiB")
     share, pools = min(1, (size - least) / max(1, whole - least)), []
     for layers in kinds.values():
         count = layers[0].count
@@ -64,8 +64,14 @@ class _Pool:
             for part, tensor in enumerate(expert_tensors(like))
         ]
         self.scores = Buffer(f"pool.{number}.scores", slots + (like.shared is not None))
-        # (layer's tensor, expert) -> slot, the least recently used first
+        # (layer's tensor, expert) -> slot, the least recently used first. An empty slot's key is ("", slot)
         self.held: OrderedDict[tuple[str, int], int] = OrderedDict((("", slot), slot) for slot in range(slots))
+
+    def free_slot(self) -> int:
+        """Empties the least recently used slot, and makes it the latest."""
+        slot = self.held.popitem(last=False)[1]
+        self.held["", slot] = slot
+        return slot
 
     def stand_in(self, op: Experts) -> Experts:
         return replace(op, scores=self.scores, gate_and_up=tuple(self.tensors[:-1]), down=self.tensors[-1])
@@ -142,10 +148,11 @@ class CachedExperts:
         missing = [key for key in keys if key not in pool.held]
         for key in filter(pool.held.__contains__, keys):
             pool.held.move_to_end(key)
-        for key in missing:
-            pool.held[key] = pool.held.popitem(last=False)[1]
         if missing:
-            self._fetch(op, pool, [(expert, pool.held[name, expert]) for name, expert in missing])
+            freed = [pool.free_slot() for _ in missing]
+            self._fetch(op, pool, [(expert, slot) for (_, expert), slot in zip(missing, freed, strict=True)])
+            for key, slot in zip(missing, freed, strict=True):  # only now, since a read may fail
+                pool.held[key] = pool.held.pop(("", slot))
         self.hits, self.misses = self.hits + len(keys) - len(missing), self.misses + len(missing)
         slots = np.zeros(op.count, np.intp)
         slots[[expert for _, expert in keys]] = [pool.held[key] for key in keys]

@@ -4,11 +4,13 @@ import numpy as np
 import pytest
 from layerline.engine import Features, LayerlineError
 from layerline.engine.alone import LoneStage
+from layerline.engine.errors import ModelError
 from layerline.engine.expert_cache import expert_bytes, pool_sizes
 from layerline.engine.files.synthetic import QUANTS, named_synthetic, synthetic_header, write_synthetic
 from layerline.engine.footprint import footprint
 from layerline.engine.models import load_family
 from layerline.engine.stored_model import StoredModel
+from layerline.engine.units import parse_size
 
 from conftest import TINY_EXPERTS, TINY_HYBRID
 from support.numbers import NATIVE_BACKENDS, backend, squared_error
@@ -36,6 +38,28 @@ def test_output_is_unchanged_with_less_than_half_the_experts_held(name, shapes, 
     assert cached.executable.misses > shapes.layers * shapes.experts[0]  # so some were evicted, and read again
 
 
+def test_experts_that_failed_to_arrive_are_read_again(tmp_path):
+    shapes, quant = MODELS["a shared expert"]
+    write_synthetic(path := tmp_path / "model.gguf", shapes, QUANTS[quant])
+    size = footprint(StoredModel(path).family.program(range(shapes.layers)), 0).experts // 2
+    whole, cached = (
+        LoneStage(StoredModel(path, Features(expert_cache=held)), backend("reference"), 64) for held in (0, size)
+    )
+    away = path.rename(tmp_path / "away")
+    with pytest.raises(ModelError, match="cannot read"):
+        cached.feed(TOKENS, 0, 1)
+    away.rename(path)
+    assert squared_error(cached.feed(TOKENS, 0, 1), whole.feed(TOKENS, 0, 1)) <= 1e-10
+
+
+@pytest.mark.parametrize("quant", ["Q4_K_M", "Q8_0", "F16"])
+def test_the_size_that_a_refusal_asks_for_is_enough(quant):
+    program = load_family(synthetic_header(*named_synthetic(f"qwen3-30b-a3b:{quant}"))).program(range(48))
+    with pytest.raises(ModelError, match="raise it to") as refusal:
+        pool_sizes(program, 1)
+    assert pool_sizes(program, parse_size(str(refusal.value).rpartition(" to ")[2]))
+
+
 @pytest.mark.parametrize("gibibytes", [0.75, 4, 15])
 def test_pools_use_the_size_and_no_more(gibibytes):
     family = load_family(synthetic_header(*named_synthetic("qwen3-30b-a3b:Q4_K_M")))
@@ -43,5 +67,5 @@ def test_pools_use_the_size_and_no_more(gibibytes):
     assert sum(len(layers) for layers, _ in pools) == 48
     assert all(128 <= slots <= 1024 for _, slots in pools)
     assert 0.93 < sum(slots * expert_bytes(layers[0]) for layers, slots in pools) / (gibibytes * 2**30) <= 1
-    with pytest.raises(LayerlineError, match="raise it to 7"):
+    with pytest.raises(LayerlineError, match="raise it to 698 MiB"):
         pool_sizes(family.program(range(48)), 500 << 20)
