@@ -74,7 +74,7 @@ class TensorSource(Protocol):
     def read_rows(self, tensor: Tensor, rows: range | None = None) -> Iterator[tuple[int, Bytes]]:
         """Yields (first row, [rows, row_bytes]) in bounded pieces. A piece is valid until the next is asked for.
 
-        Only an expert cache asks for some `rows` alone.
+        Only an expert cache asks for some `rows` alone. It does so from several threads, and keeps the pieces.
         """
         ...
 

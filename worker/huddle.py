@@ -86,7 +86,7 @@ def _move(cores: set[int]) -> None:
 
 
 def _messengers() -> Iterator[int]:
-    """gRPC's threads, in Python and native. Not the main one, since new stages would inherit its core."""
+    """gRPC's native threads, and Python's apart from `_COMPUTING` and the main one, whose core new stages inherit."""
     for thread in threading.enumerate():
         if thread.native_id and thread is not threading.main_thread() and thread.name not in _COMPUTING:
             yield thread.native_id

@@ -1,1 +1,1 @@
-"""Between text and tokens: the vocabulary, the tokenizer, the chat template and the streamed answer."""
+"""Between text and tokens: the vocabulary, the tokenizer and the streamed answer."""
