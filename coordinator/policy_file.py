@@ -46,16 +46,19 @@ def load_policy(path: Path) -> Policy:
 def _anchored(model: ModelPolicy, folder: Path) -> ModelPolicy:
     """A relative path is relative to the file."""
 
+    def path_of(given: str | Path) -> Path:
+        return folder / os.path.expanduser(given)  # Path.expanduser raises if ~name is no user
+
     def located(source: str) -> str:
-        path = folder / Path(source).expanduser()
+        path = path_of(source)
         is_name = (is_repo_name(source) or source.startswith(SYNTHETIC)) and not os.path.exists(path)
         return source if is_name else str(path.absolute())
 
     paths = {
         "source": located(model.source),
         "draft": model.draft if model.draft in ("", NGRAM) else located(model.draft),
-        "chat_template": model.chat_template and folder / model.chat_template.expanduser(),
-        "lora": tuple(one.model_copy(update={"path": folder / one.path.expanduser()}) for one in model.lora),
+        "chat_template": model.chat_template and path_of(model.chat_template),
+        "lora": tuple(one.model_copy(update={"path": path_of(one.path)}) for one in model.lora),
     }
     return model.model_copy(update=paths)
 

@@ -39,6 +39,13 @@ def test_a_relative_path_is_relative_to_the_file(tmp_path):
     assert [model.source for model in policy.models] == [str(tmp_path / "models/a.gguf"), "owner/repo"]
 
 
+def test_a_tilde_that_names_no_user_is_part_of_the_path(tmp_path):
+    text = "models: [{source: ~models/a.gguf, chat_template: ~models/a.jinja, lora: ~models/b.gguf}]"
+    (model,) = load(tmp_path, text).models
+    paths = [Path(model.source), model.chat_template, model.lora[0].path]
+    assert paths == [tmp_path / "~models" / name for name in ("a.gguf", "a.jinja", "b.gguf")]
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
