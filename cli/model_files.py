@@ -11,10 +11,8 @@ from typer import Argument, Option
 from ..engine.errors import LayerlineError
 from ..engine.progress import no_progress
 from ..engine.units import format_size
-from .options import CacheFlags, JsonFlag, ModelArgument, parsed, with_flag_groups
+from .options import CacheDirFlag, CacheFlags, JsonFlag, ModelArgument, parsed, with_flag_groups
 from .output import note, print_json, printable, progress_bars
-
-CacheDirFlag = Annotated[Path | None, Option(envvar="LAYERLINE_CACHE_DIR", help="Default: ~/.cache/layerline.")]
 
 
 def convert(

@@ -48,7 +48,21 @@ class ResponseFormat(Body):
         return None if self.type == "text" else {"type": "object"} if schema is None else schema
 
 
-class GenerationBody(Body):
+class SamplingBody(Body):
+    """The fields that llama-server and Ollama share. Each reads negative values in its own way."""
+
+    temperature: float = Sampling.temperature
+    top_k: int = Sampling.top_k
+    top_p: float = Sampling.top_p
+    min_p: float = Sampling.min_p
+    repeat_penalty: float = Sampling.repeat_penalty
+    repeat_last_n: int = Sampling.repeat_window
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    seed: int = -1
+
+
+class GenerationBody(SamplingBody):
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     n: int = 1
@@ -59,15 +73,6 @@ class GenerationBody(Body):
     response_format: ResponseFormat | None = None
     json_schema: Any = None
     grammar: str = ""
-    temperature: float = Sampling.temperature
-    top_k: int = Sampling.top_k
-    top_p: float = Sampling.top_p
-    min_p: float = Sampling.min_p
-    repeat_penalty: float = Sampling.repeat_penalty
-    repeat_last_n: int = Sampling.repeat_window
-    presence_penalty: float = 0
-    frequency_penalty: float = 0
-    seed: int = -1
     logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], float] = Field(default_factory=dict)
 
     def _request(self, prompt: Chat | str | list[int], logprobs: int | None) -> Request:

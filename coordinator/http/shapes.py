@@ -5,12 +5,10 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
 
 from ...engine.reply import Completion, Piece
 from ...engine.text.vocabulary import Vocabulary
-
-Json = dict[str, Any]
+from .wires import Json
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 

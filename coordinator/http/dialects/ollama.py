@@ -14,7 +14,7 @@ from ....engine.errors import RequestError
 from ....engine.reply import Completion, Piece
 from ....engine.request import Chat, Message, Request, Sampling
 from ...cluster import Cluster
-from ..bodies import Body, body_of
+from ..bodies import Body, SamplingBody, body_of
 from ..responses import json_response
 from ..wires import Json
 from .common import respond, thinking
@@ -22,16 +22,7 @@ from .common import respond, thinking
 router = APIRouter()
 
 
-class _Options(Body):
-    temperature: float = Sampling.temperature
-    top_k: int = Sampling.top_k
-    top_p: float = Sampling.top_p
-    min_p: float = Sampling.min_p
-    repeat_penalty: float = Sampling.repeat_penalty
-    repeat_last_n: int = Sampling.repeat_window
-    presence_penalty: float = 0
-    frequency_penalty: float = 0
-    seed: int = -1
+class _Options(SamplingBody):
     num_predict: int = -1
     stop: tuple[str, ...] | list[str] = ()
 
