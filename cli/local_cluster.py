@@ -24,9 +24,8 @@ def local_cluster(
     policy: Policy, model: StoredModel, workers: Mapping[str, str | None], flags: Mapping[str, object]
 ) -> Iterator[Client]:
     """Yields once the policy's one model is ready. `workers` maps each name to its backend, or None for the best."""
-    entry = policy.models[0].model_copy(
-        update={"recovery_wait": 2}
-    )  # nobody restarts these workers, but Ctrl-Z may pause us
+    # Nobody restarts these workers, but Ctrl-Z may pause us.
+    entry = policy.models[0].model_copy(update={"recovery_wait": 2})
     policy = policy.model_copy(update={"models": (entry,)})
     with ExitStack() as cleanup:
         address = cleanup.enter_context(_coordinator_thread(Cluster(policy, [model], exact_workers=len(workers))))

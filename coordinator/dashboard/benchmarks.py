@@ -43,7 +43,7 @@ class _Result(BaseModel):
 
 
 class _Settings(BaseModel):
-    """Early files leave out what was at its default."""
+    """A file may leave out what is at its default."""
 
     kv_quant: str = "f16"
     attention: str = "full"

@@ -1,1 +1,1 @@
-"""The HTTP front end: OpenAI's API, and llama-server's additions to it."""
+"""The HTTP front end: OpenAI's API with llama-server's additions, and Anthropic's and Ollama's APIs."""

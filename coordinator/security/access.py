@@ -30,7 +30,6 @@ class SecuritySettings:
 
 
 class Keyring(NamedTuple):
-    folder: Path
     authority: "Authority"
     certificates: "Certificates"
     vault: Vault
@@ -109,4 +108,4 @@ class Access:
         hosts = [socket.gethostname(), "localhost", "127.0.0.1", "::1", *own_hosts(), *named, *settings.allowed_hosts]
         hosts = [host for host in dict.fromkeys(hosts) if host.isascii()]
         certificates = Certificates(authority, hosts, settings.certificate, folder)
-        return Keyring(folder, authority, certificates, Vault(folder, authority.pin, not settings.api_keys))
+        return Keyring(authority, certificates, Vault(folder, authority.pin, not settings.api_keys))

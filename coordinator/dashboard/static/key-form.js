@@ -2,7 +2,7 @@ import { html, useLayoutEffect, useRef, useState } from "./libraries.js";
 import { Notice } from "./widgets.js";
 
 /** Asks for a key. If `onKey` rejects, its reason is shown. */
-export function KeyForm({ label, action, onKey, children }) {
+export function KeyForm({ label, action, onKey }) {
   const input = useRef();
   const [problem, setProblem] = useState("");
   useLayoutEffect(() => input.current.focus(), []);
@@ -20,6 +20,6 @@ export function KeyForm({ label, action, onKey, children }) {
   return html`<form class="key-form" onSubmit=${submit}>
     <label class="field"><span>${label}</span><input ref=${input} type="password" required autocomplete="off" /></label>
     <button class="primary">${action}</button>
-    ${children} ${problem && html`<${Notice} tone="bad" text=${problem} />`}
+    ${problem && html`<${Notice} tone="bad" text=${problem} />`}
   </form>`;
 }
