@@ -32,12 +32,15 @@ class TensorFiles:
         self._paths = paths
 
     def read_rows(self, tensor: Tensor, rows: range | None = None) -> Iterator[tuple[int, Bytes]]:
-        if rows:
-            return copied_rows(self._paths[tensor], 0, tensor, rows)
+        """A file is opened for each read, since there are hundreds. Its name is its digest, so it is never another."""
         try:
-            return mapped_rows(map_file(self._paths[tensor]), 0, tensor)
+            if rows:
+                with self._paths[tensor].open("rb") as file:
+                    yield from copied_rows(file, 0, tensor, rows)
+            else:
+                yield from mapped_rows(map_file(self._paths[tensor]), 0, tensor)
         except OSError:
-            raise ModelError(f"{tensor.name} was removed from the cache while loading: raise --cache-size") from None
+            raise ModelError(f"{tensor.name} was removed from the cache while in use: raise --cache-size") from None
 
 
 @dataclass(frozen=True)

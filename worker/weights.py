@@ -64,7 +64,7 @@ class WeightStore:
 
         own = [tensor for tensor in tensors if not is_adapters(tensor)]
         added = list(filter(is_adapters, tensors))
-        copy = next((copy for copy in self._local_copies if copy.identity == model.file_identity), None)
+        copy = next((copy for copy in self._intact_copies() if copy.identity == model.file_identity), None)
         if not (added and self._local_copies):
             return copy or find(tensors)
         return _Supplemented(copy or find(own), find(added))
@@ -81,6 +81,9 @@ class WeightStore:
     def vocabulary(self, model: pb.Model) -> pb.Vocabulary:
         request = pb.VocabularyRequest(model=model.key)
         return self._persist("the vocabulary", lambda control: control.FetchVocabulary(request), no_progress)
+
+    def _intact_copies(self) -> list[GgufFile]:
+        return [copy for copy in self._local_copies if not copy.has_changed()]
 
     def _persist(self, what: str, fetch: Callable[[ControlStub], T], progress: Progress) -> T:
         """A broken connection is tried again, and a transfer goes on where it stopped."""
@@ -105,7 +108,7 @@ class WeightStore:
             some = tensors[start : start + _DIGESTS_PER_CALL]
             names = pb.TensorNames(model=model.key, names=[tensor.name for tensor in some])
             digests.update(zip(some, control.DigestTensors(names).digests, strict=True))
-        for copy in self._local_copies:
+        for copy in self._intact_copies():
             source = Watched(copy, tensors, progress)
             if all(copy.header.tensors.get(t.name) == t and tensor_digest(source, t) == d for t, d in digests.items()):
                 return copy

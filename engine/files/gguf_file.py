@@ -1,8 +1,9 @@
 """A GGUF file on disk, or all the parts of a split one, memory-mapped."""
 
+import mmap
 import os
+import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +12,22 @@ import numpy as np
 from ..errors import ModelError
 from ..tensors import Bytes, Tensor
 from .gguf_parser import EncodedValue, parse_gguf
-from .mapping import copied_rows, map_file, mapped_rows
+from .mapping import copied_rows, mapped_rows
 from .parts import joined_header, part_names
 
 
 class _Part:
+    """Stays open, so that a file which is replaced or deleted is still read as it was."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            status = path.stat()
+            self.file = path.open("rb")
+            weakref.finalize(self, self.file.close)
+            status = os.fstat(self.file.fileno())
             if status.st_size == 0:
                 raise ModelError(f"{path} is empty: download or convert it again")
-            self.mapping = map_file(path)
+            self.mapping = mmap.mmap(self.file.fileno(), 0, access=mmap.ACCESS_READ)
         except OSError as error:
             raise ModelError(f"cannot read {path} ({error.strerror}): check the path and its permissions") from None
         self.parsed = parsed = parse_gguf(self.mapping, str(path))
@@ -35,6 +40,20 @@ class _Part:
             )
         self.status = status
         self.identity = f"{status.st_dev}:{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
+
+    def has_changed(self) -> bool:
+        try:
+            now = os.fstat(self.file.fileno())
+        except OSError:  # a network drive has let go of it
+            return True
+        return (now.st_size, now.st_mtime_ns) != (self.status.st_size, self.status.st_mtime_ns)
+
+    def unless_changed(self, pieces: Iterator[tuple[int, Bytes]]) -> Iterator[tuple[int, Bytes]]:
+        """Checks before, since a mapping may have lost its pages, and after, since they may hold another model."""
+        if not self.has_changed():
+            yield from pieces
+        if self.has_changed():
+            raise ModelError(f"{self.path} has changed since it was opened: restart whatever reads it")
 
 
 class GgufFile:
@@ -66,17 +85,12 @@ class GgufFile:
         part = self._holders[tensor.name]
         offset = part.parsed.offsets[tensor.name]
         if self._maps_tensors and rows is None:
-            return mapped_rows(part.mapping, offset, tensor)
-        return copied_rows(part.path, offset, tensor, rows)
+            return part.unless_changed(mapped_rows(part.mapping, offset, tensor))
+        return part.unless_changed(copied_rows(part.file, offset, tensor, rows))
 
     def has_changed(self) -> bool:
-        """Whether a part has been written over. One that was only replaced or deleted lives on in its mapping."""
-        for part in set(self._holders.values()):
-            with suppress(OSError):
-                now, then = part.path.stat(), part.status
-                if now.st_ino == then.st_ino and (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
-                    return True
-        return False
+        """Whether a part has been written over."""
+        return any(part.has_changed() for part in set(self._holders.values()))
 
     def encoded_value(self, key: str) -> EncodedValue:
         return EncodedValue(self._first.mapping[self._first.parsed.value_spans[key]])

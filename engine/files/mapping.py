@@ -1,8 +1,12 @@
 """Reading tensors from files without keeping their pages resident."""
 
 import mmap
+import os
+import sys
+import threading
 from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -10,6 +14,7 @@ from ..errors import ModelError
 from ..tensors import Bytes, Tensor
 
 _PIECE_BYTES = 8 << 20
+_SEEKING = threading.Lock()
 
 
 def map_file(path: Path) -> mmap.mmap:
@@ -27,15 +32,25 @@ def mapped_rows(mapping: mmap.mmap, offset: int, tensor: Tensor) -> Iterator[tup
             mapping.madvise(mmap.MADV_DONTNEED)
 
 
-def copied_rows(path: Path, offset: int, tensor: Tensor, wanted: range | None = None) -> Iterator[tuple[int, Bytes]]:
+def copied_rows(
+    file: BinaryIO, offset: int, tensor: Tensor, wanted: range | None = None
+) -> Iterator[tuple[int, Bytes]]:
     """As `mapped_rows`, by plain reads: on a network drive these are faster, and a failure is an error, not a crash."""
     try:
-        with path.open("rb") as file:
-            file.seek(offset + (wanted.start if wanted else 0) * tensor.row_bytes)
-            for first, rows in _pieces(tensor, wanted):
-                yield first, np.frombuffer(file.read(rows * tensor.row_bytes), np.uint8).reshape(rows, tensor.row_bytes)
+        for first, rows in _pieces(tensor, wanted):
+            data = _read_at(file, offset + first * tensor.row_bytes, rows * tensor.row_bytes)
+            yield first, np.frombuffer(data, np.uint8).reshape(rows, tensor.row_bytes)
     except (OSError, ValueError):
-        raise ModelError(f"cannot read {tensor.name} from {path}: check the file and its drive") from None
+        raise ModelError(f"cannot read {tensor.name} from {file.name}: check the file and its drive") from None
+
+
+def _read_at(file: BinaryIO, offset: int, size: int) -> bytes:
+    """Several threads may share the file."""
+    if sys.platform != "win32":
+        return os.pread(file.fileno(), size, offset)
+    with _SEEKING:
+        file.seek(offset)
+        return file.read(size)
 
 
 def _pieces(tensor: Tensor, wanted: range | None = None) -> Iterator[tuple[int, int]]:

@@ -10,7 +10,7 @@ from layerline.engine import Features, Lora, Model, Sampling
 from layerline.engine.files.synthetic import write_synthetic
 from layerline.engine.formats import Q8_0
 
-from conftest import TINY, TINY_HYBRID
+from conftest import TINY, TINY_EXPERTS, TINY_HYBRID
 from support.adapters import write_adapter
 from support.processes import assert_one_line_error, layerline, layerline_json, pinned
 
@@ -65,6 +65,15 @@ def test_two_conversations_larger_than_the_cache_compute_no_token_twice(tmp_path
             assert [reply.tokens] == expected_tokens(path, [text], WARM, 10)
             text += [*reply.tokens, 1, 2]
     assert processes.model()["computed_tokens"] - before == sum(len(text) - 3 for text in texts)
+
+
+def test_experts_that_are_pruned_from_a_workers_cache_are_fetched_again(tmp_path, processes):
+    write_synthetic(path := tmp_path / "model.gguf", replace(TINY_EXPERTS, experts=(9, 2)), Q8_0)
+    serve(processes, path, expert_cache="250KiB")
+    assert layerline_json("cache", "--cache-dir", processes.folder / "cache-a", "--prune", "0")["models"] == []
+    prompts = random_prompts(1, 20)
+    assert [answers(processes, prompts, WARM, 20)[0].tokens] == expected_tokens(path, prompts, WARM, 20)
+    assert "removed from the cache" in processes.log("a")
 
 
 def test_adapters_are_chosen_by_name_and_keep_apart_in_the_prefix_cache(converted, tmp_path, processes):

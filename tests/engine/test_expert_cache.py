@@ -1,3 +1,4 @@
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -6,6 +7,7 @@ from layerline.engine import Features, LayerlineError
 from layerline.engine.alone import LoneStage
 from layerline.engine.errors import ModelError
 from layerline.engine.expert_cache import expert_bytes, pool_sizes
+from layerline.engine.files import mapping
 from layerline.engine.files.synthetic import QUANTS, named_synthetic, synthetic_header, write_synthetic
 from layerline.engine.footprint import footprint
 from layerline.engine.models import load_family
@@ -38,18 +40,42 @@ def test_output_is_unchanged_with_less_than_half_the_experts_held(name, shapes, 
     assert cached.executable.misses > shapes.layers * shapes.experts[0]  # so some were evicted, and read again
 
 
-def test_experts_that_failed_to_arrive_are_read_again(tmp_path):
+@pytest.fixture
+def half_cached(tmp_path):
+    """(a file, a stage that holds all its experts, one that holds half, the same model with other weights)"""
     shapes, quant = MODELS["a shared expert"]
     write_synthetic(path := tmp_path / "model.gguf", shapes, QUANTS[quant])
     size = footprint(StoredModel(path).family.program(range(shapes.layers)), 0).experts // 2
     whole, cached = (
         LoneStage(StoredModel(path, Features(expert_cache=held)), backend("reference"), 64) for held in (0, size)
     )
-    away = path.rename(tmp_path / "away")
-    with pytest.raises(ModelError, match="cannot read"):
-        cached.feed(TOKENS, 0, 1)
-    away.rename(path)
+    size = path.stat().st_size
+    return path, whole, cached, path.read_bytes()[: size // 2].ljust(size, b"\0")
+
+
+def test_experts_that_failed_to_arrive_are_read_again(half_cached, monkeypatch):
+    _, whole, cached, _ = half_cached
+    with monkeypatch.context() as patch:
+        patch.setattr(mapping, "_read_at", lambda *_: b"")
+        with pytest.raises(ModelError, match="cannot read"):
+            cached.feed(TOKENS, 0, 1)
     assert squared_error(cached.feed(TOKENS, 0, 1), whole.feed(TOKENS, 0, 1)) <= 1e-10
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="an open file cannot be replaced")
+def test_a_file_that_is_replaced_is_still_read_as_it_was(half_cached):
+    path, whole, cached, other = half_cached
+    path.unlink()
+    path.write_bytes(other)
+    assert squared_error(cached.feed(TOKENS, 0, 1), whole.feed(TOKENS, 0, 1)) <= 1e-10
+
+
+def test_a_file_that_is_written_over_gives_no_experts(half_cached):
+    path, _, cached, other = half_cached
+    with path.open("r+b") as file:
+        file.write(other)
+    with pytest.raises(ModelError, match="has changed"):
+        cached.feed(TOKENS, 0, 1)
 
 
 @pytest.mark.parametrize("quant", ["Q4_K_M", "Q8_0", "F16"])
