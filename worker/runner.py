@@ -8,6 +8,7 @@ from queue import SimpleQueue
 
 from ..engine.backends.names import family_of
 from ..engine.errors import BackendError, LayerlineError, NumericError
+from ..engine.expert_cache import CachedExperts
 from ..engine.models import load_family
 from ..engine.stage import Stage
 from ..engine.units import format_size
@@ -96,7 +97,8 @@ class StageRunner:
         assignment.report(loaded=True)
         devices = self._host.devices
         is_on_gpu = family_of(devices.backends[self._load.slot].device.backend) not in ("cpu", "reference")
-        with closing(Huddle(bool(assignment.link) and is_on_gpu and not devices.overrides)) as huddle:
+        needs_cores = devices.overrides or isinstance(stage.executable, CachedExperts)  # to compute, or to read
+        with closing(Huddle(bool(assignment.link) and is_on_gpu and not needs_cores)) as huddle:
             while (parcel := assignment.inbox.get()) is not None and not assignment.is_over:
                 self._running = assignment, parcel.step.id
                 with huddle.around(len(parcel.step.tokens) // 4):
