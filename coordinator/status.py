@@ -60,6 +60,7 @@ def _worker_status(cluster: Cluster, member: Member) -> pb.WorkerStatus:
             speed=node.speed.single,
             batched_speed=node.speed.batched,
             rows=node.rows,
+            host_memory=node.host_memory,
         )
         for node in cluster.fleet.devices(member, next(iter(member.speeds.values()), member.nominal_speeds()))
     ]

@@ -228,20 +228,22 @@ class LinkStatus(_message.Message):
     def __init__(self, source: _Optional[str] = ..., target: _Optional[str] = ..., seconds: _Optional[float] = ..., speed: _Optional[float] = ..., problem: _Optional[str] = ...) -> None: ...
 
 class DeviceStatus(_message.Message):
-    __slots__ = ("backend", "name", "memory", "speed", "batched_speed", "rows")
+    __slots__ = ("backend", "name", "memory", "speed", "batched_speed", "rows", "host_memory")
     BACKEND_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     MEMORY_FIELD_NUMBER: _ClassVar[int]
     SPEED_FIELD_NUMBER: _ClassVar[int]
     BATCHED_SPEED_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
+    HOST_MEMORY_FIELD_NUMBER: _ClassVar[int]
     backend: str
     name: str
     memory: int
     speed: float
     batched_speed: float
     rows: int
-    def __init__(self, backend: _Optional[str] = ..., name: _Optional[str] = ..., memory: _Optional[int] = ..., speed: _Optional[float] = ..., batched_speed: _Optional[float] = ..., rows: _Optional[int] = ...) -> None: ...
+    host_memory: int
+    def __init__(self, backend: _Optional[str] = ..., name: _Optional[str] = ..., memory: _Optional[int] = ..., speed: _Optional[float] = ..., batched_speed: _Optional[float] = ..., rows: _Optional[int] = ..., host_memory: _Optional[int] = ...) -> None: ...
 
 class Override(_message.Message):
     __slots__ = ("pattern", "device")

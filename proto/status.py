@@ -17,5 +17,11 @@ def _as_dict(message: Any) -> Any:
     """Unlike protobuf's own JSON form, this keeps 64-bit numbers as numbers."""
     if not hasattr(message, "DESCRIPTOR"):
         return message
-    values = ((field, getattr(message, field.name)) for field in message.DESCRIPTOR.fields)
-    return {field.name: list(map(_as_dict, value)) if field.is_repeated else _as_dict(value) for field, value in values}
+    return {field.name: _value_of(field, message) for field in message.DESCRIPTOR.fields}
+
+
+def _value_of(field: Any, message: Any) -> Any:
+    value = getattr(message, field.name)
+    if field.is_repeated:
+        return list(map(_as_dict, value))
+    return None if field.has_presence and not message.HasField(field.name) else _as_dict(value)

@@ -43,6 +43,7 @@ def reported_supply(status: Mapping[str, Any]) -> Supply:
                 d["memory"],
                 Speed(d["speed"], d["batched_speed"]),
                 d["rows"],
+                host_memory=d.get("host_memory"),
             )
             for slot, d in enumerate(worker["devices"])
         ]

@@ -6,18 +6,22 @@ from dataclasses import replace
 from itertools import combinations, pairwise, permutations
 
 import pytest
+from layerline.coordinator.cluster import Cluster
 from layerline.coordinator.fleet import Fleet
 from layerline.coordinator.planning.demand import Demand
 from layerline.coordinator.planning.placement import NotYetError, place
+from layerline.coordinator.planning.preview import reported_supply
 from layerline.coordinator.planning.search import STEP_SECONDS, Search
 from layerline.coordinator.planning.sharing import share_of
 from layerline.coordinator.planning.supply import Link, Node, Speed, Supply, worker_nodes
-from layerline.coordinator.policy import ModelPolicy
+from layerline.coordinator.policy import ModelPolicy, Policy
+from layerline.coordinator.status import fleet_status
 from layerline.engine import Features
 from layerline.engine.footprint import footprint
 from layerline.engine.ops import Program
 from layerline.engine.stored_model import StoredModel
 from layerline.proto import worker_pb2 as pb
+from layerline.proto.status import status_dict
 
 ROWS = 64
 AMPLE = 10**9
@@ -201,6 +205,14 @@ def test_a_gpu_offloads_no_more_than_its_host_has_room_for(tiny_model):
     for host_memory, expected in (None, (1 << 20) // page), (AMPLE, (1 << 20) // page), (3 * page + 5, 3), (0, 0):
         gpu = replace(node("a", backend="cuda"), host_memory=host_memory)
         assert plan(family, [gpu], kv_offload="1MiB").replicas[0].host_pages == expected
+
+
+def test_a_plan_for_a_live_fleet_knows_what_each_gpus_host_has_free():
+    cluster, offers = Cluster(Policy(), []), [pb.DeviceOffer(memory_pool="GPU 0", free_memory=1000)]
+    for name, free in ("a", 800), ("b", 0), ("c", None):
+        cluster.fleet.join(pb.Hello(name=name, instance=name, machine=name, devices=offers, host_memory=free), "")
+    supply = reported_supply(status_dict(fleet_status(cluster)))
+    assert [one.host_memory for one in supply.nodes] == [800, 0, None]
 
 
 def test_what_the_coordinator_takes_counts_against_workers_on_its_machine():
