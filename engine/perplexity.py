@@ -33,6 +33,8 @@ def measure_perplexity(
     """Cuts the text into windows of `context` tokens, runs each from an empty cache, and scores its second half."""
     family, tokenizer = model.family, model.tokenizer
     context = context or min(DEFAULT_CONTEXT, family.trained_context)
+    if context < 3:
+        raise RequestError(f"a context of {context} leaves no token to score: give a larger one")
     start = tokenizer.prompt_start
     tokens = start + tokenizer.encode(text.removesuffix("\n"))
     windows = len(tokens) // context

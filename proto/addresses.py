@@ -23,7 +23,7 @@ class Address(NamedTuple):
     @classmethod
     def parse(cls, text: str, default_port: int = DEFAULT_PORT) -> "Address":
         match = _ADDRESS.fullmatch(text.strip())
-        if not match or not text.strip() or int(match["port"] or 0) > 65535:
+        if not match or not text.strip() or int(match["port"] or 0) > 65535 or not _is_name(match["host"] or ""):
             raise AddressError(f"{text!r} is not an address: write HOST:PORT, such as {DEFAULT_COORDINATOR}")
         return cls(match["ipv6"] or match["host"] or "0.0.0.0", int(match["port"] or default_port))
 
@@ -49,6 +49,15 @@ class Address(NamedTuple):
     def shareable(self) -> "Address":
         """What others should dial to reach a server that listens here."""
         return Address(next(iter(own_hosts()), "127.0.0.1"), self.port) if self.is_wildcard else self
+
+
+def _is_name(host: str) -> bool:
+    """Python's resolver raises UnicodeError for an empty or overlong label."""
+    try:
+        host.encode("idna")
+    except UnicodeError:
+        return False
+    return True
 
 
 def own_hosts() -> list[str]:

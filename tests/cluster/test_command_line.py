@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from support.processes import LAYERLINE, layerline
+from support.processes import LAYERLINE, assert_one_line_error, layerline
 
 SLOW_IMPORTS = {"asyncio", "cryptography", "fastapi", "gguf", "grpc", "numpy", "pydantic", "ray", "rich", "zeroconf"}
 
@@ -22,6 +22,11 @@ def test_help_imports_nothing_slow():
     assert "typer" in imported
     assert imported & SLOW_IMPORTS == set()
     assert "doctor" in result.stdout
+
+
+@pytest.mark.parametrize("host", ["a..b", "a" * 64])
+def test_a_name_that_cannot_be_looked_up_is_refused(host):
+    assert_one_line_error(layerline("status", "--coordinator", host), "is not an address")
 
 
 def test_the_version():
