@@ -9,7 +9,7 @@ import typer
 
 from ..engine.errors import LayerlineError
 from ..proto.addresses import AddressError
-from . import administering, asking, health, inspecting, model_files, planning, serving
+from . import administering, asking, caching, health, inspecting, model_files, planning, serving
 from .bench import command as benchmarking
 from .doctor import command as diagnosing
 from .on_ray import command as on_ray
@@ -21,7 +21,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in (asking, serving, administering, inspecting, diagnosing, health, planning, model_files, benchmarking):
+_FOR_CLUSTERS = asking, serving, administering, inspecting, diagnosing, health, planning, caching
+for group in (*_FOR_CLUSTERS, model_files, benchmarking):
     for command in group.COMMANDS:
         app.command()(command)
 app.add_typer(on_ray.app, name="ray")

@@ -1,17 +1,15 @@
-"""The commands that look ahead and tidy up: plan and cache."""
+"""The command that shows a split without loading it."""
 
 import sys
-from dataclasses import asdict
-from datetime import datetime
 from typing import Annotated, Any
 
 from typer import Option
 
-from ..engine.units import format_size, parse_size
+from ..engine.units import format_size
 from ..proto.addresses import DEFAULT_COORDINATOR
 from .connecting import ApiKeyFlag, CaFlag, ClientFlags, InsecureFlag
-from .options import CacheDirFlag, ConfigFlag, ContextFlag, JsonFlag, parsed
-from .output import note, print_json, print_table, printable
+from .options import CacheDirFlag, ConfigFlag, ContextFlag, JsonFlag
+from .output import print_json, print_table, printable
 
 
 def plan(
@@ -69,36 +67,4 @@ def _print_plan(model: dict[str, Any]) -> None:
     print("  predicted: {:.1f} tokens/s for one stream, {:.0f} in all under load".format(*rates))
 
 
-def cache(
-    prune: Annotated[
-        str | None, Option(metavar="SIZE", help="Remove the least recently used down to this size; 0 empties it.")
-    ] = None,
-    cache_dir: CacheDirFlag = None,
-    json: JsonFlag = False,
-) -> None:
-    """List or prune the weights that workers on this machine have fetched."""
-    from ..engine.files.sources import default_cache_dir
-    from ..worker.tensor_cache import TensorCache
-
-    tensors = TensorCache(cache_dir or default_cache_dir())
-    if prune is not None:
-        note(f"Removed {format_size(tensors.prune(0 if prune == '0' else parsed('--prune', parse_size, prune)))}")
-    usage = tensors.usage()
-    if json:
-        print_json({"folder": str(tensors.folder), "models": list(map(asdict, usage))})
-    elif not usage:
-        print(f"{tensors.folder} holds no weights")
-    else:
-        rows = [
-            (
-                entry.model,
-                str(entry.tensors),
-                format_size(entry.bytes),
-                f"{datetime.fromtimestamp(entry.last_used):%F %R}",
-            )
-            for entry in usage
-        ]
-        print_table([("MODEL", "TENSORS", "SIZE", "LAST USED"), *rows])
-
-
-COMMANDS = (plan, cache)
+COMMANDS = (plan,)
