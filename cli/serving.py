@@ -68,13 +68,14 @@ def coordinator(
     from ..coordinator.cluster import Cluster
     from ..coordinator.opening import open_model
     from ..coordinator.policy import ModelPolicy
-    from ..coordinator.policy_watch import watch_policy
+    from ..coordinator.policy_watch import content_of, watch_policy
     from ..coordinator.server import serving
     from ..engine.stored_model import StoredModel
     from ..proto.discovery import announcing
     from .policies import policy_for
 
     load_policy = partial(policy_for, config, model, context, chat_template)
+    first_content = content_of(config) if config else None
     policy, address = load_policy(), Address.parse(listen)
     http_address = Address.parse(http, default_port=8080) if http else None
     for wanted in filter(None, (address, http_address)):
@@ -101,14 +102,15 @@ def coordinator(
             if http_address:
                 from ..coordinator.http.server import serving_http
 
-                await servers.enter_async_context(serving_http(cluster, http_address, access, bound))
+                await servers.enter_async_context(serving_http(cluster, http_address, access, bound, cache_dir))
             if announce:
                 servers.enter_context(announcing(bound, access.keyring.authority.pin))
             if security.write_token:
                 servers.callback(asyncio.create_task(security.keep_token_written(access)).cancel)
             security.print_commands(access, bound, announce)
             if config:
-                servers.callback(asyncio.create_task(watch_policy(cluster, config, load_policy, open_ready)).cancel)
+                watching = watch_policy(cluster, config, load_policy, open_ready, first_content)
+                servers.callback(asyncio.create_task(watching).cancel)
             await stopping.wait()
             stopping.clear()
             endings = [asyncio.create_task(cluster.finish()), asyncio.create_task(stopping.wait())]

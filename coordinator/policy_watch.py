@@ -16,13 +16,20 @@ _POLL_SECONDS = 0.5
 
 
 async def watch_policy(
-    cluster: Cluster, path: Path, load: Callable[[], Policy], open_model: Callable[[ModelPolicy], StoredModel]
+    cluster: Cluster,
+    path: Path,
+    load: Callable[[], Policy],
+    open_model: Callable[[ModelPolicy], StoredModel],
+    applied: bytes | None = None,
 ) -> None:
-    """A change counts once the file has stayed the same for a poll, so that a half-written one is never read."""
-    applied = seen = _content(path)
+    """A change counts once the file has stayed the same for a poll, so that a half-written one is never read.
+
+    `applied` is the content from which the cluster was started, perhaps a long download ago.
+    """
+    applied = seen = applied or content_of(path)
     while True:
         await asyncio.sleep(_POLL_SECONDS)
-        seen, before = _content(path), seen
+        seen, before = content_of(path), seen
         if seen != before or seen == applied:
             continue
         applied = seen
@@ -34,6 +41,9 @@ async def watch_policy(
         except LayerlineError as error:
             cluster.policy_problem = str(error)
             log.error("The earlier policy stays: %s", error)
+        except Exception as error:  # later edits must still count
+            cluster.policy_problem = f"an internal error, {error!r}: please report it"
+            log.exception("Could not apply the changes in %s", path)
 
 
 def _in_use(cluster: Cluster, entry: ModelPolicy) -> StoredModel | None:
@@ -42,8 +52,8 @@ def _in_use(cluster: Cluster, entry: ModelPolicy) -> StoredModel | None:
     return old.model if old and is_same and old.model.features == entry.features else None
 
 
-def _content(path: Path) -> bytes | None:
+def content_of(path: Path) -> bytes | None:
     try:
-        return path.read_bytes()
+        return path.read_bytes() if path.is_file() else None  # a pipe can be read only once
     except OSError:
         return None

@@ -11,7 +11,7 @@ from typer import Argument, Option
 from ...engine.backends.names import backend_name
 from ...engine.errors import LayerlineError
 from ...engine.request import Sampling
-from ..options import ConfigFlag, FeatureFlags, JsonFlag, parsed, with_flag_groups
+from ..options import CacheDirFlag, ConfigFlag, FeatureFlags, JsonFlag, parsed, with_flag_groups
 from ..output import note, print_json, progress_bars, start_logging
 
 
@@ -31,6 +31,7 @@ def bench(
     config: ConfigFlag = None,
     save: Annotated[bool, Option("--save", help="Keep the results, for the dashboard to compare.")] = False,
     json: JsonFlag = False,
+    cache_dir: CacheDirFlag = None,
 ) -> None:
     """Measure a model's speed on this machine, at the client, for every combination of the lists."""
     from ...coordinator.dashboard.benchmarks import FORMAT_VERSION
@@ -53,7 +54,7 @@ def bench(
     if pinned and counts != [len(pinned)]:
         raise LayerlineError(f"the policy pins stages to {len(pinned)} workers: leave --workers out")
     with progress_bars() as progress:
-        stored = open_model(entry, progress=progress)
+        stored = open_model(entry, cache_dir, progress)
     cases = [Case(*load, tokens, stored.family.vocabulary, sampling, *stored.adapters[:1]) for load in loads]
 
     results = []
@@ -75,7 +76,7 @@ def bench(
     }
     print_json(whole) if json else report.print_results(results)
     if save:
-        note(f"Saved as {report.save(whole)}")
+        note(f"Saved as {report.save(whole, cache_dir)}")
 
 
 def _counts(flag: str, text: str, most: int) -> list[int]:

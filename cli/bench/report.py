@@ -30,8 +30,8 @@ def weights_of(model: StoredModel) -> dict[str, Any]:
     return {"type": values.most_common(1)[0][0], "bytes": sum(tensor.nbytes for tensor in tensors)}
 
 
-def save(report: dict[str, Any]) -> Path:
-    path = results_folder() / f"{time.time_ns()}.json"
+def save(report: dict[str, Any], cache_dir: Path | None = None) -> Path:
+    path = results_folder(cache_dir) / f"{time.time_ns()}.json"
     with replacing(path) as scratch:
         scratch.write_text(json.dumps(report))
     return path

@@ -90,8 +90,8 @@ class _UnreadableError(Exception):
     pass
 
 
-def results_folder() -> Path:
-    return default_cache_dir() / "benchmarks"
+def results_folder(cache_dir: Path | None = None) -> Path:
+    return (cache_dir or default_cache_dir()) / "benchmarks"
 
 
 def saved_results(folder: Path) -> Json:

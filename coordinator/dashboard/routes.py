@@ -3,6 +3,7 @@
 import asyncio
 import shlex
 import time
+from pathlib import Path
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -23,9 +24,12 @@ _PRIVATE = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 
 
 class Dashboard:
-    def __init__(self, cluster: Cluster, history: History, access: Access, listen: Address) -> None:
+    def __init__(
+        self, cluster: Cluster, history: History, access: Access, listen: Address, cache_dir: Path | None = None
+    ) -> None:
         self._cluster, self._history, self._access = cluster, history, access
         self._listen, self._joined_at = listen, str(listen.shareable())
+        self._results = results_folder(cache_dir)
         self.router = APIRouter()
         for path in PUBLIC_FILES:
             self.router.add_api_route(path, serve_file, methods=["GET", "HEAD"])
@@ -44,7 +48,7 @@ class Dashboard:
         return json_response(state, headers=_PRIVATE)
 
     async def _benchmarks(self) -> Response:
-        return json_response(await asyncio.to_thread(saved_results, results_folder()), headers=_PRIVATE)
+        return json_response(await asyncio.to_thread(saved_results, self._results), headers=_PRIVATE)
 
     async def _worker_command(self, request: Request) -> Response:
         """An API key does not grant joining, so the token takes the admin key, even where HTTP asks for no key."""

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from pathlib import Path
 
 import uvicorn
 
@@ -26,11 +27,11 @@ class _Server(uvicorn.Server):
 
 @asynccontextmanager
 async def serving_http(
-    cluster: Cluster, address: Address, access: Access, listen: Address | None = None
+    cluster: Cluster, address: Address, access: Access, listen: Address | None = None, cache_dir: Path | None = None
 ) -> AsyncIterator[None]:
     """`listen` is where workers join, with the port that was really bound."""
     listener, history = open_listener(address), History(cluster)
-    dashboard = Dashboard(cluster, history, access, listen or access.listen)
+    dashboard = Dashboard(cluster, history, access, listen or access.listen, cache_dir)
     config = uvicorn.Config(
         guarded(create_app(cluster, dashboard), access, address),
         ws="none",

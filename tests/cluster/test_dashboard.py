@@ -57,10 +57,10 @@ def start(processes, model, *flags, **settings):
 
 @pytest.fixture(scope="module")
 def cluster(tiny_model, tmp_path_factory):
-    with Processes(tmp_path_factory.mktemp("dashboard")) as processes, pytest.MonkeyPatch.context() as patch:
-        patch.setenv("LAYERLINE_CACHE_DIR", str(processes.folder / "cache"))
+    with Processes(tmp_path_factory.mktemp("dashboard")) as processes:
         processes.control, processes.fault = free_address(), processes.folder / "fault"
-        processes.url = start(processes, tiny_model, "--control-port", processes.control.split(":")[1], name=MARKUP)
+        flags = "--control-port", processes.control.split(":")[1], "--cache-dir", processes.folder / "cache"
+        processes.url = start(processes, tiny_model, *flags, name=MARKUP)
         processes.worker("a", "--memory", "256MiB", program=faulty.program(processes.fault))
         processes.worker("b", backend="generic"), processes.worker("extra")
         processes.ready(stages=2)
@@ -184,7 +184,15 @@ def test_the_chat_streams_text_stops_and_moves_the_plots(cluster, page):
 def test_saved_benchmarks_are_compared(cluster, page, tiny_model, tiny_hybrid):
     page.goto(f"{cluster.url}#benchmarks")
     expect(region(page, "No saved benchmarks")).to_contain_text("layerline bench")
-    flags = ["--threads=1", "--depth=8", "--tokens=100", "--rounds=1", "--save"]
+    flags = [
+        "--threads=1",
+        "--depth=8",
+        "--tokens=100",
+        "--rounds=1",
+        "--save",
+        "--cache-dir",
+        cluster.folder / "cache",
+    ]
     plain = layerline_json("bench", tiny_model, "--backend=generic,reference", *flags)
     compressed = layerline_json("bench", tiny_model, "--backend=generic", "--kv-quant=q8_0", *flags)
     layerline_json("bench", tiny_hybrid, "--backend=generic", *flags)

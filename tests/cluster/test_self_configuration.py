@@ -1,5 +1,6 @@
 """Fleets that are measured, planned and re-planned while they run."""
 
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -103,6 +104,27 @@ def test_the_policy_reloads_without_dropping_a_request(processes, tiny_model, ex
     eventually(lambda: len(processes.status()["models"]) == 1)
     with pytest.raises(RequestError, match="there is no model 'second'"):
         answer(processes, model="second")
+
+
+def test_an_edit_made_while_the_model_is_being_opened_counts(processes, tiny_model, tmp_path):
+    os.mkfifo(slow := tmp_path / "template")
+    processes.coordinator(tiny_model, chat_template=str(slow))
+    with slow.open("w") as template:  # returns once the coordinator is reading it
+        processes.write_policy({"models": [{"source": str(tiny_model), "name": "edited"}]})
+        template.write("{{ messages[0].content }}")
+    eventually(lambda: processes.model().get("name") == "edited")
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-mmap"]], ids=str)
+def test_a_copy_that_is_written_over_is_passed_over(processes, tiny_model, tmp_path, expected, flags):
+    copy = shutil.copy(tiny_model, tmp_path / "copy.gguf")
+    processes.coordinator(tiny_model, stages=pinned(a="0-2", b="3-5"))
+    processes.worker("a", "--local-copy", copy, *flags)
+    eventually(lambda: processes.worker_status("a")["state"])
+    copy.write_bytes(b"")
+    processes.worker("b")
+    processes.ready(stages=2)
+    assert answer(processes).tokens == expected[:30]
 
 
 def test_a_restart_fetches_nothing_and_a_matching_copy_is_used(processes, tiny_model, tmp_path, expected):
