@@ -1,4 +1,8 @@
 import os
+
+# Read when NumPy loads. OpenBLAS's threads would spin against the kernels that they are compared with.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 from dataclasses import replace
 from functools import cache
 from pathlib import Path

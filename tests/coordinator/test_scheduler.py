@@ -1,10 +1,9 @@
 """The scheduler against a simulated ring, whose "model" is a hash of what the cache pages and states really hold."""
 
 import random
-import zlib
 from collections import deque
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import pytest
 from layerline.coordinator.scheduler import Scheduler, Shape
@@ -16,9 +15,9 @@ END = 0
 
 
 def next_token(context, sinks=None):
-    """`context` has (adapter, token) pairs, since an adapter changes what is cached."""
+    """`context` has (adapter, token) pairs, since an adapter changes what is cached. Numbers hash alike every run."""
     seen = context[: sinks.tokens] + context[sinks.tokens :][-sinks.window :] if sinks else context
-    return zlib.crc32(repr(seen).encode()) % (997 if sinks else 97)
+    return hash(tuple(seen)) % (997 if sinks else 97)
 
 
 def expected_tokens(prompt, max_length, adapter=0, sinks=None):
@@ -115,17 +114,21 @@ class Ring:
             for position, token in enumerate(chunk.tokens, chunk.position):
                 page_of(chunk, position)[position % PAGE_TOKENS] = chunk.adapter, token
         for chunk in lap.chunks:
-            end, sinks = chunk.position + len(chunk.tokens), self.sinks or Sinks(0, ENDLESS)
-            held = [
-                page_of(chunk, at)[at % PAGE_TOKENS]
-                if at < sinks.tokens or at > chunk.position - sinks.window
-                else None
-                for at in range(end)
-            ]
+            end, sinks = chunk.position + len(chunk.tokens), self.sinks
+            if sinks:
+                held = [
+                    page_of(chunk, at)[at % PAGE_TOKENS]
+                    if at < sinks.tokens or at > chunk.position - sinks.window
+                    else None
+                    for at in range(end)
+                ]
+            else:
+                held = list(chain(*(page_of(chunk, at) for at in range(0, end, PAGE_TOKENS))))[:end]
             if states:
                 fed = [(chunk.adapter, token) for token in chunk.tokens]
                 states[chunk.state] = (states[chunk.state] if chunk.position else []) + fed
-                assert all(one in (None, other) for one, other in zip(held, states[chunk.state], strict=True))
+                seen = states[chunk.state]
+                assert held == seen or all(one in (None, other) for one, other in zip(held, seen, strict=True))
             is_alive = True
             for length in range(end - chunk.outputs + 1, end + 1):
                 tokens.append(next_token(held[:length], self.sinks) if is_alive else NO_TOKEN)
