@@ -1,4 +1,4 @@
-"""A real Chromium, driven by Playwright. `.ci/install-tools` installs one; $CHROMIUM names any other."""
+"""A real Chromium, driven by Playwright. `.ci/run` installs one; $CHROMIUM names any other."""
 
 import os
 import shutil
