@@ -34,11 +34,8 @@ class TensorFiles:
     def read_rows(self, tensor: Tensor, rows: range | None = None) -> Iterator[tuple[int, Bytes]]:
         """A file is opened for each read, since there are hundreds. Its name is its digest, so it is never another."""
         try:
-            if rows:
-                with self._paths[tensor].open("rb") as file:
-                    yield from copied_rows(file, 0, tensor, rows)
-            else:
-                yield from mapped_rows(map_file(self._paths[tensor]), 0, tensor)
+            with self._paths[tensor].open("rb") as file:
+                yield from copied_rows(file, 0, tensor, rows) if rows else mapped_rows(map_file(file), 0, tensor)
         except OSError:
             raise ModelError(f"{tensor.name} was removed from the cache while in use: raise --cache-size") from None
 

@@ -1,6 +1,5 @@
 """A GGUF file on disk, or all the parts of a split one, memory-mapped."""
 
-import mmap
 import os
 import weakref
 from collections.abc import Iterator, Mapping
@@ -12,7 +11,7 @@ import numpy as np
 from ..errors import ModelError
 from ..tensors import Bytes, Tensor
 from .gguf_parser import EncodedValue, parse_gguf
-from .mapping import copied_rows, mapped_rows
+from .mapping import copied_rows, map_file, mapped_rows
 from .parts import joined_header, part_names
 
 
@@ -27,7 +26,7 @@ class _Part:
             status = os.fstat(self.file.fileno())
             if status.st_size == 0:
                 raise ModelError(f"{path} is empty: download or convert it again")
-            self.mapping = mmap.mmap(self.file.fileno(), 0, access=mmap.ACCESS_READ)
+            self.mapping = map_file(self.file)
         except OSError as error:
             raise ModelError(f"cannot read {path} ({error.strerror}): check the path and its permissions") from None
         self.parsed = parsed = parse_gguf(self.mapping, str(path))

@@ -5,7 +5,6 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -17,9 +16,9 @@ _PIECE_BYTES = 8 << 20
 _SEEKING = threading.Lock()
 
 
-def map_file(path: Path) -> mmap.mmap:
-    with path.open("rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+def map_file(file: BinaryIO) -> mmap.mmap:
+    """The mapping outlives `file`."""
+    return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
 
 
 def mapped_rows(mapping: mmap.mmap, offset: int, tensor: Tensor) -> Iterator[tuple[int, Bytes]]:
