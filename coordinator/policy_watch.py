@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from pathlib import Path
 
-from ..engine.errors import LayerlineError
+from ..engine.errors import LayerlineError, internal_problem
 from ..engine.stored_model import StoredModel
 from .cluster import Cluster
 from .policy import ModelPolicy, Policy
@@ -42,7 +42,7 @@ async def watch_policy(
             cluster.policy_problem = str(error)
             log.error("The earlier policy stays: %s", error)
         except Exception as error:  # later edits must still count
-            cluster.policy_problem = f"an internal error, {error!r}: please report it"
+            cluster.policy_problem = internal_problem(error)
             log.exception("Could not apply the changes in %s", path)
 
 

@@ -64,3 +64,8 @@ class OverloadedError(UnavailableError):
 def error_class(code: str) -> type[LayerlineError]:
     kinds = AccessError, RequestError, PromptTooLongError, UnknownModelError, UnavailableError, OverloadedError
     return next((kind for kind in kinds if kind.code == code), LayerlineError)
+
+
+def internal_problem(error: BaseException) -> str:
+    """How a bug is worded for users."""
+    return f"an internal error, {error!r}: please report it"

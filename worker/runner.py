@@ -7,7 +7,7 @@ from contextlib import closing
 from queue import SimpleQueue
 
 from ..engine.backends.names import family_of
-from ..engine.errors import BackendError, LayerlineError, NumericError
+from ..engine.errors import BackendError, LayerlineError, NumericError, internal_problem
 from ..engine.expert_cache import CachedExperts
 from ..engine.models import load_family
 from ..engine.stage import Stage
@@ -76,7 +76,7 @@ class StageRunner:
             self._fail(str(error), error)
         except Exception as error:  # the coordinator must hear of a bug too, or its requests would hang
             log.exception("A stage failed")
-            self._fail(f"an internal error, {error!r}: please report it", error)
+            self._fail(internal_problem(error), error)
 
     def _open_stage(self) -> Stage:
         load = self._load

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
-from ..engine.errors import LayerlineError
+from ..engine.errors import LayerlineError, internal_problem
 from ..engine.models import load_family
 from ..engine.progress import no_progress
 from ..engine.speed import measure_speed
@@ -38,7 +38,7 @@ def take_survey(survey: pb.Survey, host: Host) -> pb.Findings:
         findings.problem = str(error)
     except Exception as error:  # the coordinator waits for an answer
         log.exception("A measurement failed")
-        findings.problem = f"an internal error, {error!r}: please report it"
+        findings.problem = internal_problem(error)
     return findings
 
 
