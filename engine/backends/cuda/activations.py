@@ -12,7 +12,7 @@ from ..bucket import Bucket
 from .launch import Layout, Sink
 from .tiling import SPAN
 
-FUSED_ROWS = 64  # up to here our own matmul reads the quantized weights; beyond, they are expanded for cuBLAS
+FUSED_ROWS = 64  # up to here a product is bound by reading its weights, and matmul.cu does it
 
 
 def bucket_size(rows: int) -> int:

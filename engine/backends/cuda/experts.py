@@ -11,8 +11,9 @@ from .step_buffer import Step
 from .tiling import TILE_ROWS
 from .weights import Matrix, Weights
 
-_MOST_TOKEN_TILES = 4
 _MOST_WARPS = 8
+_CROWDED_TOKEN_TILES, _MOST_TOKEN_TILES = 4, 8  # from the former on, crowded_experts.cu is the faster
+_ROUTE_WARPS = 32  # at most
 
 
 def expert_launches(
@@ -20,7 +21,7 @@ def expert_launches(
 ) -> Iterator[Launch]:
     jobs, most_jobs, width, floats = rows * op.used, activations.largest.rows * op.used, op.x.width, activations.floats
     # Crews of about twice an expert's average load are seldom split, and not mostly empty.
-    token_tiles = next((tiles for tiles in (1, 2) if 2 * jobs <= 8 * tiles * op.count), _MOST_TOKEN_TILES)
+    token_tiles = next((tiles for tiles in (1, 2, 4) if 2 * jobs <= 8 * tiles * op.count), _MOST_TOKEN_TILES)
     crew_size, most_seats = 8 * token_tiles, most_jobs + 8 * _MOST_TOKEN_TILES * op.count
     chosen, shares, crews, members = (
         activations.array((name, most_seats), 4 * most_seats) for name in ("chosen", "shares", "crews", "members")
@@ -28,14 +29,22 @@ def expert_launches(
     routing = {"EXPERTS": op.count, "USED": op.used}
 
     def multiply(matrix: Matrix, x: Sink, jobs_per_input: int, out: Sink, column: int, epilogue: Epilogue) -> Launch:
-        warps = min(_MOST_WARPS, matrix.spans)
-        defines = {"FORMAT": matrix.format.name, "TOKEN_TILES": token_tiles, "WARPS": warps}
-        grid = matrix.rows // op.count // TILE_ROWS, min(jobs, op.count + jobs // crew_size)
+        blocks = tiles = matrix.rows // op.count // TILE_ROWS
         arguments = matrix.tiles, matrix.spans, crews, members, x, jobs_per_input, out, column, epilogue
-        return Launch(kernel("experts.cu", "multiply_experts", **defines), grid, 32 * warps, arguments)
+        file, warps = "experts.cu", min(_MOST_WARPS, matrix.spans)
+        if token_tiles >= _CROWDED_TOKEN_TILES:
+            file, warps, blocks = "crowded_experts.cu", _MOST_WARPS, ceil_div(tiles, _MOST_WARPS)
+            arguments += (tiles,)
+        function = kernel(file, "multiply_experts", FORMAT=matrix.format.name, TOKEN_TILES=token_tiles, WARPS=warps)
+        return Launch(function, (blocks, min(jobs, op.count + jobs // crew_size)), 32 * warps, arguments)
 
-    arguments = floats(op.scores), op.scores.width, step, crew_size, chosen, shares, crews, members
-    yield Launch(kernel("routing.cu", "route", **routing), (1,), 32 * min(32, max(4, rows)), arguments)
+    scores = floats(op.scores)
+    if rows > _ROUTE_WARPS:
+        arguments = scores, op.scores.width, step, chosen, shares
+        yield Launch(kernel("routing.cu", "choose", **routing), (ceil_div(rows, 4),), 128, arguments)
+        scores = None
+    arguments = scores, op.scores.width, step, crew_size, chosen, shares, crews, members
+    yield Launch(kernel("routing.cu", "route", **routing), (1,), 32 * min(_ROUTE_WARPS, max(4, rows)), arguments)
 
     x = activations.matmul_input(op.x, rows)
     gated = Sink(activations.array((op.gated, "jobs"), 2 * most_jobs * op.inner).data.ptr, op.inner, Layout.HALVES)

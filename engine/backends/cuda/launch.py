@@ -10,6 +10,7 @@ from typing import Any
 from .driver import call
 
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6  # CUlaunchAttributeID
+_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # CUfunction_attribute
 
 
 class Layout(IntEnum):
@@ -60,6 +61,7 @@ class Launch:
     grid: tuple[int, ...]
     threads: int
     arguments: Sequence[Any]  # ints, floats, ctypes values, CuPy arrays, or None for a null pointer
+    shared_bytes: int = 0  # besides what the kernel declares
 
     def __call__(self, stream: int, overlap: bool = False) -> None:
         """With `overlap`, the kernel may start before the one ahead of it has ended (see common.cuh)."""
@@ -67,7 +69,9 @@ class Launch:
         pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
         attribute = _Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,))
         grid = (*self.grid, 1, 1)[:3]
-        config = _Config(grid, (self.threads, 1, 1), 0, stream, ctypes.pointer(attribute), overlap)
+        config = _Config(grid, (self.threads, 1, 1), self.shared_bytes, stream, ctypes.pointer(attribute), overlap)
+        if self.shared_bytes:
+            call("cuFuncSetAttribute", c_void_p(self.function), _MAX_DYNAMIC_SHARED_SIZE_BYTES, self.shared_bytes)
         call("cuLaunchKernelEx", ctypes.byref(config), c_void_p(self.function), pointers, None)
 
 

@@ -1,4 +1,4 @@
-"""The launches of a matrix product: our own kernels for a few rows, cuBLAS for many."""
+"""The launches of a matrix product: our own kernels for a few rows, and for many on Hopper; otherwise cuBLAS."""
 
 from collections.abc import Iterator
 from ctypes import c_void_p
@@ -9,6 +9,7 @@ from ...units import ceil_div, round_up
 from .activations import FUSED_ROWS, Activations
 from .compiler import kernel
 from .cublas import Cublas, Gemm
+from .hopper import HopperMatmuls
 from .launch import Epilogue, Launch, Layout, Sink
 from .tiling import SPAN, TILE_ROWS
 from .weights import RUN_ROWS, Matrix, Weights
@@ -25,6 +26,7 @@ class Matmuls:
     def __init__(self, program: ops.Program, weights: Weights, activations: Activations, stream: int) -> None:
         self._program, self._weights, self._activations, self._stream = program, weights, activations, stream
         self.owed_norms: dict[ops.Buffer, ops.Norm] = {}  # by result: norms of one row that its products must apply
+        self._hopper = HopperMatmuls(activations)
 
     def plain(self, op: ops.Matmul, rows: int) -> Iterator[Work]:
         out, epilogue = self._activations.sink(op.out, rows), Epilogue.ACCUMULATE if op.accumulate else Epilogue.STORE
@@ -34,7 +36,7 @@ class Matmuls:
         out = self._activations.sink(op.out, rows)
         if op.gate.weight.format == op.up.weight.format and not (op.gate.scale or op.up.scale):
             matrices, run = [self._weights.interleaved(op.gate, op.up)], RUN_ROWS
-            if rows <= FUSED_ROWS:
+            if rows <= FUSED_ROWS or self._hopper.takes(matrices[0]):
                 yield from self._multiply(matrices, op.x, rows, out, Epilogue.GATED + op.activation)
                 return
         else:
@@ -55,11 +57,17 @@ class Matmuls:
 
     def _multiply(self, matrices: list[Matrix], x: ops.Buffer, rows: int, out: Sink, epilogue: int) -> Iterator[Work]:
         inputs, column = self._activations.matmul_input(x, rows).data, 0
+        is_arranged = False
         for matrix in matrices:
             if rows == 1:
                 yield self._matvec(matrix, x, out, column, epilogue)
             elif rows <= FUSED_ROWS:
                 yield self._fused_matmul(matrix, inputs, rows, out, column, epilogue)
+            elif self._hopper.takes(matrix):
+                if not is_arranged:
+                    yield self._hopper.arrange(matrix, inputs, rows)
+                is_arranged = True
+                yield self._hopper.multiply(matrix, rows, out, column, epilogue)
             else:
                 yield from self._expanded_matmul(matrix, inputs, rows, out, column, epilogue == Epilogue.ACCUMULATE)
             column += matrix.rows

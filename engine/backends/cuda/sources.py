@@ -9,6 +9,8 @@ from ...ops import Attention
 _KERNELS = Path(__file__).parent / "kernels"
 _HEADERS = ("common.cuh", "formats.cuh")
 _OWN_HEADERS = {"attention.cu": ("coded_cache.cuh",)}
+OWN_TARGETS = {"hopper_matmul.cu": "90a"}  # files that are for one kind of card
+CUPY_OPTIONS = "-ftz=true", "--device-as-default-execution-space"  # what CuPy adds for the others
 
 
 def source_of(file: str) -> str:

@@ -147,6 +147,10 @@ DEVICE void mma_twice(float (&c)[4], uint4 upper, uint4 lower, uint4 b) {
 // Weights are cut into tiles of TILE_ROWS x SPAN values. A thread holds 64 consecutive values of two rows.
 constexpr int TILE_ROWS = 16, SPAN = 256;
 
+// hopper_matmul.cu reads activations as slabs of half a span: [slab][8 tokens][pair][token][quarter][2 halves].
+// The pairs are those of the 32 values that a thread has there.
+constexpr int SLAB_PAIRS = 16;
+
 // What a matmul does with its sums. GATED tiles hold 8 rows of the gate above the same 8 of `up`.
 enum Epilogue { STORE, ACCUMULATE, GATED };  // GATED + an Activation
 

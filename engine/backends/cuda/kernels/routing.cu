@@ -35,7 +35,16 @@ DEVICE void choose_experts(const float *row_scores, int *chosen, float *shares) 
     if (lane < USED) shares[lane] = share / total;
 }
 
-// One block. `crews` becomes their count, then each one's expert; `members` is [crews][crew_size] jobs, or -1.
+// Too many rows for `route` to choose for: a warp does a row.
+KERNEL(128) choose(const float *scores, int score_width, Step step, int *chosen, float *shares) {
+    let_next_kernel_start();
+    wait_for_inputs();
+    const u64 row = blockIdx.x * 4 + threadIdx.x / 32;
+    if (row < step.sizes->rows) choose_experts(scores + row * score_width, chosen + row * USED, shares + row * USED);
+}
+
+// One block. With no `scores`, `choose` has run. `crews` becomes their count, then each one's expert.
+// `members` is [crews][crew_size] jobs, or -1.
 KERNEL(ROUTE_THREADS) route(const float *scores, int score_width, Step step, int crew_size, int *chosen, float *shares,
                             int *crews, int *members) {
     let_next_kernel_start();
@@ -44,7 +53,7 @@ KERNEL(ROUTE_THREADS) route(const float *scores, int score_width, Step step, int
     for (int expert = threadIdx.x; expert < EXPERTS; expert += blockDim.x) counts[expert] = 0;
     if (threadIdx.x == 0) crew_count = 0;
     wait_for_inputs();
-    for (int row = threadIdx.x / 32; row < rows; row += blockDim.x / 32)
+    if (const int row = threadIdx.x / 32; scores && row < rows)
         choose_experts(scores + (u64)row * score_width, chosen + row * USED, shares + row * USED);
     __syncthreads();
     for (int job = threadIdx.x; job < rows * USED; job += blockDim.x) atomicAdd(counts + chosen[job], 1);

@@ -64,6 +64,21 @@ KERNEL(NORM_THREADS) rms_norm(const float *x, const float *weight, float epsilon
         put(column, x[column] * scale * (weight ? weight[column] : 1));
 }
 
+// Rows of halves, whose width is a multiple of 8, into slabs. Padding becomes zero. Grid: (spans, tokens in 32s).
+KERNEL(256) arrange(const uint4 *x, int width, uint4 *slabs) {
+    let_next_kernel_start();
+    wait_for_inputs();
+    const int span = blockIdx.x, token = blockIdx.y * 32 + threadIdx.x / 8, j = threadIdx.x % 8;
+    uint4 v[4];
+    UNROLL for (int quarter = 0; quarter < 4; quarter++) {
+        const int column = span * SPAN + 64 * quarter + 8 * j;
+        v[quarter] = column < width ? x[((u64)token * width + column) / 8] : make_uint4(0, 0, 0, 0);
+    }
+    slabs += (((u64)(2 * span + j / 4) * gridDim.y * 4 + token / 8) * SLAB_PAIRS + j % 4 * 4) * 8 + token % 8;
+    slabs[0] = make_uint4(v[0].x, v[1].x, v[2].x, v[3].x), slabs[8] = make_uint4(v[0].y, v[1].y, v[2].y, v[3].y);
+    slabs[16] = make_uint4(v[0].z, v[1].z, v[2].z, v[3].z), slabs[24] = make_uint4(v[0].w, v[1].w, v[2].w, v[3].w);
+}
+
 // A row of `both` alternates `run` values of the gate with the same `run` of up. Grid: (columns, rows).
 KERNEL(256) gate(const float *both, int both_width, int run, Sink out, int activation) {
     let_next_kernel_start();

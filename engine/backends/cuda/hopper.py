@@ -1,0 +1,62 @@
+"""The launches of a product with many rows on an H100 or H200: see `kernels/hopper_matmul.cu`."""
+
+from ctypes import c_void_p
+from typing import NamedTuple
+
+import cupy  # pyright: ignore[reportMissingImports]
+
+from ...units import ceil_div
+from .activations import Activations
+from .compiler import kernel
+from .launch import Launch, Sink
+from .tiling import SPAN, TILE_ROWS
+from .weights import Matrix
+
+_CAPABILITY = "90"
+_TILE_TOKENS = 128
+
+
+class _Shape(NamedTuple):
+    token_tiles: int
+    warps: int
+    stages: int
+    microseconds: int  # of a block, for 4,096 columns, as measured on an H100
+
+
+_SHAPES = [_Shape(1, 4, 3, 19), _Shape(1, 8, 6, 30), _Shape(1, 12, 6, 42), _Shape(2, 8, 3, 53)]
+
+
+class HopperMatmuls:
+    def __init__(self, activations: Activations) -> None:
+        self._activations, self._gpu = activations, cupy.cuda.Device()
+
+    def takes(self, matrix: Matrix) -> bool:
+        """Dense weights would need too many registers."""
+        return self._gpu.compute_capability == _CAPABILITY and matrix.format.block_values > 1
+
+    def arrange(self, matrix: Matrix, x: int, rows: int) -> Launch:
+        """Must come before the products of `x`."""
+        arguments = c_void_p(x), matrix.columns, self._slabs(matrix)
+        return Launch(kernel("rowwise.cu", "arrange"), (matrix.spans, rows // 32), 256, arguments)
+
+    def multiply(self, matrix: Matrix, rows: int, out: Sink, column: int, epilogue: int) -> Launch:
+        def grid(shape: _Shape) -> tuple[int, int]:
+            return ceil_div(rows, shape.token_tiles * _TILE_TOKENS), ceil_div(matrix.rows, shape.warps * TILE_ROWS)
+
+        def duration(shape: _Shape) -> int:
+            across, down = grid(shape)
+            return ceil_div(across * down, self._gpu.attributes["MultiProcessorCount"]) * shape.microseconds
+
+        token_tiles, warps, stages, _ = shape = min(_SHAPES, key=duration)
+        defines = {"FORMAT": matrix.format.name, "TOKEN_TILES": token_tiles, "WARPS": warps, "STAGES": stages}
+        arguments = matrix.tiles, matrix.bias, matrix.rows, matrix.spans, self._slabs(matrix), rows
+        arguments += out, column, epilogue, matrix.scale
+        shared_bytes = stages * token_tiles * _TILE_TOKENS * SPAN
+        return Launch(
+            kernel("hopper_matmul.cu", "multiply", **defines), grid(shape), 32 * warps, arguments, shared_bytes
+        )
+
+    def _slabs(self, matrix: Matrix) -> object:
+        return self._activations.array(
+            ("slabs", matrix.spans), 2 * max(self._activations.largest) * matrix.spans * SPAN
+        )
