@@ -4,15 +4,16 @@ Backends know nothing of this. The program is cut after each router, and its Exp
 place of a layer's experts. Between segments, the host fetches what is missing, and moves each score to its slot.
 """
 
-from collections import OrderedDict, defaultdict, deque
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
-from itertools import pairwise, product
+from itertools import chain, pairwise
 
 import numpy as np
 
 from .backends.base import Backend
+from .backends.dock import HasDock
 from .batch import Batch, Limits
 from .errors import ModelError
 from .formats import I2_S
@@ -22,7 +23,7 @@ from .units import ceil_div
 
 _MOST_SLOTS = 1024  # in a pool: routing looks at every one
 _READERS = 8
-_BYTES_AHEAD = 16 << 20
+_BYTES_AHEAD = 32 << 20
 
 Pieces = list[tuple[int, Bytes]]
 
@@ -34,6 +35,10 @@ def expert_tensors(op: Experts) -> tuple[Tensor, ...]:
 def expert_bytes(op: Experts) -> int:
     """Of one expert."""
     return sum(tensor.held.nbytes for tensor in expert_tensors(op)) // op.count
+
+
+def _stored_bytes(op: Experts) -> int:
+    return sum(tensor.nbytes for tensor in expert_tensors(op)) // op.count
 
 
 def pool_sizes(program: Program, size: int) -> list[tuple[list[Experts], int]]:
@@ -84,8 +89,7 @@ class CachedExperts:
         self.hits = self.misses = 0
         self._source = source
         self._pooled: set[Tensor] = set()
-        self._arrivals: dict[Tensor, int] = {}  # how many of `_arriving` are each pool's tensor's, in its order
-        self._arriving: Iterator[Pieces] = iter(())
+        self._arrivals: dict[Tensor, list[Future[Pieces]]] = {}  # by a pool's tensor
         self._readers = ThreadPoolExecutor(_READERS, "experts")
         pools: dict[Op, _Pool] = {}
         for number, (layers, slots) in enumerate(pool_sizes(program, size)):
@@ -99,6 +103,8 @@ class CachedExperts:
         results = *(op.scores for _, op in routed), program.result
         parts = [Program(ops[slice(*span)], x, out) for span, x, out in zip(spans, inputs, results, strict=True)]
         self._executable = backend.compile(Program.joined(parts), self, limits)
+        self._round_bytes = max(_BYTES_AHEAD, *(_stored_bytes(op) for _, op in routed))
+        self._dock = self._executable.open_dock(self._round_bytes) if isinstance(self._executable, HasDock) else None
 
     def run(self, batch: Batch, hidden: Floats | None, segment: int = 0) -> Floats:
         values = self._executable.run(batch, hidden)
@@ -111,8 +117,8 @@ class CachedExperts:
         if tensor not in self._pooled:
             yield from self._source.read_rows(tensor)
             return
-        for _ in range(self._arrivals.pop(tensor, 0)):
-            yield from next(self._arriving)
+        for read in self._arrivals.get(tensor, ()):
+            yield from read.result()
 
     def reload(self, tensor: Tensor) -> None:
         self._executable.reload(tensor)
@@ -123,24 +129,30 @@ class CachedExperts:
 
     def _fetch(self, op: Experts, pool: _Pool, moves: list[tuple[int, int]]) -> None:
         """`moves` has (expert, slot). Other threads read ahead, which keeps a disk busy while the backend repacks."""
+        at_once = self._round_bytes // _stored_bytes(op)
+        for first in range(0, len(moves), at_once):
+            start, arrivals = 0, {}
+            for origin, tensor in zip(expert_tensors(op), pool.tensors, strict=True):
+                for move in moves[first : first + at_once]:
+                    arrivals.setdefault(tensor, []).append(self._readers.submit(self._read, origin, *move, start))
+                    start += origin.nbytes // op.count
+            self._arrivals = arrivals
+            try:
+                for tensor in pool.tensors:
+                    self._executable.reload(tensor)
+            finally:  # after a failure, no read may go on writing to the dock
+                self._arrivals = {}
+                wait(chain.from_iterable(arrivals.values()))
 
-        def read(origin: Tensor, expert: int, slot: int) -> Pieces:
-            height = origin.shape[1]
-            pieces = self._source.read_rows(origin, range(expert * height, (expert + 1) * height))
+    def _read(self, origin: Tensor, expert: int, slot: int, dock_offset: int) -> Pieces:
+        height = origin.shape[1]
+        pieces = self._source.read_rows(origin, range(expert * height, (expert + 1) * height))
+        if self._dock is None:
             return [(first + (slot - expert) * height, piece) for first, piece in pieces]
-
-        def arriving() -> Iterator[Pieces]:
-            reads: deque[Future[Pieces]] = deque()
-            for origin, move in product(expert_tensors(op), moves):
-                reads.append(self._readers.submit(read, origin, *move))
-                if (len(reads) - 1) * origin.nbytes // op.count >= _BYTES_AHEAD:
-                    yield reads.popleft().result()
-            while reads:
-                yield reads.popleft().result()
-
-        self._arrivals, self._arriving = dict.fromkeys(pool.tensors, len(moves)), arriving()
-        for tensor in pool.tensors:
-            self._executable.reload(tensor)
+        rows = self._dock[dock_offset : dock_offset + height * origin.row_bytes].reshape(height, -1)
+        for first, piece in pieces:
+            rows[first - expert * height :][: len(piece)] = piece
+        return [(slot * height, rows)]
 
     def _slot_scores(self, op: Experts, pool: _Pool, scores: Floats) -> Floats:
         chosen = np.argsort(-scores[:, : op.count], axis=1, kind="stable")[:, : op.used]

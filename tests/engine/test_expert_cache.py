@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from layerline.engine import Features, LayerlineError
+from layerline.engine import Features, LayerlineError, expert_cache
 from layerline.engine.alone import LoneStage
 from layerline.engine.errors import ModelError
 from layerline.engine.expert_cache import expert_bytes, pool_sizes
@@ -21,12 +21,15 @@ TOKENS = np.random.default_rng(0).integers(1000, size=50).tolist()
 MODELS = {
     "two kinds of layer": (replace(TINY_EXPERTS, width=256, ffn_width=256, experts=(6, 2)), "Q4_K_M"),
     "a shared expert": (replace(TINY_HYBRID, architecture="qwen35moe", layers=4, experts=(10, 2)), "Q8_0"),
+    "converted weights": (replace(TINY_EXPERTS, width=256, ffn_width=256, layers=3, experts=(4, 2)), "IQ3_S"),
 }
 
 
 @pytest.mark.parametrize("name", ["reference", *NATIVE_BACKENDS])
 @pytest.mark.parametrize(("shapes", "quant"), MODELS.values(), ids=MODELS)
-def test_output_is_unchanged_with_less_than_half_the_experts_held(name, shapes, quant, tmp_path):
+def test_output_is_unchanged_with_less_than_half_the_experts_held(name, shapes, quant, tmp_path, monkeypatch):
+    monkeypatch.setattr(expert_cache, "_BYTES_AHEAD", 250_000)  # a prompt's experts come in several rounds
+    monkeypatch.setattr(mapping, "_PIECE_BYTES", 12_000)  # and each in several pieces
     write_synthetic(tmp_path / "model.gguf", shapes, QUANTS[quant])
     size = int(0.45 * footprint(StoredModel(tmp_path / "model.gguf").family.program(range(shapes.layers)), 0).experts)
     whole, cached = (

@@ -11,7 +11,7 @@ from ...batch import Batch, Limits
 from ...errors import BackendError
 from ...ops import Program
 from ...shortlists import SHORTLIST_LEAST, SHORTLIST_MOST, SHORTLISTS, Shortlists
-from ...tensors import Floats, Tensor, TensorSource
+from ...tensors import Bytes, Floats, Tensor, TensorSource
 from ..base import Device
 from ..conversion import warn_of_conversions
 
@@ -67,7 +67,7 @@ class CudaExecutable:
         self._overlap = int(self._gpu.compute_capability) >= _OVERLAP_CAPABILITY
         self._graphs: dict[tuple[Bucket, int], Any] = {}
         with self._stream:
-            self._lowering = lowering = Lowering(program, source, limits, self._stream.ptr)
+            self._lowering = lowering = Lowering(program, source, limits, self._stream)
             for index, segment in enumerate(program.segments):
                 self._graph(Bucket(1, int(segment.gives_logits)), index)  # uploads every weight
             pages = [(array, cache.page_bytes) for cache, array in lowering.caches.items()]
@@ -107,7 +107,14 @@ class CudaExecutable:
 
     def reload(self, tensor: Tensor) -> None:
         with _explained(), self._gpu, self._stream:
-            self._lowering.reload(tensor)
+            try:
+                self._lowering.reload(tensor)
+            finally:
+                self._stream.synchronize()
+
+    def open_dock(self, size: int) -> Bytes:
+        with _explained(), self._gpu:
+            return self._lowering.open_dock(size)
 
     def close(self) -> None:
         if self._graphs:

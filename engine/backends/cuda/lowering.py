@@ -28,12 +28,13 @@ _DELTA_BLOCK_COLUMNS = 16  # delta_net.cu: four warps of COLUMNS
 class Lowering:
     """Owns a program's device memory."""
 
-    def __init__(self, program: ops.Program, source: TensorSource, limits: Limits, stream: int) -> None:
+    def __init__(self, program: ops.Program, source: TensorSource, limits: Limits, stream: Any) -> None:
         self._program, self._limits = program, limits
         self._weights, self._activations = Weights(source, stream), Activations(program, limits)
-        self._matmuls = Matmuls(program, self._weights, self._activations, stream)
+        self._matmuls = Matmuls(program, self._weights, self._activations, stream.ptr)
         self._fusable_norms = {op for op in fusable_norms(program) if op.out in self._activations.halves}
         self.floats, self.reload, self.close = self._activations.floats, self._weights.fill, self._matmuls.close
+        self.open_dock = self._weights.staging.open_dock
         self.states = {state: cupy.zeros(limits.states * state.slot_bytes, np.uint8) for state in program.states}
         self.caches = {cache: cupy.zeros(limits.pages * cache.page_bytes, np.uint8) for cache in program.caches}
         groups = {op.heads // op.cache.kv_heads for op in program.ops if isinstance(op, ops.Attention)} or {1}

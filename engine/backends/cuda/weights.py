@@ -17,6 +17,7 @@ from ...units import ceil_div, round_up
 from ..conversion import held_rows
 from .compiler import kernel
 from .launch import Launch
+from .staging import Staging
 from .tiling import SPAN, TILE_ROWS, tile_places
 
 RUN_ROWS = 8  # rows move in runs of this many
@@ -46,8 +47,8 @@ class Matrix:
 class Weights:
     """Uploads each thing once, when it is first asked for."""
 
-    def __init__(self, source: TensorSource, stream: int) -> None:
-        self._source, self._stream = source, stream
+    def __init__(self, source: TensorSource, stream: Any) -> None:
+        self._source, self._stream, self.staging = source, stream.ptr, Staging(stream)
         self._uploaded: dict[Any, Any] = {}
         self._writers: dict[Tensor, Callable[[Bytes, int], None]] = {}  # take rows, and the first one's number
 
@@ -118,11 +119,12 @@ class Weights:
         """A matrix of zeros, and what fills it: see `repack` in rowwise.cu."""
         spans, span_bytes, places = ceil_div(columns, SPAN), fmt.row_bytes(SPAN), cupy.asarray(tile_places(fmt))
         tiles = cupy.zeros(round_up(rows, _MAX_BLOCK_ROWS) * spans * span_bytes, np.uint8)
-        stream = self._stream  # a closure that held `self` would keep the GPU's memory until a garbage collection
+        # A closure that held `self` would keep the GPU's memory until a garbage collection.
+        stream, staging, function = self._stream, self.staging, kernel("rowwise.cu", "repack")
 
         def repack(piece: Bytes, first_row: int, row_offset: int, run_stride: int) -> None:
-            source = cupy.asarray(piece, blocking=True), piece.shape[1], first_row
+            source = staging.upload(piece), piece.shape[1], first_row
             target = row_offset, run_stride, places, span_bytes, spans, tiles
-            Launch(kernel("rowwise.cu", "repack"), (len(piece),), 256, (*source, *target))(stream)
+            Launch(function, (len(piece),), 256, (*source, *target))(stream)
 
         return Matrix(fmt, tiles, None, rows, columns), repack

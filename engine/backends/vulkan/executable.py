@@ -11,7 +11,7 @@ from ...batch import Batch, Limits
 from ...errors import BackendError
 from ...ops import Attention, Buffer, Program
 from ...shortlists import SHORTLISTS, Shortlists
-from ...tensors import Floats, Tensor, TensorSource
+from ...tensors import Bytes, Floats, Tensor, TensorSource
 from ..bucket import Bucket
 from .api import explained
 from .commands import Commands, Copy, Work
@@ -73,6 +73,10 @@ class VulkanExecutable:
     def reload(self, tensor: Tensor) -> None:
         with explained():
             self._lowering.reload(tensor)
+
+    def open_dock(self, size: int) -> Bytes:
+        with explained():
+            return self._lowering.open_dock(size)
 
     def close(self) -> None:
         self._release()

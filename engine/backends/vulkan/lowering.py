@@ -54,7 +54,7 @@ class Lowering:
         self._program, self._limits, self._memory, self._gpu = program, limits, memory, commands.gpu
         self.largest = Bucket(bucket_size(limits.rows), bucket_size(limits.sequences))
         self._weights = Weights(source, memory, commands)
-        self.reload = self._weights.reload
+        self.reload, self.open_dock = self._weights.reload, self._weights.open_dock
         self._scratch: dict[Hashable, Region] = {}
         self.step = StepBuffer(memory, limits, *self.largest)
         self.caches = {

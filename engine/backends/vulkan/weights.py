@@ -12,9 +12,10 @@ from ...rope import Rope
 from ...tensors import Bytes, Tensor, TensorSource, read_floats
 from ...units import ceil_div, round_up
 from ..conversion import held_rows
+from ..dock import offset_in
 from .commands import Commands, Copy, Dispatch, Region
 from .gpu import Kernel
-from .memory import Memory, Pool
+from .memory import Mapped, Memory, Pool
 from .tiling import GROUP, TILE_ROWS, Tiling, tiling_of
 
 T = TypeVar("T")
@@ -42,6 +43,7 @@ class Weights:
         self._source, self._memory, self._commands = source, memory, commands
         self._uploaded: dict[Hashable, Any] = {}
         self._pools: dict[Tensor, Pool] = {}
+        self._dock: Mapped | None = None
 
     def stacked(self, projections: tuple[Projection, ...], alignment: int = 1) -> list[Matrix]:
         """Each projection's rows are padded to a multiple of `alignment`. Neighbours of one format join."""
@@ -70,24 +72,36 @@ class Weights:
         table = np.concatenate([_padded(np.array(part.levels[:16], np.float32), 16) for part in codec.parts])
         return self._once(codec, lambda: self._memory.upload(table))
 
+    def open_dock(self, size: int) -> Bytes:
+        self._dock = self._memory.mapped(size)
+        return self._dock.bytes
+
     def reload(self, experts: Tensor) -> None:
         """The source yields whole experts. Many go in one submit, through buffers that are kept."""
         held, rows = experts.held, experts.shape[1]
-        size = rows * held.row_bytes
-        stride = round_up(size, 256)
+        stride = round_up(rows * held.row_bytes, 256)
         room = max(stride, _UPLOAD_BYTES)
         staging, stored = self._memory.staging(room), self._once(room, lambda: self._memory.take(room))
+        copies: list[Copy] = []
         repacks: list[Dispatch] = []
 
         def submit() -> None:
-            self._commands.do(Copy(staging.region.part(0, len(repacks) * stride), stored), *repacks)
+            self._commands.do(*copies, *repacks)
+            copies.clear()
             repacks.clear()
 
         for index, pieces in groupby(held_rows(self._source, experts), key=lambda piece: piece[0] // rows):
             if (len(repacks) + 1) * stride > room:
                 submit()
-            start = len(repacks) * stride
-            _RowQueue(piece for _, piece in pieces).move_into(staging.bytes[start : start + size].reshape(rows, -1))
+            start = at = len(repacks) * stride
+            for _, piece in pieces:
+                if self._dock and (offset := offset_in(self._dock.bytes, piece)) is not None:
+                    source = self._dock.region.part(offset, piece.size)
+                else:
+                    source = staging.region.part(at, piece.size)
+                    staging.bytes[at : at + piece.size] = piece.reshape(-1)
+                copies.append(Copy(source, stored.part(at), waits=False))
+                at += piece.size
             repack = _repack(held, stored.part(start), self._pools[experts].item(index), rows // TILE_ROWS)
             repacks.append(repack._replace(waits=not repacks))
         if repacks:

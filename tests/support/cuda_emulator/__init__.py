@@ -161,7 +161,7 @@ def install():
     )
     pool = SimpleNamespace(free_all_blocks=lambda: None, used_bytes=lambda: sum(array.size for array in _arrays))
     sys.modules["cupy"] = SimpleNamespace(
-        cuda=cuda, zeros=Array, asarray=Array.of, RawModule=RawModule, get_default_memory_pool=lambda: pool
+        cuda=cuda, zeros=Array, empty=Array, asarray=Array.of, RawModule=RawModule, get_default_memory_pool=lambda: pool
     )
     sys.modules["cupyx"] = SimpleNamespace(empty_pinned=np.empty, zeros_pinned=np.zeros)
     sys.modules["cuda.pathfinder"] = SimpleNamespace(load_nvidia_dynamic_lib=None)
