@@ -3,22 +3,33 @@
 import argparse
 import json
 import os
+import socket
 import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from statistics import median
 
 from layerline.cli.bench.load import Case, measure
 from layerline.client import AsyncClient
 from layerline.engine.stored_model import StoredModel
+from layerline.proto.addresses import Address
 
 from harness import cluster, even_stages, free_address
 from load import run
 
 DECODE_TOKENS = 128
 STREAM_PROMPT, STREAM_TOKENS = 128, 64
+
+
+def wait_until_listening(address: str) -> None:
+    """llama.cpp would run without a server that is not up yet."""
+    for _ in range(300):
+        with suppress(OSError), socket.create_connection(Address.parse(address)):
+            return
+        time.sleep(0.1)
+    raise SystemExit("an RPC server did not start: run it by hand to see why")
 
 
 @contextmanager
@@ -33,7 +44,8 @@ def rpc_servers(options: argparse.Namespace) -> Iterator[list[str]]:
             command = ["taskset", "-c", own, *command] if options.backend == "cpu" else command
             server = subprocess.Popen([*map(str, command)], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
             cleanup.callback(server.kill)
-        time.sleep(1)
+        for address in addresses:
+            wait_until_listening(address)
         devices = "/".join(f"RPC{index}" for index in range(len(addresses)))
         yield ["--rpc", ",".join(addresses), "-ngl", "999", "-dev", devices] if addresses else []
 
