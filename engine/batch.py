@@ -151,12 +151,15 @@ class Batch:
             _all_below(self.page_table, limits.pages) and _all_below(self.copies, limits.pages + limits.host_pages)
         ):
             raise RequestError("a step names a page outside the cache")
-        if not _all_below(self.tokens, vocabulary):
-            raise RequestError("a step has a token outside the vocabulary")
+        self.check_tokens(vocabulary)
         if is_recurrent and not len(self.states) == len(set(self.states.tolist())) == size:
             raise RequestError("a step does not give each sequence a recurrent state of its own")
         if not (_all_below(self.states, limits.states) and _all_below(self.state_copies, limits.states)):
             raise RequestError("a step names a recurrent state outside the cache")
+
+    def check_tokens(self, vocabulary: int) -> None:
+        if not _all_below(self.tokens, vocabulary):
+            raise RequestError("a step has a token outside the vocabulary")
 
 
 def _all_below(indices: Ints, limit: int) -> bool:

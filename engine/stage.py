@@ -47,11 +47,18 @@ class Stage:
             self.executable = backend.compile(self._program, source, limits)
         self._shortlister = self.executable if isinstance(self.executable, Shortlister) else None
         self._lists_to_check = 3
+        self._expected: Batch | None = None
         self.samplers: dict[int, Sampler] = {}  # by sequence
 
     @property
     def is_last(self) -> bool:
         return self._program.gives_logits
+
+    def expect(self, batch: Batch) -> None:
+        """Checks a batch that is likely to run next, and works out its rows. Only its tokens may change until then."""
+        self._check(batch)
+        _ = batch.first_rows, batch.row_sequences, batch.row_positions, batch.output_rows
+        self._expected = batch
 
     def forward(self, batch: Batch, hidden: Floats | None = None) -> Floats:
         """Hidden states [rows, width] or, on the last stage, logits [outputs, vocabulary].
@@ -97,8 +104,15 @@ class Stage:
     def close(self) -> None:
         self.executable.close()
 
-    def _checked(self, batch: Batch, hidden: Floats | None) -> Floats | None:
+    def _check(self, batch: Batch) -> None:
         batch.check(self.limits, self.vocabulary, bool(self._program.states), self._ring_reach)
+
+    def _checked(self, batch: Batch, hidden: Floats | None) -> Floats | None:
+        expected, self._expected = self._expected, None
+        if batch is expected:
+            batch.check_tokens(self.vocabulary)
+        else:
+            self._check(batch)
         if self._program.input is None:
             return None
         if hidden is None or hidden.dtype != np.float32 or hidden.size != batch.rows * self._program.input.width:

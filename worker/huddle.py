@@ -18,6 +18,7 @@ from ..engine.backends.host import yield_core
 _LEAST_CORES = 4  # fewer are all needed for other work
 _MOST_ROWS = 64
 _POLL_SECONDS = 0.05  # for the next step
+_SENDING_SECONDS = 0.0005  # of those, for which the core is left to the step that has just ended
 _WINDOW_SECONDS = 0.05
 _LEAST_SHARE = 0.7  # of the core in a window. Less means that another process wants it
 _MOST_TRIES = 4  # of other cores, before the machine counts as busy
@@ -34,6 +35,10 @@ class Huddle:
         self._next_check = self._checked = self._used = 0.0
         self._tries = 0
 
+    @property
+    def is_gathered(self) -> bool:
+        return self._core is not None
+
     @contextmanager
     def around(self, rows: int) -> Generator[None]:
         """A step. After a small one, another is likely to follow soon. A large one's transfers need more cores."""
@@ -43,13 +48,20 @@ class Huddle:
         if rows <= _MOST_ROWS and len(self._cores) >= _LEAST_CORES and time.monotonic() >= self._next_check:
             self._settle()
 
-    def poll(self, is_empty: Callable[[], bool]) -> None:
+    def poll(self, is_empty: Callable[[], bool], meanwhile: Callable[[], None] | None = None) -> None:
         """Returns once a step has come, or none is expected soon."""
-        deadline = time.monotonic() + _POLL_SECONDS
+        started = time.monotonic()
         while self._core is not None and is_empty():
+            if meanwhile and time.monotonic() > started + _SENDING_SECONDS:
+                meanwhile()
+                meanwhile = None
             yield_core()
-            if time.monotonic() > deadline:
+            if time.monotonic() > started + _POLL_SECONDS:
                 self.close()
+
+    def let_step_leave(self) -> None:
+        if self._core is not None:
+            yield_core()
 
     def close(self) -> None:
         """Gives every thread all cores again."""

@@ -1,9 +1,9 @@
 """A long-lived gRPC stream that carries steps to the next worker, and mends itself."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import count
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 import grpc
 
@@ -11,6 +11,7 @@ from ..proto import worker_pb2 as pb
 from ..proto.channels import status_of
 from ..proto.worker_pb2_grpc import RingStub
 from .parcels import Outgoing
+from .rhythm import Rhythm
 
 _CONNECT_SECONDS = 3.0
 _RETRY_SECONDS = 0.2
@@ -32,6 +33,7 @@ class Link:
         self._outbox: SimpleQueue[Outgoing | None] | None = None
         self._channel: grpc.Channel | None = None
         self._is_down = False
+        self.keeps_warm = False
         threading.Thread(target=self._run, name="link", daemon=True).start()
 
     def send(self, parcel: Outgoing) -> None:
@@ -78,13 +80,26 @@ class Link:
                 self._is_down = False
                 self._on_change("")
             problem = "the connection broke"
-            ring.Forward(message for parcel in iter(outbox.get, None) for message in parcel.messages(in_parts))
+            ring.Forward(self._messages(outbox, in_parts))
         except grpc.RpcError as error:
             code, details = status_of(error)
             return details if code == grpc.StatusCode.UNAUTHENTICATED else problem
         except ValueError:  # the channel was closed between two calls
             pass
         return problem
+
+    def _messages(self, outbox: SimpleQueue[Outgoing | None], in_parts: bool) -> Iterator[pb.Step]:
+        rhythm = Rhythm()
+        while True:
+            try:
+                parcel = outbox.get(timeout=rhythm.seconds_to_warm_up() if self.keeps_warm else None)
+            except Empty:
+                yield pb.Step()  # addressed to no stage, so the receiver drops it
+                parcel = outbox.get()
+            if parcel is None:
+                return
+            rhythm.beat(parcel.step.id)
+            yield from parcel.messages(in_parts)
 
     def _disconnect(self) -> None:
         with self._lock:

@@ -16,8 +16,10 @@ from ..proto import worker_pb2 as pb
 from ..proto.allocator import expect_messages_of
 from . import messages
 from .assignment import Assignment
+from .devices import Devices
 from .host import Host
 from .huddle import Huddle
+from .lookahead import Lookahead
 from .parcels import Incoming
 from .samplers import StepSampler
 from .weights import Watched
@@ -29,6 +31,12 @@ _PROGRESS_SECONDS = 0.25
 
 class _Stopped(Exception):
     pass
+
+
+def may_huddle(stage: Stage, devices: Devices, slot: int) -> bool:
+    """Not if it needs the other cores, to compute or to read experts."""
+    is_on_gpu = family_of(devices.backends[slot].device.backend) not in ("cpu", "reference")
+    return is_on_gpu and not devices.overrides and not isinstance(stage.executable, CachedExperts)
 
 
 class StageRunner:
@@ -95,19 +103,26 @@ class StageRunner:
         stage.samplers.clear()
         self._busy_seconds = 0.0
         assignment.report(loaded=True)
-        devices = self._host.devices
-        is_on_gpu = family_of(devices.backends[self._load.slot].device.backend) not in ("cpu", "reference")
-        needs_cores = devices.overrides or isinstance(stage.executable, CachedExperts)  # to compute, or to read
-        with closing(Huddle(bool(assignment.link) and is_on_gpu and not needs_cores)) as huddle:
+        link, lookahead = assignment.link, Lookahead(stage)
+        with closing(Huddle(bool(link) and may_huddle(stage, self._host.devices, self._load.slot))) as huddle:
             while (parcel := assignment.inbox.get()) is not None and not assignment.is_over:
                 self._running = assignment, parcel.step.id
                 with huddle.around(len(parcel.step.tokens) // 4):
-                    self._run_step(stage, sampler, parcel, assignment)
-                huddle.poll(assignment.inbox.empty)
+                    result = self._run_step(stage, sampler, lookahead, parcel, assignment)
+                    if result is not None:
+                        huddle.let_step_leave()  # the ring first: it is what the next token waits for
+                        result.busy_seconds.extend(parcel.step.busy_seconds)
+                        self._host.tell_coordinator(pb.WorkerEvent(result=result))
+                if link:
+                    link.keeps_warm = huddle.is_gathered
+                huddle.poll(assignment.inbox.empty, lookahead.prepare)
 
-    def _run_step(self, stage: Stage, sampler: StepSampler, parcel: Incoming, assignment: Assignment) -> None:
+    def _run_step(
+        self, stage: Stage, sampler: StepSampler, lookahead: Lookahead, parcel: Incoming, assignment: Assignment
+    ) -> pb.StepResult | None:
+        """Sends the step on. Only the last stage has a result."""
         started, step = time.perf_counter(), parcel.step
-        batch = messages.batch_of(step)
+        batch = lookahead.batch_of(step)
         hidden = messages.hidden_of(parcel)
         if stage.is_last:
             result = sampler.sample(step, batch, stage.score(batch, hidden))
@@ -119,11 +134,9 @@ class StageRunner:
         step.busy_seconds.append(self._busy_seconds)
         if result is None:
             assignment.send(step, hidden)
-            return
-        if not result.is_final:  # the ring first: it is what the next token waits for
+        elif not result.is_final:
             assignment.send(messages.next_lap(step, batch, list(result.tokens)))
-        result.busy_seconds.extend(step.busy_seconds)
-        self._host.tell_coordinator(pb.WorkerEvent(result=result))
+        return result
 
     def _report_progress(self, what: str, done: int, total: int) -> None:
         if self._is_stopping:

@@ -3,6 +3,7 @@
 import os
 import pty
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -10,6 +11,7 @@ import pytest
 from layerline.client import RequestError, Sampling, UnavailableError
 from layerline.engine import Model
 
+from support import huddled
 from support.numbers import needs_cuda
 from support.processes import LAYERLINE, assert_one_line_error, eventually, layerline, layerline_json, pinned
 
@@ -53,6 +55,19 @@ def test_any_start_order_gives_the_same_answer(processes, tiny_model, local):
 
     fetched = [sum(file.stat().st_size for file in processes.folder.glob(f"cache-{name}/*/*")) for name in "ab"]
     assert all(0.4 < size / tiny_model.stat().st_size < 0.55 for size in fetched)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux pins threads")
+def test_getting_ready_between_laps_changes_no_answer(processes, tiny_hybrid):
+    processes.coordinator(tiny_hybrid, stages=HALVES)
+    for name in "ab":
+        processes.worker(name, program=huddled.PROGRAM)
+    processes.ready(stages=2)
+    with Model(tiny_hybrid, backend="cpu") as local:
+        for prompt in "hi", "there":
+            expected = local.generate(prompt, SEEDED, max_tokens=40, ignore_end=True)
+            assert processes.client.generate(prompt, SEEDED, max_tokens=40, ignore_end=True).tokens == expected.tokens
+    assert [set(processes.printed(name).split()) for name in "ab"] == [{"expected", "warmed"}] * 2
 
 
 def test_many_requests_in_a_small_cache_each_get_their_own_answer(processes, tiny_model, local):

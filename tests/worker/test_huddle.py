@@ -4,8 +4,10 @@ import threading
 from types import SimpleNamespace
 
 import pytest
+from layerline.engine.expert_cache import CachedExperts
 from layerline.worker import huddle
 from layerline.worker.huddle import Huddle
+from layerline.worker.runner import may_huddle
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 
@@ -68,3 +70,18 @@ def test_a_process_with_two_stages_keeps_its_cores(world):
     world.done.set()
     for stage in stages:
         stage.join()
+
+
+@pytest.mark.parametrize(
+    ("backend", "overrides", "executable", "may"),
+    [
+        ("cuda13", (), None, True),
+        ("vulkan", (), None, True),
+        ("avx2", (), None, False),
+        ("cuda13", (("ffn", "cpu"),), None, False),
+        ("cuda13", (), object.__new__(CachedExperts), False),
+    ],
+)
+def test_only_a_stage_that_needs_no_other_cores_huddles(backend, overrides, executable, may):
+    devices = SimpleNamespace(backends=[SimpleNamespace(device=SimpleNamespace(backend=backend))], overrides=overrides)
+    assert may_huddle(SimpleNamespace(executable=executable), devices, 0) == may
