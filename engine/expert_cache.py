@@ -22,7 +22,7 @@ from .tensors import Bytes, Floats, Tensor, TensorSource
 from .units import ceil_div
 
 _MOST_SLOTS = 1024  # in a pool: routing looks at every one
-_READERS = 8
+_READERS, _DOCK_READERS = 8, 4  # beside a GPU's uploads, more would only queue for the GIL
 _BYTES_AHEAD = 32 << 20
 
 Pieces = list[tuple[int, Bytes]]
@@ -90,7 +90,6 @@ class CachedExperts:
         self._source = source
         self._pooled: set[Tensor] = set()
         self._arrivals: dict[Tensor, list[Future[Pieces]]] = {}  # by a pool's tensor
-        self._readers = ThreadPoolExecutor(_READERS, "experts")
         pools: dict[Op, _Pool] = {}
         for number, (layers, slots) in enumerate(pool_sizes(program, size)):
             pools |= dict.fromkeys(layers, pool := _Pool(number, layers[0], slots))
@@ -105,6 +104,7 @@ class CachedExperts:
         self._executable = backend.compile(Program.joined(parts), self, limits)
         self._round_bytes = max(_BYTES_AHEAD, *(_stored_bytes(op) for _, op in routed))
         self._dock = self._executable.open_dock(self._round_bytes) if isinstance(self._executable, HasDock) else None
+        self._readers = ThreadPoolExecutor(_READERS if self._dock is None else _DOCK_READERS, "experts")
 
     def run(self, batch: Batch, hidden: Floats | None, segment: int = 0) -> Floats:
         values = self._executable.run(batch, hidden)
