@@ -79,7 +79,8 @@ class _Pool:
         return slot
 
     def stand_in(self, op: Experts) -> Experts:
-        return replace(op, scores=self.scores, gate_and_up=tuple(self.tensors[:-1]), down=self.tensors[-1])
+        *gate_and_up, down = self.tensors
+        return replace(op, scores=self.scores, gate_and_up=tuple(gate_and_up), down=down, stands_for=op.count)
 
 
 class CachedExperts:

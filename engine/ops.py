@@ -157,6 +157,7 @@ class Experts:
     gated: Buffer  # scratch, used * inner wide
     results: Buffer  # scratch, used * width wide
     shared: Buffer | None = None
+    stands_for: int = 0  # if these are a cache's slots: how many experts the layer has. Rounding must follow that
 
     @property
     def count(self) -> int:

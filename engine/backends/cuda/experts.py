@@ -21,7 +21,8 @@ def expert_launches(
 ) -> Iterator[Launch]:
     jobs, most_jobs, width, floats = rows * op.used, activations.largest.rows * op.used, op.x.width, activations.floats
     # Crews of about twice an expert's average load are seldom split, and not mostly empty.
-    token_tiles = next((tiles for tiles in (1, 2, 4) if 2 * jobs <= 8 * tiles * op.count), _MOST_TOKEN_TILES)
+    load = jobs / (op.stands_for or op.count)
+    token_tiles = next((tiles for tiles in (1, 2, 4) if 2 * load <= 8 * tiles), _MOST_TOKEN_TILES)
     crew_size, most_seats = 8 * token_tiles, most_jobs + 8 * _MOST_TOKEN_TILES * op.count
     chosen, shares, crews, members = (
         activations.array((name, most_seats), 4 * most_seats) for name in ("chosen", "shares", "crews", "members")
