@@ -1,7 +1,7 @@
 """Experts beyond memory: a stage holds some experts in slots, and reads the others from the file when they are chosen.
 
-Backends know nothing of this. The program is cut after each router, and its Experts ops are given pools of slots in
-place of a layer's experts. Between segments, the host fetches what is missing, and moves each score to its slot.
+The program is cut after each router, and its Experts ops are given pools of slots in place of a layer's experts.
+Between segments, the host fetches what is missing, through a GPU's dock, and moves each score to its slot.
 """
 
 from collections import OrderedDict, defaultdict

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 from layerline.engine import ops
-from layerline.engine.batch import Batch, Chunk, Limits, pages_for
+from layerline.engine.batch import Batch, Chunk, Limits
 from layerline.engine.formats import CONVERTED_FORMATS, F16, F32, FORMATS, I2_S, NATIVE_FORMATS, Q4_0, Q4_K, Q6_K, Q8_0
 from layerline.engine.rope import Rope
 from layerline.engine.units import round_up
 
-from support.numbers import NATIVE_BACKENDS, VULKAN_NAME, RandomTensors, backend, squared_error
+from support.numbers import NATIVE_BACKENDS, VULKAN_NAME, RandomTensors, backend, prompt, squared_error
 
 pytestmark = pytest.mark.parametrize("name", NATIVE_BACKENDS)
 every_format = pytest.mark.parametrize("fmt", NATIVE_FORMATS + CONVERTED_FORMATS, ids=lambda fmt: fmt.name)
@@ -30,10 +30,6 @@ def matmul_tolerance(name, *formats):
         return F16_ROUNDING + conversion
     dense = F16_ROUNDING if name == VULKAN_NAME else F32_ROUNDING
     return INT8_ACTIVATIONS + conversion if any(fmt.block_values > 1 for fmt in formats) else dense
-
-
-def prompt(rows):
-    return Batch.of([Chunk(0, [0] * rows, 0, range(pages_for(rows)))])
 
 
 def assert_conforms(name, program, tensors, batches, tolerance, spread=1.0, is_coarse=False):

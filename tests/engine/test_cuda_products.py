@@ -5,10 +5,10 @@ from importlib import import_module
 import numpy as np
 import pytest
 from layerline.engine import ops
-from layerline.engine.batch import Batch, Chunk, Limits, pages_for
+from layerline.engine.batch import Limits
 from layerline.engine.formats import NATIVE_FORMATS, Q4_K, Q6_K, Q8_0
 
-from support.numbers import RandomTensors, backend, needs_cuda, squared_error
+from support.numbers import RandomTensors, backend, needs_cuda, prompt, squared_error
 
 pytestmark = needs_cuda
 LIMITS = Limits(pages=20, context=640, rows=640)
@@ -24,7 +24,7 @@ def assert_a_gated_block_conforms(formats, width, inner):
     program = ops.Program((ops.GatedMatmul(x, gate, up, gated), ops.Matmul(gated, down, x, accumulate=True)), x, x)
     tested, reference = (backend(which).compile(program, tensors, LIMITS) for which in ("cuda", "reference"))
     for rows in 640, 65, 300, 448:
-        batch = Batch.of([Chunk(0, [0] * rows, 0, range(pages_for(rows)))])
+        batch = prompt(rows)
         hidden = tensors.random.standard_normal((rows, width), np.float32)
         assert max(map(squared_error, tested.run(batch, hidden), reference.run(batch, hidden))) < 4e-6
     tested.close()

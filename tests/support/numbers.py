@@ -9,6 +9,7 @@ import pytest
 from layerline.engine import list_devices
 from layerline.engine.backends.detect import Choice, open_backend
 from layerline.engine.backends.names import family_of
+from layerline.engine.batch import Batch, Chunk, pages_for
 from layerline.engine.files.random_blocks import random_blocks, trailer
 from layerline.engine.formats import F32
 from layerline.engine.tensors import Tensor
@@ -35,6 +36,14 @@ def backend(name, threads=2):
     if name.startswith("emulated "):
         return EmulatedBackend(emulator(name.split()[1]), name.split()[1], threads)
     return open_backend(Choice(pin=name, threads=threads))[0]
+
+
+def ints(*values):
+    return np.array(values, np.int32).tobytes()
+
+
+def prompt(rows):
+    return Batch.of([Chunk(0, [0] * rows, 0, range(pages_for(rows)))])
 
 
 def squared_error(actual, expected):

@@ -15,12 +15,9 @@ from layerline.worker.stages import Stages
 from layerline.worker.weights import WeightStore
 
 from conftest import TINY
+from support.numbers import ints
 
 ADDRESS = pb.StageAddress(pipeline="p", epoch=1, stage=1)
-
-
-def ints(*values):
-    return np.array(values, np.int32).tobytes()
 
 
 def step(**changes):

@@ -11,11 +11,7 @@ from layerline.proto import worker_pb2 as pb
 from layerline.worker import messages, rhythm
 from layerline.worker.lookahead import Lookahead
 
-from support.numbers import backend
-
-
-def ints(*values):
-    return np.array(values, np.int32).tobytes()
+from support.numbers import backend, ints
 
 
 def lap(position, **changes):
