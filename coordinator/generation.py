@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from ..engine.chat.prepare import Prepared
 from ..engine.errors import LayerlineError
 from ..engine.reply import Piece, Scores, StageInfo
+from ..engine.sampling import LogitBias
 from . import steps
 from .traffic import Traffic
 
@@ -14,13 +15,17 @@ from .traffic import Traffic
 class Generation:
     """One choice of one prompt."""
 
-    def __init__(self, prepared: Prepared, index: int, on_news: Callable[[], None], traffic: Traffic) -> None:
+    def __init__(
+        self, prepared: Prepared, index: int, on_news: Callable[[], None], traffic: Traffic, tenant: str
+    ) -> None:
         self.sampling = prepared.request.sampling.seeded(index)  # fixed here, so that a replay draws the same numbers
-        self.grammar = prepared.grammar
+        self.grammar, self.logit_bias = prepared.grammar, LogitBias.of(self.sampling.logit_bias)
         self.answer = prepared.new_answer()
         self.prompt_length = len(prepared.tokens)
         self.sequence = steps.Sequence(list(prepared.tokens), self.prompt_length + prepared.budget, owner=self)
         self.sequence.adapter = prepared.model.adapter_number(prepared.request.model)
+        self.sequence.tenant = tenant
+        self.sequence.options_bytes = len(self.grammar.encode()) + sum(array.nbytes for array in self.logit_bias)
         self.sequence.may_guess = self.sampling.logprobs is None  # a result has one set of scores for a sequence
         self.wanted_length = self.sequence.max_length
         self.suspicion = 0  # from stages that have failed on it since its latest token
@@ -73,10 +78,12 @@ class Generation:
 class Reply:
     """All the choices of a request."""
 
-    def __init__(self, prompts: Sequence[Prepared], traffic: Traffic | None = None) -> None:
+    def __init__(self, prompts: Sequence[Prepared], traffic: Traffic | None = None, tenant: str = "") -> None:
         self._has_news, traffic = asyncio.Event(), traffic or Traffic()
         choices = [prepared for prepared in prompts for _ in range(prepared.request.n)]
-        self.generations = [Generation(one, index, self._has_news.set, traffic) for index, one in enumerate(choices)]
+        self.generations = [
+            Generation(one, index, self._has_news.set, traffic, tenant) for index, one in enumerate(choices)
+        ]
 
     async def pieces(self) -> AsyncIterator[Piece]:
         """A slow reader gets fewer and longer pieces, and holds up nobody."""

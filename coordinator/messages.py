@@ -1,17 +1,23 @@
 """The messages that workers are sent, out of the engine's and the scheduler's types."""
 
 import json
-from dataclasses import asdict
+from array import array
 
 import numpy as np
 
 from ..engine.batch import Batch
+from ..engine.digest import tensor_digest
+from ..engine.errors import ModelError
 from ..engine.files.gguf_file import GgufFile
 from ..engine.files.gguf_parser import StringArray
+from ..engine.models.adapting import is_adapters
 from ..proto import worker_pb2 as pb
+from ..proto.channels import MAX_HIDDEN_BYTES
 from ..proto.coordinator_pb2 import Sampling
 from .generation import Generation
 from .steps import Step
+
+_SAMPLING_FIELDS = set(Sampling.DESCRIPTOR.fields_by_name) - {"logit_bias"}
 
 
 def model_message(key: str, name: str, file: GgufFile) -> pb.Model:
@@ -21,9 +27,17 @@ def model_message(key: str, name: str, file: GgufFile) -> pb.Model:
         if not key.startswith("tokenizer.") and not isinstance(value, StringArray)
     }
     tensors = [pb.TensorInfo(name=t.name, type=t.format.type_id, shape=t.shape) for t in file.header.tensors.values()]
-    return pb.Model(
-        key=key, name=name, metadata_json=json.dumps(metadata), tensors=tensors, file_identity=file.identity
+    message = pb.Model(
+        key=key,
+        name=name,
+        metadata_json=json.dumps(metadata),
+        tensors=tensors,
+        file_identity=file.identity,
+        adapters_digest=" ".join(tensor_digest(file, t) for t in file.header.tensors.values() if is_adapters(t)),
     )
+    if message.ByteSize() > MAX_HIDDEN_BYTES:
+        raise ModelError(f"the header of {name} is too large to send to a worker: remove its unneeded keys")
+    return message
 
 
 def step_message(address: pb.StageAddress, step: Step, oldest_in_flight: int) -> pb.Step:
@@ -51,8 +65,10 @@ def step_message(address: pb.StageAddress, step: Step, oldest_in_flight: int) ->
 def _sampler_setup(generation: Generation) -> pb.SamplerSetup:
     return pb.SamplerSetup(
         sequence=generation.sequence.id,
-        sampling=Sampling(**asdict(generation.sampling)),
-        history=generation.sequence.tokens,
+        sampling=Sampling(**{name: getattr(generation.sampling, name) for name in _SAMPLING_FIELDS}),
+        history=array("i", generation.sequence.tokens).tobytes(),
+        biased_tokens=generation.logit_bias.tokens.tobytes(),
+        biases=generation.logit_bias.values.tobytes(),
         prompt_length=generation.prompt_length,
         end_tokens=generation.answer.end_tokens,
         grammar=generation.grammar,

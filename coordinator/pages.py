@@ -25,10 +25,10 @@ class Lease:
     """One sequence's pages."""
 
     pages: list[int] = field(default_factory=list)
-    adapter: int = 0
+    salt: bytes = b""
     reused: int = 0  # tokens that the cache already held
     published: int = 0  # full pages that the cache knows of
-    digest: bytes = b""  # of the adapter and those pages' tokens
+    digest: bytes = b""  # of the salt and those pages' tokens
     high_water: int = 0  # in a ring: no later position has been written
 
 
@@ -53,17 +53,14 @@ class PagePool:
     def available(self) -> int:
         return len(self._free) + len(self._cached)
 
-    def lease(
-        self, tokens: Sequence[int], spare: int = 0, reusable: int | None = None, adapter: int = 0
-    ) -> Lease | None:
-        """Pages for all of `tokens`, sharing what the cache holds of the first `reusable`.
+    def pages_needed(self, tokens: Sequence[int], reusable: int | None, salt: bytes) -> int:
+        """How many of the available pages `lease` would take."""
+        lease, _ = self._match(tokens if reusable is None else tokens[: reusable + 1], salt)
+        return pages_for(len(tokens)) - sum(self._users[page] > 0 for page in lease.pages)
 
-        None unless `spare` pages would be left over.
-        """
-        lease, label = self._match(tokens if reusable is None else tokens[: reusable + 1], adapter)
-        taken = pages_for(len(tokens)) - sum(self._users[page] > 0 for page in lease.pages)
-        if taken + spare > self.available:
-            return None
+    def lease(self, tokens: Sequence[int], reusable: int | None, salt: bytes) -> Lease:
+        """Pages for all of `tokens`, sharing what the cache holds of the first `reusable` under the same salt."""
+        lease, label = self._match(tokens if reusable is None else tokens[: reusable + 1], salt)
         # A page that matches only in part is copied, since the rest of it will be overwritten.
         shared, source = self._closest(label)
         for page in (*lease.pages, source) if shared else lease.pages:  # none of them may be evicted meanwhile
@@ -92,6 +89,15 @@ class PagePool:
         lease.pages += [self._take() for _ in range(missing)]
         return True
 
+    def surplus(self, lease: Lease, length: int) -> int:
+        """How many pages the lease holds beyond `length` tokens."""
+        return max(0, len(lease.pages) - pages_for(length))
+
+    def trim(self, lease: Lease, length: int) -> None:
+        for _ in range(self.surplus(lease, length)):
+            self._users[page := lease.pages.pop()] = 0
+            self._free.append(page)
+
     def publish(self, lease: Lease, tokens: Sequence[int], computed: int) -> None:
         """Offers the full pages among the first `computed` tokens to other sequences."""
         while (start := lease.published * PAGE_TOKENS) + PAGE_TOKENS <= computed:
@@ -112,13 +118,13 @@ class PagePool:
             else:
                 self._free.append(page)
 
-    def cached_length(self, tokens: Sequence[int], adapter: int = 0) -> int:
-        lease, label = self._match(tokens, adapter)
+    def cached_length(self, tokens: Sequence[int], salt: bytes) -> int:
+        lease, label = self._match(tokens, salt)
         return lease.reused + self._closest(label)[0]
 
-    def _match(self, tokens: Sequence[int], adapter: int) -> tuple[Lease, _Label]:
+    def _match(self, tokens: Sequence[int], salt: bytes) -> tuple[Lease, _Label]:
         """The full pages that the cache has for `tokens`, not yet held; and what the next page would have to be."""
-        lease = Lease(adapter=adapter, digest=str(adapter).encode())
+        lease = Lease(salt=salt, digest=salt)
         reusable = len(tokens) - 1  # the last token must be computed, for its logits
         while True:
             label = _Label(lease.digest, tuple(tokens[lease.reused : min(lease.reused + PAGE_TOKENS, reusable)]))

@@ -119,7 +119,9 @@ class Pipeline:
         """How busy this replica would be with one more request. A prompt that it has mostly cached counts for less."""
         tokens = generation.sequence.tokens
         bonus = (
-            _CACHED_PROMPT_WORTH * self.scheduler.pool.cached_length(tokens, generation.sequence.adapter) / len(tokens)
+            _CACHED_PROMPT_WORTH
+            * self.scheduler.pool.cached_length(tokens, generation.sequence.cache_salt)
+            / len(tokens)
         )
         return (len(self.generations) + 1 - bonus) / self.replica.total_rate
 

@@ -10,9 +10,11 @@ from typing import Protocol
 
 from ..engine.batch import Limits
 from ..engine.chat.prepare import prepare
-from ..engine.errors import BackendError, OverloadedError, UnavailableError
+from ..engine.errors import BackendError, OverloadedError, RequestError, UnavailableError
 from ..engine.request import Request
 from ..engine.stored_model import StoredModel
+from ..engine.units import format_size
+from ..proto.channels import MAX_HIDDEN_BYTES
 from .generation import Generation, Reply
 from .pipeline import Pipeline
 from .policy import ModelPolicy
@@ -53,14 +55,18 @@ class OpenRequests:
         return sum(not (generation.is_over or generation in running) for generation in self.open)
 
     @asynccontextmanager
-    async def generate(self, requests: Sequence[Request], model: str = "") -> AsyncIterator[Reply]:
-        """`model` may name an adapter. Leaving the block frees the work, whether it has finished or not."""
+    async def generate(self, requests: Sequence[Request], model: str = "", tenant: str = "") -> AsyncIterator[Reply]:
+        """Leaving the block frees the work, whether it has finished or not.
+
+        `model` may name an adapter. `tenant` stands for the caller's API key: only its own requests share a cache.
+        """
         requests = [replace(request, model=model) for request in requests]
         service, choices = self._service, sum(request.n for request in requests)
         self._check_capacity(choices)
-        prompts = await asyncio.to_thread(lambda: [prepare(service.model, r, service.context) for r in requests])
+        reply = await asyncio.to_thread(
+            lambda: Reply([prepare(service.model, r, service.context) for r in requests], self._traffic, tenant)
+        )
         self._check_capacity(choices)
-        reply = Reply(prompts, self._traffic)
         try:
             self.open.update(dict.fromkeys(reply.generations))
             self.dispatch()
@@ -141,6 +147,10 @@ class OpenRequests:
     def _fits(self, generation: Generation) -> bool:
         """If not, it waits: the workers that held a longer context may come back."""
         context = self._service.context
+        if generation.sequence.setup_bytes > MAX_HIDDEN_BYTES:  # no message could take it to the last stage
+            size = format_size(MAX_HIDDEN_BYTES)
+            generation.fail(RequestError(f"the tokens, grammar and logit_bias take more than {size}: send less"))
+            return False
         if generation.confine(context):
             self._too_long_since.pop(generation, None)
             return True
@@ -153,5 +163,6 @@ class OpenRequests:
         service = self._service
         if self.refusal or not self._holds:
             raise UnavailableError(f"{service.name} is not ready: {self.refusal or service.detail}")
-        if len(self.open) + choices > Limits.sequences * max(1, len(service.pipelines)) + service.policy.max_queue:
-            raise OverloadedError(f"{service.name} has {len(self.open)} requests already: try again shortly")
+        unfinished = sum(not generation.is_over for generation in self.open)  # the others only wait to be read
+        if unfinished + choices > Limits.sequences * max(1, len(service.pipelines)) + service.policy.max_queue:
+            raise OverloadedError(f"{service.name} has {unfinished} requests already: try again shortly")

@@ -20,11 +20,11 @@ class _Kept:
     lease: Lease
     tokens: Ints
 
-    def reusable(self, tokens: Ints, adapter: int, cache_tokens: int) -> int:
+    def reusable(self, tokens: Ints, salt: bytes, cache_tokens: int) -> int:
         length, written = common_length(self.tokens, tokens), self.lease.high_water
         has_its_window = written <= cache_tokens or length >= written - STEP_ROWS
         is_worth_it = 2 * length >= len(self.tokens)  # since the rest is lost
-        return length if has_its_window and is_worth_it and adapter == self.lease.adapter else 0
+        return length if has_its_window and is_worth_it and salt == self.lease.salt else 0
 
 
 class RingPool:
@@ -40,13 +40,12 @@ class RingPool:
     def available(self) -> int:
         return len(self._free) + sum(len(kept.lease.pages) for kept in self._kept)
 
-    def lease(
-        self, tokens: Sequence[int], spare: int = 0, reusable: int | None = None, adapter: int = 0
-    ) -> Lease | None:
-        if self._pages_for(len(tokens)) + spare > self.available:
-            return None
-        length, kept = self._best(tokens[: len(tokens) - 1 if reusable is None else reusable], adapter)
-        lease = Lease(adapter=adapter)
+    def pages_needed(self, tokens: Sequence[int], reusable: int | None, salt: bytes) -> int:
+        return self._pages_for(len(tokens))
+
+    def lease(self, tokens: Sequence[int], reusable: int | None, salt: bytes) -> Lease:
+        length, kept = self._best(tokens[: len(tokens) - 1 if reusable is None else reusable], salt)
+        lease = Lease(salt=salt)
         if kept and reusable in (None, length):  # a recurrent state is of use at its own position alone
             self._kept.remove(kept)
             lease, kept.lease.reused = kept.lease, length
@@ -66,6 +65,12 @@ class RingPool:
         tokens = len(lease.pages) * PAGE_TOKENS
         return ENDLESS if tokens == self._cache_tokens else tokens
 
+    def surplus(self, lease: Lease, length: int) -> int:
+        return max(0, len(lease.pages) - self._pages_for(length))
+
+    def trim(self, lease: Lease, length: int) -> None:
+        self._free += [lease.pages.pop() for _ in range(self.surplus(lease, length))]
+
     def publish(self, lease: Lease, tokens: Sequence[int], computed: int) -> None:
         pass
 
@@ -76,15 +81,15 @@ class RingPool:
         else:
             self._free += lease.pages
 
-    def cached_length(self, tokens: Sequence[int], adapter: int = 0) -> int:
-        return self._best(tokens[:-1], adapter)[0]
+    def cached_length(self, tokens: Sequence[int], salt: bytes) -> int:
+        return self._best(tokens[:-1], salt)[0]
 
     def take_copies(self) -> list[tuple[int, int]]:
         return []
 
-    def _best(self, tokens: Sequence[int], adapter: int) -> tuple[int, _Kept | None]:
+    def _best(self, tokens: Sequence[int], salt: bytes) -> tuple[int, _Kept | None]:
         text = np.array(tokens, np.int32)
-        options = ((kept.reusable(text, adapter, self._cache_tokens), kept) for kept in self._kept)
+        options = ((kept.reusable(text, salt, self._cache_tokens), kept) for kept in self._kept)
         return max((option for option in options if option[0]), key=lambda option: option[0], default=(0, None))
 
     def _pages_for(self, length: int) -> int:

@@ -4,8 +4,9 @@ Stages run steps in the order they were sent, so a step may rely on whatever ear
 step with several laps, which goes round the ring by itself: its pages stay untouched until its final result.
 """
 
-from collections import deque
+from bisect import insort
 from itertools import count
+from operator import attrgetter
 from typing import NamedTuple, Protocol
 
 from ..engine.batch import NO_TOKEN, PAGE_TOKENS, Chunk, Limits
@@ -16,11 +17,15 @@ from .rings import RingPool
 from .states import StatePool
 from .steps import Sequence, Step
 
+MAX_SETUP_BYTES = 8 << 20  # of samplers that one step sets up, unless it has only one
 MAX_LAPS = 64  # where pages are scarce, or are a ring
 _ROOMY_LAPS = 512  # otherwise: each new grant pauses the streams for a trip to the coordinator
 _CHUNKS_PER_STAGE = 10  # a prompt cut this finely keeps the ring full for about nine tenths of its prefill
 _MOST_REPEATED_ROWS = 8  # that a recurrent sequence feeds again after wrong guesses, before it takes a step without
 _UNSTABLE_TAIL = 8  # tokens at the end of a prompt, which a chat template may write differently in the next turn
+
+
+_arrival = attrgetter("arrival")
 
 
 class Drafter(Protocol):
@@ -50,17 +55,20 @@ class Scheduler:
         self.computed_tokens = self.guessed_tokens = self.accepted_guesses = 0
         self._drafter = drafter
         self.states = StatePool(shape.limits.states, keeps_prefixes) if shape.limits.states else None
-        self.waiting: deque[Sequence] = deque()
-        self.running: list[Sequence] = []  # the oldest first
+        self.waiting: list[Sequence] = []  # the oldest first
+        self.running: list[Sequence] = []  # likewise
         self.in_flight: dict[int, Step] = {}
         self.limits = shape.limits
         self._shape, self._keeps_prefixes = shape, keeps_prefixes
-        self._step_ids, self._sequence_ids = count(1), count(1)
+        self._step_ids, self._sequence_ids, self._arrivals = count(1), count(1), count(1)
         self._ended: list[int] = []
+        self._was_overtaken = False  # the oldest prompt, in the latest step that had any
+        self._wants_reserved = False  # a waiting prompt would fit, but for the pages that are reserved for laps
 
     def add(self, sequence: Sequence) -> None:
         sequence.steps_in_flight, sequence.has_sampler, sequence.backup = 0, False, None
-        self.waiting.append(sequence)
+        sequence.arrival = next(self._arrivals)
+        self._wait(sequence)
 
     def finish(self, sequence: Sequence) -> None:
         """Ends a sequence, wherever it is. What it has computed stays in the prefix cache."""
@@ -100,7 +108,7 @@ class Scheduler:
         lapping = [step for step in self.in_flight.values() if step.laps > 1 and not step.is_recalled]
         if not lapping:
             return []
-        others_wait = any(
+        others_wait = self._wants_reserved or any(
             sequence.is_ready_to_decode or not (sequence.has_sampler or sequence.is_finished)
             for sequence in self.running
         )
@@ -131,7 +139,13 @@ class Scheduler:
                 sequence.steps_in_flight -= 1
                 if sequence.is_finished and not sequence.steps_in_flight:
                     self._retire(sequence)
+                elif not sequence.steps_in_flight:
+                    self.pool.trim(sequence.lease, len(sequence.tokens))
         return accepted
+
+    def _wait(self, sequence: Sequence) -> None:
+        sequence.uncached = len(sequence.tokens) - self.pool.cached_length(sequence.tokens, sequence.cache_salt)
+        insort(self.waiting, sequence, key=_arrival)
 
     def _should_stop_lapping(self, sequence: Sequence) -> bool:
         drafter = self._drafter if sequence.may_guess and (not self.states or self.states.available) else None
@@ -179,22 +193,37 @@ class Scheduler:
                 is_short = True
                 if self.running[-1].steps_in_flight:
                     return group, True
-                self.waiting.appendleft(self.running[-1])
-                self._retire(self.running[-1])
+                self._retire(youngest := self.running[-1])
+                self._wait(youngest)
             if sequence.is_ready_to_decode:
                 group.append(sequence)
                 rows += _unsent([sequence])
         return group, is_short
 
     def _add_prefill(self, step: Step, decoding: list[Sequence], may_admit: bool) -> None:
-        prefilling = deque(seq for seq in self.running if not seq.has_sampler and not seq.is_finished)
-        rows = min(self._chunk_rows(), self.limits.rows - _unsent(decoding))
-        while rows > 0 and (prefilling or (may_admit and self._admit(step, prefilling))):
-            sequence = prefilling.popleft()
+        """The shortest prompts go first, but the oldest never sits out two steps in a row."""
+        self._wants_reserved = False
+        left = {s: len(s.tokens) - s.sent for s in self.running if not s.has_sampler and not s.is_finished}
+        if may_admit and len(self.running) < self.limits.sequences:
+            left |= {sequence: sequence.uncached for sequence in self.waiting}
+        if not left:
+            return
+        oldest, rows = min(left, key=_arrival), min(self._chunk_rows(), self.limits.rows - _unsent(decoding))
+        for sequence in sorted(left, key=lambda s: (not (self._was_overtaken and s is oldest), left[s], s.arrival)):
+            # A prompt that has overtaken this one would otherwise wait for a whole chunk of it after all.
+            is_in_the_way = left[sequence] > rows and any(one.arrival > sequence.arrival for one in step.members)
+            setups = sum(one.setup_bytes for one in step.begin_sampling)
+            if rows <= 0 or is_in_the_way or (setups and setups + sequence.setup_bytes > MAX_SETUP_BYTES):
+                break
+            if sequence not in self.running and not (may_admit and self._admit(step, sequence)):
+                # Others may pass the oldest only while it waits for still older ones, so its wait has an end.
+                may_admit &= sequence is oldest and any(one.arrival < oldest.arrival for one in self.running)
+                continue
             self._snapshot_if_due(step, sequence)
             taken = min(rows, min([len(sequence.tokens), *sequence.checkpoints]) - sequence.sent)
             self._add_chunk(step, sequence, taken, [])
             rows -= taken
+        self._was_overtaken = oldest not in step.members
 
     def _chunk_rows(self) -> int:
         """Large chunks are efficient. Small ones fill the ring sooner, and keep other answers flowing."""
@@ -206,20 +235,21 @@ class Scheduler:
         pending = sum(len(sequence.tokens) for sequence in (*self.running, *self.waiting))
         return max(1, pending // (_CHUNKS_PER_STAGE * stages * efficient_rows)) * efficient_rows
 
-    def _admit(self, step: Step, prefilling: deque[Sequence]) -> bool:
-        if not self.waiting or len(self.running) >= self.limits.sequences:
+    def _admit(self, step: Step, sequence: Sequence) -> bool:
+        if len(self.running) >= self.limits.sequences or (self.states and not self.states.available):
             return False
-        tokens, adapter = self.waiting[0].tokens, self.waiting[0].adapter
+        tokens, salt = sequence.tokens, sequence.cache_salt
         cached, reusable, snapshot = 0, None, None
         if self.states:
-            if not self.states.available:
-                return False
-            cached = self.pool.cached_length(tokens, adapter)
-            reusable, snapshot = self.states.longest_prefix(tokens[:cached], adapter)
-        lease = self.pool.lease(tokens, len(self.running), reusable, adapter)  # each that runs may soon need a page
-        if lease is None:
+            cached = self.pool.cached_length(tokens, salt)
+            reusable, snapshot = self.states.longest_prefix(tokens[:cached], salt)
+        # Each sequence that runs may soon need another page.
+        missing = self.pool.pages_needed(tokens, reusable, salt) + len(self.running) - self.pool.available
+        if missing > 0:
+            self._wants_reserved |= missing <= sum(self.pool.surplus(s.lease, len(s.tokens)) for s in self.running)
             return False
-        sequence = self.waiting.popleft()
+        self.waiting.remove(sequence)
+        lease = self.pool.lease(tokens, reusable, salt)
         sequence.id, sequence.lease, sequence.sent = next(self._sequence_ids) % 2**31, lease, lease.reused
         if sequence.reused is None:
             sequence.reused = lease.reused
@@ -230,13 +260,12 @@ class Scheduler:
             # Where it parts from a cached text, others may too. And its next turn will share all but its tail.
             points = {at // PAGE_TOKENS * PAGE_TOKENS for at in (cached, len(tokens) - _UNSTABLE_TAIL)}
             sequence.checkpoints = sorted(at for at in points if at > lease.reused and self._keeps_prefixes)
-        self.running.append(sequence)
-        prefilling.append(sequence)
+        insort(self.running, sequence, key=_arrival)
         return True
 
     def _snapshot_if_due(self, step: Step, sequence: Sequence) -> None:
         if self.states and sequence.state is not None and sequence.checkpoints[:1] == [sequence.sent]:
-            slot = self.states.snapshot(sequence.tokens[: sequence.checkpoints.pop(0)], sequence.adapter)
+            slot = self.states.snapshot(sequence.tokens[: sequence.checkpoints.pop(0)], sequence.cache_salt)
             if slot is not None:
                 step.state_copies.append((sequence.state, slot))
 
@@ -260,7 +289,7 @@ class Scheduler:
         laps = min(
             max(MAX_LAPS, roomy), _ROOMY_LAPS, *(sequence.max_length - len(sequence.tokens) for sequence in group)
         )
-        if self.pool.available >= len(self.running) * (MAX_LAPS // PAGE_TOKENS + 1):
+        if not self._wants_reserved and self.pool.available >= len(self.running) * (MAX_LAPS // PAGE_TOKENS + 1):
             for sequence in group:
                 self.pool.extend(sequence.lease, len(sequence.tokens) - 1 + laps)
         return min(laps, *(self.pool.reach(sequence.lease) + 1 - len(sequence.tokens) for sequence in group))
@@ -270,7 +299,7 @@ class Scheduler:
         self.pool.release(sequence.lease, sequence.tokens, sequence.sent)
         if self.states and sequence.state is not None:
             seen = [] if sequence.has_overrun else sequence.tokens[: sequence.sent]
-            self.states.release(sequence.state, seen, sequence.adapter)
+            self.states.release(sequence.state, seen, sequence.cache_salt)
         if sequence.has_sampler:
             self._ended.append(sequence.id)
         sequence.has_sampler = False

@@ -8,8 +8,8 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 
-def _packed(tokens: Sequence[int], adapter: int) -> bytes:
-    return array("i", [adapter, *tokens]).tobytes()
+def _packed(tokens: Sequence[int], salt: bytes) -> bytes:
+    return salt + array("i", tokens).tobytes()
 
 
 class StatePool:
@@ -25,26 +25,26 @@ class StatePool:
     def available(self) -> int:
         return len(self._free) + len(self._snapshots)
 
-    def longest_prefix(self, tokens: Sequence[int], adapter: int) -> tuple[int, int | None]:
+    def longest_prefix(self, tokens: Sequence[int], salt: bytes) -> tuple[int, int | None]:
         """(how many of `tokens` the best snapshot has seen, its slot)"""
-        best = max(filter(_packed(tokens, adapter).startswith, self._snapshots), key=len, default=None)
+        best = max(filter(_packed(tokens, salt).startswith, self._snapshots), key=len, default=None)
         if best is None:
             return 0, None
         self._snapshots.move_to_end(best)
-        return len(best) // 4 - 1, self._snapshots[best]
+        return (len(best) - len(salt)) // 4, self._snapshots[best]
 
     def take(self) -> int:
         """One must be available."""
         return self._free.pop() if self._free else self._snapshots.popitem(last=False)[1]
 
-    def release(self, slot: int, seen: Sequence[int] = (), adapter: int = 0) -> None:
+    def release(self, slot: int, seen: Sequence[int] = (), salt: bytes = b"") -> None:
         """Keeps the slot as a snapshot of the tokens that it has `seen`, if there are any."""
-        if not (seen and self._keeps_prefixes and self._snapshots.setdefault(_packed(seen, adapter), slot) == slot):
+        if not (seen and self._keeps_prefixes and self._snapshots.setdefault(_packed(seen, salt), slot) == slot):
             self._free.append(slot)
 
-    def snapshot(self, seen: Sequence[int], adapter: int) -> int | None:
+    def snapshot(self, seen: Sequence[int], salt: bytes) -> int | None:
         """The slot to copy a state into, unless there is none to spare or no need."""
-        if not self.available or _packed(seen, adapter) in self._snapshots:
+        if not self.available or _packed(seen, salt) in self._snapshots:
             return None
-        self.release(slot := self.take(), seen, adapter)
+        self.release(slot := self.take(), seen, salt)
         return slot

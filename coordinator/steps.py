@@ -1,5 +1,6 @@
 """What the scheduler works on."""
 
+import hashlib
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +16,11 @@ class Sequence:
     is_finished: bool = False
     reused: int | None = None  # prompt tokens found in the prefix cache
     adapter: int = 0
+    tenant: str = ""  # stands for the API key of its request
     may_guess: bool = True
+    options_bytes: int = 0  # of its grammar and logit bias, which travel with the step that sets its sampler up
+    arrival: int = 0  # its place among all that the scheduler was given
+    uncached: int = 0  # tokens that the prefix cache lacked when it began to wait
     # The rest holds while it is running, and starts afresh after a preemption or a new plan.
     id: int = 0
     lease: Lease = field(default_factory=Lease)
@@ -27,6 +32,15 @@ class Sequence:
     backup: int | None = None  # while guesses are checked, a slot with the state from before them
     checkpoints: list[int] = field(default_factory=list)  # positions still to be snapshotted, in order
     has_overrun: bool = False  # laps have taken its state past the tokens that it kept
+
+    @property
+    def cache_salt(self) -> bytes:
+        """Only sequences with equal salts share cached tokens. A hit would show one tenant what another has sent."""
+        return hashlib.blake2b(f"{self.adapter} {self.tenant}".encode(), digest_size=16).digest()
+
+    @property
+    def setup_bytes(self) -> int:
+        return self.options_bytes + 4 * len(self.tokens)
 
     @property
     def is_ready_to_decode(self) -> bool:

@@ -44,26 +44,29 @@ class DraftModel:
         self._lanes: dict[int, Ints] = {
             lane: np.empty(0, np.int32) for lane in range(LANES)
         }  # the longest unused first
+        self._tenants = [""] * LANES  # whose text each lane holds: reusing another's would show in the timing
 
-    def guess(self, tokens: Sequence[int], sampling: Sampling, count: int) -> list[int]:
+    def guess(self, tokens: Sequence[int], sampling: Sampling, count: int, tenant: str) -> list[int]:
         """Draws with the target's own random numbers, so that where the two models agree, their tokens do too."""
         text = np.array(tokens, np.int32)
         if len(text) + count > self._context or text.max() >= self._vocabulary:
             return []
         sampler = Sampler(replace(sampling, logit_bias={}, logprobs=None), tokens)
         with self._lock:
-            lane, known = self._best_lane(text[:-1])
+            lane, known = self._best_lane(text[:-1], tenant)
             guesses = [sampler.sample(self._feed(lane, text[known:].tolist(), known))]
             while len(guesses) < count:
                 guesses.append(sampler.sample(self._feed(lane, guesses[-1:], len(text) + len(guesses) - 1)))
             self._lanes[lane] = np.append(text, np.array(guesses[:-1], np.int32))
         return guesses
 
-    def _best_lane(self, text: Ints) -> tuple[int, int]:
+    def _best_lane(self, text: Ints, tenant: str) -> tuple[int, int]:
         """(a lane, how much of the text it holds). It is emptied meanwhile, in case the backend fails."""
-        known = {lane: common_length(held, text) for lane, held in self._lanes.items()}
+        known = {
+            lane: common_length(held, text) * (self._tenants[lane] == tenant) for lane, held in self._lanes.items()
+        }
         lane = max(known, key=lambda lane: known[lane] if 2 * known[lane] > len(self._lanes[lane]) else 0)
-        self._lanes[lane] = self._lanes.pop(lane)[:0]
+        self._lanes[lane], self._tenants[lane] = self._lanes.pop(lane)[:0], tenant
         return lane, known[lane]
 
     def _feed(self, lane: int, tokens: list[int], position: int) -> Floats:

@@ -4,9 +4,9 @@ import math
 import operator
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from .errors import NumericError, RequestError
 from .reply import Scores
 from .request import Sampling
-from .tensors import Floats
+from .tensors import Floats, Ints
 
 _MASK = 2**64 - 1
 _GROUPS = 1024
@@ -27,6 +27,17 @@ class Constraint(Protocol):
     def consume(self, token: int) -> None: ...
 
 
+class LogitBias(NamedTuple):
+    """As arrays, since it may name the whole vocabulary."""
+
+    tokens: Ints
+    values: Floats
+
+    @classmethod
+    def of(cls, bias: Mapping[int, float]) -> "LogitBias":
+        return cls(np.fromiter(bias, np.int32), np.fromiter(bias.values(), np.float32))
+
+
 class Sampler:
     """Samples one sequence. All of its state follows from the request and the tokens so far."""
 
@@ -37,13 +48,15 @@ class Sampler:
         answered: Sequence[int] = (),
         end_tokens: Iterable[int] = (),
         matcher: Constraint | None = None,
+        bias: LogitBias | None = None,
     ) -> None:
         self.scores: Scores | None = None  # of the latest token, if they are asked for
         self._sampling = sampling.seeded()
         self._history = list(prompt)
         self._counts: Counter[int] = Counter()  # of the answer's tokens
         self._end_tokens, self._matcher = frozenset(end_tokens), matcher
-        self._biased, self._biases = list(sampling.logit_bias), np.array([*sampling.logit_bias.values()], np.float32)
+        self._bias = bias or LogitBias.of(sampling.logit_bias)
+        self._biased = len(self._bias.tokens) > 0
         for token in answered:
             self._append(token)
 
@@ -117,7 +130,7 @@ class Sampler:
         penalizes_repeats = sampling.repeat_penalty != 1 and sampling.repeat_window > 0
         penalizes_counts = bool(self._counts and (sampling.presence_penalty or sampling.frequency_penalty))
         if self._biased:
-            logits[self._biased] += self._biases
+            logits[self._bias.tokens] += self._bias.values
         if penalizes_repeats:
             recent = np.array(self._history[-sampling.repeat_window :])
             values = logits[recent]

@@ -7,5 +7,5 @@ os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
 # The range of worker protocol versions that this release speaks.
-OLDEST_PROTOCOL = 1
-NEWEST_PROTOCOL = 1
+OLDEST_PROTOCOL = 2
+NEWEST_PROTOCOL = 2

@@ -214,18 +214,20 @@ class TensorInfo(_message.Message):
     def __init__(self, name: _Optional[str] = ..., type: _Optional[int] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("key", "name", "metadata_json", "tensors", "file_identity")
+    __slots__ = ("key", "name", "metadata_json", "tensors", "file_identity", "adapters_digest")
     KEY_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     METADATA_JSON_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     FILE_IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     key: str
     name: str
     metadata_json: str
     tensors: _containers.RepeatedCompositeFieldContainer[TensorInfo]
     file_identity: str
-    def __init__(self, key: _Optional[str] = ..., name: _Optional[str] = ..., metadata_json: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., file_identity: _Optional[str] = ...) -> None: ...
+    adapters_digest: str
+    def __init__(self, key: _Optional[str] = ..., name: _Optional[str] = ..., metadata_json: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., file_identity: _Optional[str] = ..., adapters_digest: _Optional[str] = ...) -> None: ...
 
 class LoadStage(_message.Message):
     __slots__ = ("address", "model", "slot", "first_layer", "last_layer", "pages", "context", "rows", "sequences", "next_worker", "next_address", "states", "next_identity", "previous_identity", "allows_larger", "goal", "host_pages")
@@ -356,20 +358,24 @@ class Step(_message.Message):
     def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., id: _Optional[int] = ..., sequences: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., positions: _Optional[bytes] = ..., outputs: _Optional[bytes] = ..., page_table: _Optional[bytes] = ..., tokens: _Optional[bytes] = ..., copies: _Optional[bytes] = ..., hidden: _Optional[bytes] = ..., part_of: _Optional[int] = ..., laps: _Optional[int] = ..., begin_sampling: _Optional[_Iterable[_Union[SamplerSetup, _Mapping]]] = ..., end_sampling: _Optional[_Iterable[int]] = ..., busy_seconds: _Optional[_Iterable[float]] = ..., states: _Optional[bytes] = ..., state_copies: _Optional[bytes] = ..., adapters: _Optional[bytes] = ..., number: _Optional[int] = ..., oldest_in_flight: _Optional[int] = ...) -> None: ...
 
 class SamplerSetup(_message.Message):
-    __slots__ = ("sequence", "sampling", "history", "prompt_length", "end_tokens", "grammar")
+    __slots__ = ("sequence", "sampling", "history", "prompt_length", "end_tokens", "grammar", "biased_tokens", "biases")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
     END_TOKENS_FIELD_NUMBER: _ClassVar[int]
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    BIASED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BIASES_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     sampling: _coordinator_pb2.Sampling
-    history: _containers.RepeatedScalarFieldContainer[int]
+    history: bytes
     prompt_length: int
     end_tokens: _containers.RepeatedScalarFieldContainer[int]
     grammar: str
-    def __init__(self, sequence: _Optional[int] = ..., sampling: _Optional[_Union[_coordinator_pb2.Sampling, _Mapping]] = ..., history: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., end_tokens: _Optional[_Iterable[int]] = ..., grammar: _Optional[str] = ...) -> None: ...
+    biased_tokens: bytes
+    biases: bytes
+    def __init__(self, sequence: _Optional[int] = ..., sampling: _Optional[_Union[_coordinator_pb2.Sampling, _Mapping]] = ..., history: _Optional[bytes] = ..., prompt_length: _Optional[int] = ..., end_tokens: _Optional[_Iterable[int]] = ..., grammar: _Optional[str] = ..., biased_tokens: _Optional[bytes] = ..., biases: _Optional[bytes] = ...) -> None: ...
 
 class StepResult(_message.Message):
     __slots__ = ("address", "step", "tokens", "is_final", "failures", "busy_seconds", "scores", "sampling_seconds")

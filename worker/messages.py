@@ -57,23 +57,23 @@ def can_serve(held: pb.LoadStage, wanted: pb.LoadStage) -> bool:
 
 
 def batch_of(step: pb.Step) -> Batch:
-    counts = _ints(step.counts)
+    counts = ints_of(step.counts)
     return Batch(
-        sequences=_ints(step.sequences),
+        sequences=ints_of(step.sequences),
         counts=counts,
-        positions=_ints(step.positions),
-        outputs=_ints(step.outputs),
+        positions=ints_of(step.positions),
+        outputs=ints_of(step.outputs),
         page_table=_rows(step.page_table, len(step.page_table) // max(4, 4 * len(counts))),
-        tokens=_ints(step.tokens),
+        tokens=ints_of(step.tokens),
         copies=_rows(step.copies, 2),
-        states=_ints(step.states),
+        states=ints_of(step.states),
         state_copies=_rows(step.state_copies, 2),
-        adapters=_ints(step.adapters),
+        adapters=ints_of(step.adapters),
     )
 
 
 def hidden_of(parcel: Incoming) -> Floats:
-    return _ints(parcel.step.hidden if parcel.hidden is None else parcel.hidden).view(np.float32)
+    return ints_of(parcel.step.hidden if parcel.hidden is None else parcel.hidden).view(np.float32)
 
 
 def next_lap(step: pb.Step, batch: Batch, tokens: list[int]) -> pb.Step:
@@ -94,7 +94,7 @@ def next_lap(step: pb.Step, batch: Batch, tokens: list[int]) -> pb.Step:
     )
 
 
-def _ints(data: bytes | Bytes) -> Ints:
+def ints_of(data: bytes | Bytes) -> Ints:
     if len(data) % 4:
         raise RequestError("a step has an array that ends within a number")
     return np.frombuffer(data, np.int32)
@@ -103,4 +103,4 @@ def _ints(data: bytes | Bytes) -> Ints:
 def _rows(data: bytes, width: int) -> Ints:
     if width < 1 or len(data) % (4 * width):
         raise RequestError("a step has a table whose rows differ in length")
-    return _ints(data).reshape(-1, width)
+    return ints_of(data).reshape(-1, width)

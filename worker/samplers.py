@@ -5,19 +5,25 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from ..engine.batch import Batch
 from ..engine.errors import LayerlineError, RequestError
 from ..engine.request import Sampling
-from ..engine.sampling import Constraint, Sampler
+from ..engine.sampling import Constraint, LogitBias, Sampler
 from ..engine.shortlists import Shortlists
 from ..engine.stage import Stage
 from ..engine.tensors import Floats
 from ..proto import worker_pb2 as pb
 from ..proto.fields import set_fields
 from ..proto.scores import pack_scores
+from .messages import ints_of
 
 if TYPE_CHECKING:
     from ..engine.grammar.matcher import TokenTable
+
+
+_MAX_REASON_LETTERS = 2000  # it may quote a grammar, and a result must fit in a message
 
 
 class StepSampler:
@@ -38,7 +44,7 @@ class StepSampler:
         result = pb.StepResult(address=step.address, step=step.id, tokens=drawn.tokens, is_final=drawn.any_ended)
         for sequence, error in (drawn.failures | unfit).items():
             result.failures[sequence].CopyFrom(
-                pb.Failure(reason=str(error), blames_request=isinstance(error, RequestError))
+                pb.Failure(reason=str(error)[:_MAX_REASON_LETTERS], blames_request=isinstance(error, RequestError))
             )
         for sequence, scores in drawn.scores.items():
             result.scores[sequence].CopyFrom(pack_scores(*scores))
@@ -46,12 +52,15 @@ class StepSampler:
         return result
 
     def _sampler(self, setup: pb.SamplerSetup) -> Sampler:
-        named = [*setup.history, *setup.end_tokens, *setup.sampling.logit_bias]
-        if not 0 <= min(named, default=-1) <= max(named) < self._stage.vocabulary:
+        history = ints_of(setup.history)
+        bias = LogitBias(ints_of(setup.biased_tokens), ints_of(setup.biases).view(np.float32))
+        named = np.concatenate([history, bias.tokens, np.array(setup.end_tokens, np.int32)])
+        is_whole = len(history) > 0 and len(bias.tokens) == len(bias.values)
+        if not (is_whole and 0 <= named.min() <= named.max() < self._stage.vocabulary):
             raise RequestError("a sampler names a token outside the vocabulary")
-        prompt, answered = setup.history[: setup.prompt_length], setup.history[setup.prompt_length :]
+        prompt, answered = history[: setup.prompt_length].tolist(), history[setup.prompt_length :].tolist()
         matcher = self._matcher(setup.grammar) if setup.grammar else None
-        return Sampler(Sampling(**set_fields(setup.sampling)), prompt, answered, setup.end_tokens, matcher)
+        return Sampler(Sampling(**set_fields(setup.sampling)), prompt, answered, setup.end_tokens, matcher, bias)
 
     def _matcher(self, grammar: str) -> Constraint:
         from ..engine.grammar.matcher import Matcher

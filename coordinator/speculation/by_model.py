@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from itertools import repeat
 from weakref import WeakKeyDictionary, WeakSet
@@ -18,7 +19,7 @@ log = logging.getLogger(__name__)
 class ModelDrafter:
     def __init__(self, model: DraftModel, economy: Economy, on_ready: Callable[[], None]) -> None:
         self._model, self._economy, self._on_ready = model, economy, on_ready
-        self._odds = Odds(0.75)
+        self._odds: defaultdict[str, Odds] = defaultdict(lambda: Odds(0.75))  # by tenant
         self._has_failed = False
         self._read: WeakSet[Sequence] = WeakSet()  # whose prompts the draft model has been given
         self._reading: asyncio.Task[list[int]] | None = None
@@ -26,17 +27,18 @@ class ModelDrafter:
         self._latest: WeakKeyDictionary[Sequence, tuple[int, asyncio.Task[list[int]]]] = WeakKeyDictionary()
 
     def would_guess(self, sequence: Sequence, streams: int) -> int:
-        self._odds.forget()
+        odds = self._odds[sequence.tenant]
+        odds.forget()
         length, task = self._latest.get(sequence, (0, None))
         if streams > LANES or self._has_failed or (task and task.done() and not task.result()):
             return 0
         if task and task.done() and length < len(sequence.tokens):
             del self._latest[sequence]
             for guess, token in zip(task.result(), sequence.tokens[length:], strict=False):
-                self._odds.record(guess == token)
+                odds.record(guess == token)
                 if guess != token:
                     break
-        count = self._economy.best_count(repeat(self._odds.value), streams)
+        count = self._economy.best_count(repeat(odds.value), streams)
         # Reading a prompt takes long, and the draft model does one thing at a time: nobody waits for it meanwhile.
         if self._reading and not self._reading.done():
             return 0
@@ -60,7 +62,9 @@ class ModelDrafter:
     async def _make(self, sequence: Sequence, count: int, is_timed: bool = True) -> list[int]:
         started = time.perf_counter()
         try:
-            guesses = await asyncio.to_thread(self._model.guess, sequence.tokens[:], sequence.owner.sampling, count)
+            guesses = await asyncio.to_thread(
+                self._model.guess, sequence.tokens[:], sequence.owner.sampling, count, sequence.tenant
+            )
         except LayerlineError as error:
             log.error("Going on without the draft model: %s", error)
             self._has_failed = True

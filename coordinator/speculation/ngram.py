@@ -1,10 +1,10 @@
 """Guesses that a text goes on as it did when its latest tokens last occurred."""
 
-from collections.abc import Iterator
+from collections import defaultdict
 from weakref import WeakKeyDictionary
 
 from ..steps import Sequence
-from .economy import Economy, Odds
+from .economy import MAX_GUESSES, Economy, Odds
 
 _KEY_TOKENS = 2
 _RUNS = 12  # matches this long, or longer, are equally good
@@ -36,24 +36,22 @@ class NgramDrafter:
 
     def __init__(self, economy: Economy) -> None:
         self._economy = economy
-        self._odds = [Odds(run / (run + 2)) for run in range(_RUNS + 1)]  # by the length of the match
+        # By tenant, then by the length of the match.
+        self._odds: defaultdict[str, list[Odds]] = defaultdict(lambda: [Odds(n / (n + 2)) for n in range(_RUNS + 1)])
         self._echoes: WeakKeyDictionary[Sequence, _Echo] = WeakKeyDictionary()
 
     def would_guess(self, sequence: Sequence, streams: int) -> int:
         echo, tokens = self._echoes.setdefault(sequence, _Echo()), sequence.tokens
+        odds = self._odds[sequence.tenant]
         while echo.seen < len(tokens):
             run, is_answer = echo.run, echo.seen >= sequence.owner.prompt_length
             was_right = echo.advance(tokens)
             if run and is_answer:
-                self._odds[min(run, _RUNS)].record(was_right)
-        return self._economy.best_count(self._odds_from(echo.run), streams) if echo.run else 0
+                odds[min(run, _RUNS)].record(was_right)
+        chances = (odds[min(run, _RUNS)].value for run in range(echo.run, echo.run + MAX_GUESSES))
+        return self._economy.best_count(chances, streams) if echo.run else 0
 
     def guess(self, sequence: Sequence, streams: int) -> list[int] | None:
         count, source = self.would_guess(sequence, streams), self._echoes[sequence].source
         passage = sequence.tokens[source : source + count]
         return (passage * count)[:count]  # a short one is a loop
-
-    def _odds_from(self, run: int) -> Iterator[float]:
-        while True:
-            yield self._odds[min(run, _RUNS)].value
-            run += 1

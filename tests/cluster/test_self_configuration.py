@@ -201,8 +201,8 @@ def test_protocol_versions_are_negotiated_or_refused_by_name(processes, tiny_mod
     eventually(lambda: processes.model()["state"])
     with grpc.insecure_channel(processes.address) as channel:
         enrol = CoordinatorStub(channel).Enrol
-        assert enrol(EnrolRequest(name="newer", oldest_protocol=1, newest_protocol=7)).protocol == 1
-        with pytest.raises(grpc.RpcError, match="speaks protocol 5 to 7, and the coordinator 1 to 1"):
+        assert enrol(EnrolRequest(name="newer", oldest_protocol=1, newest_protocol=7)).protocol == 2
+        with pytest.raises(grpc.RpcError, match="speaks protocol 5 to 7, and the coordinator 2 to 2"):
             enrol(EnrolRequest(name="too-new", oldest_protocol=5, newest_protocol=7))
     assert processes.states() == ["refused"]
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import chain, pairwise
 
 import pytest
-from layerline.coordinator.scheduler import Scheduler, Shape
+from layerline.coordinator.scheduler import MAX_SETUP_BYTES, Scheduler, Shape
 from layerline.coordinator.steps import Sequence
 from layerline.engine.batch import NO_TOKEN, PAGE_TOKENS, Batch, Limits
 from layerline.engine.sinks import ENDLESS, Sinks
@@ -55,8 +55,10 @@ class Lap:
 class Ring:
     """Stages, and the links to and from the coordinator, advance in random order."""
 
-    def __init__(self, stages, pages, keeps_prefixes=True, seed=0, states=0, host_pages=0, sinks=None, guesses=False):
-        self.limits = Limits(pages, sinks.cache_tokens if sinks else 256, 80, 8, states, host_pages)
+    def __init__(
+        self, stages, pages, keeps_prefixes=True, seed=0, states=0, host_pages=0, sinks=None, guesses=False, context=256
+    ):
+        self.limits = Limits(pages, sinks.cache_tokens if sinks else context, 80, 8, states, host_pages)
         self.random, self.sinks = random.Random(seed), sinks
         drafter = Guesser(self.random, sinks) if guesses else None
         self.scheduler = Scheduler(Shape(stages, self.limits, 20, sinks), keeps_prefixes, drafter)
@@ -65,8 +67,8 @@ class Ring:
         self.inboxes = [deque() for _ in range(stages)]
         self.results, self.recalled, self.steps, self.rows = deque(), set(), [], 0
 
-    def add(self, prompt, max_length, adapter=0):
-        self.scheduler.add(sequence := Sequence(list(prompt), max_length, adapter=adapter))
+    def add(self, prompt, max_length, adapter=0, **fields):
+        self.scheduler.add(sequence := Sequence(list(prompt), max_length, adapter=adapter, **fields))
         self.send()
         return sequence
 
@@ -299,3 +301,67 @@ def test_answers_keep_flowing_while_a_long_prompt_comes_in():
     while not reader.is_finished:
         ring.tick()
     assert len(talker.tokens) - before >= 4
+
+
+@pytest.mark.parametrize("extras", [{}, {"states": 8}, {"sinks": Sinks(5, 40)}], ids=str)
+def test_tenants_share_no_cached_prefix(extras):
+    ring, prompt = Ring(2, 80, **extras), list(range(1, 81))
+
+    def reused(tenant):
+        sequence = ring.add(prompt, len(prompt) + 1, tenant=tenant)
+        ring.drain()
+        return sequence.reused
+
+    assert [reused("ann"), reused("bob"), reused("")] == [0, 0, 0]
+    assert reused("ann") >= 64
+
+
+@pytest.mark.parametrize("stages", [1, 3])
+def test_a_short_prompt_gets_the_next_step_to_itself(stages):
+    ring = Ring(stages, 200, context=4000)
+    long = ring.add([1, 2, 3] * 1000, 3001)
+    sent, short = len(ring.steps), ring.add([5], 2)
+    ring.drain()
+    assert ring.steps[sent].members == [short]
+    assert long.tokens == expected_tokens([1, 2, 3] * 1000, 3001)
+
+
+@pytest.mark.parametrize("pages", [36, 200])
+def test_a_long_prompt_gets_through_an_endless_stream_of_short_ones(pages):
+    ring = Ring(2, pages, keeps_prefixes=False, context=1100)
+    shorts = [ring.add([number + 1], 40) for number in range(4)]
+    long = ring.add([1, 2] * 530, 1061)
+    for _ in range(4000):
+        if sum(not short.is_finished for short in shorts) < 6:
+            shorts.append(ring.add([len(shorts) % 90 + 1], 1 + ring.random.randint(1, 9)))
+        ring.tick()
+    assert long.is_finished
+    assert len(shorts) > 50
+
+
+def test_equal_prompts_are_computed_once():
+    ring = Ring(2, 80)
+    for _ in range(4):
+        ring.add(range(1, 226), 226)
+    ring.drain()
+    assert ring.rows < 2 * 225
+
+
+def test_pages_reserved_for_laps_keep_no_prompt_waiting():
+    ring = Ring(2, 32, context=1024)
+    talker = ring.add(next([n] for n in range(1, 97) if len(expected_tokens([n], 200)) == 200), 1000)
+    while len(talker.tokens) < 5:
+        ring.tick()
+    assert len(talker.lease.pages) > 10
+    reader = ring.add([7] * 800, 801)
+    while not reader.sent:
+        ring.tick()
+    assert len(talker.tokens) < 32
+
+
+def test_a_step_sets_up_only_as_many_samplers_as_a_message_can_carry():
+    ring = Ring(1, 80)
+    sequences = [ring.add([number + 1], 3, options_bytes=3 << 20) for number in range(8)]
+    ring.drain()
+    assert max(sum(one.setup_bytes for one in step.begin_sampling) for step in ring.steps) <= MAX_SETUP_BYTES
+    assert all(sequence.is_finished for sequence in sequences)

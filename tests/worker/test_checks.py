@@ -23,7 +23,7 @@ ADDRESS = pb.StageAddress(pipeline="p", epoch=1, stage=1)
 def step(**changes):
     fields = {"sequences": ints(1), "counts": ints(1), "positions": ints(0), "outputs": ints(1), "page_table": ints(0)}
     fields |= {"tokens": ints(5), "hidden": np.ones(TINY.width, np.float32).tobytes(), "id": 1, "laps": 1}
-    fields |= {"begin_sampling": [pb.SamplerSetup(sequence=1, history=[5], prompt_length=1)]}
+    fields |= {"begin_sampling": [pb.SamplerSetup(sequence=1, history=ints(5), prompt_length=1)]}
     return pb.Step(address=ADDRESS, **fields | changes)
 
 
@@ -66,7 +66,7 @@ class LastStage:
         ({"tokens": ints(TINY.vocabulary)}, "outside the vocabulary"),
         ({"hidden": bytes(8)}, "do not match its rows"),
         ({"state_copies": ints(0, 7)}, "state outside"),
-        ({"begin_sampling": [pb.SamplerSetup(sequence=1, history=[-4])]}, "outside the vocabulary"),
+        ({"begin_sampling": [pb.SamplerSetup(sequence=1, history=ints(-4))]}, "outside the vocabulary"),
     ],
 )
 def test_a_malformed_step_is_reported_and_never_run(tiny_model, changes, phrase):
