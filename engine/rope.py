@@ -9,6 +9,10 @@ from numpy.typing import NDArray
 from .tensors import Tensor, TensorSource, read_floats
 
 
+def yarn_magnitude(factor: float) -> float:
+    return 1 + 0.1 * math.log(max(factor, 1))
+
+
 @dataclass(frozen=True)
 class Rope:
     dimensions: int  # only this many values of a head turn
@@ -17,11 +21,14 @@ class Rope:
     factor: float = 1.0  # context stretch: linear, or YaRN's if `yarn_context` is set
     yarn_context: int = 0  # the context before stretching
     divisors: Tensor | None = None  # Llama 3.1's slow-down of each pair
+    attention_factor: float = 1.0  # multiplies cosine and sine, on top of YaRN's own factor
+    beta_fast: float = 32.0  # YaRN keeps the speed of pairs that turn more often than this in `yarn_context`
+    beta_slow: float = 1.0  # and fully stretches those that turn less often than this
 
     @property
     def magnitude(self) -> float:
         """Multiplies both cosine and sine."""
-        return 1 + 0.1 * math.log(self.factor) if self.yarn_context else 1.0
+        return self.attention_factor * (yarn_magnitude(self.factor) if self.yarn_context else 1.0)
 
     def frequencies(self, source: TensorSource) -> NDArray[np.float64]:
         """Radians per position, for each pair."""
@@ -31,10 +38,10 @@ class Rope:
             speed /= read_floats(source, self.divisors)[0]
         if not self.yarn_context:
             return speed / self.factor
-        low = max(0, math.floor(self._pair_that_turns(32)))
-        high = min(self.dimensions - 1, math.ceil(self._pair_that_turns(1)))
+        low = max(0, math.floor(self._pair_that_turns(self.beta_fast)))
+        high = min(self.dimensions - 1, math.ceil(self._pair_that_turns(self.beta_slow)))
         stretched = np.clip((pair - low) / max(high - low, 0.001), 0, 1)
         return speed * (1 - stretched + stretched / self.factor)
 
-    def _pair_that_turns(self, turns: int) -> float:
+    def _pair_that_turns(self, turns: float) -> float:
         return self.dimensions * math.log(self.yarn_context / (2 * math.pi * turns)) / (2 * math.log(self.base))

@@ -29,6 +29,7 @@ def load_family(header: Header) -> Family:
     if architecture not in FAMILIES:
         raise ModelError(f"the architecture {architecture!r} is not supported: use one of {', '.join(FAMILIES)}")
     family = FAMILIES[architecture](header)
+    family.require_neutral(family.neutral_keys())
     used = {tensor.name for tensor in family.program(range(family.layers)).tensors}
     # A tensor that no op reads would mean a variant of the family, and silently wrong answers.
     if unused := sorted(name for name in set(header.tensors) - used if not family.skips(name)):

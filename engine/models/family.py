@@ -10,10 +10,13 @@ from ..features import Features
 from ..ops import Buffer, Embed, Matmul, Norm, Op, Program, Projection, SelectOutputs
 from ..tensors import Header, Tensor
 from .adapting import adapted
+from .unsupported import Neutral
 
 
 class Family(ABC):
     """Describes any layer range of one model as a program. A subclass says what a layer is."""
+
+    has_sliding_window = False
 
     def __init__(self, header: Header) -> None:
         self.header = header
@@ -21,6 +24,9 @@ class Family(ABC):
         self.layers = self.count("block_count")
         self.width = self.count("embedding_length")
         self.trained_context = self.count("context_length")
+        if not self.has_sliding_window and header.value(f"{self.architecture}.attention.sliding_window", int, 0):
+            # Full attention is the same thing, within one window.
+            self.trained_context = min(self.trained_context, self.count("attention.sliding_window"))
         self.features = Features.of(header)
         self.sinks = sinks = self.features.sinks
         if sinks and sinks.last_place >= self.trained_context:
@@ -37,6 +43,10 @@ class Family(ABC):
     @abstractmethod
     def layer(self, index: int) -> list[Op]:
         """Ops that update `self.hidden`."""
+
+    @abstractmethod
+    def neutral_keys(self) -> Neutral:
+        """The keys that would change the maths and that this family does not obey, with the values that it implies."""
 
     def program(self, layers: range) -> Program:
         first, last = layers.start == 0, layers.stop == self.layers
@@ -112,6 +122,24 @@ class Family(ABC):
         self.require(0 < value < math.inf, f"{key} is {value}")
         return value
 
+    def spelling(self, *keys: str) -> str:
+        """The first of these names for one setting that the file uses."""
+        return next((key for key in keys if f"{self.architecture}.{key}" in self.header.metadata), keys[0])
+
+    def require_neutral(self, keys: Neutral) -> None:
+        """A key may have one value, or one for each layer."""
+        for key, neutral in keys.items():
+            given = self.header.metadata.get(f"{self.architecture}.{key}", [])
+            for value in given if isinstance(given, list | np.ndarray) else [given]:
+                is_neutral = any(_is_same(value, usual) for usual in neutral)
+                self.require(is_neutral, f"Layerline does not support {key} = {value!s:.40}")
+
     def require(self, condition: bool, problem: str) -> None:
         if not condition:
             raise ModelError(f"this {self.architecture} model cannot be run ({problem}): use another file")
+
+
+def _is_same(value: object, usual: float | str) -> bool:
+    if isinstance(value, int | float | np.number | np.bool_) and not isinstance(usual, str):
+        return math.isclose(float(value), usual, rel_tol=1e-5)  # files hold float32
+    return isinstance(value, str) and value == usual

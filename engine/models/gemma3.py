@@ -4,6 +4,7 @@ from ..ops import Activation, Buffer, Embed, Matmul, Norm, Op, SoftCap
 from ..rope import Rope
 from ..tensors import Header
 from .transformer import Transformer
+from .unsupported import Neutral
 
 _POST_NORMS = {"attn_output": "post_attention_norm", "ffn_down": "post_ffw_norm"}
 
@@ -16,6 +17,8 @@ def score_divisor(layers: int, width: int, heads: int, head_size: int) -> float:
 class Gemma3(Transformer):
     norms_heads = True
     activation = Activation.GELU
+    has_sliding_window = True
+    default_rope_base = 1e6
 
     def __init__(self, header: Header) -> None:
         super().__init__(header)
@@ -24,8 +27,13 @@ class Gemma3(Transformer):
         has_window = header.value("gemma3.attention.sliding_window", int, 0) != 0
         self._window = self.count("attention.sliding_window") if has_window else 0
         self._local_layers = self.layer_flags("attention.sliding_window_pattern")
-        local_base = self.positive("rope.freq_base_swa", 10000.0)
-        self._local_rope = Rope(self.rope.dimensions, local_base, self.half_split_rope)
+        local_base = self.positive(self.spelling("rope.freq_base_swa", "rope.local.freq_base"), 10000.0)
+        factor = self.positive("rope.scaling.attn_factor", 1.0)
+        self._local_rope = Rope(self.rope.dimensions, local_base, self.half_split_rope, attention_factor=factor)
+
+    def neutral_keys(self) -> Neutral:
+        keys = {key: values for key, values in super().neutral_keys().items() if key != "final_logit_softcapping"}
+        return keys | {"embedding_scale": (0, self.width**0.5), "rope.dimension_count_swa": (self.rope.dimensions,)}
 
     def embed(self) -> list[Op]:
         return [Embed(self.embedding, self.hidden, scale=self.width**0.5)]

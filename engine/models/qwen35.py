@@ -4,6 +4,7 @@ from ..ops import CONVOLUTION_TAPS, Buffer, DeltaNet, Matmul, Op, RecurrentState
 from ..rope import Rope
 from ..tensors import Header
 from .transformer import Transformer
+from .unsupported import Neutral
 
 
 def rope_sections(pairs: int) -> list[int]:
@@ -28,6 +29,9 @@ class Qwen35(Transformer):
         key_heads, value_heads, size = self._heads
         self.require(value_heads % key_heads == 0, f"{value_heads} value heads do not share {key_heads} key heads")
         self.require_head_size(size)
+
+    def neutral_keys(self) -> Neutral:
+        return {**super().neutral_keys(), "ssm.norm_epsilon": (self.epsilon,)}
 
     def attention(self, index: int, rope: Rope | None = None, window: int = 0) -> list[Op]:
         return self._delta_net(index) if self._is_recurrent(index) else super().attention(index)

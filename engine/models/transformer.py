@@ -1,15 +1,25 @@
 """The shared blocks of a pre-norm transformer: grouped-query attention and a gated FFN."""
 
+import math
+from dataclasses import replace
+
 from .. import cache_codec
 from ..errors import ModelError
 from ..ops import Activation, Attention, Buffer, DropGates, GatedMatmul, GateHeads, KvCache, Matmul, Op, RopeAndCache
-from ..rope import Rope
+from ..rope import Rope, yarn_magnitude
 from ..tensors import Header
 from .experts import mixture_of_experts
 from .family import Family
+from .unsupported import FOR_ALL, FOR_EXPERTS, FOR_YARN, Neutral
 
 MAX_HEAD_SIZE = 256
 HEAD_SIZE_STEP = 16  # attention kernels walk a head in steps of this many values
+
+_ACTIVATION_NAMES = {
+    Activation.SILU: ("silu", "swish", "swiglu"),
+    Activation.GELU: ("gelu_pytorch_tanh", "gelu_new", "gelu", "geglu"),
+    Activation.SQUARED_RELU: ("relu2",),
+}
 
 
 class Transformer(Family):
@@ -18,6 +28,7 @@ class Transformer(Family):
     gates_heads = False  # each query head comes with a gate for its result
     activation = Activation.SILU
     ffn_norm = "ffn_norm"
+    default_rope_base = 10000.0
 
     def __init__(self, header: Header) -> None:
         super().__init__(header)
@@ -34,6 +45,16 @@ class Transformer(Family):
             raise ModelError("this model has no experts: leave expert_cache out")
         self.score_scale = self.head_size**-0.5
         self.rope = self.read_rope()
+
+    def neutral_keys(self) -> Neutral:
+        return {
+            **FOR_ALL,
+            **(FOR_EXPERTS if self.has_experts else {}),
+            **(FOR_YARN if self.rope.yarn_context else {}),
+            "attention.scale": (0, self.score_scale),
+            "hidden_activation": _ACTIVATION_NAMES[self.activation],
+            "final_logit_softcapping": (0,),
+        }
 
     def layer(self, index: int) -> list[Op]:
         return [
@@ -87,7 +108,7 @@ class Transformer(Family):
     def read_rope(self) -> Rope:
         dimensions = self.count("rope.dimension_count", self.head_size)
         self.require(dimensions % 2 == 0 and dimensions <= self.head_size, f"it rotates {dimensions} values of a head")
-        base = self.positive("rope.freq_base", 10000.0)
+        base = self.positive(self.spelling("rope.freq_base", "rope.global.freq_base"), self.default_rope_base)
         self.require(base > 1, f"rope.freq_base is {base}")
         scaling = self.header.value(f"{self.architecture}.rope.scaling.type", str, "linear")
         self.require(scaling in ("none", "linear", "yarn"), f"its RoPE scaling is {scaling!r}")
@@ -95,12 +116,26 @@ class Transformer(Family):
         keys = (f"{self.architecture}.rope.{key}" for key in ("scaling.factor", "scale_linear"))
         factor = next(filter(None, (self.header.value(key, float, 0.0) for key in keys)), 1.0)
         self.require(factor > 0, f"its RoPE scaling factor is {factor}")
-        original_context = "rope.scaling.original_context_length"
-        return Rope(
+        rope = Rope(
             dimensions,
             base,
             self.half_split_rope,
             factor=1.0 if scaling == "none" else factor,
-            yarn_context=self.count(original_context, self.trained_context) if scaling == "yarn" else 0,
             divisors=self.optional("rope_freqs.weight", dimensions // 2),
+            attention_factor=self.positive("rope.scaling.attn_factor", 1.0),
+        )
+        return self._with_yarn(rope) if scaling == "yarn" else rope
+
+    def _with_yarn(self, rope: Rope) -> Rope:
+        # llama.cpp's converter writes two settings to this key: `attention_factor`, which replaces YaRN's magnitude,
+        # and `attn_factor`, which multiplies it. A value tells which it was only if it restates or cancels that.
+        key, magnitude = "rope.scaling.yarn_attn_factor", yarn_magnitude(rope.factor)
+        self.require_neutral({key: (1, magnitude, 1 / magnitude)})
+        cancels = math.isclose(self.positive(key, 1.0) * magnitude, 1, rel_tol=1e-4)
+        return replace(
+            rope,
+            yarn_context=self.count("rope.scaling.original_context_length", self.count("context_length")),
+            attention_factor=rope.attention_factor / (magnitude if cancels else 1),
+            beta_fast=self.positive("rope.scaling.yarn_beta_fast", rope.beta_fast),
+            beta_slow=self.positive("rope.scaling.yarn_beta_slow", rope.beta_slow),
         )

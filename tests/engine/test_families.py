@@ -77,8 +77,8 @@ def test_and_from_a_synthetic_file(shapes, tmp_path):
     assert_llama_cpp_agrees(tmp_path / "model.gguf")
 
 
-def assert_llama_cpp_agrees(path):
-    tokens, expected = llama_cpp.last_logits(path, TEXT)
+def assert_llama_cpp_agrees(path, *flags):
+    tokens, expected = llama_cpp.last_logits(path, TEXT, *flags)
     with Model(path, backend="cpu") as model:
         assert len(tokens) > 50
         assert squared_error(model.logits(tokens)[-1], expected) < TOLERANCE
@@ -117,6 +117,87 @@ def test_fused_hybrid_layouts_and_draft_blocks(name, backend_name, converted, tm
 
     path = rewritten(converted(name), tmp_path / "fused.gguf", fuse)
     assert error_against_transformers(name, path, backend_name, [2]) < tolerance_of(backend_name)
+
+
+def with_keys(path, out, keys):
+    """The keys are named without the architecture. None removes one."""
+
+    def change(metadata, arrays):
+        for key, value in keys.items():
+            metadata[name := f"{metadata['general.architecture']}.{key}"] = value
+            if value is None:
+                del metadata[name]
+
+    return rewritten(path, out, change)
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("qwen3", "attention.causal", False),
+        ("qwen3", "pooling_type", 3),
+        ("qwen3", "attention.scale", 0.5),
+        ("qwen3", "attention.rope_pattern", [True, False, True]),
+        ("qwen2", "attention.clamp_kqv", 8.0),
+        ("qwen2", "attention.max_alibi_bias", 8.0),
+        ("qwen2", "final_logit_softcapping", 30.0),
+        ("qwen2", "hidden_activation", "gelu"),
+        ("qwen2", "logit_scale", 0.125),
+        ("qwen2", "residual_scale", 0.22),
+        ("gemma3", "embedding_scale", 1.0),
+        ("gemma3", "attn_logit_softcapping", 50.0),
+        ("qwen3moe", "expert_gating_func", 2),
+        ("qwen3moe", "expert_weights_norm", False),
+        ("mixtral", "expert_weights_scale", 2.5),
+        ("qwen35moe", "expert_group_count", 7),
+        ("llama-yarn", "rope.scaling.yarn_attn_factor", 1.5),
+        ("llama-yarn", "rope.scaling.yarn_log_multiplier", 0.1),
+        ("llama-yarn", "rope.scaling.yarn_truncate", False),
+    ],
+)
+def test_a_key_that_would_change_the_maths_is_refused_by_name(name, key, value, converted, tmp_path):
+    with pytest.raises(LayerlineError, match=f"does not support {key} = "):
+        StoredModel(with_keys(converted(name), tmp_path / "model.gguf", {key: value}))
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        ("qwen3", {"attention.causal": True, "pooling_type": 0, "attention.scale": 32**-0.5, "a.new.key": "text"}),
+        ("qwen3", {"attention.rope_pattern": [True] * 3, "logit_scale": 0.0, "expert_weights_norm": False}),
+        ("qwen3moe", {"expert_gating_func": 1, "expert_weights_scale": 1.0, "expert_weights_norm": True}),
+        ("llama-yarn", {"rope.scaling.yarn_attn_factor": 1.1386294, "rope.scaling.yarn_beta_fast": 32.0}),
+        ("gemma3-irregular", {"rope.freq_base": None, "rope.global.freq_base": 900.0}),  # as Ollama names them
+        ("gemma3-irregular", {"rope.freq_base_swa": None, "rope.local.freq_base": 50.0}),
+    ],
+)
+def test_neutral_unknown_and_renamed_keys_give_the_same_logits(name, keys, converted, tmp_path):
+    assert error_against_transformers(name, with_keys(converted(name), tmp_path / "model.gguf", keys)) < TOLERANCE
+
+
+@llama_cpp.needs("llama-debug")
+@pytest.mark.parametrize(
+    ("name", "keys", "flags"),
+    [
+        ("llama-yarn", {"attn_factor": 1.3}, ""),
+        ("gemma3", {"attn_factor": 1.3}, ""),
+        # llama.cpp reads these keys for other architectures only, so it is told by flags.
+        ("llama-yarn", {"yarn_beta_fast": 4.0, "yarn_beta_slow": 0.25}, "--yarn-beta-fast 4 --yarn-beta-slow 0.25"),
+        (
+            "llama-yarn",
+            {"yarn_attn_factor": 0.87824886},
+            "--override-kv llama.rope.scaling.attn_factor=float:0.87824886",
+        ),
+    ],
+)
+def test_rope_scaling_keys_are_obeyed(name, keys, flags, converted, tmp_path):
+    keys = {f"rope.scaling.{key}": value for key, value in keys.items()}
+    assert_llama_cpp_agrees(with_keys(converted(name), tmp_path / "model.gguf", keys), *flags.split())
+
+
+def test_a_sliding_window_limits_the_context_of_a_family_that_has_none(converted, tmp_path):
+    path = with_keys(converted("qwen2"), tmp_path / "model.gguf", {"attention.sliding_window": 100})
+    assert StoredModel(path).family.trained_context == 100
 
 
 def test_bitnet_scale_tensors(converted, tmp_path):
