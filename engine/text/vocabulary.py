@@ -32,10 +32,13 @@ _END_SPELLINGS = {
     "<|endoftext|>",
     "<|end|>",
     "<end_of_turn>",
-    "<eos>",
-    "</s>",
+    "<|end_of_turn|>",
+    "<EOT>",
     "<｜end▁of▁sentence｜>",
 }
+_AMBIGUOUS_ENDS = {"</s>", "<eos>"}  # in Qwen's and Gemma's vocabularies, </s> is the HTML tag
+_TURN_MARKER = re.compile(r"<\|\w+\|>|<start_of_turn>")
+_BRACKETED = re.compile(r"<.+>|\[.+\]")
 BYTE_SPELLING = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
@@ -47,6 +50,11 @@ def byte_alphabet() -> list[str]:
 
 
 _BYTES_OF_LETTERS = {letter: bytes([byte]) for byte, letter in enumerate(byte_alphabet())}
+
+
+def with_plain_spaces(spelling: str, kind: int) -> str:
+    """For SentencePiece. A user-defined token is matched and printed as it is spelt, such as Gemma's indents."""
+    return spelling.replace(SPACE_MARK, " ") if kind == Kind.USER_DEFINED else spelling
 
 
 class Vocabulary:
@@ -62,13 +70,16 @@ class Vocabulary:
         self.bos, self.eos = self._named("bos"), self._named("eos")
         if self.model == "llama" and len(self) > 2:  # SentencePiece's defaults
             self.bos, self.eos = 1 if self.bos is None else self.bos, 2 if self.eos is None else self.eos
-        special = np.flatnonzero(np.isin(self.kinds, (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED))).tolist()
-        self.special: dict[str, int] = {self.spellings[token]: token for token in special if self.spellings[token]}
         named = self.eos, *(self._named(role) for role in ("eot", "eom", "fim_pad", "fim_rep", "fim_sep"))
-        self.end_tokens = frozenset(
-            {token for token in named if token is not None}
-            | {self.special[spelling] for spelling in _END_SPELLINGS & self.special.keys()}
-        )
+        ends = {token for token in named if token is not None}
+        self._correct_control_kinds({self.spelling_of(token) for token in (self.bos, *ends)})
+        special = np.flatnonzero(np.isin(self.kinds, (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED))).tolist()
+        if self.model == "llama":
+            for token in special:
+                self.spellings[token] = with_plain_spaces(self.spellings[token], self.kinds[token])
+        self.special: dict[str, int] = {self.spellings[token]: token for token in special if self.spellings[token]}
+        by_spelling = (self.special[text] for text in (_END_SPELLINGS | _AMBIGUOUS_ENDS) & self.special.keys())
+        self.end_tokens = frozenset(ends | {token for token in by_spelling if self.kinds[token] == Kind.CONTROL})
 
     def __len__(self) -> int:
         return len(self.spellings)
@@ -105,6 +116,19 @@ class Vocabulary:
         if not isinstance(found, np.ndarray) or len(found) != len(self):
             raise ModelError(f"the model's {KEY}{name} does not match its tokens: download or convert it again")
         return found.tolist()
+
+    def _correct_control_kinds(self, named: set[str]) -> None:
+        """Older fine-tunes give the tokens that start and end a turn the kind of ordinary text."""
+        template = self._header.metadata.get("tokenizer.chat_template")
+        template = template if isinstance(template, str) else ""
+        controls = _END_SPELLINGS | set(filter(_BRACKETED.fullmatch, named))
+        controls |= {spelling for spelling in _AMBIGUOUS_ENDS if spelling in template}
+        candidates = controls | set(_TURN_MARKER.findall(template))
+        for token, spelling in enumerate(self.spellings):
+            if spelling in candidates and (
+                self.kinds[token] == Kind.NORMAL or (self.kinds[token] == Kind.USER_DEFINED and spelling in controls)
+            ):
+                self.kinds[token] = Kind.CONTROL
 
     def _named(self, role: str) -> int | None:
         token = self._header.value(f"{KEY}{role}_token_id", int, -1)

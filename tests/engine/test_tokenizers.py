@@ -6,9 +6,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from layerline.engine.errors import ModelError
 from layerline.engine.files.gguf_file import GgufFile
+from layerline.engine.files.writing import write_gguf
 from layerline.engine.text.joins import joins
 from layerline.engine.text.splits import OVERRIDE_VARIABLE, WORD_SPLITS
 from layerline.engine.text.tokenizer import Tokenizer
+from layerline.engine.text.vocabulary import KEY, SPACE_MARK, Kind
 
 from support import llama_cpp
 from support.processes import assert_one_line_error, layerline
@@ -59,6 +61,55 @@ def test_an_unknown_split_is_refused_until_the_user_names_one(split, tmp_path, m
 def test_joins_are_the_cuts_that_leave_two_tokens(texts):
     cuts = [(text[:cut], text[cut:]) for text in texts for cut in range(1, len(text))]
     assert joins(texts) == [(left, right) for left, right in cuts if left in texts and right in texts]
+
+
+def tokenizer_with(tmp_path, added, template="", **keys):
+    """SentencePiece. `added` maps spellings to kinds, and they get the ids from 259."""
+    tokens = {"<unk>": Kind.UNKNOWN, "<bos>": Kind.CONTROL, "<stop>": Kind.CONTROL}
+    tokens |= {f"<0x{byte:02X}>": Kind.BYTE for byte in range(256)} | added
+    keys |= {
+        "model": "llama",
+        "tokens": [*tokens],
+        "token_type": [*map(int, tokens.values())],
+        "add_space_prefix": False,
+    }
+    metadata = {"general.architecture": "llama", "tokenizer.chat_template": template or "none"}
+    write_gguf(tmp_path / "v.gguf", metadata | {KEY + key: keys[key] for key in keys}, [], None)
+    return Tokenizer(GgufFile(tmp_path / "v.gguf").header)
+
+
+@pytest.mark.parametrize("kind", [Kind.NORMAL, Kind.USER_DEFINED])
+@pytest.mark.parametrize(
+    ("spelling", "keys"),
+    [
+        ("<|im_end|>", {}),
+        ("<end_of_turn>", {}),
+        ("</s>", {"template": "{{ x }}</s>"}),
+        ("<fin>", {"eos_token_id": 259}),
+    ],
+)
+def test_an_end_token_of_the_wrong_kind_is_a_control_token(spelling, keys, kind, tmp_path):
+    tokenizer = tokenizer_with(tmp_path, {spelling: kind}, **keys)
+    assert 259 in tokenizer.vocabulary.end_tokens
+    assert tokenizer.encode(spelling, special=True) == [259]
+    assert 259 not in tokenizer.encode(tokenizer.escape(spelling), special=True)
+
+
+def test_so_is_the_start_of_a_turn(tmp_path):
+    tokenizer = tokenizer_with(tmp_path, {"<|im_start|>": Kind.NORMAL}, "<|im_start|>user")
+    assert tokenizer.encode("<|im_start|>", special=True) == [259]
+    assert 259 not in tokenizer.vocabulary.end_tokens
+
+
+@pytest.mark.parametrize("kind", [Kind.NORMAL, Kind.USER_DEFINED], ids=["as in Qwen", "as in Gemma"])
+def test_the_html_tag_ends_no_turn(kind, tmp_path):
+    vocabulary = tokenizer_with(tmp_path, {"</s>": kind}).vocabulary
+    assert (vocabulary.end_tokens, vocabulary.bytes_of(259)) == ({2}, b"</s>")
+
+
+def test_an_indent_that_a_file_spells_with_marks_is_spaces(tmp_path):
+    tokenizer = tokenizer_with(tmp_path, {SPACE_MARK * 4: Kind.USER_DEFINED})
+    assert (tokenizer.encode("    "), tokenizer.vocabulary.bytes_of(259)) == ([259], b"    ")
 
 
 def test_bitnet_files_name_no_split_and_get_llama_3s(tmp_path):
