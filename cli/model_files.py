@@ -1,6 +1,7 @@
 """The commands that work on a model's file."""
 
 import json
+import os
 import sys
 from dataclasses import asdict
 from pathlib import Path
@@ -19,12 +20,15 @@ def convert(
     model: ModelArgument,
     out: Annotated[Path, Argument(metavar="OUT.gguf")],
     quant: Annotated[str | None, Option(help="A weight type, such as F16, Q8_0 (the default) or Q4_0.")] = None,
+    force: Annotated[bool, Option("--force", help="Replace OUT.gguf if it exists.")] = False,
 ) -> None:
     """Write a GGUF file from a Hugging Face model, or from another GGUF file."""
     from ..engine.files.sources import convert_model
 
     if out.suffix.lower() != ".gguf" or out.is_dir():
         raise LayerlineError(f"{out} is not the name of a GGUF file: give one that ends in .gguf")
+    if os.path.lexists(out) and not force:
+        raise LayerlineError(f"{out} exists: choose another name, or add --force to replace it")
     with progress_bars() as progress:
         convert_model(model, out, quant, progress)
     note(f"Wrote {out} ({format_size(out.stat().st_size)})")
@@ -97,7 +101,9 @@ def perplexity(
     (entry,) = with_features(policy_for(None, model, None), features).models
     choice = Choice(pin=parsed("--backend", backend_name, backend) if backend else None, threads=threads)
     try:
-        text = _decoded(file.read_bytes(), str(file))
+        text = file.read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise LayerlineError(f"{file} is not UTF-8: convert it to UTF-8") from None
     except OSError as error:
         raise LayerlineError(f"cannot read {file} ({error.strerror}): check the path and its permissions") from None
     with progress_bars() as progress:
@@ -115,7 +121,7 @@ def perplexity(
 
 def _decoded(data: bytes, name: str) -> str:
     try:
-        return data.decode()
+        return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise LayerlineError(f"{name} is not UTF-8 (at byte {error.start}): convert it to UTF-8") from None
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...coordinator.dashboard.benchmarks import results_folder
-from ...engine.files.writing import replacing
+from ...engine.files.scratch import replacing
 from ...engine.stored_model import StoredModel
 from ..output import print_table
 

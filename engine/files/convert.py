@@ -11,7 +11,7 @@ from ..formats import WeightFormat
 from ..models import load_family
 from ..progress import Progress, no_progress
 from ..tensors import Floats, Header, Tensor
-from .hf_config import Config
+from .hf_config import Config, GenerationConfig
 from .hf_folder import HfFolder, Shapes
 from .hf_keys import model_keys
 from .hf_tensors import Recipe, recipes
@@ -33,15 +33,19 @@ def converted_header(config: Config, shapes: Shapes, fmt: WeightFormat, name: st
     return header
 
 
-def convert_folder(path: Path, out: Path, fmt: WeightFormat, name: str, progress: Progress = no_progress) -> None:
+def convert_folder(
+    path: Path, out: Path, fmt: WeightFormat, name: str, progress: Progress = no_progress, private: bool = False
+) -> None:
     folder = HfFolder(path)
     header, made = converted_header(folder.config, folder.shapes, fmt, name), _recipes(folder.config, folder.shapes)
     metadata = {**header.metadata, **tokenizer_metadata(folder, header.tensors["token_embd.weight"].rows)}
+    metadata |= folder.settings(GenerationConfig, "generation_config.json").sampling_keys()
 
     def pieces_of(tensor: Tensor) -> Iterator[np.ndarray]:
         return (quantize(values, tensor.format) for values in made[tensor.name].pieces(folder))
 
-    write_gguf(out, metadata, list(header.tensors.values()), pieces_of, partial(progress, f"Converting to {fmt.name}"))
+    report = partial(progress, f"Converting to {fmt.name}")
+    write_gguf(out, metadata, list(header.tensors.values()), pieces_of, report, private)
 
 
 def _recipes(config: Config, shapes: Shapes) -> dict[str, Recipe]:

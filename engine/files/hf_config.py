@@ -1,5 +1,6 @@
 """What conversion reads from a Hugging Face model's JSON settings, checked."""
 
+import codecs
 from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AliasChoices, BaseModel, Field, ValidationError, model_validator
@@ -8,6 +9,7 @@ from ..errors import ModelError
 
 Count = Annotated[int, Field(gt=0, lt=2**31, strict=True)]
 Positive = Annotated[float, Field(gt=0, lt=1e38)]  # fits a float32
+Setting = Annotated[float, Field(ge=0, lt=1e38)]
 Settings = TypeVar("Settings", bound=BaseModel)
 
 ARCHITECTURES = {  # by model_type
@@ -50,6 +52,7 @@ _USUAL_ROPE = {
     "beta_slow": 1,
     "truncate": True,
     "attention_factor": None,
+    "extrapolation_factor": 1,
     "mscale_all_dim": 0,
 }
 
@@ -60,6 +63,7 @@ class Rope(BaseModel):
     partial_rotary_factor: Positive | None = None
     original_max_position_embeddings: Count | None = None
     factor: Positive = 1.0
+    attn_factor: Positive | None = None  # multiplies YaRN's magnitude
     low_freq_factor: Positive = 1.0
     high_freq_factor: Positive = 4.0
 
@@ -115,6 +119,7 @@ class Config(BaseModel):
     rope_parameters: Rope | None = None  # as transformers 5 writes it
     rope_scaling: Rope | None = None
     quantization_config: Ternary | None = None
+    is_causal: Literal[True] = True
     # Experts
     num_experts: Count | None = _any_of("num_experts", "num_local_experts")
     num_experts_per_tok: Count = 2
@@ -196,9 +201,30 @@ class TokenizerConfig(BaseModel):
     chat_template: str | list[NamedTemplate] | None = None
 
 
+class GenerationConfig(BaseModel):
+    """generation_config.json"""
+
+    eos_token_id: int | list[int] | None = None
+    temperature: Setting | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
+    top_p: Setting | None = None
+    min_p: Setting | None = None
+    repetition_penalty: Setting | None = None
+
+    def sampling_keys(self) -> dict[str, float]:
+        keys = {
+            "temp": self.temperature,
+            "top_k": self.top_k and max(self.top_k, 0),
+            "top_p": self.top_p,
+            "min_p": self.min_p,
+            "penalty_repeat": self.repetition_penalty,
+        }
+        return {f"general.sampling.{key}": value for key, value in keys.items() if value is not None}
+
+
 def parse_json(kind: type[Settings], text: bytes, name: str) -> Settings:
     try:
-        return kind.model_validate_json(text)
+        return kind.model_validate_json(text.removeprefix(codecs.BOM_UTF8))
     except ValidationError as error:
         first = error.errors()[0]
         place = "".join(f"{step}: " for step in first["loc"][:2])

@@ -55,6 +55,8 @@ def _rope(config: Config) -> Keys:
     if rope.rope_type in ("linear", "yarn"):
         keys["rope.scaling.type"], keys["rope.scaling.factor"] = rope.rope_type, rope.factor
         keys["rope.scaling.original_context_length"] = rope.original_max_position_embeddings
+    if rope.rope_type == "yarn":
+        keys["rope.scaling.attn_factor"] = rope.attn_factor
     return keys
 
 

@@ -8,8 +8,8 @@ from pydantic import RootModel
 
 from ..errors import ModelError
 from ..text.splits import DIGIT_PATTERN, GPT2_PATTERN, WORD_SPLITS, chosen_split
-from ..text.vocabulary import BYTE_SPELLING, KEY, SPACE_MARK, Kind
-from .hf_config import AddedToken, TokenizerConfig
+from ..text.vocabulary import BYTE_SPELLING, KEY, SPACE_MARK, Kind, with_plain_spaces
+from .hf_config import AddedToken, GenerationConfig, TokenizerConfig
 from .hf_folder import HfFolder
 from .sentencepiece_model import Piece, read_sentencepiece
 
@@ -34,6 +34,7 @@ def tokenizer_metadata(folder: HfFolder, size: int) -> Json:
     ordered = [pieces.get(token) or Piece(f"[PAD{token}]", Kind.UNUSED) for token in range(size)]
     keys["tokens"], keys["token_type"] = [piece.spelling for piece in ordered], [int(piece.kind) for piece in ordered]
     if keys["model"] == "llama":
+        keys["tokens"] = [with_plain_spaces(piece.spelling, piece.kind) for piece in ordered]
         keys["scores"] = [piece.score for piece in ordered]
     if settings.add_bos_token is not None:
         keys["add_bos_token"] = settings.add_bos_token
@@ -41,10 +42,20 @@ def tokenizer_metadata(folder: HfFolder, size: int) -> Json:
         spelling = named.content if isinstance(named, AddedToken) else named
         if spelling in keys["tokens"]:
             keys[f"{role}_token_id"] = keys["tokens"].index(spelling)
+    keys |= _other_end_tokens(folder, keys.get("eos_token_id"), ordered)
     metadata = {KEY + name: value for name, value in keys.items()}
     if template := _chat_template(folder, settings):
         metadata["tokenizer.chat_template"] = template
     return metadata
+
+
+def _other_end_tokens(folder: HfFolder, eos: int | None, pieces: list[Piece]) -> dict[str, int]:
+    """transformers stops at every id in generation_config.json. GGUF has three keys for them."""
+    listed = folder.settings(GenerationConfig, "generation_config.json").eos_token_id
+    ids = dict.fromkeys([listed] if isinstance(listed, int) else listed or [])
+    others = [token for token in ids if token != eos and 0 <= token < len(pieces) and pieces[token].kind != Kind.NORMAL]
+    roles = ("eos", "eot", "eom") if eos is None else ("eot", "eom")
+    return {f"{role}_token_id": token for role, token in zip(roles, others, strict=False)}
 
 
 def _tokenizer_json(folder: HfFolder) -> Json | None:
@@ -127,7 +138,7 @@ def _added_tokens(folder: HfFolder, tokenizer: Json | None, settings: TokenizerC
 
 def _chat_template(folder: HfFolder, settings: TokenizerConfig) -> str | None:
     if (separate := folder.read("chat_template.jinja")) is not None:
-        return separate.decode(errors="replace")
+        return separate.decode("utf-8-sig", errors="replace")
     if isinstance(settings.chat_template, list):
         return next((entry.template for entry in settings.chat_template if entry.name == "default"), None)
     return settings.chat_template

@@ -2,13 +2,13 @@
 
 import hashlib
 import logging
+import os
 import re
 import shutil
-import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
@@ -17,16 +17,15 @@ from huggingface_hub.utils import WeakFileLock, build_hf_headers, hf_raise_for_s
 from ..errors import ModelError
 from ..progress import Progress
 from ..units import format_size
+from .hub_retries import Backoff, HubUnreachableError, TransientHubError, retry_after
+from .scratch import OWNER_ONLY
+
+T = TypeVar("T")
 
 _TIMEOUTS: Any = (5, constants.HF_HUB_DOWNLOAD_TIMEOUT)  # seconds to connect, and to wait for the next bytes
 _REQUEST_BYTES = 1 << 30
-_RETRY_PAUSES = (0.1, 0.5, 1.5)  # seconds, between requests that bring nothing
 _SAFE_PATH = re.compile(r"(?:\w[^/\\:]*/)*\w[^/\\:]*")  # stays inside the folder that it is joined to
 _SHA256 = re.compile(r"[0-9a-f]{64}")
-
-
-class HubUnreachableError(ModelError):
-    """The network or the Hub failed: trying again may help."""
 
 
 class _Content(NamedTuple):
@@ -37,14 +36,10 @@ class _Content(NamedTuple):
 class Repo:
     """Pinned to the newest commit at the time it is opened, so that its files belong together."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, waits: bool = True) -> None:
+        """It `waits` for a Hub that says it is busy. With no answer at all, the machine is likely to be offline."""
         self.name = name
-        with self._asking():
-            info = hub.HfApi().model_info(name, timeout=_TIMEOUTS)
-            self.commit = info.sha or ""
-            self.files = sorted(file.rfilename for file in info.siblings or () if _SAFE_PATH.fullmatch(file.rfilename))
-            if not self.commit.isalnum():
-                raise ValueError("the answer names no commit")
+        self.commit, self.files = self._retrying(self._listing, lambda error: waits and error.status is not None)
 
     def size(self, file: str) -> int:
         return self._content(file).size
@@ -76,7 +71,9 @@ class Repo:
     def _download(self, file: str, content: _Content, path: Path, report: Callable[[int], None]) -> None:
         # The Hub client's own download starts from nothing in each new process.
         partial = path.with_name(f".{path.name}.part")
-        with partial.open("a+b") as out:
+        with open(partial, "a+b", opener=lambda name, flags: os.open(name, flags, OWNER_ONLY)) as out:
+            with suppress(OSError):  # it may be left from before; some file systems have no modes
+                partial.chmod(OWNER_ONLY)
             out.seek(0)
             digest = hashlib.file_digest(out, "sha256")
             if (needed := content.size - out.tell()) > (free := shutil.disk_usage(path.parent).free):
@@ -94,25 +91,42 @@ class Repo:
             raise ModelError(f"{file} of {self.name} arrived damaged: run the command again")
         partial.replace(path)
 
+    def _listing(self) -> tuple[str, list[str]]:
+        info = hub.HfApi().model_info(self.name, timeout=_TIMEOUTS)
+        if not (info.sha and info.sha.isalnum()):
+            raise ValueError("the answer names no commit")
+        return info.sha, sorted(file.rfilename for file in info.siblings or () if _SAFE_PATH.fullmatch(file.rfilename))
+
     def _content(self, file: str) -> _Content:
-        with self._asking():
+        def ask() -> _Content:
             metadata = hub.get_hf_file_metadata(self._url(file), timeout=_TIMEOUTS)
             if metadata.size is None:
                 raise ValueError(f"it gives no size for {file}")
             return _Content(metadata.size, metadata.etag or "")
 
+        return self._retrying(ask)
+
+    def _retrying(self, ask: Callable[[], T], is_worth_it: Callable[[TransientHubError], bool] = lambda _: True) -> T:
+        backoff = Backoff()
+        while True:
+            try:
+                with self._asking():
+                    return ask()
+            except TransientHubError as error:
+                if not is_worth_it(error):
+                    raise
+                backoff.wait(error)
+
     def _pieces(self, file: str, start: int, stop: int) -> Iterator[bytes]:
         """Carries on after a broken connection, for as long as that brings more bytes."""
-        pauses = iter(_RETRY_PAUSES)
+        backoff = Backoff()
         while start < stop:
             try:
                 for piece in self._request(file, start, min(stop, start + _REQUEST_BYTES)):
-                    start, pauses = start + len(piece), iter(_RETRY_PAUSES)
+                    start, backoff = start + len(piece), Backoff()
                     yield piece
-            except HubUnreachableError:
-                if (pause := next(pauses, None)) is None:
-                    raise
-                time.sleep(pause)
+            except TransientHubError as error:
+                backoff.wait(error)
 
     def _request(self, file: str, start: int, stop: int) -> Iterator[bytes]:
         with self._asking():
@@ -144,15 +158,16 @@ class Repo:
         except errors.OfflineModeIsEnabled:
             raise HubUnreachableError(f"{self.name} is not in the cache: unset HF_HUB_OFFLINE to get it") from None
         except Exception as error:  # the Hub client passes on whatever its HTTP library raises
-            status = getattr(getattr(error, "response", None), "status_code", None)
+            response = getattr(error, "response", None)
+            status = getattr(response, "status_code", None)
             if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
                 raise ModelError(
                     f"{self.name} is neither a file here nor a model on the Hub: "
                     "check the name, or set HF_TOKEN if it is private"
                 ) from None
             reason = f"HTTP {status}" if status else str(error).strip().partition("\n")[0] or type(error).__name__
-            raise HubUnreachableError(
-                f"cannot get {self.name} from the Hub ({reason}): check the name and the network, and try again"
-            ) from None
+            failure = TransientHubError(self.name, reason, status, retry_after(getattr(response, "headers", {})))
+            is_transient = status is None or status in (408, 429) or status >= 500
+            raise (failure if is_transient else HubUnreachableError(str(failure))) from None
         finally:
             logger.setLevel(level)

@@ -1,6 +1,7 @@
 """The model that `owner/repo[:QUANT]` names: GGUF files to use as they are, or safetensors to convert."""
 
 import json
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -15,13 +16,15 @@ from .hf_folder import WEIGHT_FILES, WEIGHT_INDEX, Shapes
 from .hub import Repo
 from .parts import joined_header, part_names
 from .quants import choose_quant, quants_on_offer
-from .writing import replacing, writable_formats
+from .scratch import replacing
+from .writing import writable_formats
 
 _SMALL_FILES = (
     "config.json",
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
+    "generation_config.json",
     "added_tokens.json",
     "chat_template.jinja",
     WEIGHT_INDEX,
@@ -87,7 +90,7 @@ def download_safetensors(repo: Repo, progress: Progress) -> Path:
     folder, newest = root / "snapshots" / repo.commit, root / "refs" / "main"
     repo.download([*(file for file in _SMALL_FILES if file in repo.files), *_safetensors_files(repo)], folder, progress)
     if cached_safetensors(repo.name) != folder:
-        with replacing(newest) as scratch:
+        with suppress(ModelError), replacing(newest) as scratch:  # a read-only cache that is complete will do
             scratch.write_text(repo.commit)
     return folder
 

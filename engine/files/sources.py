@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -53,13 +54,17 @@ def resolve_model(source: str, cache_dir: Path | None = None, progress: Progress
     cache = RepoCache(cache_dir or default_cache_dir(), key)
     if cached := _find_cached(cache, quant):
         return cached
+    if outdated := cache.outdated(quant or DEFAULT_QUANT):
+        from .hub_models import cached_safetensors
+
+        # Its weights may be gone, or the cache read-only or full. The old file is then all that there is.
+        if folder := path if os.path.isdir(path) else cached_safetensors(key):
+            with suppress(ModelError):
+                return _convert_into(cache, folder, quant, model_name(source), progress)
+        return outdated
     if not os.path.isdir(path):
         path = _download(key, quant, cache, progress)
-        if path.is_file():
-            return path
-    converted = cache.converted(quant or DEFAULT_QUANT)
-    _convert(path, converted, quant or DEFAULT_QUANT, model_name(source), progress)
-    return converted
+    return path if path.is_file() else _convert_into(cache, path, quant, model_name(source), progress)
 
 
 def read_header(source: str, cache_dir: Path | None = None) -> Header:
@@ -75,7 +80,8 @@ def read_header(source: str, cache_dir: Path | None = None) -> Header:
 
         return synthetic_header(*named_synthetic(source.removeprefix(SYNTHETIC)))
     name, quant = (None, None) if os.path.isdir(path) else _parse_repo(source)
-    if name and (cached := _find_cached(RepoCache(cache_dir or default_cache_dir(), name), quant)):
+    cache = RepoCache(cache_dir or default_cache_dir(), name) if name else None
+    if cache and (cached := _find_cached(cache, quant) or cache.outdated(quant or DEFAULT_QUANT)):
         return GgufFile(cached).header
 
     from .convert import converted_header
@@ -118,13 +124,15 @@ def _find_cached(cache: RepoCache, quant: str | None) -> Path | None:
 
 def _open_repo(name: str) -> "Repo | Path":
     """Or, with the Hub out of reach, the folder where its safetensors were downloaded before."""
-    from .hub import HubUnreachableError, Repo
+    from .hub import Repo
     from .hub_models import cached_safetensors
+    from .hub_retries import HubUnreachableError
 
+    folder = cached_safetensors(name)
     try:
-        return Repo(name)
+        return Repo(name, waits=folder is None)
     except HubUnreachableError:
-        if folder := cached_safetensors(name):
+        if folder:
             return folder
         raise
 
@@ -146,8 +154,21 @@ def _download(name: str, quant: str | None, cache: RepoCache, progress: Progress
     if (path := cache.downloaded(label)) is None:
         repo.download(files, cache.commit_folder(repo.commit), progress)
         path = cache.commit_folder(repo.commit) / files[0]
-    cache.record({label, quant}, GgufFile(path).paths)
+        cache.record({label}, GgufFile(path).paths)
+    paths = GgufFile(path).paths
+    with suppress(ModelError):  # this only saves a request next time, and the cache may be read-only
+        cache.record({quant}, paths)
     return path
+
+
+def _convert_into(cache: RepoCache, folder: Path, quant: str | None, name: str, progress: Progress) -> Path:
+    from .convert import convert_folder
+    from .writing import writable_format
+
+    out = cache.converted(quant or DEFAULT_QUANT)
+    cache.remove_abandoned()
+    convert_folder(folder, out, writable_format(quant or DEFAULT_QUANT), name, progress, private=True)
+    return out
 
 
 def _convert(path: Path, out: Path, quant: str, name: str, progress: Progress) -> None:

@@ -1,8 +1,7 @@
 """Writes a GGUF file piece by piece, so that memory stays bounded and a failure leaves no partial file."""
 
-import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,24 +13,10 @@ from ..errors import ModelError
 from ..formats import F16, F32, FORMATS, Q8_0, WeightFormat
 from ..tensors import Floats, Tensor
 from .gguf_parser import EncodedValue
+from .scratch import replacing
 
 PIECE_VALUES = 1 << 22  # converted at a time
 _KEPT_EXACT = ("norm", "ffn_gate_inp", "ssm_conv1d")  # small matrices that llama.cpp needs as F32
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yields a scratch path, which takes the place of `path` only if the block succeeds."""
-    scratch = path.with_name(f".{path.name}.{os.getpid()}.part")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            yield scratch
-            scratch.replace(path)
-        finally:
-            scratch.unlink(missing_ok=True)
-    except OSError as error:
-        raise ModelError(f"cannot write {path} ({error.strerror}): make room, or choose another place") from None
 
 
 def stored_tensor(name: str, shape: tuple[int, ...], wanted: WeightFormat) -> Tensor:
@@ -99,9 +84,10 @@ def write_gguf(
     tensors: Sequence[Tensor],
     pieces_of: Callable[[Tensor], Iterable[np.ndarray]],
     report: Callable[[int, int], None] = lambda done, total: None,
+    private: bool = False,
 ) -> None:
     """`pieces_of` yields a tensor's stored bytes in order. Whole numbers are written as u32, others as f32."""
-    with replacing(path) as scratch:
+    with replacing(path, private) as scratch:
         writer = _Writer(scratch, metadata["general.architecture"])
         for key, value in metadata.items():
             if key != "general.architecture":

@@ -1,21 +1,24 @@
 import json
+import subprocess
+import sys
 
 import gguf
 import numpy as np
 import pytest
 from layerline.engine import LayerlineError, Model
 from layerline.engine.files.gguf_file import GgufFile
-from layerline.engine.files.sources import convert_model, read_header
+from layerline.engine.files.sources import convert_model, read_header, resolve_model
 from layerline.engine.files.synthetic import Shapes, write_synthetic
 from layerline.engine.files.writing import writable_formats, write_gguf
 from layerline.engine.formats import F16, F32, I2_S, Q4_K
 from layerline.engine.tensors import Tensor, read_floats
 from layerline.engine.text.splits import OVERRIDE_VARIABLE
 from layerline.engine.text.tokenizer import Tokenizer
+from layerline.engine.text.vocabulary import SPACE_MARK
 from safetensors.numpy import load_file, save_file
 
 from support import hf_models, llama_cpp
-from support.processes import layerline, layerline_json
+from support.processes import assert_one_line_error, layerline, layerline_json
 from support.vocabularies import MIXED_TEXT, sentencepiece_model, sentencepiece_tokenizer
 
 WIDE = Shapes("llama", 1, 256, 4, 2, 64, 512, 300, 256)
@@ -108,6 +111,76 @@ def test_sentencepiece_tokenizers_convert(file, folder):
     assert b"".join(map(ours.vocabulary.bytes_of, expected)).decode() == " " + MIXED_TEXT
     if llama_cpp.has("llama-tokenize"):
         assert llama_cpp.tokenize(out, MIXED_TEXT) == expected
+
+
+def test_added_runs_of_spaces_convert_to_spaces(folder):
+    original, weights = sentencepiece_tokenizer(360), load_file(folder / "model.safetensors")
+    save_file(weights | {"model.embed_tokens.weight": np.ones((384, 96), np.float32)}, folder / "model.safetensors")
+    (folder / "tokenizer.json").unlink()
+    (folder / "tokenizer.model").write_bytes(sentencepiece_model(original))
+    added = {"added_tokens_decoder": {370: {"content": SPACE_MARK * 13}}}  # as in Gemma 3
+    (folder / "tokenizer_config.json").write_text(json.dumps(added))
+    header = GgufFile(out := converted(folder)).header
+    assert header.metadata["tokenizer.ggml.tokens"].decode()[370] == " " * 13
+    tokens = Tokenizer(header).encode(text := f"if x:\n{' ' * 13}return")
+    assert 370 in tokens
+    if llama_cpp.has("llama-tokenize"):
+        assert llama_cpp.tokenize(out, text) == tokens
+
+
+def test_generation_settings_are_carried_over(folder):
+    added = {"added_tokens_decoder": {token: {"content": f"<{token}>", "special": True} for token in (280, 281, 282)}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(added | {"eos_token": "<280>"}))
+    settings = {"eos_token_id": [280, 282], "temperature": 0.5, "top_k": 20}
+    (folder / "generation_config.json").write_text(json.dumps(settings), encoding="utf-8-sig")
+    header = GgufFile(converted(folder)).header
+    assert Tokenizer(header).vocabulary.end_tokens == {280, 282}
+    sampling = {key: value for key, value in header.metadata.items() if key.startswith("general.sampling.")}
+    assert sampling == {"general.sampling.temp": 0.5, "general.sampling.top_k": 20}
+
+
+def test_yarns_attn_factor_is_carried_over(folder):
+    config = hf_models.CONFIGS["llama-yarn"] | {"tie_word_embeddings": True}
+    scaling = config["rope_scaling"] | {"attn_factor": 0.875}
+    (folder / "config.json").write_text(json.dumps(config | {"rope_scaling": scaling}))
+    assert read_header(str(folder)).metadata["llama.rope.scaling.attn_factor"] == 0.875
+
+
+STALLED_WRITER = """
+import sys
+from pathlib import Path
+from layerline.engine.files.writing import replacing
+with replacing(Path(sys.argv[1])) as scratch:
+    scratch.write_text("half")
+    print(flush=True)
+    input()
+"""
+
+
+@pytest.mark.parametrize("place", ["other.gguf", "cache/converted-v1/other/Q8_0.gguf"])
+def test_a_conversion_removes_what_a_killed_one_left_but_not_a_living_ones(place, folder, tmp_path):
+    (unrelated := tmp_path / ".film.mp4.1.part").touch()
+
+    def left_after_converting(quant):
+        converted(folder, quant), resolve_model(str(folder), tmp_path / "cache")
+        (folder / quant).touch()  # so that the cache converts it again
+        return [file.read_text() for file in tmp_path.rglob(".*.gguf.*")]
+
+    command = [sys.executable, "-P", "-c", STALLED_WRITER, tmp_path / place]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as writer:
+        assert writer.stdout.readline()
+        assert "half" in left_after_converting("F16")
+        writer.kill()
+    assert left_after_converting("F32") == []
+    assert unrelated.exists()
+
+
+def test_convert_replaces_a_file_only_when_told_to(wide_model, tmp_path):
+    (out := tmp_path / "mine.gguf").write_text("precious")
+    assert_one_line_error(layerline("convert", wide_model, out), "exists", "--force")
+    assert out.read_text() == "precious"
+    assert layerline("convert", wide_model, out, "--force").returncode == 0
+    assert GgufFile(out).header.tensors
 
 
 def test_a_unigram_sentencepiece_model_is_refused(folder):

@@ -1,6 +1,11 @@
 """Models by name, against a mock of the Hub."""
 
+import errno
+import os
 import re
+import shutil
+import time
+from email.utils import formatdate
 from pathlib import Path
 
 import pytest
@@ -11,7 +16,7 @@ from layerline.engine.files.sources import read_header, resolve_model
 from layerline.engine.files.summary import summarize
 
 from support import hf_models
-from support.mock_hub import MockHub
+from support.mock_hub import COMMIT, MockHub
 from support.processes import assert_one_line_error, layerline
 from support.split_files import write_parts
 
@@ -20,7 +25,8 @@ from support.split_files import write_parts
 def hub(tiny_model, tmp_path, monkeypatch):
     hub, data = MockHub(), tiny_model.read_bytes()
     hub.stand_in(monkeypatch, tmp_path)
-    monkeypatch.setattr("layerline.engine.files.hub._RETRY_PAUSES", (0, 0))
+    hub.pauses = []
+    monkeypatch.setattr("layerline.engine.files.hub_retries.sleep", hub.pauses.append)
     hub.repos["acme/tiny"] = {
         "tiny-Q4_K_M.gguf": data,
         "mmproj-tiny-F16.gguf": b"not a model",
@@ -70,6 +76,97 @@ def test_a_download_outlasts_a_poor_server(hub, tiny_model, trouble, monkeypatch
     assert resolve_model("acme/tiny").read_bytes() == tiny_model.read_bytes()
 
 
+@pytest.mark.parametrize("first", [1, 2, 4], ids=["the listing", "the size", "the bytes"])
+def test_a_rate_limit_is_waited_out_for_as_long_as_the_hub_says(hub, tiny_model, first, caplog):
+    asked = {"Retry-After": "40"}, {"RateLimit": '"api";r=0;t=55'}, {"Retry-After": formatdate(time.time() + 500)}
+    hub.refusals = {first + number: (429, headers) for number, headers in enumerate(asked)}
+    assert resolve_model("acme/tiny").read_bytes() == tiny_model.read_bytes()
+    assert hub.pauses == [40, 55, pytest.approx(400, abs=100)]
+    assert "(HTTP 429); trying again in 40 s" in caplog.text
+
+
+def test_a_download_resumes_after_minutes_of_trouble(hub, tiny_model):
+    hub.per_request, hub.refusals = 300_000, dict.fromkeys(range(6, 18), (503, {}))
+    assert resolve_model("acme/tiny").read_bytes() == tiny_model.read_bytes()
+    assert sum(hub.pauses) > 180
+    assert hub.sent == tiny_model.stat().st_size
+
+
+@pytest.mark.parametrize(
+    ("refusal", "phrase"), [((429, {"Retry-After": "7200"}), "in 120 minutes"), ((400, {}), "HTTP 400")]
+)
+def test_waiting_in_vain_is_not_begun(hub, refusal, phrase):
+    hub.refusals = {1: refusal}
+    refused("acme/tiny", phrase)
+    assert hub.pauses == []
+
+
+def test_a_draft_head_is_never_taken_for_the_model_even_from_the_cache(hub, tiny_model, tmp_path):
+    data = tiny_model.read_bytes()
+    hub.repos["acme/drafted"] = {"m-Q8_0.gguf": data, "mtp-m-Q8_0.gguf": data, "mtp-m-Q4_0.gguf": data}
+    cached = tmp_path / "cache/hub-v1/acme--drafted"
+    for name, content in {f"commits/{COMMIT}/mtp-m-Q4_0.gguf": data, "quants/Q4_0.txt": b""}.items():
+        (cached / name).parent.mkdir(parents=True)
+        (cached / name).write_bytes(content or f"commits/{COMMIT}/mtp-m-Q4_0.gguf".encode())
+    refused("acme/drafted:Q4_0", "has no Q4_0.*one of Q8_0$")
+    assert resolve_model("acme/drafted:Q8_0").name == "m-Q8_0.gguf"
+
+
+def make_read_only(monkeypatch, folder):
+    """As a mount would. Permissions do not hold root back."""
+    open_file = os.open
+
+    def guarded(path, flags, *rest, **options):
+        if flags & (os.O_WRONLY | os.O_RDWR) and Path(path).is_relative_to(folder):
+            raise OSError(errno.EROFS, os.strerror(errno.EROFS))
+        return open_file(path, flags, *rest, **options)
+
+    monkeypatch.setattr(os, "open", guarded)
+    monkeypatch.setattr(Path, "write_text", lambda path, *_: guarded(path, os.O_WRONLY))
+
+
+def test_a_complete_read_only_cache_serves_under_any_name_of_the_quant(hub, tmp_path, monkeypatch):
+    path = resolve_model("acme/tiny:Q4_K_M")
+    make_read_only(monkeypatch, tmp_path / "cache")
+    assert resolve_model("acme/tiny") == path
+
+
+@pytest.fixture
+def small(hub, tmp_path):
+    folder = hf_models.write_folder("llama-3", tmp_path / "folder")
+    hub.repos["acme/small"] = {file.name: file.read_bytes() for file in folder.iterdir()}
+    return "acme/small"
+
+
+def test_fetched_and_converted_weights_are_for_their_owner_alone(hub, small, tmp_path):
+    usual = os.umask(0o022)
+    try:
+        hub.allowance = 1000
+        refused("acme/tiny", "cannot get")
+        (partial,) = tmp_path.rglob("*.part")
+        assert partial.stat().st_mode & 0o777 == 0o600
+        hub.allowance = 1 << 60
+        files = resolve_model("acme/tiny"), resolve_model(small), *(tmp_path / "hub").rglob("*.safetensors")
+    finally:
+        os.umask(usual)
+    assert [file.stat().st_mode & 0o777 for file in files] == [0o600] * 3
+
+
+@pytest.mark.parametrize("obstacle", [None, "no weights", "read-only"])
+def test_an_older_conversion_is_redone_if_it_can_be_and_never_lost(hub, small, obstacle, tmp_path, monkeypatch):
+    new = resolve_model(small)
+    (tmp_path / "cache/converted-v2").rename(tmp_path / "cache/converted-v1")
+    (old,) = (tmp_path / "cache").rglob("*.gguf")
+    if obstacle == "no weights":
+        shutil.rmtree(tmp_path / "hub")
+    elif obstacle:
+        make_read_only(monkeypatch, tmp_path / "cache")
+    hub.requests = 0
+    assert read_header(small).tensors
+    assert resolve_model(small) == (old if obstacle else new)
+    assert old.is_file() and hub.requests == 0
+
+
 def test_a_damaged_download_is_not_kept(hub, tiny_model):
     hub.corrupts = True
     refused("acme/tiny", "arrived damaged")
@@ -94,9 +191,7 @@ def test_what_cannot_be_had_is_explained(hub):
     assert_one_line_error(layerline("pull", "acme/tiny"), "network")
 
 
-def test_safetensors_are_described_then_converted_and_then_need_no_network(hub, tmp_path):
-    folder = hf_models.write_folder("llama-3", tmp_path / "folder")
-    hub.repos["acme/small"] = {file.name: file.read_bytes() for file in folder.iterdir()}
+def test_safetensors_are_described_then_converted_and_then_need_no_network(hub, small):
     planned = read_header("acme/small:Q4_0")
     assert hub.sent < 10_000
     assert planned.tensors == GgufFile(resolve_model("acme/small:Q4_0")).header.tensors
@@ -119,6 +214,11 @@ def test_weights_that_cannot_be_converted_are_not_downloaded(hub):
         ("m-BF16 m-f16 mmproj-F16", "F16", "m-f16"),
         ("m-UD-Q4_K_XL m-Q8_0", "Q4_K_XL", "m-UD-Q4_K_XL"),
         ("m.i1-IQ4_XS m.imatrix", None, "m.i1-IQ4_XS"),
+        ("m-Q8_0 m-UD-Q4_K_M m-UD-Q2_K_XL", None, "m-UD-Q4_K_M"),
+        ("m-Q4_0 mtp-m-Q4_0 dflash-m-Q4_0 eagle3-m-Q4_0 dspark-m-Q4_0 m-mtp-Q4_0 MTP/m-Q4_0", "Q4_0", "m-Q4_0"),
+        ("m-Q8_0 imatrix_unsloth m-imatrix-Q4_0 m-BF16-imatrix", None, "m-Q8_0"),
+        ("m-imatrix-Q4_0 m-imatrix-Q8_0 imatrix-Q4_0", "Q4_0", "m-imatrix-Q4_0"),
+        ("m-MTP-Q4_0 m-MTP-Q8_0", "Q4_0", "m-MTP-Q4_0"),
         ("ggml-model-i2_s", None, "ggml-model-i2_s"),
         ("m-q4_0-00001-of-00002 m-q4_0-00002-of-00002 m-q4_0", None, "m-q4_0"),
         ("small-Q4_0 large-Q4_0", "Q4_0", None),

@@ -19,6 +19,7 @@ class MockHub(ThreadingHTTPServer):
         self.token = None  # if set, every repo is gated
         self.allowance = self.per_request = 1 << 60  # bytes of files to send in all, and before each hang-up
         self.honours_ranges, self.corrupts = True, False
+        self.refusals = {}  # a request's number -> (status, headers)
         self.requests = self.sent = 0
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -45,6 +46,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
         hub.requests += 1
+        if hub.requests in hub.refusals:
+            return self._answer(*hub.refusals[hub.requests])
         route = re.fullmatch(r"(/api/models|/storage)?/([^/]+/[^/]+)(?:/resolve/\w+/(.+))?", path)
         if not route or route[2] not in hub.repos:
             return self._answer(404, {"X-Error-Code": "RepoNotFound"})
