@@ -1,6 +1,7 @@
 """Choices of how a model is run, beyond what its file says."""
 
 import math
+import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +11,7 @@ from .cache_codec import CODECS, Codec, codec_name
 from .errors import ModelError
 from .sinks import Sinks
 from .tensors import Header
+from .units import parse_size
 
 NGRAM = "ngram"
 
@@ -17,11 +19,16 @@ _KEY = "layerline."
 _FOR_WORKERS = ("kv_quant", "attention", "kv_offload", "expert_cache")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Lora:
     path: Path  # a GGUF adapter, or a PEFT folder
-    scale: float = 1.0
-    name: str = ""
+    scale: float
+    name: str
+
+    def __init__(self, path: str | os.PathLike[str], scale: float = 1.0, name: str = "") -> None:
+        if not math.isfinite(scale):
+            raise ModelError(f"the scale of {path} is {scale}: give a number")
+        vars(self).update(path=Path(os.path.expanduser(path)), scale=scale, name=name)
 
     @classmethod
     def parse(cls, text: str) -> "Lora":
@@ -51,8 +58,14 @@ class Features:
     draft_backend: str | None = None
 
     def __post_init__(self) -> None:
+        given: Any = self.lora  # a caller may give one adapter alone, or only its path
+        adapters = [given] if isinstance(given, Lora | str | os.PathLike) else given
+        object.__setattr__(self, "lora", tuple(one if isinstance(one, Lora) else Lora(one) for one in adapters))
         try:
             object.__setattr__(self, "kv_quant", codec_name(self.kv_quant))
+            for name in ("kv_offload", "expert_cache"):
+                if isinstance(size := getattr(self, name), str):
+                    object.__setattr__(self, name, parse_size(size))
             sinks = self.sinks
         except ValueError as error:
             raise ModelError(str(error)) from None

@@ -1,7 +1,9 @@
 """A whole model in this process, with no cluster."""
 
 import os
+import threading
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Self, Unpack
@@ -12,18 +14,21 @@ from .alone import LoneStage
 from .backends.detect import Choice, open_backend
 from .backends.names import backend_name
 from .chat.prepare import checked_tokens, prepare
-from .errors import BackendError, RequestError
+from .errors import BackendError, ModelError, RequestError
 from .features import Features
 from .grammar.matcher import Matcher, TokenTable
 from .reply import Completion, StageInfo
-from .request import Options, Prompt, Sampling, request_of
+from .request import Options, Prompt, Sampling, check_range, request_of
 from .sampling import Sampler
 from .stored_model import StoredModel
 from .tensors import Floats
 
 
 class Model:
-    """Answers one prompt at a time. `source` is a GGUF path, a Hugging Face folder or `owner/repo[:QUANT]`."""
+    """`source` is a GGUF path, a Hugging Face folder or `owner/repo[:QUANT]`.
+
+    It has one KV cache, so calls from several threads take turns.
+    """
 
     def __init__(
         self,
@@ -33,11 +38,16 @@ class Model:
         device: int | None = None,
         threads: int | None = None,
         context: int | None = None,
-        cache_dir: Path | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
         features: Features | None = None,
     ) -> None:
-        """Of `features`, the first adapter applies. Offloading and drafts are for clusters, and do nothing here."""
-        self._stored = StoredModel.open(os.fspath(source), cache_dir, features=features)
+        """Of `features`, offloading and drafts are for clusters, and do nothing here."""
+        if features and len(features.lora) > 1:
+            raise ModelError("one answer uses one adapter: give one, or serve several with a coordinator")
+        for name, value in (("context", context), ("threads", threads)):
+            check_range(name, 1 if value is None else value, 1, 2**31 - 1)
+        folder = Path(cache_dir).expanduser() if cache_dir else None
+        self._stored = StoredModel.open(os.fspath(source), folder, features=features)
         try:
             pin = backend_name(backend) if backend else None
         except ValueError as error:
@@ -46,19 +56,22 @@ class Model:
         self.device = opened.device
         self._stage = LoneStage(self._stored, opened, context)
         self.context = self._stage.context
+        self._lock, self._is_closed = threading.Lock(), False
 
     def generate(self, prompt: Prompt, sampling: Sampling | None = None, **options: Unpack[Options]) -> Completion:
         """`prompt` is a user's message (or with `raw`, text to continue), a list of messages, or token ids."""
         prepared = prepare(self._stored, request_of(prompt, sampling, options), self.context)
-        tokens, answer = prepared.tokens, prepared.new_answer()
+        tokens = prepared.tokens
         matcher = Matcher(self._token_table, prepared.grammar) if prepared.grammar else None
         sampler = Sampler(prepared.request.sampling, tokens, matcher=matcher)
         position = 0
-        while answer.finish_reason is None:
-            *_, logits = self._forward(tokens, position, self._stage.limits.rows, every_row=False)
-            position += len(tokens)
-            tokens = [sampler.sample(logits[0])]
-            answer.add(tokens[0], sampler.scores)
+        with self._sole_use():
+            answer = prepared.new_answer()  # its clock starts after the wait
+            while answer.finish_reason is None:
+                *_, logits = self._forward(tokens, position, self._stage.limits.rows, every_row=False)
+                position += len(tokens)
+                tokens = [sampler.sample(logits[0])]
+                answer.add(tokens[0], sampler.scores)
         stage = StageInfo("local", self.device.backend, self.device.name, (0, self._stage.layers[-1]))
         return answer.completion([stage])
 
@@ -73,16 +86,27 @@ class Model:
         chunks = self._forward(
             checked_tokens(self._stored, tokens, "the list"), 0, self._stage.limits.sequences, every_row=True
         )
-        return np.concatenate([logits.copy() for logits in chunks])
+        with self._sole_use():
+            return np.concatenate([logits.copy() for logits in chunks])
 
     def close(self) -> None:
-        self._stage.close()
+        with self._lock:
+            if not self._is_closed:
+                self._is_closed = True
+                self._stage.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    @contextmanager
+    def _sole_use(self) -> Iterator[None]:
+        with self._lock:
+            if self._is_closed:
+                raise ModelError("the model is closed: open it again")
+            yield
 
     @cached_property
     def _token_table(self) -> TokenTable:
