@@ -1,6 +1,7 @@
 // Calls to the coordinator, with the API key.
 
-const KEY_ITEM = "layerline-api-key";
+import { forgetAll, keepText, recallText } from "./storage.js";
+
 const PATIENCE_MS = 8000;
 
 /** `status` is HTTP's, or 0 if no answer came. */
@@ -11,22 +12,14 @@ export class ApiError extends Error {
   }
 }
 
-// Kept for this tab only. A browser that forbids storage asks again after a reload.
-function inStorage(action) {
-  try {
-    return action(sessionStorage);
-  } catch {
-    return null;
-  }
-}
-
-let apiKey = inStorage((storage) => storage.getItem(KEY_ITEM)) ?? "";
+let apiKey = recallText("api-key") ?? "";
 
 export const hasKey = () => apiKey !== "";
 
 export function setKey(key) {
   apiKey = key;
-  inStorage((storage) => (key ? storage.setItem(KEY_ITEM, key) : storage.removeItem(KEY_ITEM)));
+  if (key) keepText("api-key", key);
+  else forgetAll(); // the conversation too, which is not for the next person at this tab
 }
 
 export async function getJson(path, key = apiKey) {

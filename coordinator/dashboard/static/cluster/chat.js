@@ -1,6 +1,7 @@
 // The chat box. An answer is shown as plain text, whatever markup it holds.
 
 import { html, useLayoutEffect, useRef, useState } from "../libraries.js";
+import { keep, recall } from "../storage.js";
 import { Notice, Panel, Select } from "../widgets.js";
 import { useConversation } from "./conversation.js";
 
@@ -8,9 +9,22 @@ export function Chat({ models, isLive }) {
   const conversation = useConversation();
   const { turns, isAnswering } = conversation;
   const [form, input] = [useRef(), useRef()];
-  const [choice, setChoice] = useState("");
+  const [choice, setChoice] = useState(() => recall("model"));
   const names = models.flatMap((model) => [model.name, ...model.adapters]);
   const model = names.includes(choice) ? choice : names[0];
+
+  // The settings and a half-typed message belong to the conversation, and outlive a reload with it.
+  const fields = () => [...form.current.querySelectorAll("[name]")];
+  const keepFields = () => keep("fields", Object.fromEntries(fields().map((field) => [field.name, field.value])));
+  useLayoutEffect(() => {
+    const kept = recall("fields") ?? {};
+    for (const field of fields()) field.value = kept[field.name] ?? "";
+  }, []);
+
+  function choose(name) {
+    keep("model", name);
+    setChoice(name);
+  }
 
   function settings() {
     const { system, temperature, limit } = form.current.elements;
@@ -23,6 +37,7 @@ export function Chat({ models, isLive }) {
     const prompt = input.current.value.trim();
     if (!prompt || isAnswering || !isLive) return;
     input.current.value = "";
+    keepFields();
     conversation.ask(prompt, settings());
     input.current.focus();
   }
@@ -42,14 +57,16 @@ export function Chat({ models, isLive }) {
   const tools = html`
     ${names.length > 1 &&
     html`<${Select} label="Model" hidesLabel value=${model} options=${names.map((name) => [name, name])}
-      onChange=${setChoice} />`}
+      onChange=${choose} />`}
     <button onClick=${thenType(conversation.clear)} disabled=${turns.length === 0}>New chat</button>
   `;
   return html`<${Panel} title="Chat" name="chat" tools=${tools}>
     <${Transcript} turns=${turns} model=${model} onRetry=${thenType(() => conversation.retry(settings()))} />
-    <form ref=${form} onSubmit=${send} onKeyDown=${(event) => event.key === "Escape" && conversation.stop()}>
+    <form ref=${form} onSubmit=${send} onInput=${keepFields}
+      onKeyDown=${(event) => event.key === "Escape" && conversation.stop()}>
       <div class="composer">
-        <textarea ref=${input} rows="2" aria-label="Message" placeholder="Ask something" onKeyDown=${sendOnEnter} />
+        <textarea ref=${input} name="message" rows="2" aria-label="Message" placeholder="Ask something"
+          onKeyDown=${sendOnEnter} />
         ${isAnswering
           ? html`<button key="stop" type="button" onClick=${thenType(conversation.stop)}>Stop</button>`
           : html`<button key="send" class="primary" disabled=${!isLive}>Send</button>`}

@@ -2,14 +2,23 @@
 
 import { streamChat } from "../api.js";
 import { figure, milliseconds, plural } from "../format.js";
-import { useEffect, useRef, useState } from "../libraries.js";
+import { useEffect, useLayoutEffect, useRef, useState } from "../libraries.js";
+import { keep, recall } from "../storage.js";
 
 /** A turn is { prompt, answer, reasoning, summary, problem, isOpen }. */
 export function useConversation() {
-  const [turns, setTurns] = useState([]);
+  const [turns, setTurns] = useState(keptTurns);
+  const isAnswering = turns.at(-1)?.isOpen ?? false;
   const streaming = useRef(null);
   const stop = () => streaming.current?.abort();
   useEffect(() => stop, []);
+  // An answer grows in place, and is saved when it ends or the page goes, rather than at every token.
+  useLayoutEffect(() => {
+    const save = () => keep("turns", turns);
+    save();
+    addEventListener("pagehide", save);
+    return () => removeEventListener("pagehide", save);
+  }, [turns.at(-1), isAnswering]);
 
   /** `earlier` are the turns that the new one follows. */
   async function ask(prompt, { system, ...settings }, earlier = turns) {
@@ -41,7 +50,7 @@ export function useConversation() {
 
   return {
     turns,
-    isAnswering: turns.at(-1)?.isOpen ?? false,
+    isAnswering,
     ask,
     stop,
     retry: (settings) => ask(turns.at(-1).prompt, settings, turns.slice(0, -1)),
@@ -50,6 +59,11 @@ export function useConversation() {
       setTurns([]);
     },
   };
+}
+
+function keptTurns() {
+  const cutShort = { isOpen: false, problem: "the page was left before the answer was complete" };
+  return (recall("turns") ?? []).map((turn) => (turn.isOpen ? { ...turn, ...cutShort } : turn));
 }
 
 // A turn with no answer is left out, since many templates insist that the roles alternate.
