@@ -1,10 +1,16 @@
 """One answer, or a chat, in the terminal."""
 
+import errno
+import io
+import json
+import os
 import sys
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
+from typing import TextIO
 
 from ..client import Client, Completion, Piece
 from ..engine.errors import LayerlineError, RequestError, UnavailableError
@@ -15,19 +21,45 @@ from .output import note, print_json, printable
 _POLL_SECONDS = 0.02
 _QUIET_SECONDS = 2.0  # a wait shorter than this needs no explanation
 _CHAT_HELP = "Type a message. /clear forgets the conversation, Ctrl-C stops an answer, /exit or Ctrl-D leaves."
+_WAITING = f"Waiting for standard input to end, since it joins the prompt. If there is none, add < {os.devnull}"
+_NOT_TEXT = "standard input is not UTF-8 text: convert it first"
 
 
 def read_prompt(argument: str | None) -> str | None:
-    """None stands for a chat."""
-    if argument is not None or sys.stdin.isatty():
+    """Piped text, then the argument. None stands for a chat."""
+    if sys.stdin and sys.stdin.isatty():
         return argument
+    piped = _read_pipe() if sys.stdin else ""
+    if not piped.strip():
+        if argument is None:
+            raise RequestError("the prompt is empty: give it as an argument, or on standard input")
+        return argument
+    return f"{piped.rstrip()}\n\n{argument}" if argument else piped
+
+
+def _read_pipe() -> str:
+    notice = threading.Timer(_QUIET_SECONDS, note, [_WAITING])
+    notice.daemon = True
+    notice.start()
     try:
-        text = sys.stdin.buffer.read().decode("utf-8-sig")
+        return _piped_text().read()
     except UnicodeDecodeError:
-        raise RequestError("standard input is not UTF-8 text: convert it first") from None
-    if not text.strip():
-        raise RequestError("the prompt is empty: give it as an argument, or on standard input")
-    return text
+        raise RequestError(_NOT_TEXT) from None
+    except OSError as error:
+        if error.errno == errno.EBADF:  # nohup opens it for writing only, to say that there is no input
+            return ""
+        raise RequestError(f"cannot read standard input ({error.strerror}): give a file or a pipe") from None
+    finally:
+        notice.cancel()
+
+
+def _piped_text() -> TextIO:
+    """Standard input as UTF-8, whatever the locale, with any system's line endings."""
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
+    with suppress(AttributeError, OSError):  # a parent may have left it so that a slow pipe reads as empty
+        os.set_blocking(sys.stdin.fileno(), True)
+    return sys.stdin
 
 
 def wait_until_ready(client: Client, name: str, check: Callable[[], bool]) -> None:
@@ -65,6 +97,10 @@ def converse(client: Client, model: str, prompt: str | None, flags: AnswerFlags)
         raise LayerlineError("a chat needs the chat template: leave --raw out, or give a prompt")
     with suppress(ImportError):
         import readline  # noqa: F401  (gives input() editing and history)
+    if not sys.stdin:
+        raise RequestError("standard input is closed: chat on a terminal, or pipe in a message a line")
+    if not sys.stdin.isatty():
+        _piped_text()
     note(_CHAT_HELP)
     history: list[Message] = []
     while (line := _next_line()) not in ("/exit", "/quit"):
@@ -82,17 +118,27 @@ def _next_line() -> str:
     except EOFError:
         note("")
         return "/exit"
+    except UnicodeDecodeError:
+        if not sys.stdin.isatty():
+            raise RequestError(_NOT_TEXT) from None
+        note("error: that line is not in the terminal's encoding: type it again")
+    except KeyboardInterrupt:
+        if not sys.stdin.isatty():
+            raise
+        note("\n/exit or Ctrl-D leaves.")
+    return ""
 
 
 def _chat_turn(client: Client, model: str, history: list[Message], line: str, flags: AnswerFlags) -> list[Message]:
     asked, said = [*history, {"role": "user", "content": line}], []
     try:
         _answer(client, model, asked, flags, said)
-    except KeyboardInterrupt:
-        pass
-    except LayerlineError as error:
-        note(f"error: {error}" + (" (/clear starts afresh)" if isinstance(error, RequestError) else ""))
-        return history
+    except (KeyboardInterrupt, LayerlineError) as error:
+        if not sys.stdin.isatty():  # the lines that follow would be answered without this turn
+            raise
+        if isinstance(error, LayerlineError):
+            note(f"error: {error}" + (" (/clear starts afresh)" if isinstance(error, RequestError) else ""))
+            return history
     return [*asked, {"role": "assistant", "content": "".join(said)}]
 
 
@@ -116,6 +162,22 @@ def _answer(client: Client, model: str, prompt: Prompt, flags: AnswerFlags, said
         print_json(asdict(completion))
     elif completion:
         note(_speed_line(completion))
+    if completion:
+        _require_whole(completion, flags)
+
+
+def _require_whole(completion: Completion, flags: AnswerFlags) -> None:
+    """A script takes success to mean that the answer fits its schema or grammar."""
+    is_at_limit = completion.finish_reason == "length"
+    remedy = "raise --max-tokens or the context" if is_at_limit else "leave --stop out"
+    if flags.json_schema is not None and (is_at_limit or flags.stop):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(completion.text)
+            if not is_at_limit or type(value) not in (int, float):  # a number may have had more digits
+                return
+        raise LayerlineError(f"the JSON was cut off before its end: {remedy}")
+    if flags.grammar is not None and is_at_limit:
+        raise LayerlineError(f"the answer was cut off before its grammar's end: {remedy}")
 
 
 def _show_reasoning(piece: Piece, was_thinking: bool) -> None:

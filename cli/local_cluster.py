@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import AsyncExitStack, ExitStack, contextmanager
 from pathlib import Path
+from typing import Any
 
 from ..client import Client
 from ..coordinator.cluster import Cluster
@@ -17,6 +18,12 @@ from ..engine.errors import LayerlineError
 from ..engine.stored_model import StoredModel
 from ..proto.addresses import Address
 from .conversation import wait_until_ready
+
+# For Popen: Ctrl-C at the terminal must not reach the child. Each system ignores the other's setting.
+OWN_PROCESS_GROUP: dict[str, Any] = {
+    "start_new_session": True,
+    "creationflags": getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+}
 
 
 @contextmanager
@@ -71,7 +78,7 @@ def _worker_process(
     # Settings meant for this machine's own long-running worker, such as its port, are not for these.
     environment = {key: value for key, value in os.environ.items() if not key.startswith("LAYERLINE_")}
     process = subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, env=environment, start_new_session=True
+        command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, env=environment, **OWN_PROCESS_GROUP
     )
     try:
         yield process

@@ -1,5 +1,6 @@
 """Combines --config with the flags that name a model."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -28,21 +29,22 @@ def policy_for(
         models = [entry] if alone else [entry, *(model for model in models if model not in listed[:1])]
     if not models:
         raise LayerlineError("there is no model to serve: give --model, or list models in --config")
-    if context:
-        if any(model.cache_tokens and model.cache_tokens < context for model in models):
-            raise LayerlineError("--context is more than the policy's cache_tokens: lower it, or raise cache_tokens")
-        models = [model.model_copy(update={"context": context}) for model in models]
-    if chat_template:
-        models = [model.model_copy(update={"chat_template": chat_template}) for model in models]
-    return policy.model_copy(update={"models": tuple(models)})
+    if context and any(model.cache_tokens and model.cache_tokens < context for model in models):
+        raise LayerlineError("--context is more than the policy's cache_tokens: lower it, or raise cache_tokens")
+    return _overridden(policy, models, {"context": context, "chat_template": chat_template})
 
 
 def with_features(policy: Policy, flags: CacheFlags) -> Policy:
     """For a policy of one model."""
-    given = {name: value for name, value in vars(flags).items() if value}
+    return _overridden(policy, policy.models[:1], vars(flags))
+
+
+def _overridden(policy: Policy, models: Sequence[ModelPolicy], flags: Mapping[str, object]) -> Policy:
+    """The result is checked as if the fleet file had said it all."""
+    given = {name: value for name, value in flags.items() if value}
     try:
-        entry = ModelPolicy.model_validate(policy.models[0].model_dump(exclude_defaults=True) | given)
-        return Policy.model_validate(dict(policy) | {"models": (entry,)})
+        entries = [ModelPolicy.model_validate(model.model_dump(exclude_defaults=True) | given) for model in models]
+        return Policy.model_validate(dict(policy) | {"models": tuple(entries)})
     except ValidationError as error:
         first = error.errors()[0]
         flag = "".join(f"--{str(key).replace('_', '-')}: " for key in first["loc"][:1])

@@ -12,7 +12,7 @@ from ...engine.errors import LayerlineError
 from ...engine.footprint import footprint
 from ...engine.ops import Embed, Program
 from ...engine.stored_model import StoredModel
-from ..local_cluster import local_cluster
+from ..local_cluster import OWN_PROCESS_GROUP, local_cluster
 from . import load
 from .load import Case, Figures
 
@@ -53,7 +53,7 @@ def run_cases(
 
 def _timed(address: str, cases: Sequence[Case], rounds: int) -> Iterator[Figures]:
     command = [sys.executable, "-P", "-m", load.__name__]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True) as process:
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **OWN_PROCESS_GROUP) as process:
         assert process.stdin and process.stdout
         try:
             with process.stdin as orders:

@@ -67,7 +67,10 @@ def render(source: str, variables: dict[str, Any]) -> str:
 def _start() -> subprocess.Popen[bytes]:
     """It ends when its standard input closes, so it cannot outlive this process."""
     pipe, command = subprocess.PIPE, [sys.executable, "-P", __file__]
-    return subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, start_new_session=True)
+    own_group = getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0)  # keeps Ctrl-C away on Windows, as a session does
+    return subprocess.Popen(
+        command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, start_new_session=True, creationflags=own_group
+    )
 
 
 def _exchange(child: subprocess.Popen[bytes], request: bytes) -> bytes:

@@ -12,7 +12,7 @@ from layerline.cli.local_cluster import local_cluster
 from layerline.cli.policies import policy_for
 from layerline.coordinator import survey
 from layerline.coordinator.member import Member
-from layerline.engine import Model, Sampling
+from layerline.engine import LayerlineError, Model, Sampling
 from layerline.engine.stored_model import StoredModel
 
 from conftest import SMOLLM
@@ -43,10 +43,12 @@ def test_any_number_of_workers_gives_the_in_process_answer(tiny_model, workers):
     prompt = "A prompt that is long enough to be cut into several chunks. " * 8
     with Model(tiny_model, backend="cpu") as model:
         sampling = Sampling(temperature=1.5, top_k=50, top_p=0.9, min_p=0.01, repeat_penalty=1.2, seed=4)
-        expected = model.generate(prompt, sampling, system="Be brief.", max_tokens=150)
+        expected = model.generate(f"{prompt.rstrip()}\n\nSum up", sampling, system="Be brief.", max_tokens=150)
     flags = "--temperature 1.5 --top-k 50 --top-p 0.9 --min-p 0.01 --repeat-penalty 1.2 --seed 4 --max-tokens 150"
     cluster = "--workers", workers, "--backend", "cpu", "--threads", workers
-    answer = layerline_json("run", tiny_model, *cluster, "--system", "Be brief.", *flags.split(), input=prompt)
+    answer = layerline_json(
+        "run", tiny_model, "Sum up", *cluster, "--system", "Be brief.", *flags.split(), input=prompt
+    )
     assert len({stage["worker"] for stage in answer["stages"]}) == workers
     assert len(answer["tokens"]) > 70
     for key in ("text", "tokens", "prompt_tokens", "finish_reason"):
@@ -63,8 +65,9 @@ def test_a_backend_per_worker_raw_prompts_and_stop_strings(smollm):
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_process_is_left_behind(smollm, how):
     command = [*LAYERLINE, "run", str(smollm), "1, 2, 3,", "--raw", "--workers=2", "--temperature=0"]
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     hear = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore Ctrl-C
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, preexec_fn=hear) as process:
+    with subprocess.Popen(command, **pipes, preexec_fn=hear) as process:
         assert process.stdout.read(1)
         children = psutil.Process(process.pid).children(recursive=True)
         assert len(children) == 2
@@ -119,6 +122,20 @@ def test_a_bad_file_gives_one_line(tiny_model, tmp_path, damage, phrase):
 )
 def test_bad_flags_give_one_line(tiny_model, flags, phrase):
     assert_one_line_error(layerline("run", tiny_model, "hi", *flags), phrase)
+
+
+@pytest.mark.parametrize(
+    ("models", "context", "phrase"),
+    [
+        ("[{source: m.gguf, attention: 'sinks:4,64'}]", 100, "leave the context out"),
+        ("[{source: m.gguf}]", 2**31, "--context: .*less than"),
+        ("[{source: other.gguf, lora: adapters/m.gguf}]", None, "two models are called m"),
+    ],
+)
+def test_flags_are_checked_as_the_fleet_file_is(models, context, phrase, tmp_path):
+    (tmp_path / "fleet.yaml").write_text(f"models: {models}")
+    with pytest.raises(LayerlineError, match=phrase):
+        policy_for(tmp_path / "fleet.yaml", "m.gguf", context)
 
 
 def test_a_port_in_use_gives_one_line(tiny_model):
