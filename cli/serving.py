@@ -68,14 +68,14 @@ def coordinator(
     from ..coordinator.cluster import Cluster
     from ..coordinator.opening import open_model
     from ..coordinator.policy import ModelPolicy
-    from ..coordinator.policy_watch import content_of, watch_policy
+    from ..coordinator.policy_watch import PolicyWatcher, content_of, open_models
     from ..coordinator.server import serving
     from ..engine.stored_model import StoredModel
     from ..proto.discovery import announcing
     from .policies import policy_for
 
     load_policy = partial(policy_for, config, model, context, chat_template)
-    first_content = content_of(config) if config else None
+    first_content = content_of(config)
     policy, address = load_policy(), Address.parse(listen)
     http_address = Address.parse(http, default_port=8080) if http else None
     for wanted in filter(None, (address, http_address)):
@@ -90,7 +90,7 @@ def coordinator(
         stored.use_template(entry.chat_template)
         return stored
 
-    cluster = Cluster(policy, list(map(open_ready, policy.models)), silence=silence)
+    cluster = Cluster(policy, open_models(policy.models, open_ready), silence=silence)
     start_logging(logging.INFO)
 
     async def serve() -> None:
@@ -108,9 +108,8 @@ def coordinator(
             if security.write_token:
                 servers.callback(asyncio.create_task(security.keep_token_written(access)).cancel)
             security.print_commands(access, bound, announce)
-            if config:
-                watching = watch_policy(cluster, config, load_policy, open_ready, first_content)
-                servers.callback(asyncio.create_task(watching).cancel)
+            watcher = PolicyWatcher(cluster, config, load_policy, open_ready, first_content)
+            servers.callback(asyncio.create_task(watcher.run()).cancel)
             await stopping.wait()
             stopping.clear()
             endings = [asyncio.create_task(cluster.finish()), asyncio.create_task(stopping.wait())]

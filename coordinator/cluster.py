@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+import math
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
-from ..engine.errors import UnknownModelError
+from ..engine.errors import LayerlineError, UnavailableError, UnknownModelError
 from ..engine.stored_model import StoredModel
 from ..proto import worker_pb2 as pb
 from ..proto.channels import DEFAULT_SILENCE_SECONDS
@@ -32,11 +34,11 @@ class Cluster:
     def __init__(
         self,
         policy: Policy,
-        models: Sequence[StoredModel],
+        models: Sequence[StoredModel | LayerlineError],
         exact_workers: int | None = None,
         silence: float = DEFAULT_SILENCE_SECONDS,
     ) -> None:
-        """`models` has the opened file of each model in the policy.
+        """`models` has the opened file of each model in the policy, or why it could not be opened.
 
         With `exact_workers`, no speed is measured, and each of that many workers gets layers.
         """
@@ -45,7 +47,9 @@ class Cluster:
         self.deployments = {
             entry.served_name: Deployment(entry, model, self.fleet, self._plan_for)
             for entry, model in zip(policy.models, models, strict=True)
+            if isinstance(model, StoredModel)
         }
+        self.unopened = _unopened(policy, models)  # by name
         self.fleet.own_memory = self._drafts_memory
         self._retiring: list[Deployment] = []  # gone from the policy, but still answering
         self._exact_workers = exact_workers
@@ -81,7 +85,9 @@ class Cluster:
             return self.deployments[name]
         if adapted := [deployment for deployment in self.deployments.values() if name in deployment.model.adapters]:
             return adapted[0]
-        if not name and len(self.deployments) == 1:
+        if name in self.unopened:
+            raise UnavailableError(f"{name} is not ready: {self.unopened[name]}")
+        if not name and len(self.policy.models) == len(self.deployments) == 1:
             return next(iter(self.deployments.values()))
         problem = f"there is no model {name[:200]!r}" if name else "several models are served"
         raise UnknownModelError(f"{problem}: name one of {', '.join(self.model_names())}")
@@ -116,10 +122,12 @@ class Cluster:
                 else:
                     pipeline.take_report(event.report)
 
-    async def change_policy(self, policy: Policy, models: Sequence[StoredModel]) -> None:
+    async def change_policy(self, policy: Policy, models: Sequence[StoredModel | LayerlineError]) -> None:
         """Changes nothing if it raises. A model whose `StoredModel` is the one in use goes on serving."""
         deployments = {}
         for entry, model in zip(policy.models, models, strict=True):
+            if not isinstance(model, StoredModel):
+                continue
             old = self.deployments.get(entry.served_name)
             is_kept = old is not None and old.model is model
             deployments[entry.served_name] = (
@@ -128,8 +136,11 @@ class Cluster:
             check_policy(deployments[entry.served_name].demand, entry)
             if old and not is_kept:
                 deployments[entry.served_name].requests.hold()
+        self._check_memory_rules(policy, deployments)
         for entry in policy.models:
-            deployments[entry.served_name].policy = entry
+            if entry.served_name in deployments:
+                deployments[entry.served_name].policy = entry
+        self.unopened = _unopened(policy, models)
         self._retiring += [old for old in self.deployments.values() if old not in deployments.values()]
         self.policy, self.policy_problem, self.deployments = policy, "", deployments
         if outdated := [member for member in self.fleet.members.values() if not self.has_current_rule(member.hello)]:
@@ -162,6 +173,27 @@ class Cluster:
 
     def has_current_rule(self, hello: pb.Hello) -> bool:
         return hello.rule_id == self.policy.rule_for(hello.name, dict(hello.labels)).identity()
+
+    def _check_memory_rules(self, policy: Policy, deployments: dict[str, Deployment]) -> None:
+        """Refuses lower limits under which a model that is being served has no plan, before any worker is disturbed.
+
+        What other changes to a rule would do, only its worker can tell.
+        """
+        limits = {}
+        for member in self.fleet.present():
+            old, new = (one.rule_for(member.hello.name, dict(member.hello.labels)) for one in (self.policy, policy))
+            if old.identity() == new.identity():
+                continue
+            is_lower = new.memory is not None and new.memory < (old.memory or math.inf)
+            if not is_lower or old.model_copy(update={"memory": new.memory}).identity() != new.identity():
+                return
+            limits[member.name] = new.memory
+        kept = [(deployments[e.served_name], e) for e in policy.models if limits and e.served_name in deployments]
+        for deployment, entry in (pair for pair in kept if pair[0].state == "ready"):
+            supply = self.fleet.supply(deployment.key, measured=True)
+            nodes = tuple(replace(n, memory=min(n.memory, limits.get(n.worker, n.memory))) for n in supply.nodes)
+            if obstacle := deployment.obstacle(replace(supply, nodes=nodes), entry):
+                raise UnavailableError(f"the new memory limits would stop {obstacle}")
 
     def _all(self) -> list[Deployment]:
         return [*self.deployments.values(), *self._retiring]
@@ -230,3 +262,8 @@ class Cluster:
         supply = self.fleet.supply(deployment.key, measured=not self._exact_workers)
         others = [(other.policy, other.demand) for other in self._others(deployment)]
         return share_of(supply, (deployment.policy, deployment.demand), others)
+
+
+def _unopened(policy: Policy, models: Sequence[StoredModel | LayerlineError]) -> dict[str, LayerlineError]:
+    pairs = zip(policy.models, models, strict=True)
+    return {entry.served_name: model for entry, model in pairs if isinstance(model, LayerlineError)}

@@ -4,12 +4,9 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator
-from functools import lru_cache
 
 import grpc
 
-from ..engine.digest import tensor_digest
-from ..engine.files.gguf_file import GgufFile
 from ..engine.tensors import Tensor
 from ..proto import worker_pb2 as pb
 from ..proto.addresses import Address, AddressError
@@ -19,6 +16,7 @@ from .cluster import Cluster
 from .member import Member, OrderQueue
 from .security.access import Access
 from .security.gate import Context, explained
+from .tensor_server import TensorServer
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +27,6 @@ _POLL_SECONDS = 0.05
 class ControlService(ControlServicer):
     def __init__(self, cluster: Cluster, access: Access) -> None:
         self._cluster, self._access = cluster, access
-        self._digest = lru_cache(maxsize=16384)(tensor_digest)
 
     async def Session(self, request_iterator: AsyncIterator[pb.WorkerEvent], context: Context) -> None:
         await self._identify(context)
@@ -54,16 +51,18 @@ class ControlService(ControlServicer):
     async def DigestTensors(self, request: pb.TensorNames, context: Context) -> pb.TensorDigests:
         await self._identify(context)
         found = [await self._find(request.model, name, context) for name in request.names]
-        return pb.TensorDigests(digests=await asyncio.to_thread(lambda: [self._digest(*pair) for pair in found]))
+        async with explained(context):
+            return pb.TensorDigests(digests=[await server.digest(tensor) for server, tensor in found])
 
     async def FetchTensor(self, request: pb.TensorRequest, context: Context) -> None:
         await self._identify(context)
-        file, tensor = await self._find(request.model, request.name, context)
-        for first, rows in file.read_rows(tensor):
-            data = rows.reshape(-1)
-            for start in range(max(0, request.offset - first * tensor.row_bytes), len(data), _PIECE_BYTES):
-                piece = await asyncio.to_thread(data[start : start + _PIECE_BYTES].tobytes)  # may wait for the disk
-                await context.write(pb.TensorPiece(data=piece))
+        server, tensor = await self._find(request.model, request.name, context)
+        async with explained(context):
+            for first, rows in (await server.source_of(tensor)).read_rows(tensor):
+                data = rows.reshape(-1)
+                for start in range(max(0, request.offset - first * tensor.row_bytes), len(data), _PIECE_BYTES):
+                    piece = await asyncio.to_thread(data[start : start + _PIECE_BYTES].tobytes)  # may wait for the disk
+                    await context.write(pb.TensorPiece(data=piece))
 
     async def FetchVocabulary(self, request: pb.VocabularyRequest, context: Context) -> pb.Vocabulary:
         await self._identify(context)
@@ -112,14 +111,11 @@ class ControlService(ControlServicer):
         finally:
             self._cluster.fleet.lose(member, session)
 
-    async def _find(self, model: str, name: str, context: Context) -> tuple[GgufFile, Tensor]:
+    async def _find(self, model: str, name: str, context: Context) -> tuple[TensorServer, Tensor]:
         deployment = self._cluster.by_key(model)
         if deployment is None or name not in deployment.model.file.header.tensors:
             await context.abort(grpc.StatusCode.NOT_FOUND, "the coordinator has no such model or tensor")
-        if deployment.model.file.has_changed():  # its pages may be gone, or hold another model
-            reason = "the model's file has changed under the coordinator, which must be restarted"
-            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, reason)
-        return deployment.model.file, deployment.model.file.header.tensors[name]
+        return deployment.tensors, deployment.model.file.header.tensors[name]
 
 
 def _flaw_in(hello: pb.Hello) -> str:

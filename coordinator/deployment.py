@@ -23,6 +23,7 @@ from .policy import ModelPolicy
 from .prefetch import Prefetcher
 from .requests import DEATH, FAILURE, OpenRequests
 from .setbacks import RETRY_SECONDS
+from .tensor_server import TensorServer
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +37,7 @@ class Deployment:
         self.policy, self.name, self.model = policy, policy.served_name, model
         self.key = secrets.token_hex(8)  # workers know the model by this, since a name can pass to another file
         self.message = model_message(self.key, self.name, model.file)
+        self.tensors = TensorServer(model)
         self.demand = Demand(model.family)
         check_policy(self.demand, policy)
         self.plan: Plan | None = None  # the latest, even if it no longer runs
@@ -66,6 +68,11 @@ class Deployment:
         )
         left = self.requests.seconds_left()
         return f"{text} (requests wait {max(0, left):.0f} s more)" if left < math.inf else text
+
+    @property
+    def problem(self) -> str:
+        """Why there is no plan, if there is none."""
+        return self._problem[1]
 
     @property
     def is_intact(self) -> bool:
@@ -117,10 +124,10 @@ class Deployment:
         self._carry_out(plan, is_as_wished)
         self._planned_for = wishes
 
-    def obstacle(self, supply: Supply) -> str:
+    def obstacle(self, supply: Supply, policy: ModelPolicy | None = None) -> str:
         """Why there is no plan for `supply`, if there is none."""
         try:
-            self._planner.best(self.policy, supply, 0, None)
+            self._planner.best(policy or self.policy, supply, 0, None)
         except LayerlineError as error:
             return f"{self.name}: {error}"
         return ""

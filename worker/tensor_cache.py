@@ -67,7 +67,9 @@ class TensorCache:
             raise ModelError(f"these layers take {format_size(needed)}, more than the cache may: raise --cache-size")
         paths = {tensor: self.folder / digest for tensor, digest in digests.items()}
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with suppress(PermissionError):  # its owner has chosen to share it
+                self.folder.chmod(0o700)
             self._remember(model, {tensor.name: digest for tensor, digest in digests.items()})
             missing, checked = [], 0
             for tensor, path in paths.items():
@@ -120,7 +122,7 @@ class TensorCache:
             if _is_intact(path, tensor, path.name):  # another worker was quicker
                 return
             for mode in ("ab", "wb"):
-                with partial.open(mode) as file:
+                with open(partial, mode, opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
                     file.writelines(fetch(tensor, file.tell()))
                 if _is_intact(partial, tensor, path.name):
                     partial.replace(path)

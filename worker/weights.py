@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import TypeVar
 
 import grpc
@@ -56,7 +57,7 @@ class _Supplemented:
 class WeightStore:
     def __init__(self, dial: Callable[[], grpc.Channel], cache: TensorCache, local_copies: Sequence[GgufFile]) -> None:
         """`dial` opens a connection of its own to the coordinator, so that no token waits behind weights."""
-        self._dial, self._cache, self._local_copies = dial, cache, local_copies
+        self._dial, self._cache, self._local_copies = dial, cache, list(local_copies)
 
     def source_for(self, model: pb.Model, tensors: Sequence[Tensor], progress: Progress) -> TensorSource:
         def find(wanted: Sequence[Tensor]) -> TensorSource:
@@ -83,6 +84,10 @@ class WeightStore:
         return self._persist("the vocabulary", lambda control: control.FetchVocabulary(request), no_progress)
 
     def _intact_copies(self) -> list[GgufFile]:
+        """One that has changed is opened again: its digests will tell whether it still holds the model."""
+        for index, copy in enumerate(self._local_copies):
+            with suppress(ModelError):
+                self._local_copies[index] = copy.reopened() if copy.has_changed() else copy
         return [copy for copy in self._local_copies if not copy.has_changed()]
 
     def _persist(self, what: str, fetch: Callable[[ControlStub], T], progress: Progress) -> T:

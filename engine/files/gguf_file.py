@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from ..errors import ModelError
 from ..tensors import Bytes, Tensor
@@ -38,6 +39,7 @@ class _Part:
                 f"{path} is truncated ({status.st_size:,} of {needed:,} bytes): download or convert it again"
             )
         self.status = status
+        self.header_digest = xxhash.xxh3_128_hexdigest(np.frombuffer(self.mapping, np.uint8)[: parsed.data_start].data)
         self.identity = f"{status.st_dev}:{status.st_ino}:{status.st_size}:{status.st_mtime_ns}:{status.st_ctime_ns}"
 
     def has_changed(self) -> bool:
@@ -70,6 +72,7 @@ class GgufFile:
         self.modified = named.status.st_mtime
         self._first = parts[str(self.paths[0])]
         self._holders = {name: part for part in parts.values() for name in part.parsed.offsets}
+        self.header_digest = "+".join(part.header_digest for part in parts.values())
         # Equal in two processes only if both have opened the very same, unchanged files.
         self.identity = "+".join(part.identity for part in parts.values())
 
@@ -86,6 +89,9 @@ class GgufFile:
         if self._maps_tensors and rows is None:
             return part.unless_changed(mapped_rows(part.mapping, offset, tensor))
         return part.unless_changed(copied_rows(part.file, offset, tensor, rows))
+
+    def reopened(self) -> "GgufFile":
+        return GgufFile(self.path, self._maps_tensors)
 
     def has_changed(self) -> bool:
         """Whether a part has been written over."""
