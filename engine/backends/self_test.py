@@ -19,14 +19,20 @@ _TOLERANCE = 2e-3  # squared error, relative to the signal
 _LIMITS = Limits(pages=3, context=96, rows=70, sequences=1)
 
 
+_GROWTH, _SHRINK = 2.0**17, Tensor("shrink", F32, (1,))
+
+
 class _SeededWeights:
     def read_rows(self, tensor: Tensor, rows: range | None = None) -> Iterator[tuple[int, Bytes]]:
         random = np.random.default_rng(list(tensor.name.encode()))
+        if tensor == _SHRINK:
+            yield 0, np.array([[1 / _GROWTH]], np.float32).view(np.uint8)
+            return
         if tensor.format == F32:
             yield 0, random.uniform(0.5, 1.5, (1, tensor.columns)).astype(np.float32).view(np.uint8)
             return
         blocks = random.integers(256, size=(tensor.nbytes // Q8_0.block_bytes, Q8_0.block_bytes), dtype=np.uint8)
-        blocks[:, :2] = np.array([0.002], np.float16).view(np.uint8)
+        blocks[:, :2] = np.array([0.002 * (_GROWTH if tensor.name == "large" else 1)], np.float16).view(np.uint8)
         yield 0, blocks.reshape(tensor.rows, -1)
 
 
@@ -45,6 +51,8 @@ def _program() -> ops.Program:
         ops.Matmul(inner, (matrix("output"),), hidden, accumulate=True),
         ops.GatedMatmul(normed, matrix("gate"), matrix("up"), inner),
         ops.Matmul(inner, (matrix("down"),), hidden, accumulate=True),
+        ops.GatedMatmul(normed, matrix("other gate"), matrix("large"), inner),  # beyond F16's range
+        ops.Matmul(inner, (ops.Projection(matrix("other down").weight, scale=_SHRINK),), hidden, accumulate=True),
     )
     return ops.Program(steps, None, hidden)
 

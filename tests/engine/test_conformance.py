@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from layerline.engine import ops
 from layerline.engine.batch import Batch, Chunk, Limits
+from layerline.engine.cache_codec import CODECS
 from layerline.engine.formats import CONVERTED_FORMATS, F16, F32, FORMATS, I2_S, NATIVE_FORMATS, Q4_0, Q4_K, Q6_K, Q8_0
 from layerline.engine.rope import Rope
 from layerline.engine.units import round_up
@@ -252,7 +253,7 @@ def test_gated_matmul_activations(name, activation):
     assert_conforms(name, program, tensors, map(prompt, [1, 13, 70]), matmul_tolerance(name, F16))
 
 
-def experts_program(tensors, formats, count, used, width=256, inner=256, has_shared=False):
+def experts_program(tensors, formats, count, used, width=256, inner=256, has_shared=False, gains=(2, 3)):
     """Scores are the first columns of x, exactly, so that no rounding changes the routing."""
     x, scores = ops.Buffer("x", width), ops.Buffer("scores", count + has_shared)
     picker = tensors.add_stored(np.eye(scores.width, width, dtype=np.float32), F32, (width, scores.width))
@@ -260,7 +261,7 @@ def experts_program(tensors, formats, count, used, width=256, inner=256, has_sha
     gate_and_up = tuple(tensors.experts(width, 2 * inner // len(gate_formats), count, fmt) for fmt in gate_formats)
     normed, shared = ops.Buffer("normed", width), ops.Buffer("shared", width) if has_shared else None
     scratch = ops.Buffer("gated", used * inner), ops.Buffer("results", used * width)
-    steps = [ops.Matmul(x, (ops.Projection(picker),), scores), ops.Norm(x, tensors.floats(2, 3, width), 0.0, normed)]
+    steps = [ops.Matmul(x, (ops.Projection(picker),), scores), ops.Norm(x, tensors.floats(*gains, width), 0.0, normed)]
     if shared:
         steps.append(ops.Matmul(normed, (ops.Projection(tensors.matrix(width, width, F16)),), shared))
     down = tensors.experts(inner, width, count, down_format)
@@ -331,3 +332,69 @@ def test_soft_cap(name):
     program = ops.Program((ops.SelectOutputs(x, out), ops.SoftCap(30.0, out)), x, out)
     batch = Batch.of([Chunk(0, [0] * 9, 0, [0], outputs=3)])
     assert_conforms(name, program, RandomTensors(), [batch], F32_ROUNDING, spread=40)
+
+
+def rows_of_many_sizes(tensors, rows, width, sizes):
+    return tensors.random.standard_normal((rows, width), np.float32) * np.resize(np.float32(sizes), (rows, 1))
+
+
+def assert_conforms_beyond_f16(name, program, tensors, tolerance, sizes, row_counts=(1, 7, 33, 200, 2, 70, 1)):
+    """Each step mixes ordinary rows with large ones, and in other places than the step before."""
+    tested, reference = (backend(which).compile(program, tensors, LIMITS) for which in (name, "reference"))
+    for step, rows in enumerate(row_counts):
+        hidden = rows_of_many_sizes(tensors, rows, program.input.width, np.roll(sizes, step))
+        errors = list(map(squared_error, tested.run(prompt(rows), hidden), reference.run(prompt(rows), hidden)))
+        assert np.max(errors) < tolerance, f"{rows} rows"
+    tested.close()
+
+
+@pytest.mark.parametrize("fmt", [Q8_0, Q4_K, F16], ids=lambda fmt: fmt.name)
+def test_matmul_of_values_beyond_f16(name, fmt):
+    tensors, x, out = RandomTensors(), ops.Buffer("x", 512), ops.Buffer("out", 77)
+    parts = tuple(ops.Projection(tensors.matrix(512, rows, fmt), tensors.vector(rows)) for rows in (45, 32))
+    program = ops.Program((ops.Matmul(x, parts, out), ops.Matmul(x, parts, out, accumulate=True)), x, out)
+    assert_conforms_beyond_f16(name, program, tensors, matmul_tolerance(name, fmt), [1e5, 1, 3e4, 1e17, 1])
+
+
+@pytest.mark.parametrize("fmt", [Q8_0, F16], ids=lambda fmt: fmt.name)
+@pytest.mark.parametrize("writer", ["gated product", "gate", "norm"])
+def test_results_beyond_f16_reach_the_next_products_whole(name, fmt, writer):
+    tensors, x, out = RandomTensors(), ops.Buffer("x", 288), ops.Buffer("out", 64)
+    normed, inner = ops.Buffer("normed", 288), ops.Buffer("inner", 288)
+
+    def matrix(rows, gain=1.0):
+        return ops.Projection(tensors.matrix(288, rows, fmt, gain), tensors.vector(rows))
+
+    norm = ops.Norm(x, tensors.vector(288), 1.0, normed)  # leaves small rows small
+    both = ops.Buffer("both", 2 * 288)
+    writers = {
+        "gated product": (norm, ops.GatedMatmul(normed, matrix(288, 300), matrix(288, 2e4), inner)),
+        "gate": (ops.Matmul(x, (matrix(288), matrix(288)), both), ops.Gate(both, inner, ops.Activation.SILU)),
+        "norm": (ops.Norm(x, tensors.floats(1e5, 1e6, 288), 1.0, inner),),
+    }
+    readers = ops.Matmul(inner, (matrix(64),), out), ops.Matmul(inner, (matrix(64),), out, accumulate=True)
+    program = ops.Program((*writers[writer], *readers), x, out)
+    assert_conforms_beyond_f16(name, program, tensors, 4 * matmul_tolerance(name, fmt), [1e6, 1e-3, 1, 1e-3, 1e3])
+
+
+@pytest.mark.parametrize("gains", [(500, 900), (1e5, 2e5)], ids=["large inside", "large inputs"])
+def test_experts_of_values_beyond_f16(name, gains):
+    tensors = RandomTensors()
+    program = experts_program(tensors, (Q8_0, Q8_0), 6, 2, width=96, inner=64, gains=gains)
+    tolerance = 4 * matmul_tolerance(name, Q8_0)
+    assert_conforms(name, program, tensors, map(prompt, [1, 13, 200, 64]), tolerance, is_coarse=True)
+
+
+@pytest.mark.parametrize("codec", ["f16", "q8_0", "turbo:4"])
+@pytest.mark.parametrize("head", [1, 2], ids=["key", "value"])
+@pytest.mark.parametrize("rows", [1, 40])
+def test_a_head_too_large_for_the_cache_is_reported_and_spoils_no_later_text(name, codec, head, rows):
+    tensors, cache = RandomTensors(), ops.KvCache(0, 1, 32, CODECS[codec])
+    qkv, out = ops.Buffer("qkv", 96), ops.Buffer("out", 32)
+    steps = ops.RopeAndCache(qkv, 1, cache, Rope(32, 1e4, True)), ops.Attention(qkv, 1, cache, 1e-9, out)
+    tested = backend(name).compile(ops.Program(steps, qkv, out), tensors, LIMITS)
+    hidden = tensors.random.standard_normal((rows, 3, 32), np.float32)
+    hidden[-1, head] *= 1e9
+    assert not np.isfinite(tested.run(prompt(rows), hidden.reshape(rows, -1))[-1]).all()
+    assert np.isfinite(tested.run(prompt(33), tensors.random.standard_normal((33, 96), np.float32))).all()
+    tested.close()

@@ -16,16 +16,18 @@ LIMITS = Limits(pages=20, context=640, rows=640)
 
 def assert_a_gated_block_conforms(formats, width, inner):
     tensors, x = RandomTensors(), ops.Buffer("x", width)
-    gated = ops.Buffer("gated", inner)
+    normed, gated = ops.Buffer("normed", width), ops.Buffer("gated", inner)
     gate, up = (ops.Projection(tensors.matrix(width, inner, formats[0]), tensors.vector(inner)) for _ in range(2))
     down = tuple(
         ops.Projection(tensors.matrix(inner, rows, fmt)) for rows, fmt in zip((width - 37, 37), formats, strict=True)
     )
-    program = ops.Program((ops.GatedMatmul(x, gate, up, gated), ops.Matmul(gated, down, x, accumulate=True)), x, x)
+    norm = ops.Norm(x, tensors.floats(300, 600, width), 1.0, normed)  # so that all but the small rows overflow F16
+    program = ops.Program((norm, ops.GatedMatmul(normed, gate, up, gated), ops.Matmul(gated, down, x, True)), x, x)
     tested, reference = (backend(which).compile(program, tensors, LIMITS) for which in ("cuda", "reference"))
     for rows in 640, 65, 300, 448:
         batch = prompt(rows)
         hidden = tensors.random.standard_normal((rows, width), np.float32)
+        hidden[::3] /= 400
         assert max(map(squared_error, tested.run(batch, hidden), reference.run(batch, hidden))) < 4e-6
     tested.close()
 

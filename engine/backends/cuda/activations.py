@@ -1,5 +1,7 @@
 """Where a program's activations live on the GPU, and in which form."""
 
+from collections.abc import Iterator
+from ctypes import c_void_p
 from typing import Any
 
 import cupy  # pyright: ignore[reportMissingImports]
@@ -7,12 +9,17 @@ import numpy as np
 
 from ... import ops
 from ...batch import Limits
-from ...units import round_up
+from ...tensors import TensorSource, read_floats
+from ...units import ceil_div, round_up
 from ..bucket import Bucket
-from .launch import Layout, Sink
+from .compiler import kernel
+from .launch import Launch, Layout, Sink
 from .tiling import SPAN
 
 FUSED_ROWS = 64  # up to here a product is bound by reading its weights, and matmul.cu does it
+
+
+_F16_MAX = 65504
 
 
 def bucket_size(rows: int) -> int:
@@ -24,7 +31,7 @@ def bucket_size(rows: int) -> int:
 class Activations:
     """Allocates each array once, when it is first asked for."""
 
-    def __init__(self, program: ops.Program, limits: Limits) -> None:
+    def __init__(self, program: ops.Program, source: TensorSource, limits: Limits) -> None:
         self.largest = Bucket(bucket_size(limits.rows), bucket_size(limits.sequences))
         self._arrays: dict[Any, Any] = {}
         # What only matmuls read is written as F16 straight away, and never exists as F32.
@@ -33,6 +40,8 @@ class Activations:
         for op in program.ops:
             if isinstance(op, ops.Norm | ops.SelectOutputs):
                 floats.add(op.x)
+            if isinstance(op, ops.Norm) and not _stays_within_f16(op, source):
+                floats.add(op.out)
             if isinstance(op, ops.Norm | ops.GatedMatmul | ops.Gate | ops.Attention | ops.DeltaNet) and not getattr(
                 op, "accumulate", False
             ):
@@ -41,22 +50,66 @@ class Activations:
                 floats.add(op.out)
         self.halves -= floats
 
+        # An op may write two operands that can overflow: its input as F16, and its result.
+        operands = sum(2 + (op.used if isinstance(op, ops.Experts) else 0) for op in program.ops)
+        self._peaks = self.array("peaks", 4 * operands * max(self.largest))
+        self.begin_segment()
+
+    def begin_segment(self) -> None:
+        self._used_peaks = 0
+        self._operands: dict[ops.Buffer, Sink] = {}  # as last written, if they can overflow
+        self._rescaled: set[int] = set()  # by their peaks
+
+    def clear_peaks(self) -> list[Launch]:
+        """What must come before the launches of the segment that has just been lowered."""
+        grid, arguments = (ceil_div(self._used_peaks, 1024),), (self._peaks, self._used_peaks)
+        return [Launch(kernel("rowwise.cu", "clear_peaks"), grid, 256, arguments)] if self._used_peaks else []
+
     def floats(self, buffer: ops.Buffer) -> Any:
         return self.array((buffer, Layout.FLOATS), self.largest.rows_of(buffer) * buffer.width * 4)
 
-    def sink(self, buffer: ops.Buffer, rows: int) -> Sink:
+    def sink(self, buffer: ops.Buffer, rows: int, may_overflow: bool = False) -> Sink:
+        """Where an op writes `buffer`. The results of norms and of attention cannot overflow F16."""
         if buffer in self.halves:
-            return self.matmul_input(buffer, rows)
+            return self.operand(buffer, rows, may_overflow)
         return Sink(self.floats(buffer).data.ptr, buffer.width, Layout.FLOATS)
 
+    def operand(self, buffer: ops.Buffer, rows: int, may_overflow: bool) -> Sink:
+        """Where to write the F16 form of `buffer` that the next products read."""
+        self._operands.pop(buffer, None)
+        if may_overflow:
+            self._operands[buffer] = self.guarded(self.matmul_input(buffer, rows), buffer, rows, rows)
+        return self.matmul_input(buffer, rows)
+
     def matmul_input(self, buffer: ops.Buffer, rows: int) -> Sink:
+        if buffer in self._operands:
+            return self._operands[buffer]
         if rows <= FUSED_ROWS:  # the padding stays zero
             layout, values = Layout.FRAGMENTS, FUSED_ROWS * round_up(buffer.width, SPAN)
         else:
             layout, values = Layout.HALVES, self.largest.rows_of(buffer) * buffer.width
         return Sink(self.array((buffer, layout), 2 * values).data.ptr, buffer.width, layout)
 
+    def guarded(self, halves: Sink, buffer: ops.Buffer, step_rows: int, rows: int) -> Sink:
+        """`halves` with room to note overflow in each of its `rows`: see `Sink` in common.cuh."""
+        peaks, self._used_peaks = self._peaks.data.ptr + 4 * self._used_peaks, self._used_peaks + rows
+        originals = self.floats(buffer).data.ptr
+        return Sink(halves.data, halves.width, halves.layout, peaks, originals, step_rows <= FUSED_ROWS)
+
+    def rescale(self, x: Sink, rows: int, sums: Sink | None = None) -> Iterator[Launch]:
+        """For a product of many rows, which is added to `sums` if they are given. With few, it does this itself."""
+        is_due = x.peaks not in self._rescaled
+        if x.peaks and not x.keeps_all and (is_due or sums):
+            self._rescaled.add(x.peaks)
+            arguments = x, is_due, c_void_p(sums.data if sums else None), sums.width if sums else 0
+            yield Launch(kernel("rowwise.cu", "rescale_rows"), (rows,), 256, arguments)
+
     def array(self, key: Any, size: int) -> Any:
         if key not in self._arrays:
             self._arrays[key] = cupy.zeros(size, np.uint8)
         return self._arrays[key]
+
+
+def _stays_within_f16(op: ops.Norm, source: TensorSource) -> bool:
+    """No normed value exceeds the root of the width. matvec.cu norms by spans."""
+    return float(np.abs(read_floats(source, op.weight)).max()) * max(op.x.width, SPAN) ** 0.5 <= _F16_MAX

@@ -26,7 +26,14 @@ class Epilogue(IntEnum):
 
 
 class Sink(Structure):
-    _fields_ = (("data", c_void_p), ("width", c_int), ("layout", c_int))
+    _fields_ = (
+        ("data", c_void_p),
+        ("width", c_int),
+        ("layout", c_int),
+        ("peaks", c_void_p),
+        ("originals", c_void_p),
+        ("keeps_all", c_int),
+    )
 
 
 class Heads(Structure):

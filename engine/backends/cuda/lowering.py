@@ -30,7 +30,7 @@ class Lowering:
 
     def __init__(self, program: ops.Program, source: TensorSource, limits: Limits, stream: Any) -> None:
         self._program, self._limits = program, limits
-        self._weights, self._activations = Weights(source, stream), Activations(program, limits)
+        self._weights, self._activations = Weights(source, stream), Activations(program, source, limits)
         self._matmuls = Matmuls(program, self._weights, self._activations, stream.ptr)
         self._fusable_norms = {op for op in fusable_norms(program) if op.out in self._activations.halves}
         self.floats, self.reload, self.close = self._activations.floats, self._weights.fill, self._matmuls.close
@@ -51,7 +51,9 @@ class Lowering:
     def work(self, bucket: Bucket, segment: int) -> list[Work]:
         """Uploads, allocates and compiles whatever is missing, so that recording the result does none of that."""
         self._matmuls.owed_norms.clear()
-        return [item for op in self._program.segments[segment].ops for item in self._lower(op, bucket)]
+        self._activations.begin_segment()
+        work = [item for op in self._program.segments[segment].ops for item in self._lower(op, bucket)]
+        return [*self._activations.clear_peaks(), *work]
 
     def _lower(self, op: ops.Op, bucket: Bucket) -> Iterator[Work]:
         rows, step = bucket.rows_of(op.qkv if isinstance(op, ops.RopeAndCache) else op.out), self.step.argument
@@ -60,7 +62,7 @@ class Lowering:
         if not isinstance(op, ops.RopeAndCache):
             self._matmuls.owed_norms.pop(op.out, None)
         if isinstance(op, ops.Matmul | ops.GatedMatmul | ops.Experts) and op.x not in self._activations.halves:
-            yield self._norm(op.x, None, 0.0, self._activations.matmul_input(op.x, rows), rows)
+            yield self._norm(op.x, None, 0.0, self._activations.operand(op.x, rows, may_overflow=True), rows)
         match op:
             case ops.Embed():
                 (table,) = self._weights.stacked([ops.Projection(op.table)])
@@ -78,7 +80,8 @@ class Lowering:
             case ops.Experts():
                 yield from expert_launches(op, rows, self._weights, self._activations, step)
             case ops.Gate():
-                arguments = self.floats(op.x), op.x.width, op.out.width, self._activations.sink(op.out, rows)
+                out = self._activations.sink(op.out, rows, may_overflow=True)
+                arguments = self.floats(op.x), op.x.width, op.out.width, out
                 grid = ceil_div(op.out.width, 1024), rows
                 yield Launch(kernel("rowwise.cu", "gate"), grid, 256, (*arguments, op.activation))
             case ops.KeepOwnRanks():
@@ -123,6 +126,10 @@ class Lowering:
         for name, grid, arguments in (
             ("convolve", by_row, (x, slots, step, taps, decay, bias, op.epsilon, convolved, gates)),
             ("delta_rule", by_sequence, (convolved, gates, slots, step, recalled)),
-            ("finish", by_row, (x, recalled, slots, step, norm, op.epsilon, activations.sink(op.out, rows))),
+            (
+                "finish",
+                by_row,
+                (x, recalled, slots, step, norm, op.epsilon, activations.sink(op.out, rows, may_overflow=True)),
+            ),
         ):
             yield Launch(kernel("delta_net.cu", name, **shape), grid, 128, arguments)

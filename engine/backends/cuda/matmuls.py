@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from ctypes import c_void_p
+from dataclasses import replace
 from functools import cached_property
 
 from ... import ops
@@ -33,10 +34,11 @@ class Matmuls:
         yield from self._multiply(self._weights.stacked(op.projections), op.x, rows, out, epilogue)
 
     def gated(self, op: ops.GatedMatmul, rows: int) -> Iterator[Work]:
-        out = self._activations.sink(op.out, rows)
+        is_guarded = bool(self._activations.matmul_input(op.x, rows).peaks)
+        out = self._activations.sink(op.out, rows, may_overflow=True)
         if op.gate.weight.format == op.up.weight.format and not (op.gate.scale or op.up.scale):
             matrices, run = [self._weights.interleaved(op.gate, op.up)], RUN_ROWS
-            if rows <= FUSED_ROWS or self._hopper.takes(matrices[0]):
+            if rows <= FUSED_ROWS or (self._hopper.takes(matrices[0]) and not is_guarded):
                 yield from self._multiply(matrices, op.x, rows, out, Epilogue.GATED + op.activation)
                 return
         else:
@@ -56,20 +58,27 @@ class Matmuls:
             self._cublas.close()
 
     def _multiply(self, matrices: list[Matrix], x: ops.Buffer, rows: int, out: Sink, epilogue: int) -> Iterator[Work]:
-        inputs, column = self._activations.matmul_input(x, rows).data, 0
-        is_arranged = False
+        inputs, column = self._activations.matmul_input(x, rows), 0
+        is_arranged, accumulates = False, epilogue == Epilogue.ACCUMULATE
+        yield from self._activations.rescale(inputs, rows, out if accumulates else None)
         for matrix in matrices:
             if rows == 1:
                 yield self._matvec(matrix, x, out, column, epilogue)
             elif rows <= FUSED_ROWS:
                 yield self._fused_matmul(matrix, inputs, rows, out, column, epilogue)
-            elif self._hopper.takes(matrix):
-                if not is_arranged:
-                    yield self._hopper.arrange(matrix, inputs, rows)
-                is_arranged = True
-                yield self._hopper.multiply(matrix, rows, out, column, epilogue)
             else:
-                yield from self._expanded_matmul(matrix, inputs, rows, out, column, epilogue == Epilogue.ACCUMULATE)
+                # The bias has to wait for the units, and cuBLAS adds none.
+                late_bias = matrix.bias if inputs.peaks or not self._hopper.takes(matrix) else None
+                if self._hopper.takes(matrix):
+                    if not is_arranged:
+                        yield self._hopper.arrange(matrix, inputs.data, rows)
+                    is_arranged, unbiased = True, matrix if late_bias is None else replace(matrix, bias=None)
+                    yield self._hopper.multiply(unbiased, rows, out, column, epilogue)
+                else:
+                    yield from self._expanded_matmul(matrix, inputs.data, rows, out, column, accumulates)
+                if inputs.peaks or late_bias is not None:
+                    arguments = inputs, late_bias, matrix.rows, c_void_p(out.data + 4 * column), out.width
+                    yield Launch(kernel("rowwise.cu", "finish_rows"), (rows,), 256, arguments)
             column += matrix.rows
 
     def _matvec(self, matrix: Matrix, x: ops.Buffer, out: Sink, column: int, epilogue: int) -> Launch:
@@ -82,11 +91,11 @@ class Matmuls:
         warps = ceil_div(matrix.spans, ceil_div(matrix.spans, _MATVEC_WARPS))
         return Launch(function, (ceil_div(matrix.rows, TILE_ROWS),), 32 * warps, (*arguments, *norming))
 
-    def _fused_matmul(self, matrix: Matrix, x: int, rows: int, out: Sink, column: int, epilogue: int) -> Launch:
+    def _fused_matmul(self, matrix: Matrix, x: Sink, rows: int, out: Sink, column: int, epilogue: int) -> Launch:
         row_tiles, warps = _MATMUL_SHAPES[ceil_div(rows, 8)]
         shape = {"TOKEN_TILES": ceil_div(rows, 8), "ROW_TILES": row_tiles, "WARPS": warps}
         function = kernel("matmul.cu", "matmul", FORMAT=matrix.format.name, **shape)
-        arguments = matrix.tiles, matrix.bias, matrix.rows, matrix.spans, c_void_p(x), rows, out, column, epilogue
+        arguments = matrix.tiles, matrix.bias, matrix.rows, matrix.spans, x, rows, out, column, epilogue
         arguments += (matrix.scale,)
         return Launch(function, (ceil_div(matrix.rows, row_tiles * TILE_ROWS),), 32 * warps, arguments)
 
@@ -103,9 +112,6 @@ class Matmuls:
             yield Launch(function, (ceil_div(count, TILE_ROWS) * matrix.spans,), 64, (tiles, matrix.spans, expanded))
             settings = rows, count, matrix.columns, accumulate, matrix.scale
             yield Gemm(self._cublas, expanded.data.ptr, stride, x, target + 4 * first, out.width, *settings)
-        if matrix.bias is not None:
-            arguments = matrix.bias, matrix.rows, c_void_p(target), out.width
-            yield Launch(kernel("rowwise.cu", "add_bias"), (rows,), 256, arguments)
 
     @cached_property
     def _expanded_bytes(self) -> int:

@@ -20,7 +20,7 @@ from .tiling import GROUP
 from .weights import Matrix, Weights
 
 _THREADS = 64  # of the shaders in which threads hardly meet
-_MOST_NORM_THREADS = 1024
+_MOST_ROW_THREADS = 1024
 _NO_WINDOW = 2**32 - 1
 
 
@@ -130,9 +130,7 @@ class Lowering:
             yield Dispatch(Kernel("embed", _THREADS, piece.tiling.constants), grid, arguments, index == 0)
 
     def _norm(self, op: ops.Norm) -> Dispatch:
-        most = min(_MOST_NORM_THREADS, power_of_two_within(self._gpu.hardware.max_threads))
-        threads = min(most, max(_THREADS, power_of_two_from(stride_of(op.x) // 4)))
-        operand, sink = self._sink(op.out)
+        threads, (operand, sink) = self._threads_for_a_row(op.x), self._sink(op.out)
         arguments = [sink, self.floats(op.x), self._weights.floats(op.weight), float(op.epsilon), op.accumulate]
         return Dispatch(Kernel("norm", threads, ((1, operand),)), (self._bucket.rows_of(op.out),), arguments)
 
@@ -144,13 +142,13 @@ class Lowering:
         accumulate: bool = False,
         routing: Routing | None = None,
     ) -> Iterator[Dispatch]:
-        rows, operand = self._bucket.rows_of(x), None
+        rows, operand = self._bucket.rows_of(x), (None, None)
         if operand_for(self._gpu, rows) != Operand.FLOATS:
             operand = self._operand(x)
             if x not in self._has_operand:
                 yield self._pointwise(_Function.COPY, x, x)
         stride = stride_of(out) // (routing.used if routing else 1)
-        product = Product(self.floats(x), operand, rows, self.floats(out), stride, accumulate, routing)
+        product = Product(self.floats(x), *operand, rows, self.floats(out), stride, accumulate, routing)
         yield from multiply(self._gpu, matrices, product)
 
     def _experts(self, op: ops.Experts) -> Iterator[Dispatch]:
@@ -243,19 +241,28 @@ class Lowering:
     def _rowwise(
         self, shader: str, out: ops.Buffer, arguments: list[Argument], *constants: tuple[int, int]
     ) -> Dispatch:
-        """A thread for each quad of `out`."""
+        """A thread for each quad of `out` or, to find a row's unit, a workgroup for each row."""
         operand, sink = self._sink(out)
-        grid = ceil_div(stride_of(out) // 4, _THREADS), self._bucket.rows_of(out)
-        return Dispatch(Kernel(shader, _THREADS, ((1, operand), *constants)), grid, [sink, *arguments])
+        threads, across = _THREADS, ceil_div(stride_of(out) // 4, _THREADS)
+        if operand == Operand.HALVES:
+            threads, across = self._threads_for_a_row(out), 1
+        kernel = Kernel(shader, threads, ((1, operand), *constants))
+        return Dispatch(kernel, (across, self._bucket.rows_of(out)), [sink, *arguments])
+
+    def _threads_for_a_row(self, buffer: ops.Buffer) -> int:
+        most = min(_MOST_ROW_THREADS, power_of_two_within(self._gpu.hardware.max_threads))
+        return min(most, max(_THREADS, power_of_two_from(stride_of(buffer) // 4)))
 
     def _sink(self, buffer: ops.Buffer) -> tuple[Operand, list[Argument]]:
         form = operand_for(self._gpu, self._bucket.rows_of(buffer)) if buffer in self._multiplied else Operand.FLOATS
         self._has_operand.add(buffer)
-        operand = None if form == Operand.FLOATS else self._operand(buffer)
-        return form, [self.floats(buffer), operand, buffer.width, stride_of(buffer) // 4]
+        operand = (None, None) if form == Operand.FLOATS else self._operand(buffer)
+        return form, [self.floats(buffer), *operand, buffer.width, stride_of(buffer) // 4]
 
-    def _operand(self, buffer: ops.Buffer) -> Region:
-        return self._region((buffer, "operand"), self.floats(buffer).size // 2)
+    def _operand(self, buffer: ops.Buffer) -> tuple[Region, Region]:
+        """With its rows' units."""
+        units = self._region((buffer, "units"), 4 * self.largest.rows_of(buffer))
+        return self._region((buffer, "operand"), self.floats(buffer).size // 2), units
 
     def _region(self, name: Hashable, size: int) -> Region:
         if (name, size) not in self._scratch:

@@ -35,6 +35,7 @@ class Routing(NamedTuple):
 class Product(NamedTuple):
     floats: Region
     operand: Region | None
+    units: Region | None  # see sink.glsl
     rows: int  # of activations
     result: Region
     result_stride: int  # in values
@@ -61,8 +62,9 @@ def multiply(gpu: Gpu, matrices: Sequence[Matrix], product: Product) -> Iterator
         else:
             kernel, grid = _matmul(gpu, matrix, product, is_cooperative=not reads_floats)
         x, result = product.floats if reads_floats else product.operand, product.result.part(4 * matrix.first_row)
-        pointers = matrix.tiles, matrix.affine, x, result, routing.table if routing else None
-        sizes = matrix.rows, matrix.groups, product.rows, product.result_stride, routing.sharing if routing else 1
+        pointers = matrix.tiles, matrix.affine, x, result, routing.table if routing else None, product.units
+        sizes = matrix.rows, matrix.groups, product.rows, product.result_stride
+        sizes += (routing.sharing, routing.used) if routing else (1, 1)
         operations = 2 * matrix.rows * matrix.groups * GROUP * product.rows * (routing.used if routing else 1)
         yield Dispatch(kernel, grid, [*pointers, *sizes, product.accumulate], index == 0, operations)
 

@@ -167,7 +167,13 @@ template <class T> static T __shfl_xor_sync(unsigned, T x, int distance) {
 template <class T> static T __shfl_sync(unsigned, T x, int lane) {
     return emulator::bits<T>(emulator::exchange({emulator::bits<uint32_t>(x)})[lane][0]);
 }
+static bool __any_sync(unsigned, uint32_t x) {
+    for (int distance = 16; distance; distance /= 2) x |= __shfl_xor_sync(0, x, distance);
+    return x;
+}
 static void atomicAdd(float *at, float value) { *at += value; }
+static void atomicMax(uint32_t *at, uint32_t value) { *at = *at > value ? *at : value; }
+static uint32_t __float_as_uint(float x) { return emulator::bits<uint32_t>(x); }
 static int atomicAdd(int *at, int value) { return (*at += value) - value; }
 static uint32_t __byte_perm(uint32_t a, uint32_t b, uint32_t selector) {
     uint32_t out = 0;

@@ -2,6 +2,7 @@
 #include "attention.h"
 
 enum { RUN = 32, LEVEL_UNIT = 46 };  // RUN codes fill whole words
+enum { F16_OVERFLOW = 65520 };
 enum { KEYS, VALUES, SKETCH };
 
 static void flip_signs(float *x, int size, int number) {
@@ -68,7 +69,10 @@ static void store_part(const Coding *coding, int size, uint8_t *page, int slot, 
     const int block = coding->is_turbo ? size : RUN;
     for (int start = 0; start < size; start += block) {
         float scale = coding->is_turbo ? code_by_fit(coding, x, size, codes) : code_by_peak(coding, x + start, codes + start);
-        uint16_t halves[LANES] = {to_f16(fminf(fmaxf(scale, -65504), 65504))};  // never NaN
+        // A key passes its NaN on, which the rotation has spread. A value must not: see `store_coded`.
+        if (coding->offset == 0) scale = isnan(x[start]) ? NAN : scale;
+        else scale = fabsf(scale) < F16_OVERFLOW ? scale : 0;
+        uint16_t halves[LANES] = {to_f16(scale)};
         ((uint16_t *)(page + scales_offset(coding, size)))[start / block * PAGE_TOKENS + slot] = halves[0];
         scale = load_f16(halves)[0];
         for (int at = 0; coding->is_turbo && at < size; at++) x[at] -= scale * coding->levels[codes[at]];
@@ -83,6 +87,11 @@ static void store_part(const Coding *coding, int size, uint8_t *page, int slot, 
 
 void store_coded(const Heads *heads, uint8_t *page, int slot, float *key, float *value) {
     const int size = heads->head_size;
+    // A key or a value beyond F16 makes the key NaN, which is reported. The value must stay finite, since the page's
+    // next owner multiplies what is left in it by zero.
+    int fits = 1;
+    for (int at = 0; at < size; at++) fits &= (fabsf(key[at]) < F16_OVERFLOW) & (fabsf(value[at]) < F16_OVERFLOW);
+    if (!fits) key[0] = NAN;
     rotate(key, size, 0), store_part(heads->codings + KEYS, size, page, slot, key);
     rotate(value, size, 0), store_part(heads->codings + VALUES, size, page, slot, value);
     if (heads->codings[SKETCH].bits) rotate(key, size, 1), store_part(heads->codings + SKETCH, size, page, slot, key);

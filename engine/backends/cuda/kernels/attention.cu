@@ -9,6 +9,7 @@
 constexpr int HEAD_HALVES = PAGE_TOKENS * HEAD_SIZE, STEPS = HEAD_SIZE / 16;
 constexpr int LINE_HALVES = 64;  // of the GPU's caches
 #define MINUS_INFINITY __int_as_float(0xff800000)
+#define NOT_A_NUMBER __int_as_float(0x7fffffff)
 
 struct Heads {
     u16 *pages;
@@ -80,16 +81,24 @@ KERNEL(128) rope(Heads heads, Step step, const double *turns, int pairs, int hal
             squares += x[part][side] * x[part][side];
         }
     const float scale = norm ? rsqrtf(warp_sum(squares) / HEAD_SIZE + epsilon) : 1;
+    // A key or a value beyond F16 makes the key NaN, which is reported. The value must stay finite, since the page's
+    // next owner multiplies what is left in it by zero.
+    float poison = 0;
+    if (!is_query && !is_value) {
+        const float *value = heads.head(row, index + heads.kv_heads);
+        UNROLL for (int at = 0; at < HEAD_SIZE; at += 32)
+            if (at + lane < HEAD_SIZE && !(fabsf(value[at + lane]) < F16_OVERFLOW)) poison = NOT_A_NUMBER;
+    }
     u16 *keys = heads.keys(page, is_query ? 0 : (index - heads.heads) % heads.kv_heads);
     UNROLL for (int part = 0; part < PARTS; part++) {
         if (part * 32 + lane >= HEAD_SIZE / 2) break;
         const float a = x[part][0] * scale * weights[part][0], b = x[part][1] * scale * weights[part][1];
         const float turned[2] = {a * cosines[part] - b * sines[part], a * sines[part] + b * cosines[part]};
         UNROLL for (int side = 0; side < 2; side++) {
-            // Never NaN: the page's next owner multiplies what is left in it by zero.
-            const u16 half = to_half(fminf(fmaxf(turned[side], -65504.0f), 65504.0f));
+            const float checked = fabsf(turned[side]) < F16_OVERFLOW ? turned[side] + poison : NOT_A_NUMBER;
+            const u16 half = to_half(is_value && checked != checked ? 0 : checked);
             const int token = position % PAGE_TOKENS, dimension = at[part][side];
-            if (is_query || KEY_BITS) heads.query(row, index, SINKS && for_sinks)[dimension] = turned[side];
+            if (is_query || KEY_BITS) heads.query(row, index, SINKS && for_sinks)[dimension] = checked;
             else keys[is_value ? HEAD_HALVES + value_index(token, dimension) : key_index(token, dimension)] = half;
         }
     }

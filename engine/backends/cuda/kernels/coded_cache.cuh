@@ -93,7 +93,8 @@ template <int OFFSET, int BITS, u64 LOW_LEVELS, u64 HIGH_LEVELS> struct Part {
         if constexpr (IS_TURBO) scale = code_by_fit(x, codes);
         UNROLL for (int run = 0; run < RUNS; run++) {
             if (!IS_TURBO) scale = code_by_peak(x[run], codes[run]);
-            const u16 half = to_half(fminf(fmaxf(scale, -65504.0f), 65504.0f));  // never NaN
+            // A key passes its NaN on, which the rotation has spread. A value must not: see `rope`.
+            const u16 half = to_half(OFFSET == 0 ? scale + 0 * warp_sum(x[run]) : fabsf(scale) < F16_OVERFLOW ? scale : 0);
             if (lane == 0) page[SCALES / 2 + (IS_TURBO ? 0 : run) * PAGE_TOKENS + token] = half;
             x[run] -= from_half(half) * level(codes[run]);
             UNROLL for (int index = 0; index < BITS; index++) {

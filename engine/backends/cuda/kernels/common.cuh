@@ -78,8 +78,7 @@ DEVICE u32 multiply_add_halves(u32 a, u32 b, u32 c) {
     return a;
 }
 
-// Keeps an outlier finite in F16. NaN stays NaN, so that it reaches the logits and is reported.
-DEVICE float saturate(float x) { return fabsf(x) > 65504.0f ? copysignf(65504.0f, x) : x; }
+constexpr float F16_OVERFLOW = 65520;  // from here on, a value rounds to infinity
 
 DEVICE float sigmoid(float x) { return 1.0f / (1.0f + __expf(-x)); }
 DEVICE float silu(float x) { return x / (1.0f + __expf(-x)); }
@@ -157,22 +156,62 @@ enum Epilogue { STORE, ACCUMULATE, GATED };  // GATED + an Activation
 // Where activations go. Matmuls read F16: as plain rows for cuBLAS, or for our own kernel as FRAGMENTS,
 // [8 rows][span][eighth of a thread's 64 values][lane][8], so that a warp's load is contiguous.
 enum Layout { FLOATS, HALVES, FRAGMENTS };
+// An F16 operand whose values may pass F16's range has `peaks` and `originals`. Its writer notes the rows that overflow,
+// `rescale` divides those by a power of two, and the product multiplies its sums by that `unit` again.
 struct Sink {
     void *data;
     int width, layout;
+    u32 *peaks;        // [rows]: the bits of the largest size that has overflowed, or zero
+    float *originals;  // [rows, width]: the values that have overflowed or, with `keeps_all`, all
+    int keeps_all;
 
     MEMBER u64 index(int row, int column) const {
         if (layout != FRAGMENTS) return (u64)row * width + column;
         int span = row / 8 * ((width + SPAN - 1) / SPAN) + column / SPAN;
         return ((span * 8 + column % 64 / 8) * 32 + row % 8 * 4 + column % SPAN / 64) * 8 + column % 8;
     }
+
+    // A copy with a layout that the compiler knows, which makes for less code.
+    MEMBER Sink as(int known_layout) const { return {data, width, known_layout, peaks, originals, keeps_all}; }
+
     MEMBER void store(int row, int column, float x) const {
-        if (layout == FLOATS) ((float *)data)[index(row, column)] = x;
-        else ((u16 *)data)[index(row, column)] = to_half(saturate(x));
+        if (layout == FLOATS) return void(((float *)data)[index(row, column)] = x);
+        ((u16 *)data)[index(row, column)] = to_half(x);
+        const bool overflows = fabsf(x) >= F16_OVERFLOW && peaks;
+        if (overflows || keeps_all) originals[(u64)row * width + column] = x;
+        if (overflows) atomicMax(peaks + row, __float_as_uint(fabsf(x)));
     }
-    // `column` and the width are even.
+
+    // For values within F16's range. `column` and the width are even.
     MEMBER void store_two(int row, int column, float x, float y) const {
         if (layout == FLOATS) ((float2 *)data)[index(row, column) / 2] = make_float2(x, y);
-        else ((u32 *)data)[index(row, column) / 2] = to_halves(saturate(x), saturate(y));
+        else ((u32 *)data)[index(row, column) / 2] = to_halves(x, y);
+    }
+
+    // It brings the row's peak to between 2^14 and 2^15.
+    MEMBER float unit(int row) const {
+        const u32 peak = peaks ? peaks[row] : 0;
+        return peak ? __uint_as_float(((peak >> 23) - 14) << 23) : 1;
+    }
+
+    // For a whole block. With `keeps_all` it reads no halves, so any number of blocks may do the same row at once.
+    MEMBER void rescale(int row) const {
+        const float inverse = 1 / unit(row);
+        _Pragma("unroll 1") for (int column = threadIdx.x; column < width; column += blockDim.x) {
+            u16 &half = ((u16 *)data)[index(row, column)];
+            const bool is_kept = keeps_all || (half & 0x7fff) == 0x7c00;
+            half = to_half(inverse * (is_kept ? originals[(u64)row * width + column] : from_half(half)));
+        }
+    }
+
+    // A product of few rows starts with this, which spares a launch. `row_of` gives -1 for a gap.
+    template <typename Rows> MEMBER void rescale_own(int count, Rows row_of) const {
+        if (!keeps_all) return;
+        u32 any = 0;  // each warp finds the same
+        for (int at = threadIdx.x % 32; at < count; at += 32) any |= row_of(at) < 0 ? 0 : peaks[row_of(at)];
+        if (!__any_sync(WHOLE_WARP, any)) return;
+        _Pragma("unroll 1") for (int at = 0; at < count; at++)
+            if (row_of(at) >= 0 && peaks[row_of(at)]) rescale(row_of(at));
+        __syncthreads();
     }
 };

@@ -12,11 +12,16 @@ KERNEL(WARPS * 32) multiply_experts(const u8 *weights, int spans, const int *cre
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, tile = blockIdx.x * WARPS + warp;
     weights += ((u64)crews[1 + blockIdx.y] * tiles + min(tile, tiles - 1)) * spans * FORMAT::TILE_BYTES;
     members += blockIdx.y * CREW;
+    x.rescale_own(CREW, [&](int seat) { return members[seat] < 0 ? -1 : members[seat] / jobs_per_input; });
 
     __shared__ uint4 staged[CREW][36];  // a span of each input as [eighth][quarter], padded against conflicts
     __shared__ int inputs[CREW];        // where each begins in x, in eights
-    for (int seat = threadIdx.x; seat < CREW; seat += WARPS * 32)
-        inputs[seat] = members[seat] < 0 ? -1 : x.index(members[seat] / jobs_per_input, 0) / 8;
+    __shared__ float units[CREW];
+    for (int seat = threadIdx.x; seat < CREW; seat += WARPS * 32) {
+        const int row = members[seat] / jobs_per_input;
+        inputs[seat] = members[seat] < 0 ? -1 : x.index(row, 0) / 8;
+        units[seat] = members[seat] < 0 ? 1 : x.unit(row);
+    }
     const bool is_half_empty = members[CREW / 2] < 0;
 
     float sums[TOKEN_TILES][4] = {};
@@ -44,10 +49,11 @@ KERNEL(WARPS * 32) multiply_experts(const u8 *weights, int spans, const int *cre
     }
 
     if (tile >= tiles) return;
-    const Sink plain = {out.data, out.width, epilogue == GATED ? HALVES : FLOATS};  // less code than for any layout
+    const Sink plain = out.as(epilogue == GATED ? HALVES : FLOATS);
     UNROLL for (int at = 0; at < 2 * TOKEN_TILES; at++) {
-        const int job = members[at / 2 * 8 + lane % 4 * 2 + at % 2], column = first_column + tile * TILE_ROWS + lane / 4;
-        const float upper = sums[at / 2][at % 2], lower = sums[at / 2][2 + at % 2];
+        const int seat = at / 2 * 8 + lane % 4 * 2 + at % 2, job = members[seat];
+        const int column = first_column + tile * TILE_ROWS + lane / 4;
+        const float upper = sums[at / 2][at % 2] * units[seat], lower = sums[at / 2][2 + at % 2] * units[seat];
         if (job < 0) continue;
         if (epilogue == GATED) plain.store(job, tile * 8 + lane / 4, silu(upper) * lower);
         else plain.store(job, column, upper), plain.store(job, column + 8, lower);

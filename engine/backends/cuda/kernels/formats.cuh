@@ -290,7 +290,7 @@ struct MXFP4 : Codes<4> {
     MEMBER void load(const u8 *tile, int slot) { exponents = stream_short(tile + slot * 2), low.load(AT(8), slot); }
     MEMBER uint4 eight(int j) const {
         // Saturated, so that a zero stays zero under any exponent.
-        const float scale = saturate(__uint_as_float(byte_of(exponents, j / 4) << 23) / 2);
+        const float scale = fminf(__uint_as_float(byte_of(exponents, j / 4) << 23) / 2, 65504);
         return looked_up(j, make_uint4(0x83828180, 0x8c888684, 0x7d7e7f80, 0x74787a7c), both_halves(scale));
     }
 };

@@ -107,7 +107,7 @@ KERNEL(WARPS * 32, 1) multiply(const u8 *weights, const float *bias, int rows, i
     if (epilogue >= GATED) {
         const int column = tile * 8 + lane / 4;
         if (column >= out.width) return;
-        const Sink plain = {out.data, out.width, out.layout == FLOATS ? FLOATS : HALVES};  // less code than for any layout
+        const Sink plain = out.as(out.layout == FLOATS ? FLOATS : HALVES);
         for_each_token([&](int token, float gate, float up) { plain.store(token, column, activate(gate, epilogue - GATED) * up); });
         return;
     }

@@ -4,7 +4,7 @@
 // Decoding is 15% slower if registers keep a second block off a multiprocessor. Dense weights need them, though.
 constexpr int MIN_BLOCKS = TOKEN_TILES == 1 && sizeof(FORMAT) < sizeof(F16) ? 2 : 0;
 
-KERNEL(WARPS * 32, MIN_BLOCKS) matmul(const u8 *weights, const float *bias, int rows, int spans, const uint4 *x,
+KERNEL(WARPS * 32, MIN_BLOCKS) matmul(const u8 *weights, const float *bias, int rows, int spans, Sink x,
                                       int tokens, Sink out, int first_column, int epilogue, float scale) {
     let_next_kernel_start();
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
@@ -18,13 +18,15 @@ KERNEL(WARPS * 32, MIN_BLOCKS) matmul(const u8 *weights, const float *bias, int 
     };
     if (warp < spans) load(warp);
     wait_for_inputs();
+    x.rescale_own(tokens, [](int token) { return token; });
+    const uint4 *fragments = (const uint4 *)x.data;
 
     float sums[ROW_TILES][TOKEN_TILES][4] = {};
     for (int span = warp; span < spans; span += WARPS) {
         UNROLL for (int j = 0; j < 8; j++) {
             uint4 inputs[TOKEN_TILES];
             UNROLL for (int group = 0; group < TOKEN_TILES; group++)
-                inputs[group] = TOKEN_TILES > 1 || lane / 4 < tokens ? x[((group * spans + span) * 8 + j) * 32 + lane]
+                inputs[group] = TOKEN_TILES > 1 || lane / 4 < tokens ? fragments[((group * spans + span) * 8 + j) * 32 + lane]
                                                                      : make_uint4(0, 0, 0, 0);
             UNROLL for (int tile = 0; tile < ROW_TILES; tile++) {
                 uint4 upper = held[tile][0].eight(j), lower = held[tile][1].eight(j);
@@ -55,7 +57,7 @@ KERNEL(WARPS * 32, MIN_BLOCKS) matmul(const u8 *weights, const float *bias, int 
             if (token + next >= tokens) break;
             float values[2];
             UNROLL for (int half = 0; half < 2; half++)
-                values[half] = sum[half][next] * scale + (bias ? bias[row + 8 * half] : 0);
+                values[half] = sum[half][next] * scale * x.unit(token + next) + (bias ? bias[row + 8 * half] : 0);
             if (epilogue >= GATED) {
                 if (tile * 8 + lane / 4 < out.width)
                     out.store(token + next, tile * 8 + lane / 4, activate(values[0], epilogue - GATED) * values[1]);

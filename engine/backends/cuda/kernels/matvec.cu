@@ -18,8 +18,8 @@ DEVICE Eight own_eight(const float *vector, int width, int span) {
 }
 DEVICE float squares_of(float4 x) { return x.x * x.x + x.y * x.y + x.z * x.z + x.w * x.w; }
 DEVICE uint2 weighted(float4 x, float4 weight, float scale) {
-    return make_uint2(to_halves(saturate(x.x * scale * weight.x), saturate(x.y * scale * weight.y)),
-                      to_halves(saturate(x.z * scale * weight.z), saturate(x.w * scale * weight.w)));
+    return make_uint2(to_halves(x.x * scale * weight.x, x.y * scale * weight.y),
+                      to_halves(x.z * scale * weight.z, x.w * scale * weight.w));
 }
 
 KERNEL(MOST_WARPS * 32, MIN_BLOCKS) matvec(const u8 *weights, const float *bias, int rows, int spans, Sink x, Sink out,
@@ -36,6 +36,7 @@ KERNEL(MOST_WARPS * 32, MIN_BLOCKS) matvec(const u8 *weights, const float *bias,
     load(warp);
     if (NORMS && lane < 8 && warp * SPAN + lane * 32 < x.width) prefetch(norm + warp * SPAN + lane * 32);
     wait_for_inputs();
+    if (!NORMS) scale *= x.unit(0), x.rescale_own(1, [](int) { return 0; });
 
     float sums[2] = {}, squares = 0;  // of the upper row and the lower
     for (int span = warp; span < spans; span += warps) {

@@ -121,11 +121,31 @@ KERNEL(256) soft_cap(float limit, float *out, int width) {
     if (column < width) out[column] = limit * tanhf(out[column] / limit);
 }
 
-// A block does a row.
-KERNEL(256) add_bias(const float *bias, int columns, float *out, int out_width) {
+KERNEL(256) clear_peaks(u32 *peaks, int count) {
     let_next_kernel_start();
     wait_for_inputs();
-    for (int column = threadIdx.x; column < columns; column += 256) out[(u64)blockIdx.x * out_width + column] += bias[column];
+    for (int at = blockIdx.x * 256 + threadIdx.x; at < count; at += gridDim.x * 256) peaks[at] = 0;
+}
+
+// Comes before a product of many rows, which knows nothing of units. If the product is added to `sums`, those are
+// divided too. A block does a row.
+KERNEL(256) rescale_rows(Sink x, int rescales, float *sums, int width) {
+    let_next_kernel_start();
+    wait_for_inputs();
+    if (!x.peaks[blockIdx.x]) return;
+    if (rescales) x.rescale(blockIdx.x);
+    for (int column = threadIdx.x; sums && column < width; column += 256)
+        sums[(u64)blockIdx.x * width + column] /= x.unit(blockIdx.x);
+}
+
+// Comes after that product: multiplies by the units of x, and adds any bias. A block does a row.
+KERNEL(256) finish_rows(Sink x, const float *bias, int columns, float *out, int out_width) {
+    let_next_kernel_start();
+    wait_for_inputs();
+    const float unit = x.unit(blockIdx.x);
+    if (unit == 1 && !bias) return;
+    out += (u64)blockIdx.x * out_width;
+    for (int column = threadIdx.x; column < columns; column += 256) out[column] = out[column] * unit + (bias ? bias[column] : 0);
 }
 
 // A block does a row.

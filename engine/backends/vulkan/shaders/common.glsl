@@ -50,13 +50,24 @@ const uint UNUSED = 0xffffffffu;  // the position of a row, or the first row of 
 uint ceil_div(uint count, uint size) { return (count + size - 1) / size; }
 uint quads_in_row(uint width) { return ceil_div(width, GROUP) * (GROUP / 4); }
 
-// Some drivers' packHalf2x16 truncates, so the value is rounded first. What is too large saturates; NaN stays.
+const float F16_OVERFLOW = 65520;  // from here on, a value rounds to infinity
+
+// Some drivers' packHalf2x16 truncates, so the value is rounded first, to infinity if it is too large. NaN stays.
 uvec2 to_halves(vec4 x) {
-    const uvec4 bits = floatBitsToUint(x), size = bits & 0x7fffffffu;
-    const uvec4 rounded = min(size + 0xfffu + (size >> 13 & 1u) & ~0x1fffu, 0x477fe000u);
-    const vec4 exact = uintBitsToFloat(mix(bits & 0x80000000u | rounded, bits, greaterThan(size, uvec4(0x7f800000u))));
+    const uvec4 bits = floatBitsToUint(x), size = bits & 0x7fffffffu, rounded = size + 0xfffu + (size >> 13 & 1u) & ~0x1fffu;
+    const uvec4 kept = mix(rounded, max(size, 0x7f800000u), greaterThanEqual(size, uvec4(0x477ff000u)));
+    const vec4 exact = uintBitsToFloat(bits & 0x80000000u | kept);
     return uvec2(packHalf2x16(exact.xy), packHalf2x16(exact.zw));
 }
+
+// As words, which sort as the sizes do, with NaN on top.
+uint largest_size(vec4 x) {
+    const uvec4 sizes = floatBitsToUint(x) & 0x7fffffffu;
+    return max(max(sizes.x, sizes.y), max(sizes.z, sizes.w));
+}
+
+bool fits_f16(vec4 x) { return largest_size(x) < floatBitsToUint(F16_OVERFLOW); }
+
 vec4 from_halves(uvec2 halves) { return vec4(unpackHalf2x16(halves.x), unpackHalf2x16(halves.y)); }
 
 // Words that sort as the floats do, NaN included.

@@ -51,7 +51,9 @@ float code_by_fit(uint part, float x, out uint code) {
 float store(OutWords page, uint kv_head, uint part, uint token, float x) {
     uint code;
     float scale = IS_TURBO == 1 ? code_by_fit(part, x, code) : code_by_peak(part, x, code);
-    const uint half_bits = to_halves(vec4(isnan(scale) ? 0 : scale)).x & 0xffffu;
+    // A key passes its NaN on, which the rotation has spread. A value must not: see rope.comp.
+    if (part == KEYS ? largest_size(vec4(x)) > 0x7f800000u : !fits_f16(vec4(scale))) scale = part == KEYS ? x : 0;
+    const uint half_bits = to_halves(vec4(scale)).x & 0xffffu;
     const uint start = part_start(kv_head, part), bits = bits_of(part);
     if (THREAD < HEAD_SIZE && THREAD % (HEAD_SIZE / BLOCKS) == 0) {  // the word is shared with the next token's scale
         const uint index = THREAD / (HEAD_SIZE / BLOCKS) * PAGE_TOKENS + token, shift = index % 2 * 16;

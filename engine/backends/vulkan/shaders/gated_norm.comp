@@ -10,10 +10,12 @@ layout(push_constant) uniform Arguments {
     float epsilon;
 };
 
-void main() {
-    const uint row = gl_WorkGroupID.y, quad = OWN_QUAD(sink), index = row * sink.quads + quad, within = quad % head_quads;
+vec4 compute(uint row, uint quad) {
+    const uint index = row * sink.quads + quad, within = quad % head_quads;
     float squares = 0;
     for (uint other = index - within; other < index - within + head_quads; other++) squares += dot(x.at[other], x.at[other]);
     const vec4 normed = weight.at[within] * x.at[index] * inversesqrt(squares / (4 * head_quads) + epsilon);
-    EMIT_OWN(sink, normed * silu(gates.at[row * gate_quads + quad]));
+    return normed * silu(gates.at[row * gate_quads + quad]);
 }
+
+void main() { EMIT_ROWS(sink, compute); }

@@ -109,7 +109,9 @@ void multiply_block(Words tiles, uint first_row, uint first_token, uint count) {
         [[dont_unroll]] for (uint cell = gl_SubgroupInvocationID; cell < FRAGMENT * FRAGMENT; cell += SUBGROUP_SIZE) {
             const uint token = first_token + own_token + index / PATCH_ROWS * FRAGMENT + cell / FRAGMENT;
             const uint row = first_row + own_row + index % PATCH_ROWS * FRAGMENT + cell % FRAGMENT;
-            if (token < count && row < rows) store(listed_token(token), row, finished[own + cell]);
+            if (token >= count || row >= rows) continue;
+            const uint listed = listed_token(token);
+            store(listed, row, finished[own + cell] * units.at[EXPERTS ? listed / used : listed]);
         }
         barrier();
     }

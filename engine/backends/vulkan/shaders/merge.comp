@@ -10,8 +10,8 @@ layout(push_constant) uniform Arguments {
     uint head_quads, splits;
 };
 
-void main() {
-    const uint row = gl_WorkGroupID.y, quad = OWN_QUAD(sink), stride = head_quads + 1;
+vec4 compute(uint row, uint quad) {
+    const uint stride = head_quads + 1;
     const uint start = (row * (sink.width / 4 / head_quads) + quad / head_quads) * splits * stride;
     vec4 sum = vec4(0);
     if (rows.at[row].position != UNUSED) {
@@ -25,5 +25,7 @@ void main() {
         }
         sum /= total;
     }
-    EMIT_OWN(sink, sum);
+    return sum;
 }
+
+void main() { EMIT_ROWS(sink, compute); }

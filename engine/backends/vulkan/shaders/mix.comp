@@ -11,11 +11,13 @@ layout(push_constant) uniform Arguments {
     uint score_stride, experts, used;
 };
 
-void main() {
-    const uint row = gl_WorkGroupID.y, quad = OWN_QUAD(sink), index = row * sink.quads + quad;
+vec4 compute(uint row, uint quad) {
+    const uint index = row * sink.quads + quad;
     vec4 sum = vec4(0);
     for (uint choice = row * used; choice < (row + 1) * used; choice++)
         sum += uintBitsToFloat(choices.at[choice].y) * results.at[choice * sink.quads + quad];
     if (!IS_NULL(shared_result)) sum += sigmoid(scores.at[row * score_stride + experts]) * shared_result.at[index];
-    EMIT_OWN(sink, sink.floats.at[index] + sum);
+    return sink.floats.at[index] + sum;
 }
+
+void main() { EMIT_ROWS(sink, compute); }

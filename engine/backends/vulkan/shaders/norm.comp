@@ -28,4 +28,5 @@ void main() {
         }
         emit(sink, row, quad, values);
     }
+    finish_row(sink, row);
 }

@@ -54,4 +54,4 @@ vec4 compute(uint row, uint quad) {
     return activate(x.at[first]) * x.at[second];
 }
 
-void main() { EMIT_OWN(sink, compute(gl_WorkGroupID.y, OWN_QUAD(sink))); }
+void main() { EMIT_ROWS(sink, compute); }

@@ -10,8 +10,10 @@ layout(push_constant) uniform Arguments {
     Words4 x;        // F32, or one of sink.glsl's operands
     OutFloats result;
     Words routing;  // route.comp's choices for matvec.comp, and gather.comp's lists for the others
+    Floats units;   // of each row of x, if that is HALVES
     uint rows, groups, tokens, result_stride;
     uint sharing;  // this many consecutive tokens read the same row of x
+    uint used;     // and this many belong to one row of the step
     bool accumulate;
 };
 

@@ -37,6 +37,9 @@ void main() {
     const bool is_query = head < heads.count, is_value = head >= heads.count + heads.kv_count;
     const bool is_inside = quad < HEAD_QUADS;
     vec4 values = is_inside ? heads.qkv.at[index] : vec4(0);
+    // A key or a value beyond F16 makes the key NaN, which is reported. The value must stay finite, since the page's
+    // next owner multiplies what is left in it by zero.
+    const bool spoils = is_inside && !is_query && !is_value && !fits_f16(heads.qkv.at[index + heads.kv_count * HEAD_QUADS]);
     const float scale = inversesqrt(workgroup_sum(dot(values, values)) / HEAD_SIZE + epsilon);
     Floats4 norm = Floats4(is_query ? uvec2(query_norm) : uvec2(key_norm));
     if (is_inside && !is_value) {
@@ -53,6 +56,7 @@ void main() {
         UNROLL for (uint lane = 0; lane < 4; lane++) early[lane] = rotated(4 * quad + lane, min(row.position, last_place));
         sink_queries.at[sink_query_start(heads, gl_WorkGroupID.y, head) + quad] = early;
     }
+    if (spoils || !is_query && !fits_f16(values)) values = vec4(is_value && KEY_BITS == 0 ? 0 : uintBitsToFloat(0x7fc00000u));
     if (is_query || KEY_BITS > 0) {
         heads.qkv.at[index] = values;
     } else {

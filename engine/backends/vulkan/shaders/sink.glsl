@@ -1,16 +1,20 @@
 // Writes activations as F32, and also as the operand that the next matmul reads, which saves that a dispatch.
 //   BYTES   per group, 32 int8 codes and then (scale, sum of the first 16 values, sum of the rest, unused)
-//   HALVES  F16, each four in the order 0, 2, 1, 3, which is how weights unpack most cheaply
+//   HALVES  F16, each four in the order 0, 2, 1, 3, which is how weights unpack most cheaply.
+//           A row that would overflow is divided by a power of two, its unit, which the product multiplies back
 const uint FLOATS_ONLY = 0, BYTES = 1, HALVES = 2;
 layout(constant_id = 1) const uint OPERAND = FLOATS_ONLY;
 
 struct Sink {
     OutFloats4 floats;
     OutWords4 operand;
+    OutFloats units;  // [rows], with HALVES
     uint width, quads;  // of a row; `quads` includes the padding
 };
 
 shared vec4 emitted[OPERAND == BYTES ? THREADS : 1];
+shared uint row_peak;
+uint own_peak = 0;
 
 void quantize_group(OutWords4 operand, uint group) {
     uvec4 sizes = uvec4(0);  // compared as words, so that a NaN wins
@@ -39,7 +43,10 @@ void emit(Sink sink, uint row, uint quad, vec4 values) {
     const uint index = row * sink.quads + quad;
     const bool is_inside = quad < sink.quads;
     if (is_inside) sink.floats.at[index] = values;
-    if (OPERAND == HALVES && is_inside) OutWords2(sink.operand).at[index] = to_halves(values.xzyw);
+    if (OPERAND == HALVES && is_inside) {
+        OutWords2(sink.operand).at[index] = to_halves(values.xzyw);
+        own_peak = max(own_peak, largest_size(values));
+    }
     if (OPERAND == BYTES) {
         emitted[THREAD] = values;
         barrier();
@@ -48,6 +55,23 @@ void emit(Sink sink, uint row, uint quad, vec4 values) {
     }
 }
 
-// For grids of (quads of a row, rows): the quad to read, which for threads past the row's end is its last.
-#define OWN_QUAD(sink) min(gl_GlobalInvocationID.x, ceil_div(sink.width, 4) - 1)
-#define EMIT_OWN(sink, values) emit(sink, gl_WorkGroupID.y, gl_GlobalInvocationID.x, values)
+// With HALVES a workgroup emits a whole row, each thread every THREADS-th quad, and then calls this.
+void finish_row(Sink sink, uint row) {
+    if (OPERAND != HALVES) return;
+    if (THREAD == 0) row_peak = 0;
+    barrier();
+    if (own_peak >= floatBitsToUint(F16_OVERFLOW)) atomicMax(row_peak, own_peak, IN_WORKGROUP);
+    barrier();
+    const float unit = row_peak == 0 ? 1 : uintBitsToFloat((row_peak >> 23) - 14 << 23);  // the peak stays below 2^15
+    if (THREAD == 0) sink.units.at[row] = unit;
+    for (uint quad = THREAD; row_peak != 0 && quad < sink.quads; quad += THREADS)
+        OutWords2(sink.operand).at[row * sink.quads + quad] = to_halves(sink.floats.at[row * sink.quads + quad].xzyw / unit);
+}
+
+// Emits compute(row, quad). The grid is (quads of a row, rows) or, with HALVES, (1, rows).
+#define EMIT_ROWS(sink, compute)                                                                         \
+    const uint row = gl_WorkGroupID.y, last = ceil_div(sink.width, 4) - 1;                               \
+    if (OPERAND != HALVES) emit(sink, row, gl_GlobalInvocationID.x, compute(row, min(gl_GlobalInvocationID.x, last))); \
+    for (uint quad = THREAD; OPERAND == HALVES && quad < sink.quads; quad += THREADS)                    \
+        emit(sink, row, quad, compute(row, min(quad, last)));                                            \
+    finish_row(sink, row)
