@@ -35,16 +35,20 @@ StateDirFlag = Annotated[
 JsonFlag = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
+def _sampling_flag(help: str, name: str) -> Any:
+    return Option(help=f"{help} Default: the model's own, or {getattr(Sampling, name)}.")
+
+
 @dataclass(frozen=True)
 class AnswerFlags:
     max_tokens: Annotated[int | None, Option(min=1, help="Default: until the model stops or the context is full.")] = (
         None
     )
-    temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = Sampling.temperature
-    top_k: Annotated[int, Option(help="Keep this many of the likeliest tokens; 0 keeps all.")] = Sampling.top_k
-    top_p: Annotated[float, Option(help="Keep the likeliest tokens up to this total probability.")] = Sampling.top_p
-    min_p: Annotated[float, Option(help="Drop tokens below this share of the best one.")] = Sampling.min_p
-    repeat_penalty: Annotated[float, Option(help="Above 1, discourage the last 64 tokens.")] = Sampling.repeat_penalty
+    temperature: Annotated[float | None, _sampling_flag("0 always takes the likeliest token.", "temperature")] = None
+    top_k: Annotated[int | None, _sampling_flag("Keep this many of the likeliest tokens; 0 keeps all.", "top_k")] = None
+    top_p: Annotated[float | None, _sampling_flag("Keep the likeliest up to this total probability.", "top_p")] = None
+    min_p: Annotated[float | None, _sampling_flag("Drop tokens below this share of the best one.", "min_p")] = None
+    repeat_penalty: Annotated[float | None, _sampling_flag("Above 1, discourage repeats.", "repeat_penalty")] = None
     seed: Annotated[int | None, Option(help="Makes the answer repeatable.")] = None
     stop: Annotated[list[str] | None, Option(help="End the answer before this text. May be repeated.")] = None
     system: Annotated[str | None, Option(help="A system message.")] = None
@@ -55,9 +59,10 @@ class AnswerFlags:
     json: JsonFlag = False
 
     def __post_init__(self) -> None:
-        request_of([0], self.sampling(), self.options)  # bad values are refused before a model is loaded
-        if self.raw and self.system is not None:
-            raise LayerlineError("--raw uses no chat template, so --system has no place: leave one of them out")
+        if self.raw and (self.system is not None or self.think is not None):
+            flag = "--think" if self.system is None else "--system"
+            raise LayerlineError(f"--raw uses no chat template, so {flag} has no place: leave one of them out")
+        request_of("", self.sampling(), self.options)  # bad values are refused before a model is loaded
 
     @cached_property
     def options(self) -> Options:
@@ -75,7 +80,7 @@ class AnswerFlags:
 
     def sampling(self) -> Sampling:
         names = {field.name for field in fields(Sampling)} & vars(self).keys()
-        return Sampling(**{name: getattr(self, name) for name in names})
+        return Sampling.of(**{name: getattr(self, name) for name in names})
 
 
 def backend_names() -> tuple[str, ...]:

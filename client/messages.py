@@ -2,7 +2,6 @@
 
 import json
 from collections import defaultdict
-from dataclasses import asdict
 from typing import Any
 
 from ..engine import errors
@@ -22,7 +21,7 @@ def request_message(model: str, request: Request) -> pb.GenerateRequest:
             chat=_chat_message(prompt) if isinstance(prompt, Chat) else None,
             text=prompt if isinstance(prompt, str) else None,
             tokens=None if isinstance(prompt, Chat | str) else pb.Tokens(ids=prompt),
-            sampling=pb.Sampling(**asdict(request.sampling)),
+            sampling=pb.Sampling(**request.sampling.chosen()),
             max_tokens=request.max_tokens,
             stop=request.stop,
             ignore_end=request.ignore_end,

@@ -22,12 +22,12 @@ class CoordinatorService(CoordinatorServicer):
         self._cluster, self._access, self._control_port = cluster, access, control_port
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
-        async with (
-            explained(context),
-            self._cluster.deployment(request.model).requests.generate([_request_of(request)], request.model) as reply,
-        ):
-            async for piece in reply.pieces():
-                await context.write(_event_of(piece))
+        tenant = self._access.tenant_of(secret_in(context.invocation_metadata()))
+        async with explained(context):
+            requests = self._cluster.deployment(request.model).requests
+            async with requests.generate([_request_of(request)], request.model, tenant) as reply:
+                async for piece in reply.pieces():
+                    await context.write(_event_of(piece))
 
     async def Status(self, request: pb.StatusRequest, context: Context) -> pb.FleetStatus:
         return fleet_status(self._cluster)

@@ -18,18 +18,30 @@ MAX_STOPS, MAX_STOP_LENGTH = 32, 256
 MAX_TOOLS = 128
 _TOOL_NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _MAX_INT = 2**31 - 1
+WHOLE_CONTEXT = _MAX_INT  # as a `repeat_window`
+
+
+class _UnsetFloat(float):
+    """A built-in default. Its type tells it from an equal value that a caller chose, and outlasts copying."""
+
+
+class _UnsetInt(int):
+    """Likewise."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """Applied in llama.cpp's order: bias, penalties, grammar, top-k, top-p, min-p, temperature."""
+    """Applied in llama.cpp's order: bias, penalties, grammar, top-k, top-p, min-p, temperature.
 
-    temperature: float = 0.8  # 0 is greedy
-    top_k: int = 40  # 0 keeps every token
-    top_p: float = 0.95
-    min_p: float = 0.05
-    repeat_penalty: float = 1.0
-    repeat_window: int = 64  # how many of the latest tokens that penalty sees
+    A field that is left unset takes the model's own default, and the one below if the model has none.
+    """
+
+    temperature: float = _UnsetFloat(0.8)  # 0 is greedy
+    top_k: int = _UnsetInt(40)  # 0 keeps every token
+    top_p: float = _UnsetFloat(0.95)
+    min_p: float = _UnsetFloat(0.05)
+    repeat_penalty: float = _UnsetFloat(1.0)
+    repeat_window: int = _UnsetInt(64)  # how many of the latest tokens that penalty sees
     seed: int | None = None
     presence_penalty: float = 0.0  # these two count the answer's tokens only, as OpenAI's do
     frequency_penalty: float = 0.0
@@ -47,8 +59,21 @@ class Sampling:
         check_range("presence_penalty", self.presence_penalty, -2, 2)
         check_range("frequency_penalty", self.frequency_penalty, -2, 2)
         check_range("the number of logprobs", self.logprobs or 0, 0, MAX_LOGPROBS)
-        for bias in self.logit_bias.values():
-            check_range("a logit_bias", bias, -100, 100)
+        if biases := self.logit_bias.values():  # there may be one for every token
+            for bias in min(biases), max(biases), 0 * sum(biases):  # the last is NaN if any is
+                check_range("a logit_bias", bias, -100, 100)
+
+    @classmethod
+    def of(cls, **settings: Any) -> "Sampling":
+        """None leaves a field unset."""
+        return cls(**{name: value for name, value in settings.items() if value is not None})
+
+    def chosen(self) -> dict[str, Any]:
+        """The fields, but for those that are left to the model."""
+        return {name: value for name, value in vars(self).items() if not isinstance(value, _UnsetFloat | _UnsetInt)}
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Sampling":
+        return Sampling(**{**defaults, **self.chosen()}) if defaults else self
 
     def seeded(self, choice: int = 0) -> "Sampling":
         """With a definite seed, which differs for each of a request's choices."""
@@ -172,6 +197,8 @@ def request_of(prompt: Prompt, sampling: Sampling | None, options: Options, n: i
     if isinstance(given, str) and not options.get("raw"):
         given = [{"role": "user", "content": given}]
     if not isinstance(given, str) and len(given) and isinstance(given[0], dict):
+        if options.get("raw"):
+            raise RequestError("raw uses no chat template, so messages have no place: give text, or leave raw out")
         system = options.get("system")
         given = Chat(
             [*([] if system is None else [{"role": "system", "content": system}]), *given],
@@ -180,6 +207,9 @@ def request_of(prompt: Prompt, sampling: Sampling | None, options: Options, n: i
             options.get("parallel_tool_calls", True),
             options.get("chat_template_kwargs", {}),
         )
+    elif unused := _chat_options(options):
+        kind = "raw" if isinstance(given, str) else "a prompt of token ids"
+        raise RequestError(f"{kind} uses no chat template, so {unused[0]} has no place: leave it out, or send messages")
     stop = options.get("stop", ())
     return Request(
         prompt=given,
@@ -191,6 +221,12 @@ def request_of(prompt: Prompt, sampling: Sampling | None, options: Options, n: i
         json_schema=options.get("json_schema"),
         n=n,
     )
+
+
+def _chat_options(options: Options) -> list[str]:
+    """Those that are set, and that only a chat template can obey."""
+    names = [name for name in ("system", "tools", "chat_template_kwargs") if options.get(name)]
+    return names + ["tool_choice"] * (options.get("tool_choice") not in (None, "auto", "none"))
 
 
 def check_range(name: str, value: float, low: float, high: float) -> None:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from .chat.sampling_defaults import sampling_defaults
 from .chat.template import ChatTemplate
 from .errors import ModelError
 from .features import Features
@@ -61,6 +62,10 @@ class StoredModel:
     @cached_property
     def template(self) -> ChatTemplate:
         return ChatTemplate(self.file.header, self.tokenizer)
+
+    @cached_property
+    def sampling_defaults(self) -> dict[str, float]:
+        return sampling_defaults(self.file.header)
 
     @cached_property
     def longest_token(self) -> int:

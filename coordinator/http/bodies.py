@@ -8,7 +8,7 @@ from starlette.requests import Request as HttpRequest
 
 from ...engine.errors import RequestError
 from ...engine.json_input import parse_json
-from ...engine.request import MAX_CHOICES, Chat, Request, Sampling, check_range
+from ...engine.request import MAX_CHOICES, WHOLE_CONTEXT, Chat, Request, Sampling, check_range
 
 MAX_BODY_BYTES = 8 << 20
 
@@ -51,12 +51,12 @@ class ResponseFormat(Body):
 class SamplingBody(Body):
     """The fields that llama-server and Ollama share. Each reads negative values in its own way."""
 
-    temperature: float = Sampling.temperature
-    top_k: int = Sampling.top_k
-    top_p: float = Sampling.top_p
-    min_p: float = Sampling.min_p
-    repeat_penalty: float = Sampling.repeat_penalty
-    repeat_last_n: int = Sampling.repeat_window
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repeat_penalty: float | None = None
+    repeat_last_n: int | None = None
     presence_penalty: float = 0
     frequency_penalty: float = 0
     seed: int = -1
@@ -79,11 +79,11 @@ class GenerationBody(SamplingBody):
         """As in llama-server, -1 stands for no limit, or no seed."""
         limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         schema = self.response_format.schema_to_enforce() if self.response_format else None
-        sampling = Sampling(
+        sampling = Sampling.of(
             **self.model_dump(include={"temperature", "top_p", "min_p", "repeat_penalty"}),
             **self.model_dump(include={"presence_penalty", "frequency_penalty"}),
             top_k=0 if self.top_k == -1 else self.top_k,
-            repeat_window=2**31 - 1 if self.repeat_last_n == -1 else self.repeat_last_n,
+            repeat_window=WHOLE_CONTEXT if self.repeat_last_n == -1 else self.repeat_last_n,
             seed=None if self.seed == -1 else self.seed,
             logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
             logprobs=logprobs,

@@ -47,6 +47,7 @@ class _Guard:
         return None
 
     def _check_key(self, scope: Scope, headers: Headers) -> Response | None:
+        scope["tenant"] = self._access.tenant_of(secret_in(headers.items()))
         try:
             if self._access.http_needs_key:
                 self._access.check_client(secret_in(headers.items()))

@@ -36,12 +36,12 @@ def create_app(cluster: Cluster, dashboard: Dashboard) -> FastAPI:
 @router.post("/v1/chat/completions")
 @router.post("/chat/completions")
 async def chat_completions(request: Request) -> Response:
-    return _generate(_cluster(request), await body_of(request, ChatBody), ChatShape)
+    return _generate(request, await body_of(request, ChatBody), ChatShape)
 
 
 @router.post("/v1/completions")
 async def completions(request: Request) -> Response:
-    return _generate(_cluster(request), await body_of(request, CompletionBody), CompletionShape)
+    return _generate(request, await body_of(request, CompletionBody), CompletionShape)
 
 
 @router.get("/v1/models")
@@ -105,13 +105,13 @@ async def unsupported() -> Response:
     raise RequestError("Layerline generates text only: use another server for embeddings, images and audio")
 
 
-def _generate(cluster: Cluster, body: ChatBody | CompletionBody, shape_class: type[Shape]) -> Response:
-    deployment, requests = cluster.deployment(body.model), body.requests()
+def _generate(request: Request, body: ChatBody | CompletionBody, shape_class: type[Shape]) -> Response:
+    deployment, requests = _cluster(request).deployment(body.model), body.requests()
     shape = shape_class(body.model or deployment.name, deployment.model.tokenizer.vocabulary, body.n)
 
     async def work(stream: EventStream) -> Response | None:
         finished: dict[int, Completion] = {}
-        async with deployment.requests.generate(requests, body.model) as reply:
+        async with deployment.requests.generate(requests, body.model, request.scope["tenant"]) as reply:
             if body.stream:
                 await stream.open()
             async for piece in reply.pieces():

@@ -9,7 +9,7 @@ from ...engine.errors import AccessError, LayerlineError
 from ...proto.addresses import Address, own_hosts
 from ...proto.private_files import COORDINATOR_FOLDER, default_state_dir
 from ...proto.tokens import can_be_sent
-from .vault import Vault, is_among
+from .vault import Vault, digest_of, is_among
 
 if TYPE_CHECKING:
     from .authority import Authority
@@ -60,10 +60,13 @@ class Access:
         return self._keyring
 
     def check_client(self, key: str) -> None:
-        kept = self.keyring.vault.current
-        if not is_among(key, [*self.settings.api_keys, *kept.api_keys.values(), kept.admin_key]):
+        if not self._is_client(key):
             problem = "the API key is wrong" if key else "an API key is needed"
             raise AccessError(f"{problem}: give the coordinator's, or make one there with `layerline keys --add NAME`")
+
+    def tenant_of(self, key: str) -> str:
+        """Stands for a valid key, and is empty for anything else. Requests share a cache only within a tenant."""
+        return digest_of(key) if self._keyring and self._is_client(key) else ""
 
     def check_admin(self, key: str) -> None:
         if not is_among(key, [self.keyring.vault.current.admin_key]):
@@ -88,6 +91,10 @@ class Access:
         worker = self.keyring.vault.current.workers.get(identity) if self.uses_tls else None
         if self.uses_tls and (worker is None or name not in (None, worker.name)):
             raise AccessError("this worker has been revoked, or has enrolled under another name: join it afresh")
+
+    def _is_client(self, key: str) -> bool:
+        kept = self.keyring.vault.current
+        return is_among(key, [*self.settings.api_keys, *kept.api_keys.values(), kept.admin_key])
 
     def _open_keyring(self, addresses: list[Address]) -> Keyring:
         from filelock import FileLock

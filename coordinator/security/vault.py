@@ -1,5 +1,6 @@
 """The secrets that a coordinator keeps on disk. Coordinators that share the folder share them."""
 
+import hashlib
 import hmac
 import json
 import re
@@ -38,6 +39,10 @@ class _Secrets(BaseModel):
 def is_among(given: str, valid: Collection[str]) -> bool:
     """In a time that does not tell how much of a secret was right."""
     return sum(hmac.compare_digest(given.encode(errors="replace"), secret.encode()) for secret in valid) > 0
+
+
+def digest_of(key: str) -> str:
+    return hashlib.sha256(key.encode(errors="replace")).hexdigest()
 
 
 class Vault:

@@ -1,7 +1,7 @@
 """From a request to what is run: prompt tokens, a grammar, and what to look for in the answer."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 
 from ..errors import PromptTooLongError, RequestError
@@ -18,7 +18,7 @@ _SPACE = r"/[ \n]{1,4}/?"
 
 @dataclass(frozen=True)
 class Prepared:
-    request: Request
+    request: Request  # its sampling has the model's defaults
     model: StoredModel
     tokens: list[int]
     budget: int  # the most tokens that the answer may have
@@ -31,6 +31,7 @@ class Prepared:
 
 
 def prepare(model: StoredModel, request: Request, context: int) -> Prepared:
+    request = replace(request, sampling=request.sampling.with_defaults(model.sampling_defaults))
     prompt, expected = request.prompt, Expectation()
     if isinstance(prompt, Chat):
         prompt, expected = _render(model, prompt)

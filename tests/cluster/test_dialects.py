@@ -138,7 +138,7 @@ def test_thinking_text_and_calls_become_blocks_of_their_own(smollm):
     pieces[-1].completion = Piece().completed(**facts)
     writers = (
         _MessageWriter("m", Model(smollm)._stored.tokenizer.vocabulary, Request(prompt="")),
-        _ResponseWriter("m", ResponsesBody(input="")),
+        _ResponseWriter("m", ResponsesBody(input=""), Sampling()),
     )
     for writer in writers:
         assert [event for piece in pieces for event in writer.events(piece)]

@@ -50,9 +50,9 @@ class MessagesBody(Body):
     max_tokens: int | None = None
     stop_sequences: tuple[str, ...] | list[str] = ()
     stream: bool = False
-    temperature: float = Sampling.temperature
-    top_k: int = Sampling.top_k
-    top_p: float = Sampling.top_p
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
     tools: tuple[Json, ...] | list[Json] = ()
     tool_choice: _ToolChoice = _ToolChoice()
     thinking: Json | None = None
@@ -71,7 +71,7 @@ class MessagesBody(Body):
         variables = thinking(self.thinking.get("type") != "disabled" if self.thinking else None)
         return Request(
             prompt=Chat(messages, tools, wanted, not choice.disable_parallel_tool_use, variables),
-            sampling=Sampling(temperature=self.temperature, top_k=self.top_k, top_p=self.top_p),
+            sampling=Sampling.of(temperature=self.temperature, top_k=self.top_k, top_p=self.top_p),
             max_tokens=self.max_tokens,
             stop=self.stop_sequences,
             json_schema=(self.output_config.format or {}).get("schema"),
@@ -163,7 +163,7 @@ async def messages(http: HttpRequest) -> Response:
     body, cluster = await body_of(http, MessagesBody), http.app.state.cluster
     deployment, request = cluster.deployment(body.model), body.request()
     writer = _MessageWriter(body.model or deployment.name, deployment.model.tokenizer.vocabulary, request)
-    return respond(cluster, body.model, request, writer, body.stream)
+    return respond(http, body.model, request, writer, body.stream)
 
 
 @router.post("/v1/messages/count_tokens")

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, Literal, Protocol
 
+from fastapi import Request as HttpRequest
 from fastapi import Response
 
 from ....engine.errors import RequestError
@@ -22,11 +23,12 @@ class Writer(Protocol):
     def whole(self) -> Json: ...
 
 
-def respond(cluster: Cluster, model: str, request: Request, writer: Writer, streams: bool) -> Response:
+def respond(http: HttpRequest, model: str, request: Request, writer: Writer, streams: bool) -> Response:
+    cluster: Cluster = http.app.state.cluster
     deployment = cluster.deployment(model)
 
     async def work(stream: EventStream) -> Response | None:
-        async with deployment.requests.generate([request], model) as reply:
+        async with deployment.requests.generate([request], model, http.scope["tenant"]) as reply:
             if streams:
                 await stream.open()
             async for piece in reply.pieces():

@@ -12,7 +12,7 @@ from fastapi import Request as HttpRequest
 
 from ....engine.errors import RequestError
 from ....engine.reply import Completion, Piece
-from ....engine.request import Chat, Message, Request, Sampling
+from ....engine.request import WHOLE_CONTEXT, Chat, Message, Request, Sampling
 from ...cluster import Cluster
 from ..bodies import Body, SamplingBody, body_of
 from ..responses import json_response
@@ -35,10 +35,10 @@ class _OllamaBody(Body):
 
     def request_for(self, prompt: Chat | str) -> Request:
         options = self.options
-        sampling = Sampling(
+        sampling = Sampling.of(
             **options.model_dump(exclude={"model", "top_k", "repeat_last_n", "seed", "num_predict", "stop"}),
-            top_k=max(0, options.top_k),
-            repeat_window=2**31 - 1 if options.repeat_last_n < 0 else options.repeat_last_n,
+            top_k=options.top_k and max(0, options.top_k),
+            repeat_window=WHOLE_CONTEXT if (options.repeat_last_n or 0) < 0 else options.repeat_last_n,
             seed=None if options.seed < 0 else options.seed,
         )
         limit = None if options.num_predict < 0 else options.num_predict
@@ -71,6 +71,8 @@ class _GenerateBody(_OllamaBody):
     def request(self) -> Request | None:
         if self.suffix or self.template or self.images or self.context:
             raise RequestError("suffix, template, images and context are not supported: leave them out")
+        if self.raw and self.system:
+            raise RequestError("raw uses no chat template, so system has no place: leave one of them out")
         turns = [
             {"role": role, "content": text} for role, text in (("system", self.system), ("user", self.prompt)) if text
         ]
@@ -125,23 +127,24 @@ class _LineWriter:
         }
 
 
-def _answer(cluster: Cluster, body: _ChatBody | _GenerateBody) -> Response:
+def _answer(http: HttpRequest, body: _ChatBody | _GenerateBody) -> Response:
+    cluster: Cluster = http.app.state.cluster
     name = body.model if body.model in cluster.model_names() else body.model.removesuffix(":latest")
     writer = _LineWriter(body.model or cluster.deployment(name).name, isinstance(body, _ChatBody))
     if request := body.request():
-        return respond(cluster, name, request, writer, body.stream)
+        return respond(http, name, request, writer, body.stream)
     cluster.deployment(name)  # with nothing to answer, a client only asks for the model to be loaded
     return json_response(writer.line(Piece()) | {"done": True, "done_reason": "load"})
 
 
 @router.post("/api/chat")
 async def chat(http: HttpRequest) -> Response:
-    return _answer(http.app.state.cluster, await body_of(http, _ChatBody))
+    return _answer(http, await body_of(http, _ChatBody))
 
 
 @router.post("/api/generate")
 async def generate(http: HttpRequest) -> Response:
-    return _answer(http.app.state.cluster, await body_of(http, _GenerateBody))
+    return _answer(http, await body_of(http, _GenerateBody))
 
 
 @router.get("/api/tags")

@@ -32,8 +32,8 @@ class ResponsesBody(Body):
     instructions: str = ""
     max_output_tokens: int | None = None
     stream: bool = False
-    temperature: float = Sampling.temperature
-    top_p: float = Sampling.top_p
+    temperature: float | None = None
+    top_p: float | None = None
     tools: tuple[Json, ...] | list[Json] = ()
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
@@ -57,7 +57,7 @@ class ResponsesBody(Body):
         variables = thinking(effort != "none" if effort else None)
         return Request(
             prompt=Chat(messages, tools, wanted, self.parallel_tool_calls, variables),
-            sampling=Sampling(temperature=self.temperature, top_p=self.top_p),
+            sampling=Sampling.of(temperature=self.temperature, top_p=self.top_p),
             max_tokens=self.max_output_tokens,
             json_schema=self.text.format and self.text.format.schema_to_enforce(),
         )
@@ -91,7 +91,7 @@ def _content(content: Any) -> Any:
 
 
 class _ResponseWriter:
-    def __init__(self, model: str, body: ResponsesBody) -> None:
+    def __init__(self, model: str, body: ResponsesBody, sampling: Sampling) -> None:
         self._numbers, self._has_begun = count(), False
         self._items: list[Json] = []
         self._response: Json = {
@@ -102,7 +102,11 @@ class _ResponseWriter:
             "model": model,
             "output": self._items,
             "store": False,
-            **body.model_dump(include={"tools", "tool_choice", "parallel_tool_calls", "temperature", "top_p"}),
+            "tools": body.tools,
+            "tool_choice": body.tool_choice,
+            "parallel_tool_calls": body.parallel_tool_calls,
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
         }
 
     def events(self, piece: Piece) -> Iterator[Json]:
@@ -171,5 +175,7 @@ def _usage(whole: Completion) -> Json:
 @router.post("/v1/responses")
 async def responses(http: HttpRequest) -> Response:
     body, cluster = await body_of(http, ResponsesBody), http.app.state.cluster
-    writer = _ResponseWriter(body.model or cluster.deployment("").name, body)
-    return respond(cluster, body.model, body.request(), writer, body.stream)
+    deployment, request = cluster.deployment(body.model), body.request()
+    sampling = request.sampling.with_defaults(deployment.model.sampling_defaults)  # the response reports it
+    writer = _ResponseWriter(body.model or deployment.name, body, sampling)
+    return respond(http, body.model, request, writer, body.stream)
