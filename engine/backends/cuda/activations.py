@@ -1,7 +1,5 @@
 """Where a program's activations live on the GPU, and in which form."""
 
-from collections.abc import Iterator
-from ctypes import c_void_p
 from typing import Any
 
 import cupy  # pyright: ignore[reportMissingImports]
@@ -17,8 +15,6 @@ from .launch import Launch, Layout, Sink
 from .tiling import SPAN
 
 FUSED_ROWS = 64  # up to here a product is bound by reading its weights, and matmul.cu does it
-
-
 _F16_MAX = 65504
 
 
@@ -49,6 +45,7 @@ class Activations:
             elif not isinstance(op, ops.RopeAndCache):
                 floats.add(op.out)
         self.halves -= floats
+        self._read_by_experts = {x for op in program.ops if isinstance(op, ops.Experts) for x in (op.x, op.gated)}
 
         # An op may write two operands that can overflow: its input as F16, and its result.
         operands = sum(2 + (op.used if isinstance(op, ops.Experts) else 0) for op in program.ops)
@@ -58,7 +55,6 @@ class Activations:
     def begin_segment(self) -> None:
         self._used_peaks = 0
         self._operands: dict[ops.Buffer, Sink] = {}  # as last written, if they can overflow
-        self._rescaled: set[int] = set()  # by their peaks
 
     def clear_peaks(self) -> list[Launch]:
         """What must come before the launches of the segment that has just been lowered."""
@@ -78,31 +74,32 @@ class Activations:
         """Where to write the F16 form of `buffer` that the next products read."""
         self._operands.pop(buffer, None)
         if may_overflow:
-            self._operands[buffer] = self.guarded(self.matmul_input(buffer, rows), buffer, rows, rows)
+            self._operands[buffer] = self.guarded(self.matmul_input(buffer, rows), buffer, rows)
         return self.matmul_input(buffer, rows)
 
     def matmul_input(self, buffer: ops.Buffer, rows: int) -> Sink:
         if buffer in self._operands:
             return self._operands[buffer]
-        if rows <= FUSED_ROWS:  # the padding stays zero
-            layout, values = Layout.FRAGMENTS, FUSED_ROWS * round_up(buffer.width, SPAN)
-        else:
-            layout, values = Layout.HALVES, self.largest.rows_of(buffer) * buffer.width
-        return Sink(self.array((buffer, layout), 2 * values).data.ptr, buffer.width, layout)
+        layout = Layout.FRAGMENTS if rows <= FUSED_ROWS else Layout.HALVES
+        return Sink(self.array((buffer, layout), self._half_bytes(buffer, layout)).data.ptr, buffer.width, layout)
 
-    def guarded(self, halves: Sink, buffer: ops.Buffer, step_rows: int, rows: int) -> Sink:
+    def guarded(self, halves: Sink, buffer: ops.Buffer, rows: int) -> Sink:
         """`halves` with room to note overflow in each of its `rows`: see `Sink` in common.cuh."""
         peaks, self._used_peaks = self._peaks.data.ptr + 4 * self._used_peaks, self._used_peaks + rows
-        originals = self.floats(buffer).data.ptr
-        return Sink(halves.data, halves.width, halves.layout, peaks, originals, step_rows <= FUSED_ROWS)
+        spare = None
+        if halves.layout == Layout.FRAGMENTS or buffer in self._read_by_experts:
+            spare = self.array((buffer, halves.layout, "spare"), self._half_bytes(buffer, halves.layout)).data.ptr
+        return Sink(halves.data, halves.width, halves.layout, peaks, self.floats(buffer).data.ptr, spare)
 
-    def rescale(self, x: Sink, rows: int, sums: Sink | None = None) -> Iterator[Launch]:
-        """For a product of many rows, which is added to `sums` if they are given. With few, it does this itself."""
-        is_due = x.peaks not in self._rescaled
-        if x.peaks and not x.keeps_all and (is_due or sums):
-            self._rescaled.add(x.peaks)
-            arguments = x, is_due, c_void_p(sums.data if sums else None), sums.width if sums else 0
-            yield Launch(kernel("rowwise.cu", "rescale_rows"), (rows,), 256, arguments)
+    def note_rescaled(self, buffer: ops.Buffer) -> None:
+        """The F16 form of `buffer` has been divided by its units in place."""
+        x = self._operands[buffer]
+        self._operands[buffer] = Sink(x.data, x.width, x.layout, x.peaks)
+
+    def _half_bytes(self, buffer: ops.Buffer, layout: int) -> int:
+        if layout == Layout.FRAGMENTS:  # the padding stays zero
+            return 2 * FUSED_ROWS * round_up(buffer.width, SPAN)
+        return 2 * self.largest.rows_of(buffer) * buffer.width
 
     def array(self, key: Any, size: int) -> Any:
         if key not in self._arrays:

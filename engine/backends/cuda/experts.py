@@ -49,8 +49,7 @@ def expert_launches(
 
     x = activations.matmul_input(op.x, rows)
     gated = Sink(activations.array((op.gated, "jobs"), 2 * most_jobs * op.inner).data.ptr, op.inner, Layout.HALVES)
-    gated = activations.guarded(gated, op.gated, rows, jobs)
-    yield from activations.rescale(x, rows)
+    gated = activations.guarded(gated, op.gated, jobs)
     parts = [ops.Projection(tensor) for tensor in op.gate_and_up]
     if len(parts) == 1:
         yield multiply(weights.unfused_experts(parts[0].weight), x, op.used, gated, 0, Epilogue.GATED)
@@ -64,7 +63,6 @@ def expert_launches(
         arguments = both, 2 * op.inner, op.inner, gated, ops.Activation.SILU
         yield Launch(kernel("rowwise.cu", "gate"), (ceil_div(op.inner, 1024), jobs), 256, arguments)
 
-    yield from activations.rescale(gated, jobs)
     (down,) = weights.stacked([ops.Projection(op.down)])
     yield multiply(down, gated, 1, Sink(floats(op.results).data.ptr, width, Layout.FLOATS), 0, Epilogue.STORE)
     arguments = floats(op.results), shares, op.shared and floats(op.shared), floats(op.scores), step, floats(op.out)

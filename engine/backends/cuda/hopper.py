@@ -1,6 +1,5 @@
 """The launches of a product with many rows on an H100 or H200: see `kernels/hopper_matmul.cu`."""
 
-from ctypes import c_void_p
 from typing import NamedTuple
 
 import cupy  # pyright: ignore[reportMissingImports]
@@ -34,12 +33,12 @@ class HopperMatmuls:
         """Dense weights would need too many registers."""
         return self._gpu.compute_capability == _CAPABILITY and matrix.format.block_values > 1
 
-    def arrange(self, matrix: Matrix, x: int, rows: int) -> Launch:
+    def arrange(self, matrix: Matrix, x: Sink, rows: int) -> Launch:
         """Must come before the products of `x`."""
-        arguments = c_void_p(x), matrix.columns, self._slabs(matrix)
+        arguments = x, self._slabs(matrix)
         return Launch(kernel("rowwise.cu", "arrange"), (matrix.spans, rows // 32), 256, arguments)
 
-    def multiply(self, matrix: Matrix, rows: int, out: Sink, column: int, epilogue: int) -> Launch:
+    def multiply(self, matrix: Matrix, x: Sink, rows: int, out: Sink, column: int, epilogue: int) -> Launch:
         def grid(shape: _Shape) -> tuple[int, int]:
             return ceil_div(rows, shape.token_tiles * _TILE_TOKENS), ceil_div(matrix.rows, shape.warps * TILE_ROWS)
 
@@ -50,7 +49,7 @@ class HopperMatmuls:
         token_tiles, warps, stages, _ = shape = min(_SHAPES, key=duration)
         defines = {"FORMAT": matrix.format.name, "TOKEN_TILES": token_tiles, "WARPS": warps, "STAGES": stages}
         arguments = matrix.tiles, matrix.bias, matrix.rows, matrix.spans, self._slabs(matrix), rows
-        arguments += out, column, epilogue, matrix.scale
+        arguments += x, out, column, epilogue, matrix.scale
         shared_bytes = stages * token_tiles * _TILE_TOKENS * SPAN
         return Launch(
             kernel("hopper_matmul.cu", "multiply", **defines), grid(shape), 32 * warps, arguments, shared_bytes

@@ -32,7 +32,7 @@ class Sink(Structure):
         ("layout", c_int),
         ("peaks", c_void_p),
         ("originals", c_void_p),
-        ("keeps_all", c_int),
+        ("spare", c_void_p),
     )
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from ctypes import c_void_p
-from dataclasses import replace
 from functools import cached_property
 
 from ... import ops
@@ -34,11 +33,10 @@ class Matmuls:
         yield from self._multiply(self._weights.stacked(op.projections), op.x, rows, out, epilogue)
 
     def gated(self, op: ops.GatedMatmul, rows: int) -> Iterator[Work]:
-        is_guarded = bool(self._activations.matmul_input(op.x, rows).peaks)
         out = self._activations.sink(op.out, rows, may_overflow=True)
         if op.gate.weight.format == op.up.weight.format and not (op.gate.scale or op.up.scale):
             matrices, run = [self._weights.interleaved(op.gate, op.up)], RUN_ROWS
-            if rows <= FUSED_ROWS or (self._hopper.takes(matrices[0]) and not is_guarded):
+            if rows <= FUSED_ROWS or self._hopper.takes(matrices[0]):
                 yield from self._multiply(matrices, op.x, rows, out, Epilogue.GATED + op.activation)
                 return
         else:
@@ -58,27 +56,20 @@ class Matmuls:
             self._cublas.close()
 
     def _multiply(self, matrices: list[Matrix], x: ops.Buffer, rows: int, out: Sink, epilogue: int) -> Iterator[Work]:
-        inputs, column = self._activations.matmul_input(x, rows), 0
-        is_arranged, accumulates = False, epilogue == Epilogue.ACCUMULATE
-        yield from self._activations.rescale(inputs, rows, out if accumulates else None)
+        column, is_arranged = 0, False
         for matrix in matrices:
+            inputs = self._activations.matmul_input(x, rows)
             if rows == 1:
                 yield self._matvec(matrix, x, out, column, epilogue)
             elif rows <= FUSED_ROWS:
                 yield self._fused_matmul(matrix, inputs, rows, out, column, epilogue)
+            elif self._hopper.takes(matrix):
+                if not is_arranged:
+                    yield self._hopper.arrange(matrix, inputs, rows)
+                is_arranged = True
+                yield self._hopper.multiply(matrix, inputs, rows, out, column, epilogue)
             else:
-                # The bias has to wait for the units, and cuBLAS adds none.
-                late_bias = matrix.bias if inputs.peaks or not self._hopper.takes(matrix) else None
-                if self._hopper.takes(matrix):
-                    if not is_arranged:
-                        yield self._hopper.arrange(matrix, inputs.data, rows)
-                    is_arranged, unbiased = True, matrix if late_bias is None else replace(matrix, bias=None)
-                    yield self._hopper.multiply(unbiased, rows, out, column, epilogue)
-                else:
-                    yield from self._expanded_matmul(matrix, inputs.data, rows, out, column, accumulates)
-                if inputs.peaks or late_bias is not None:
-                    arguments = inputs, late_bias, matrix.rows, c_void_p(out.data + 4 * column), out.width
-                    yield Launch(kernel("rowwise.cu", "finish_rows"), (rows,), 256, arguments)
+                yield from self._expanded_matmul(matrix, x, rows, out, column, epilogue == Epilogue.ACCUMULATE)
             column += matrix.rows
 
     def _matvec(self, matrix: Matrix, x: ops.Buffer, out: Sink, column: int, epilogue: int) -> Launch:
@@ -100,18 +91,26 @@ class Matmuls:
         return Launch(function, (ceil_div(matrix.rows, row_tiles * TILE_ROWS),), 32 * warps, arguments)
 
     def _expanded_matmul(
-        self, matrix: Matrix, x: int, rows: int, out: Sink, column: int, accumulate: bool
+        self, matrix: Matrix, x: ops.Buffer, rows: int, out: Sink, column: int, accumulate: bool
     ) -> Iterator[Work]:
         stride, row_bytes = matrix.spans * SPAN, matrix.tiles.size // matrix.padded_rows
         piece_rows = self._expanded_bytes // (2 * stride) // TILE_ROWS * TILE_ROWS
         expanded, target = self._activations.array("expanded", self._expanded_bytes), out.data + 4 * column
         function = kernel("unpack.cu", "dequantize", FORMAT=matrix.format.name)
+        inputs = self._activations.matmul_input(x, rows)
+        if inputs.originals or (inputs.peaks and accumulate):
+            arguments = inputs, matrix.rows, c_void_p(target if accumulate else None), out.width
+            yield Launch(kernel("rowwise.cu", "rescale_rows"), (rows,), 256, arguments)
+            self._activations.note_rescaled(x)
         for first in range(0, matrix.rows, piece_rows):
             count = min(piece_rows, matrix.rows - first)
             tiles = c_void_p(matrix.tiles.data.ptr + first * row_bytes)
             yield Launch(function, (ceil_div(count, TILE_ROWS) * matrix.spans,), 64, (tiles, matrix.spans, expanded))
             settings = rows, count, matrix.columns, accumulate, matrix.scale
-            yield Gemm(self._cublas, expanded.data.ptr, stride, x, target + 4 * first, out.width, *settings)
+            yield Gemm(self._cublas, expanded.data.ptr, stride, inputs.data, target + 4 * first, out.width, *settings)
+        if inputs.peaks or matrix.bias is not None:
+            arguments = inputs, matrix.bias, matrix.rows, c_void_p(target), out.width
+            yield Launch(kernel("rowwise.cu", "finish_rows"), (rows,), 256, arguments)
 
     @cached_property
     def _expanded_bytes(self) -> int:

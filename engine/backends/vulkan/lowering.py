@@ -244,7 +244,7 @@ class Lowering:
         """A thread for each quad of `out` or, to find a row's unit, a workgroup for each row."""
         operand, sink = self._sink(out)
         threads, across = _THREADS, ceil_div(stride_of(out) // 4, _THREADS)
-        if operand == Operand.HALVES:
+        if operand == Operand.HALVES and shader != "merge":
             threads, across = self._threads_for_a_row(out), 1
         kernel = Kernel(shader, threads, ((1, operand), *constants))
         return Dispatch(kernel, (across, self._bucket.rows_of(out)), [sink, *arguments])

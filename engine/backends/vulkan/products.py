@@ -113,7 +113,7 @@ def _fit_cooperative(gpu: Gpu, rows: int, tokens: int) -> tuple[str, int, int, i
     fragment, size, depth = gpu.hardware.fragment, gpu.hardware.subgroup_size, gpu.tuning.block_depth
     while True:
         subgroups = max(1, min(gpu.tuning.block_threads // size, rows * tokens // fragment**2))
-        shared_bytes = (rows + tokens) * (2 * GROUP * depth + 16) + subgroups * 4 * fragment**2
+        shared_bytes = (rows + tokens) * (2 * GROUP * depth + 16) + subgroups * 4 * fragment**2 + 16
         if shared_bytes <= gpu.hardware.limits.maxComputeSharedMemorySize:
             break
         if depth > 1:

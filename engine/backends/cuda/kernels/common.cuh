@@ -156,14 +156,14 @@ enum Epilogue { STORE, ACCUMULATE, GATED };  // GATED + an Activation
 // Where activations go. Matmuls read F16: as plain rows for cuBLAS, or for our own kernel as FRAGMENTS,
 // [8 rows][span][eighth of a thread's 64 values][lane][8], so that a warp's load is contiguous.
 enum Layout { FLOATS, HALVES, FRAGMENTS };
-// An F16 operand whose values may pass F16's range has `peaks` and `originals`. Its writer notes the rows that overflow,
-// `rescale` divides those by a power of two, and the product multiplies its sums by that `unit` again.
+// An F16 operand whose values may pass F16's range has `peaks`. Its writer notes the rows that overflow. A product
+// divides those by a power of two, their `unit`, and multiplies its sums by that again.
 struct Sink {
     void *data;
     int width, layout;
     u32 *peaks;        // [rows]: the bits of the largest size that has overflowed, or zero
-    float *originals;  // [rows, width]: the values that have overflowed or, with `keeps_all`, all
-    int keeps_all;
+    float *originals;  // [rows, width]: the values that have overflowed. Null once `data` itself has been divided
+    uint4 *spare;      // as large as `data`: see `rescale_own`
 
     MEMBER u64 index(int row, int column) const {
         if (layout != FRAGMENTS) return (u64)row * width + column;
@@ -172,14 +172,25 @@ struct Sink {
     }
 
     // A copy with a layout that the compiler knows, which makes for less code.
-    MEMBER Sink as(int known_layout) const { return {data, width, known_layout, peaks, originals, keeps_all}; }
+    MEMBER Sink as(int known_layout) const { return {data, width, known_layout, peaks, originals, spare}; }
 
+    // Stores what `each` gives to its argument as (row, column, value). Testing once for all keeps branches out of the way.
+    template <typename Each> MEMBER void store_all(Each each) const {
+        float peak = 0;
+        each([&](int row, int column, float x) {
+            if (layout == FLOATS) ((float *)data)[index(row, column)] = x;
+            else ((u16 *)data)[index(row, column)] = to_half(x);
+            peak = fmaxf(peak, fabsf(x));
+        });
+        if (peak < F16_OVERFLOW || !peaks) return;
+        each([&](int row, int column, float x) {
+            if (!(fabsf(x) >= F16_OVERFLOW)) return;
+            originals[(u64)row * width + column] = x;
+            atomicMax(peaks + row, __float_as_uint(fabsf(x)));
+        });
+    }
     MEMBER void store(int row, int column, float x) const {
-        if (layout == FLOATS) return void(((float *)data)[index(row, column)] = x);
-        ((u16 *)data)[index(row, column)] = to_half(x);
-        const bool overflows = fabsf(x) >= F16_OVERFLOW && peaks;
-        if (overflows || keeps_all) originals[(u64)row * width + column] = x;
-        if (overflows) atomicMax(peaks + row, __float_as_uint(fabsf(x)));
+        store_all([&](auto put) { put(row, column, x); });
     }
 
     // For values within F16's range. `column` and the width are even.
@@ -194,24 +205,35 @@ struct Sink {
         return peak ? __uint_as_float(((peak >> 23) - 14) << 23) : 1;
     }
 
-    // For a whole block. With `keeps_all` it reads no halves, so any number of blocks may do the same row at once.
-    MEMBER void rescale(int row) const {
-        const float inverse = 1 / unit(row);
-        _Pragma("unroll 1") for (int column = threadIdx.x; column < width; column += blockDim.x) {
-            u16 &half = ((u16 *)data)[index(row, column)];
-            const bool is_kept = keeps_all || (half & 0x7fff) == 0x7c00;
-            half = to_half(inverse * (is_kept ? originals[(u64)row * width + column] : from_half(half)));
-        }
+    // Whether any of `count` rows has overflowed. For a whole warp; `row_of` gives -1 for a gap.
+    template <typename Rows> MEMBER bool has_overflowed(int count, Rows row_of) const {
+        if (!peaks) return false;
+        u32 any = 0;
+        for (int at = threadIdx.x % 32; at < count; at += 32) any |= row_of(at) < 0 ? 0 : peaks[row_of(at)];
+        return __any_sync(WHOLE_WARP, any);
     }
 
-    // A product of few rows starts with this, which spares a launch. `row_of` gives -1 for a gap.
-    template <typename Rows> MEMBER void rescale_own(int count, Rows row_of) const {
-        if (!keeps_all) return;
-        u32 any = 0;  // each warp finds the same
-        for (int at = threadIdx.x % 32; at < count; at += 32) any |= row_of(at) < 0 ? 0 : peaks[row_of(at)];
-        if (!__any_sync(WHOLE_WARP, any)) return;
-        _Pragma("unroll 1") for (int at = 0; at < count; at++)
-            if (row_of(at) >= 0 && peaks[row_of(at)]) rescale(row_of(at));
+    MEMBER u16 rescaled(u16 half, int row, int column, float inverse) const {
+        return to_half(inverse * ((half & 0x7fff) == 0x7c00 ? originals[(u64)row * width + column] : from_half(half)));
+    }
+    MEMBER uint4 rescaled(uint4 eight, int row, int column, float inverse) const {
+        auto two = [&](u32 halves, int at) {
+            return rescaled((u16)halves, row, column + at, inverse) | (u32)rescaled((u16)(halves >> 16), row, column + at + 1, inverse) << 16;
+        };
+        return make_uint4(two(eight.x, 0), two(eight.y, 2), two(eight.z, 4), two(eight.w, 6));
+    }
+
+    // Divides a block's rows by their units, which spares a launch, and gives what to read in place of `data`.
+    // Any number of blocks may do the same row at once, as they all write the same.
+    template <typename Rows> MEMBER const uint4 *rescale_own(int count, Rows row_of) const {
+        if (!originals) return (const uint4 *)data;
+        _Pragma("unroll 1") for (int at = 0; at < count; at++) {
+            const int row = row_of(at);
+            const float inverse = row < 0 ? 1 : 1 / unit(row);
+            _Pragma("unroll 1") for (int column = 8 * threadIdx.x; row >= 0 && column < width; column += 8 * blockDim.x)
+                spare[index(row, column) / 8] = rescaled(((const uint4 *)data)[index(row, column) / 8], row, column, inverse);
+        }
         __syncthreads();
+        return spare;
     }
 };

@@ -12,16 +12,13 @@ KERNEL(WARPS * 32) multiply_experts(const u8 *weights, int spans, const int *cre
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, tile = blockIdx.x * WARPS + warp;
     weights += ((u64)crews[1 + blockIdx.y] * tiles + min(tile, tiles - 1)) * spans * FORMAT::TILE_BYTES;
     members += blockIdx.y * CREW;
-    x.rescale_own(CREW, [&](int seat) { return members[seat] < 0 ? -1 : members[seat] / jobs_per_input; });
+    const auto row_of = [&](int seat) { return members[seat] < 0 ? -1 : members[seat] / jobs_per_input; };
 
     __shared__ uint4 staged[CREW][36];  // a span of each input as [eighth][quarter], padded against conflicts
     __shared__ int inputs[CREW];        // where each begins in x, in eights
-    __shared__ float units[CREW];
-    for (int seat = threadIdx.x; seat < CREW; seat += WARPS * 32) {
-        const int row = members[seat] / jobs_per_input;
-        inputs[seat] = members[seat] < 0 ? -1 : x.index(row, 0) / 8;
-        units[seat] = members[seat] < 0 ? 1 : x.unit(row);
-    }
+    for (int seat = threadIdx.x; seat < CREW; seat += WARPS * 32) inputs[seat] = row_of(seat) < 0 ? -1 : x.index(row_of(seat), 0) / 8;
+    const bool has_overflowed = x.has_overflowed(CREW, row_of);
+    const uint4 *halves = has_overflowed ? x.rescale_own(CREW, row_of) : (const uint4 *)x.data;
     const bool is_half_empty = members[CREW / 2] < 0;
 
     float sums[TOKEN_TILES][4] = {};
@@ -31,7 +28,7 @@ KERNEL(WARPS * 32) multiply_experts(const u8 *weights, int spans, const int *cre
         if (span + 1 < spans)
             for (int at = lane * 128; at < FORMAT::TILE_BYTES; at += 32 * 128) prefetch(weights + (span + 1) * FORMAT::TILE_BYTES + at);
         const int column = span * SPAN + lane % 4 * 64 + lane / 4 * 8;
-        const uint4 *from = (const uint4 *)x.data + x.index(0, column) / 8;
+        const uint4 *from = halves + x.index(0, column) / 8;
         __syncthreads();
         UNROLL for (int first = 0; first < CREW; first += WARPS) {
             const int input = inputs[first + warp];
@@ -49,13 +46,20 @@ KERNEL(WARPS * 32) multiply_experts(const u8 *weights, int spans, const int *cre
     }
 
     if (tile >= tiles) return;
-    const Sink plain = out.as(epilogue == GATED ? HALVES : FLOATS);
-    UNROLL for (int at = 0; at < 2 * TOKEN_TILES; at++) {
-        const int seat = at / 2 * 8 + lane % 4 * 2 + at % 2, job = members[seat];
-        const int column = first_column + tile * TILE_ROWS + lane / 4;
-        const float upper = sums[at / 2][at % 2] * units[seat], lower = sums[at / 2][2 + at % 2] * units[seat];
-        if (job < 0) continue;
-        if (epilogue == GATED) plain.store(job, tile * 8 + lane / 4, silu(upper) * lower);
-        else plain.store(job, column, upper), plain.store(job, column + 8, lower);
-    }
+    auto for_each_job = [&](auto visit) {
+        UNROLL for (int at = 0; at < 2 * TOKEN_TILES; at++) {
+            const int job = members[at / 2 * 8 + lane % 4 * 2 + at % 2];
+            if (job >= 0) visit(job, sums[at / 2][at % 2], sums[at / 2][2 + at % 2]);
+        }
+    };
+    if (has_overflowed)
+        for_each_job([&](int job, float &upper, float &lower) { upper *= x.unit(job / jobs_per_input), lower *= x.unit(job / jobs_per_input); });
+    if (epilogue == GATED)
+        return out.as(HALVES).store_all([&](auto put) {
+            for_each_job([&](int job, float gate, float up) { put(job, tile * 8 + lane / 4, silu(gate) * up); });
+        });
+    for_each_job([&](int job, float upper, float lower) {
+        float *to = (float *)out.data + (u64)job * out.width + first_column + tile * TILE_ROWS + lane / 4;
+        to[0] = upper, to[8] = lower;
+    });
 }

@@ -16,12 +16,14 @@ KERNEL(WARPS * 32) multiply_experts(const u8 *weights, int spans, const int *cre
         UNROLL for (int half = 0; half < 2; half++) held[half].load(weights + span * FORMAT::TILE_BYTES, half * 32 + lane);
     };
     if (warp < spans) load(warp);
-    x.rescale_own(8 * TOKEN_TILES, [&](int seat) { return members[seat] < 0 ? -1 : members[seat] / jobs_per_input; });
+    const auto row_of = [&](int seat) { return members[seat] < 0 ? -1 : members[seat] / jobs_per_input; };
+    const bool has_overflowed = x.has_overflowed(8 * TOKEN_TILES, row_of);
+    const uint4 *halves = has_overflowed ? x.rescale_own(8 * TOKEN_TILES, row_of) : (const uint4 *)x.data;
 
     const uint4 *inputs[TOKEN_TILES];
     UNROLL for (int group = 0; group < TOKEN_TILES; group++) {
         const int job = members[group * 8 + lane / 4];
-        inputs[group] = job < 0 ? nullptr : (const uint4 *)x.data + x.index(job / jobs_per_input, lane % 4 * 64) / 8;
+        inputs[group] = job < 0 ? nullptr : halves + x.index(job / jobs_per_input, lane % 4 * 64) / 8;
     }
     const int eighth_stride = x.index(0, 8) / 8, span_stride = x.index(0, SPAN) / 8;
 
@@ -51,7 +53,7 @@ KERNEL(WARPS * 32) multiply_experts(const u8 *weights, int spans, const int *cre
         UNROLL for (int next = 0; next < 2; next++) {
             const int job = members[group * 8 + lane % 4 * 2 + next], column = first_column + blockIdx.x * 16 + lane / 4;
             if (job < 0) continue;
-            if (x.peaks) uppers[next] *= x.unit(job / jobs_per_input), lowers[next] *= x.unit(job / jobs_per_input);
+            if (has_overflowed) uppers[next] *= x.unit(job / jobs_per_input), lowers[next] *= x.unit(job / jobs_per_input);
             if (epilogue == GATED) out.store(job, blockIdx.x * 8 + lane / 4, silu(uppers[next]) * lowers[next]);
             else out.store(job, column, uppers[next]), out.store(job, column + 8, lowers[next]);
         }

@@ -39,9 +39,10 @@ DEVICE void start_mma(float (&c)[64], uint2 upper, uint2 lower, u32 b) {
 }
 template <int RUNNING> DEVICE void finish_all_but() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(RUNNING) : "memory"); }
 
-// `tokens` is a multiple of 64. Shared memory holds STAGES slabs of the block's tokens. Grid: (tokens, rows).
+// `tokens` is a multiple of 64. Shared memory holds STAGES slabs of the block's tokens. `x` gives the slabs' units.
+// Grid: (tokens, rows).
 KERNEL(WARPS * 32, 1) multiply(const u8 *weights, const float *bias, int rows, int spans, const u8 *slabs, int tokens,
-                               Sink out, int first_column, int epilogue, float scale) {
+                               Sink x, Sink out, int first_column, int epilogue, float scale) {
     let_next_kernel_start();
     constexpr int BLOCK_TOKENS = TOKEN_TILES * TILE_TOKENS, STAGE_BYTES = BLOCK_TOKENS * SLAB_TOKEN_BYTES;
     extern __shared__ __align__(128) u8 stages[];
@@ -68,6 +69,7 @@ KERNEL(WARPS * 32, 1) multiply(const u8 *weights, const float *bias, int rows, i
     __syncthreads();
     wait_for_inputs();
     for (int slab = 0; slab < STAGES - 1; slab++) fetch(slab);
+    const bool has_overflowed = x.has_overflowed(own_tokens, [&](int token) { return first_token + token; });
 
     float sums[TOKEN_TILES][64] = {};
     for (int span = 0; span < spans; span++) {
@@ -95,21 +97,24 @@ KERNEL(WARPS * 32, 1) multiply(const u8 *weights, const float *bias, int rows, i
     const int row = tile * TILE_ROWS + lane / 4;
     if (row >= rows) return;
     const float biases[2] = {bias ? bias[row] : 0, bias ? bias[row + 8] : 0};
-    auto for_each_token = [&](auto put) {
+    auto for_each_sum = [&](auto visit) {
         UNROLL for (int first = 0; first < BLOCK_TOKENS; first += 64)
             if (first < own_tokens)  // the others' sums are of whatever was in shared memory
                 UNROLL for (int at = 0; at < 16; at++) {
-                    const float *sum = sums[first / TILE_TOKENS] + first % TILE_TOKENS / 2 + at / 2 * 4 + at % 2;
-                    put(first_token + first + at / 2 * 8 + lane % 4 * 2 + at % 2, sum[0] * scale + biases[0],
-                        sum[2] * scale + biases[1]);
+                    float *sum = sums[first / TILE_TOKENS] + first % TILE_TOKENS / 2 + at / 2 * 4 + at % 2;
+                    visit(first_token + first + at / 2 * 8 + lane % 4 * 2 + at % 2, sum[0], sum[2]);
                 }
+    };
+    if (has_overflowed) for_each_sum([&](int token, float &upper, float &lower) { upper *= x.unit(token), lower *= x.unit(token); });
+    auto for_each_token = [&](auto visit) {
+        for_each_sum([&](int token, float upper, float lower) { visit(token, upper * scale + biases[0], lower * scale + biases[1]); });
     };
     if (epilogue >= GATED) {
         const int column = tile * 8 + lane / 4;
         if (column >= out.width) return;
-        const Sink plain = out.as(out.layout == FLOATS ? FLOATS : HALVES);
-        for_each_token([&](int token, float gate, float up) { plain.store(token, column, activate(gate, epilogue - GATED) * up); });
-        return;
+        return out.as(out.layout == FLOATS ? FLOATS : HALVES).store_all([&](auto put) {
+            for_each_token([&](int token, float gate, float up) { put(token, column, activate(gate, epilogue - GATED) * up); });
+        });
     }
     for_each_token([&](int token, float upper, float lower) {
         float *to = (float *)out.data + (u64)token * out.width + first_column + row;

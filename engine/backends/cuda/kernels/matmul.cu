@@ -18,8 +18,9 @@ KERNEL(WARPS * 32, MIN_BLOCKS) matmul(const u8 *weights, const float *bias, int 
     };
     if (warp < spans) load(warp);
     wait_for_inputs();
-    x.rescale_own(tokens, [](int token) { return token; });
-    const uint4 *fragments = (const uint4 *)x.data;
+    const auto row_of = [](int token) { return token; };
+    const bool has_overflowed = x.has_overflowed(tokens, row_of);
+    const uint4 *fragments = has_overflowed ? x.as(FRAGMENTS).rescale_own(tokens, row_of) : (const uint4 *)x.data;
 
     float sums[ROW_TILES][TOKEN_TILES][4] = {};
     for (int span = warp; span < spans; span += WARPS) {
@@ -55,9 +56,9 @@ KERNEL(WARPS * 32, MIN_BLOCKS) matmul(const u8 *weights, const float *bias, int 
         }
         UNROLL for (int next = 0; next < 2; next++) {
             if (token + next >= tokens) break;
+            const float factor = has_overflowed ? scale * x.unit(token + next) : scale;
             float values[2];
-            UNROLL for (int half = 0; half < 2; half++)
-                values[half] = sum[half][next] * scale * x.unit(token + next) + (bias ? bias[row + 8 * half] : 0);
+            UNROLL for (int half = 0; half < 2; half++) values[half] = sum[half][next] * factor + (bias ? bias[row + 8 * half] : 0);
             if (epilogue >= GATED) {
                 if (tile * 8 + lane / 4 < out.width)
                     out.store(token + next, tile * 8 + lane / 4, activate(values[0], epilogue - GATED) * values[1]);

@@ -36,7 +36,7 @@ KERNEL(MOST_WARPS * 32, MIN_BLOCKS) matvec(const u8 *weights, const float *bias,
     load(warp);
     if (NORMS && lane < 8 && warp * SPAN + lane * 32 < x.width) prefetch(norm + warp * SPAN + lane * 32);
     wait_for_inputs();
-    if (!NORMS) scale *= x.unit(0), x.rescale_own(1, [](int) { return 0; });
+    const float row_unit = NORMS ? 1 : x.unit(0);
 
     float sums[2] = {}, squares = 0;  // of the upper row and the lower
     for (int span = warp; span < spans; span += warps) {
@@ -50,6 +50,7 @@ KERNEL(MOST_WARPS * 32, MIN_BLOCKS) matvec(const u8 *weights, const float *bias,
             inputs = make_uint4(first.x, first.y, last.x, last.y), unit = mean * inverse, squares += own;
         } else {
             inputs = ((const uint4 *)x.data)[(span * 8 + lane / 4) * 32 + lane % 4];
+            if (row_unit != 1) inputs = x.rescaled(inputs, 0, span * SPAN + lane % 4 * 64 + lane / 4 * 8, 1 / row_unit);
         }
         UNROLL for (int j = 0; j < 8; j++) {
             float products[4] = {};
@@ -72,7 +73,7 @@ KERNEL(MOST_WARPS * 32, MIN_BLOCKS) matvec(const u8 *weights, const float *bias,
     UNROLL for (int from = 0; from < MOST_WARPS; from++)
         if (from < warps) value += partial[from][min(lane, TILE_ROWS - !NORMS)];
     if (NORMS) scale *= rsqrtf(__shfl_sync(WHOLE_WARP, value, TILE_ROWS) / x.width + epsilon);
-    value = value * scale + (bias ? bias[row] : 0);
+    value = value * scale * row_unit + (bias ? bias[row] : 0);
     if (epilogue >= GATED) {
         const float up = __shfl_xor_sync(WHOLE_WARP, value, 8);
         if (lane < 8 && blockIdx.x * 8 + lane < out.width)

@@ -52,28 +52,31 @@ KERNEL(NORM_THREADS) rms_norm(const float *x, const float *weight, float epsilon
     squares = warp_sum(threadIdx.x % 32 < blockDim.x / 32 ? partial[threadIdx.x % 32] : 0);
     const float scale = weight ? rsqrtf(squares / out.width + epsilon) : 1;
 
-    auto put = [&](int column, float value) {
-        if (accumulate) ((float *)out.data)[(u64)blockIdx.x * out.width + column] += value;
-        else out.store(blockIdx.x, column, value);
+    auto each = [&](auto put) {
+        UNROLL for (int part = 0; part < NORM_HELD; part++) {
+            int column = part * blockDim.x + threadIdx.x;
+            if (column < out.width) put(blockIdx.x, column, values[part] * scale * weights[part]);
+        }
+        for (int column = rest; column < out.width; column += blockDim.x)
+            put(blockIdx.x, column, x[column] * scale * (weight ? weight[column] : 1));
     };
-    UNROLL for (int part = 0; part < NORM_HELD; part++) {
-        int column = part * blockDim.x + threadIdx.x;
-        if (column < out.width) put(column, values[part] * scale * weights[part]);
-    }
-    for (int column = rest; column < out.width; column += blockDim.x)
-        put(column, x[column] * scale * (weight ? weight[column] : 1));
+    if (accumulate) each([&](int row, int column, float value) { ((float *)out.data)[(u64)row * out.width + column] += value; });
+    else out.store_all(each);
 }
 
 // Rows of halves, whose width is a multiple of 8, into slabs. Padding becomes zero. Grid: (spans, tokens in 32s).
-KERNEL(256) arrange(const uint4 *x, int width, uint4 *slabs) {
+KERNEL(256) arrange(Sink x, uint4 *slabs) {
     let_next_kernel_start();
     wait_for_inputs();
     const int span = blockIdx.x, token = blockIdx.y * 32 + threadIdx.x / 8, j = threadIdx.x % 8;
     uint4 v[4];
     UNROLL for (int quarter = 0; quarter < 4; quarter++) {
         const int column = span * SPAN + 64 * quarter + 8 * j;
-        v[quarter] = column < width ? x[((u64)token * width + column) / 8] : make_uint4(0, 0, 0, 0);
+        v[quarter] = column < x.width ? ((const uint4 *)x.data)[((u64)token * x.width + column) / 8] : make_uint4(0, 0, 0, 0);
     }
+    if (x.originals && x.peaks[token])
+        UNROLL for (int quarter = 0; quarter < 4; quarter++)
+            v[quarter] = x.rescaled(v[quarter], token, span * SPAN + 64 * quarter + 8 * j, 1 / x.unit(token));
     slabs += (((u64)(2 * span + j / 4) * gridDim.y * 4 + token / 8) * SLAB_PAIRS + j % 4 * 4) * 8 + token % 8;
     slabs[0] = make_uint4(v[0].x, v[1].x, v[2].x, v[3].x), slabs[8] = make_uint4(v[0].y, v[1].y, v[2].y, v[3].y);
     slabs[16] = make_uint4(v[0].z, v[1].z, v[2].z, v[3].z), slabs[24] = make_uint4(v[0].w, v[1].w, v[2].w, v[3].w);
@@ -90,10 +93,12 @@ KERNEL(256) gate(const float *both, int both_width, int run, Sink out, int activ
         const float *at = both + column / run * run + column;
         gates[part] = at[0], ups[part] = at[run];
     }
-    UNROLL for (int part = 0; part < 4; part++) {
-        const int column = (blockIdx.x * 4 + part) * 256 + threadIdx.x;
-        if (column < out.width) out.store(blockIdx.y, column, activate(gates[part], activation) * ups[part]);
-    }
+    out.store_all([&](auto put) {
+        UNROLL for (int part = 0; part < 4; part++) {
+            const int column = (blockIdx.x * 4 + part) * 256 + threadIdx.x;
+            if (column < out.width) put(blockIdx.y, column, activate(gates[part], activation) * ups[part]);
+        }
+    });
 }
 
 // A row of x starts with pairs of a query head and its gate; `queries` counts the former's values. Grid: (columns, rows).
@@ -127,18 +132,21 @@ KERNEL(256) clear_peaks(u32 *peaks, int count) {
     for (int at = blockIdx.x * 256 + threadIdx.x; at < count; at += gridDim.x * 256) peaks[at] = 0;
 }
 
-// Comes before a product of many rows, which knows nothing of units. If the product is added to `sums`, those are
+// Comes before cuBLAS, which knows nothing of units, and divides x in place. If the product is added to `sums`, those are
 // divided too. A block does a row.
-KERNEL(256) rescale_rows(Sink x, int rescales, float *sums, int width) {
+KERNEL(256) rescale_rows(Sink x, int columns, float *sums, int width) {
     let_next_kernel_start();
     wait_for_inputs();
-    if (!x.peaks[blockIdx.x]) return;
-    if (rescales) x.rescale(blockIdx.x);
-    for (int column = threadIdx.x; sums && column < width; column += 256)
-        sums[(u64)blockIdx.x * width + column] /= x.unit(blockIdx.x);
+    const int row = blockIdx.x;
+    if (!x.peaks[row]) return;
+    const float inverse = 1 / x.unit(row);
+    u16 *halves = (u16 *)x.data + (u64)row * x.width;
+    for (int column = threadIdx.x; x.originals && column < x.width; column += 256)
+        halves[column] = x.rescaled(halves[column], row, column, inverse);
+    for (int column = threadIdx.x; sums && column < columns; column += 256) sums[(u64)row * width + column] *= inverse;
 }
 
-// Comes after that product: multiplies by the units of x, and adds any bias. A block does a row.
+// Comes after cuBLAS: multiplies by the units of x, and adds any bias. A block does a row.
 KERNEL(256) finish_rows(Sink x, const float *bias, int columns, float *out, int out_width) {
     let_next_kernel_start();
     wait_for_inputs();

@@ -19,6 +19,7 @@ const uint INPUT_LOADS = (BLOCK_TOKENS * VECTORS + THREADS - 1) / THREADS;
 shared uvec4 weight_halves[BLOCK_ROWS * STRIDE];
 shared uvec4 input_halves[BLOCK_TOKENS * STRIDE];
 shared float finished[THREADS / SUBGROUP_SIZE * FRAGMENT * FRAGMENT];
+shared bool has_units;  // other than 1, among the block's tokens. Loading each cell's would cost 2%
 
 Group next_weights[WEIGHT_LOADS];
 uvec4 next_inputs[INPUT_LOADS];
@@ -72,6 +73,8 @@ void share_next() {
     }
 }
 
+float unit_of(uint token) { return units.at[EXPERTS ? token / used : token]; }
+
 void multiply_block(Words tiles, uint first_row, uint first_token, uint count) {
     const uint own_row = gl_SubgroupID % ACROSS * PATCH_ROWS * FRAGMENT;
     const uint own_token = gl_SubgroupID / ACROSS * PATCH_TOKENS * FRAGMENT;
@@ -82,7 +85,11 @@ void multiply_block(Words tiles, uint first_row, uint first_token, uint count) {
         input_starts[load] = input_of(token) * groups * 4;
     }
 
+    if (THREAD == 0) has_units = false;
+    barrier();
     load_next(tiles, first_row, 0);
+    for (uint token = first_token + THREAD; token < min(count, first_token + BLOCK_TOKENS); token += THREADS)
+        if (unit_of(listed_token(token)) != 1) has_units = true;
     for (uint group = 0; group < groups; group += DEPTH) {
         share_next();
         barrier();
@@ -103,6 +110,7 @@ void multiply_block(Words tiles, uint first_row, uint first_token, uint count) {
 
     // Which thread holds which sum is the driver's secret, so each fragment passes through shared memory.
     const uint own = gl_SubgroupID * FRAGMENT * FRAGMENT;
+    const bool is_scaled = has_units;
     UNROLL for (uint index = 0; index < PATCH_TOKENS * PATCH_ROWS; index++) {
         coopMatStore(sums[index], finished, own, FRAGMENT, BY_ROWS);
         barrier();
@@ -111,7 +119,9 @@ void multiply_block(Words tiles, uint first_row, uint first_token, uint count) {
             const uint row = first_row + own_row + index % PATCH_ROWS * FRAGMENT + cell % FRAGMENT;
             if (token >= count || row >= rows) continue;
             const uint listed = listed_token(token);
-            store(listed, row, finished[own + cell] * units.at[EXPERTS ? listed / used : listed]);
+            float sum = finished[own + cell];
+            if (is_scaled) sum *= unit_of(listed);
+            store(listed, row, sum);
         }
         barrier();
     }

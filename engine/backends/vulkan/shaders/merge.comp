@@ -28,4 +28,9 @@ vec4 compute(uint row, uint quad) {
     return sum;
 }
 
-void main() { EMIT_ROWS(sink, compute); }
+// These are means of cached values, which are within F16's range.
+void main() {
+    const uint row = gl_WorkGroupID.y, quad = gl_GlobalInvocationID.x;
+    emit(sink, row, quad, compute(row, min(quad, ceil_div(sink.width, 4) - 1)));
+    if (OPERAND == HALVES && quad == 0) sink.units.at[row] = 1;
+}
