@@ -77,7 +77,8 @@ class Matmuls:
         if norm := self.owed_norms.get(x):
             inputs = Sink(self._activations.floats(norm.x).data.ptr, x.width, Layout.FLOATS)
             norming = self._weights.vector(norm.weight), norm.epsilon
-        function = kernel("matvec.cu", "matvec", FORMAT=matrix.format.name, NORMS=int(bool(norm)))
+        kind = {"NORMS": int(bool(norm)), "MAY_OVERFLOW": int(bool(inputs.peaks))}
+        function = kernel("matvec.cu", "matvec", FORMAT=matrix.format.name, **kind)
         arguments = matrix.tiles, matrix.bias, matrix.rows, matrix.spans, inputs, out, column, epilogue, matrix.scale
         warps = ceil_div(matrix.spans, ceil_div(matrix.spans, _MATVEC_WARPS))
         return Launch(function, (ceil_div(matrix.rows, TILE_ROWS),), 32 * warps, (*arguments, *norming))
@@ -85,7 +86,8 @@ class Matmuls:
     def _fused_matmul(self, matrix: Matrix, x: Sink, rows: int, out: Sink, column: int, epilogue: int) -> Launch:
         row_tiles, warps = _MATMUL_SHAPES[ceil_div(rows, 8)]
         shape = {"TOKEN_TILES": ceil_div(rows, 8), "ROW_TILES": row_tiles, "WARPS": warps}
-        function = kernel("matmul.cu", "matmul", FORMAT=matrix.format.name, **shape)
+        kind = {"IS_GATED": int(epilogue >= Epilogue.GATED), "MAY_OVERFLOW": int(bool(x.peaks))}
+        function = kernel("matmul.cu", "matmul", FORMAT=matrix.format.name, **shape, **kind)
         arguments = matrix.tiles, matrix.bias, matrix.rows, matrix.spans, x, rows, out, column, epilogue
         arguments += (matrix.scale,)
         return Launch(function, (ceil_div(matrix.rows, row_tiles * TILE_ROWS),), 32 * warps, arguments)

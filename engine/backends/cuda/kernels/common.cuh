@@ -206,32 +206,33 @@ struct Sink {
     }
 
     // Whether any of `count` rows has overflowed. For a whole warp; `row_of` gives -1 for a gap.
-    template <typename Rows> MEMBER bool has_overflowed(int count, Rows row_of) const {
+    template <int MOST, typename Rows> MEMBER bool has_overflowed(int count, Rows row_of) const {
         if (!peaks) return false;
         u32 any = 0;
-        for (int at = threadIdx.x % 32; at < count; at += 32) any |= row_of(at) < 0 ? 0 : peaks[row_of(at)];
+        UNROLL for (int first = 0; first < MOST; first += 32)
+            if (const int at = first + threadIdx.x % 32; at < count && row_of(at) >= 0) any |= peaks[row_of(at)];
         return __any_sync(WHOLE_WARP, any);
     }
 
-    MEMBER u16 rescaled(u16 half, int row, int column, float inverse) const {
+    // The value at `row` and `column`, which was stored as `half`, divided by its unit.
+    MEMBER u16 rescaled(u16 half, int row, int column) const {
+        const float inverse = __uint_as_float((254u << 23) - __float_as_uint(unit(row)));
         return to_half(inverse * ((half & 0x7fff) == 0x7c00 ? originals[(u64)row * width + column] : from_half(half)));
-    }
-    MEMBER uint4 rescaled(uint4 eight, int row, int column, float inverse) const {
-        auto two = [&](u32 halves, int at) {
-            return rescaled((u16)halves, row, column + at, inverse) | (u32)rescaled((u16)(halves >> 16), row, column + at + 1, inverse) << 16;
-        };
-        return make_uint4(two(eight.x, 0), two(eight.y, 2), two(eight.z, 4), two(eight.w, 6));
     }
 
     // Divides a block's rows by their units, which spares a launch, and gives what to read in place of `data`.
-    // Any number of blocks may do the same row at once, as they all write the same.
+    // Any number of blocks may do the same row at once, as they all write the same. This is rare, so its code is short.
     template <typename Rows> MEMBER const uint4 *rescale_own(int count, Rows row_of) const {
         if (!originals) return (const uint4 *)data;
         _Pragma("unroll 1") for (int at = 0; at < count; at++) {
             const int row = row_of(at);
-            const float inverse = row < 0 ? 1 : 1 / unit(row);
-            _Pragma("unroll 1") for (int column = 8 * threadIdx.x; row >= 0 && column < width; column += 8 * blockDim.x)
-                spare[index(row, column) / 8] = rescaled(((const uint4 *)data)[index(row, column) / 8], row, column, inverse);
+            if (row >= 0 && !peaks[row]) {
+                _Pragma("unroll 1") for (int column = 8 * threadIdx.x; column < width; column += 8 * blockDim.x)
+                    spare[index(row, column) / 8] = ((const uint4 *)data)[index(row, column) / 8];
+            } else if (row >= 0) {
+                _Pragma("unroll 1") for (int column = threadIdx.x; column < width; column += blockDim.x)
+                    ((u16 *)spare)[index(row, column)] = rescaled(((const u16 *)data)[index(row, column)], row, column);
+            }
         }
         __syncthreads();
         return spare;

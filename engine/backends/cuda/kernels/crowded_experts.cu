@@ -17,7 +17,7 @@ KERNEL(WARPS * 32) multiply_experts(const u8 *weights, int spans, const int *cre
     __shared__ uint4 staged[CREW][36];  // a span of each input as [eighth][quarter], padded against conflicts
     __shared__ int inputs[CREW];        // where each begins in x, in eights
     for (int seat = threadIdx.x; seat < CREW; seat += WARPS * 32) inputs[seat] = row_of(seat) < 0 ? -1 : x.index(row_of(seat), 0) / 8;
-    const bool has_overflowed = x.has_overflowed(CREW, row_of);
+    const bool has_overflowed = x.has_overflowed<CREW>(CREW, row_of);
     const uint4 *halves = has_overflowed ? x.rescale_own(CREW, row_of) : (const uint4 *)x.data;
     const bool is_half_empty = members[CREW / 2] < 0;
 

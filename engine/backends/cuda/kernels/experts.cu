@@ -17,7 +17,7 @@ KERNEL(WARPS * 32) multiply_experts(const u8 *weights, int spans, const int *cre
     };
     if (warp < spans) load(warp);
     const auto row_of = [&](int seat) { return members[seat] < 0 ? -1 : members[seat] / jobs_per_input; };
-    const bool has_overflowed = x.has_overflowed(8 * TOKEN_TILES, row_of);
+    const bool has_overflowed = x.has_overflowed<8 * TOKEN_TILES>(8 * TOKEN_TILES, row_of);
     const uint4 *halves = has_overflowed ? x.rescale_own(8 * TOKEN_TILES, row_of) : (const uint4 *)x.data;
 
     const uint4 *inputs[TOKEN_TILES];

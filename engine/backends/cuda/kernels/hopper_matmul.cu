@@ -69,7 +69,7 @@ KERNEL(WARPS * 32, 1) multiply(const u8 *weights, const float *bias, int rows, i
     __syncthreads();
     wait_for_inputs();
     for (int slab = 0; slab < STAGES - 1; slab++) fetch(slab);
-    const bool has_overflowed = x.has_overflowed(own_tokens, [&](int token) { return first_token + token; });
+    const bool has_overflowed = x.has_overflowed<BLOCK_TOKENS>(own_tokens, [&](int token) { return first_token + token; });
 
     float sums[TOKEN_TILES][64] = {};
     for (int span = 0; span < spans; span++) {

@@ -1,5 +1,6 @@
 // From 2 to 64 tokens times quantized weights, on tensor cores. Bound by memory: every weight is read once.
-// Compiled for each FORMAT, TOKEN_TILES (of 8 tokens), ROW_TILES (per block) and WARPS (that share out the spans).
+// Compiled for each FORMAT, TOKEN_TILES (of 8 tokens), ROW_TILES (per block) and WARPS (that share out the spans),
+// with IS_GATED for such an epilogue, and with MAY_OVERFLOW for an x that has `peaks`.
 
 // Decoding is 15% slower if registers keep a second block off a multiprocessor. Dense weights need them, though.
 constexpr int MIN_BLOCKS = TOKEN_TILES == 1 && sizeof(FORMAT) < sizeof(F16) ? 2 : 0;
@@ -19,8 +20,12 @@ KERNEL(WARPS * 32, MIN_BLOCKS) matmul(const u8 *weights, const float *bias, int 
     if (warp < spans) load(warp);
     wait_for_inputs();
     const auto row_of = [](int token) { return token; };
-    const bool has_overflowed = x.has_overflowed(tokens, row_of);
-    const uint4 *fragments = has_overflowed ? x.as(FRAGMENTS).rescale_own(tokens, row_of) : (const uint4 *)x.data;
+    const bool has_overflowed = MAY_OVERFLOW && x.has_overflowed<8 * TOKEN_TILES>(tokens, row_of);
+    const uint4 *fragments = (const uint4 *)x.data;
+    if (has_overflowed) {
+        fragments = x.as(FRAGMENTS).rescale_own(tokens, row_of);
+        load(min(warp, spans - 1));  // again, so that the above needs no registers beside these
+    }
 
     float sums[ROW_TILES][TOKEN_TILES][4] = {};
     for (int span = warp; span < spans; span += WARPS) {
@@ -54,21 +59,23 @@ KERNEL(WARPS * 32, MIN_BLOCKS) matmul(const u8 *weights, const float *bias, int 
             float4 v = partial[part][from][lane];
             sum[0][0] += v.x, sum[0][1] += v.y, sum[1][0] += v.z, sum[1][1] += v.w;
         }
+        const int count = min(2, tokens - token), column = tile * 8 + lane / 4;
         UNROLL for (int next = 0; next < 2; next++) {
-            if (token + next >= tokens) break;
-            const float factor = has_overflowed ? scale * x.unit(token + next) : scale;
-            float values[2];
-            UNROLL for (int half = 0; half < 2; half++) values[half] = sum[half][next] * factor + (bias ? bias[row + 8 * half] : 0);
-            if (epilogue >= GATED) {
-                if (tile * 8 + lane / 4 < out.width)
-                    out.store(token + next, tile * 8 + lane / 4, activate(values[0], epilogue - GATED) * values[1]);
-                continue;
-            }
-            UNROLL for (int half = 0; half < 2; half++)
-                if (row + 8 * half < rows) {
-                    float *to = (float *)out.data + (u64)(token + next) * out.width + first_column + row + 8 * half;
-                    *to = epilogue == ACCUMULATE ? *to + values[half] : values[half];
-                }
+            const float factor = has_overflowed && next < count ? scale * x.unit(token + next) : scale;
+            UNROLL for (int half = 0; half < 2; half++) sum[half][next] = sum[half][next] * factor + (bias ? bias[row + 8 * half] : 0);
+            if (IS_GATED) sum[0][next] = activate(sum[0][next], epilogue - GATED) * sum[1][next];
+        }
+        if (IS_GATED && column < out.width)
+            out.store_all([&](auto put) {
+                UNROLL for (int next = 0; next < 2; next++)
+                    if (next < count) put(token + next, column, sum[0][next]);
+            });
+        UNROLL for (int at = 0; at < 4 * !IS_GATED; at++) {
+            const int half = at % 2, next = at / 2;
+            float *to = (float *)out.data + (u64)(token + next) * out.width + first_column + row + 8 * half;
+            if (next >= count || row + 8 * half >= rows) continue;
+            if (epilogue == ACCUMULATE) atomicAdd(to, sum[half][next]);  // nobody else adds, but this need not wait for a load
+            else *to = sum[half][next];
         }
     }
 }

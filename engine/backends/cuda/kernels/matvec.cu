@@ -1,5 +1,6 @@
 // One token times quantized weights. A block does 16 rows, and its warps share out the spans.
 // Compiled for each FORMAT, and with NORMS for an x that is F32 and gets its RMS norm here, which saves a launch.
+// MAY_OVERFLOW is for an x that has `peaks`.
 //
 // The token takes all eight columns of mma's `b`: column j holds the j-th eight of each thread's 64 values. So a lane
 // loads just eight values of a span, and of step j only column j counts.
@@ -36,7 +37,12 @@ KERNEL(MOST_WARPS * 32, MIN_BLOCKS) matvec(const u8 *weights, const float *bias,
     load(warp);
     if (NORMS && lane < 8 && warp * SPAN + lane * 32 < x.width) prefetch(norm + warp * SPAN + lane * 32);
     wait_for_inputs();
-    const float row_unit = NORMS ? 1 : x.unit(0);
+    const uint4 *fragments = (const uint4 *)x.data;
+    const bool has_overflowed = MAY_OVERFLOW && x.peaks[0];
+    if (has_overflowed) {
+        fragments = x.as(FRAGMENTS).rescale_own(1, [](int) { return 0; });
+        load(warp);  // again, so that the above needs no registers beside these
+    }
 
     float sums[2] = {}, squares = 0;  // of the upper row and the lower
     for (int span = warp; span < spans; span += warps) {
@@ -49,8 +55,7 @@ KERNEL(MOST_WARPS * 32, MIN_BLOCKS) matvec(const u8 *weights, const float *bias,
             const uint2 first = weighted(values.first, factors.first, inverse), last = weighted(values.last, factors.last, inverse);
             inputs = make_uint4(first.x, first.y, last.x, last.y), unit = mean * inverse, squares += own;
         } else {
-            inputs = ((const uint4 *)x.data)[(span * 8 + lane / 4) * 32 + lane % 4];
-            if (row_unit != 1) inputs = x.rescaled(inputs, 0, span * SPAN + lane % 4 * 64 + lane / 4 * 8, 1 / row_unit);
+            inputs = fragments[(span * 8 + lane / 4) * 32 + lane % 4];
         }
         UNROLL for (int j = 0; j < 8; j++) {
             float products[4] = {};
@@ -73,7 +78,8 @@ KERNEL(MOST_WARPS * 32, MIN_BLOCKS) matvec(const u8 *weights, const float *bias,
     UNROLL for (int from = 0; from < MOST_WARPS; from++)
         if (from < warps) value += partial[from][min(lane, TILE_ROWS - !NORMS)];
     if (NORMS) scale *= rsqrtf(__shfl_sync(WHOLE_WARP, value, TILE_ROWS) / x.width + epsilon);
-    value = value * scale * row_unit + (bias ? bias[row] : 0);
+    if (has_overflowed) scale *= x.unit(0);
+    value = value * scale + (bias ? bias[row] : 0);
     if (epilogue >= GATED) {
         const float up = __shfl_xor_sync(WHOLE_WARP, value, 8);
         if (lane < 8 && blockIdx.x * 8 + lane < out.width)

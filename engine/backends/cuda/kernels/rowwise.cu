@@ -74,9 +74,15 @@ KERNEL(256) arrange(Sink x, uint4 *slabs) {
         const int column = span * SPAN + 64 * quarter + 8 * j;
         v[quarter] = column < x.width ? ((const uint4 *)x.data)[((u64)token * x.width + column) / 8] : make_uint4(0, 0, 0, 0);
     }
+    auto rescaled = [&](u32 halves, int column) {
+        return x.rescaled((u16)halves, token, column) | (u32)x.rescaled((u16)(halves >> 16), token, column + 1) << 16;
+    };
     if (x.originals && x.peaks[token])
-        UNROLL for (int quarter = 0; quarter < 4; quarter++)
-            v[quarter] = x.rescaled(v[quarter], token, span * SPAN + 64 * quarter + 8 * j, 1 / x.unit(token));
+        UNROLL for (int quarter = 0; quarter < 4; quarter++) {
+            const int column = span * SPAN + 64 * quarter + 8 * j;
+            const uint4 was = v[quarter];
+            v[quarter] = make_uint4(rescaled(was.x, column), rescaled(was.y, column + 2), rescaled(was.z, column + 4), rescaled(was.w, column + 6));
+        }
     slabs += (((u64)(2 * span + j / 4) * gridDim.y * 4 + token / 8) * SLAB_PAIRS + j % 4 * 4) * 8 + token % 8;
     slabs[0] = make_uint4(v[0].x, v[1].x, v[2].x, v[3].x), slabs[8] = make_uint4(v[0].y, v[1].y, v[2].y, v[3].y);
     slabs[16] = make_uint4(v[0].z, v[1].z, v[2].z, v[3].z), slabs[24] = make_uint4(v[0].w, v[1].w, v[2].w, v[3].w);
@@ -139,11 +145,10 @@ KERNEL(256) rescale_rows(Sink x, int columns, float *sums, int width) {
     wait_for_inputs();
     const int row = blockIdx.x;
     if (!x.peaks[row]) return;
-    const float inverse = 1 / x.unit(row);
     u16 *halves = (u16 *)x.data + (u64)row * x.width;
     for (int column = threadIdx.x; x.originals && column < x.width; column += 256)
-        halves[column] = x.rescaled(halves[column], row, column, inverse);
-    for (int column = threadIdx.x; sums && column < columns; column += 256) sums[(u64)row * width + column] *= inverse;
+        halves[column] = x.rescaled(halves[column], row, column);
+    for (int column = threadIdx.x; sums && column < columns; column += 256) sums[(u64)row * width + column] /= x.unit(row);
 }
 
 // Comes after cuBLAS: multiplies by the units of x, and adds any bias. A block does a row.
