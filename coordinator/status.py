@@ -20,9 +20,10 @@ def fleet_status(cluster: Cluster) -> pb.FleetStatus:
         for name, reason in fleet.refused.items()
         if name not in fleet.members
     ]
+    unopened = (pb.ModelStatus(name=name, state="failed", detail=str(why)) for name, why in cluster.unopened.items())
     return pb.FleetStatus(
         workers=workers,
-        models=map(_model_status, cluster.deployments.values()),
+        models=[*map(_model_status, cluster.deployments.values()), *unopened],
         links=[link for member in fleet.in_order() for link in member.links.values()],
         policy_problem=cluster.policy_problem,
     )

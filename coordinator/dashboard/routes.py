@@ -68,7 +68,9 @@ class Dashboard:
     def _status(self) -> dict[str, Any]:
         """As `layerline status --json` has it, with how busy each stage is."""
         status = status_dict(fleet_status(self._cluster))
-        for model, deployment in zip(status["models"], self._cluster.deployments.values(), strict=True):
+        models = {model["name"]: model for model in status["models"]}
+        for deployment in self._cluster.deployments.values():
+            model = models[deployment.name]
             shares = (share for pipeline in deployment.pipelines for share in self._history.busy_shares(pipeline))
             for stage, share in zip(model["stages"], shares, strict=True):
                 stage["busy_share"] = share

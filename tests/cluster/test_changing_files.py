@@ -38,6 +38,9 @@ def test_a_missing_model_stops_no_other_and_is_taken_up_when_it_appears(processe
     assert answer(processes, "tiny") == expected(tiny_model)
     with pytest.raises(UnavailableError, match=r"late is not ready.*late\.gguf"):
         answer(processes, "late")
+    late = processes.status()["models"][1]
+    assert (late["name"], late["state"]) == ("late", "failed")
+    assert "late.gguf" in late["detail"]
 
     write_synthetic(tmp_path / "late.gguf", TINY, Q4_0)
     eventually(lambda: [model["ready"] for model in processes.status()["models"]] == [True, True])
