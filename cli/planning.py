@@ -29,8 +29,7 @@ def plan(
     from ..coordinator.planning.demand import Demand
     from ..coordinator.planning.preview import described_supply, preview, reported_supply
     from ..engine.files.sources import read_header
-    from ..engine.models import load_family
-    from ..engine.stored_model import additions
+    from ..engine.stored_model import family_of_header
     from .policies import policy_for
 
     policy = policy_for(config, model, context, alone=True)
@@ -41,7 +40,7 @@ def plan(
             supply = reported_supply(client.status())
     headers = [read_header(entry.source, cache_dir) for entry in policy.models]
     claims = [
-        (entry, Demand(load_family(header.extended(*additions(header, entry.features)))))
+        (entry, Demand(family_of_header(header, entry.features)))
         for entry, header in zip(policy.models, headers, strict=True)
     ]
     models = preview(claims, supply)

@@ -36,7 +36,7 @@ class Deployment:
     ) -> None:
         self.policy, self.name, self.model = policy, policy.served_name, model
         self.key = secrets.token_hex(8)  # workers know the model by this, since a name can pass to another file
-        self.message = model_message(self.key, self.name, model.file)
+        self.message = model_message(self.key, self.name, model)
         self.tensors = TensorServer(model)
         self.demand = Demand(model.family)
         check_policy(self.demand, policy)

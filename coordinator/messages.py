@@ -8,9 +8,9 @@ import numpy as np
 from ..engine.batch import Batch
 from ..engine.digest import tensor_digest
 from ..engine.errors import ModelError
-from ..engine.files.gguf_file import GgufFile
 from ..engine.files.gguf_parser import StringArray
 from ..engine.models.adapting import is_adapters
+from ..engine.stored_model import StoredModel
 from ..proto import worker_pb2 as pb
 from ..proto.channels import MAX_HIDDEN_BYTES
 from ..proto.coordinator_pb2 import Sampling
@@ -20,7 +20,8 @@ from .steps import Step
 _SAMPLING_FIELDS = set(Sampling.DESCRIPTOR.fields_by_name) - {"logit_bias"}
 
 
-def model_message(key: str, name: str, file: GgufFile) -> pb.Model:
+def model_message(key: str, name: str, model: StoredModel) -> pb.Model:
+    file, features = model.file, model.features
     metadata = {
         key: value.tolist() if isinstance(value, np.ndarray) else value
         for key, value in file.header.metadata.items()
@@ -34,6 +35,12 @@ def model_message(key: str, name: str, file: GgufFile) -> pb.Model:
         tensors=tensors,
         file_identity=file.identity,
         adapters_digest=" ".join(tensor_digest(file, t) for t in file.header.tensors.values() if is_adapters(t)),
+        features=pb.Features(
+            kv_quant=features.kv_quant,
+            cache_types=model.family.cache_types,
+            attention=features.attention,
+            expert_cache=features.expert_cache,
+        ),
     )
     if message.ByteSize() > MAX_HIDDEN_BYTES:
         raise ModelError(f"the header of {name} is too large to send to a worker: remove its unneeded keys")

@@ -10,13 +10,9 @@ from typing import Any
 from .cache_codec import CODECS, Codec, codec_name
 from .errors import ModelError
 from .sinks import Sinks
-from .tensors import Header
 from .units import parse_size
 
 NGRAM = "ngram"
-
-_KEY = "layerline."
-_FOR_WORKERS = ("kv_quant", "attention", "kv_offload", "expert_cache")
 
 
 @dataclass(frozen=True, init=False)
@@ -47,8 +43,6 @@ class Lora:
 
 @dataclass(frozen=True, kw_only=True)
 class Features:
-    """Workers learn of those that concern them through keys that are added to the model's header."""
-
     kv_quant: str = "f16"
     attention: str = "full"
     kv_offload: int = 0  # bytes of host memory, in each stage
@@ -84,12 +78,3 @@ class Features:
     @cached_property
     def sinks(self) -> Sinks | None:
         return Sinks.parse(self.attention)
-
-    def keys(self) -> dict[str, Any]:
-        return {_KEY + name: getattr(self, name) for name in _FOR_WORKERS}
-
-    @classmethod
-    def of(cls, header: Header) -> "Features":
-        usual = {name: getattr(cls, name) for name in _FOR_WORKERS}
-        given: dict[str, Any] = {name: header.value(_KEY + name, type(value), value) for name, value in usual.items()}
-        return cls(**given)

@@ -2,7 +2,7 @@
 
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,29 +12,40 @@ from .errors import ModelError
 from .features import Features
 from .files.gguf_file import GgufFile
 from .files.sources import resolve_model
-from .models import load_family
+from .kv_cache.key_bias import safe_cache_types
+from .models import Family, load_family
 from .progress import Progress, no_progress
-from .tensors import Header
+from .tensors import Header, TensorSource
 from .text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from .draft_model import DraftModel
 
 
-def additions(header: Header, features: Features) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """The keys and tensors that `features` add to a model."""
+def family_of_header(header: Header, features: Features) -> Family:
+    """For planning, when the weights may not have been downloaded."""
+    return _family(header.with_tensors(_adapter_tensors(header, features)), features, None)
+
+
+def _family(header: Header, features: Features, weights: TensorSource | None) -> Family:
+    family = load_family(header, features)
+    family.cache_types = safe_cache_types(list(map(family.layer, range(family.layers))), features.kv_quant, weights)
+    return family
+
+
+def _adapter_tensors(header: Header, features: Features) -> dict[str, np.ndarray]:
     if not features.lora:
-        return features.keys(), {}
+        return {}
     from .files.adapter_tensors import adapter_tensors
 
-    return features.keys(), adapter_tensors(load_family(header.extended(features.keys(), {})), features.lora)
+    return adapter_tensors(load_family(header, features), features.lora)
 
 
 class StoredModel:
     def __init__(self, path: Path, features: Features | None = None) -> None:
         self.file, self.features = GgufFile(path), features or Features()
-        self.file.extend(*additions(self.file.header, self.features))
-        self.family = load_family(self.file.header)
+        self.file.add_tensors(_adapter_tensors(self.file.header, self.features))
+        self.family = _family(self.file.header, self.features, self.file)
         self.adapters = [adapter.served_name for adapter in self.features.lora]
         self.draft: DraftModel | None = None
 

@@ -53,10 +53,10 @@ class Header:
     metadata: Mapping[str, Any]
     tensors: Mapping[str, Tensor]
 
-    def extended(self, metadata: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> "Header":
-        """With more keys, and with tensors for these F16 or F32 arrays."""
+    def with_tensors(self, arrays: Mapping[str, np.ndarray]) -> "Header":
+        """With more tensors, for these F16 or F32 arrays."""
         added = {name: Tensor(name, F16 if one.itemsize == 2 else F32, one.shape[::-1]) for name, one in arrays.items()}
-        return Header({**self.metadata, **metadata}, {**self.tensors, **added})
+        return Header(self.metadata, {**self.tensors, **added})
 
     def value(self, key: str, kind: type[T], default: T | None = None) -> T:
         """A metadata value of the given type. With no default, the key must be there."""

@@ -214,20 +214,41 @@ class TensorInfo(_message.Message):
     def __init__(self, name: _Optional[str] = ..., type: _Optional[int] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("key", "name", "metadata_json", "tensors", "file_identity", "adapters_digest")
+    __slots__ = ("key", "name", "metadata_json", "tensors", "file_identity", "adapters_digest", "features")
     KEY_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     METADATA_JSON_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     FILE_IDENTITY_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
     key: str
     name: str
     metadata_json: str
     tensors: _containers.RepeatedCompositeFieldContainer[TensorInfo]
     file_identity: str
     adapters_digest: str
-    def __init__(self, key: _Optional[str] = ..., name: _Optional[str] = ..., metadata_json: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., file_identity: _Optional[str] = ..., adapters_digest: _Optional[str] = ...) -> None: ...
+    features: Features
+    def __init__(self, key: _Optional[str] = ..., name: _Optional[str] = ..., metadata_json: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., file_identity: _Optional[str] = ..., adapters_digest: _Optional[str] = ..., features: _Optional[_Union[Features, _Mapping]] = ...) -> None: ...
+
+class Features(_message.Message):
+    __slots__ = ("kv_quant", "cache_types", "attention", "expert_cache")
+    class CacheTypesEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: str
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[str] = ...) -> None: ...
+    KV_QUANT_FIELD_NUMBER: _ClassVar[int]
+    CACHE_TYPES_FIELD_NUMBER: _ClassVar[int]
+    ATTENTION_FIELD_NUMBER: _ClassVar[int]
+    EXPERT_CACHE_FIELD_NUMBER: _ClassVar[int]
+    kv_quant: str
+    cache_types: _containers.ScalarMap[int, str]
+    attention: str
+    expert_cache: int
+    def __init__(self, kv_quant: _Optional[str] = ..., cache_types: _Optional[_Mapping[int, str]] = ..., attention: _Optional[str] = ..., expert_cache: _Optional[int] = ...) -> None: ...
 
 class LoadStage(_message.Message):
     __slots__ = ("address", "model", "slot", "first_layer", "last_layer", "pages", "context", "rows", "sequences", "next_worker", "next_address", "states", "next_identity", "previous_identity", "allows_larger", "goal", "host_pages")

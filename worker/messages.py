@@ -6,14 +6,24 @@ from dataclasses import asdict
 import numpy as np
 
 from ..engine.batch import Batch, Limits
+from ..engine.cache_codec import codec_name
 from ..engine.errors import ModelError, RequestError
+from ..engine.features import Features
 from ..engine.formats import FORMATS_BY_ID, type_name
-from ..engine.models import Family
+from ..engine.models import Family, load_family
 from ..engine.tensors import Bytes, Floats, Header, Ints, Tensor
 from ..proto import worker_pb2 as pb
 from .parcels import Incoming
 
 _OF_THE_PLAN = "address", "next_worker", "next_address", "next_identity", "previous_identity", "allows_larger", "goal"
+
+
+def family_of(model: pb.Model) -> Family:
+    given = model.features
+    features = Features(kv_quant=given.kv_quant, attention=given.attention, expert_cache=given.expert_cache)
+    family = load_family(header_of(model), features)
+    family.cache_types = {layer: codec_name(name) for layer, name in given.cache_types.items()}
+    return family
 
 
 def header_of(model: pb.Model) -> Header:

@@ -9,7 +9,6 @@ from queue import SimpleQueue
 from ..engine.backends.names import family_of
 from ..engine.errors import BackendError, LayerlineError, NumericError, internal_problem
 from ..engine.expert_cache import CachedExperts
-from ..engine.models import load_family
 from ..engine.stage import Stage
 from ..engine.units import format_size
 from ..proto import worker_pb2 as pb
@@ -88,7 +87,7 @@ class StageRunner:
 
     def _open_stage(self) -> Stage:
         load = self._load
-        family = load_family(messages.header_of(load.model))
+        family = messages.family_of(load.model)
         layers, limits = messages.layers_of(load, family), messages.limits_of(load)
         backend, tensors = self._host.devices.for_stage(load.slot), family.program(layers).tensors
         source = self._host.weights.source_for(load.model, tensors, self._report_progress)

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 
 from ..engine.errors import LayerlineError, internal_problem
-from ..engine.models import load_family
 from ..engine.progress import no_progress
 from ..engine.speed import measure_speed
 from ..proto import worker_pb2 as pb
@@ -15,7 +14,7 @@ from ..proto.channels import status_of
 from ..proto.coordinator_pb2 import LinkStatus
 from ..proto.worker_pb2_grpc import RingStub
 from .host import Host
-from .messages import header_of
+from .messages import family_of
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +43,7 @@ def take_survey(survey: pb.Survey, host: Host) -> pb.Findings:
 
 def _survey_model(survey: pb.Survey, host: Host, findings: pb.Findings) -> None:
     model, devices = survey.model, host.devices
-    family = load_family(header_of(model))
+    family = family_of(model)
     layers = [family.program(range(index, index + 1)).tensors for index in range(family.layers)]
     if survey.fetch_layers:
         wanted = (tensor for index, tensors in enumerate(layers) if index in survey.fetch_layers for tensor in tensors)

@@ -4,7 +4,6 @@ import os
 import weakref
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import xxhash
@@ -76,10 +75,10 @@ class GgufFile:
         # Equal in two processes only if both have opened the very same, unchanged files.
         self.identity = "+".join(part.identity for part in parts.values())
 
-    def extend(self, metadata: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
-        """Adds keys and tensors, in memory alone."""
+    def add_tensors(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """In memory alone."""
         self._added |= arrays
-        self.header = self.header.extended(metadata, arrays)
+        self.header = self.header.with_tensors(arrays)
 
     def read_rows(self, tensor: Tensor, rows: range | None = None) -> Iterator[tuple[int, Bytes]]:
         if tensor.name in self._added:

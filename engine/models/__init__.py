@@ -1,6 +1,7 @@
 """Model families, looked up by the file's `general.architecture`."""
 
 from ..errors import ModelError
+from ..features import Features
 from ..tensors import Header
 from .bitnet import BitNet, BitNet158
 from .family import Family
@@ -23,12 +24,12 @@ FAMILIES: dict[str, type[Family]] = {
 }
 
 
-def load_family(header: Header) -> Family:
+def load_family(header: Header, features: Features | None = None) -> Family:
     """Checks every tensor that the model needs, so that no kernel meets a shape it was not told of."""
     architecture = header.value("general.architecture", str)
     if architecture not in FAMILIES:
         raise ModelError(f"the architecture {architecture!r} is not supported: use one of {', '.join(FAMILIES)}")
-    family = FAMILIES[architecture](header)
+    family = FAMILIES[architecture](header, features or Features())
     family.require_neutral(family.neutral_keys())
     used = {tensor.name for tensor in family.program(range(family.layers)).tensors}
     # A tensor that no op reads would mean a variant of the family, and silently wrong answers.

@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -18,8 +19,9 @@ class Family(ABC):
 
     has_sliding_window = False
 
-    def __init__(self, header: Header) -> None:
-        self.header = header
+    def __init__(self, header: Header, features: Features) -> None:
+        self.header, self.features = header, features
+        self.cache_types: Mapping[int, str] = {}  # of the layers for which `features.kv_quant` is not safe
         self.architecture = header.value("general.architecture", str)
         self.layers = self.count("block_count")
         self.width = self.count("embedding_length")
@@ -27,7 +29,6 @@ class Family(ABC):
         if not self.has_sliding_window and header.value(f"{self.architecture}.attention.sliding_window", int, 0):
             # Full attention is the same thing, within one window.
             self.trained_context = min(self.trained_context, self.count("attention.sliding_window"))
-        self.features = Features.of(header)
         self.sinks = sinks = self.features.sinks
         if sinks and sinks.last_place >= self.trained_context:
             raise ModelError(

@@ -1,5 +1,6 @@
 """Gemma 3's text model."""
 
+from ..features import Features
 from ..ops import Activation, Buffer, Embed, Matmul, Norm, Op, SoftCap
 from ..rope import Rope
 from ..tensors import Header
@@ -20,8 +21,8 @@ class Gemma3(Transformer):
     has_sliding_window = True
     default_rope_base = 1e6
 
-    def __init__(self, header: Header) -> None:
-        super().__init__(header)
+    def __init__(self, header: Header, features: Features) -> None:
+        super().__init__(header, features)
         self.require(not self.has_experts, "it has experts")
         self.score_scale = score_divisor(self.layers, self.width, self.heads, self.head_size) ** -0.5
         has_window = header.value("gemma3.attention.sliding_window", int, 0) != 0

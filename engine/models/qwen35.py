@@ -1,5 +1,6 @@
 """Qwen3.5, dense or with experts: most layers have a Gated DeltaNet in place of attention."""
 
+from ..features import Features
 from ..ops import CONVOLUTION_TAPS, Buffer, DeltaNet, Matmul, Op, RecurrentState
 from ..rope import Rope
 from ..tensors import Header
@@ -17,8 +18,8 @@ class Qwen35(Transformer):
     gates_heads = True
     ffn_norm = "post_attention_norm"
 
-    def __init__(self, header: Header) -> None:
-        super().__init__(header)
+    def __init__(self, header: Header, features: Features) -> None:
+        super().__init__(header, features)
         drafts = header.value(f"{self.architecture}.nextn_predict_layers", int, 0)  # counted among the blocks
         self.require(0 <= drafts < self.layers, f"{drafts} of its {self.layers} blocks are for drafting")
         self._draft_blocks = range(self.layers - drafts, self.layers)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from .. import cache_codec
 from ..errors import ModelError
+from ..features import Features
 from ..ops import Activation, Attention, Buffer, DropGates, GatedMatmul, GateHeads, KvCache, Matmul, Op, RopeAndCache
 from ..rope import Rope, yarn_magnitude
 from ..tensors import Header
@@ -30,8 +31,8 @@ class Transformer(Family):
     ffn_norm = "ffn_norm"
     default_rope_base = 10000.0
 
-    def __init__(self, header: Header) -> None:
-        super().__init__(header)
+    def __init__(self, header: Header, features: Features) -> None:
+        super().__init__(header, features)
         self.heads = self.count("attention.head_count")
         self.kv_heads = self.count("attention.head_count_kv", self.heads)
         self.head_size = self.count("attention.key_length", self.width // self.heads)
@@ -78,7 +79,8 @@ class Transformer(Family):
         query_norm, key_norm = (
             self.tensor(f"{prefix}_{part}_norm.weight", size) if self.norms_heads else None for part in "qk"
         )
-        cache, sink_queries = KvCache(index, self.kv_heads, size, self.features.codec, self.sinks), None
+        codec = cache_codec.CODECS[self.cache_types.get(index, self.features.kv_quant)]
+        cache, sink_queries = KvCache(index, self.kv_heads, size, codec, self.sinks), None
         if self.sinks and not 0 < window <= self.sinks.window:  # a local layer stays local
             sink_queries, window = None if window else Buffer("sink_queries", attended.width), self.sinks.window
         ops: list[Op] = [

@@ -7,7 +7,7 @@ import pytest
 from layerline.coordinator.messages import model_message
 from layerline.engine.backends.detect import Choice, open_backend
 from layerline.engine.errors import AccessError
-from layerline.engine.files.gguf_file import GgufFile
+from layerline.engine.stored_model import StoredModel
 from layerline.proto import worker_pb2 as pb
 from layerline.worker.devices import Devices
 from layerline.worker.host import Host
@@ -29,10 +29,10 @@ def step(**changes):
 
 class LastStage:
     def __init__(self, path, change=lambda load: None):
-        file, self.events, self.stages = GgufFile(path), SimpleQueue(), Stages()
+        model, self.events, self.stages = StoredModel(path), SimpleQueue(), Stages()
         devices = Devices([open_backend(Choice(pin="cpu", threads=1))[0]], [], None, None, ())
-        host = Host(devices, WeightStore(None, None, [file]), self.events.put, None, None, lambda slot: None)
-        load = pb.LoadStage(address=ADDRESS, model=model_message("p", "m", file), first_layer=3, last_layer=5)
+        host = Host(devices, WeightStore(None, None, [model.file]), self.events.put, None, None, lambda slot: None)
+        load = pb.LoadStage(address=ADDRESS, model=model_message("p", "m", model), first_layer=3, last_layer=5)
         load.MergeFrom(pb.LoadStage(pages=2, context=64, rows=4, sequences=2, previous_identity="before"))
         change(load)
         self.stages.obey(pb.WorkerOrder(load=load), host)

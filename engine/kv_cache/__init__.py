@@ -1,0 +1,1 @@
+"""How keys and values are kept: quantized, in a sliding window, or as an endless stream."""
