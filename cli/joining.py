@@ -33,11 +33,12 @@ class JoinFlags:
             raise LayerlineError("--token and --token-file are both set: leave one of them out")
         try:
             with self.token_file.open("rb") as file:
-                data = file.read(_LONGEST_TOKEN_FILE)
+                text = file.read(_LONGEST_TOKEN_FILE).decode("utf-8-sig").strip()
         except OSError as error:
             raise LayerlineError(f"--token-file cannot be read ({error.strerror}): check the path") from None
-        encoding = "utf-16" if data.startswith(b"\xff\xfe") else "utf-8-sig"  # the former is PowerShell's
-        if not (text := data.decode(encoding, errors="replace").strip()):
+        except UnicodeDecodeError:
+            raise LayerlineError("--token-file is not UTF-8 text: save it as that, or set LAYERLINE_TOKEN") from None
+        if not text:
             raise LayerlineError("--token-file is empty: put the token in it, from what `layerline token` prints")
         return text
 

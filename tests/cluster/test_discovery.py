@@ -75,7 +75,8 @@ def test_announcing_needs_a_network_and_a_token(tmp_path, tiny_model):
 
 
 @pytest.mark.parametrize(
-    ("content", "phrase"), [(None, "cannot be read"), (b" \r\n", "is empty"), (b"\x80x", "not a join")]
+    ("content", "phrase"),
+    [(None, "cannot be read"), (b" \r\n", "is empty"), (b"x", "not a join"), ("x".encode("utf-16"), "not UTF-8")],
 )
 def test_a_bad_token_file_is_refused(tmp_path, processes, content, phrase):
     if content:
