@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ..engine.errors import UnavailableError
-from ..proto.addresses import DEFAULT_COORDINATOR, Address
+from ..proto.addresses import DEFAULT_COORDINATOR, Address, unknown_host
 
 
 def health(
@@ -19,7 +19,8 @@ def health(
 
     is_ready = probe_health(target := Address.parse(address))
     if is_ready is None:
-        raise UnavailableError(f"nothing answers a health check at {target}: check the address, and that it runs")
+        silence = f"nothing answers a health check at {target}: check the address, and that it runs"
+        raise UnavailableError(unknown_host(target) or silence)
     if not (is_ready or alive):
         raise UnavailableError(f"{target} is not ready: see its log, or `layerline status`")
     print("ready" if is_ready else "alive, but not ready")

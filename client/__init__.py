@@ -7,6 +7,7 @@ with Client("127.0.0.1:7470") as client:
         print(piece.text, end="", flush=True)
 """
 
+from .. import proto as _proto  # noqa: F401  (sets gRPC up, so it comes before gRPC loads)
 from ..engine.errors import AccessError, LayerlineError, OverloadedError, RequestError, UnavailableError
 from ..engine.reply import Completion, Piece, ToolCall
 from ..engine.request import Sampling

@@ -8,7 +8,7 @@ from pathlib import Path
 import grpc
 
 from ..engine import errors
-from ..proto.addresses import Address, AddressError
+from ..proto.addresses import Address, AddressError, unknown_host
 from ..proto.channels import Tls, is_unreachable, status_of
 from ..proto.private_files import own_secrets
 from ..proto.tokens import PIN, Token, bearer, can_be_sent
@@ -46,7 +46,7 @@ class Connection:
             with suppress(OSError):
                 if not self._key and offered_chain(self.address):
                     return errors.AccessError(
-                        f"{self.address} needs an API key: give the one that it printed (--api-key)"
+                        f"{self.address} needs an API key: set LAYERLINE_API_KEY, or api_key= in Python"
                     )
             try:
                 self.trust()
@@ -82,5 +82,6 @@ class Connection:
 
     def _unreachable(self) -> errors.UnavailableError:
         return errors.UnavailableError(
-            f"no coordinator answers at {self.address}: start one there, or check the address"
+            unknown_host(self.address)
+            or f"no coordinator answers at {self.address}: start one there, or check the address"
         )

@@ -1,10 +1,15 @@
 """The wire protocol: .proto files, their generated stubs (`make stubs`), and gRPC channels."""
 
 import os
+import sys
 
 # Read when gRPC loads. Its own log lines would bury our one-line errors, and its fork handlers upset subprocesses.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
+# gRPC's own resolver knows neither mDNS nor NetBIOS. A program that has used gRPC before has fixed that choice.
+_resolver = os.environ.setdefault("GRPC_DNS_RESOLVER", "native")
+GRPC_ASKS_THE_SYSTEM = _resolver == "native" and "grpc" not in sys.modules
 
 # The range of worker protocol versions that this release speaks.
 OLDEST_PROTOCOL = 2

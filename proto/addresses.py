@@ -4,7 +4,9 @@ import errno
 import ipaddress
 import re
 import socket
+from contextlib import suppress
 from typing import NamedTuple
+from urllib.parse import urlsplit
 
 DEFAULT_PORT = 7470
 DEFAULT_COORDINATOR = f"127.0.0.1:{DEFAULT_PORT}"
@@ -60,6 +62,30 @@ def _is_name(host: str) -> bool:
     return True
 
 
+def host_of(authority: str) -> str:
+    """From a Host header or a bare address, in lower case. Empty if there is none."""
+    with suppress(ValueError):
+        return str(ipaddress.ip_address(authority))
+    try:
+        return urlsplit(f"//{authority}").hostname or ""
+    except ValueError:
+        return ""
+
+
+def resolved(address: Address) -> list[Address]:
+    """What the system's resolver makes of it. Empty if the host is unknown."""
+    try:
+        routes = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
+    except (socket.gaierror, UnicodeError):
+        return []
+    return [Address(str(target[0]), address.port) for *_, target in routes]
+
+
+def unknown_host(address: Address) -> str:
+    """One line for the user if the host is unknown, and otherwise empty."""
+    return "" if resolved(address) else f"the host {address.host!r} is unknown: check the name, or use its IP address"
+
+
 def own_hosts() -> list[str]:
     """This machine's IPv4 addresses beyond loopback, those of containers and tunnels last."""
     import psutil
@@ -92,7 +118,8 @@ def open_listener(address: Address) -> socket.socket:
                 f"{address} is already in use: stop what listens there, or choose another port"
             ) from None
         reason = (error.strerror or str(error)).partition(" (")[0]
-        raise AddressError(f"cannot listen on {address} ({reason}): choose an address of this machine") from None
+        problem = f"cannot listen on {address} ({reason}): choose an address of this machine"
+        raise AddressError(unknown_host(address) or problem) from None
 
 
 def local_host_towards(peer: Address) -> str:
@@ -104,4 +131,5 @@ def local_host_towards(peer: Address) -> str:
             probe.connect(target)
             return probe.getsockname()[0]
     except OSError as error:
-        raise AddressError(f"cannot find a route to {peer} ({error.strerror}): check the address") from None
+        problem = f"cannot find a route to {peer} ({error.strerror}): check the address"
+        raise AddressError(unknown_host(peer) or problem) from None

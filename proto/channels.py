@@ -5,7 +5,8 @@ from dataclasses import dataclass, field, replace
 
 import grpc
 
-from .addresses import Address, AddressError, check_free
+from . import GRPC_ASKS_THE_SYSTEM
+from .addresses import Address, AddressError, check_free, resolved
 
 MAX_HIDDEN_BYTES = 32 << 20  # prompts are cut into chunks whose hidden states stay within this
 DEFAULT_SILENCE_SECONDS = 5.0  # between a coordinator and its workers
@@ -34,12 +35,12 @@ class Tls:
 
 
 def open_channel(address: Address, tls: Tls | None = None, silence: float = PATIENT_SILENCE_SECONDS) -> grpc.Channel:
-    target, options = f"dns:///{address}", _channel_options(tls, silence)
+    target, options = _target(address), _channel_options(address, tls, silence)
     return grpc.secure_channel(target, tls.credentials(), options) if tls else grpc.insecure_channel(target, options)
 
 
 def open_async_channel(address: Address, tls: Tls | None = None) -> grpc.aio.Channel:
-    target, options = f"dns:///{address}", _channel_options(tls, PATIENT_SILENCE_SECONDS)
+    target, options = _target(address), _channel_options(address, tls, PATIENT_SILENCE_SECONDS)
     if tls:
         return grpc.aio.secure_channel(target, tls.credentials(), options)
     return grpc.aio.insecure_channel(target, options)
@@ -93,7 +94,16 @@ def is_unreachable(error: grpc.RpcError) -> bool:
     return status_of(error)[0] in codes
 
 
-def _channel_options(tls: Tls | None, silence: float) -> Options:
+def _target(address: Address) -> str:
+    """A name is better left to gRPC, which looks it up again whenever it reconnects."""
+    if GRPC_ASKS_THE_SYSTEM or not (found := resolved(address)):
+        return f"dns:///{address}"
+    if ipv4 := [str(one) for one in found if ":" not in one.host]:
+        return f"ipv4:{','.join(ipv4)}"
+    return f"ipv6:{','.join(map(str, found))}"
+
+
+def _channel_options(address: Address, tls: Tls | None, silence: float) -> Options:
     return [
         *_common_options(silence),
         ("grpc.enable_http_proxy", 0),  # a proxy set for the web must not swallow cluster traffic
@@ -101,7 +111,9 @@ def _channel_options(tls: Tls | None, silence: float) -> Options:
         ("grpc.use_local_subchannel_pool", 1),  # a new channel does not inherit an old one's back-off
         ("grpc.initial_reconnect_backoff_ms", 100),
         ("grpc.max_reconnect_backoff_ms", 1000),
-        *([("grpc.ssl_target_name_override", tls.name)] if tls and tls.name else []),
+        ("grpc.ssl_target_name_override", tls.name or address.host)
+        if tls
+        else ("grpc.default_authority", str(address)),
     ]
 
 

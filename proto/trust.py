@@ -70,7 +70,7 @@ def pinned(address: Address, chain: list[bytes], pin: str, what: str) -> Tls:
     authority = next((der for der in chain if pin_of(der) == pin), None)
     if authority is None:
         raise TrustError(f"{address} is not the cluster that {what} belongs to: check the address, or get a new one")
-    _check_dates(address, chain[0])
+    check_dates(address, chain[0])
     return Tls(ssl.DER_cert_to_PEM_cert(authority).encode(), COORDINATOR_NAME)
 
 
@@ -85,7 +85,7 @@ def belongs_to(address: Address, pin: str) -> bool:
         return False
 
 
-def _check_dates(address: Address, der: bytes) -> None:
+def check_dates(address: Address, der: bytes) -> None:
     from cryptography import x509
 
     certificate, now = x509.load_der_x509_certificate(der), time.time()

@@ -12,7 +12,7 @@ import grpc
 from ..engine.errors import BackendError, LayerlineError, UnavailableError
 from ..engine.files.gguf_file import GgufFile
 from ..proto import worker_pb2 as pb
-from ..proto.addresses import Address, AddressError, check_free, local_host_towards, own_hosts
+from ..proto.addresses import Address, AddressError, check_free, local_host_towards, own_hosts, unknown_host
 from ..proto.allocator import keep_message_buffers
 from ..proto.channels import BEATS_PER_SILENCE, DEFAULT_SILENCE_SECONDS, open_channel, status_of
 from ..proto.coordinator_pb2 import Enrolment
@@ -108,7 +108,10 @@ class Worker:
             if not has_warned:
                 has_warned = True
                 given = self._settings.coordinator
-                log.info("Waiting for the coordinator%s", f" at {given}" if given else f", since {enroller.absence()}")
+                is_known = given and not unknown_host(given)
+                log.info(
+                    "Waiting for the coordinator%s", f" at {given}" if is_known else f", since {enroller.absence()}"
+                )
             time.sleep(_RETRY_SECONDS)
         return enrolment
 

@@ -12,7 +12,7 @@ import grpc
 
 from ..engine.errors import AccessError, LayerlineError, UnavailableError
 from ..proto import NEWEST_PROTOCOL, OLDEST_PROTOCOL
-from ..proto.addresses import DEFAULT_COORDINATOR, Address
+from ..proto.addresses import DEFAULT_COORDINATOR, Address, unknown_host
 from ..proto.channels import Tls, is_unreachable, open_channel, status_of
 from ..proto.coordinator_pb2 import Enrolment, EnrolRequest
 from ..proto.coordinator_pb2_grpc import CoordinatorStub
@@ -61,7 +61,8 @@ class Enroller:
     def absence(self) -> str:
         if self._sought_pin:
             return not_found()
-        return f"no coordinator answers at {self.coordinator}: start one there, or check --coordinator"
+        silence = f"no coordinator answers at {self.coordinator}: start one there, or check --coordinator"
+        return unknown_host(self.coordinator) or silence
 
     def enrol(self, instance: str = "") -> Enrolment | None:
         """None if no coordinator answers."""

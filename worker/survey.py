@@ -10,6 +10,7 @@ from ..engine.errors import LayerlineError, internal_problem
 from ..engine.progress import no_progress
 from ..engine.speed import measure_speed
 from ..proto import worker_pb2 as pb
+from ..proto.addresses import Address, resolved
 from ..proto.channels import status_of
 from ..proto.coordinator_pb2 import LinkStatus
 from ..proto.worker_pb2_grpc import RingStub
@@ -75,6 +76,8 @@ def probe_link(channel: grpc.Channel, name: str, address: str) -> LinkStatus:
             large = min(round_trip(_LARGE_PING) for _ in range(2))
         except grpc.RpcError as error:
             is_silent = status_of(error)[0] == grpc.StatusCode.DEADLINE_EXCEEDED
+            if not resolved(Address.parse(address)):
+                return LinkStatus(target=name, problem="its host is unknown")
             return LinkStatus(target=name, problem="no answer" if is_silent else "no connection")
         except LookupError:
             return LinkStatus(target=name, problem="another worker answers there")

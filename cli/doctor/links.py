@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ...engine.errors import AccessError, LayerlineError
-from ...proto.addresses import DEFAULT_COORDINATOR, Address, AddressError
+from ...proto.addresses import DEFAULT_COORDINATOR, Address, AddressError, unknown_host
 from ...proto.channels import open_channel
 from ...proto.health import probe_health
-from ...proto.trust import offered_chain, worker_name
+from ...proto.trust import TrustError, check_dates, offered_chain, worker_name
 from ...worker.enrolment import Enroller, check_control_port
 from ...worker.settings import WorkerSettings
 from ...worker.survey import probe_link
@@ -44,7 +44,7 @@ class Links:
             yield Check("skipped", DEFAULT_COORDINATOR, "no coordinator runs here: give --coordinator to check one")
         elif problem:
             remedy = "check the address, the coordinator's --listen and the firewall"
-            yield Check("failed", str(address), f"{problem}: {remedy}")
+            yield Check("failed", str(address), unknown_host(address) or f"{problem}: {remedy}")
         else:
             yield from self._check_services(address, seconds)
 
@@ -66,18 +66,19 @@ class Links:
 
     def _check_services(self, address: Address, seconds: float) -> Iterator[Check]:
         try:
-            uses_tls = bool(offered_chain(address))
+            chain = offered_chain(address)
         except OSError:
             yield Check("failed", str(address), "what listens there is not a coordinator: check the port")
             return
+        uses_tls = bool(chain)
         transport = f"connected in {1000 * seconds:.1f} ms, {'with' if uses_tls else 'without'} TLS"
         if probe_health(address) is not None:
             yield Check("ok", str(address), transport)
         else:
-            reason = "it is not a coordinator's first port, or a clock is wrong"
+            reason = _why_unanswered(address, chain)
             yield Check("failed", str(address), f"{transport}, but a health check gets no answer: {reason}")
         if uses_tls and not self._settings.token:
-            yield Check("skipped", "Joining", "give --token to check it, the clocks and the second port")
+            yield Check("skipped", "Joining", "set LAYERLINE_TOKEN to check it, the clocks and the second port")
         else:
             yield from self._check_joining()
         yield from self._check_status(address)
@@ -130,7 +131,8 @@ class Links:
             link = probe_link(open_channel(address, tls and tls.expecting(worker_name(""))), name, text)
             figures, problem = _figures(link.seconds, link.speed), link.problem
         if problem:
-            return Check("failed", name, f"{facts}; {problem}: open that port, or set --listen and --advertise there")
+            advice = f"{problem}: open that port, or set --listen and --advertise there"
+            return Check("failed", name, f"{facts}; {unknown_host(address) or advice}")
         return Check("ok", name, f"{facts}; {figures}")
 
 
@@ -140,10 +142,19 @@ def _connect(address: Address) -> tuple[float, str]:
     try:
         socket.create_connection(address, _CONNECT_SECONDS).close()
     except (socket.gaierror, UnicodeError):
-        return 0, "the name is unknown"
+        return 0, "the host is unknown"
     except OSError as error:
         return 0, (error.strerror or f"no answer in {_CONNECT_SECONDS:.0f} s").lower()
     return time.perf_counter() - started, ""
+
+
+def _why_unanswered(address: Address, chain: list[bytes]) -> str:
+    try:
+        if chain:
+            check_dates(address, chain[0])
+    except TrustError as error:
+        return str(error)
+    return "check that this is the port of the coordinator's --listen"
 
 
 def _figures(seconds: float, speed: float) -> str:

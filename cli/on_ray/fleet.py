@@ -12,7 +12,7 @@ from importlib import import_module
 from typing import Any, NamedTuple
 
 from ...engine.errors import LayerlineError, UnavailableError
-from ...proto.addresses import Address
+from ...proto.addresses import Address, unknown_host
 from ..output import note
 from .keeper import Keeper
 
@@ -44,7 +44,8 @@ def connected(address: str) -> Iterator[None]:
         try:
             socket.create_connection(head, _CONNECT_SECONDS).close()
         except (OSError, UnicodeError):
-            raise UnavailableError(f"no Ray cluster answers at {head}: check --address") from None
+            silence = f"no Ray cluster answers at {head}: check --address"
+            raise UnavailableError(unknown_host(head) or silence) from None
         address = str(head)
     os.environ.setdefault("RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO", "0")  # or some releases print a warning about it
     watchdog = threading.Timer(_INIT_SECONDS, _give_up)

@@ -1,10 +1,25 @@
 import json
 import socket
+import subprocess
+import sys
 
 import pytest
+from layerline.cli.doctor.links import Links
+from layerline.cli.doctor.report import Check
+from layerline.proto.addresses import Address
+from layerline.worker.settings import WorkerSettings
 
 from support.network import HUB, Hosts, can_make_namespaces
 from support.processes import assert_one_line_error, eventually, free_address, layerline, pinned
+
+USES_GRPC_FIRST = """
+import grpc
+grpc.insecure_channel("127.0.0.1:7470")
+from layerline.client import Client
+Client("127.1").status()
+"""
+
+needs_namespaces = pytest.mark.skipif(not can_make_namespaces(), reason="needs root, iproute2 and network namespaces")
 
 
 def states(report, section):
@@ -36,7 +51,31 @@ def test_health_needs_something_to_answer():
     assert_one_line_error(layerline("health", free_address(), "--alive"), "nothing answers")
 
 
-@pytest.mark.skipif(not can_make_namespaces(), reason="needs root, iproute2 and network namespaces")
+@needs_namespaces
+def test_a_name_means_what_the_system_says_and_an_unknown_one_is_called_that(tmp_path, tiny_model):
+    """Like an mDNS name, "127.1" is known to the system's resolver, and not to gRPC's own."""
+    with Hosts(tmp_path) as hosts:
+        hosts.coordinator(tiny_model, "--insecure")
+        eventually(lambda: hosts.printed(HUB))
+        assert hosts.run(HUB, "status", "--coordinator", "127.1:7470").returncode == 0
+        subprocess.run([*hosts.on(HUB), sys.executable, "-P", "-c", USES_GRPC_FIRST], check=True)
+        for command in "status --coordinator", "drain a --coordinator", "worker --wait=0 --coordinator", "health":
+            assert_one_line_error(hosts.run(HUB, *command.split(), "dsek.local"), "the host 'dsek.local' is unknown")
+
+
+def test_doctor_calls_an_unknown_host_that(tmp_path, monkeypatch):
+    def look_up(*arguments, **options):
+        raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+
+    monkeypatch.setattr(socket, "getaddrinfo", look_up)
+    settings = WorkerSettings(coordinator=Address("dsek.local", 7470), name="a", cache_dir=tmp_path, state_dir=tmp_path)
+    (check,) = Links(settings, None, None).check_coordinator()
+    assert check == Check(
+        "failed", "dsek.local:7470", "the host 'dsek.local' is unknown: check the name, or use its IP address"
+    )
+
+
+@needs_namespaces
 def test_a_blocked_neighbour_is_found_and_the_fleet_is_left_as_it_was(tmp_path, tiny_model):
     with Hosts(tmp_path) as hosts:
         hosts.coordinator(tiny_model, stages=pinned(a="0-2", b="3-5"))
