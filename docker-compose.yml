@@ -30,6 +30,7 @@ services:
       - --listen=0.0.0.0:7470
       - --control-port=7471
       - --http=0.0.0.0:8080
+      - --no-https # the port is published on loopback only; remove this before you publish it further
       - --write-token=/run/layerline/token
       - --hide-secrets
     environment:

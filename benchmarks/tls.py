@@ -24,7 +24,7 @@ def start(cleanup: ExitStack, model: Path, backend: str, is_secure: bool) -> Cli
     settings = {"stages": pinned_cuts(layers // 2, layers), "context": 1024, "prefix_cache": False}
     processes.coordinator(model, *["--secure"] * is_secure, **settings)
     if is_secure:
-        processes.use_printed_secrets()
+        processes.use_secrets()
     for name in ("w0", "w1"):
         processes.worker(name, "--local-copy", model, backend=backend)
     processes.ready(stages=2)

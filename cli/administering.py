@@ -1,10 +1,12 @@
 """The commands that look after a running fleet: drain, resume, revoke, token and keys."""
 
+import sys
 from typing import Annotated
 
 from typer import Argument, Option
 
 from ..engine.errors import LayerlineError
+from ..proto.commands import worker_command
 from .connecting import AdminFlags
 from .options import with_flag_groups
 from .output import note, printable
@@ -35,7 +37,10 @@ def revoke(name: WorkerArgument, admin: AdminFlags) -> None:
     """Shut a worker out for good."""
     address, token = admin.connect().revoke(name)
     note(f"{name} is revoked. It knew the join token, so there is a new one; workers that have joined need nothing.")
-    print(worker_command(address, token))
+    if sys.stdout.isatty():
+        print(printable(worker_command(address, token)))
+    else:  # nobody asked for the token, and this may be a log
+        note("`layerline token` prints the command that adds a worker.")
 
 
 @with_flag_groups
@@ -44,14 +49,14 @@ def token(
     rotate: Annotated[bool, Option("--rotate", help="Replace the token. Workers that have joined stay.")] = False,
 ) -> None:
     """Print the command that adds a worker."""
-    print(worker_command(*admin.connect().token(rotate)))
+    print(printable(worker_command(*admin.connect().token(rotate))))
 
 
 @with_flag_groups
 def keys(
     admin: AdminFlags,
     add: Annotated[str | None, Option(metavar="NAME", help="Make an API key, and print it.")] = None,
-    remove: Annotated[str | None, Option(metavar="NAME")] = None,
+    remove: Annotated[str | None, Option(metavar="NAME", help="Refuse that key from now on.")] = None,
     show_admin: Annotated[bool, Option("--admin", help="Print this machine's admin key.")] = False,
     rotate_admin: Annotated[bool, Option("--rotate-admin", help="Replace the admin key, and print it.")] = False,
 ) -> None:
@@ -70,13 +75,7 @@ def keys(
         print(key)
     elif add is None and remove is None:
         print(printable("\n".join(admin.connect().key_names())))
-
-
-def worker_command(address: str, token: str | None) -> str:
-    import shlex
-
-    secret = ["--token", token] if token else []
-    return printable(shlex.join(["layerline", "worker", "--coordinator", address, *secret]))
+        note("The admin key also serves as an API key; --rotate-admin replaces it.")
 
 
 COMMANDS = (drain, resume, revoke, token, keys)

@@ -2,13 +2,14 @@
 
 import logging
 import shlex
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from ..engine.errors import LayerlineError
 from ..proto.addresses import Address
-from .administering import worker_command
+from ..proto.commands import with_secret, worker_command
 from .options import StateDirFlag, env_flag
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ class SecurityFlags:
     secure: Annotated[bool, env_flag("SECURE", "Use TLS, tokens and keys on loopback too.", "--secure")] = False
     insecure: Annotated[bool, env_flag("INSECURE", "Do without them, even beyond loopback.", "--insecure")] = False
     state_dir: StateDirFlag = None
-    https: Annotated[bool, env_flag("HTTPS", "Serve --http with TLS.", "--https")] = False
+    https: Annotated[bool | None, env_flag("HTTPS", "Serve --http with TLS. Default: beyond loopback.")] = None
     tls_cert: Annotated[Path | None, env_flag("TLS_CERT", "Your own certificate for clients, in PEM.")] = None
     tls_key: Annotated[Path | None, env_flag("TLS_KEY", "Its key.")] = None
     ca_cert: Annotated[Path | None, env_flag("CA_CERT", "Your own CA for the cluster, in PEM.")] = None
@@ -83,26 +84,45 @@ class SecurityFlags:
             await asyncio.sleep(_TOKEN_POLL_SECONDS)
 
     def print_commands(self, access: "Access", address: Address, is_announced: bool) -> None:
-        """On standard output: the log, on standard error, never holds a secret."""
-        from ..proto.private_files import DEFAULT_KEY
-
-        shared, lines = str(address.shareable()), []
-        kept = access.keyring.vault.current if access.grpc_needs_key or access.http_needs_key else None
-        key = kept.api_keys.get(DEFAULT_KEY) if kept and not self.api_key else None
-        if kept and access.uses_tls:
-            client = ["--api-key", key] if key else ["--api-key", "KEY", "--ca", access.keyring.authority.pin]
-            lines += ["Add a worker:", f"  {worker_command(shared, kept.join_token)}"]
-            lines += ["Or, on this network:", f"  layerline worker --token {kept.join_token}"] * is_announced
-            lines += ["Ask from another machine:"]
-            lines += [f"  {shlex.join(['layerline', 'chat', '--coordinator', shared, *client])}"]
-        elif not address.is_loopback:
-            lines += ["Add a worker:", f"  {worker_command(shared, None)} --insecure"]
-        if key and access.http_needs_key:
-            lines += [f"The API key for HTTP: {key}"]
-        if kept and self.hide_secrets:
-            lines = ["`layerline token` prints the command that adds a worker, and `layerline keys --add NAME` a key."]
+        """On standard output, and with secrets only if that is a terminal: anything else may be a log."""
+        lines = _commands(access, address, is_announced, sys.stdout.isatty() and not self.hide_secrets)
+        if access.uses_https and not self.tls_cert:
+            lines += _ways_to_trust(access.keyring.ca_file.absolute())
         if lines:
             print("\n".join(lines), flush=True)
+        if self.api_key and not all(map(access.tenant_of, self.api_key)):
+            log.warning("A key in --api-key or LAYERLINE_API_KEY has been removed, and stays refused: give another")
+
+
+def _commands(access: "Access", address: Address, is_announced: bool, shows_secrets: bool) -> list[str]:
+    from ..proto.private_files import DEFAULT_KEY
+
+    shared, lines = str(address.shareable()), []
+    key = access.keyring.vault.api_keys().get(DEFAULT_KEY) if access.has_keys and shows_secrets else None
+    if access.uses_tls:
+        token = access.keyring.vault.current.join_token if shows_secrets else "TOKEN"
+        has_own_keys = access.settings.api_keys and not key  # which carry no pin
+        chat = ["chat", "--coordinator", shared, *(["--ca", access.keyring.authority.pin] if has_own_keys else [])]
+        lines += ["Add a worker:", f"  {worker_command(shared, token)}"]
+        lines += ["Or, on this network:", f"  {worker_command(None, token)}"] * is_announced
+        lines += ["Ask from another machine:", f"  {with_secret('LAYERLINE_API_KEY', key or 'KEY', *chat)}"]
+        lines += ["`layerline token` prints the worker's command with its token."] * (not shows_secrets)
+    elif not address.is_loopback:
+        lines += ["Add a worker:", f"  {worker_command(shared, None, is_beyond_loopback=True)}"]
+    if access.has_keys and not key:
+        lines += ["`layerline keys --add NAME` prints a new API key."]
+    return lines + [f"The API key for HTTP: {key}"] * bool(key and access.http_needs_key)
+
+
+def _ways_to_trust(ca_file: Path) -> list[str]:
+    path = shlex.quote(str(ca_file))
+    return [
+        "HTTPS clients must trust this cluster's CA. Its file is no secret: copy it to their machines.",
+        f"  curl:                    curl --cacert {path} ...",
+        f"  Python (openai, httpx):  SSL_CERT_FILE={path} python ...",
+        f"  Node.js:                 NODE_EXTRA_CA_CERTS={path} node ...",
+        f"  A browser:               import {path} as an authority, in its settings for certificates",
+    ]
 
 
 def _write_token(path: Path, token: str) -> None:

@@ -68,7 +68,7 @@ class AdminService(AdminServicer):
                 vault.remove_key(request.remove)
                 log.info("The API key %s is removed", request.remove)
             new_key = vault.add_key(request.add) if request.add else ""
-        return pb.ApiKeys(names=vault.current.api_keys, new_key=new_key)
+        return pb.ApiKeys(names=vault.api_keys(), new_key=new_key)
 
     async def RotateAdminKey(self, request: pb.Done, context: Context) -> pb.ApiKeys:
         async with explained(context):

@@ -92,7 +92,7 @@ class Enroller:
         if self._token:
             return pinned(address, chain, self._token.pin, "the token")
         if chain:
-            raise TrustError(f"{address} admits only workers that have its --token: {_GET_A_TOKEN}")
+            raise TrustError(f"{address} admits only workers that have its token: {_GET_A_TOKEN}")
         if not (self._settings.insecure or (address.is_local and (listen is None or listen.is_loopback))):
             raise TrustError(
                 f"{address} does not use TLS, and this worker would be open to the network: "
@@ -154,10 +154,10 @@ def _join_token(settings: WorkerSettings) -> Token | None:
     if not settings.token:
         return None
     if settings.insecure:
-        raise AccessError("--token asks for TLS, and --insecure for none: leave one of them out")
+        raise AccessError("a token asks for TLS, and --insecure for none: leave one of them out")
     token = Token.parse(settings.token)
     if token is None or token.role != "join":
-        raise AccessError(f"--token is not a join token, which begins with ll1-join: {_GET_A_TOKEN}")
+        raise AccessError(f"the token is not a join token, which begins with ll1-join: {_GET_A_TOKEN}")
     return token
 
 

@@ -1,7 +1,6 @@
 """What the page asks for. All but its files pass the same guard as the API."""
 
 import asyncio
-import shlex
 import time
 from pathlib import Path
 from typing import Any
@@ -10,8 +9,10 @@ from fastapi import APIRouter, Request, Response
 
 from ...engine.errors import AccessError
 from ...proto.addresses import Address
+from ...proto.commands import worker_command
 from ...proto.status import status_dict
 from ..cluster import Cluster
+from ..http.proxies import is_private
 from ..http.responses import json_response, refusal
 from ..security.access import Access
 from ..security.gate import secret_in
@@ -41,7 +42,7 @@ class Dashboard:
         joining = {
             "command": self._command("TOKEN"),
             "needs_token": self._access.uses_tls,
-            "may_show_token": self._is_private(request),
+            "may_show_token": is_private(request, self._access.uses_https),
             "is_local": self._listen.is_loopback,
         }
         state = {"time": time.time(), "status": self._status(), "joining": joining, **self._history.since(cursor)}
@@ -54,8 +55,8 @@ class Dashboard:
         """An API key does not grant joining, so the token takes the admin key, even where HTTP asks for no key."""
         token = ""
         if self._access.uses_tls:
-            if not self._is_private(request):
-                message = "the token would cross the network unencrypted: add --https, or run `layerline token`"
+            if not is_private(request, self._access.uses_https):
+                message = "the token would cross the network unencrypted: use HTTPS, or run `layerline token`"
                 return refusal(request.scope, message, 403, "forbidden")
             try:
                 self._access.check_admin(secret_in(request.headers.items()))
@@ -77,8 +78,4 @@ class Dashboard:
         return status
 
     def _command(self, token: str) -> str:
-        flags = ["--token", token] if self._access.uses_tls else [] if self._listen.is_loopback else ["--insecure"]
-        return shlex.join(["layerline", "worker", "--coordinator", self._joined_at, *flags])
-
-    def _is_private(self, request: Request) -> bool:
-        return self._access.uses_https or (request.client is not None and Address(*request.client).is_loopback)
+        return worker_command(self._joined_at, token if self._access.uses_tls else None, not self._listen.is_loopback)

@@ -1,17 +1,16 @@
 """Keeps out callers with no key, and web pages that a user's browser happens to have open."""
 
-from urllib.parse import urlsplit
-
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ...engine.errors import AccessError
-from ...proto.addresses import Address
+from ...proto.addresses import Address, host_of
 from ..dashboard.files import PUBLIC_FILES
 from ..security.access import Access
 from ..security.gate import secret_in
+from .proxies import is_forwarded
 from .responses import refusal
 
 # Probes learn only whether all is well, and the dashboard's files hold nothing of the cluster.
@@ -29,7 +28,7 @@ def guarded(app: ASGIApp, access: Access, address: Address) -> ASGIApp:
 class _Guard:
     def __init__(self, app: ASGIApp, access: Access, origins: list[str], checks_host: bool) -> None:
         self._app, self._access, self._origins, self._checks_host = app, access, origins, checks_host
-        self._hosts = {_host_of(host) or host.lower() for host in access.settings.allowed_hosts}
+        self._hosts = {host_of(host) for host in access.settings.allowed_hosts} - {""}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
@@ -39,7 +38,7 @@ class _Guard:
     def _check_browser(self, scope: Scope, headers: Headers) -> Response | None:
         """A page of another site says so in Origin; one whose name has been pointed at loopback, in Host."""
         host, origin = headers.get("host", "localhost").lower(), headers.get("origin", "").lower()
-        name = _host_of(host)
+        name = host_of(host)
         if self._checks_host and not (Address(name, 0).is_loopback or name == "0.0.0.0" or {name, "*"} & self._hosts):
             return _forbidden(scope, f"the host {host[:200]!r} is not allowed: add it with --allow-host")
         if origin and origin.partition("://")[2] != host and not {origin, "*"} & {*self._origins}:
@@ -47,22 +46,16 @@ class _Guard:
         return None
 
     def _check_key(self, scope: Scope, headers: Headers) -> Response | None:
-        scope["tenant"] = self._access.tenant_of(secret_in(headers.items()))
+        access, key = self._access, secret_in(headers.items())
+        scope["tenant"] = access.tenant_of(key)
         try:
-            if self._access.http_needs_key:
-                self._access.check_client(secret_in(headers.items()))
+            if not scope["tenant"] and (access.http_needs_key or (access.has_keys and is_forwarded(headers))):
+                access.check_client(key)
         except AccessError as error:
             scope["is_stranger"] = True
             if scope["path"] not in _OPEN_PATHS:
                 return refusal(scope, str(error), 401, "invalid_api_key")
         return None
-
-
-def _host_of(authority: str) -> str:
-    try:
-        return urlsplit(f"//{authority}").hostname or ""
-    except ValueError:
-        return ""
 
 
 def _forbidden(scope: Scope, message: str) -> Response:

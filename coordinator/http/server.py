@@ -51,7 +51,7 @@ async def serving_http(
     if not (address.is_loopback or access.http_needs_key):
         log.warning("INSECURE: the HTTP API asks for no key")
     elif not (address.is_loopback or access.uses_https):
-        log.warning("Keys and prompts cross the network unencrypted on HTTP: add --https")
+        log.warning("Keys and prompts cross the network unencrypted on HTTP, unless a proxy adds TLS")
     try:
         with history.recording():
             yield

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ...engine.errors import AccessError, LayerlineError
-from ...proto.addresses import Address, own_hosts
+from ...proto.addresses import Address, host_of, own_hosts
 from ...proto.private_files import COORDINATOR_FOLDER, default_state_dir
 from ...proto.tokens import can_be_sent
 from .vault import Vault, digest_of, is_among
@@ -21,7 +21,7 @@ class SecuritySettings:
     secure: bool | None = None  # None: wherever a port is beyond loopback
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     state_dir: Path | None = None
-    https: bool = False
+    https: bool | None = None  # None: beyond loopback unless `secure` is False, and with a `certificate`
     certificate: tuple[Path, Path] | None = None  # with its key
     authority: tuple[Path, Path] | None = None  # likewise
     certificate_seconds: float = 7 * 86400
@@ -33,6 +33,7 @@ class Keyring(NamedTuple):
     authority: "Authority"
     certificates: "Certificates"
     vault: Vault
+    ca_file: Path
 
 
 class Access:
@@ -45,12 +46,19 @@ class Access:
         if settings.https and not http:
             raise LayerlineError("--https needs a port: add --http HOST:PORT")
         self.settings, self.listen, self.uses_tls = settings, listen, is_secured(listen)
-        self.uses_https = http is not None and (settings.https or settings.certificate is not None)
+        wants_https = settings.https
+        if wants_https is None:
+            is_exposed = http is not None and not http.is_loopback and settings.secure is not False
+            wants_https = is_exposed or settings.certificate is not None
+        self.uses_https = http is not None and wants_https
         self.grpc_needs_key = self.uses_tls or bool(settings.api_keys)
-        self.http_needs_key = is_secured(http) or bool(settings.api_keys)
+        # An allowed host means a proxy. Its clients choose their own Host header, so no name can be exempt.
+        is_proxied = http is not None and bool(settings.allowed_hosts)
+        self.http_needs_key = is_secured(http) or bool(settings.api_keys) or (is_proxied and self.grpc_needs_key)
+        self.has_keys = self.grpc_needs_key or self.http_needs_key
         if (settings.certificate or settings.authority) and not (self.uses_tls or self.uses_https):
             raise LayerlineError("no port uses TLS, so the certificate has no place: add --secure, or leave it out")
-        is_needed = self.grpc_needs_key or self.http_needs_key or self.uses_https
+        is_needed = self.has_keys or self.uses_https
         self._keyring = self._open_keyring([listen, *filter(None, [http])]) if is_needed else None
 
     @property
@@ -61,18 +69,18 @@ class Access:
 
     def check_client(self, key: str) -> None:
         if not self._is_client(key):
-            problem = "the API key is wrong" if key else "an API key is needed"
+            problem = "the API key is wrong, or has been removed" if key else "an API key is needed"
             raise AccessError(f"{problem}: give the coordinator's, or make one there with `layerline keys --add NAME`")
 
     def tenant_of(self, key: str) -> str:
         """Stands for a valid key, and is empty for anything else. Requests share a cache only within a tenant."""
-        return digest_of(key) if self._keyring and self._is_client(key) else ""
+        return digest_of(key) if self.has_keys and self._is_client(key) else ""
 
     def check_admin(self, key: str) -> None:
         if not is_among(key, [self.keyring.vault.current.admin_key]):
             raise AccessError(
                 "this needs the admin key: run it on the coordinator's machine, with its --state-dir, "
-                "or set --admin-key to what `layerline keys --admin` prints there"
+                "or set LAYERLINE_ADMIN_KEY to what `layerline keys --admin` prints there"
             )
 
     def check_joiner(self, secret: str) -> str | None:
@@ -93,8 +101,8 @@ class Access:
             raise AccessError("this worker has been revoked, or has enrolled under another name: join it afresh")
 
     def _is_client(self, key: str) -> bool:
-        kept = self.keyring.vault.current
-        return is_among(key, [*self.settings.api_keys, *kept.api_keys.values(), kept.admin_key])
+        vault = self.keyring.vault
+        return is_among(key, [*vault.api_keys().values(), vault.current.admin_key])
 
     def _open_keyring(self, addresses: list[Address]) -> Keyring:
         from filelock import FileLock
@@ -112,7 +120,9 @@ class Access:
         except OSError as error:
             raise LayerlineError(f"cannot keep keys in {folder} ({error.strerror}): set --state-dir") from None
         named = [address.host for address in addresses if not address.is_wildcard]
-        hosts = [socket.gethostname(), "localhost", "127.0.0.1", "::1", *own_hosts(), *named, *settings.allowed_hosts]
-        hosts = [host for host in dict.fromkeys(hosts) if host.isascii()]
+        names = socket.gethostname(), f"{socket.gethostname().partition('.')[0]}.local"  # the latter is mDNS's
+        hosts = [*names, "localhost", "127.0.0.1", "::1", *own_hosts(), *named, *map(host_of, settings.allowed_hosts)]
+        hosts = [host for host in dict.fromkeys(hosts) if host and host.isascii()]
         certificates = Certificates(authority, hosts, settings.certificate, folder)
-        return Keyring(authority, certificates, Vault(folder, authority.pin, not settings.api_keys))
+        ca_file = settings.authority[0] if settings.authority else folder / "ca.pem"
+        return Keyring(authority, certificates, Vault(folder, authority.pin, settings.api_keys), ca_file)

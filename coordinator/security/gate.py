@@ -47,7 +47,7 @@ class Gate(grpc.aio.ServerInterceptor):
             if access.uses_tls:
                 access.check_joiner(secret)
         elif method.startswith("/layerline.v1.Admin/"):
-            if access.grpc_needs_key or access.http_needs_key:  # its keys open the HTTP port too
+            if access.has_keys:  # its keys open the HTTP port too
                 access.check_admin(secret)
         elif access.grpc_needs_key and method != "/grpc.health.v1.Health/Check":  # probes learn only that all is well
             access.check_client(secret)

@@ -6,7 +6,7 @@ import json
 import re
 import secrets
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal
@@ -28,10 +28,11 @@ class _Worker(BaseModel):
 
 
 class _Secrets(BaseModel):
-    version: Literal[1] = 1
+    version: Literal[1, 2] = 1  # 2 once there are `removed_keys`, which a release that knows only 1 would let in
     join_token: str
     admin_key: str
     api_keys: dict[str, str] = Field(default_factory=dict)  # by name
+    removed_keys: list[str] = Field(default_factory=list)  # digests of keys that were given with --api-key
     workers: dict[str, _Worker] = Field(default_factory=dict)  # by identity
     revoked: dict[str, float] = Field(default_factory=dict)  # identity -> when its last certificate expires
 
@@ -46,16 +47,19 @@ def digest_of(key: str) -> str:
 
 
 class Vault:
-    def __init__(self, folder: Path, pin: str, makes_api_key: bool) -> None:
-        """With `makes_api_key`, there is at least one."""
+    def __init__(self, folder: Path, pin: str, given_keys: Sequence[str] = ()) -> None:
+        """`given_keys` are the user's own, and are not stored. With none of them, there is at least one API key."""
         self._path, self._pin = folder / SECRETS_FILE, pin
+        # A secret that this cluster made counts only while it is stored, even if the shell still exports it.
+        own = (key for key in dict.fromkeys(given_keys) if not ((token := Token.parse(key)) and token.pin == pin))
+        self._given = {f"given:{number}": key for number, key in enumerate(own, 1)}  # `add_key` allows no colon
         self._read_at: tuple[int, int] | None = None
         self._secrets = _Secrets(join_token="", admin_key="")
         with self._editing() as kept:
             if pin not in kept.admin_key:  # the first start, or another CA, which no earlier secret pins
                 kept.join_token, kept.admin_key = str(Token.new("join", pin)), str(Token.new("admin", pin))
                 kept.api_keys, kept.workers = {}, {}
-            if makes_api_key and not kept.api_keys:
+            if not (given_keys or kept.api_keys):
                 kept.api_keys[DEFAULT_KEY] = str(Token.new("key", pin))
 
     @property
@@ -63,6 +67,11 @@ class Vault:
         with suppress(LayerlineError):
             self._refresh()
         return self._secrets
+
+    def api_keys(self) -> dict[str, str]:
+        """Every one that is in force, by name."""
+        kept = self.current
+        return kept.api_keys | {n: key for n, key in self._given.items() if digest_of(key) not in kept.removed_keys}
 
     def worker_with(self, key: str) -> str | None:
         """Its identity."""
@@ -102,7 +111,9 @@ class Vault:
 
     def remove_key(self, name: str) -> None:
         with self._editing() as kept:
-            if kept.api_keys.pop(name, None) is None:
+            if name in self._given and (digest := digest_of(self._given[name])) not in kept.removed_keys:
+                kept.version, kept.removed_keys = 2, [*kept.removed_keys, digest]
+            elif kept.api_keys.pop(name, None) is None:
                 raise RequestError(f"there is no key called {name[:80]!r}: see `layerline keys`")
 
     @contextmanager

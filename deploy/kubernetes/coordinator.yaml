@@ -20,7 +20,7 @@ spec:
   selector: { app: coordinator }
   ports:
     - { name: grpc, port: 7470 }
-    - { name: http, port: 8080 }
+    - { name: https, port: 8080 }
 ---
 apiVersion: apps/v1
 kind: StatefulSet
@@ -53,21 +53,25 @@ spec:
             - --listen=0.0.0.0:7470
             - --control-port=7471
             - --http=0.0.0.0:8080
+            - --allow-host=api # the service's names, for the HTTPS certificate
+            - --allow-host=api.layerline
+            - --allow-host=api.layerline.svc
+            - --allow-host=api.layerline.svc.cluster.local
             - --hide-secrets
           env:
             - { name: LAYERLINE_LOG_FORMAT, value: json }
           ports:
             - { name: grpc, containerPort: 7470 }
             - { name: control, containerPort: 7471 }
-            - { name: http, containerPort: 8080 }
+            - { name: https, containerPort: 8080 }
           startupProbe: # the first start downloads the model
-            tcpSocket: { port: http }
+            tcpSocket: { port: https }
             periodSeconds: 5
             failureThreshold: 720
           livenessProbe:
-            tcpSocket: { port: http }
+            tcpSocket: { port: https }
           readinessProbe:
-            httpGet: { path: /health, port: http }
+            httpGet: { path: /health, port: https, scheme: HTTPS }
           resources:
             requests: { cpu: "1", memory: 1Gi }
           securityContext:

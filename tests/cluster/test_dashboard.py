@@ -266,7 +266,7 @@ def test_the_page_follows_a_cluster_from_nothing_through_loading_and_a_restart(p
 
 def test_a_key_opens_the_page_and_only_the_admins_shows_the_token(processes, tiny_model, page):
     url = start(processes, tiny_model, "--secure")
-    processes.use_printed_secrets()
+    processes.use_secrets()
     processes.worker("a"), processes.worker("b")
     admin_key = processes.admin("keys", "--admin").stdout.strip()
     key = processes.admin("keys", "--add", "private-name").stdout.strip()
@@ -298,7 +298,7 @@ def test_a_key_opens_the_page_and_only_the_admins_shows_the_token(processes, tin
     expect(region(page, "Chat").locator(".summary")).to_contain_text("5 tokens")
 
     joining = region(page, "Add a worker")
-    expect(joining).to_contain_text("--token TOKEN")
+    expect(joining).to_contain_text("LAYERLINE_TOKEN=TOKEN layerline worker")
     joining.get_by_role("button", name="Show token").click()
     enter("Admin key", key)
     expect(joining.get_by_role("alert")).to_contain_text("needs the admin key")

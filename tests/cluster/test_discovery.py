@@ -8,7 +8,7 @@ from layerline.engine import Model, Sampling
 from layerline.proto.tokens import Token
 
 from support.network import HUB, Hosts, can_make_namespaces
-from support.processes import assert_one_line_error, eventually, layerline, pinned
+from support.processes import assert_one_line_error, eventually, layerline, pinned, secrets_in
 
 needs_namespaces = pytest.mark.skipif(not can_make_namespaces(), reason="needs root, iproute2 and network namespaces")
 
@@ -27,11 +27,12 @@ def test_workers_find_their_own_coordinator_by_the_token_and_follow_it(tmp_path,
         serving = "coordinator", "--model", tiny_model, "--listen", "0.0.0.0:7470"
         hosts.start("other", *serving, "--state-dir", tmp_path / "other")
         hosts.coordinator(tiny_model, "--announce", "--silence", 1.5, stages=pinned(a="0-2", b="3-5"))
-        assert f"  layerline worker --token {hosts.token}\n" in hosts.printed(HUB)
+        assert "  LAYERLINE_TOKEN=TOKEN layerline worker\n" in hosts.printed(HUB)
         pin = Token.parse(hosts.token).pin
         hosts.start("liar", ANNOUNCE_FALSELY, pin, host="other", program=[sys.executable, "-c"])
 
-        quiet_token = eventually(lambda: re.search(r"--token (\S+)", hosts.printed("other")))[1]
+        eventually(lambda: hosts.printed("other"))
+        quiet_token = secrets_in(tmp_path / "other")["join_token"]
         hosts.start("lost", "worker", "--token", quiet_token, "--wait", 0)
         hosts.joining = ["--token", hosts.token]
         hosts.worker("a"), hosts.worker("b")

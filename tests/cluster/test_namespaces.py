@@ -22,7 +22,7 @@ def test_workers_that_cannot_see_the_model_give_the_one_process_answer(hosts, sm
         hosts.add_host(name)
     hosts.ip("a", f"route add prohibit {hosts.addresses['b']}")
     hosts.coordinator(smollm, context=1024)
-    assert f"  layerline worker {' '.join(hosts.joining)}\n" in hosts.printed(HUB)
+    assert f"  LAYERLINE_TOKEN=TOKEN layerline worker {' '.join(hosts.joining[:2])}\n" in hosts.printed(HUB)
     blindfold = ["sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', str(smollm.parent)]
     for name in "abc":
         hosts.worker(name, "--memory=150MiB", prefix=blindfold)

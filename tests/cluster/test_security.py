@@ -14,6 +14,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from layerline.client import AccessError, Admin, Client
 from layerline.coordinator.security.access import Access, SecuritySettings
 from layerline.coordinator.security.authority import Authority, _key_pem
+from layerline.proto import NEWEST_PROTOCOL, OLDEST_PROTOCOL
 from layerline.proto import coordinator_pb2 as front
 from layerline.proto import worker_pb2 as pb
 from layerline.proto.addresses import Address
@@ -25,7 +26,7 @@ from layerline.proto.worker_pb2_grpc import ControlStub, RingStub
 from layerline.worker.enrolment import _new_key
 
 from support import faulty
-from support.processes import Processes, assert_one_line_error, eventually, free_address, layerline, pinned
+from support.processes import Processes, assert_one_line_error, eventually, free_address, layerline, pinned, secrets_in
 
 HALVES = pinned(a="0-2", b="3-5")
 PROMPT = "a very private question"
@@ -36,7 +37,7 @@ def start(processes, model, *flags):
     processes.http, processes.control = free_address(), Address.parse(free_address())
     ports = "--http", processes.http, "--control-port", processes.control.port
     processes.coordinator(model, "--secure", *ports, *flags, stages=HALVES)
-    processes.use_printed_secrets()
+    processes.use_secrets()
     return processes
 
 
@@ -62,7 +63,7 @@ def trust(processes):
 
 
 def admin_key(processes):
-    return json.loads(ca_file(processes).with_name("secrets.json").read_text())["admin_key"]
+    return secrets_in(processes.state)["admin_key"]
 
 
 def outcome(address, tls, call):
@@ -77,9 +78,8 @@ def outcome(address, tls, call):
 def enrol(processes, name, secret):
     """The credentials that a worker would get."""
     key, signing_request = _new_key()
-    request = front.EnrolRequest(
-        name=name, oldest_protocol=1, newest_protocol=1, signing_request=signing_request, unix_time=time.time()
-    )
+    protocols = {"oldest_protocol": OLDEST_PROTOCOL, "newest_protocol": NEWEST_PROTOCOL}
+    request = front.EnrolRequest(name=name, signing_request=signing_request, unix_time=time.time(), **protocols)
     with open_channel(Address.parse(processes.address), trust(processes)) as channel:
         enrolment = CoordinatorStub(channel).Enrol(request, metadata=bearer(secret))
     return replace(trust(processes), key=key, certificate=enrolment.certificate), enrolment.worker_key
@@ -172,7 +172,9 @@ def test_the_workers_ports_need_a_certificate_of_this_cluster_that_is_not_revoke
     impostor = pb.WorkerEvent(hello=pb.Hello(name="a"))
     assert outcome(cluster.control, member, lambda c: list(ControlStub(c).Session(iter([impostor])))) == REFUSED
 
-    cluster.token = cluster.admin("revoke", "guest").stdout.split()[-1]
+    revoked = cluster.admin("revoke", "guest")
+    cluster.token = secrets_in(cluster.state)["join_token"]
+    assert (revoked.returncode, "ll1-" in revoked.stdout + revoked.stderr) == (0, False)  # this is no terminal
     eventually(lambda: outcomes(member) == {REFUSED})
     assert len(cluster.client.generate(PROMPT, max_tokens=5, ignore_end=True).tokens) == 5
 
@@ -180,7 +182,7 @@ def test_the_workers_ports_need_a_certificate_of_this_cluster_that_is_not_revoke
 def test_commands_say_what_is_wrong_with_a_secret(cluster, tmp_path):
     there, other_pin = ("--coordinator", cluster.address), "0" * 32
     for token, phrase in [
-        ([], "only workers that have its --token"),
+        ([], "only workers that have its token"),
         (["--token", cluster.key], "not a join token"),
         (["--token", Token.parse(cluster.token)._replace(secret=other_pin)], "the token is wrong"),
         (["--token", Token.parse(cluster.token)._replace(pin=other_pin)], "not the cluster that the token belongs to"),
@@ -213,7 +215,9 @@ def test_keys_come_and_go_and_no_secret_or_prompt_is_logged_or_readable(cluster,
     monkeypatch.setenv("LAYERLINE_STATE_DIR", str(cluster.state))  # its owner needs no key on its own machine
     assert "layers 3-5" in layerline("status", "--coordinator", cluster.address).stdout
 
-    assert not any(re.search(f"ll1-|{PROMPT}|PRIVATE KEY", cluster.log(name)) for name in cluster.running)
+    assert not any(
+        re.search(f"ll1-|{PROMPT}|PRIVATE KEY", cluster.log(name) + cluster.printed(name)) for name in cluster.running
+    )
     kept = list(cluster.folder.glob("state*/**/*"))
     assert len(kept) > 8
     assert not [path for path in kept if path.stat().st_mode & 0o077]
@@ -246,7 +250,7 @@ def test_clock_skew_is_named(processes, tiny_model, who, hours, phrase):
     skewed = {who: {"program": faulty.program(processes.folder / "clock")}}
     flags = "--model", tiny_model, "--listen", processes.address, "--state-dir", processes.state, "--secure"
     processes.start("coordinator", "coordinator", *flags, **skewed.get("coordinator", {}))
-    processes.use_printed_secrets()
+    processes.use_secrets()
     assert processes.worker("a", **skewed.get("worker", {})).wait(60) == 1
     assert re.fullmatch(f"error: .*clock skew.*{phrase}.*\n", processes.log("a"))
 

@@ -36,7 +36,7 @@ class Hosts(Processes):
     def coordinator(self, model, *flags, **settings):
         super().coordinator(model, "--listen", f"0.0.0.0:{PORT}", *flags, **settings)
         if "--insecure" not in flags:
-            self.use_printed_secrets()
+            self.use_secrets()
 
     def start(self, name, *arguments, prefix=(), host=None, **options):
         self.add_host(host := host or name)

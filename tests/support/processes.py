@@ -1,7 +1,6 @@
 """Real coordinators and workers, as a user would start them."""
 
 import json
-import re
 import signal
 import socket
 import subprocess
@@ -48,6 +47,10 @@ def eventually(condition, seconds=60):
     return value
 
 
+def secrets_in(state):
+    return json.loads((state / "coordinator-v1" / "secrets.json").read_text())
+
+
 def pinned(**layers):
     return [{"worker": worker, "layers": layer_range} for worker, layer_range in layers.items()]
 
@@ -62,16 +65,16 @@ class Processes:
         self.state = folder / "state"
         self.joining = ["--coordinator", self.address]
 
-    def coordinator(self, model, *flags, fleet=None, **settings):
+    def coordinator(self, model, *flags, fleet=None, program=LAYERLINE, **settings):
         config = self.write_policy({"models": [{"source": str(model), **settings}], **(fleet or {})})
         flags = "--config", config, "--listen", self.address, "--state-dir", self.state, *flags
-        return self.start("coordinator", "coordinator", *flags)
+        return self.start("coordinator", "coordinator", *flags, program=program)
 
-    def use_printed_secrets(self):
-        """Copies the token and the API key from what the coordinator has printed."""
-        eventually(lambda: "--api-key" in self.printed("coordinator"))
-        self.token = re.findall(r"--token (\S+)", self.printed("coordinator"))[-1]
-        self.key = re.findall(r"--api-key (\S+)", self.printed("coordinator"))[-1]
+    def use_secrets(self):
+        """Takes the token and the API key from the coordinator's state folder, once it listens."""
+        eventually(lambda: "Add a worker" in self.printed("coordinator"))
+        kept = secrets_in(self.state)
+        self.token, self.key = kept["join_token"], kept["api_keys"].get("default")
         self.joining = [*self.joining[:2], "--token", self.token]
         self.client.close()
         self.client = Client(self.address, api_key=self.key)

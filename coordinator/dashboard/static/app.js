@@ -69,7 +69,7 @@ function SignIn({ problem, onKey }) {
       ${problem ? "The key that this tab had no longer works. " : ""}Give the one that it printed at start-up, or make
       one there with <code>layerline keys --add NAME</code>. It is kept until you close this tab.
     </p>
-    ${!isSecureContext && html`<${Notice} tone="warning" text="This connection is not encrypted: add \`--https\`." />`}
+    ${!isSecureContext && html`<${Notice} tone="warning" text="This connection is not encrypted: serve it over HTTPS." />`}
     <${KeyForm} label="API key" action="Open" onKey=${tryKey} />
   <//>`;
 }
