@@ -14,6 +14,7 @@ from .cluster import Cluster
 from .enrolment import enrol
 from .security.access import Access
 from .security.gate import Context, explained, secret_in
+from .stalls import from_client
 from .status import fleet_status, stage_status
 
 
@@ -27,7 +28,7 @@ class CoordinatorService(CoordinatorServicer):
             requests = self._cluster.deployment(request.model).requests
             async with requests.generate([_request_of(request)], request.model, tenant) as reply:
                 async for piece in reply.pieces():
-                    await context.write(_event_of(piece))
+                    await from_client(context.write(_event_of(piece)))
 
     async def Status(self, request: pb.StatusRequest, context: Context) -> pb.FleetStatus:
         return fleet_status(self._cluster)

@@ -1,7 +1,6 @@
 """gRPC's standard health and reflection services."""
 
 import asyncio
-from collections.abc import AsyncIterator
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -10,6 +9,7 @@ from grpc_reflection.v1alpha import reflection
 from ..proto import coordinator_pb2
 from .cluster import Cluster
 from .security.gate import Context
+from .stalls import from_client
 
 _Status = health_pb2.HealthCheckResponse
 _SERVICES = [service.full_name for service in coordinator_pb2.DESCRIPTOR.services_by_name.values()]
@@ -27,11 +27,11 @@ class _Health(health_pb2_grpc.HealthServicer):
             await context.abort(grpc.StatusCode.NOT_FOUND, "there is no such service")
         return found
 
-    async def Watch(self, request: health_pb2.HealthCheckRequest, context: Context) -> AsyncIterator[_Status]:  # pyright: ignore[reportIncompatibleMethodOverride]
+    async def Watch(self, request: health_pb2.HealthCheckRequest, context: Context) -> None:  # pyright: ignore[reportIncompatibleMethodOverride]
         told = None
         while True:
             if (found := self._status(request.service)) != told:
-                yield (told := found)
+                await from_client(context.write(told := found))
             await asyncio.sleep(_WATCH_SECONDS)
 
     def _status(self, service: str) -> _Status:

@@ -19,6 +19,7 @@ from .grpc_front import CoordinatorService
 from .grpc_standard import add_standard_services
 from .security.access import Access, SecuritySettings
 from .security.gate import Gate
+from .stalls import IDLE_SECONDS, StallGuard
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,8 @@ async def serving(
     """Yields the address that clients and workers connect to."""
     keep_message_buffers()
     access = access or Access(SecuritySettings(), address)
-    front = grpc.aio.server(options=server_options(), interceptors=[Gate(access)])
+    front_options = [*server_options(), ("grpc.max_connection_idle_ms", int(1000 * IDLE_SECONDS))]
+    front = grpc.aio.server(options=front_options, interceptors=[Gate(access), StallGuard()])
     control = grpc.aio.server(options=server_options(cluster.fleet.silence))
     one_way = mutual = None
     if access.uses_tls:

@@ -13,6 +13,7 @@ from ..cluster import Cluster
 from ..dashboard.history import History
 from ..dashboard.routes import Dashboard
 from ..security.access import Access
+from .connections import WatchedConnection
 from .guard import guarded
 from .routes import create_app
 
@@ -34,6 +35,7 @@ async def serving_http(
     dashboard = Dashboard(cluster, history, access, listen or access.listen, cache_dir)
     config = uvicorn.Config(
         guarded(create_app(cluster, dashboard), access, address),
+        http=WatchedConnection,
         ws="none",
         proxy_headers=False,
         log_level="error",

@@ -1,22 +1,37 @@
-"""What every way in shares: the model's own sampling defaults, and a cache for each API key."""
+"""What every way in shares: the model's own sampling defaults, a cache for each API key, and an end to stalls."""
 
 import http.client
 import json
 import secrets
-from contextlib import closing
+import socket
+import sys
+import threading
+from contextlib import ExitStack, closing, suppress
 
 import gguf
+import grpc
+import psutil
 import pytest
 from layerline.client import Client, RequestError, Sampling
 from layerline.engine import Model
 from layerline.engine.chat.sampling_defaults import sampling_defaults
 from layerline.engine.request import WHOLE_CONTEXT
 from layerline.engine.tensors import Header
+from layerline.proto import coordinator_pb2 as pb
+from layerline.proto.addresses import Address
+from layerline.proto.coordinator_pb2_grpc import CoordinatorStub
+from layerline.proto.tokens import bearer
 
 from support.processes import Processes, eventually, free_address, layerline_json, pinned
 
 KEY = "the-usual-key"
 LENGTH = 12
+IMPATIENT = """
+from layerline.cli.main import main
+from layerline.coordinator import stalls
+stalls.STALL_SECONDS, stalls.IDLE_SECONDS = 1.5, 2
+main()
+"""
 
 
 def turns(text):
@@ -83,7 +98,14 @@ def cluster(greedy_model, tmp_path_factory):
     with Processes(tmp_path_factory.mktemp("front")) as processes:
         processes.http = free_address()
         keys = [f"--api-key={key}" for key in (KEY, *(f"key-for-{route}" for route in [*ROUTES, "gRPC"]))]
-        processes.coordinator(greedy_model, "--http", processes.http, *keys, stages=pinned(a="0-2", b="3-5"))
+        processes.coordinator(
+            greedy_model,
+            "--http",
+            processes.http,
+            *keys,
+            program=[sys.executable, "-P", "-c", IMPATIENT],
+            stages=pinned(a="0-2", b="3-5"),
+        )
         processes.client = Client(processes.address, api_key=KEY)
         for name in "ab":
             processes.worker(name)
@@ -171,3 +193,68 @@ def test_a_cached_prompt_is_seen_by_its_own_key_alone(cluster, route):
         assert other.generate(private, max_tokens=1).cached_tokens == 0
     usage = post(cluster, "/v1/chat/completions", {"messages": turns(private), "max_tokens": 1})["usage"]
     assert usage["prompt_tokens_details"]["cached_tokens"] > 60
+
+
+def sent(cluster, data):
+    connection = socket.socket()
+    connection.settimeout(60)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+    connection.connect(Address.parse(cluster.http))
+    connection.sendall(data)
+    return connection
+
+
+def completion_request(**fields):
+    body = json.dumps({"prompt": "hi", **fields})
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nX-Api-Key: {KEY}\r\nContent-Length: {len(body)}"
+    return f"{head}\r\n\r\n{body}".encode()
+
+
+def grpc_channel(cluster):
+    """With a small window."""
+    return grpc.insecure_channel(cluster.address, [("grpc.enable_http_proxy", 0), ("grpc.http2.bdp_probe", 0)])
+
+
+def client_ports(cluster):
+    """Of the connections that the coordinator holds on its two ports for clients."""
+    own = {Address.parse(address).port for address in (cluster.http, cluster.address)}
+    held = psutil.Process(cluster.running["coordinator"].pid).net_connections("tcp")
+    return {one.raddr.port for one in held if one.raddr and one.laddr.port in own}
+
+
+def test_a_client_that_stops_sending_is_dropped_and_one_that_waits_for_its_answer_is_not(cluster):
+    whole, never = completion_request(max_tokens=2), threading.Event()
+    with ExitStack() as stack:
+        stack.callback(never.set)
+        with cluster.frozen("b"):
+            waiting = stack.enter_context(sent(cluster, whole))
+            *silent, trickling = [
+                stack.enter_context(sent(cluster, part)) for part in (b"", whole[:40], whole[:-1], whole[:40])
+            ]
+            generate = stack.enter_context(grpc_channel(cluster)).stream_stream("/layerline.v1.Coordinator/Generate")
+            call = generate(iter(never.wait, True), metadata=bearer(KEY), timeout=60)
+            eventually(lambda: is_refused(trickling, b"x"))
+            assert [connection.recv(1) for connection in silent] == [b""] * 3
+            assert call.code() == grpc.StatusCode.ABORTED
+        assert waiting.recv(12) == b"HTTP/1.1 200"
+
+
+def is_refused(connection, data):
+    with suppress(ConnectionError):
+        return not connection.send(data)
+    return True
+
+
+def test_a_client_that_stops_reading_loses_its_place_and_its_connection(cluster):
+    endless = pb.GenerateRequest(text="hi", n=16, ignore_end=True, sampling=pb.Sampling(logprobs=20))
+    with (
+        sent(cluster, completion_request(n=16, logprobs=20, ignore_eos=True, stream=True)) as connection,
+        grpc_channel(cluster) as channel,
+    ):
+        call = CoordinatorStub(channel).Generate(endless, metadata=bearer(KEY))
+        assert connection.recv(12) == b"HTTP/1.1 200"
+        assert next(call).tokens
+        eventually(lambda: not client_ports(cluster))
+        assert cluster.model()["active_requests"] == 0
+    assert cluster.client.generate("hi", max_tokens=1).tokens  # its idle connection was closed too
+    assert "Traceback" not in cluster.log("coordinator")
