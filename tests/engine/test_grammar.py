@@ -110,3 +110,25 @@ def test_a_grammar_that_grows_too_large_for_a_step_is_refused():
     start = lark.gbnf('root ::= "' + "é" * 100_000 + '"')  # within the limit as it is given
     with pytest.raises(RequestError, match="come to over 384 KiB"):
         lark.grammar(start)
+
+
+def follow(smollm, grammar, text, needed):
+    model = StoredModel(smollm)
+    matcher, random = Matcher(TokenTable(model.token_bytes(), [2]), grammar), np.random.default_rng(0)
+    for token in model.tokenizer.encode(text):
+        matcher.mask(random.standard_normal(49152, np.float32), needed)
+        matcher.consume(token)
+    return matcher.allows(2)
+
+
+@pytest.mark.parametrize("needed", [0, 1, 40])
+def test_a_grammar_whose_tokens_cost_ever_more_is_stopped(smollm, needed):
+    with pytest.raises(RequestError, match="too much work for each token"):
+        follow(smollm, compiled('root ::= e "#"\ne ::= e e | [^#]'), "the quick brown fox " * 500, needed)
+
+
+@pytest.mark.parametrize(
+    "gbnf", ['root ::= [^#] root | "#"', 'root ::= (word " "?)+ "#"\nword ::= [a-z]+', 'root ::= .* "fox" .* "#"']
+)
+def test_an_ordinary_grammar_is_followed_for_a_long_answer(smollm, gbnf):
+    assert follow(smollm, compiled(gbnf), "the quick brown fox " * 50 + "#", needed=40)
