@@ -149,7 +149,7 @@ def worker(
 ) -> None:
     """Lend this machine to a coordinator."""
     if supervised or ends_with_input:
-        threading.Thread(target=_exit_with_parent, daemon=True).start()
+        threading.Thread(target=_exit_with_parent, args=[_take_input()], daemon=True).start()
     from ..engine.files.sources import default_cache_dir
     from ..proto.private_files import default_state_dir
     from ..worker.agent import Worker
@@ -220,8 +220,16 @@ def _label(text: str) -> tuple[str, str]:
     return key, value
 
 
-def _exit_with_parent() -> None:
-    while os.read(0, 1024):
+def _take_input() -> int:
+    """Moves standard input to a private descriptor. On Windows, a read that blocks it keeps any DLL from loading."""
+    pipe = os.dup(0)
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    return pipe
+
+
+def _exit_with_parent(pipe: int) -> None:
+    while os.read(pipe, 1024):
         pass
     os._exit(0)
 
