@@ -14,7 +14,7 @@ from layerline.engine.text.tokenizer import Tokenizer
 from layerline.engine.text.vocabulary import KEY, SPACE_MARK, Kind, byte_alphabet
 
 VOCABULARY = 250_000
-LENGTHS = (100_000, 400_000, 1_600_000)
+LENGTHS = (100_000, 1_000_000)
 PATTERNS = {
     "prose": "The quick brown fox, 12 times over.\n",
     "one word": "abcdefghij",

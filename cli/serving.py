@@ -1,6 +1,8 @@
 """The long-running commands: coordinator and worker."""
 
 import _thread
+import gc
+import importlib
 import logging
 import os
 import signal
@@ -90,6 +92,9 @@ def coordinator(
         stored.use_template(entry.chat_template)
         return stored
 
+    if http_address:
+        importlib.import_module("..coordinator.http.server", __package__)
+    gc.freeze()  # each full collection would stall the loop to walk these modules; models must stay collectable
     cluster = Cluster(policy, open_models(policy.models, open_ready), silence=silence)
     start_logging(logging.INFO)
 

@@ -9,6 +9,7 @@ from ..engine.errors import LayerlineError
 from ..engine.reply import Piece, Scores, StageInfo
 from ..engine.sampling import LogitBias
 from . import steps
+from .packed_scores import packed
 from .traffic import Traffic
 
 
@@ -41,7 +42,7 @@ class Generation:
     def add(self, token: int, scores: Scores | None) -> None:
         self.suspicion = 0
         self._count_token()
-        self._unread.extend(self.answer.add(token, scores))
+        self._unread.extend(self.answer.add(token, scores and packed(scores)))
         if self.answer.finish_reason:
             self._unread.completion = self.answer.completion(self.stages, self.sequence.reused or 0)
         self._on_news()

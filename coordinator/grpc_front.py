@@ -1,15 +1,17 @@
 """The gRPC service on --listen: clients, and the enrolment of workers."""
 
+import asyncio
 from typing import Any
 
 from ..engine import errors
-from ..engine.json_input import parse_json
+from ..engine.json_input import MAX_TOKEN_VALUES, MAX_VALUES, JsonAllowance, TooManyValuesError
 from ..engine.reply import Piece
 from ..engine.request import Chat, Request, Sampling
 from ..proto import coordinator_pb2 as pb
 from ..proto.coordinator_pb2_grpc import CoordinatorServicer
 from ..proto.fields import set_fields
 from ..proto.scores import pack_scores
+from .aside import FEW_SCORES
 from .cluster import Cluster
 from .enrolment import enrol
 from .security.access import Access
@@ -26,9 +28,12 @@ class CoordinatorService(CoordinatorServicer):
         tenant = self._access.tenant_of(secret_in(context.invocation_metadata()))
         async with explained(context):
             requests = self._cluster.deployment(request.model).requests
-            async with requests.generate([_request_of(request)], request.model, tenant) as reply:
+            asked = await asyncio.to_thread(_request_of, request)
+            async with requests.generate([asked], request.model, tenant) as reply:
                 async for piece in reply.pieces():
-                    await from_client(context.write(_event_of(piece)))
+                    is_long = len(piece.logprobs) > FEW_SCORES
+                    event = await asyncio.to_thread(_event_of, piece) if is_long else _event_of(piece)
+                    await from_client(context.write(event))
 
     async def Status(self, request: pb.StatusRequest, context: Context) -> pb.FleetStatus:
         return fleet_status(self._cluster)
@@ -40,31 +45,33 @@ class CoordinatorService(CoordinatorServicer):
 
 
 def _request_of(message: pb.GenerateRequest) -> Request:
-    given = set_fields(message)
+    given, allowance = set_fields(message), JsonAllowance()
+    if len(message.tokens.ids) > MAX_TOKEN_VALUES or len(message.chat.messages) > MAX_VALUES // 3:
+        raise TooManyValuesError("the prompt")
     return Request(
-        prompt=_chat_of(message.chat) if "chat" in given else given.get("text", list(message.tokens.ids)),
+        prompt=_chat_of(message.chat, allowance) if "chat" in given else given.get("text", list(message.tokens.ids)),
         sampling=Sampling(**set_fields(message.sampling)),
         max_tokens=given.get("max_tokens"),
         stop=tuple(message.stop),
         ignore_end=message.ignore_end,
         grammar=given.get("grammar"),
-        json_schema=_json(message.json_schema, "json_schema", dict) if "json_schema" in given else None,
+        json_schema=_json(allowance, message.json_schema, "json_schema", dict) if "json_schema" in given else None,
         n=given.get("n", 1),
     )
 
 
-def _chat_of(chat: pb.Chat) -> Chat:
+def _chat_of(chat: pb.Chat, allowance: JsonAllowance) -> Chat:
     return Chat(
-        [set_fields(turn) | _json(turn.more_json or "{}", "more_json", dict) for turn in chat.messages],
-        _json(chat.tools_json or "[]", "tools_json", list),
-        _json(chat.tool_choice_json or '"auto"', "tool_choice_json", str | dict),
+        [set_fields(turn) | _json(allowance, turn.more_json or "{}", "more_json", dict) for turn in chat.messages],
+        _json(allowance, chat.tools_json or "[]", "tools_json", list),
+        _json(allowance, chat.tool_choice_json or '"auto"', "tool_choice_json", str | dict),
         not chat.single_tool_call,
-        _json(chat.template_kwargs_json or "{}", "template_kwargs_json", dict),
+        _json(allowance, chat.template_kwargs_json or "{}", "template_kwargs_json", dict),
     )
 
 
-def _json(text: str, name: str, kind: Any) -> Any:
-    value = parse_json(text, name)
+def _json(allowance: JsonAllowance, text: str, name: str, kind: Any) -> Any:
+    value = allowance.parse(text, name)
     if not isinstance(value, kind):
         raise errors.RequestError(f"{name} holds the wrong kind of JSON value: see coordinator.proto")
     return value

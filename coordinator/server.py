@@ -16,6 +16,7 @@ from .admin import AdminService
 from .cluster import Cluster
 from .control import ControlService
 from .grpc_front import CoordinatorService
+from .grpc_sizes import SizeGuard
 from .grpc_standard import add_standard_services
 from .security.access import Access, SecuritySettings
 from .security.gate import Gate
@@ -34,7 +35,7 @@ async def serving(
     keep_message_buffers()
     access = access or Access(SecuritySettings(), address)
     front_options = [*server_options(), ("grpc.max_connection_idle_ms", int(1000 * IDLE_SECONDS))]
-    front = grpc.aio.server(options=front_options, interceptors=[Gate(access), StallGuard()])
+    front = grpc.aio.server(options=front_options, interceptors=[Gate(access), StallGuard(), SizeGuard()])
     control = grpc.aio.server(options=server_options(cluster.fleet.silence))
     one_way = mutual = None
     if access.uses_tls:

@@ -1,5 +1,6 @@
 """What a caller gets back."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -23,7 +24,7 @@ class Scores(NamedTuple):
     """Log-probabilities at one position, from the model's own logits: before bias, penalties and grammar."""
 
     logprob: float  # of the token that was drawn
-    top: list[tuple[int, float]]  # the likeliest tokens, best first
+    top: Sequence[tuple[int, float]]  # the likeliest tokens, best first
 
 
 @dataclass(frozen=True, kw_only=True)

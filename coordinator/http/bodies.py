@@ -1,16 +1,24 @@
 """Request bodies. Types are strict; fields that we do not know are ignored, as clients send many."""
 
-import asyncio
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from starlette.requests import Request as HttpRequest
 
 from ...engine.errors import RequestError
-from ...engine.json_input import parse_json
+from ...engine.json_input import JsonAllowance, load_json
 from ...engine.request import MAX_CHOICES, WHOLE_CONTEXT, Chat, Request, Sampling, check_range
+from ..aside import MAX_REQUEST_BYTES, aside
 
-MAX_BODY_BYTES = 8 << 20
+T = TypeVar("T")
+
+# Every list in a body is one of these. Otherwise pydantic builds an error for each wrong item, in each arm of a union.
+List = Annotated[list[T], Field(fail_fast=True)]
+
+_TOKEN_FIELDS = {"prompt", "tokens", "logit_bias"}  # these alone may be long
+_MAX_FIELDS = 1000
 
 
 class BodyTooLargeError(RequestError):
@@ -20,7 +28,7 @@ class BodyTooLargeError(RequestError):
 class Body(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
-    model: str = ""
+    model: str = Field(default="", max_length=1024)  # every chunk of a stream repeats it
 
     @model_validator(mode="before")
     @classmethod
@@ -68,12 +76,18 @@ class GenerationBody(SamplingBody):
     n: int = 1
     max_tokens: int = -1
     max_completion_tokens: int | None = None
-    stop: str | list[str] = ""
+    stop: str | List[str] = ""
     ignore_eos: bool = False
     response_format: ResponseFormat | None = None
     json_schema: Any = None
     grammar: str = ""
-    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], float] = Field(default_factory=dict)
+    logit_bias: Any = None  # pydantic cannot stop at a dictionary's first wrong item
+
+    def _biases(self) -> dict[int, float]:
+        given = {} if self.logit_bias is None else self.logit_bias
+        if not (isinstance(given, dict) and all(_is_bias(token, bias) for token, bias in given.items())):
+            raise RequestError("logit_bias is not valid: give an object of token ids, each with a number")
+        return {int(token): bias for token, bias in given.items()}
 
     def _request(self, prompt: Chat | str | list[int], logprobs: int | None) -> Request:
         """As in llama-server, -1 stands for no limit, or no seed."""
@@ -85,7 +99,7 @@ class GenerationBody(SamplingBody):
             top_k=0 if self.top_k == -1 else self.top_k,
             repeat_window=WHOLE_CONTEXT if self.repeat_last_n == -1 else self.repeat_last_n,
             seed=None if self.seed == -1 else self.seed,
-            logit_bias={int(token): bias for token, bias in self.logit_bias.items()},
+            logit_bias=self._biases(),
             logprobs=logprobs,
         )
         return Request(
@@ -100,9 +114,13 @@ class GenerationBody(SamplingBody):
         )
 
 
+def _is_bias(token: str, bias: Any) -> bool:
+    return len(token) < 10 and token.isascii() and token.isdigit() and type(bias) in (int, float) and abs(bias) < 1e300
+
+
 class ChatBody(GenerationBody):
-    messages: list[Any]
-    tools: list[Any] = Field(default_factory=list)
+    messages: List[Any]
+    tools: List[Any] = Field(default_factory=list)
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
@@ -117,7 +135,7 @@ class ChatBody(GenerationBody):
 
 
 class CompletionBody(GenerationBody):
-    prompt: str | list[int] | list[str] | list[list[int]]
+    prompt: str | List[int] | List[str] | List[List[int]]
     logprobs: int | None = None
     echo: bool = False
     suffix: str = ""
@@ -128,9 +146,9 @@ class CompletionBody(GenerationBody):
             raise RequestError("suffix, echo and best_of are not supported: leave them out")
         is_batch = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         prompts: Any = self.prompt if is_batch else [self.prompt]
-        requests = [self._request(prompt, self.logprobs) for prompt in prompts[: MAX_CHOICES + 1]]
+        first = self._request(prompts[0], self.logprobs)
         check_range("the number of prompts times n", len(prompts) * self.n, 1, MAX_CHOICES)
-        return requests
+        return [replace(first, prompt=prompt) for prompt in prompts]
 
 
 class TokenizeBody(Body):
@@ -141,29 +159,35 @@ class TokenizeBody(Body):
 
 
 class DetokenizeBody(Body):
-    tokens: list[int]
+    tokens: List[int]
 
 
 B = TypeVar("B", bound=Body)
 
 
-async def body_of(request: HttpRequest, kind: type[B]) -> B:
-    return await asyncio.to_thread(_parse_body, await _read_body(request), kind)
+async def body_of(request: HttpRequest, kind: type[B], use: Callable[[B], T]) -> tuple[B, T]:
+    """The body, and what `use` makes of it. Both are made off the event loop."""
+    data = await _read_body(request)
+    return await aside(len(data), lambda: (body := _parse_body(data, kind), use(body)))
 
 
 async def _read_body(request: HttpRequest) -> bytes:
     data = bytearray()
     async for chunk in request.stream():
         data += chunk
-        if len(data) > MAX_BODY_BYTES:
-            raise BodyTooLargeError(f"the body is larger than {MAX_BODY_BYTES >> 20} MiB: send less")
+        if len(data) > MAX_REQUEST_BYTES:
+            raise BodyTooLargeError(f"the body is larger than {MAX_REQUEST_BYTES >> 20} MiB: send less")
     return bytes(data)
 
 
 def _parse_body(data: bytes, kind: type[B]) -> B:
-    content = parse_json(data, "the body")
+    content = load_json(data, "the body")
     if not isinstance(content, dict):
         raise RequestError("the body is not a JSON object: correct it")
+    if len(content) > _MAX_FIELDS:
+        raise RequestError(f"the body has more than {_MAX_FIELDS} fields: leave out those that are not needed")
+    long_fields = _TOKEN_FIELDS & kind.model_fields.keys()
+    JsonAllowance().admit({name: value for name, value in content.items() if name not in long_fields}, "the body")
     try:
         return kind.model_validate(content)
     except ValidationError as invalid:

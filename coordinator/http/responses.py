@@ -9,6 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from ...engine import errors
 from .bodies import BodyTooLargeError
+from .long_json import long_json
 from .wires import Wire, compact, wire_of
 
 KEEP_ALIVE_SECONDS = 2.0
@@ -58,6 +59,10 @@ class EventStream:
     async def event(self, content: Any) -> None:
         self._was_quiet = False
         await self._write(self.wire.frame(content))
+
+    async def long_event(self, content: Any) -> None:
+        self._was_quiet = False
+        await self._write(await asyncio.to_thread(self.wire.frame, content, long_json))
 
     async def close(self) -> None:
         self.is_open = False

@@ -2,6 +2,9 @@
 
 import asyncio
 import time
+from array import array
+from collections.abc import Iterator
+from functools import cache, partial
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
@@ -12,11 +15,14 @@ from starlette.requests import ClientDisconnect
 from ...engine.chat.prepare import checked_tokens
 from ...engine.errors import LayerlineError, RequestError, UnavailableError
 from ...engine.reply import Completion
+from ...engine.request import Request as ModelRequest
+from ..aside import FEW_SCORES, MAX_REQUEST_BYTES
 from ..cluster import Cluster
 from ..dashboard.routes import Dashboard
 from ..metrics import exposition
-from .bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody, body_of
+from .bodies import ChatBody, CompletionBody, DetokenizeBody, GenerationBody, TokenizeBody, body_of
 from .dialects import anthropic, ollama, openai_responses
+from .long_json import long_json_response
 from .responses import Deferred, EventStream, error_response, json_response, refusal
 from .shapes import ChatShape, CompletionShape, Shape, spelt
 
@@ -36,12 +42,12 @@ def create_app(cluster: Cluster, dashboard: Dashboard) -> FastAPI:
 @router.post("/v1/chat/completions")
 @router.post("/chat/completions")
 async def chat_completions(request: Request) -> Response:
-    return _generate(request, await body_of(request, ChatBody), ChatShape)
+    return _generate(request, *await body_of(request, ChatBody, ChatBody.requests), ChatShape)
 
 
 @router.post("/v1/completions")
 async def completions(request: Request) -> Response:
-    return _generate(request, await body_of(request, CompletionBody), CompletionShape)
+    return _generate(request, *await body_of(request, CompletionBody, CompletionBody.requests), CompletionShape)
 
 
 @router.get("/v1/models")
@@ -71,30 +77,14 @@ async def metrics(request: Request) -> Response:
 
 @router.post("/tokenize")
 async def tokenize(request: Request) -> Response:
-    body = await body_of(request, TokenizeBody)
-    tokenizer = _cluster(request).deployment(body.model).model.tokenizer
-
-    def work() -> Response:
-        tokens: list[Any] = tokenizer.encode(body.content, special=body.parse_special)
-        if body.add_special:
-            tokens = [token for token in tokenizer.encode_prompt("") if [token] != tokens[:1]] + tokens
-        if body.with_pieces:
-            tokens = [{"id": token, "piece": _text_or_bytes(spelt(tokenizer.vocabulary, token))} for token in tokens]
-        return json_response({"tokens": tokens})
-
-    return await asyncio.to_thread(work)
+    _, tokens = await body_of(request, TokenizeBody, partial(_tokenize, _cluster(request)))
+    return long_json_response({"tokens": tokens})
 
 
 @router.post("/detokenize")
 async def detokenize(request: Request) -> Response:
-    body = await body_of(request, DetokenizeBody)
-    stored = _cluster(request).deployment(body.model).model
-
-    def work() -> Response:
-        data = b"".join(spelt(stored.tokenizer.vocabulary, t) for t in checked_tokens(stored, body.tokens, "tokens"))
-        return json_response({"content": data.decode(errors="replace")})
-
-    return await asyncio.to_thread(work)
+    _, content = await body_of(request, DetokenizeBody, partial(_detokenize, _cluster(request)))
+    return json_response({"content": content})
 
 
 @router.post("/v1/embeddings")
@@ -105,8 +95,29 @@ async def unsupported() -> Response:
     raise RequestError("Layerline generates text only: use another server for embeddings, images and audio")
 
 
-def _generate(request: Request, body: ChatBody | CompletionBody, shape_class: type[Shape]) -> Response:
-    deployment, requests = _cluster(request).deployment(body.model), body.requests()
+def _tokenize(cluster: Cluster, body: TokenizeBody) -> Iterator[Any]:
+    tokenizer = cluster.deployment(body.model).model.tokenizer
+    tokens = array("i", tokenizer.tokens_of(body.content, special=body.parse_special))
+    if body.add_special and tokens[:1].tolist() != tokenizer.prompt_start:
+        tokens = array("i", tokenizer.prompt_start) + tokens
+    piece = cache(lambda token: {"id": token, "piece": _text_or_bytes(spelt(tokenizer.vocabulary, token))})
+    return map(piece, tokens) if body.with_pieces else iter(tokens)
+
+
+def _detokenize(cluster: Cluster, body: DetokenizeBody) -> str:
+    stored, data = cluster.deployment(body.model).model, bytearray()
+    spell = cache(partial(spelt, stored.tokenizer.vocabulary))
+    for token in checked_tokens(stored, body.tokens, "tokens"):
+        data += spell(token)
+        if len(data) > MAX_REQUEST_BYTES:
+            raise RequestError(f"the tokens spell more than {MAX_REQUEST_BYTES >> 20} MiB: send fewer")
+    return data.decode(errors="replace")
+
+
+def _generate(
+    request: Request, body: GenerationBody, requests: list[ModelRequest], shape_class: type[Shape]
+) -> Response:
+    deployment = _cluster(request).deployment(body.model)
     shape = shape_class(body.model or deployment.name, deployment.model.tokenizer.vocabulary, body.n)
 
     async def work(stream: EventStream) -> Response | None:
@@ -118,9 +129,11 @@ def _generate(request: Request, body: ChatBody | CompletionBody, shape_class: ty
                 if piece.completion:
                     finished[piece.index] = piece.completion
                 if body.stream and (chunk := shape.chunk(piece)):
-                    await stream.event(chunk)
+                    await (stream.long_event if len(piece.logprobs) > FEW_SCORES else stream.event)(chunk)
         wholes = [finished[index] for index in sorted(finished)]
         if not body.stream:
+            if sum(len(whole.logprobs) for whole in wholes) > FEW_SCORES:
+                return long_json_response(await asyncio.to_thread(shape.whole, wholes))
             return json_response(shape.whole(wholes))
         if body.stream_options.include_usage:
             await stream.event(shape.usage_chunk(wholes))

@@ -1,10 +1,14 @@
-"""Answers in OpenAI's shapes. A whole answer is the same as one piece that holds everything."""
+"""Answers in OpenAI's shapes. A whole answer is the same as one piece that holds everything.
+
+Log-probabilities are left as iterators, for `long_json`.
+"""
 
 import secrets
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cache, partial
 
 from ...engine.reply import Completion, Piece
 from ...engine.text.vocabulary import Vocabulary
@@ -19,7 +23,8 @@ class Shape(ABC):
     chunk_object: str
 
     def __init__(self, model: str, vocabulary: Vocabulary, n: int) -> None:
-        self._vocabulary, self._n = vocabulary, n
+        self._n = n
+        self._spelling = cache(partial(_spelling, vocabulary))
         self._envelope = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "created": int(time.time()),
@@ -61,9 +66,8 @@ class Shape(ABC):
         }
 
     def _scored(self, token: int, logprob: float) -> Json:
-        data = self._vocabulary.bytes_of(token)
-        text = spelt(self._vocabulary, token).decode(errors="backslashreplace")
-        return {"token": text, "logprob": max(logprob, _LEAST_LOGPROB), "bytes": list(data)}
+        text, data = self._spelling(token)
+        return {"token": text, "logprob": max(logprob, _LEAST_LOGPROB), "bytes": data}
 
 
 class ChatShape(Shape):
@@ -87,11 +91,12 @@ class ChatShape(Shape):
                 | ({"index": index} if is_chunk else {})
                 for index, call in enumerate(piece.tool_calls, first_call)
             ]
-        scored = [
+        scored = (
             self._scored(token, scores.logprob) | {"top_logprobs": [self._scored(*entry) for entry in scores.top]}
             for token, scores in zip(piece.tokens, piece.logprobs, strict=False)
-        ]
-        return {"delta" if is_chunk else "message": message, "logprobs": {"content": scored} if scored else None}
+        )
+        logprobs = {"content": scored} if piece.logprobs else None
+        return {"delta" if is_chunk else "message": message, "logprobs": logprobs}
 
 
 class CompletionShape(Shape):
@@ -104,15 +109,25 @@ class CompletionShape(Shape):
     def choice(self, piece: Piece, is_chunk: bool) -> Json:
         if not piece.logprobs:
             return {"text": piece.text, "logprobs": None}
-        table: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for token, scores in zip(piece.tokens, piece.logprobs, strict=True):
-            drawn, *top = (self._scored(*entry) for entry in [(token, scores.logprob), *scores.top])
-            table["tokens"].append(drawn["token"])
-            table["token_logprobs"].append(drawn["logprob"])
-            table["top_logprobs"].append({entry["token"]: entry["logprob"] for entry in top})
-            table["text_offset"].append(self._letters_sent[piece.index])
-            self._letters_sent[piece.index] += sum(byte & 0xC0 != 0x80 for byte in drawn["bytes"])
+        offsets = []
+        for token in piece.tokens:
+            offsets.append(self._letters_sent[piece.index])
+            self._letters_sent[piece.index] += sum(byte & 0xC0 != 0x80 for byte in self._spelling(token)[1])
+        table = {
+            "tokens": (self._spelling(token)[0] for token in piece.tokens),
+            "token_logprobs": (max(scores.logprob, _LEAST_LOGPROB) for scores in piece.logprobs),
+            "top_logprobs": self._likeliest(piece),
+            "text_offset": iter(offsets),
+        }
         return {"text": piece.text, "logprobs": table}
+
+    def _likeliest(self, piece: Piece) -> Iterator[Json]:
+        for scores in piece.logprobs:
+            yield {self._spelling(token)[0]: max(logprob, _LEAST_LOGPROB) for token, logprob in scores.top}
+
+
+def _spelling(vocabulary: Vocabulary, token: int) -> tuple[str, tuple[int, ...]]:
+    return spelt(vocabulary, token).decode(errors="backslashreplace"), tuple(vocabulary.bytes_of(token))
 
 
 def spelt(vocabulary: Vocabulary, token: int) -> bytes:

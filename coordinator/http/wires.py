@@ -1,14 +1,16 @@
 """How each API frames a stream, and words an error."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 Json = dict[str, Any]
+Encoder = Callable[[Any], str]
 
 
 def compact(content: Any) -> str:
-    """ASCII only, so that even a lone surrogate quoted from a request can be sent."""
-    return json.dumps(content, separators=(",", ":"))
+    """ASCII only, so that even a lone surrogate quoted from a request can be sent. An iterator becomes an array."""
+    return json.dumps(content, separators=(",", ":"), default=list)
 
 
 class Wire:
@@ -18,8 +20,8 @@ class Wire:
     keep_alive = ": keep-alive\n\n"
     ending = "data: [DONE]\n\n"
 
-    def frame(self, event: Json) -> str:
-        return f"data: {compact(event)}\n\n"
+    def frame(self, event: Json, encode: Encoder = compact) -> str:
+        return f"data: {encode(event)}\n\n"
 
     def error(self, message: str, status: int, code: str) -> Json:
         kind = "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
@@ -29,8 +31,8 @@ class Wire:
 class _NamedEvents(Wire):
     ending = ""
 
-    def frame(self, event: Json) -> str:
-        return f"event: {event.get('type', 'error')}\n{super().frame(event)}"
+    def frame(self, event: Json, encode: Encoder = compact) -> str:
+        return f"event: {event.get('type', 'error')}\n{super().frame(event, encode)}"
 
 
 class _Anthropic(_NamedEvents):
@@ -45,8 +47,8 @@ class _Ollama(Wire):
     keep_alive = " "  # leads the next line's JSON: clients refuse an empty line
     ending = ""
 
-    def frame(self, event: Json) -> str:
-        return compact(event) + "\n"
+    def frame(self, event: Json, encode: Encoder = compact) -> str:
+        return encode(event) + "\n"
 
     def error(self, message: str, status: int, code: str) -> Json:
         return {"error": message}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..errors import RequestError
-from ..json_input import parse_json
+from ..json_input import JsonAllowance, TooManyValuesError
 from ..request import Message
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
@@ -13,7 +13,8 @@ _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant"
 def template_messages(messages: Sequence[Any]) -> list[Message]:
     if not messages:
         raise RequestError("messages is empty: send at least one")
-    return [_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    allowance = JsonAllowance()
+    return [_message(message, f"messages[{index}]", allowance) for index, message in enumerate(messages)]
 
 
 def without_system_role(messages: Sequence[Message]) -> list[Message]:
@@ -22,7 +23,7 @@ def without_system_role(messages: Sequence[Message]) -> list[Message]:
     return [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]
 
 
-def _message(message: Any, where: str) -> Message:
+def _message(message: Any, where: str, allowance: JsonAllowance) -> Message:
     role = message.get("role") if isinstance(message, dict) else None
     if not isinstance(role, str) or role not in _ROLES:
         raise RequestError(f"{where} has no valid role: use one of {', '.join(_ROLES)}")
@@ -31,7 +32,9 @@ def _message(message: Any, where: str) -> Message:
     result: Message = {"role": _ROLES[role], "content": _text(message.get("content"), f"{where}.content")}
     result |= {key: message[key] for key in ("name", "tool_call_id", "reasoning_content") if _has_text(message, key)}
     if calls := message.get("tool_calls"):
-        result["tool_calls"] = [_call(call, where) for call in (calls if isinstance(calls, list) else [None])]
+        result["tool_calls"] = [
+            _call(call, where, allowance) for call in (calls if isinstance(calls, list) else [None])
+        ]
     return result
 
 
@@ -49,16 +52,18 @@ def _text(content: Any, where: str) -> str:
     return "\n".join(part["text"] for part in content)
 
 
-def _call(call: Any, where: str) -> dict[str, Any]:
+def _call(call: Any, where: str, allowance: JsonAllowance) -> dict[str, Any]:
     try:
         name, arguments = call["function"]["name"], call["function"].get("arguments") or {}
-        arguments = parse_json(arguments, f"{where}.tool_calls") if isinstance(arguments, str) else arguments
+        arguments = allowance.parse(arguments, f"{where}.tool_calls") if isinstance(arguments, str) else arguments
         if isinstance(name, str) and isinstance(arguments, dict):
             return {
                 "id": str(call.get("id", "")),
                 "type": "function",
                 "function": {"name": name, "arguments": arguments},
             }
+    except TooManyValuesError:
+        raise
     except (KeyError, TypeError, AttributeError, RequestError):
         pass
     raise RequestError(f"{where}.tool_calls is malformed: give each a function with a name, and JSON arguments")

@@ -36,12 +36,13 @@ def prepare(model: StoredModel, request: Request, context: int) -> Prepared:
     if isinstance(prompt, Chat):
         prompt, expected = _render(model, prompt)
     if isinstance(prompt, str):
-        if len(prompt) > context * model.longest_token:  # not worth tokenizing
+        if len(prompt) > context * model.longest_token or model.tokenizer.surely_exceeds(prompt, context):
             raise PromptTooLongError(
                 f"the prompt has {len(prompt)} characters, but the context holds {context} tokens: shorten the prompt"
             )
         tokens = model.tokenizer.encode_prompt(prompt)
     else:
+        answer_budget(len(prompt), None, context)  # before each token is looked at
         tokens = checked_tokens(model, prompt, "the prompt")
     checked_tokens(model, request.sampling.logit_bias, "logit_bias")
     budget = answer_budget(len(tokens), request.max_tokens, context)

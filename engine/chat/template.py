@@ -1,6 +1,6 @@
 """The model's chat template."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..errors import RequestError
@@ -29,8 +29,9 @@ class ChatTemplate:
                 "the model has no chat template: supply one with --chat-template FILE "
                 "(chat_template in the fleet file), or send a raw prompt (--raw, /v1/completions)"
             )
+        given = _escaped({**variables, "messages": list(messages)}, self._tokenizer.escaper())
         try:
-            return sandbox.render(self.source, self._escape({**variables, "messages": list(messages)}) | fixed)
+            return sandbox.render(self.source, given | fixed)
         except sandbox.TemplateRefusal as refusal:
             raise RequestError(f"the model's chat template refuses these messages: {refusal}") from None
         except sandbox.TemplateFailure as error:
@@ -38,11 +39,12 @@ class ChatTemplate:
                 f"the model's chat template failed ({error}): change the messages, or send a raw prompt (--raw)"
             ) from None
 
-    def _escape(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self._tokenizer.escape(value)
-        if isinstance(value, list | tuple):
-            return [self._escape(item) for item in value]
-        if isinstance(value, dict):
-            return {self._escape(key): self._escape(item) for key, item in value.items()}
-        return value
+
+def _escaped(value: Any, escape: Callable[[str], str]) -> Any:
+    if isinstance(value, str):
+        return escape(value)
+    if isinstance(value, list | tuple):
+        return [_escaped(item, escape) for item in value]
+    if isinstance(value, dict):
+        return {_escaped(key, escape): _escaped(item, escape) for key, item in value.items()}
+    return value

@@ -59,16 +59,17 @@ class Generic(Hermes):
     """For templates that know no tools: Hermes's format, explained in the system message."""
 
     def explain(self, messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
-        plain: list[Message] = []
+        turns: list[tuple[str, list[str]]] = []
         for message in messages:
             role, parts = message["role"], [message["content"]]
             if role == "tool":
-                role, parts = "user", [f"<tool_response>\n{message['content']}\n</tool_response>"]
-                if plain and plain[-1]["role"] == "user":  # many templates insist that roles alternate
-                    parts.insert(0, plain.pop()["content"])
+                # Many templates insist that roles alternate.
+                role, parts = turns.pop() if turns and turns[-1][0] == "user" else ("user", [])
+                parts.append(f"<tool_response>\n{message['content']}\n</tool_response>")
             for call in message.get("tool_calls", ()):
                 parts.append(f"{self.opening}\n{json.dumps(call['function'], ensure_ascii=False)}\n{self.closing}")
-            plain.append({"role": role, "content": "\n".join(filter(None, parts))})
+            turns.append((role, parts))
+        plain = [{"role": role, "content": "\n".join(filter(None, parts))} for role, parts in turns]
         if not tools:
             return plain
         system = [plain.pop(0)["content"]] if plain[0]["role"] == "system" else []

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from ..errors import RequestError
-from ..json_input import check_depth
+from ..json_input import count_values
 from .deep_stack import on_deep_stack
 from .gbnf import gbnf_rules
 
@@ -42,7 +42,7 @@ class Lark:
         schema = {} if schema is True else schema
         if not isinstance(schema, dict):
             raise RequestError("a JSON schema must be an object: correct it")
-        check_depth(schema, MAX_SCHEMA_DEPTH, "the JSON schema")
+        count_values(schema, "the JSON schema", depth=MAX_SCHEMA_DEPTH)
         source = json.dumps(schema | {"x-guidance": _JSON_OPTIONS})
         if source.count('"$ref"') > MAX_SCHEMA_REFERENCES:
             raise RequestError(f"the JSON schema has more than {MAX_SCHEMA_REFERENCES} references: simplify it")

@@ -1,5 +1,8 @@
 import json
+import random
+import re
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
@@ -7,6 +10,7 @@ from hypothesis import strategies as st
 from layerline.engine.errors import ModelError
 from layerline.engine.files.gguf_file import GgufFile
 from layerline.engine.files.writing import write_gguf
+from layerline.engine.text import spellings, word_ends
 from layerline.engine.text.joins import joins
 from layerline.engine.text.splits import OVERRIDE_VARIABLE, WORD_SPLITS
 from layerline.engine.text.tokenizer import Tokenizer
@@ -92,7 +96,7 @@ def test_an_end_token_of_the_wrong_kind_is_a_control_token(spelling, keys, kind,
     tokenizer = tokenizer_with(tmp_path, {spelling: kind}, **keys)
     assert 259 in tokenizer.vocabulary.end_tokens
     assert tokenizer.encode(spelling, special=True) == [259]
-    assert 259 not in tokenizer.encode(tokenizer.escape(spelling), special=True)
+    assert 259 not in tokenizer.encode(tokenizer.escaper()(spelling), special=True)
 
 
 def test_so_is_the_start_of_a_turn(tmp_path):
@@ -139,3 +143,34 @@ def test_tokenize_prints_a_list_per_line_with_no_control_tokens(tiny_model):
     assert list(map(json.loads, result.stdout.splitlines())) == [list(b"a\nb"), [], list(b"<|im_end|>")]
     assert json.loads(layerline("tokenize", tiny_model, input="a\nb").stdout) == list(b"a\nb")
     assert_one_line_error(layerline("tokenize", tiny_model, "--jsonl", input="bare\n"), "line 1", "JSON string")
+
+
+@pytest.mark.parametrize("split", [*WORD_SPLITS, pytest.param("SentencePiece", marks=needs_vectors)])
+def test_slicing_a_text_changes_no_token(split, tmp_path, monkeypatch):
+    path = write_byte_bpe(tmp_path / "vocabulary.gguf", split) if split in WORD_SPLITS else VECTORS
+    tokenizer = Tokenizer(GgufFile(path).header)
+    text = MIXED_TEXT + "".join(random.Random(0).choices([*MIXED_TEXT, *MIXED_TEXT.split(), *" " * 200], k=5000))
+    whole = tokenizer.encode(text)
+    monkeypatch.setattr(word_ends, "SLICE", 0)
+    assert tokenizer.encode(text) == whole
+
+
+def test_sentencepiece_is_not_sliced_inside_a_token(monkeypatch):
+    monkeypatch.setattr(word_ends, "SLICE", 0)
+    ends = word_ends.sentencepiece_ends(["▁a", "▁▁", ">▁</", "]▁^▁"])
+    assert list(word_ends.slices("a▁▁<b>▁</]▁^▁c▁d", ends)) == ["a", "▁▁<b>▁</]▁^▁c", "▁d"]
+
+
+@given(st.sets(st.text("ab.", min_size=1, max_size=5)), st.text("ab.c", max_size=40))
+def test_special_tokens_are_found_leftmost_and_longest(known, text):
+    plainly = "|".join(map(re.escape, sorted(known, key=len, reverse=True))) or "(?!)"
+    with patch.object(spellings, "_WINDOW", 3), patch.object(spellings, "_MAX_BRANCHINGS", 2):
+        found = [part for pair in spellings.Spellings(known).split(text) for part in pair]
+    assert found == [*re.split(f"({plainly})", text), ""]
+
+
+def test_a_prompt_is_given_up_early_only_if_it_cannot_fit(tmp_path):
+    tokenizer = Tokenizer(GgufFile(write_byte_bpe(tmp_path / "vocabulary.gguf", "qwen2")).header)
+    text = MIXED_TEXT * (100_000 // len(MIXED_TEXT))
+    assert not tokenizer.surely_exceeds(text, len(tokenizer.encode(text)))
+    assert tokenizer.surely_exceeds(text + "\ud800", 1000)  # it never comes to what it would refuse

@@ -1,6 +1,5 @@
 """Anthropic's Messages API."""
 
-import asyncio
 import json
 import secrets
 from collections.abc import Iterator
@@ -8,6 +7,7 @@ from typing import Any, Literal
 
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
+from pydantic import Field
 
 from ....engine.chat.prepare import prepare
 from ....engine.errors import RequestError
@@ -15,7 +15,7 @@ from ....engine.reply import Completion, Piece
 from ....engine.request import Chat, Message, Request, Sampling
 from ....engine.sinks import ENDLESS
 from ....engine.text.vocabulary import Vocabulary
-from ..bodies import Body, body_of
+from ..bodies import Body, List, body_of
 from ..responses import json_response
 from ..wires import Json
 from .common import call, function, parts_of, respond, thinking, unsupported
@@ -31,7 +31,7 @@ _BLOCKS = {  # by kind of part: (the block's type, its delta's type, the key of 
 
 class _Turn(Body):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Json]
+    content: str | List[Json]
 
 
 class _ToolChoice(Body):
@@ -45,15 +45,15 @@ class _Format(Body):
 
 
 class MessagesBody(Body):
-    messages: list[_Turn]
-    system: str | list[Json] = ""
+    messages: List[_Turn]
+    system: str | List[Json] = ""
     max_tokens: int | None = None
-    stop_sequences: tuple[str, ...] | list[str] = ()
+    stop_sequences: List[str] = Field(default_factory=list)
     stream: bool = False
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
-    tools: tuple[Json, ...] | list[Json] = ()
+    tools: List[Json] = Field(default_factory=list)
     tool_choice: _ToolChoice = _ToolChoice()
     thinking: Json | None = None
     output_config: _Format = _Format()
@@ -160,15 +160,16 @@ def _usage(whole: Completion) -> Json:
 
 @router.post("/v1/messages")
 async def messages(http: HttpRequest) -> Response:
-    body, cluster = await body_of(http, MessagesBody), http.app.state.cluster
-    deployment, request = cluster.deployment(body.model), body.request()
+    body, request = await body_of(http, MessagesBody, MessagesBody.request)
+    deployment = http.app.state.cluster.deployment(body.model)
     writer = _MessageWriter(body.model or deployment.name, deployment.model.tokenizer.vocabulary, request)
     return respond(http, body.model, request, writer, body.stream)
 
 
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(http: HttpRequest) -> Response:
-    body = await body_of(http, MessagesBody)
-    model = http.app.state.cluster.deployment(body.model).model
-    prepared = await asyncio.to_thread(prepare, model, body.request(), ENDLESS)
-    return json_response({"input_tokens": len(prepared.tokens)})
+    def count(body: MessagesBody) -> int:
+        return len(prepare(http.app.state.cluster.deployment(body.model).model, body.request(), ENDLESS).tokens)
+
+    _, tokens = await body_of(http, MessagesBody, count)
+    return json_response({"input_tokens": tokens})

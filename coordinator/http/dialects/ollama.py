@@ -9,12 +9,13 @@ from typing import Literal
 
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
+from pydantic import Field
 
 from ....engine.errors import RequestError
 from ....engine.reply import Completion, Piece
 from ....engine.request import WHOLE_CONTEXT, Chat, Message, Request, Sampling
 from ...cluster import Cluster
-from ..bodies import Body, SamplingBody, body_of
+from ..bodies import Body, List, SamplingBody, body_of
 from ..responses import json_response
 from ..wires import Json
 from .common import respond, thinking
@@ -24,7 +25,7 @@ router = APIRouter()
 
 class _Options(SamplingBody):
     num_predict: int = -1
-    stop: tuple[str, ...] | list[str] = ()
+    stop: List[str] = Field(default_factory=list)
 
 
 class _OllamaBody(Body):
@@ -51,8 +52,8 @@ class _OllamaBody(Body):
 
 
 class _ChatBody(_OllamaBody):
-    messages: tuple[Json, ...] | list[Json] = ()
-    tools: tuple[Json, ...] | list[Json] = ()
+    messages: List[Json] = Field(default_factory=list)
+    tools: List[Json] = Field(default_factory=list)
 
     def request(self) -> Request | None:
         chat = Chat(list(map(_message, self.messages)), self.tools, template_kwargs=self.variables)
@@ -65,8 +66,8 @@ class _GenerateBody(_OllamaBody):
     raw: bool = False
     suffix: str = ""
     template: str = ""
-    images: tuple[str, ...] | list[str] = ()
-    context: tuple[int, ...] | list[int] = ()
+    images: List[str] = Field(default_factory=list)
+    context: List[int] = Field(default_factory=list)
 
     def request(self) -> Request | None:
         if self.suffix or self.template or self.images or self.context:
@@ -127,11 +128,11 @@ class _LineWriter:
         }
 
 
-def _answer(http: HttpRequest, body: _ChatBody | _GenerateBody) -> Response:
+def _answer(http: HttpRequest, body: _ChatBody | _GenerateBody, request: Request | None) -> Response:
     cluster: Cluster = http.app.state.cluster
     name = body.model if body.model in cluster.model_names() else body.model.removesuffix(":latest")
     writer = _LineWriter(body.model or cluster.deployment(name).name, isinstance(body, _ChatBody))
-    if request := body.request():
+    if request:
         return respond(http, name, request, writer, body.stream)
     cluster.deployment(name)  # with nothing to answer, a client only asks for the model to be loaded
     return json_response(writer.line(Piece()) | {"done": True, "done_reason": "load"})
@@ -139,12 +140,12 @@ def _answer(http: HttpRequest, body: _ChatBody | _GenerateBody) -> Response:
 
 @router.post("/api/chat")
 async def chat(http: HttpRequest) -> Response:
-    return _answer(http, await body_of(http, _ChatBody))
+    return _answer(http, *await body_of(http, _ChatBody, _ChatBody.request))
 
 
 @router.post("/api/generate")
 async def generate(http: HttpRequest) -> Response:
-    return _answer(http, await body_of(http, _GenerateBody))
+    return _answer(http, *await body_of(http, _GenerateBody, _GenerateBody.request))
 
 
 @router.get("/api/tags")

@@ -3,17 +3,17 @@
 import secrets
 import time
 from collections.abc import Iterator
-from copy import deepcopy
 from itertools import count
 from typing import Any
 
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
+from pydantic import Field
 
 from ....engine.errors import RequestError
 from ....engine.reply import Completion, Piece, ToolCall
 from ....engine.request import Chat, Message, Request, Sampling
-from ..bodies import Body, ResponseFormat, body_of
+from ..bodies import Body, List, ResponseFormat, body_of
 from ..wires import Json
 from .common import Kind, call, function, parts_of, respond, thinking, unsupported
 
@@ -28,13 +28,13 @@ class _Text(Body):
 
 
 class ResponsesBody(Body):
-    input: str | list[Json]
+    input: str | List[Json]
     instructions: str = ""
     max_output_tokens: int | None = None
     stream: bool = False
     temperature: float | None = None
     top_p: float | None = None
-    tools: tuple[Json, ...] | list[Json] = ()
+    tools: List[Json] = Field(default_factory=list)
     tool_choice: str | Json = "auto"
     parallel_tool_calls: bool = True
     text: _Text = _Text()
@@ -163,7 +163,8 @@ class _ResponseWriter:
         return self._event(name, **place, **fields)
 
     def _event(self, name: str, /, **fields: Any) -> Json:
-        return {"type": f"response.{name}", "sequence_number": next(self._numbers), **deepcopy(fields)}
+        """It shares the writer's state, so it is to be encoded before the next event is drawn."""
+        return {"type": f"response.{name}", "sequence_number": next(self._numbers), **fields}
 
 
 def _usage(whole: Completion) -> Json:
@@ -174,8 +175,8 @@ def _usage(whole: Completion) -> Json:
 
 @router.post("/v1/responses")
 async def responses(http: HttpRequest) -> Response:
-    body, cluster = await body_of(http, ResponsesBody), http.app.state.cluster
-    deployment, request = cluster.deployment(body.model), body.request()
+    body, request = await body_of(http, ResponsesBody, ResponsesBody.request)
+    deployment = http.app.state.cluster.deployment(body.model)
     sampling = request.sampling.with_defaults(deployment.model.sampling_defaults)  # the response reports it
     writer = _ResponseWriter(body.model or deployment.name, body, sampling)
     return respond(http, body.model, request, writer, body.stream)

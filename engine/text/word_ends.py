@@ -1,0 +1,32 @@
+"""Where a long text may be cut without changing its tokens. Tokenizing takes hundreds of bytes a character."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+from ..errors import RequestError
+from .vocabulary import SPACE_MARK
+
+SLICE = 1 << 15
+MAX_WORD = 1 << 20
+_WINDOW = 1 << 15  # a search holds the interpreter's lock
+
+# Every split of splits.py ends a word before a space, and between a letter or digit and punctuation.
+BYTE_BPE_ENDS = re.compile(r"\S(?= )|[^\W_](?=[\x00-/:-@\[-`{-\x7f、。，])")
+
+
+def sentencepiece_ends(spellings: Sequence[str]) -> re.Pattern[str]:
+    """It has no words, but nothing joins a character to a space unless some token does."""
+    joined = set(re.findall(f"(?=([^\\n]){SPACE_MARK})", "\n".join(s for s in spellings if SPACE_MARK in s[1:])))
+    return re.compile(f"[^\\n{re.escape(''.join(joined))}](?={SPACE_MARK})")
+
+
+def slices(text: str, ends: re.Pattern[str]) -> Iterator[str]:
+    start = 0
+    while start < len(text):
+        windows = range(start + SLICE, min(start + SLICE + MAX_WORD, len(text)), _WINDOW)
+        end = next(filter(None, (ends.search(text, at, at + _WINDOW + 1) for at in windows)), None)
+        if not end and len(text) - start > MAX_WORD + SLICE:
+            raise RequestError(f"the text has over {MAX_WORD:,} characters with no break between words: divide it")
+        stop = end.end() if end else len(text)
+        yield text[start:stop]
+        start = stop
