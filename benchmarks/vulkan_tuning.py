@@ -14,7 +14,7 @@ from layerline.engine.backends.vulkan.tuning import VARIABLE
 from layerline.engine.batch import Batch, Chunk, Limits, pages_for
 from layerline.engine.errors import BackendError
 from layerline.engine.files.sources import resolve_model
-from layerline.engine.ops import Program
+from layerline.engine.program import Program
 from layerline.engine.stored_model import StoredModel
 
 CANDIDATES = {

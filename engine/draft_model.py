@@ -8,10 +8,11 @@ from itertools import islice
 
 import numpy as np
 
-from .backends.detect import Choice, open_backend
+from .backends.detect import Choice
 from .batch import Batch, Chunk, Limits, common_length, pages_for
 from .errors import ModelError
 from .footprint import DEFAULT_CONTEXT_CAP, MIN_CONTEXT, fit_context, footprint
+from .offload import open_with_fallback
 from .request import Sampling
 from .sampling import Sampler
 from .stage import Stage
@@ -32,7 +33,7 @@ class DraftModel:
         program = family.program(layers)
         if program.states:
             raise ModelError("a draft model with recurrent layers cannot take back a wrong guess: use ngram")
-        backend, _ = open_backend(Choice(pin=target.features.draft_backend))
+        backend = open_with_fallback(Choice(pin=target.features.draft_backend))
         needs = footprint(program, backend.max_rows)
         room = needs.tokens_within(backend.device.memory // 4) // LANES
         trained = min(family.trained_context, DEFAULT_CONTEXT_CAP)

@@ -1,7 +1,8 @@
 """Experts beyond memory: a stage holds some experts in slots, and reads the others from the file when they are chosen.
 
-The program is cut after each router, and its Experts ops are given pools of slots in place of a layer's experts.
-Between segments, the host fetches what is missing, through a GPU's dock, and moves each score to its slot.
+The program is cut after each Route, and each ExpertFfn is given a pool of slots in place of its layer's experts.
+Between segments, the host fetches what is missing, through a GPU's pinned staging memory, and replaces each expert in
+the routes with its slot.
 """
 
 from collections import OrderedDict, defaultdict
@@ -17,34 +18,35 @@ from .backends.dock import HasDock
 from .batch import Batch, Limits
 from .errors import ModelError
 from .formats import I2_S
-from .ops import Buffer, Experts, Op, Program
+from .ops import Buffer, ExpertFfn, Op
+from .program import Program
 from .tensors import Bytes, Floats, Tensor, TensorSource
 from .units import ceil_div
 
-_MOST_SLOTS = 1024  # in a pool: routing looks at every one
+_MOST_SLOTS = 1024  # in a pool: grouping the jobs looks at every one
 _READERS, _DOCK_READERS = 8, 4  # beside a GPU's uploads, more would only queue for the GIL
 _BYTES_AHEAD = 32 << 20
 
 Pieces = list[tuple[int, Bytes]]
 
 
-def expert_tensors(op: Experts) -> tuple[Tensor, ...]:
+def expert_tensors(op: ExpertFfn) -> tuple[Tensor, ...]:
     return *op.gate_and_up, op.down
 
 
-def expert_bytes(op: Experts) -> int:
+def expert_bytes(op: ExpertFfn) -> int:
     """Of one expert."""
     return sum(tensor.held.nbytes for tensor in expert_tensors(op)) // op.count
 
 
-def _stored_bytes(op: Experts) -> int:
+def _stored_bytes(op: ExpertFfn) -> int:
     return sum(tensor.nbytes for tensor in expert_tensors(op)) // op.count
 
 
-def pool_sizes(program: Program, size: int) -> list[tuple[list[Experts], int]]:
+def pool_sizes(program: Program, size: int) -> list[tuple[list[ExpertFfn], int]]:
     """(the layers that share a pool, its slots). A pool has at least one layer's experts, which a step may all need."""
-    kinds: dict[object, list[Experts]] = defaultdict(list)
-    for op in (op for op in program.ops if isinstance(op, Experts)):
+    kinds: dict[object, list[ExpertFfn]] = defaultdict(list)
+    for op in (op for op in program.ops if isinstance(op, ExpertFfn)):
         if any(tensor.format == I2_S for tensor in expert_tensors(op)):
             raise ModelError("I2_S experts share one scale, and cannot be read singly: leave expert_cache out")
         kinds[tuple((tensor.format, tensor.shape) for tensor in expert_tensors(op))].append(op)
@@ -63,12 +65,12 @@ def pool_sizes(program: Program, size: int) -> list[tuple[list[Experts], int]]:
 
 
 class _Pool:
-    def __init__(self, number: int, like: Experts, slots: int) -> None:
+    def __init__(self, number: int, like: ExpertFfn, slots: int) -> None:
         self.tensors = [
             Tensor(f"pool.{number}.{part}", tensor.format, (*tensor.shape[:2], slots))
             for part, tensor in enumerate(expert_tensors(like))
         ]
-        self.scores = Buffer(f"pool.{number}.scores", slots + (like.shared is not None))
+        self.routes = Buffer(f"pool.{number}.routes", like.routes.width)
         # (layer's tensor, expert) -> slot, the least recently used first. An empty slot's key is ("", slot)
         self.held: OrderedDict[tuple[str, int], int] = OrderedDict((("", slot), slot) for slot in range(slots))
 
@@ -78,9 +80,9 @@ class _Pool:
         self.held["", slot] = slot
         return slot
 
-    def stand_in(self, op: Experts) -> Experts:
+    def stand_in(self, op: ExpertFfn) -> ExpertFfn:
         *gate_and_up, down = self.tensors
-        return replace(op, scores=self.scores, gate_and_up=tuple(gate_and_up), down=down, stands_for=op.count)
+        return replace(op, routes=self.routes, gate_and_up=tuple(gate_and_up), down=down, layer_experts=op.count)
 
 
 class CachedExperts:
@@ -95,12 +97,12 @@ class CachedExperts:
         for number, (layers, slots) in enumerate(pool_sizes(program, size)):
             pools |= dict.fromkeys(layers, pool := _Pool(number, layers[0], slots))
             self._pooled.update(pool.tensors)
-        routed = [(at, op) for at, op in enumerate(program.ops) if isinstance(op, Experts)]
+        routed = [(at, op) for at, op in enumerate(program.ops) if isinstance(op, ExpertFfn)]
         self._layers = [(op, pools[op]) for _, op in routed]
-        ops = tuple(pools[op].stand_in(op) if isinstance(op, Experts) else op for op in program.ops)
+        ops = tuple(pools[op].stand_in(op) if isinstance(op, ExpertFfn) else op for op in program.ops)
         spans = pairwise([0, *(at for at, _ in routed), len(ops)])
-        inputs = program.input, *(pool.scores for _, pool in self._layers)
-        results = *(op.scores for _, op in routed), program.result
+        inputs = program.input, *(pool.routes for _, pool in self._layers)
+        results = *(op.routes for _, op in routed), program.result
         parts = [Program(ops[slice(*span)], x, out) for span, x, out in zip(spans, inputs, results, strict=True)]
         self._executable = backend.compile(Program.joined(parts), self, limits)
         self._round_bytes = max(_BYTES_AHEAD, *(_stored_bytes(op) for _, op in routed))
@@ -110,7 +112,7 @@ class CachedExperts:
     def run(self, batch: Batch, hidden: Floats | None, segment: int = 0) -> Floats:
         values = self._executable.run(batch, hidden)
         for index, (op, pool) in enumerate(self._layers, 1):
-            values = self._executable.run(batch, self._slot_scores(op, pool, values), index)
+            values = self._executable.run(batch, self._routes_to_slots(op, pool, values), index)
         return values
 
     def read_rows(self, tensor: Tensor, rows: range | None = None) -> Iterator[tuple[int, Bytes]]:
@@ -128,7 +130,7 @@ class CachedExperts:
         self._readers.shutdown(cancel_futures=True)
         self._executable.close()
 
-    def _fetch(self, op: Experts, pool: _Pool, moves: list[tuple[int, int]]) -> None:
+    def _fetch(self, op: ExpertFfn, pool: _Pool, moves: list[tuple[int, int]]) -> None:
         """`moves` has (expert, slot). Other threads read ahead, which keeps a disk busy while the backend repacks."""
         at_once = self._round_bytes // _stored_bytes(op)
         for first in range(0, len(moves), at_once):
@@ -155,8 +157,8 @@ class CachedExperts:
             rows[first - expert * height :][: len(piece)] = piece
         return [(slot * height, rows)]
 
-    def _slot_scores(self, op: Experts, pool: _Pool, scores: Floats) -> Floats:
-        chosen = np.argsort(-scores[:, : op.count], axis=1, kind="stable")[:, : op.used]
+    def _routes_to_slots(self, op: ExpertFfn, pool: _Pool, routes: Floats) -> Floats:
+        chosen = routes[:, : 2 * op.used : 2].astype(np.intp)
         keys = [(op.down.name, expert) for expert in np.unique(chosen).tolist()]
         missing = [key for key in keys if key not in pool.held]
         for key in filter(pool.held.__contains__, keys):
@@ -169,8 +171,6 @@ class CachedExperts:
         self.hits, self.misses = self.hits + len(keys) - len(missing), self.misses + len(missing)
         slots = np.zeros(op.count, np.intp)
         slots[[expert for _, expert in keys]] = [pool.held[key] for key in keys]
-        slot_scores = np.full((len(scores), pool.scores.width), -np.inf, np.float32)
-        np.put_along_axis(slot_scores, slots[chosen], np.take_along_axis(scores, chosen, axis=1), axis=1)
-        if op.shared:
-            slot_scores[:, -1] = scores[:, -1]
-        return slot_scores
+        to_slots = routes.copy()
+        to_slots[:, : 2 * op.used : 2] = slots[chosen]
+        return to_slots

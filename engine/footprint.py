@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from .batch import PAGE_TOKENS, Limits
 from .errors import ModelError
 from .expert_cache import expert_bytes
-from .ops import Experts, Program
+from .ops import ExpertFfn
+from .program import Program
 
 DEFAULT_CONTEXT_CAP = 32768
 MIN_CONTEXT = 256  # a model that leaves room for less than this does not fit
@@ -39,7 +40,7 @@ def footprint(program: Program, rows: int) -> Footprint:
     scratch = sum((Limits.sequences if buffer.per_output else rows) * buffer.width * 6 for buffer in program.buffers)
     weights = sum(tensor.held.nbytes for tensor in program.tensors)
     page, state = sum(cache.page_bytes for cache in program.caches), sum(state.slot_bytes for state in program.states)
-    routed = [op for op in program.ops if isinstance(op, Experts)]
+    routed = [op for op in program.ops if isinstance(op, ExpertFfn)]
     experts, used = (sum(expert_bytes(op) * getattr(op, number) for op in routed) for number in ("count", "used"))
     return Footprint(weights, scratch, page, state, experts - used, experts)
 

@@ -11,12 +11,13 @@ from typing import Self, Unpack
 import numpy as np
 
 from .alone import LoneStage
-from .backends.detect import Choice, open_backend
+from .backends.detect import Choice
 from .backends.names import backend_name
 from .chat.prepare import checked_tokens, prepare
 from .errors import BackendError, ModelError, RequestError
 from .features import Features
 from .grammar.matcher import Matcher, TokenTable
+from .offload import open_with_fallback
 from .reply import Completion, StageInfo
 from .request import Options, Prompt, Sampling, check_range, request_of
 from .sampling import Sampler
@@ -52,7 +53,7 @@ class Model:
             pin = backend_name(backend) if backend else None
         except ValueError as error:
             raise BackendError(str(error)) from None
-        opened, _ = open_backend(Choice(pin=pin, device=device, threads=threads))
+        opened = open_with_fallback(Choice(pin=pin, device=device, threads=threads))
         self.device = opened.device
         self._stage = LoneStage(self._stored, opened, context)
         self.context = self._stage.context

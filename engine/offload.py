@@ -1,33 +1,44 @@
-"""Tensor overrides: parts of a GPU's stage that stay on the CPU.
+"""CPU offload: the parts of a GPU's stage that overrides name, or that its backend does not support, run on the CPU.
 
-The unit is a block, the ops from one update of the hidden states to the next: an attention, an FFN, the embedding or
-the output head. Only hidden states then cross between the devices.
+The unit is a block, the ops between two points at which nothing but the hidden states is live: an attention, an FFN,
+the embedding or the output head. Only hidden states then cross between the devices.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
+from functools import cache
 from itertools import groupby
 
 from .backends.base import Backend, Executable
+from .backends.detect import Choice, open_backend
 from .batch import Batch, Limits
 from .errors import BackendError
-from .ops import Buffer, Embed, Op, Program
+from .ops import Buffer, Embed, Op
+from .program import Program, live_after
 from .tensors import Floats, Tensor, TensorSource
 
 Overrides = tuple[tuple[str, str], ...]  # (a shell pattern for tensor names, "cpu" or "gpu"); the first match applies
 Block = tuple[Op, ...]
 
 
+def open_with_fallback(choice: Choice) -> "OffloadingBackend":
+    return OffloadingBackend(open_backend(choice)[0], cpu_opener(choice))
+
+
+def cpu_opener(choice: Choice) -> Callable[[], Backend]:
+    """Most models need no CPU beside their GPU, so it is opened when the first one does."""
+    return cache(lambda: open_backend(Choice(pin="cpu", forbid=choice.forbid, threads=choice.threads))[0])
+
+
 def blocks_of(ops: Sequence[Op], hidden: Buffer) -> Iterator[Block]:
     start = 0
-    for end in range(1, len(ops) + 1):
-        updates = [getattr(one, "out", None) == hidden for one in ops[end - 1 : end + 1]]  # an adapter adds a second
-        if updates == [True, False] or end == len(ops):
+    for end, live in enumerate(live_after(ops, [hidden]), 1):
+        if (live == {hidden} and hidden in ops[end - 1].flow.writes) or end == len(ops):
             yield tuple(ops[start:end])
             start = end
 
 
-def is_offloaded(block: Block, overrides: Overrides) -> bool:
+def is_overridden(block: Block, overrides: Overrides) -> bool:
     """Whether any of the block's matrices is meant for the CPU."""
     if not overrides:
         return False
@@ -36,33 +47,54 @@ def is_offloaded(block: Block, overrides: Overrides) -> bool:
 
 
 class OffloadingBackend:
-    """A GPU and its host's CPU, as one backend."""
+    """A device and its host's CPU, as one backend."""
 
-    def __init__(self, gpu: Backend, cpu: Backend, overrides: Overrides) -> None:
-        self.device, self.nominal_speed = gpu.device, gpu.nominal_speed
-        self.efficient_rows, self.max_rows = cpu.efficient_rows, min(gpu.max_rows, cpu.max_rows)
-        self._backends, self._overrides = (gpu, cpu), overrides
+    def __init__(self, main: Backend, open_cpu: Callable[[], Backend], overrides: Overrides = ()) -> None:
+        self.device, self.nominal_speed = main.device, main.nominal_speed
+        self.efficient_rows, self.max_rows = main.efficient_rows, main.max_rows
+        self._main, self._open_cpu, self._overrides = main, open_cpu, overrides
 
-    def compile(self, program: Program, source: TensorSource, limits: Limits) -> "_Relay":
+    def supports(self, op: Op) -> bool:
+        return self._main.supports(op) or self._open_cpu().supports(op)
+
+    def unsupported(self, program: Program) -> list[Op]:
+        """The ops that send their blocks to the CPU whatever the overrides say."""
+        return [op for op in program.ops if not self._main.supports(op)]
+
+    def compile(self, program: Program, source: TensorSource, limits: Limits) -> Executable:
+        if not (self._overrides or self.unsupported(program)):
+            return self._main.compile(program, source, limits)
         if program.parts:
-            raise BackendError("expert_cache and tensor overrides cannot be combined: remove one of them")
-        hidden = program.input or next(op.out for op in program.ops if isinstance(op, Embed))
-        runs = groupby(blocks_of(program.ops, hidden), key=lambda block: is_offloaded(block, self._overrides))
-        runs = [(side, tuple(op for block in blocks for op in block)) for side, blocks in runs]
+            raise BackendError(
+                "expert_cache cannot be used while part of the stage runs on the CPU: "
+                "remove it or the tensor overrides, or use --backend cpu"
+            )
+        embedded = (op.out for op in reversed(program.ops) if isinstance(op, Embed))  # an adapter's comes first
+        hidden = program.input or next(embedded)
+        runs = groupby(blocks_of(program.ops, hidden), key=self._is_for_cpu)
+        runs = [(on_cpu, tuple(op for block in blocks for op in block)) for on_cpu, blocks in runs]
         segments: dict[bool, list[Program]] = {}
-        route = []
-        for index, (side, ops) in enumerate(runs):
+        order = []
+        for index, (on_cpu, ops) in enumerate(runs):
             ends = hidden if index else program.input, hidden if index + 1 < len(runs) else program.result
-            route.append((side, len(segments.setdefault(side, []))))
-            segments[side].append(Program(ops, *ends))
+            order.append((on_cpu, len(segments.setdefault(on_cpu, []))))
+            segments[on_cpu].append(Program(ops, *ends))
+        joined = {on_cpu: Program.joined(parts) for on_cpu, parts in segments.items()}
+        if len(joined) == 2 and not set(joined[True].caches).isdisjoint(joined[False].caches):
+            raise BackendError("layers that share a KV cache would be on two devices: override all of them, or none")
         compiled = {
-            side: self._backends[side].compile(Program.joined(parts), source, limits)
-            for side, parts in segments.items()
+            on_cpu: (self._open_cpu() if on_cpu else self._main).compile(part, source, limits)
+            for on_cpu, part in joined.items()
         }
-        return _Relay([(compiled[side], segment) for side, segment in route])
+        return _Relay([(compiled[on_cpu], segment) for on_cpu, segment in order])
+
+    def _is_for_cpu(self, block: Block) -> bool:
+        return is_overridden(block, self._overrides) or not all(map(self._main.supports, block))
 
 
 class _Relay:
+    """Runs the segments of two executables in turn."""
+
     def __init__(self, route: list[tuple[Executable, int]]) -> None:
         self._route = route
 

@@ -1,18 +1,17 @@
-"""The ops that model families are written in. `backends/reference.py` is their specification."""
+"""The ops that model families are written in. `backends/reference.py` is their specification.
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+Each op declares its data `flow`. Fusion, the forms that activations are kept in, and the cuts between devices all
+follow from that.
+"""
+
+from dataclasses import dataclass
 from enum import IntEnum
-from functools import cached_property
-from typing import Any, TypeVar
 
 from .batch import PAGE_TOKENS
 from .cache_codec import Codec
 from .rope import Rope
 from .sinks import Sinks
 from .tensors import Tensor
-
-T = TypeVar("T")
 
 CONVOLUTION_TAPS = 4
 MAX_USED_EXPERTS = 16
@@ -67,11 +66,32 @@ class RecurrentState:
         return 4 * ((CONVOLUTION_TAPS - 1) * self.channels + self.value_heads * self.head_size**2)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Flow:
+    """The buffers that an op uses. One that is updated in place is both read and written."""
+
+    multiplies: tuple[Buffer, ...] = ()  # by weights, so a backend may keep them as F16 or in 8-bit blocks
+    reads: tuple[Buffer, ...] = ()  # as F32
+    writes: tuple[Buffer, ...]  # the result, then anything else
+
+    @property
+    def inputs(self) -> tuple[Buffer, ...]:
+        return *self.multiplies, *self.reads
+
+
+def _given(*buffers: Buffer | None) -> tuple[Buffer, ...]:
+    return tuple(buffer for buffer in buffers if buffer)
+
+
 @dataclass(frozen=True)
 class Embed:
     table: Tensor
     out: Buffer
     scale: float = 1.0
+
+    @property
+    def flow(self) -> Flow:
+        return Flow(writes=(self.out,))
 
 
 @dataclass(frozen=True)
@@ -83,6 +103,10 @@ class Norm:
     epsilon: float
     out: Buffer
     accumulate: bool = False
+
+    @property
+    def flow(self) -> Flow:
+        return Flow(reads=(self.x, self.out) if self.accumulate else (self.x,), writes=(self.out,))
 
 
 @dataclass(frozen=True)
@@ -103,6 +127,10 @@ class Matmul:
     out: Buffer
     accumulate: bool = False
 
+    @property
+    def flow(self) -> Flow:
+        return Flow(multiplies=(self.x,), reads=(self.out,) if self.accumulate else (), writes=(self.out,))
+
 
 class Activation(IntEnum):
     """Kernels know these by number."""
@@ -122,6 +150,10 @@ class GatedMatmul:
     out: Buffer
     activation: Activation = Activation.SILU
 
+    @property
+    def flow(self) -> Flow:
+        return Flow(multiplies=(self.x,), writes=(self.out,))
+
 
 @dataclass(frozen=True)
 class Gate:
@@ -131,6 +163,10 @@ class Gate:
     out: Buffer
     activation: Activation
 
+    @property
+    def flow(self) -> Flow:
+        return Flow(reads=(self.x,), writes=(self.out,))
+
 
 @dataclass(frozen=True)
 class KeepOwnRanks:
@@ -139,25 +175,55 @@ class KeepOwnRanks:
     owners: Tensor  # whole numbers from 1, one per column
     out: Buffer
 
+    @property
+    def flow(self) -> Flow:
+        return Flow(reads=(self.out,), writes=(self.out,))
+
 
 @dataclass(frozen=True)
-class Experts:
-    """Adds to `out` the SiLU-gated FFNs of each row's `used` best experts, weighted by a softmax of their scores.
+class Route:
+    """Chooses each row's `used` best experts, and weights them by a softmax of their scores.
 
-    Of equal scores, the lower expert wins. With `shared`, a shared expert's result, `scores` has one more column, and
-    sigmoid(that) * shared is added too. Both widths of an expert are multiples of 32.
+    A row of `out` has an (expert, weight) pair for each, the best first. Of equal scores, the lower expert wins. The
+    experts differ even if the scores are NaN. With `gates_shared`, `scores` has one more column, and the row ends with
+    its sigmoid: the weight of a shared expert.
+    """
+
+    scores: Buffer
+    used: int
+    out: Buffer
+    gates_shared: bool = False
+
+    @property
+    def count(self) -> int:
+        return self.scores.width - self.gates_shared
+
+    @property
+    def flow(self) -> Flow:
+        return Flow(reads=(self.scores,), writes=(self.out,))
+
+
+@dataclass(frozen=True)
+class ExpertFfn:
+    """Adds to `out` the gated FFNs of the experts in `routes`, and `shared`, each times its weight there.
+
+    `routes` is laid out as Route writes it. Both widths of an expert are multiples of 32.
     """
 
     x: Buffer
-    scores: Buffer
-    used: int
+    routes: Buffer
     gate_and_up: tuple[Tensor, ...]  # two of (width, inner, experts), or one with each expert's gate rows, then its up
     down: Tensor  # (inner, width, experts)
     out: Buffer
     gated: Buffer  # scratch, used * inner wide
     results: Buffer  # scratch, used * width wide
-    shared: Buffer | None = None
-    stands_for: int = 0  # if these are a cache's slots: how many experts the layer has. Rounding must follow that
+    shared: Buffer | None = None  # a shared expert's result
+    activation: Activation = Activation.SILU
+    layer_experts: int = 0  # set if the tensors are an expert cache's slots. A GPU's rounding depends on this number
+
+    @property
+    def used(self) -> int:
+        return self.routes.width // 2
 
     @property
     def count(self) -> int:
@@ -166,6 +232,14 @@ class Experts:
     @property
     def inner(self) -> int:
         return self.down.shape[0]
+
+    @property
+    def flow(self) -> Flow:
+        return Flow(
+            multiplies=(self.x,),
+            reads=_given(self.routes, self.shared, self.out),
+            writes=(self.out, self.gated, self.results),
+        )
 
 
 @dataclass(frozen=True)
@@ -185,6 +259,10 @@ class RopeAndCache:
     epsilon: float = 0.0
     sink_queries: Buffer | None = None  # gets the queries as turned for no later a position than the cache's last place
 
+    @property
+    def flow(self) -> Flow:
+        return Flow(reads=(self.qkv,), writes=_given(self.qkv, self.sink_queries))
+
 
 @dataclass(frozen=True)
 class Attention:
@@ -203,6 +281,10 @@ class Attention:
         """How many tokens at the start of a sequence a query sees besides its window."""
         return self.cache.sinks.tokens if self.sink_queries and self.cache.sinks else 0
 
+    @property
+    def flow(self) -> Flow:
+        return Flow(reads=_given(self.qkv, self.sink_queries), writes=(self.out,))
+
 
 @dataclass(frozen=True)
 class DropGates:
@@ -213,6 +295,10 @@ class DropGates:
     head_size: int
     out: Buffer
 
+    @property
+    def flow(self) -> Flow:
+        return Flow(reads=(self.x,), writes=(self.out,))
+
 
 @dataclass(frozen=True)
 class GateHeads:
@@ -221,6 +307,10 @@ class GateHeads:
     x: Buffer
     head_size: int
     out: Buffer
+
+    @property
+    def flow(self) -> Flow:
+        return Flow(reads=(self.x, self.out), writes=(self.out,))
 
 
 @dataclass(frozen=True)
@@ -243,6 +333,10 @@ class DeltaNet:
     convolved: Buffer  # scratch, `channels` wide
     out: Buffer
 
+    @property
+    def flow(self) -> Flow:
+        return Flow(reads=(self.x,), writes=(self.out, self.convolved))
+
 
 @dataclass(frozen=True)
 class SoftCap:
@@ -250,6 +344,10 @@ class SoftCap:
 
     limit: float
     out: Buffer
+
+    @property
+    def flow(self) -> Flow:
+        return Flow(reads=(self.out,), writes=(self.out,))
 
 
 @dataclass(frozen=True)
@@ -259,65 +357,19 @@ class SelectOutputs:
     x: Buffer
     out: Buffer
 
+    @property
+    def flow(self) -> Flow:
+        return Flow(reads=(self.x,), writes=(self.out,))
+
 
 Op = (
-    Embed | Norm | Matmul | GatedMatmul | Experts | RopeAndCache | Attention | DropGates | GateHeads | DeltaNet
-    | Gate | KeepOwnRanks | SoftCap | SelectOutputs
+    Embed | Norm | Matmul | GatedMatmul | Gate | Route | ExpertFfn | RopeAndCache | Attention | DropGates | GateHeads
+    | DeltaNet | KeepOwnRanks | SoftCap | SelectOutputs
 )  # fmt: skip
 
 
-@dataclass(frozen=True)
-class Program:
-    """A layer range as a flat list of ops."""
-
-    ops: tuple[Op, ...]
-    input: Buffer | None  # None: the program starts from token ids
-    result: Buffer  # hidden states, or logits
-    parts: tuple["Program", ...] = ()
-
-    @classmethod
-    def joined(cls, parts: Sequence["Program"]) -> "Program":
-        """Segments that share one compilation's buffers and threads, and are run one by one, in order."""
-        return cls(tuple(op for part in parts for op in part.ops), parts[0].input, parts[-1].result, tuple(parts))
-
-    @property
-    def segments(self) -> tuple["Program", ...]:
-        return self.parts or (self,)
-
-    @cached_property
-    def tensors(self) -> tuple[Tensor, ...]:
-        return tuple(dict.fromkeys(_find(self.ops, Tensor)))
-
-    @cached_property
-    def matrices(self) -> tuple[Tensor, ...]:
-        """The tensors that are multiplied or looked up, and so stay quantized."""
-        projected = {projection.weight for projection in _find(self.ops, Projection)}
-        taps = {op.taps for op in self.ops if isinstance(op, DeltaNet)}
-        return tuple(t for t in self.tensors if t in projected or (len(t.shape) > 1 and t not in taps))
-
-    @cached_property
-    def buffers(self) -> tuple[Buffer, ...]:
-        return tuple(dict.fromkeys(_find((self.input, self.ops, self.result), Buffer)))
-
-    @cached_property
-    def caches(self) -> tuple[KvCache, ...]:
-        return tuple(dict.fromkeys(_find(self.ops, KvCache)))
-
-    @cached_property
-    def states(self) -> tuple[RecurrentState, ...]:
-        return tuple(op.state for op in self.ops if isinstance(op, DeltaNet))
-
-    @property
-    def gives_logits(self) -> bool:
-        return self.result.per_output
-
-
-def _find(node: Any, kind: type[T]) -> Iterator[T]:
-    if isinstance(node, kind):
-        yield node
-    elif isinstance(node, tuple):
-        for item in node:
-            yield from _find(item, kind)
-    elif is_dataclass(node) and not isinstance(node, Tensor):
-        for field in fields(node):
-            yield from _find(getattr(node, field.name), kind)
+def head_size_of(op: Op) -> int:
+    """Zero for an op that has no heads to keep in registers."""
+    if isinstance(op, RopeAndCache | Attention):
+        return op.cache.head_size
+    return op.state.head_size if isinstance(op, DeltaNet) else 0

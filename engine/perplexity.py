@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from .alone import LoneStage
-from .backends.detect import Choice, open_backend
+from .backends.detect import Choice
 from .errors import ModelError, RequestError
+from .offload import open_with_fallback
 from .progress import Progress, no_progress
 from .stored_model import StoredModel
 from .tensors import Floats
@@ -43,7 +44,7 @@ def measure_perplexity(
             f"the text has {len(tokens)} tokens, fewer than one context of {context}: "
             "give a longer text, or a smaller --context"
         )
-    backend, _ = open_backend(choice)
+    backend = open_with_fallback(choice)
     losses: list[float] = []
     with closing(LoneStage(model, backend, context)) as stage:
         for window in range(windows):

@@ -11,7 +11,7 @@ from .batch import Batch, Chunk, Limits
 from .footprint import footprint
 from .formats import F32
 from .models import Family
-from .ops import Program
+from .program import Program
 from .tensors import Bytes, Tensor
 
 GROUP_ROWS = 8  # a typical decode group

@@ -3,6 +3,7 @@
 import logging
 import socket
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -13,7 +14,7 @@ from ..engine.backends.host import available_memory
 from ..engine.backends.names import family_of
 from ..engine.backends.self_test import self_test
 from ..engine.errors import BackendError, ModelError
-from ..engine.offload import OffloadingBackend, Overrides
+from ..engine.offload import OffloadingBackend, Overrides, cpu_opener
 from ..proto import worker_pb2 as pb
 from ..proto.coordinator_pb2 import Enrolment, Override
 from .settings import WorkerSettings
@@ -28,6 +29,7 @@ class Devices:
     memory_limit: int | None  # for each
     gpu_layers: int | None
     overrides: Overrides
+    open_cpu: Callable[[], Backend]  # for what a GPU's stage leaves to the CPU
     host_memory: int = field(default_factory=available_memory)
     speeds: dict[str, list[tuple[float, float]]] = field(default_factory=dict)  # by a model's file, then by slot
 
@@ -39,20 +41,19 @@ class Devices:
             if device.name and family_of(device.backend) != "cpu":  # a GPU that is there, and stays unused
                 log.warning("Not using %s: %s", device.name, device.problem)
         if family_of(backends[0].device.backend) == "cpu":
-            return cls(backends, passed_over, settings.memory_limit(policy), None, ())
+            return cls(backends, passed_over, settings.memory_limit(policy), None, (), cpu_opener(choice))
         host = replace(choice, pin="cpu")
         if gpu_layers is not None or overrides:
             backends += open_backends(host)[0]
         elif not choice.pin and not settings.memory_limit(policy):  # those two say exactly what to use
             with suppress(BackendError):
                 backends += open_backends(host)[0]
-        return cls(backends, passed_over, settings.memory_limit(policy), gpu_layers, overrides)
+        return cls(backends, passed_over, settings.memory_limit(policy), gpu_layers, overrides, cpu_opener(choice))
 
-    def for_stage(self, slot: int) -> Backend:
+    def for_stage(self, slot: int) -> OffloadingBackend:
         if not 0 <= slot < len(self.backends):
             raise ModelError("a stage names a device that this worker does not have")
-        backend = self.backends[slot]
-        return OffloadingBackend(backend, self.backends[-1], self.overrides) if self.overrides else backend
+        return OffloadingBackend(self.backends[slot], self.open_cpu, self.overrides)
 
     def problem(self, slot: int) -> str:
         """Why a device no longer works, if it does not."""

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 
 from ..engine.errors import LayerlineError, internal_problem
+from ..engine.offload import OffloadingBackend
 from ..engine.progress import no_progress
 from ..engine.speed import measure_speed
 from ..proto import worker_pb2 as pb
@@ -52,7 +53,8 @@ def _survey_model(survey: pb.Survey, host: Host, findings: pb.Findings) -> None:
     else:
         if model.file_identity not in devices.speeds:  # kept, since by the next time the memory may hold layers
             devices.speeds[model.file_identity] = [
-                measure_speed(backend, family, devices.memory(slot)) for slot, backend in enumerate(devices.backends)
+                measure_speed(OffloadingBackend(backend, devices.open_cpu), family, devices.memory(slot))
+                for slot, backend in enumerate(devices.backends)
             ]
         for single, batched in devices.speeds[model.file_identity]:
             findings.speeds.add(single=single, batched=batched)

@@ -10,7 +10,8 @@ from ...coordinator.policy import Policy
 from ...engine.batch import PAGE_TOKENS, pages_for
 from ...engine.errors import LayerlineError
 from ...engine.footprint import footprint
-from ...engine.ops import Embed, Program
+from ...engine.ops import Embed
+from ...engine.program import Program
 from ...engine.stored_model import StoredModel
 from ..local_cluster import OWN_PROCESS_GROUP, local_cluster
 from . import load

@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from ...engine.expert_cache import pool_sizes
 from ...engine.footprint import footprint
 from ...engine.models import Family
-from ...engine.offload import Overrides, blocks_of, is_offloaded
-from ...engine.ops import Op, Program
+from ...engine.offload import Overrides, blocks_of, is_overridden
+from ...engine.ops import Op
+from ...engine.program import Program
 from ...engine.sinks import ENDLESS
 from .supply import Node
 
@@ -61,7 +62,7 @@ class Demand:
         family, count = self._family, self.layers
 
         def part(ops: Sequence[Op]) -> Program:
-            blocks = (block for block in blocks_of(ops, family.hidden) if is_offloaded(block, overrides) == offloaded)
+            blocks = (block for block in blocks_of(ops, family.hidden) if is_overridden(block, overrides) == offloaded)
             return Program(tuple(op for block in blocks for op in block), family.hidden, family.hidden)
 
         embedding, *layers, output = (footprint(part(ops), 0) for ops in self._parts)

@@ -3,7 +3,8 @@
 from typing import Protocol
 
 from ..batch import Batch, Limits
-from ..ops import Program
+from ..ops import Op
+from ..program import Program
 from ..tensors import Floats, Tensor, TensorSource
 from .device import Device
 
@@ -20,7 +21,7 @@ class Executable(Protocol):
         ...
 
     def reload(self, tensor: Tensor) -> None:
-        """Overwrites whichever rows of an Experts op's tensor the source now yields. It may yield none at first."""
+        """Overwrites whichever rows of an ExpertFfn's tensor the source now yields. It may yield none at first."""
         ...
 
     def close(self) -> None: ...
@@ -31,5 +32,9 @@ class Backend(Protocol):
     efficient_rows: int  # a prompt chunk of fewer rows wastes the device
     max_rows: int  # and one of more gains nothing
     nominal_speed: float  # bytes of weights a second, typical of the kind of device
+
+    def supports(self, op: Op) -> bool:
+        """Whether `compile` takes the op. The CPU takes every one, and runs what another backend declines."""
+        ...
 
     def compile(self, program: Program, source: TensorSource, limits: Limits) -> Executable: ...

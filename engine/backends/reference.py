@@ -7,6 +7,7 @@ import numpy as np
 
 from .. import ops
 from ..batch import PAGE_TOKENS, Batch, Limits
+from ..program import Program
 from ..rope import Rope
 from ..tensors import Floats, Ints, Tensor, TensorSource, dequantize, read_floats
 from .base import Device
@@ -20,12 +21,15 @@ class ReferenceBackend:
     def __init__(self, device: Device) -> None:
         self.device = device
 
-    def compile(self, program: ops.Program, source: TensorSource, limits: Limits) -> "ReferenceExecutable":
+    def supports(self, op: ops.Op) -> bool:
+        return True
+
+    def compile(self, program: Program, source: TensorSource, limits: Limits) -> "ReferenceExecutable":
         return ReferenceExecutable(program, source, limits)
 
 
 class ReferenceExecutable:
-    def __init__(self, program: ops.Program, source: TensorSource, limits: Limits) -> None:
+    def __init__(self, program: Program, source: TensorSource, limits: Limits) -> None:
         self._program, self._source = program, source
         self._values: dict[ops.Buffer, Floats] = {}  # they last from one segment to the next
         self._weights = {tensor: read_floats(source, tensor) for tensor in program.tensors}
@@ -81,10 +85,12 @@ class ReferenceExecutable:
             case ops.KeepOwnRanks():
                 adapters = batch.row_adapters[batch.output_rows] if op.out.per_output else batch.row_adapters
                 values[op.out] = np.where(self._weights[op.owners] == adapters[:, None], values[op.out], 0)
-            case ops.Experts():
-                values[op.out] = values[op.out] + self._experts(op, values[op.x], values[op.scores])
+            case ops.Route():
+                values[op.out] = _route(op, values[op.scores])
+            case ops.ExpertFfn():
+                values[op.out] = values[op.out] + self._experts(op, values[op.x], values[op.routes])
                 if op.shared:
-                    values[op.out] += _sigmoid(values[op.scores][:, -1:]) * values[op.shared]
+                    values[op.out] += values[op.routes][:, -1:] * values[op.shared]
             case ops.RopeAndCache():
                 self._rope_and_cache(op, batch, values)
             case ops.Attention():
@@ -111,17 +117,14 @@ class ReferenceExecutable:
         bias = self._weights[projection.bias] if projection.bias else 0
         return scale * (x @ self._weights[projection.weight].T) + bias
 
-    def _experts(self, op: ops.Experts, x: Floats, scores: Floats) -> Floats:
-        chosen = np.argsort(-scores[:, : op.count], axis=1, kind="stable")[:, : op.used]
-        best = np.take_along_axis(scores, chosen, axis=1)
-        shares = np.exp(best - best[:, :1])
-        shares /= shares.sum(axis=1, keepdims=True)
+    def _experts(self, op: ops.ExpertFfn, x: Floats, routes: Floats) -> Floats:
+        chosen, shares = routes[:, : 2 * op.used : 2].astype(np.intp), routes[:, 1::2]
         out = np.zeros_like(x)
         for expert in np.unique(chosen):
             rows, ranks = np.nonzero(chosen == expert)
             *gate_and_up, down = (np.split(self._weights[t], op.count)[expert] for t in (*op.gate_and_up, op.down))
             gate, up = np.split(x[rows] @ np.vstack(gate_and_up).T, 2, axis=1)
-            out[rows] += shares[rows, ranks, None] * (_activate(gate) * up @ down.T)
+            out[rows] += shares[rows, ranks, None] * (_activate(gate, op.activation) * up @ down.T)
         return out
 
     def _delta_net(self, op: ops.DeltaNet, x: Floats, slot: int, position: int) -> Floats:
@@ -201,6 +204,14 @@ class ReferenceExecutable:
             attended = weights / weights.sum(axis=-1, keepdims=True) @ values
             out[rows] = attended.transpose(2, 0, 1, 3).reshape(count, -1)
         return out
+
+
+def _route(op: ops.Route, scores: Floats) -> Floats:
+    chosen = np.argsort(-scores[:, : op.count], axis=1, kind="stable")[:, : op.used]
+    best = np.take_along_axis(scores, chosen, axis=1)
+    shares = np.exp(best - best[:, :1])
+    pairs = np.stack([chosen, shares / shares.sum(axis=1, keepdims=True)], axis=2).reshape(len(scores), -1)
+    return np.hstack([pairs, _sigmoid(scores[:, op.count :])]).astype(np.float32)
 
 
 def _table_columns(cache: ops.KvCache, positions: Ints) -> Ints:

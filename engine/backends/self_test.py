@@ -9,6 +9,7 @@ from .. import ops
 from ..batch import Batch, Chunk, Limits
 from ..errors import BackendError
 from ..formats import F32, Q8_0
+from ..program import Program
 from ..rope import Rope
 from ..tensors import Bytes, Tensor
 from .base import Backend
@@ -36,7 +37,7 @@ class _SeededWeights:
         yield 0, blocks.reshape(tensor.rows, -1)
 
 
-def _program() -> ops.Program:
+def _program() -> Program:
     def matrix(name: str, rows: int = _WIDTH) -> ops.Projection:
         return ops.Projection(Tensor(name, Q8_0, (_WIDTH, rows)))
 
@@ -54,7 +55,7 @@ def _program() -> ops.Program:
         ops.GatedMatmul(normed, matrix("other gate"), matrix("large"), inner),  # beyond F16's range
         ops.Matmul(inner, (ops.Projection(matrix("other down").weight, scale=_SHRINK),), hidden, accumulate=True),
     )
-    return ops.Program(steps, None, hidden)
+    return Program(steps, None, hidden)
 
 
 def self_test(backend: Backend) -> None:

@@ -1,6 +1,6 @@
 """The FFN of a mixture of experts, which several families share."""
 
-from ..ops import MAX_EXPERTS, MAX_USED_EXPERTS, Buffer, Experts, GatedMatmul, Matmul, Op, Projection
+from ..ops import MAX_EXPERTS, MAX_USED_EXPERTS, Buffer, ExpertFfn, GatedMatmul, Matmul, Op, Projection, Route
 from .family import Family
 
 _WIDTH_STEP = 32  # so that every expert starts on a whole panel or tile of rows
@@ -30,10 +30,15 @@ def mixture_of_experts(family: Family, index: int) -> list[Op]:
         gate, up = (family.projection(f"{prefix}_{part}_shexp", width, gated.width) for part in ("gate", "up"))
         shared_down = family.projection(f"{prefix}_down_shexp", gated.width, width)
         ops = [GatedMatmul(x, gate, up, gated), Matmul(gated, (shared_down,), shared)]
-    scores = Buffer("expert_scores", count + (shared is not None))
+    is_shared = shared is not None
+    scores, routes = Buffer("expert_scores", count + is_shared), Buffer("routes", 2 * used + is_shared)
     scratch = Buffer("expert_gated", used * inner), Buffer("expert_results", used * width)
-    experts = Experts(x, scores, used, gate_and_up, down, family.hidden, *scratch, shared)
-    return [Matmul(x, tuple(routers), scores), *ops, experts]
+    return [
+        Matmul(x, tuple(routers), scores),
+        *ops,
+        Route(scores, used, routes, gates_shared=is_shared),
+        ExpertFfn(x, routes, gate_and_up, down, family.hidden, *scratch, shared),
+    ]
 
 
 def _shared_gate(family: Family, name: str) -> Projection:

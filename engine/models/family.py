@@ -8,7 +8,8 @@ import numpy as np
 
 from ..errors import ModelError
 from ..features import Features
-from ..ops import Buffer, Embed, Matmul, Norm, Op, Program, Projection, SelectOutputs
+from ..ops import Buffer, Embed, Matmul, Norm, Op, Projection, SelectOutputs
+from ..program import Program
 from ..tensors import Header, Tensor
 from .adapting import adapted
 from .unsupported import Neutral

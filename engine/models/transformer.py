@@ -13,7 +13,7 @@ from .experts import mixture_of_experts
 from .family import Family
 from .unsupported import FOR_ALL, FOR_EXPERTS, FOR_YARN, Neutral
 
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 512  # of the CPU's kernels
 HEAD_SIZE_STEP = 16  # attention kernels walk a head in steps of this many values
 
 _ACTIVATION_NAMES = {

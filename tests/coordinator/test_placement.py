@@ -18,7 +18,7 @@ from layerline.coordinator.policy import ModelPolicy, Policy
 from layerline.coordinator.status import fleet_status
 from layerline.engine import Features
 from layerline.engine.footprint import footprint
-from layerline.engine.ops import Program
+from layerline.engine.program import Program
 from layerline.engine.stored_model import StoredModel
 from layerline.proto import worker_pb2 as pb
 from layerline.proto.status import status_dict

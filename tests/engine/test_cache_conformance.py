@@ -6,6 +6,7 @@ from layerline.engine import ops
 from layerline.engine.batch import Batch, Chunk, Limits, pages_for
 from layerline.engine.cache_codec import CODECS, rotation
 from layerline.engine.formats import F32
+from layerline.engine.program import Program
 from layerline.engine.rope import Rope
 from layerline.engine.sinks import ENDLESS, Sinks
 
@@ -23,7 +24,7 @@ def attention_program(size, codec=None, sinks=None, kv_heads=1):
         ops.RopeAndCache(qkv, HEADS, cache, Rope(size, 1e4, True), sink_queries=sink_queries),
         ops.Attention(qkv, HEADS, cache, size**-0.5, out, sinks.window if sinks else 0, sink_queries),
     )
-    return ops.Program(steps, qkv, out)
+    return Program(steps, qkv, out)
 
 
 def results(name, program, counts, threads=2, seed=0):
@@ -134,7 +135,7 @@ def test_rows_keep_their_own_ranks_and_are_gated(name, per_output):
     owners = tensors.add_stored(tensors.random.integers(1, 3, 300).astype(np.float32), F32, (300,))
     out = ops.Buffer("out", 150, per_output)
     first = ops.SelectOutputs(x, both) if per_output else ops.Norm(x, tensors.vector(300), 0.0, both)
-    program = ops.Program((first, ops.KeepOwnRanks(owners, both), ops.Gate(both, out, ops.Activation.GELU)), x, out)
+    program = Program((first, ops.KeepOwnRanks(owners, both), ops.Gate(both, out, ops.Activation.GELU)), x, out)
     tested, reference = (backend(which).compile(program, tensors, Limits(4, 32)) for which in (name, "reference"))
     for adapters in [2, 0, 1], [0, 0, 0]:
         batch = Batch.of([Chunk(i, [0] * 5, 0, [i], 2, adapter=adapter) for i, adapter in enumerate(adapters)])

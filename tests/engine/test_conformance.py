@@ -6,6 +6,7 @@ from layerline.engine import ops
 from layerline.engine.batch import Batch, Chunk, Limits
 from layerline.engine.cache_codec import CODECS
 from layerline.engine.formats import CONVERTED_FORMATS, F16, F32, FORMATS, I2_S, NATIVE_FORMATS, Q4_0, Q4_K, Q6_K, Q8_0
+from layerline.engine.program import Program
 from layerline.engine.rope import Rope
 from layerline.engine.units import round_up
 
@@ -52,7 +53,7 @@ def assert_conforms(name, program, tensors, batches, tolerance, spread=1.0, is_c
 def assert_decodes(name, fmt, tolerance, gain=1.0):
     width = round_up(352, fmt.block_values)
     tensors, out = RandomTensors(), ops.Buffer("out", width)
-    program = ops.Program((ops.Embed(tensors.matrix(width, 101, fmt, gain), out),), None, out)
+    program = Program((ops.Embed(tensors.matrix(width, 101, fmt, gain), out),), None, out)
     batches = [Batch.of([Chunk(0, tokens, 0, range(4))]) for tokens in ([100], range(101), [0, 17, 17])]
     assert_conforms(name, program, tensors, batches, tolerance)
 
@@ -72,7 +73,7 @@ def test_embed_near_the_ends_of_the_f16_range(name, fmt, gain):
 @pytest.mark.parametrize("width", [7, 576, 9000])
 def test_norm(name, width):
     tensors, x, out = RandomTensors(), ops.Buffer("x", width), ops.Buffer("out", width)
-    program = ops.Program((ops.Norm(x, tensors.vector(width), 0.01, out),), x, out)
+    program = Program((ops.Norm(x, tensors.vector(width), 0.01, out),), x, out)
     assert_conforms(name, program, tensors, map(prompt, [1, 9, 70]), F32_ROUNDING, spread=0.2)
 
 
@@ -81,7 +82,7 @@ def test_norm(name, width):
 def test_matmul(name, fmt, columns, rows):
     columns = round_up(columns, fmt.block_values)
     tensors, x, out = RandomTensors(), ops.Buffer("x", columns), ops.Buffer("out", rows)
-    program = ops.Program((ops.Matmul(x, (ops.Projection(tensors.matrix(columns, rows, fmt)),), out),), x, out)
+    program = Program((ops.Matmul(x, (ops.Projection(tensors.matrix(columns, rows, fmt)),), out),), x, out)
     assert_conforms(name, program, tensors, map(prompt, ROW_COUNTS), matmul_tolerance(name, fmt))
 
 
@@ -96,7 +97,7 @@ def test_the_largest_codes_overflow_no_sum(name, fmt):
     stored = np.concatenate([piece for _, piece in tensors.read_rows(weight)])
     blocks = stored.reshape(-1)[: stored.size - fmt.trailer_bytes].reshape(256, -1, fmt.block_bytes)
     blocks[..., is_code] = np.arange(256)[:, None, None]
-    program = ops.Program((ops.Matmul(x, (ops.Projection(tensors.add_stored(stored, fmt, (256, 256))),), out),), x, out)
+    program = Program((ops.Matmul(x, (ops.Projection(tensors.add_stored(stored, fmt, (256, 256))),), out),), x, out)
     tested, reference = (backend(which).compile(program, tensors, LIMITS) for which in (name, "reference"))
     hidden = np.outer(np.resize([1, -1], 7), np.ones(256)).astype(np.float32)
     assert squared_error(tested.run(prompt(7), hidden), reference.run(prompt(7), hidden)) < matmul_tolerance(name, fmt)
@@ -105,7 +106,7 @@ def test_the_largest_codes_overflow_no_sum(name, fmt):
 
 def test_matmul_of_dense_rows_that_fill_no_block(name):
     tensors, x, out = RandomTensors(), ops.Buffer("x", 75), ops.Buffer("out", 50)
-    program = ops.Program((ops.Matmul(x, (ops.Projection(tensors.matrix(75, 50, F16)),), out),), x, out)
+    program = Program((ops.Matmul(x, (ops.Projection(tensors.matrix(75, 50, F16)),), out),), x, out)
     assert_conforms(name, program, tensors, map(prompt, ROW_COUNTS), matmul_tolerance(name, F16))
 
 
@@ -126,7 +127,7 @@ def test_matmul_joins_projections_adds_biases_and_accumulates(name, formats):
         for rows, fmt in zip((width - 69, 44, 25), formats, strict=True)
     )
     steps = ops.Norm(x, tensors.vector(width), 1e-5, normed), ops.Matmul(normed, projections, x, accumulate=True)
-    assert_conforms(name, ops.Program(steps, x, x), tensors, map(prompt, ROW_COUNTS), matmul_tolerance(name, *formats))
+    assert_conforms(name, Program(steps, x, x), tensors, map(prompt, ROW_COUNTS), matmul_tolerance(name, *formats))
 
 
 @pytest.mark.parametrize(
@@ -138,7 +139,7 @@ def test_gated_matmul(name, formats):
     width = round_up(288, formats[0].block_values)
     tensors, x, out = RandomTensors(), ops.Buffer("x", width), ops.Buffer("out", 1101)
     gate, up = (ops.Projection(tensors.matrix(width, 1101, fmt), tensors.vector(1101)) for fmt in formats)
-    program = ops.Program((ops.GatedMatmul(x, gate, up, out),), x, out)
+    program = Program((ops.GatedMatmul(x, gate, up, out),), x, out)
     assert_conforms(name, program, tensors, map(prompt, ROW_COUNTS), matmul_tolerance(name, *formats), spread=3)
 
 
@@ -153,7 +154,7 @@ def test_products_of_a_norm_take_inputs_of_any_size(name, width, spread):
     )
     gate, up, plain = (ops.Projection(tensors.matrix(width, 45, Q8_0), tensors.vector(45)) for _ in range(3))
     products = ops.GatedMatmul(normed, gate, up, out), ops.Matmul(normed, (plain,), out, accumulate=True)
-    program = ops.Program((ops.Norm(x, tensors.vector(width), 1e-12, normed), *products), x, out)
+    program = Program((ops.Norm(x, tensors.vector(width), 1e-12, normed), *products), x, out)
     assert_conforms(name, program, tensors, map(prompt, [1, 2, 1]), matmul_tolerance(name, Q8_0), spread)
 
 
@@ -163,7 +164,7 @@ def test_select_outputs(name):
         Batch.of([Chunk(index, [0] * count, 0, [index], outputs) for index, (count, outputs) in enumerate(shape)])
         for shape in ([(5, 1), (9, 0), (4, 3)], [(1, 0), (1, 1)], [(20, 0)])
     ]
-    assert_conforms(name, ops.Program((ops.SelectOutputs(x, out),), x, out), RandomTensors(), batches, F32_ROUNDING)
+    assert_conforms(name, Program((ops.SelectOutputs(x, out),), x, out), RandomTensors(), batches, F32_ROUNDING)
 
 
 def interleaved_sequences(random):
@@ -195,13 +196,13 @@ def test_rope_cache_and_attention(name, heads, kv_heads, size, rope, normed):
     norms = (tensors.vector(size), tensors.vector(size), 1e-6) if normed else ()
     steps = ops.RopeAndCache(qkv, heads, cache, rope, *norms), ops.Attention(qkv, heads, cache, 2 * size**-0.5, out)
     batches = interleaved_sequences(tensors.random)
-    assert_conforms(name, ops.Program(steps, qkv, out), tensors, batches, F16_ROUNDING)
+    assert_conforms(name, Program(steps, qkv, out), tensors, batches, F16_ROUNDING)
 
 
 @pytest.mark.parametrize("fmt", [Q4_0, Q4_K, Q6_K], ids=lambda fmt: fmt.name)
 def test_matmul_of_activations_with_the_largest_sums(name, fmt):
     tensors, x, out = RandomTensors(), ops.Buffer("x", 256), ops.Buffer("out", 64)
-    program = ops.Program((ops.Matmul(x, (ops.Projection(tensors.matrix(256, 64, fmt)),), out),), x, out)
+    program = Program((ops.Matmul(x, (ops.Projection(tensors.matrix(256, 64, fmt)),), out),), x, out)
     hidden = np.tile(np.array([[1, 1], [1, -1], [-1, 1], [-1, -1]], np.float32).repeat(16, axis=1), 8)
     actual, expected = (
         backend(which).compile(program, tensors, LIMITS).run(prompt(4), hidden) for which in (name, "reference")
@@ -212,7 +213,7 @@ def test_matmul_of_activations_with_the_largest_sums(name, fmt):
 @every_native_format
 def test_nan_reaches_the_result(name, fmt):
     tensors, x, out = RandomTensors(), ops.Buffer("x", 256), ops.Buffer("out", 8)
-    program = ops.Program((ops.Matmul(x, (ops.Projection(tensors.matrix(256, 8, fmt)),), out),), x, out)
+    program = Program((ops.Matmul(x, (ops.Projection(tensors.matrix(256, 8, fmt)),), out),), x, out)
     hidden = np.ones((2, 256), np.float32)
     hidden[1, 40] = np.nan
     result = backend(name).compile(program, tensors, LIMITS).run(prompt(2), hidden)
@@ -222,7 +223,7 @@ def test_nan_reaches_the_result(name, fmt):
 
 def test_embed_scales(name):
     tensors, out = RandomTensors(), ops.Buffer("out", 96)
-    program = ops.Program((ops.Embed(tensors.matrix(96, 9, F16), out, scale=96**0.5),), None, out)
+    program = Program((ops.Embed(tensors.matrix(96, 9, F16), out, scale=96**0.5),), None, out)
     assert_conforms(name, program, tensors, [Batch.of([Chunk(0, [8, 0, 3], 0, [0])])], F32_ROUNDING)
 
 
@@ -231,7 +232,7 @@ def test_norm_accumulates(name, width):
     tensors, x = RandomTensors(), ops.Buffer("x", width)
     normed = ops.Buffer("normed", width)
     steps = ops.Norm(x, tensors.vector(width), 0.1, normed), ops.Norm(normed, tensors.vector(width), 0.1, x, True)
-    assert_conforms(name, ops.Program(steps, x, x), tensors, map(prompt, [1, 9, 70]), F32_ROUNDING)
+    assert_conforms(name, Program(steps, x, x), tensors, map(prompt, [1, 9, 70]), F32_ROUNDING)
 
 
 def test_matmul_scales_before_the_bias_and_takes_a_vector_as_a_row(name):
@@ -241,7 +242,7 @@ def test_matmul_scales_before_the_bias_and_takes_a_vector_as_a_row(name):
         ops.Projection(tensors.matrix(64, 30, Q8_0), scale=tensors.floats(0.3, 0.5, 1)),
         ops.Projection(tensors.floats(-0.2, 0.2, 64)),
     )
-    program = ops.Program((ops.Matmul(x, projections, out),), x, out)
+    program = Program((ops.Matmul(x, projections, out),), x, out)
     assert_conforms(name, program, tensors, map(prompt, ROW_COUNTS), matmul_tolerance(name, Q8_0))
 
 
@@ -249,11 +250,13 @@ def test_matmul_scales_before_the_bias_and_takes_a_vector_as_a_row(name):
 def test_gated_matmul_activations(name, activation):
     tensors, x, out = RandomTensors(), ops.Buffer("x", 64), ops.Buffer("out", 301)
     gate, up = (ops.Projection(tensors.matrix(64, 301, F16), scale=tensors.floats(1.5, 3, 1)) for _ in range(2))
-    program = ops.Program((ops.GatedMatmul(x, gate, up, out, activation),), x, out)
+    program = Program((ops.GatedMatmul(x, gate, up, out, activation),), x, out)
     assert_conforms(name, program, tensors, map(prompt, [1, 13, 70]), matmul_tolerance(name, F16))
 
 
-def experts_program(tensors, formats, count, used, width=256, inner=256, has_shared=False, gains=(2, 3)):
+def experts_program(
+    tensors, formats, count, used, width=256, inner=256, has_shared=False, gains=(2, 3), activation=ops.Activation.SILU
+):
     """Scores are the first columns of x, exactly, so that no rounding changes the routing."""
     x, scores = ops.Buffer("x", width), ops.Buffer("scores", count + has_shared)
     picker = tensors.add_stored(np.eye(scores.width, width, dtype=np.float32), F32, (width, scores.width))
@@ -265,8 +268,10 @@ def experts_program(tensors, formats, count, used, width=256, inner=256, has_sha
     if shared:
         steps.append(ops.Matmul(normed, (ops.Projection(tensors.matrix(width, width, F16)),), shared))
     down = tensors.experts(inner, width, count, down_format)
-    steps.append(ops.Experts(normed, scores, used, gate_and_up, down, x, *scratch, shared))
-    return ops.Program(tuple(steps), x, x)
+    routes = ops.Buffer("routes", 2 * used + has_shared)
+    steps.append(ops.Route(scores, used, routes, has_shared))
+    steps.append(ops.ExpertFfn(normed, routes, gate_and_up, down, x, *scratch, shared, activation))
+    return Program(tuple(steps), x, x)
 
 
 @pytest.mark.parametrize(
@@ -275,17 +280,28 @@ def experts_program(tensors, formats, count, used, width=256, inner=256, has_sha
         ((F16, F16, F16), 8, 2, {"width": 96, "inner": 32}),
         ((F16, F16), 130, 8, {"width": 160, "inner": 64, "has_shared": True}),
         ((Q4_K, Q4_K, Q6_K), 5, 3, {"width": 512}),
-        ((Q8_0, F16, Q4_0), 3, 3, {"width": 288, "inner": 96}),
-        ((Q8_0, Q8_0), 2, 1, {"inner": 1056}),
+        ((Q8_0, F16, Q4_0), 3, 3, {"width": 288, "inner": 96, "activation": ops.Activation.SQUARED_RELU}),
+        ((Q8_0, Q8_0), 2, 1, {"inner": 1056, "activation": ops.Activation.GELU}),
         ((I2_S, FORMATS["IQ3_S"], I2_S), 4, 2, {}),
     ],
-    ids=["dense", "fused and shared", "K-quants", "mixed", "crowded", "converted"],
+    ids=["dense", "fused and shared", "K-quants", "mixed", "few experts", "converted"],
 )
 def test_experts(name, formats, count, used, shape):
     tensors = RandomTensors()
     program = experts_program(tensors, formats, count, used, **shape)
     tolerance = 3 * matmul_tolerance(name, *formats)
     assert_conforms(name, program, tensors, map(prompt, [1, 2, 13, 200, 3]), tolerance, is_coarse=True)
+
+
+@pytest.mark.parametrize(("count", "used", "gates_shared"), [(4, 4, False), (130, 8, True), (300, 16, True)])
+def test_route(name, count, used, gates_shared):
+    scores, routes = ops.Buffer("scores", count + gates_shared), ops.Buffer("routes", 2 * used + gates_shared)
+    program = Program((ops.Route(scores, used, routes, gates_shared),), scores, routes)
+    tested, reference = (backend(which).compile(program, RandomTensors(), LIMITS) for which in (name, "reference"))
+    for rows in 1, 70:
+        hidden = np.random.default_rng(rows).integers(-40, 40, (rows, scores.width)).astype(np.float32) / 8  # ties
+        assert np.allclose(tested.run(prompt(rows), hidden), reference.run(prompt(rows), hidden), 0, 1e-5)
+    tested.close()
 
 
 def test_experts_let_nan_through_in_its_own_row(name):
@@ -301,7 +317,7 @@ def test_attention_in_a_window(name, window):
     tensors, cache = RandomTensors(), ops.KvCache(0, 2, 32)
     qkv, out = ops.Buffer("qkv", 256), ops.Buffer("out", 128)
     steps = ops.RopeAndCache(qkv, 4, cache, Rope(32, 1e4, True)), ops.Attention(qkv, 4, cache, 0.3, out, window)
-    assert_conforms(name, ops.Program(steps, qkv, out), tensors, interleaved_sequences(tensors.random), F16_ROUNDING)
+    assert_conforms(name, Program(steps, qkv, out), tensors, interleaved_sequences(tensors.random), F16_ROUNDING)
 
 
 def test_gated_attention(name):
@@ -313,7 +329,7 @@ def test_gated_attention(name):
         ops.Attention(qkv, 3, cache, 0.2, out),
         ops.GateHeads(x, 48, out),
     )
-    assert_conforms(name, ops.Program(steps, x, out), tensors, map(prompt, [1, 9, 70]), F16_ROUNDING)
+    assert_conforms(name, Program(steps, x, out), tensors, map(prompt, [1, 9, 70]), F16_ROUNDING)
 
 
 @pytest.mark.parametrize(("key_heads", "value_heads", "size"), [(2, 6, 16), (1, 1, 80), (2, 4, 128)])
@@ -323,13 +339,13 @@ def test_delta_net(name, key_heads, value_heads, size):
     x = ops.Buffer("x", state.channels + out.width + 2 * value_heads)
     taps = tensors.floats(-1, 1, ops.CONVOLUTION_TAPS, state.channels)
     gates = tensors.floats(-0.3, -0.01, value_heads), tensors.floats(-1, 1, value_heads)
-    program = ops.Program((ops.DeltaNet(x, state, taps, *gates, tensors.vector(size), 1e-6, convolved, out),), x, out)
+    program = Program((ops.DeltaNet(x, state, taps, *gates, tensors.vector(size), 1e-6, convolved, out),), x, out)
     assert_conforms(name, program, tensors, interleaved_sequences(tensors.random), 100 * F32_ROUNDING)
 
 
 def test_soft_cap(name):
     x, out = ops.Buffer("x", 1001), ops.Buffer("out", 1001, per_output=True)
-    program = ops.Program((ops.SelectOutputs(x, out), ops.SoftCap(30.0, out)), x, out)
+    program = Program((ops.SelectOutputs(x, out), ops.SoftCap(30.0, out)), x, out)
     batch = Batch.of([Chunk(0, [0] * 9, 0, [0], outputs=3)])
     assert_conforms(name, program, RandomTensors(), [batch], F32_ROUNDING, spread=40)
 
@@ -352,7 +368,7 @@ def assert_conforms_beyond_f16(name, program, tensors, tolerance, sizes, row_cou
 def test_matmul_of_values_beyond_f16(name, fmt):
     tensors, x, out = RandomTensors(), ops.Buffer("x", 512), ops.Buffer("out", 77)
     parts = tuple(ops.Projection(tensors.matrix(512, rows, fmt), tensors.vector(rows)) for rows in (45, 32))
-    program = ops.Program((ops.Matmul(x, parts, out), ops.Matmul(x, parts, out, accumulate=True)), x, out)
+    program = Program((ops.Matmul(x, parts, out), ops.Matmul(x, parts, out, accumulate=True)), x, out)
     assert_conforms_beyond_f16(name, program, tensors, matmul_tolerance(name, fmt), [1e5, 1, 3e4, 1e17, 1])
 
 
@@ -373,7 +389,7 @@ def test_results_beyond_f16_reach_the_next_products_whole(name, fmt, writer):
         "norm": (ops.Norm(x, tensors.floats(1e5, 1e6, 288), 1.0, inner),),
     }
     readers = ops.Matmul(inner, (matrix(64),), out), ops.Matmul(inner, (matrix(64),), out, accumulate=True)
-    program = ops.Program((*writers[writer], *readers), x, out)
+    program = Program((*writers[writer], *readers), x, out)
     assert_conforms_beyond_f16(name, program, tensors, 4 * matmul_tolerance(name, fmt), [1e6, 1e-3, 1, 1e-3, 1e3])
 
 
@@ -392,7 +408,7 @@ def test_a_head_too_large_for_the_cache_is_reported_and_spoils_no_later_text(nam
     tensors, cache = RandomTensors(), ops.KvCache(0, 1, 32, CODECS[codec])
     qkv, out = ops.Buffer("qkv", 96), ops.Buffer("out", 32)
     steps = ops.RopeAndCache(qkv, 1, cache, Rope(32, 1e4, True)), ops.Attention(qkv, 1, cache, 1e-9, out)
-    tested = backend(name).compile(ops.Program(steps, qkv, out), tensors, LIMITS)
+    tested = backend(name).compile(Program(steps, qkv, out), tensors, LIMITS)
     hidden = tensors.random.standard_normal((rows, 3, 32), np.float32)
     hidden[-1, head] *= 1e9
     assert not np.isfinite(tested.run(prompt(rows), hidden.reshape(rows, -1))[-1]).all()

@@ -21,9 +21,9 @@ DEFINES = {
     "matmul.cu": {"FORMAT": "Q4_K", "TOKEN_TILES": 1, "ROW_TILES": 1, "WARPS": 16, "IS_GATED": 1, "MAY_OVERFLOW": 1},
     "matvec.cu": {"FORMAT": "Q6_K", "NORMS": 1, "MAY_OVERFLOW": 1},
     "attention.cu": sources.attention_defines(Attention(BUFFER, 1, CACHE, 1.0, BUFFER, 512, BUFFER)),
-    "routing.cu": {"EXPERTS": 128, "USED": 8},
-    "experts.cu": {"FORMAT": "Q6_K", "TOKEN_TILES": 2, "WARPS": 3},
-    "crowded_experts.cu": {"FORMAT": "Q4_K", "TOKEN_TILES": 4, "WARPS": 8},
+    "routing.cu": {"EXPERTS": 128, "USED": 8, "GATES_SHARED": 1},
+    "experts.cu": {"FORMAT": "Q6_K", "TOKEN_TILES": 2, "WARPS": 3, "ACTIVATION": 0},
+    "crowded_experts.cu": {"FORMAT": "Q4_K", "TOKEN_TILES": 4, "WARPS": 8, "ACTIVATION": 1},
     "hopper_matmul.cu": {"FORMAT": "Q4_K", "TOKEN_TILES": 1, "WARPS": 8, "STAGES": 6},
     "delta_net.cu": {"HEAD_SIZE": 128, "KEY_HEADS": 16, "VALUE_HEADS": 32},
 }

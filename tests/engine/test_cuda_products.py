@@ -7,6 +7,7 @@ import pytest
 from layerline.engine import ops
 from layerline.engine.batch import Limits
 from layerline.engine.formats import NATIVE_FORMATS, Q4_K, Q6_K, Q8_0
+from layerline.engine.program import Program
 
 from support.numbers import RandomTensors, backend, needs_cuda, prompt, squared_error
 
@@ -22,7 +23,7 @@ def assert_a_gated_block_conforms(formats, width, inner):
         ops.Projection(tensors.matrix(inner, rows, fmt)) for rows, fmt in zip((width - 37, 37), formats, strict=True)
     )
     norm = ops.Norm(x, tensors.floats(300, 600, width), 1.0, normed)  # so that all but the small rows overflow F16
-    program = ops.Program((norm, ops.GatedMatmul(normed, gate, up, gated), ops.Matmul(gated, down, x, True)), x, x)
+    program = Program((norm, ops.GatedMatmul(normed, gate, up, gated), ops.Matmul(gated, down, x, True)), x, x)
     tested, reference = (backend(which).compile(program, tensors, LIMITS) for which in ("cuda", "reference"))
     for rows in 640, 65, 300, 448:
         batch = prompt(rows)

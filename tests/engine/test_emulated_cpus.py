@@ -8,6 +8,7 @@ from layerline.engine import ops
 from layerline.engine.batch import Batch, Chunk, Limits
 from layerline.engine.errors import BackendError
 from layerline.engine.formats import NATIVE_FORMATS
+from layerline.engine.program import Program
 from layerline.engine.stage import Stage
 from layerline.engine.stored_model import StoredModel
 
@@ -43,7 +44,7 @@ def test_every_format_multiplies_as_the_reference_does(name):
     tensors, x, out = RandomTensors(), ops.Buffer("x", 512), ops.Buffer("out", 19)
     hidden, tested = tensors.random.standard_normal((21, 512), np.float32), backend(f"emulated {name}")
     for fmt in NATIVE_FORMATS:
-        program = ops.Program((ops.Matmul(x, (ops.Projection(tensors.matrix(512, 19, fmt)),), out),), x, out)
+        program = Program((ops.Matmul(x, (ops.Projection(tensors.matrix(512, 19, fmt)),), out),), x, out)
         executable = tested.compile(program, tensors, LIMITS)
         parts = np.split(hidden, np.cumsum(range(1, 6)))  # every size of tile
         actual = np.vstack([executable.run(Batch.of([Chunk(0, [0] * len(part), 0, [0])]), part) for part in parts])

@@ -15,6 +15,7 @@ from layerline.engine.files.gguf_file import GgufFile
 from layerline.engine.files.synthetic import QUANTS, Shapes, write_synthetic
 from layerline.engine.footprint import footprint
 from layerline.engine.formats import CONVERTED_FORMATS, FORMATS, I2_S, MXFP4, Q1_0, Q4_K, Q6_K
+from layerline.engine.program import Program
 from layerline.engine.stored_model import StoredModel
 from layerline.engine.tensors import read_floats
 
@@ -40,7 +41,7 @@ def logits(path, name):
 def decoded_by(name, tensors, table):
     """The matrix as a backend's kernels see it."""
     out, rows = ops.Buffer("out", table.shape[0]), table.shape[1]
-    program, limits = ops.Program((ops.Embed(table, out),), None, out), Limits(1, 32, rows, 1)
+    program, limits = Program((ops.Embed(table, out),), None, out), Limits(1, 32, rows, 1)
     return backend(name).compile(program, tensors, limits).run(Batch.of([Chunk(0, range(rows), 0, [0])]), None)
 
 

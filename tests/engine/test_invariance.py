@@ -15,6 +15,7 @@ from layerline.engine.files.synthetic import write_synthetic
 from layerline.engine.formats import FORMATS, NATIVE_FORMATS
 from layerline.engine.models.transformer import Transformer
 from layerline.engine.offload import OffloadingBackend
+from layerline.engine.program import Program
 from layerline.engine.stage import Stage
 from layerline.engine.stored_model import StoredModel
 
@@ -85,7 +86,7 @@ def assert_bit_identical(model, name):
 @pytest.mark.parametrize("fmt", NATIVE_FORMATS, ids=lambda fmt: fmt.name)
 def test_cpu_products_are_bit_identical_for_any_batch_and_threads(name, fmt):
     tensors, x, out = RandomTensors(), ops.Buffer("x", 768), ops.Buffer("out", 150)
-    program = ops.Program((ops.Matmul(x, (ops.Projection(tensors.matrix(768, 150, fmt)),), out),), x, out)
+    program = Program((ops.Matmul(x, (ops.Projection(tensors.matrix(768, 150, fmt)),), out),), x, out)
     hidden = tensors.random.standard_normal((130, 768), np.float32)
 
     def products(threads, ends):
@@ -128,7 +129,7 @@ def test_overrides_change_where_blocks_run_and_not_what_they_give(tiny_model, na
             offloaded.update(tensor.name for tensor in program.tensors)
             return super().compile(program, *arguments)
 
-    mixed = OffloadingBackend(backend(name), Watched(backend("cpu").device, 2), ((pattern, "cpu"),))
+    mixed = OffloadingBackend(backend(name), lambda: Watched(backend("cpu").device, 2), ((pattern, "cpu"),))
     actual, expected = all_logits(model, [mixed] * 2, [4]), all_logits(model, [backend("cpu")])
     assert squared_error(actual, expected) <= (0 if name == "cpu" else WHOLE_MODEL_TOLERANCE)
     assert offloaded >= set(fnmatch.filter(model.file.header.tensors, pattern))

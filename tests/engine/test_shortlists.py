@@ -5,6 +5,7 @@ import pytest
 from layerline.engine import Sampling, ops
 from layerline.engine.alone import LoneStage
 from layerline.engine.batch import Batch, Chunk, Limits
+from layerline.engine.program import Program
 from layerline.engine.sampling import Sampler
 from layerline.engine.shortlists import SHORTLIST_LEAST, SHORTLIST_MOST, Shortlister, Shortlists
 from layerline.engine.stored_model import StoredModel
@@ -43,9 +44,7 @@ def test_a_shortlist_gives_the_same_tokens_or_declines(settings, least_served):
 @pytest.mark.parametrize("width", [5000, 151936])
 def test_a_gpu_lists_exactly_the_best(name, width):
     x, out = ops.Buffer("x", width), ops.Buffer("out", width, per_output=True)
-    executable = backend(name).compile(
-        ops.Program((ops.SelectOutputs(x, out),), x, out), RandomTensors(), Limits(1, 32, 8)
-    )
+    executable = backend(name).compile(Program((ops.SelectOutputs(x, out),), x, out), RandomTensors(), Limits(1, 32, 8))
     assert isinstance(executable, Shortlister)
     logits = np.random.default_rng(0).standard_normal((5, width), np.float32)
     logits[1, [7, 4000, 90]] = 9  # ties

@@ -13,6 +13,7 @@ from layerline.engine.backends.vulkan.tuning import FAST_PATHS, Tuning
 from layerline.engine.batch import Batch, Chunk, Limits
 from layerline.engine.errors import BackendError
 from layerline.engine.formats import F32, Q4_K, Q8_0
+from layerline.engine.program import Program
 from layerline.engine.rope import Rope
 from layerline.engine.stage import Stage
 from layerline.engine.stored_model import StoredModel
@@ -64,7 +65,7 @@ def assert_agrees(model, tested):
 
 def one_product(tested):
     tensors, x, out = RandomTensors(), ops.Buffer("x", 256), ops.Buffer("out", 64)
-    program = ops.Program((ops.Matmul(x, (ops.Projection(tensors.matrix(256, 64, Q8_0)),), out),), x, out)
+    program = Program((ops.Matmul(x, (ops.Projection(tensors.matrix(256, 64, Q8_0)),), out),), x, out)
     executable = tested.compile(program, tensors, LIMITS)
     return executable, lambda: executable.run(Batch.of([Chunk(0, [0], 0, [0])]), np.ones((1, 256), np.float32))
 
@@ -153,8 +154,8 @@ def test_a_matrix_over_several_uploads_and_a_cache_beyond_the_least_buffer_range
     limits = Limits(pages=(130 << 20) // cache.page_bytes, context=64)
     batch = Batch.of([Chunk(0, [0] * 40, 0, [limits.pages - 1, 0])])
     hidden = tensors.random.standard_normal((40, 256), np.float32)
-    expected = backend("reference").compile(ops.Program(steps, x, out), tensors, limits).run(batch, hidden)
-    with closing(backend(VULKAN_NAME).compile(ops.Program(steps, x, out), tensors, limits)) as tested:
+    expected = backend("reference").compile(Program(steps, x, out), tensors, limits).run(batch, hidden)
+    with closing(backend(VULKAN_NAME).compile(Program(steps, x, out), tensors, limits)) as tested:
         assert squared_error(tested.run(batch, hidden), expected) < 1e-4
 
 
@@ -165,7 +166,7 @@ def test_rows_keep_their_own_adapters_ranks_and_are_gated(per_output):
     owners = tensors.add_stored(tensors.random.integers(1, 3, 62).astype(np.float32), F32, (62,))
     first = ops.SelectOutputs(x, both) if per_output else ops.Norm(x, tensors.vector(62), 0.0, both)
     gate = ops.Gate(both, ops.Buffer("out", 31, per_output), ops.Activation.SILU)
-    program = ops.Program((first, ops.KeepOwnRanks(owners, both), gate), x, gate.out)
+    program = Program((first, ops.KeepOwnRanks(owners, both), gate), x, gate.out)
     batch = Batch.of([Chunk(index, [0] * 4, 0, [index], 2, adapter=one) for index, one in enumerate([2, 0, 1])])
     hidden = tensors.random.standard_normal((batch.rows, 62), np.float32)
     actual, expected = (

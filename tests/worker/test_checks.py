@@ -30,7 +30,7 @@ def step(**changes):
 class LastStage:
     def __init__(self, path, change=lambda load: None):
         model, self.events, self.stages = StoredModel(path), SimpleQueue(), Stages()
-        devices = Devices([open_backend(Choice(pin="cpu", threads=1))[0]], [], None, None, ())
+        devices = Devices([open_backend(Choice(pin="cpu", threads=1))[0]], [], None, None, (), None)
         host = Host(devices, WeightStore(None, None, [model.file]), self.events.put, None, None, lambda slot: None)
         load = pb.LoadStage(address=ADDRESS, model=model_message("p", "m", model), first_layer=3, last_layer=5)
         load.MergeFrom(pb.LoadStage(pages=2, context=64, rows=4, sequences=2, previous_identity="before"))

@@ -50,12 +50,16 @@ class MatmulOp(Structure):
     )
 
 
+class RouteOp(Structure):
+    _fields_ = (*_fields(c_void_p, "scores routes"), *_fields(c_int32, "experts used gates_shared"))
+
+
 class Routing(Structure):
-    _fields_ = (*_fields(c_int32, "experts used active_count"), *_fields(c_void_p, "active first_jobs jobs shares"))
+    _fields_ = (*_fields(c_int32, "experts used active_count"), *_fields(c_void_p, "active first_jobs jobs"))
 
 
 class ExpertsOp(Structure):
-    _fields_ = (*_fields(c_void_p, "routing scores shared results out"), ("width", c_int32))
+    _fields_ = (*_fields(c_void_p, "routing routes shared results out"), ("width", c_int32))
 
 
 class DealOp(Structure):

@@ -7,7 +7,8 @@ import numpy as np
 
 from ...batch import Batch, Limits
 from ...errors import BackendError
-from ...ops import Program
+from ...ops import Op
+from ...program import Program
 from ...tensors import Floats, Tensor, TensorSource
 from ..base import Device
 from ..conversion import warn_of_conversions
@@ -24,6 +25,9 @@ class CpuBackend:
         self.device = device
         self.threads = threads
         self.nominal_speed = 10e9 * min(threads, 6)  # memory limits it from a few threads on
+
+    def supports(self, op: Op) -> bool:
+        return True
 
     def compile(self, program: Program, source: TensorSource, limits: Limits) -> "CpuExecutable":
         warn_of_conversions(program.tensors)

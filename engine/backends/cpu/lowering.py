@@ -8,6 +8,7 @@ import numpy as np
 
 from ... import ops
 from ...batch import Limits
+from ...program import Program
 from ...rope import Rope
 from ...tensors import Floats, Tensor, TensorSource
 from . import abi
@@ -19,7 +20,7 @@ from .weights import Weights
 class PhaseTable:
     """Owns all the memory that its phases point at."""
 
-    def __init__(self, library: ctypes.CDLL, program: ops.Program, source: TensorSource, limits: Limits) -> None:
+    def __init__(self, library: ctypes.CDLL, program: Program, source: TensorSource, limits: Limits) -> None:
         self._source, self._limits = source, limits
         self.weights = Weights(library, program, source)
         self._kept: list[Any] = []
@@ -62,7 +63,9 @@ class PhaseTable:
                 self._add(
                     "keep_own_ranks", abi.AdapterOp(floats(op.owners), at(op.out), op.out.width, op.out.per_output)
                 )
-            case ops.Experts():
+            case ops.Route():
+                self._add("route", abi.RouteOp(at(op.scores), at(op.out), op.count, op.used, op.gates_shared))
+            case ops.ExpertFfn():
                 self._experts(op)
             case ops.RopeAndCache():
                 of_sinks = op.sink_queries and op.cache.sinks and self._cos_sin(op.rope, op.cache.sinks.last_place)
@@ -97,11 +100,11 @@ class PhaseTable:
         outputs = self._address(out), out.width, out.per_output
         self._add("matmul", abi.MatmulOp(*inputs, *outputs, count=len(matrices), matrices=matrices, **options))
 
-    def _experts(self, op: ops.Experts) -> None:
+    def _experts(self, op: ops.ExpertFfn) -> None:
         at, width, routing = self._address, op.x.width, self._routing(op)
-        mixing = abi.ExpertsOp(routing, at(op.scores), op.shared and at(op.shared), at(op.results), at(op.out), width)
+        mixing = abi.ExpertsOp(routing, at(op.routes), op.shared and at(op.shared), at(op.results), at(op.out), width)
         floats, quantized = self._inputs(op.x, op.gate_and_up)
-        self._add("route", mixing)
+        self._add("sort_jobs", mixing)
         # The jobs' inputs borrow `results`, in whichever forms the gate and up need.
         if quantized:
             row_bytes = width // abi.BLOCK_VALUES * abi.INPUT_BLOCK_BYTES
@@ -110,23 +113,30 @@ class PhaseTable:
             self._add("deal", abi.DealOp(routing, floats, at(op.results), 4 * width))
         gate = self.weights.first_expert(op.gate_and_up[0], 0, op.inner)
         up = self.weights.first_expert(op.gate_and_up[-1], op.gate_and_up[-1].shape[1] - op.inner, op.inner)
-        self._expert_matmul(routing, (at(op.results), self._blocks(op.results)), (gate, up), op.gated)
+        self._expert_matmul(routing, (at(op.results), self._blocks(op.results)), (gate, up), op.gated, op.activation)
         down = self.weights.first_expert(op.down, 0, width)
         self._expert_matmul(routing, self._inputs(op.gated, [op.down]), (down,), op.results)
         self._add("mix", mixing)
 
     def _expert_matmul(
-        self, routing: int, inputs: tuple[int, int | None], parts: tuple[tuple[abi.Matrix, int], ...], out: ops.Buffer
+        self,
+        routing: int,
+        inputs: tuple[int, int | None],
+        parts: tuple[tuple[abi.Matrix, int], ...],
+        out: ops.Buffer,
+        activation: int = 0,
     ) -> None:
         matrices, strides = zip(*parts, strict=True)
         outputs = self._address(out), matrices[0].rows
-        first = abi.MatmulOp(*inputs, *outputs, gated=len(parts) == 2, count=len(parts), matrices=matrices)
+        first = abi.MatmulOp(
+            *inputs, *outputs, gated=len(parts) == 2, activation=activation, count=len(parts), matrices=matrices
+        )
         self._add("expert_matmul", abi.ExpertMatmulOp(first, routing, strides))
 
-    def _routing(self, op: ops.Experts) -> int:
+    def _routing(self, op: ops.ExpertFfn) -> int:
         key, jobs = (op.count, op.used), self._limits.rows * op.used
         if key not in self._routings:
-            arrays = (self._keep(np.zeros(size, np.int32)) for size in (op.count, op.count + 1, jobs, jobs))
+            arrays = (self._keep(np.zeros(size, np.int32)) for size in (op.count, op.count + 1, jobs))
             self._routings[key] = abi.Routing(*key, 0, *arrays)
         return ctypes.addressof(self._routings[key])
 

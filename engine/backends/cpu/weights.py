@@ -4,7 +4,8 @@ import ctypes
 
 import numpy as np
 
-from ...ops import Program, Projection
+from ...ops import Projection
+from ...program import Program
 from ...tensors import Floats, Tensor, TensorSource, read_floats
 from ...units import round_up
 from ..conversion import held_rows

@@ -7,6 +7,7 @@ import numpy as np
 
 from ... import ops
 from ...batch import Limits
+from ...program import Program
 from ...tensors import TensorSource, read_floats
 from ...units import ceil_div, round_up
 from ..bucket import Bucket
@@ -27,28 +28,14 @@ def bucket_size(rows: int) -> int:
 class Activations:
     """Allocates each array once, when it is first asked for."""
 
-    def __init__(self, program: ops.Program, source: TensorSource, limits: Limits) -> None:
+    def __init__(self, program: Program, source: TensorSource, limits: Limits) -> None:
         self.largest = Bucket(bucket_size(limits.rows), bucket_size(limits.sequences))
         self._arrays: dict[Any, Any] = {}
-        # What only matmuls read is written as F16 straight away, and never exists as F32.
-        self.halves: set[ops.Buffer] = set()
-        floats = {program.input, program.result}
-        for op in program.ops:
-            if isinstance(op, ops.Norm | ops.SelectOutputs):
-                floats.add(op.x)
-            if isinstance(op, ops.Norm) and not _stays_within_f16(op, source):
-                floats.add(op.out)
-            if isinstance(op, ops.Norm | ops.GatedMatmul | ops.Gate | ops.Attention | ops.DeltaNet) and not getattr(
-                op, "accumulate", False
-            ):
-                self.halves.add(op.out)
-            elif not isinstance(op, ops.RopeAndCache):
-                floats.add(op.out)
-        self.halves -= floats
-        self._read_by_experts = {x for op in program.ops if isinstance(op, ops.Experts) for x in (op.x, op.gated)}
+        self.halves = _only_ever_halves(program, source)
+        self._read_by_experts = {x for op in program.ops if isinstance(op, ops.ExpertFfn) for x in (op.x, op.gated)}
 
         # An op may write two operands that can overflow: its input as F16, and its result.
-        operands = sum(2 + (op.used if isinstance(op, ops.Experts) else 0) for op in program.ops)
+        operands = sum(2 + (op.used if isinstance(op, ops.ExpertFfn) else 0) for op in program.ops)
         self._peaks = self.array("peaks", 4 * operands * max(self.largest))
         self.begin_segment()
 
@@ -105,6 +92,17 @@ class Activations:
         if key not in self._arrays:
             self._arrays[key] = cupy.zeros(size, np.uint8)
         return self._arrays[key]
+
+
+def _only_ever_halves(program: Program, source: TensorSource) -> set[ops.Buffer]:
+    """What only products read is written as F16 straight away, if all its writers can, and never exists as F32."""
+    floats = {end for segment in program.segments for end in (segment.input, segment.result)}
+    for op in program.ops:
+        writes_halves = isinstance(op, ops.GatedMatmul | ops.Gate | ops.Attention | ops.DeltaNet) or (
+            isinstance(op, ops.Norm) and _stays_within_f16(op, source)
+        )
+        floats.update(op.flow.reads, op.flow.writes[writes_halves:])
+    return set(program.buffers) - floats
 
 
 def _stays_within_f16(op: ops.Norm, source: TensorSource) -> bool:

@@ -9,7 +9,8 @@ import numpy as np
 
 from ...batch import Batch, Limits
 from ...errors import BackendError
-from ...ops import Program
+from ...ops import Op, head_size_of
+from ...program import Program
 from ...shortlists import SHORTLIST_LEAST, SHORTLIST_MOST, SHORTLISTS, Shortlists
 from ...tensors import Bytes, Floats, Tensor, TensorSource
 from ..base import Device
@@ -31,6 +32,7 @@ from .pools import Pools
 
 _RESERVED_BYTES = 768 << 20  # for cuBLAS, expanded weights and graphs
 _OVERLAP_CAPABILITY = 90
+_MAX_HEAD_SIZE = 256  # a warp keeps a head's sums in its registers
 
 
 @contextmanager
@@ -53,6 +55,9 @@ class CudaBackend:
             kernel("rowwise.cu", "rms_norm")  # proves that NVRTC works, while another backend can still be chosen
             driver.yield_while_waiting(device.index)
             self.device = replace(device, memory=max(0, gpu.mem_info[0] - _RESERVED_BYTES))
+
+    def supports(self, op: Op) -> bool:
+        return head_size_of(op) <= _MAX_HEAD_SIZE
 
     def compile(self, program: Program, source: TensorSource, limits: Limits) -> "CudaExecutable":
         warn_of_conversions(program.tensors)

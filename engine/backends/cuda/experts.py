@@ -12,40 +12,43 @@ from .tiling import TILE_ROWS
 from .weights import Matrix, Weights
 
 _MOST_WARPS = 8
-_CROWDED_TOKEN_TILES, _MOST_TOKEN_TILES = 4, 8  # from the former on, crowded_experts.cu is the faster
-_ROUTE_WARPS = 32  # at most
+_GROUPED_TOKEN_TILES, _MOST_TOKEN_TILES = 4, 8  # from the former on, crowded_experts.cu is the faster
+FUSED_ROUTE_ROWS = 32  # up to here, the launch that groups the jobs can route them too
+
+
+def route_launch(op: ops.Route, rows: int, activations: Activations, step: Step) -> Launch:
+    function = kernel("routing.cu", "route", EXPERTS=op.count, USED=op.used, GATES_SHARED=int(op.gates_shared))
+    return Launch(
+        function, (ceil_div(rows, 4),), 128, (activations.floats(op.scores), step, activations.floats(op.out))
+    )
 
 
 def expert_launches(
-    op: ops.Experts, rows: int, weights: Weights, activations: Activations, step: Step
+    op: ops.ExpertFfn, route: ops.Route | None, rows: int, weights: Weights, activations: Activations, step: Step
 ) -> Iterator[Launch]:
+    """`route` is the op that writes the routes, if it has been left to these launches."""
     jobs, most_jobs, width, floats = rows * op.used, activations.largest.rows * op.used, op.x.width, activations.floats
-    # Crews of about twice an expert's average load are seldom split, and not mostly empty.
-    load = jobs / (op.stands_for or op.count)
+    # Groups of about twice an expert's average load are seldom split, and not mostly empty.
+    load = jobs / (op.layer_experts or op.count)
     token_tiles = next((tiles for tiles in (1, 2, 4) if 2 * load <= 8 * tiles), _MOST_TOKEN_TILES)
-    crew_size, most_seats = 8 * token_tiles, most_jobs + 8 * _MOST_TOKEN_TILES * op.count
-    chosen, shares, crews, members = (
-        activations.array((name, most_seats), 4 * most_seats) for name in ("chosen", "shares", "crews", "members")
-    )
-    routing = {"EXPERTS": op.count, "USED": op.used}
+    group_size, most_members = 8 * token_tiles, most_jobs + 8 * _MOST_TOKEN_TILES * op.count
+    groups, members = (activations.array((name, most_members), 4 * most_members) for name in ("groups", "members"))
+    routing = {"EXPERTS": op.count, "USED": op.used, "GATES_SHARED": int(op.shared is not None)}
 
     def multiply(matrix: Matrix, x: Sink, jobs_per_input: int, out: Sink, column: int, epilogue: Epilogue) -> Launch:
         blocks = tiles = matrix.rows // op.count // TILE_ROWS
-        arguments = matrix.tiles, matrix.spans, crews, members, x, jobs_per_input, out, column, epilogue
+        arguments = matrix.tiles, matrix.spans, groups, members, x, jobs_per_input, out, column, epilogue
         file, warps = "experts.cu", min(_MOST_WARPS, matrix.spans)
-        if token_tiles >= _CROWDED_TOKEN_TILES:
+        if token_tiles >= _GROUPED_TOKEN_TILES:
             file, warps, blocks = "crowded_experts.cu", _MOST_WARPS, ceil_div(tiles, _MOST_WARPS)
             arguments += (tiles,)
-        function = kernel(file, "multiply_experts", FORMAT=matrix.format.name, TOKEN_TILES=token_tiles, WARPS=warps)
-        return Launch(function, (blocks, min(jobs, op.count + jobs // crew_size)), 32 * warps, arguments)
+        defines = {"FORMAT": matrix.format.name, "ACTIVATION": int(op.activation), "TOKEN_TILES": token_tiles}
+        function = kernel(file, "multiply_experts", WARPS=warps, **defines)
+        return Launch(function, (blocks, min(jobs, op.count + jobs // group_size)), 32 * warps, arguments)
 
-    scores = floats(op.scores)
-    if rows > _ROUTE_WARPS:
-        arguments = scores, op.scores.width, step, chosen, shares
-        yield Launch(kernel("routing.cu", "choose", **routing), (ceil_div(rows, 4),), 128, arguments)
-        scores = None
-    arguments = scores, op.scores.width, step, crew_size, chosen, shares, crews, members
-    yield Launch(kernel("routing.cu", "route", **routing), (1,), 32 * min(_ROUTE_WARPS, max(4, rows)), arguments)
+    arguments = route and floats(route.scores), step, floats(op.routes), group_size, groups, members
+    threads = 32 * min(FUSED_ROUTE_ROWS, max(4, rows))
+    yield Launch(kernel("routing.cu", "group_jobs", **routing), (1,), threads, arguments)
 
     x = activations.matmul_input(op.x, rows)
     gated = Sink(activations.array((op.gated, "jobs"), 2 * most_jobs * op.inner).data.ptr, op.inner, Layout.HALVES)
@@ -60,10 +63,10 @@ def expert_launches(
         for half, matrix in enumerate(weights.stacked(parts)):
             side_by_side = Sink(both.data.ptr, 2 * op.inner, Layout.FLOATS)
             yield multiply(matrix, x, op.used, side_by_side, half * op.inner, Epilogue.STORE)
-        arguments = both, 2 * op.inner, op.inner, gated, ops.Activation.SILU
+        arguments = both, 2 * op.inner, op.inner, gated, op.activation
         yield Launch(kernel("rowwise.cu", "gate"), (ceil_div(op.inner, 1024), jobs), 256, arguments)
 
     (down,) = weights.stacked([ops.Projection(op.down)])
     yield multiply(down, gated, 1, Sink(floats(op.results).data.ptr, width, Layout.FLOATS), 0, Epilogue.STORE)
-    arguments = floats(op.results), shares, op.shared and floats(op.shared), floats(op.scores), step, floats(op.out)
+    arguments = floats(op.results), floats(op.routes), op.shared and floats(op.shared), step, floats(op.out)
     yield Launch(kernel("routing.cu", "mix", **routing), (ceil_div(width, 256), rows), 256, (*arguments, width))

@@ -1,34 +1,35 @@
-"""Finds the norms that need no launch of their own in a step of one row."""
+"""Finds the ops that need no launch of their own in a small step, since the ops after them can do their work."""
 
-from collections.abc import Iterator, Sequence
-from itertools import takewhile
+from collections.abc import Iterator
+from itertools import pairwise, takewhile
 
 from ... import ops
+from ...program import Program, live_after
 
 _WIDTH_STEP = 8  # matvec.cu loads this many values at a time
 
 
-def fusable_norms(program: ops.Program) -> Iterator[ops.Norm]:
+def fusable_norms(program: Program) -> Iterator[ops.Norm]:
     """Those that only the plain products right after them read. Each product then norms its input itself."""
-    start = 0
+    live, start = live_after(program.ops, [segment.result for segment in program.segments]), 0
     for segment in program.segments:
-        for index, op in enumerate(segment.ops, 1):
+        for index, op in enumerate(segment.ops):
             if isinstance(op, ops.Norm) and not op.accumulate and op.x.width % _WIDTH_STEP == 0:
-                products = len([*takewhile(lambda later, norm=op: _can_apply(later, norm), segment.ops[index:])])
-                if not _is_read(op.out, program.ops[start + index + products :]):
+                products = len([*takewhile(lambda later, norm=op: _can_apply(later, norm), segment.ops[index + 1 :])])
+                if op.out not in live[start + index + products]:
                     yield op
         start += len(segment.ops)
 
 
+def fusable_routes(program: Program) -> Iterator[tuple[ops.ExpertFfn, ops.Route]]:
+    """Each FFN that comes right after its routing, and so can do it."""
+    for segment in program.segments:
+        for op, following in pairwise(segment.ops):
+            if isinstance(op, ops.Route) and isinstance(following, ops.ExpertFfn) and following.routes == op.out:
+                yield following, op
+
+
 def _can_apply(op: ops.Op, norm: ops.Norm) -> bool:
-    return isinstance(op, ops.Matmul | ops.GatedMatmul) and op.x == norm.out and op.out not in (norm.x, norm.out)
-
-
-def _is_read(buffer: ops.Buffer, later: Sequence[ops.Op]) -> bool:
-    """Before a norm overwrites it."""
-    for op in later:
-        if getattr(op, "x", None) == buffer:
-            return True
-        if isinstance(op, ops.Norm) and op.out == buffer:
-            return op.accumulate
-    return False
+    if not isinstance(op, ops.Matmul | ops.GatedMatmul):
+        return False
+    return op.x == norm.out and {norm.x, norm.out}.isdisjoint(op.flow.writes)

@@ -1,6 +1,7 @@
 """Turns a program into the launches of one step, for a given number of rows."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any, assert_never
 
 import cupy  # pyright: ignore[reportMissingImports]
@@ -9,14 +10,15 @@ import numpy as np
 from ... import ops
 from ...batch import Limits
 from ...errors import BackendError
+from ...program import Program
 from ...tensors import TensorSource
 from ...units import ceil_div, round_up
 from ..bucket import Bucket
 from .activations import Activations
 from .attention import AttentionLayer
 from .compiler import kernel
-from .experts import expert_launches
-from .fusion import fusable_norms
+from .experts import FUSED_ROUTE_ROWS, expert_launches, route_launch
+from .fusion import fusable_norms, fusable_routes
 from .launch import Launch, Sink
 from .matmuls import Matmuls, Work
 from .step_buffer import StepBuffer
@@ -28,11 +30,12 @@ _DELTA_BLOCK_COLUMNS = 16  # delta_net.cu: four warps of COLUMNS
 class Lowering:
     """Owns a program's device memory."""
 
-    def __init__(self, program: ops.Program, source: TensorSource, limits: Limits, stream: Any) -> None:
+    def __init__(self, program: Program, source: TensorSource, limits: Limits, stream: Any) -> None:
         self._program, self._limits = program, limits
         self._weights, self._activations = Weights(source, stream), Activations(program, source, limits)
         self._matmuls = Matmuls(program, self._weights, self._activations, stream.ptr)
         self._fusable_norms = {op for op in fusable_norms(program) if op.out in self._activations.halves}
+        self._fusable_routes: dict[ops.Op | None, ops.Route] = dict(fusable_routes(program))
         self.floats, self.reload, self.close = self._activations.floats, self._weights.fill, self._matmuls.close
         self.open_dock = self._weights.staging.open_dock
         self.states = {state: cupy.zeros(limits.states * state.slot_bytes, np.uint8) for state in program.states}
@@ -52,17 +55,20 @@ class Lowering:
         """Uploads, allocates and compiles whatever is missing, so that recording the result does none of that."""
         self._matmuls.owed_norms.clear()
         self._activations.begin_segment()
-        work = [item for op in self._program.segments[segment].ops for item in self._lower(op, bucket)]
+        steps = self._program.segments[segment].ops
+        work = [item for op, following in pairwise([*steps, None]) if op for item in self._lower(op, following, bucket)]
         return [*self._activations.clear_peaks(), *work]
 
-    def _lower(self, op: ops.Op, bucket: Bucket) -> Iterator[Work]:
-        rows, step = bucket.rows_of(op.qkv if isinstance(op, ops.RopeAndCache) else op.out), self.step.argument
+    def _lower(self, op: ops.Op, following: ops.Op | None, bucket: Bucket) -> Iterator[Work]:
+        rows, step = bucket.rows_of(op.flow.writes[0]), self.step.argument
         if not rows:
             return
-        if not isinstance(op, ops.RopeAndCache):
-            self._matmuls.owed_norms.pop(op.out, None)
-        if isinstance(op, ops.Matmul | ops.GatedMatmul | ops.Experts) and op.x not in self._activations.halves:
-            yield self._norm(op.x, None, 0.0, self._activations.operand(op.x, rows, may_overflow=True), rows)
+        for written in op.flow.writes:
+            self._matmuls.owed_norms.pop(written, None)
+        for x in op.flow.multiplies:
+            if x not in self._activations.halves:
+                yield self._norm(x, None, 0.0, self._activations.operand(x, rows, may_overflow=True), rows)
+        fused_routes = self._fusable_routes if rows <= FUSED_ROUTE_ROWS else {}
         match op:
             case ops.Embed():
                 (table,) = self._weights.stacked([ops.Projection(op.table)])
@@ -77,8 +83,11 @@ class Lowering:
                 yield from self._matmuls.plain(op, rows)
             case ops.GatedMatmul():
                 yield from self._matmuls.gated(op, rows)
-            case ops.Experts():
-                yield from expert_launches(op, rows, self._weights, self._activations, step)
+            case ops.Route():
+                if following not in fused_routes:
+                    yield route_launch(op, rows, self._activations, step)
+            case ops.ExpertFfn():
+                yield from expert_launches(op, fused_routes.get(op), rows, self._weights, self._activations, step)
             case ops.Gate():
                 out = self._activations.sink(op.out, rows, may_overflow=True)
                 arguments = self.floats(op.x), op.x.width, op.out.width, out

@@ -5,6 +5,7 @@ from ctypes import c_void_p
 from functools import cached_property
 
 from ... import ops
+from ...program import Program
 from ...units import ceil_div, round_up
 from .activations import FUSED_ROWS, Activations
 from .compiler import kernel
@@ -23,7 +24,7 @@ Work = Launch | Gemm
 
 
 class Matmuls:
-    def __init__(self, program: ops.Program, weights: Weights, activations: Activations, stream: int) -> None:
+    def __init__(self, program: Program, weights: Weights, activations: Activations, stream: int) -> None:
         self._program, self._weights, self._activations, self._stream = program, weights, activations, stream
         self.owed_norms: dict[ops.Buffer, ops.Norm] = {}  # by result: norms of one row that its products must apply
         self._hopper = HopperMatmuls(activations)

@@ -6,7 +6,8 @@ from itertools import combinations
 
 from ...batch import Limits
 from ...errors import BackendError
-from ...ops import Program
+from ...ops import Op, head_size_of
+from ...program import Program
 from ...tensors import TensorSource
 from ..conversion import warn_of_conversions
 from ..device import Device
@@ -21,6 +22,7 @@ from .tuning import FAST_PATHS, SOFTWARE, Tuning
 log = logging.getLogger(__name__)
 
 _RESERVED_BYTES = 512 << 20  # for scratch that programs do not name, staging and the driver
+_MAX_HEAD_SIZE = 256  # the attention shaders' tiles must fit in shared memory
 
 
 class VulkanBackend:
@@ -30,6 +32,9 @@ class VulkanBackend:
         self.device, self.gpu = replace(device, memory=free - min(_RESERVED_BYTES, free // 4)), gpu
         self.efficient_rows, self.max_rows = (128, 512) if hardware.is_unified else (512, 1024)
         self.nominal_speed = 0.5e9 if hardware.is_software else 50e9 if hardware.is_unified else 300e9
+
+    def supports(self, op: Op) -> bool:
+        return head_size_of(op) <= _MAX_HEAD_SIZE
 
     def compile(self, program: Program, source: TensorSource, limits: Limits) -> VulkanExecutable:
         warn_of_conversions(program.tensors)

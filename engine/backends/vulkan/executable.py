@@ -9,7 +9,8 @@ import numpy as np
 
 from ...batch import Batch, Limits
 from ...errors import BackendError
-from ...ops import Attention, Buffer, Program
+from ...ops import Attention, Buffer
+from ...program import Program
 from ...shortlists import SHORTLISTS, Shortlists
 from ...tensors import Bytes, Floats, Tensor, TensorSource
 from ..bucket import Bucket

@@ -6,6 +6,7 @@ from typing import assert_never
 
 from ... import ops
 from ...batch import Limits
+from ...program import Program
 from ...shortlists import SHORTLIST_LEAST, SHORTLIST_MOST, SHORTLISTS
 from ...tensors import TensorSource
 from ...units import ceil_div, round_up
@@ -49,7 +50,7 @@ class Lowering:
     """Knows where everything of a program lies on the device."""
 
     def __init__(
-        self, program: ops.Program, source: TensorSource, limits: Limits, memory: Memory, commands: Commands
+        self, program: Program, source: TensorSource, limits: Limits, memory: Memory, commands: Commands
     ) -> None:
         self._program, self._limits, self._memory, self._gpu = program, limits, memory, commands.gpu
         self.largest = Bucket(bucket_size(limits.rows), bucket_size(limits.sequences))
@@ -61,8 +62,8 @@ class Lowering:
             cache: memory.pool(limits.pages, cache.page_bytes, limits.host_pages) for cache in program.caches
         }
         self.states = {state: memory.pool(limits.states, state.slot_bytes) for state in program.states}
-        self._multiplied = {op.x for op in program.ops if isinstance(op, ops.Matmul | ops.GatedMatmul | ops.Experts)}
-        self._multiplied |= {op.gated for op in program.ops if isinstance(op, ops.Experts)}
+        self._multiplied = {x for op in program.ops for x in op.flow.multiplies}
+        self._multiplied |= {op.gated for op in program.ops if isinstance(op, ops.ExpertFfn)}
         # Of the step being lowered:
         self._bucket = self.largest
         self._has_operand: set[ops.Buffer] = set()
@@ -82,10 +83,9 @@ class Lowering:
         return self._region(buffer, self.largest.rows_of(buffer) * stride_of(buffer) * 4)
 
     def _lower(self, op: ops.Op) -> Iterator[Dispatch]:
-        out = op.qkv if isinstance(op, ops.RopeAndCache) else op.out
-        if not self._bucket.rows_of(out):
+        if not self._bucket.rows_of(op.flow.writes[0]):
             return
-        self._has_operand.discard(out)
+        self._has_operand.difference_update(op.flow.writes)
         match op:
             case ops.Embed():
                 yield from self._embed(op)
@@ -97,7 +97,9 @@ class Lowering:
                 both = ops.Buffer("gate_and_up", 2 * stride_of(op.out), op.out.per_output)
                 yield from self._multiply(self._weights.stacked((op.gate, op.up), GROUP), op.x, both)
                 yield self._pointwise(op.activation, both, op.out, run=stride_of(op.out))
-            case ops.Experts():
+            case ops.Route():
+                yield self._route(op)
+            case ops.ExpertFfn():
                 yield from self._experts(op)
             case ops.RopeAndCache():
                 yield from self._rope(op)
@@ -151,21 +153,24 @@ class Lowering:
         product = Product(self.floats(x), *operand, rows, self.floats(out), stride, accumulate, routing)
         yield from multiply(self._gpu, matrices, product)
 
-    def _experts(self, op: ops.Experts) -> Iterator[Dispatch]:
-        rows, most_rows, score_stride = self._bucket.rows_of(op.x), self.largest.rows_of(op.x), stride_of(op.scores)
-        table = choices = self._region("choices", most_rows * op.used * 8)
-        route = Kernel("route", min(256, max(_THREADS, power_of_two_from(op.count))))
-        yield Dispatch(route, (rows,), [self.floats(op.scores), choices, score_stride, op.count, op.used])
+    def _route(self, op: ops.Route) -> Dispatch:
+        kernel = Kernel("route", min(256, max(_THREADS, power_of_two_from(op.count))))
+        sizes = stride_of(op.scores), stride_of(op.out), op.count, op.used, op.gates_shared
+        return Dispatch(kernel, (self._bucket.rows_of(op.out),), [self.floats(op.scores), self.floats(op.out), *sizes])
+
+    def _experts(self, op: ops.ExpertFfn) -> Iterator[Dispatch]:
+        rows, most_rows, stride = self._bucket.rows_of(op.x), self.largest.rows_of(op.x), stride_of(op.routes)
+        table = routes = self.floats(op.routes)
         if not is_few(self._gpu, rows):
             table = self._region("lists", op.count * (most_rows + 1) * 4)
-            yield Dispatch(Kernel("gather", 256), (op.count,), [choices, table, rows, op.used])
+            yield Dispatch(Kernel("gather", 256), (op.count,), [self.step.rows, routes, table, rows, op.used, stride])
         both = ops.Buffer("gate_and_up", 2 * op.gated.width, op.x.per_output)
-        spread, each = (Routing(table, op.count, op.used, sharing) for sharing in (op.used, 1))
+        spread, each = (Routing(table, op.count, op.used, sharing, stride) for sharing in (op.used, 1))
         yield from self._multiply(self._weights.experts(op.gate_and_up), op.x, both, routing=spread)
-        yield self._pointwise(ops.Activation.SILU, both, op.gated, run=op.inner)
+        yield self._pointwise(op.activation, both, op.gated, run=op.inner)
         yield from self._multiply(self._weights.experts((op.down,)), op.gated, op.results, routing=each)
-        pointers = choices, self.floats(op.results), op.shared and self.floats(op.shared), self.floats(op.scores)
-        yield self._rowwise("mix", op.out, [*pointers, score_stride, op.count, op.used])
+        pointers = routes, self.floats(op.results), op.shared and self.floats(op.shared)
+        yield self._rowwise("mix", op.out, [*pointers, stride, op.used])
 
     def _rope(self, op: ops.RopeAndCache) -> Iterator[Dispatch]:
         rope, cache, norms = op.rope, op.cache, map(self._weights.floats, (op.query_norm, op.key_norm))

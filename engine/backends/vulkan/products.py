@@ -30,6 +30,7 @@ class Routing(NamedTuple):
     experts: int
     used: int
     sharing: int  # this many consecutive choices read the same row
+    routes_stride: int
 
 
 class Product(NamedTuple):
@@ -64,7 +65,7 @@ def multiply(gpu: Gpu, matrices: Sequence[Matrix], product: Product) -> Iterator
         x, result = product.floats if reads_floats else product.operand, product.result.part(4 * matrix.first_row)
         pointers = matrix.tiles, matrix.affine, x, result, routing.table if routing else None, product.units
         sizes = matrix.rows, matrix.groups, product.rows, product.result_stride
-        sizes += (routing.sharing, routing.used) if routing else (1, 1)
+        sizes += (routing.sharing, routing.used, routing.routes_stride) if routing else (1, 1, 0)
         operations = 2 * matrix.rows * matrix.groups * GROUP * product.rows * (routing.used if routing else 1)
         yield Dispatch(kernel, grid, [*pointers, *sizes, product.accumulate], index == 0, operations)
 

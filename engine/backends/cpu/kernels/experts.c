@@ -6,10 +6,6 @@ static int one_item(const void *op, const Step *step) {
     return 1;
 }
 
-static const float *scores_of(const ExpertsOp *op, int row) {
-    return op->scores + (size_t)row * (op->routing->experts + (op->shared != NULL));
-}
-
 // Gives `used` different experts whatever the scores are. A NaN among them spoils the shares, and so is reported.
 static void choose_experts(const float *scores, int experts, int used, int32_t *chosen, float *shares) {
     float total = 0;
@@ -25,13 +21,30 @@ static void choose_experts(const float *scores, int experts, int used, int32_t *
 }
 
 static void run_route(const void *untyped, const Step *step, int item, int items) {
+    const RouteOp *op = untyped;
+    FOR_SHARE(row, step->rows) {
+        const float *scores = op->scores + (size_t)row * (op->experts + op->gates_shared);
+        float *routes = op->routes + (size_t)row * (2 * op->used + op->gates_shared), shares[MAX_USED_EXPERTS];
+        int32_t chosen[MAX_USED_EXPERTS];
+        choose_experts(scores, op->experts, op->used, chosen, shares);
+        for (int rank = 0; rank < op->used; rank++) routes[2 * rank] = chosen[rank], routes[2 * rank + 1] = shares[rank];
+        if (op->gates_shared) routes[2 * op->used] = sigmoid(splat(scores[op->experts]))[0];
+    }
+}
+
+EXPORT const Kernel kernel_route = {row_items, run_route};
+
+static const float *routes_of(const ExpertsOp *op, int row) {
+    return op->routes + (size_t)row * (2 * op->routing->used + (op->shared != NULL));
+}
+
+static void run_sort_jobs(const void *untyped, const Step *step, int item, int items) {
     (void)item, (void)items;
     const ExpertsOp *op = untyped;
     Routing *routing = op->routing;
     const int used = routing->used, jobs = step->rows * used;
     int32_t *first_jobs = routing->first_jobs, *chosen = routing->jobs;  // a counting sort turns experts into jobs
-    for (int row = 0; row < step->rows; row++)
-        choose_experts(scores_of(op, row), routing->experts, used, chosen + row * used, routing->shares + row * used);
+    for (int job = 0; job < jobs; job++) chosen[job] = (int32_t)routes_of(op, job / used)[job % used * 2];
     memset(first_jobs, 0, (routing->experts + 1) * sizeof(int32_t));
     for (int job = 0; job < jobs; job++) first_jobs[chosen[job]]++;
     routing->active_count = 0;
@@ -42,7 +55,7 @@ static void run_route(const void *untyped, const Step *step, int item, int items
     for (int job = jobs - 1; job >= 0; job--) routing->jobs[job] = --first_jobs[chosen[job]];
 }
 
-EXPORT const Kernel kernel_route = {one_item, run_route};
+EXPORT const Kernel kernel_sort_jobs = {one_item, run_sort_jobs};
 
 static void run_deal(const void *untyped, const Step *step, int item, int items) {
     const DealOp *op = untyped;
@@ -81,12 +94,13 @@ static void run_mix(const void *untyped, const Step *step, int item, int items) 
     const Routing *routing = op->routing;
     const size_t width = op->width;
     FOR_SHARE(row, step->rows) {
-        const vfloat gate = op->shared ? sigmoid(splat(scores_of(op, row)[routing->experts])) : splat(0);
+        const float *routes = routes_of(op, row);
+        const vfloat gate = splat(op->shared ? routes[2 * routing->used] : 0);
         for (size_t at = 0; at < width; at += LANES) {
             vfloat sum = op->shared ? gate * load_floats(op->shared + row * width + at) : splat(0);
-            for (int index = row * routing->used; index < (row + 1) * routing->used; index++) {
-                vfloat result = load_floats(op->results + routing->jobs[index] * width + at);
-                sum = fused(result, splat(routing->shares[index]), sum);
+            for (int rank = 0; rank < routing->used; rank++) {
+                vfloat result = load_floats(op->results + routing->jobs[row * routing->used + rank] * width + at);
+                sum = fused(result, splat(routes[2 * rank + 1]), sum);
             }
             store_floats(op->out + row * width + at, load_floats(op->out + row * width + at) + sum);
         }

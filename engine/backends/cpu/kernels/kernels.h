@@ -15,7 +15,7 @@
 #define EXPORT __attribute__((visibility("default")))
 #endif
 
-enum { PAGE_TOKENS = 32, MAX_HEAD_SIZE = 256, MAX_PROJECTIONS = 4, CONVOLUTION_TAPS = 4 };
+enum { PAGE_TOKENS = 32, MAX_HEAD_SIZE = 512, MAX_USED_EXPERTS = 16, MAX_PROJECTIONS = 4, CONVOLUTION_TAPS = 4 };
 enum { SILU, GELU, SQUARED_RELU };
 
 // Weights are repacked into panels of PANEL_ROWS rows: [panel][block][half][field][unit][lane].
@@ -83,19 +83,24 @@ typedef struct {
     Matrix matrices[MAX_PROJECTIONS];  // if gated: gate, then up
 } MatmulOp;
 
+typedef struct {
+    const float *scores;  // [rows, experts + gates_shared]
+    float *routes;        // [rows, 2 * used + gates_shared]: see Route in ops.py
+    int32_t experts, used, gates_shared;
+} RouteOp;
+
 // A job is one row on one of its experts. Jobs are sorted by expert, so that each expert's weights are read once.
 typedef struct {
     int32_t experts, used, active_count;
     int32_t *active;      // [active_count] the experts that have jobs
     int32_t *first_jobs;  // [experts + 1]
     int32_t *jobs;        // [rows, used], the best expert's first
-    float *shares;        // [rows, used]
 } Routing;
 
 typedef struct {
     Routing *routing;
-    const float *scores, *shared;  // with a shared expert, its gate follows each row's scores
-    const float *results;          // [jobs, width]
+    const float *routes, *shared;
+    const float *results;  // [jobs, width]
     float *out;
     int32_t width;
 } ExpertsOp;

@@ -1,25 +1,25 @@
 // As experts.cu, for a prompt, where an expert has many jobs. Each warp has rows of its own, and all share the inputs.
-// Compiled for each FORMAT, TOKEN_TILES (a crew is 8 of them) and WARPS (a tile of rows each).
+// Compiled for each FORMAT, ACTIVATION, TOKEN_TILES (of 8 jobs, in a group) and WARPS (a tile of rows each).
 
-constexpr int CREW = 8 * TOKEN_TILES;
+constexpr int GROUP_SIZE = 8 * TOKEN_TILES;
 
-// Grid: (an expert's tiles in blocks, crews).
-KERNEL(WARPS * 32) multiply_experts(const u8 *weights, int spans, const int *crews, const int *members, Sink x,
+// Grid: (an expert's tiles in blocks, groups).
+KERNEL(WARPS * 32) multiply_experts(const u8 *weights, int spans, const int *groups, const int *members, Sink x,
                                     int jobs_per_input, Sink out, int first_column, int epilogue, int tiles) {
     let_next_kernel_start();
     wait_for_inputs();
-    if (blockIdx.y >= crews[0]) return;
+    if (blockIdx.y >= groups[0]) return;
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, tile = blockIdx.x * WARPS + warp;
-    weights += ((u64)crews[1 + blockIdx.y] * tiles + min(tile, tiles - 1)) * spans * FORMAT::TILE_BYTES;
-    members += blockIdx.y * CREW;
-    const auto row_of = [&](int seat) { return members[seat] < 0 ? -1 : members[seat] / jobs_per_input; };
+    weights += ((u64)groups[1 + blockIdx.y] * tiles + min(tile, tiles - 1)) * spans * FORMAT::TILE_BYTES;
+    members += blockIdx.y * GROUP_SIZE;
+    const auto row_of = [&](int member) { return members[member] < 0 ? -1 : members[member] / jobs_per_input; };
 
-    __shared__ uint4 staged[CREW][36];  // a span of each input as [eighth][quarter], padded against conflicts
-    __shared__ int inputs[CREW];        // where each begins in x, in eights
-    for (int seat = threadIdx.x; seat < CREW; seat += WARPS * 32) inputs[seat] = row_of(seat) < 0 ? -1 : x.index(row_of(seat), 0) / 8;
-    const bool has_overflowed = x.has_overflowed<CREW>(CREW, row_of);
-    const uint4 *halves = has_overflowed ? x.rescale_own(CREW, row_of) : (const uint4 *)x.data;
-    const bool is_half_empty = members[CREW / 2] < 0;
+    __shared__ uint4 staged[GROUP_SIZE][36];  // a span of each input as [eighth][quarter], padded against conflicts
+    __shared__ int inputs[GROUP_SIZE];        // where each begins in x, in eights
+    for (int member = threadIdx.x; member < GROUP_SIZE; member += WARPS * 32) inputs[member] = row_of(member) < 0 ? -1 : x.index(row_of(member), 0) / 8;
+    const bool has_overflowed = x.has_overflowed<GROUP_SIZE>(GROUP_SIZE, row_of);
+    const uint4 *halves = has_overflowed ? x.rescale_own(GROUP_SIZE, row_of) : (const uint4 *)x.data;
+    const bool is_half_empty = members[GROUP_SIZE / 2] < 0;
 
     float sums[TOKEN_TILES][4] = {};
     for (int span = 0; span < spans; span++) {
@@ -30,16 +30,16 @@ KERNEL(WARPS * 32) multiply_experts(const u8 *weights, int spans, const int *cre
         const int column = span * SPAN + lane % 4 * 64 + lane / 4 * 8;
         const uint4 *from = halves + x.index(0, column) / 8;
         __syncthreads();
-        UNROLL for (int first = 0; first < CREW; first += WARPS) {
+        UNROLL for (int first = 0; first < GROUP_SIZE; first += WARPS) {
             const int input = inputs[first + warp];
             staged[first + warp][lane] = input >= 0 && column < x.width ? from[input] : make_uint4(0, 0, 0, 0);
         }
         __syncthreads();
-        auto multiply = [&](int groups) {
+        auto multiply = [&](int parts) {
             UNROLL for (int j = 0; j < 8; j++) {
                 const uint4 upper = held[0].eight(j), lower = held[1].eight(j);
-                UNROLL for (int group = 0; group < groups; group++)
-                    mma_twice(sums[group], upper, lower, staged[group * 8 + lane / 4][4 * j + lane % 4]);
+                UNROLL for (int part = 0; part < parts; part++)
+                    mma_twice(sums[part], upper, lower, staged[part * 8 + lane / 4][4 * j + lane % 4]);
             }
         };
         is_half_empty ? multiply(TOKEN_TILES / 2) : multiply(TOKEN_TILES);
@@ -54,9 +54,9 @@ KERNEL(WARPS * 32) multiply_experts(const u8 *weights, int spans, const int *cre
     };
     if (has_overflowed)
         for_each_job([&](int job, float &upper, float &lower) { upper *= x.unit(job / jobs_per_input), lower *= x.unit(job / jobs_per_input); });
-    if (epilogue == GATED)
+    if (epilogue >= GATED)
         return out.as(HALVES).store_all([&](auto put) {
-            for_each_job([&](int job, float gate, float up) { put(job, tile * 8 + lane / 4, silu(gate) * up); });
+            for_each_job([&](int job, float gate, float up) { put(job, tile * 8 + lane / 4, activate(gate, ACTIVATION) * up); });
         });
     for_each_job([&](int job, float upper, float lower) {
         float *to = (float *)out.data + (u64)job * out.width + first_column + tile * TILE_ROWS + lane / 4;

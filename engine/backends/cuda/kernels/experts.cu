@@ -1,14 +1,14 @@
-// One crew's jobs (see routing.cu) times 16 rows of their expert, on tensor cores.
-// Compiled for each FORMAT, TOKEN_TILES (a crew is 8 of them) and WARPS (that share out the spans).
+// The jobs of one expert group (see routing.cu) times 16 rows of their expert, on tensor cores.
+// Compiled for each FORMAT, ACTIVATION, TOKEN_TILES (of 8 jobs, in a group) and WARPS (that share out the spans).
 
-// Row job / jobs_per_input of x is a job's input, and row `job` of `out` its result. Grid: (an expert's tiles, crews).
-KERNEL(WARPS * 32) multiply_experts(const u8 *weights, int spans, const int *crews, const int *members, Sink x,
+// Row job / jobs_per_input of x is a job's input, and row `job` of `out` its result. Grid: (an expert's tiles, groups).
+KERNEL(WARPS * 32) multiply_experts(const u8 *weights, int spans, const int *groups, const int *members, Sink x,
                                     int jobs_per_input, Sink out, int first_column, int epilogue) {
     let_next_kernel_start();
     wait_for_inputs();
-    if (blockIdx.y >= crews[0]) return;
+    if (blockIdx.y >= groups[0]) return;
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    weights += ((u64)crews[1 + blockIdx.y] * gridDim.x + blockIdx.x) * spans * FORMAT::TILE_BYTES;
+    weights += ((u64)groups[1 + blockIdx.y] * gridDim.x + blockIdx.x) * spans * FORMAT::TILE_BYTES;
     members += blockIdx.y * 8 * TOKEN_TILES;
 
     FORMAT held[2];
@@ -16,14 +16,14 @@ KERNEL(WARPS * 32) multiply_experts(const u8 *weights, int spans, const int *cre
         UNROLL for (int half = 0; half < 2; half++) held[half].load(weights + span * FORMAT::TILE_BYTES, half * 32 + lane);
     };
     if (warp < spans) load(warp);
-    const auto row_of = [&](int seat) { return members[seat] < 0 ? -1 : members[seat] / jobs_per_input; };
+    const auto row_of = [&](int member) { return members[member] < 0 ? -1 : members[member] / jobs_per_input; };
     const bool has_overflowed = x.has_overflowed<8 * TOKEN_TILES>(8 * TOKEN_TILES, row_of);
     const uint4 *halves = has_overflowed ? x.rescale_own(8 * TOKEN_TILES, row_of) : (const uint4 *)x.data;
 
     const uint4 *inputs[TOKEN_TILES];
-    UNROLL for (int group = 0; group < TOKEN_TILES; group++) {
-        const int job = members[group * 8 + lane / 4];
-        inputs[group] = job < 0 ? nullptr : halves + x.index(job / jobs_per_input, lane % 4 * 64) / 8;
+    UNROLL for (int part = 0; part < TOKEN_TILES; part++) {
+        const int job = members[part * 8 + lane / 4];
+        inputs[part] = job < 0 ? nullptr : halves + x.index(job / jobs_per_input, lane % 4 * 64) / 8;
     }
     const int eighth_stride = x.index(0, 8) / 8, span_stride = x.index(0, SPAN) / 8;
 
@@ -32,29 +32,29 @@ KERNEL(WARPS * 32) multiply_experts(const u8 *weights, int spans, const int *cre
         UNROLL for (int j = 0; j < 8; j++) {
             const uint4 upper = held[0].eight(j), lower = held[1].eight(j);
             const bool is_inside = span * SPAN + lane % 4 * 64 + 8 * j < x.width;
-            UNROLL for (int group = 0; group < TOKEN_TILES; group++)
-                mma_twice(sums[group], upper, lower,
-                          inputs[group] && is_inside ? inputs[group][span * span_stride + j * eighth_stride]
+            UNROLL for (int part = 0; part < TOKEN_TILES; part++)
+                mma_twice(sums[part], upper, lower,
+                          inputs[part] && is_inside ? inputs[part][span * span_stride + j * eighth_stride]
                                                      : make_uint4(0, 0, 0, 0));
         }
         if (span + WARPS < spans) load(span + WARPS);
     }
 
     __shared__ float4 partial[TOKEN_TILES][WARPS][32];
-    UNROLL for (int group = 0; group < TOKEN_TILES; group++)
-        partial[group][warp][lane] = make_float4(sums[group][0], sums[group][1], sums[group][2], sums[group][3]);
+    UNROLL for (int part = 0; part < TOKEN_TILES; part++)
+        partial[part][warp][lane] = make_float4(sums[part][0], sums[part][1], sums[part][2], sums[part][3]);
     __syncthreads();
-    for (int group = warp; group < TOKEN_TILES; group += WARPS) {
+    for (int part = warp; part < TOKEN_TILES; part += WARPS) {
         float uppers[2] = {}, lowers[2] = {};
         UNROLL for (int from = 0; from < WARPS; from++) {
-            const float4 v = partial[group][from][lane];
+            const float4 v = partial[part][from][lane];
             uppers[0] += v.x, uppers[1] += v.y, lowers[0] += v.z, lowers[1] += v.w;
         }
         UNROLL for (int next = 0; next < 2; next++) {
-            const int job = members[group * 8 + lane % 4 * 2 + next], column = first_column + blockIdx.x * 16 + lane / 4;
+            const int job = members[part * 8 + lane % 4 * 2 + next], column = first_column + blockIdx.x * 16 + lane / 4;
             if (job < 0) continue;
             if (has_overflowed) uppers[next] *= x.unit(job / jobs_per_input), lowers[next] *= x.unit(job / jobs_per_input);
-            if (epilogue == GATED) out.store(job, blockIdx.x * 8 + lane / 4, silu(uppers[next]) * lowers[next]);
+            if (epilogue >= GATED) out.store(job, blockIdx.x * 8 + lane / 4, activate(uppers[next], ACTIVATION) * lowers[next]);
             else out.store(job, column, uppers[next]), out.store(job, column + 8, lowers[next]);
         }
     }

@@ -5,18 +5,17 @@
 
 layout(push_constant) uniform Arguments {
     Sink sink;
-    Words2 choices;
+    Floats routes;
     Floats4 results, shared_result;  // the second may be null
-    Floats scores;
-    uint score_stride, experts, used;
+    uint routes_stride, used;
 };
 
 vec4 compute(uint row, uint quad) {
     const uint index = row * sink.quads + quad;
     vec4 sum = vec4(0);
-    for (uint choice = row * used; choice < (row + 1) * used; choice++)
-        sum += uintBitsToFloat(choices.at[choice].y) * results.at[choice * sink.quads + quad];
-    if (!IS_NULL(shared_result)) sum += sigmoid(scores.at[row * score_stride + experts]) * shared_result.at[index];
+    for (uint rank = 0; rank < used; rank++)
+        sum += routes.at[row * routes_stride + 2 * rank + 1] * results.at[(row * used + rank) * sink.quads + quad];
+    if (!IS_NULL(shared_result)) sum += routes.at[row * routes_stride + 2 * used] * shared_result.at[index];
     return sink.floats.at[index] + sum;
 }
 

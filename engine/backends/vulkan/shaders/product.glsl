@@ -9,15 +9,17 @@ layout(push_constant) uniform Arguments {
     Floats2 affine;  // each row's scale and bias, if any
     Words4 x;        // F32, or one of sink.glsl's operands
     OutFloats result;
-    Words routing;  // route.comp's choices for matvec.comp, and gather.comp's lists for the others
+    Words routing;  // the routes (see Route in ops.py) for matvec.comp, and gather.comp's lists for the others
     Floats units;   // of each row of x, if that is HALVES
     uint rows, groups, tokens, result_stride;
     uint sharing;  // this many consecutive tokens read the same row of x
     uint used;     // and this many belong to one row of the step
+    uint routes_stride;
     bool accumulate;
 };
 
 Words matrix_of(uint expert) { return EXPERTS ? Words(Words2(weights).at[expert]) : weights; }
+uint routed_expert(uint token) { return uint(Floats(routing).at[token / used * routes_stride + token % used * 2]); }
 uint input_of(uint token) { return EXPERTS ? token / sharing : token; }
 
 // For the tiled products, whose grid is (blocks of tokens, blocks of rows, experts).

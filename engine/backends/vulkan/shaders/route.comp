@@ -4,8 +4,9 @@
 
 layout(push_constant) uniform Arguments {
     Floats scores;
-    OutWords2 choices;  // [row][rank] (expert, its share as a float)
-    uint stride, experts, used;
+    OutFloats routes;  // see Route in ops.py
+    uint stride, routes_stride, experts, used;
+    bool gates_shared;
 };
 
 shared uint chosen[THREADS];
@@ -31,5 +32,7 @@ void main() {
     float total = 0;
     for (uint rank = 0; rank < used; rank++) total += exp(chosen_scores[rank] - best);
     const float share = exp(chosen_scores[THREAD] - best) / total;
-    choices.at[gl_WorkGroupID.x * used + THREAD] = uvec2(chosen[THREAD], floatBitsToUint(share));
+    const uint own = gl_WorkGroupID.x * routes_stride;
+    routes.at[own + 2 * THREAD] = chosen[THREAD], routes.at[own + 2 * THREAD + 1] = share;
+    if (gates_shared && THREAD == 0) routes.at[own + 2 * used] = sigmoid(scores.at[start + experts]);
 }

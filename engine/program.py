@@ -1,0 +1,75 @@
+"""A program: a layer range as a flat list of ops, which a backend compiles once and replays."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, fields, is_dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+from .ops import Buffer, DeltaNet, KvCache, Op, Projection, RecurrentState
+from .tensors import Tensor
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Program:
+    ops: tuple[Op, ...]
+    input: Buffer | None  # None: the program starts from token ids
+    result: Buffer  # hidden states, or logits
+    parts: tuple["Program", ...] = ()
+
+    @classmethod
+    def joined(cls, parts: Sequence["Program"]) -> "Program":
+        """Segments that share one compilation's buffers and threads, and are run one by one, in order."""
+        return cls(tuple(op for part in parts for op in part.ops), parts[0].input, parts[-1].result, tuple(parts))
+
+    @property
+    def segments(self) -> tuple["Program", ...]:
+        return self.parts or (self,)
+
+    @cached_property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return tuple(dict.fromkeys(_find(self.ops, Tensor)))
+
+    @cached_property
+    def matrices(self) -> tuple[Tensor, ...]:
+        """The tensors that are multiplied or looked up, and so stay quantized."""
+        projected = {projection.weight for projection in _find(self.ops, Projection)}
+        taps = {op.taps for op in self.ops if isinstance(op, DeltaNet)}
+        return tuple(t for t in self.tensors if t in projected or (len(t.shape) > 1 and t not in taps))
+
+    @cached_property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return tuple(dict.fromkeys(_find((self.input, self.ops, self.result), Buffer)))
+
+    @cached_property
+    def caches(self) -> tuple[KvCache, ...]:
+        return tuple(dict.fromkeys(_find(self.ops, KvCache)))
+
+    @cached_property
+    def states(self) -> tuple[RecurrentState, ...]:
+        return tuple(op.state for op in self.ops if isinstance(op, DeltaNet))
+
+    @property
+    def gives_logits(self) -> bool:
+        return self.result.per_output
+
+
+def live_after(ops: Sequence[Op], results: Sequence[Buffer]) -> list[frozenset[Buffer]]:
+    """For each op, the buffers whose contents a later op reads, or that are among the `results`."""
+    live, found = frozenset(results), []
+    for op in reversed(ops):
+        found.append(live)
+        live = live.difference(op.flow.writes).union(op.flow.inputs)
+    return found[::-1]
+
+
+def _find(node: Any, kind: type[T]) -> Iterator[T]:
+    if isinstance(node, kind):
+        yield node
+    elif isinstance(node, tuple):
+        for item in node:
+            yield from _find(item, kind)
+    elif is_dataclass(node) and not isinstance(node, Tensor):
+        for field in fields(node):
+            yield from _find(getattr(node, field.name), kind)
