@@ -1,4 +1,4 @@
-"""Request bodies. Types are strict; fields that we do not know are ignored, as clients send many."""
+"""Request bodies. Types are strict; unknown fields are ignored, unless they would constrain the answer."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,6 +19,15 @@ List = Annotated[list[T], Field(fail_fast=True)]
 
 _TOKEN_FIELDS = {"prompt", "tokens", "logit_bias"}  # these alone may be long
 _MAX_FIELDS = 1000
+# Other servers hold an answer to these, so ignoring one would give a wrong answer. Each has what to use instead.
+_UNSUPPORTED_FIELDS = {
+    **dict.fromkeys(("functions", "function_call"), "tools and tool_choice"),
+    **dict.fromkeys(("guided_json", "structured_outputs"), "response_format"),
+    **dict.fromkeys(("guided_choice", "guided_regex", "guided_grammar", "allowed_token_ids"), "grammar"),
+    "stop_token_ids": "stop",
+    "bad_words": "logit_bias",
+    "output_format": "output_config.format",
+}
 
 
 class BodyTooLargeError(RequestError):
@@ -186,6 +195,8 @@ def _parse_body(data: bytes, kind: type[B]) -> B:
         raise RequestError("the body is not a JSON object: correct it")
     if len(content) > _MAX_FIELDS:
         raise RequestError(f"the body has more than {_MAX_FIELDS} fields: leave out those that are not needed")
+    if unsupported := next((name for name in _UNSUPPORTED_FIELDS if content.get(name)), None):
+        raise RequestError(f"{unsupported} is not supported: use {_UNSUPPORTED_FIELDS[unsupported]} instead")
     long_fields = _TOKEN_FIELDS & kind.model_fields.keys()
     JsonAllowance().admit({name: value for name, value in content.items() if name not in long_fields}, "the body")
     try:
