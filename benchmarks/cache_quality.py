@@ -24,7 +24,7 @@ def compression(options: argparse.Namespace, path: Path, text: str) -> None:
     plain = None
     for name in CODECS:
         model, started = StoredModel(path, Features(kv_quant=name)), time.perf_counter()
-        size = footprint(model.family.program(range(1)), 0).page
+        size = footprint(model.family.program(range(1)), 0).cache_bytes(1)
         perplexity = measure_perplexity(model, text, Choice(pin=options.backend)).perplexity
         plain = plain or (size, perplexity)
         seconds = time.perf_counter() - started

@@ -28,7 +28,7 @@ def report_memory(model: StoredModel, context: int) -> None:
         prefill_rate(running.client, context - 8)
         resident = running.workers[0].memory_info().rss
     needs = footprint(model.family.program(range(model.family.layers)), 0)
-    held = needs.weights + pages_for(context) * needs.page
+    held = needs.weights + needs.cache_bytes(pages_for(context))
     print(f"with a full cache: {resident / 1e6:.0f} MB resident for {held / 1e6:.0f} MB of weights and cache")
 
 

@@ -70,7 +70,7 @@ def _coordinator_thread(cluster: Cluster) -> Iterator[Address]:
 @contextmanager
 def _worker_process(
     coordinator: Address, name: str, flags: Mapping[str, object], model: Path
-) -> Iterator[subprocess.Popen[bytes]]:
+) -> Iterator[subprocess.Popen[Any]]:
     """The worker ends when its standard input closes, so it cannot outlive this process, however that dies."""
     command = [sys.executable, "-P", "-m", "layerline.cli", "worker", "--supervised"]
     command += [f"--coordinator={coordinator}", f"--name={name}", f"--local-copy={model}"]

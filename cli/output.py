@@ -46,6 +46,8 @@ def print_model(model: dict[str, Any], file: TextIO | None = None) -> None:
         for stage in model["stages"]
     ]
     print_table(stages, file, indent="  ")
+    for stage in (stage for stage in model["stages"] if stage["on_cpu"]):
+        print(printable(f"  {stage['worker']} runs on its CPU {stage['on_cpu']}"), file=file)
 
 
 class _JsonFormatter(logging.Formatter):

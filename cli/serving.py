@@ -71,7 +71,7 @@ def coordinator(
     from ..coordinator.opening import open_model
     from ..coordinator.policy import ModelPolicy
     from ..coordinator.policy_watch import PolicyWatcher, content_of, open_models
-    from ..coordinator.server import serving
+    from ..coordinator.server import finish_requests, serving
     from ..engine.stored_model import StoredModel
     from ..proto.discovery import announcing
     from .policies import policy_for
@@ -117,7 +117,7 @@ def coordinator(
             servers.callback(asyncio.create_task(watcher.run()).cancel)
             await stopping.wait()
             stopping.clear()
-            endings = [asyncio.create_task(cluster.finish()), asyncio.create_task(stopping.wait())]
+            endings = [asyncio.create_task(finish_requests(cluster)), asyncio.create_task(stopping.wait())]
             await asyncio.wait(endings, timeout=drain_timeout, return_when=asyncio.FIRST_COMPLETED)
 
     asyncio.run(serve())

@@ -1,6 +1,8 @@
-"""The fleet and the models on it: everything that the front ends serve from."""
+"""The fleet and the models on it: everything that the front ends serve from.
 
-import asyncio
+It has no sockets, tasks or timers. Workers' events and `tick` go in, and orders come out through the members' queues.
+"""
+
 import logging
 import math
 from collections import Counter
@@ -11,22 +13,22 @@ from ..engine.errors import LayerlineError, UnavailableError, UnknownModelError
 from ..engine.stored_model import StoredModel
 from ..proto import worker_pb2 as pb
 from ..proto.channels import DEFAULT_SILENCE_SECONDS
-from .deployment import Deployment
+from .clock import Clock
+from .deployment import Deployment, Replan
 from .fleet import Fleet
 from .member import Member
 from .planning.placement import check_policy
 from .planning.sharing import share_of
 from .planning.supply import Supply
 from .policy import Policy
-from .survey import Surveyor
+from .survey import Profiler
 
 log = logging.getLogger(__name__)
 
 # How long the fleet must stay as it is before it is planned for: briefly if a model has no plan, else for longer.
-_FIRST_PLAN_SECONDS = 0.3
+_FIRST_PLAN_SECONDS = 0.25
 _REPLAN_SECONDS = 5.0
 _RETURN_SECONDS = 15.0
-_TICK_SECONDS = 0.1
 _LEAST_ABSENCE_SECONDS = 600.0  # before a silent worker is forgotten
 
 
@@ -37,15 +39,16 @@ class Cluster:
         models: Sequence[StoredModel | LayerlineError],
         exact_workers: int | None = None,
         silence: float = DEFAULT_SILENCE_SECONDS,
+        clock: Clock | None = None,
     ) -> None:
         """`models` has the opened file of each model in the policy, or why it could not be opened.
 
         With `exact_workers`, no speed is measured, and each of that many workers gets layers.
         """
         self.policy, self.policy_problem = policy, ""
-        self.fleet = Fleet(self._fleet_changed, silence)
+        self.fleet = Fleet(self._fleet_changed, silence, clock or Clock())
         self.deployments = {
-            entry.served_name: Deployment(entry, model, self.fleet, self._plan_for)
+            entry.served_name: Deployment(entry, model, self.fleet)
             for entry, model in zip(policy.models, models, strict=True)
             if isinstance(model, StoredModel)
         }
@@ -54,27 +57,42 @@ class Cluster:
         self._retiring: list[Deployment] = []  # gone from the policy, but still answering
         self._exact_workers = exact_workers
         self._expected_members = 0  # while dismissed workers are on their way back
-        self._surveyor = Surveyor(
-            self.fleet, lambda: {d.key: d.message for d in self.deployments.values() if not exact_workers}, self._settle
-        )
-        self._tasks: list[asyncio.Task[None]] = []
-        self._settling: asyncio.TimerHandle | None = None
+        self.profiler = Profiler(self.fleet)
+        self._expects_until = self._reconcile_at = math.inf
 
-    def start(self) -> None:
-        self._tasks = [asyncio.create_task(self._surveyor.run()), asyncio.create_task(self._keep_watch())]
+    @property
+    def is_retiring(self) -> bool:
+        """A model that has left the policy is still finishing its answers."""
+        return bool(self._retiring)
 
-    async def finish(self) -> None:
-        """Refuses new requests, and waits until the open ones have been answered and read."""
+    @property
+    def open_requests(self) -> int:
+        return sum(len(deployment.requests.open) for deployment in self._all())
+
+    def refuse_requests(self, reason: str) -> None:
         for deployment in self._all():
-            deployment.requests.refusal = "the coordinator is stopping"
-        if count := sum(len(deployment.requests.open) for deployment in self._all()):
-            log.info("Stopping after %d open requests; a second signal stops at once", count)
-        while any(deployment.requests.open for deployment in self._all()):
-            await asyncio.sleep(_TICK_SECONDS)
+            deployment.requests.refusal = reason
+
+    def tick(self) -> None:
+        """Every time limit is enforced here, so call it several times a second."""
+        fleet, now = self.fleet, self.fleet.clock.now()
+        fleet.tick(max([_LEAST_ABSENCE_SECONDS, *(model.recovery_wait for model in self.policy.models)]))
+        self._profile(now)
+        self._retire(now)
+        if now >= min(self._reconcile_at, self._expects_until):
+            self._reconcile(now)
+        for deployment in self._all():
+            self._replan(deployment, deployment.tick(now), now)
+        is_settled = all(deployment.is_intact and deployment.state == "ready" for deployment in self._all())
+        for member in fleet.present():
+            if member.is_leaving and not self.users_of(member.name):
+                member.send(pb.WorkerOrder(farewell=True))
+                fleet.dismiss(member)
+            elif member.keeps_stages and (is_settled or fleet.is_draining(member)):
+                member.keeps_stages = False
+                member.send(pb.WorkerOrder(release=True))
 
     def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
         for deployment in self._all():
             deployment.close("the coordinator is stopping", may_return=True)
         self.deployments, self._retiring = {}, []
@@ -104,39 +122,38 @@ class Cluster:
         return next((deployment for deployment in self._all() if deployment.key == key), None)
 
     def take_event(self, member: Member, event: pb.WorkerEvent) -> None:
-        kind = event.WhichOneof("event")
-        if kind == "findings" and (future := member.awaited.get(event.findings.id)) and not future.done():
-            future.set_result(event.findings)
-        elif kind == "leaving":
-            log.info("Worker %s is stopping", member.name)
-            member.is_leaving = True
-            self._fleet_changed()
-        if kind not in ("result", "report"):
+        now = self.fleet.clock.now()
+        if not member.hear(event, now):
             return
-        address = event.result.address if kind == "result" else event.report.address
-        deployment = self.by_key(address.pipeline)
-        for pipeline in deployment.pipelines if deployment else ():
-            if pipeline.epoch == address.epoch and [member] == pipeline.members[address.stage :][:1]:
-                if kind == "result":
-                    pipeline.take_result(event.result)
-                else:
-                    pipeline.take_report(event.report)
+        match event.WhichOneof("event"):
+            case "result" | "report" as kind:
+                content = event.result if kind == "result" else event.report
+                if deployment := self.by_key(content.address.pipeline):
+                    self._replan(deployment, deployment.take_event(member, content, now), now)
+            case "findings":
+                self.profiler.take(member, event.findings)
+                self._profile(now)
+                for deployment in self._all():
+                    self._replan(deployment, deployment.take_findings(member, event.findings, now), now)
+            case "leaving":
+                log.info("Worker %s is stopping", member.name)
+                member.is_leaving = True
+                self._fleet_changed()
 
-    async def change_policy(self, policy: Policy, models: Sequence[StoredModel | LayerlineError]) -> None:
+    def change_policy(self, policy: Policy, models: Sequence[StoredModel | LayerlineError]) -> None:
         """Changes nothing if it raises. A model whose `StoredModel` is the one in use goes on serving."""
+        now = self.fleet.clock.now()
         deployments = {}
         for entry, model in zip(policy.models, models, strict=True):
             if not isinstance(model, StoredModel):
                 continue
             old = self.deployments.get(entry.served_name)
             is_kept = old is not None and old.model is model
-            deployments[entry.served_name] = (
-                old if old and is_kept else Deployment(entry, model, self.fleet, self._plan_for)
-            )
+            deployments[entry.served_name] = old if old and is_kept else Deployment(entry, model, self.fleet)
             check_policy(deployments[entry.served_name].demand, entry)
             if old and not is_kept:
-                deployments[entry.served_name].requests.hold()
-        self._check_memory_rules(policy, deployments)
+                deployments[entry.served_name].requests.outage.queues_requests = True
+        self._check_memory_rules(policy, deployments, now)
         for entry in policy.models:
             if entry.served_name in deployments:
                 deployments[entry.served_name].policy = entry
@@ -144,23 +161,18 @@ class Cluster:
         self._retiring += [old for old in self.deployments.values() if old not in deployments.values()]
         self.policy, self.policy_problem, self.deployments = policy, "", deployments
         if outdated := [member for member in self.fleet.members.values() if not self.has_current_rule(member.hello)]:
-            self._expected_members = len(self.fleet.present())
-            asyncio.get_running_loop().call_later(_RETURN_SECONDS, self._stop_expecting)
+            self._expected_members, self._expects_until = len(self.fleet.present()), now + _RETURN_SECONDS
             for member in outdated:
                 self.fleet.dismiss(member)
-        # Their memory is needed for what comes next. An answer that is complete need not have been read.
-        while any(not generation.is_over for old in self._retiring for generation in old.requests.open):
-            for deployment in deployments.values():
-                deployment.expect("a model that has left the policy is finishing its answers")
-            await asyncio.sleep(_TICK_SECONDS)
-        while self._retiring:
-            self._retiring.pop().close("it has been taken out of the policy")
-        self._reconcile()
-        self._fleet_changed()
+        if self._retiring:
+            self._retire(now)
+        else:
+            self._reconcile(now)
+            self._fleet_changed()
 
     def welcome_back(self, member: Member, hello: pb.Hello) -> None:
+        self.profiler.ask_for_round(rechecks=True)
         self.fleet.resume(member, hello)
-        self._surveyor.wake(rechecks=True)
 
     def users_of(self, worker: str) -> list[Deployment]:
         return [d for d in self._all() if any(m.name == worker for pipeline in d.pipelines for m in pipeline.members)]
@@ -168,13 +180,14 @@ class Cluster:
     def obstacles_without(self, worker: str) -> list[str]:
         """What would keep the models that use a worker from being served by the others."""
         supplies = ((deployment, self._supply(deployment)) for deployment in self.users_of(worker))
-        obstacles = (d.obstacle(s.only([other for other in s.workers if other != worker])) for d, s in supplies)
+        now = self.fleet.clock.now()
+        obstacles = (d.obstacle(s.only([other for other in s.workers if other != worker]), now) for d, s in supplies)
         return list(filter(None, obstacles))
 
     def has_current_rule(self, hello: pb.Hello) -> bool:
         return hello.rule_id == self.policy.rule_for(hello.name, dict(hello.labels)).identity()
 
-    def _check_memory_rules(self, policy: Policy, deployments: dict[str, Deployment]) -> None:
+    def _check_memory_rules(self, policy: Policy, deployments: dict[str, Deployment], now: float) -> None:
         """Refuses lower limits under which a model that is being served has no plan, before any worker is disturbed.
 
         What other changes to a rule would do, only its worker can tell.
@@ -192,7 +205,7 @@ class Cluster:
         for deployment, entry in (pair for pair in kept if pair[0].state == "ready"):
             supply = self.fleet.supply(deployment.key, measured=True)
             nodes = tuple(replace(n, memory=min(n.memory, limits.get(n.worker, n.memory))) for n in supply.nodes)
-            if obstacle := deployment.obstacle(replace(supply, nodes=nodes), entry):
+            if obstacle := deployment.obstacle(replace(supply, nodes=nodes), now, entry):
                 raise UnavailableError(f"the new memory limits would stop {obstacle}")
 
     def _all(self) -> list[Deployment]:
@@ -201,59 +214,52 @@ class Cluster:
     def _drafts_memory(self) -> Counter[str]:
         return sum((d.model.draft.memory for d in self._all() if d.model.draft), Counter[str]())
 
-    async def _keep_watch(self) -> None:
-        while True:
-            await asyncio.sleep(_TICK_SECONDS)
-            try:
-                self._tick()
-            except Exception:  # every time limit depends on the next one
-                log.exception("An internal error: please report it")
-
-    def _tick(self) -> None:
-        self.fleet.tick(max([_LEAST_ABSENCE_SECONDS, *(model.recovery_wait for model in self.policy.models)]))
-        for deployment in self._all():
-            deployment.tick()
-        is_settled = all(deployment.is_intact and deployment.state == "ready" for deployment in self._all())
-        for member in self.fleet.present():
-            if member.is_leaving and not self.users_of(member.name):
-                member.send(pb.WorkerOrder(farewell=True))
-                self.fleet.dismiss(member)
-            elif member.keeps_stages and (is_settled or self.fleet.is_draining(member)):
-                member.keeps_stages = False
-                member.send(pb.WorkerOrder(release=True))
+    def _retire(self, now: float) -> None:
+        """Models that have left the policy finish their answers first: their memory is needed for what comes next."""
+        if any(old.requests.unfinished for old in self._retiring):
+            for deployment in self.deployments.values():
+                deployment.expect("a model that has left the policy is finishing its answers")
+        elif self._retiring:
+            while self._retiring:
+                self._retiring.pop().close("it has been taken out of the policy")
+            self._reconcile(now)
+            self._fleet_changed()
 
     def _fleet_changed(self) -> None:
-        if self._settling:
-            self._settling.cancel()
+        now, self._reconcile_at = self.fleet.clock.now(), math.inf
         for deployment in self._all():
             if self._exact_workers or deployment.is_troubled:
-                self._plan_for(deployment, may_move=False)
+                self._replan(deployment, Replan.IF_BROKEN, now)
             if any(deployment.key not in member.speeds for member in self.fleet.present()) and not self._exact_workers:
                 deployment.expect("the workers are being measured")
-        if not self._exact_workers:
-            self._surveyor.wake()
+        self.profiler.ask_for_round()
+        self._profile(now)
 
-    def _settle(self) -> None:
-        if self._settling:
-            self._settling.cancel()
+    def _profile(self, now: float) -> None:
+        """Once the fleet has been measured, it is planned for, if it then stays as it is for a while."""
+        models = {deployment.key: deployment.message for deployment in self.deployments.values()}
+        if self._exact_workers or not self.profiler.advance(models, now):
+            return
         if sum(self.has_current_rule(member.hello) for member in self.fleet.present()) >= self._expected_members:
-            self._expected_members = 0
-        delay = _REPLAN_SECONDS if all(deployment.is_intact for deployment in self._all()) else _FIRST_PLAN_SECONDS
-        self._settling = asyncio.get_running_loop().call_later(delay, self._reconcile)
+            self._expected_members, self._expects_until = 0, math.inf
+        is_intact = all(deployment.is_intact for deployment in self._all())
+        self._reconcile_at = now + (_REPLAN_SECONDS if is_intact else _FIRST_PLAN_SECONDS)
 
-    def _stop_expecting(self) -> None:
-        self._expected_members = 0
-        self._reconcile()
-
-    def _reconcile(self) -> None:
+    def _reconcile(self, now: float) -> None:
+        self._reconcile_at = math.inf
+        if now >= self._expects_until:
+            self._expected_members, self._expects_until = 0, math.inf
         for deployment in self._all():
-            self._plan_for(deployment, may_move=True)
+            self._replan(deployment, Replan.IF_BETTER, now)
 
-    def _plan_for(self, deployment: Deployment, may_move: bool) -> None:
+    def _replan(self, deployment: Deployment, wanted: Replan, now: float) -> None:
+        if wanted == Replan.NO:
+            return
         if self._expected_members:  # planning without workers that were only told to enrol again would shrink the plan
-            deployment.suspend("workers are enrolling again, under the new policy")
-        elif deployment in self._all() and not (self._retiring and deployment.plan is None):
-            deployment.reconcile(self._supply(deployment), self._others(deployment), self._exact_workers, may_move)
+            deployment.suspend("workers are enrolling again, under the new policy", now)
+        elif not (self._retiring and deployment.plan is None):
+            supply, others = self._supply(deployment), self._others(deployment)
+            deployment.reconcile(supply, others, self._exact_workers, wanted == Replan.IF_BETTER, now)
 
     def _others(self, deployment: Deployment) -> list[Deployment]:
         return [other for other in self.deployments.values() if other.name != deployment.name]

@@ -1,4 +1,4 @@
-"""The gRPC service on the control port: worker sessions, and weights."""
+"""The gRPC service for workers' sessions, on the control port."""
 
 import asyncio
 import logging
@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator
 
 import grpc
 
-from ..engine.tensors import Tensor
 from ..proto import worker_pb2 as pb
 from ..proto.addresses import Address, AddressError
 from ..proto.trust import peer_identity
@@ -16,11 +15,9 @@ from .cluster import Cluster
 from .member import Member, OrderQueue
 from .security.access import Access
 from .security.gate import Context, explained
-from .tensor_server import TensorServer
 
 log = logging.getLogger(__name__)
 
-_PIECE_BYTES = 1 << 20
 _POLL_SECONDS = 0.05
 
 
@@ -29,10 +26,10 @@ class ControlService(ControlServicer):
         self._cluster, self._access = cluster, access
 
     async def Session(self, request_iterator: AsyncIterator[pb.WorkerEvent], context: Context) -> None:
-        await self._identify(context)
+        await identify(self._access, context)
         events = aiter(request_iterator)
         hello = (await anext(events, pb.WorkerEvent())).hello
-        await self._identify(context, hello.name)
+        await identify(self._access, context, hello.name)
         if problem := hello.problem or _flaw_in(hello):
             self._cluster.fleet.refuse(hello.name, problem)
             return
@@ -48,37 +45,6 @@ class ControlService(ControlServicer):
             reader.cancel()
             self._cluster.fleet.lose(member, session)
 
-    async def DigestTensors(self, request: pb.TensorNames, context: Context) -> pb.TensorDigests:
-        await self._identify(context)
-        found = [await self._find(request.model, name, context) for name in request.names]
-        async with explained(context):
-            return pb.TensorDigests(digests=[await server.digest(tensor) for server, tensor in found])
-
-    async def FetchTensor(self, request: pb.TensorRequest, context: Context) -> None:
-        await self._identify(context)
-        server, tensor = await self._find(request.model, request.name, context)
-        async with explained(context):
-            for first, rows in (await server.source_of(tensor)).read_rows(tensor):
-                data = rows.reshape(-1)
-                for start in range(max(0, request.offset - first * tensor.row_bytes), len(data), _PIECE_BYTES):
-                    piece = await asyncio.to_thread(data[start : start + _PIECE_BYTES].tobytes)  # may wait for the disk
-                    await context.write(pb.TensorPiece(data=piece))
-
-    async def FetchVocabulary(self, request: pb.VocabularyRequest, context: Context) -> pb.Vocabulary:
-        await self._identify(context)
-        deployment = self._cluster.by_key(request.model)
-        if deployment is None:
-            await context.abort(grpc.StatusCode.NOT_FOUND, "the coordinator has no such model")
-        model = deployment.model
-        end_tokens = sorted(model.tokenizer.vocabulary.end_tokens)
-        return pb.Vocabulary(tokens=await asyncio.to_thread(model.token_bytes), end_tokens=end_tokens)
-
-    async def _identify(self, context: Context, name: str | None = None) -> str:
-        identity = peer_identity(context)
-        async with explained(context):
-            self._access.check_worker(identity, name)
-        return identity
-
     async def _admit(self, hello: pb.Hello, context: Context) -> Member | None:
         """None sends the worker back to enrol."""
         fleet = self._cluster.fleet
@@ -89,7 +55,7 @@ class ControlService(ControlServicer):
                 log.warning("Refused a second worker, at %s, since %s", hello.address, reason)
                 await context.abort(grpc.StatusCode.ALREADY_EXISTS, reason)
             await asyncio.sleep(_POLL_SECONDS)
-        identity = await self._identify(context)  # it may have been revoked meanwhile
+        identity = await identify(self._access, context)  # it may have been revoked meanwhile
         if not self._cluster.has_current_rule(hello):  # the policy changed while it opened its devices
             return None
         if not hello.resumes:
@@ -103,7 +69,7 @@ class ControlService(ControlServicer):
     async def _read(self, member: Member, session: OrderQueue, events: AsyncIterator[pb.WorkerEvent]) -> None:
         try:
             async for event in events:
-                if member.session is session and member.hear(event):
+                if member.session is session:
                     self._cluster.take_event(member, event)
         except Exception:  # the event is lost, so its plan cannot go on
             log.exception("Could not handle an event of worker %s", member.name)
@@ -111,11 +77,13 @@ class ControlService(ControlServicer):
         finally:
             self._cluster.fleet.lose(member, session)
 
-    async def _find(self, model: str, name: str, context: Context) -> tuple[TensorServer, Tensor]:
-        deployment = self._cluster.by_key(model)
-        if deployment is None or name not in deployment.model.file.header.tensors:
-            await context.abort(grpc.StatusCode.NOT_FOUND, "the coordinator has no such model or tensor")
-        return deployment.tensors, deployment.model.file.header.tensors[name]
+
+async def identify(access: Access, context: Context, name: str | None = None) -> str:
+    """Ends the call unless a worker is making it."""
+    identity = peer_identity(context)
+    async with explained(context):
+        access.check_worker(identity, name)
+    return identity
 
 
 def _flaw_in(hello: pb.Hello) -> str:
@@ -123,5 +91,7 @@ def _flaw_in(hello: pb.Hello) -> str:
         Address.parse(hello.address)
     except AddressError as error:
         return str(error)
+    if not hello.instance:
+        return "it names no instance"
     is_sound = hello.devices and all(min(d.nominal_speed, d.efficient_rows, d.max_rows) > 0 for d in hello.devices)
     return "" if is_sound else "it offers no usable device"

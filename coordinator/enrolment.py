@@ -4,7 +4,7 @@ import re
 import time
 
 from ..engine.errors import LayerlineError, RequestError, UnavailableError
-from ..proto import NEWEST_PROTOCOL, OLDEST_PROTOCOL
+from ..proto import PROTOCOL
 from ..proto import coordinator_pb2 as pb
 from .cluster import Cluster
 from .security.access import Access
@@ -19,10 +19,14 @@ def enrol(cluster: Cluster, access: Access, control_port: int, request: pb.Enrol
     settings = rule.settings()
     settings["overrides"] = [pb.Override(pattern=pattern, device=to) for pattern, to in rule.overrides.items()]
     enrolment = pb.Enrolment(
-        control_port=control_port, rule_id=rule.identity(), silence_seconds=cluster.fleet.silence, **settings
+        protocol=PROTOCOL,
+        control_port=control_port,
+        rule_id=rule.identity(),
+        silence_seconds=cluster.fleet.silence,
+        **settings,
     )
     try:
-        enrolment.protocol = _agree_on_protocol(request)
+        _check_protocol(request.newest_protocol)
         identity = _certify(access, request, secret, enrolment) if access.uses_tls else ""
     except LayerlineError as error:
         cluster.fleet.refuse(request.name, str(error))
@@ -32,14 +36,13 @@ def enrol(cluster: Cluster, access: Access, control_port: int, request: pb.Enrol
     return enrolment
 
 
-def _agree_on_protocol(request: pb.EnrolRequest) -> int:
-    protocol = min(request.newest_protocol, NEWEST_PROTOCOL)
-    if protocol < max(request.oldest_protocol, OLDEST_PROTOCOL):
+def _check_protocol(protocol: int) -> None:
+    if protocol != PROTOCOL:
+        older = "this worker" if protocol < PROTOCOL else "the coordinator"
         raise UnavailableError(
-            f"the worker speaks protocol {request.oldest_protocol} to {request.newest_protocol}, "
-            f"and the coordinator {OLDEST_PROTOCOL} to {NEWEST_PROTOCOL}: upgrade the older one"
+            f"the worker speaks protocol {protocol}, and the coordinator protocol {PROTOCOL}: "
+            f"upgrade Layerline on {older}, so that both run the same release"
         )
-    return protocol
 
 
 def _certify(access: Access, request: pb.EnrolRequest, secret: str, enrolment: pb.Enrolment) -> str:

@@ -1,8 +1,8 @@
-"""Who is a member, and what the members have to offer."""
+"""The fleet: which workers are members, and what they have to offer."""
 
 import logging
+import math
 import socket
-import time
 from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import replace
@@ -10,6 +10,7 @@ from itertools import chain, count
 
 from ..engine.backends.device import HOST_POOL
 from ..proto import worker_pb2 as pb
+from .clock import Clock
 from .member import Member, OrderQueue
 from .planning.supply import Link, Node, Speed, Supply, worker_nodes
 
@@ -22,17 +23,18 @@ _RETURN_SECONDS = 5.0  # for the workers of an earlier run of the coordinator, o
 
 
 class Fleet:
-    def __init__(self, on_change: Callable[[], None], silence: float) -> None:
+    def __init__(self, on_change: Callable[[], None], silence: float, clock: Clock) -> None:
+        self.clock = clock
         self.silence = silence  # seconds after which a connection counts as broken
         self.members: dict[str, Member] = {}
         self.refused: dict[str, str] = {}  # name -> reason
         self.drained: set[str] = set()
         self.returns_end_at = 0.0
         self.own_memory: Callable[[], Counter[str]] = Counter  # that the coordinator takes on its machine, by pool
-        self._on_change = on_change
+        self._on_change, self._joins = on_change, count(1)
         self._losses: dict[str, deque[float]] = {}  # for every name that has joined
         self._flapping: set[Member] = set()
-        self._last_tick, self._woke_at = time.time(), 0.0
+        self._last_tick, self._woke_at = clock.wall(), -math.inf
 
     def join(self, hello: pb.Hello, identity: str) -> Member:
         """Takes the place of a member of the same name, if that is away or is this very worker."""
@@ -41,12 +43,14 @@ class Fleet:
         name = earlier.name if earlier else next(name for name in names if not self._is_taken(name))
         if replaced := self.members.get(name):
             self._forget(replaced)
-        self.members[name] = member = Member(hello, name, identity, keeps_stages=bool(hello.holdings))
-        member.connect()
+        self.members[name] = member = Member(
+            hello, name, identity, next(self._joins), keeps_stages=bool(hello.holdings)
+        )
+        member.connect(self.clock.now())
         if name not in self._losses:
             self._losses[name] = deque(maxlen=_FLAPS)
             if hello.is_returning:
-                self.returns_end_at = self.returns_end_at or time.monotonic() + _RETURN_SECONDS
+                self.returns_end_at = self.returns_end_at or self.clock.now() + _RETURN_SECONDS
             if hello.is_drained:
                 self.drained.add(name)
         member.send(pb.WorkerOrder(drained=name in self.drained))
@@ -58,7 +62,7 @@ class Fleet:
 
     def resume(self, member: Member, hello: pb.Hello) -> None:
         member.hello.address = hello.address
-        member.connect()
+        member.connect(self.clock.now())
         self.members[member.name] = self.members.pop(member.name)  # the newest: it has no links to those who came since
         log.info("Worker %s is back, at %s", member.name, hello.address)
         self._on_change()
@@ -68,9 +72,9 @@ class Fleet:
         if member.session is not session:
             return
         if not self._has_slept():
-            self._losses[member.name].append(time.monotonic())
-        is_silent = time.monotonic() - member.last_heard > self.silence / 2 or self._has_slept()
-        if is_silent and member.hello.instance:
+            self._losses[member.name].append(self.clock.now())
+        is_silent = self.clock.now() - member.last_heard > self.silence / 2 or self._has_slept()
+        if is_silent:
             member.disconnect()
             log.info("Worker %s has fallen silent", member.name)
             self._on_change()
@@ -93,12 +97,12 @@ class Fleet:
         self._on_change()
 
     def tick(self, longest_absence: float) -> None:
-        if time.time() - self._last_tick > self.silence / 2:
-            self._woke_at = time.time()
-        self._last_tick = time.time()
+        if self.clock.wall() - self._last_tick > self.silence / 2:
+            self._woke_at = self.clock.wall()
+        self._last_tick = self.clock.wall()
         for member in list(self.members.values()):
             member.confirm()
-            if member.is_away and time.monotonic() - member.last_heard > longest_absence:
+            if member.is_away and self.clock.now() - member.last_heard > longest_absence:
                 self.dismiss(member)
         earlier, self._flapping = self._flapping, set(filter(self.is_flapping, self.members.values()))
         if any(map(self.has, earlier - self._flapping)):
@@ -110,7 +114,7 @@ class Fleet:
         return None if is_free else self.members[hello.name]
 
     def by_instance(self, instance: str) -> Member | None:
-        return next((m for m in self.members.values() if instance and m.hello.instance == instance), None)
+        return next((m for m in self.members.values() if m.hello.instance == instance), None)
 
     def present(self) -> list[Member]:
         return [member for member in self.members.values() if not member.is_away]
@@ -120,7 +124,7 @@ class Fleet:
 
     def is_flapping(self, member: Member) -> bool:
         losses = self._losses[member.name]
-        return len(losses) == _FLAPS and time.monotonic() - losses[0] < _FLAP_SECONDS
+        return len(losses) == _FLAPS and self.clock.now() - losses[0] < _FLAP_SECONDS
 
     def refuse(self, name: str, reason: str) -> None:
         if self.refused.get(name) != reason:
@@ -163,7 +167,7 @@ class Fleet:
         is_here = member.hello.machine.rpartition(" ")[0] == socket.gethostname()
         taken = self.own_memory() if is_here else Counter[str]()
         gpus = max(1, len(nearby) - sharers[HOST_POOL])
-        host_memory = member.hello.host_memory // gpus if member.hello.HasField("host_memory") else None
+        host_memory = member.hello.host_memory // gpus
         nodes = []
         for slot, (device, speed) in enumerate(zip(member.hello.devices, speeds, strict=True)):
             pool = device.memory_pool
@@ -178,7 +182,9 @@ class Fleet:
 
     def _has_slept(self) -> bool:
         """Then it is the workers that heard silence, and hung up."""
-        return time.time() - self._last_tick > self.silence / 2 or time.time() - self._woke_at < self.silence
+        return (
+            self.clock.wall() - self._last_tick > self.silence / 2 or self.clock.wall() - self._woke_at < self.silence
+        )
 
     def _forget(self, member: Member) -> None:
         del self.members[member.name]

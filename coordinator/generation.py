@@ -23,11 +23,12 @@ class Generation:
         self.grammar, self.logit_bias = prepared.grammar, LogitBias.of(self.sampling.logit_bias)
         self.answer = prepared.new_answer()
         self.prompt_length = len(prepared.tokens)
-        self.sequence = steps.Sequence(list(prepared.tokens), self.prompt_length + prepared.budget, owner=self)
+        self.sequence = steps.Sequence(
+            list(prepared.tokens), self.prompt_length + prepared.budget, self.sampling, self.prompt_length
+        )
         self.sequence.adapter = prepared.model.adapter_number(prepared.request.model)
         self.sequence.tenant = tenant
         self.sequence.options_bytes = len(self.grammar.encode()) + sum(array.nbytes for array in self.logit_bias)
-        self.sequence.may_guess = self.sampling.logprobs is None  # a result has one set of scores for a sequence
         self.wanted_length = self.sequence.max_length
         self.suspicion = 0  # from stages that have failed on it since its latest token
         self.stages: list[StageInfo] = []

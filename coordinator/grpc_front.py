@@ -14,6 +14,7 @@ from ..proto.scores import pack_scores
 from .aside import FEW_SCORES
 from .cluster import Cluster
 from .enrolment import enrol
+from .requests import generate
 from .security.access import Access
 from .security.gate import Context, explained, secret_in
 from .stalls import from_client
@@ -27,9 +28,9 @@ class CoordinatorService(CoordinatorServicer):
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
         tenant = self._access.tenant_of(secret_in(context.invocation_metadata()))
         async with explained(context):
-            requests = self._cluster.deployment(request.model).requests
+            deployment = self._cluster.deployment(request.model)
             asked = await asyncio.to_thread(_request_of, request)
-            async with requests.generate([asked], request.model, tenant) as reply:
+            async with generate(deployment, [asked], request.model, tenant) as reply:
                 async for piece in reply.pieces():
                     is_long = len(piece.logprobs) > FEW_SCORES
                     event = await asyncio.to_thread(_event_of, piece) if is_long else _event_of(piece)

@@ -1,8 +1,6 @@
 """One worker that has joined. It stays a member through a broken connection, and gets its orders when it is back."""
 
 import asyncio
-import secrets
-import time
 from dataclasses import dataclass, field
 
 from ..proto import worker_pb2 as pb
@@ -18,11 +16,11 @@ class Member:
     hello: pb.Hello
     name: str  # the hello's, or that with a number
     identity: str = ""  # in its certificate
+    number: int = 0  # counts the fleet's joins: a worker that has enrolled again is another member
     speeds: dict[str, list[Speed]] = field(default_factory=dict)  # by model key, then by slot
     stored: dict[str, set[int]] = field(default_factory=dict)  # by model key: layers that it need not fetch
     problems: dict[str, str] = field(default_factory=dict)  # by model key: why it cannot run that model
     links: dict["Member", LinkStatus] = field(default_factory=dict)  # to others
-    awaited: dict[int, asyncio.Future[pb.Findings]] = field(default_factory=dict)  # by survey id
     session: OrderQueue | None = None
     last_heard: float = 0.0
     is_leaving: bool = False  # it has been told to stop, and waits to be drained
@@ -35,9 +33,9 @@ class Member:
     def is_away(self) -> bool:
         return self.session is None
 
-    def connect(self) -> None:
+    def connect(self, now: float) -> None:
         self.disconnect()
-        self.session, self.last_heard = OrderQueue(), time.monotonic()
+        self.session, self.last_heard = OrderQueue(), now
         for order in self._ledger.unconfirmed:
             self.session.put_nowait(order)
 
@@ -45,18 +43,15 @@ class Member:
         if self.session:
             self.session.put_nowait(None)
         self.session = None
-        for future in self.awaited.values():
-            if not future.done():
-                future.set_result(pb.Findings(problem="it left"))
 
     def send(self, order: pb.WorkerOrder) -> None:
         self._ledger.stamp(order)
         if self.session:
             self.session.put_nowait(order)
 
-    def hear(self, event: pb.WorkerEvent) -> bool:
+    def hear(self, event: pb.WorkerEvent, now: float) -> bool:
         """Whether the event is new."""
-        self.last_heard = time.monotonic()
+        self.last_heard = now
         return self._ledger.is_new(event)
 
     def confirm(self) -> None:
@@ -64,19 +59,6 @@ class Member:
         if self.session and self._confirmed != self._ledger.received:
             self._confirmed = self._ledger.received
             self.session.put_nowait(pb.WorkerOrder(received=self._confirmed))
-
-    async def ask(self, survey: pb.Survey, seconds: float | None = None) -> pb.Findings:
-        if self.is_away:
-            return pb.Findings(problem="it left")
-        survey.id = secrets.randbits(63)
-        self.awaited[survey.id] = asyncio.get_running_loop().create_future()
-        self.send(pb.WorkerOrder(survey=survey))
-        try:
-            return await asyncio.wait_for(self.awaited[survey.id], seconds)
-        except TimeoutError:
-            return pb.Findings(problem=f"it did not finish measuring in {seconds:.0f} s")
-        finally:
-            del self.awaited[survey.id]
 
     def nominal_speeds(self) -> list[Speed]:
         return [Speed(device.nominal_speed, device.nominal_speed) for device in self.hello.devices]

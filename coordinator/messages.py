@@ -2,6 +2,7 @@
 
 import json
 from array import array
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from ..proto import worker_pb2 as pb
 from ..proto.channels import MAX_HIDDEN_BYTES
 from ..proto.coordinator_pb2 import Sampling
 from .generation import Generation
-from .steps import Step
+from .steps import ScheduledStep
 
 _SAMPLING_FIELDS = set(Sampling.DESCRIPTOR.fields_by_name) - {"logit_bias"}
 
@@ -47,24 +48,17 @@ def model_message(key: str, name: str, model: StoredModel) -> pb.Model:
     return message
 
 
-def step_message(address: pb.StageAddress, step: Step, oldest_in_flight: int) -> pb.Step:
-    batch = Batch.of(step.chunks, step.copies, step.state_copies)
+def step_message(
+    address: pb.StageAddress, step: ScheduledStep, starting: Iterable[Generation], oldest_in_flight: int
+) -> pb.Step:
+    """`starting` has the generation of each sequence that begins sampling."""
     return pb.Step(
         address=address,
         id=step.id,
-        sequences=batch.sequences.tobytes(),
-        counts=batch.counts.tobytes(),
-        positions=batch.positions.tobytes(),
-        outputs=batch.outputs.tobytes(),
-        page_table=batch.page_table.tobytes(),
-        tokens=batch.tokens.tobytes(),
-        copies=batch.copies.tobytes(),
-        states=batch.states.tobytes(),
-        state_copies=batch.state_copies.tobytes(),
-        adapters=batch.adapters.tobytes(),
-        laps=step.laps,
+        batch=Batch.of(step.chunks, step.copies).encode(),
+        iterations=step.iterations,
         oldest_in_flight=oldest_in_flight,
-        begin_sampling=[_sampler_setup(sequence.owner) for sequence in step.begin_sampling],
+        begin_sampling=map(_sampler_setup, starting),
         end_sampling=step.end_sampling,
     )
 
@@ -77,6 +71,6 @@ def _sampler_setup(generation: Generation) -> pb.SamplerSetup:
         biased_tokens=generation.logit_bias.tokens.tobytes(),
         biases=generation.logit_bias.values.tobytes(),
         prompt_length=generation.prompt_length,
-        end_tokens=generation.answer.end_tokens,
+        pause_tokens=generation.answer.end_tokens,
         grammar=generation.grammar,
     )

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..engine.batch import PAGE_TOKENS, pages_for
 
 
-class _Label(NamedTuple):
+class Label(NamedTuple):
     """What a cached page holds: `tokens`, after the text whose digest is `parent`."""
 
     parent: bytes
@@ -20,11 +20,12 @@ class _Label(NamedTuple):
         return hashlib.blake2b(self.parent + array("i", self.tokens).tobytes(), digest_size=16).digest()
 
 
-@dataclass
+@dataclass(eq=False)
 class Lease:
-    """One sequence's pages."""
+    """One sequence's pages in one pool."""
 
-    pages: list[int] = field(default_factory=list)
+    pages: list[int] = field(default_factory=list)  # its block table
+    first: int = 0  # in a sliding window: the entries before this one are no longer held
     salt: bytes = b""
     reused: int = 0  # tokens that the cache already held
     published: int = 0  # full pages that the cache knows of
@@ -45,7 +46,7 @@ class PagePool:
         self._free, self._free_on_host = list(reversed(range(size))), list(range(size, size + host_size))
         self._cached: OrderedDict[int, None] = OrderedDict()  # the least recently used first
         self._on_host: OrderedDict[int, None] = OrderedDict()  # likewise
-        self._labels: dict[int, _Label] = {}
+        self._labels: dict[int, Label] = {}
         self._children: dict[bytes, dict[tuple[int, ...], int]] = {}  # parent digest -> tokens -> page
         self._copies: list[tuple[int, int]] = []
 
@@ -61,15 +62,7 @@ class PagePool:
     def lease(self, tokens: Sequence[int], reusable: int | None, salt: bytes) -> Lease:
         """Pages for all of `tokens`, sharing what the cache holds of the first `reusable` under the same salt."""
         lease, label = self._match(tokens if reusable is None else tokens[: reusable + 1], salt)
-        # A page that matches only in part is copied, since the rest of it will be overwritten.
-        shared, source = self._closest(label)
-        for page in (*lease.pages, source) if shared else lease.pages:  # none of them may be evicted meanwhile
-            (self._cached if page < self.size else self._on_host).pop(page, None)
-        for page in lease.pages:
-            self._users[page] += page < self.size
-        copies = [self._copy_of(source)] if shared else []
-        lease.pages = [page if page < self.size else self._fetch(page) for page in lease.pages]
-        lease.pages, lease.reused = lease.pages + copies, lease.reused + shared
+        self._hold(lease, label)
         self.extend(lease, len(tokens))
         return lease
 
@@ -78,13 +71,17 @@ class PagePool:
         copies, self._copies = self._copies, []
         return copies
 
+    def room(self, lease: Lease) -> int:
+        """How many more pages the lease may take."""
+        return self.available
+
     def reach(self, lease: Lease) -> int:
         return len(lease.pages) * PAGE_TOKENS
 
     def extend(self, lease: Lease, length: int) -> bool:
         """Makes the lease hold `length` tokens, or leaves it as it is."""
         missing = pages_for(length) - len(lease.pages)
-        if missing > self.available:
+        if missing > 0 and missing > self.room(lease):
             return False
         lease.pages += [self._take() for _ in range(missing)]
         return True
@@ -101,40 +98,55 @@ class PagePool:
     def publish(self, lease: Lease, tokens: Sequence[int], computed: int) -> None:
         """Offers the full pages among the first `computed` tokens to other sequences."""
         while (start := lease.published * PAGE_TOKENS) + PAGE_TOKENS <= computed:
-            label = _Label(lease.digest, tuple(tokens[start : start + PAGE_TOKENS]))
+            label = Label(lease.digest, tuple(tokens[start : start + PAGE_TOKENS]))
             self._label(lease.pages[lease.published], label)
             lease.published, lease.digest = lease.published + 1, label.digest()
 
     def release(self, lease: Lease, tokens: Sequence[int], computed: int) -> None:
         self.publish(lease, tokens, computed)
         if tail := tuple(tokens[lease.published * PAGE_TOKENS : computed]):
-            self._label(lease.pages[lease.published], _Label(lease.digest, tail))
-        for page in reversed(lease.pages):  # so that the end of a text is evicted before its beginning
-            self._users[page] -= 1
-            if self._users[page]:
-                continue
-            if page in self._labels:
-                self._cached[page] = None
-            else:
-                self._free.append(page)
+            self._label(lease.pages[lease.published], Label(lease.digest, tail))
+        for page in reversed(lease.pages[lease.first :]):  # so that the end of a text is evicted before its beginning
+            self._let_go(page)
 
     def cached_length(self, tokens: Sequence[int], salt: bytes) -> int:
         lease, label = self._match(tokens, salt)
         return lease.reused + self._closest(label)[0]
 
-    def _match(self, tokens: Sequence[int], salt: bytes) -> tuple[Lease, _Label]:
+    def _hold(self, lease: Lease, following: Label) -> None:
+        """Takes the pages that were found in the cache, and as much of the next one as matches `following`."""
+        # A page that matches only in part is copied, since the rest of it will be overwritten.
+        (shared, source), found = self._closest(following), lease.pages[lease.first :]
+        for page in (*found, source) if shared else found:  # none of them may be evicted meanwhile
+            (self._cached if page < self.size else self._on_host).pop(page, None)
+        for page in found:
+            self._users[page] += page < self.size
+        copies = [self._copy_of(source)] if shared else []
+        lease.pages[lease.first :] = [page if page < self.size else self._fetch(page) for page in found] + copies
+        lease.reused += shared
+
+    def _let_go(self, page: int) -> None:
+        self._users[page] -= 1
+        if self._users[page]:
+            return
+        if page in self._labels:
+            self._cached[page] = None
+        else:
+            self._free.append(page)
+
+    def _match(self, tokens: Sequence[int], salt: bytes) -> tuple[Lease, Label]:
         """The full pages that the cache has for `tokens`, not yet held; and what the next page would have to be."""
         lease = Lease(salt=salt, digest=salt)
         reusable = len(tokens) - 1  # the last token must be computed, for its logits
         while True:
-            label = _Label(lease.digest, tuple(tokens[lease.reused : min(lease.reused + PAGE_TOKENS, reusable)]))
+            label = Label(lease.digest, tuple(tokens[lease.reused : min(lease.reused + PAGE_TOKENS, reusable)]))
             page = self._children.get(label.parent, {}).get(label.tokens)
             if page is None or len(label.tokens) < PAGE_TOKENS:
                 return lease, label
             lease.pages.append(page)
             lease.reused, lease.published, lease.digest = lease.reused + PAGE_TOKENS, len(lease.pages), label.digest()
 
-    def _label(self, page: int, label: _Label) -> None:
+    def _label(self, page: int, label: Label) -> None:
         if self._keeps_prefixes and self._children.setdefault(label.parent, {}).setdefault(label.tokens, page) == page:
             self._labels[page] = label
 
@@ -182,7 +194,7 @@ class PagePool:
         if not self._children[label.parent]:
             del self._children[label.parent]
 
-    def _closest(self, wanted: _Label) -> tuple[int, int]:
+    def _closest(self, wanted: Label) -> tuple[int, int]:
         """(tokens in common, page) of the sibling that begins most like `wanted`."""
         best = 0, 0
         for tokens, page in self._children.get(wanted.parent, {}).items():

@@ -83,7 +83,7 @@ class PolicyWatcher:
         served = [name for name, deployment in cluster.deployments.items() if deployment.state == "ready"]
         earlier = self._trial or _Trial(cluster.policy, self._models(), served)
         self._refused_with = set(cluster.fleet.members)
-        await cluster.change_policy(policy, models)
+        await self._change_policy(policy, models)
         self._trial, self._was_stuck, self._refused_with = earlier, False, None
         log.info("Applied the changes in %s", self._path)
 
@@ -100,7 +100,7 @@ class PolicyWatcher:
         elif stuck and self._was_stuck and not is_anyone_away:
             self._trial, self._refused_with = None, {*cluster.fleet.members, *cluster.fleet.refused}
             problem = f"the edit stopped {stuck.name}: {stuck.problem}"
-            await cluster.change_policy(trial.policy, trial.models)
+            await self._change_policy(trial.policy, trial.models)
             self._refuse(problem)
         self._was_stuck = stuck is not None
 
@@ -121,12 +121,17 @@ class PolicyWatcher:
                 await asyncio.sleep(_POLL_SECONDS)
                 if not model.file.has_changed():  # or it is still being written
                     models, problem = self._models(), cluster.policy_problem
-                    await cluster.change_policy(cluster.policy, [*models[:index], model, *models[index + 1 :]])
+                    await self._change_policy(cluster.policy, [*models[:index], model, *models[index + 1 :]])
                     cluster.policy_problem = problem
                     log.info("Opened %s from %s", name, model.file.path)
             except LayerlineError as error:
                 if name in cluster.unopened:
                     cluster.unopened[name] = error
+
+    async def _change_policy(self, policy: Policy, models: Sequence[Opened]) -> None:
+        self._cluster.change_policy(policy, models)
+        while self._cluster.is_retiring:
+            await asyncio.sleep(_POLL_SECONDS / 5)
 
     def _models(self) -> list[Opened]:
         names, cluster = (entry.served_name for entry in self._cluster.policy.models), self._cluster

@@ -11,19 +11,21 @@ from ..proto.addresses import Address
 from ..proto.allocator import keep_message_buffers
 from ..proto.channels import listen, renewing_credentials, server_options
 from ..proto.coordinator_pb2_grpc import add_AdminServicer_to_server, add_CoordinatorServicer_to_server
-from ..proto.worker_pb2_grpc import add_ControlServicer_to_server
+from ..proto.worker_pb2_grpc import add_ControlServicer_to_server, add_WeightsServicer_to_server
 from .admin import AdminService
 from .cluster import Cluster
 from .control import ControlService
 from .grpc_front import CoordinatorService
 from .grpc_sizes import SizeGuard
 from .grpc_standard import add_standard_services
+from .rpc.weights import WeightsService
 from .security.access import Access, SecuritySettings
 from .security.gate import Gate
 from .stalls import IDLE_SECONDS, StallGuard
 
 log = logging.getLogger(__name__)
 
+_TICK_SECONDS = 0.1
 _GRACE_SECONDS = 0.5  # for open requests to hear why they end
 
 
@@ -48,7 +50,8 @@ async def serving(
     add_AdminServicer_to_server(AdminService(cluster, access, address), front)
     add_standard_services(front, cluster)
     add_ControlServicer_to_server(ControlService(cluster, access), control)
-    cluster.start()
+    add_WeightsServicer_to_server(WeightsService(cluster, access), control)
+    ticking = asyncio.create_task(_keep_ticking(cluster))
     await control.start()
     await front.start()
     log.info(
@@ -59,9 +62,28 @@ async def serving(
     try:
         yield address
     finally:
+        ticking.cancel()
         cluster.close()
         await front.stop(_GRACE_SECONDS)
         for member in cluster.fleet.present():
             member.disconnect()
         await control.stop(_GRACE_SECONDS)
         await asyncio.sleep(0.02)  # gRPC prints a traceback for each call that has yet to wind up when the loop ends
+
+
+async def finish_requests(cluster: Cluster) -> None:
+    """Refuses new requests, and waits until the open ones have been answered and read."""
+    cluster.refuse_requests("the coordinator is stopping")
+    if cluster.open_requests:
+        log.info("Stopping after %d open requests; a second signal stops at once", cluster.open_requests)
+    while cluster.open_requests:
+        await asyncio.sleep(_TICK_SECONDS)
+
+
+async def _keep_ticking(cluster: Cluster) -> None:
+    while True:
+        await asyncio.sleep(_TICK_SECONDS)
+        try:
+            cluster.tick()
+        except Exception:  # every time limit depends on the next one
+            log.exception("An internal error: please report it")

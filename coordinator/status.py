@@ -1,7 +1,5 @@
 """Describes the cluster for `layerline status`."""
 
-import time
-
 from ..engine.batch import PAGE_TOKENS
 from ..engine.reply import StageInfo
 from ..proto import coordinator_pb2 as pb
@@ -41,11 +39,11 @@ def stage_status(stage: StageInfo) -> pb.StageStatus:
 
 def _placed_stage_status(deployment: Deployment, pipeline: Pipeline, index: int) -> pb.StageStatus:
     replica, status = pipeline.replica, stage_status(pipeline.stages[index])
-    sizes = stage_bytes(deployment.demand, replica.stages[index], replica.pages, replica.states)
+    sizes = stage_bytes(deployment.demand, replica.stages[index], replica)
     status.weight_bytes, status.cache_bytes, status.scratch_bytes = sizes["weights"], sizes["cache"], sizes["scratch"]
     status.memory = replica.stages[index].node.memory
-    status.replica, status.busy_seconds = deployment.pipelines.index(pipeline), pipeline.busy_seconds[index]
-    status.progress = pipeline.progress.get(index, "")
+    status.replica, status.busy_seconds = deployment.pipelines.index(pipeline), pipeline.steps.busy_seconds[index]
+    status.progress, status.on_cpu = pipeline.progress.get(index, ""), pipeline.on_cpu[index]
     if link := pipeline.broken_links.get(index):
         status.link_problem = link.problem
     return status
@@ -91,21 +89,23 @@ def _worker_state(cluster: Cluster, member: Member) -> tuple[str, str]:
         if holder is member
     ]
     if member.is_away:
-        return "away", f"it has been silent for {time.monotonic() - member.last_heard:.0f} s"
+        return "away", f"it has been silent for {cluster.fleet.clock.now() - member.last_heard:.0f} s"
     if cluster.fleet.is_draining(member):
         if progress:
             return "draining", "its layers are being handed over"
         return "drained", f"`layerline resume {member.name}` brings it back"
     if progress:
         return next((("loading", text) for text in progress if text), ("serving", ""))
-    if member.awaited:
-        is_fetching = any(member in deployment.prefetcher.busy for deployment in deployments)
-        return ("loading", "fetching weights for the next plan") if is_fetching else ("measuring", "")
+    if any(member in deployment.prefetcher.busy for deployment in deployments):
+        return "loading", "fetching weights for the next plan"
+    if member in cluster.profiler.pending:
+        return "measuring", ""
     reasons = (member.problems.get(d.key) or (d.spares.get(member.name) if d.pipelines else None) for d in deployments)
     return "spare", next(filter(None, reasons), "it has not been planned for yet")
 
 
 def _model_status(deployment: Deployment) -> pb.ModelStatus:
+    running = {sequence for pipeline in deployment.pipelines for sequence in pipeline.steps.scheduler.running}
     status = pb.ModelStatus(
         name=deployment.name,
         ready=deployment.state == "ready",
@@ -113,22 +113,22 @@ def _model_status(deployment: Deployment) -> pb.ModelStatus:
         state=deployment.state,
         detail=deployment.detail,
         adapters=deployment.model.adapters,
-        queued_requests=deployment.requests.queued,
+        queued_requests=sum(one.sequence not in running for one in deployment.requests.unfinished),
         recoveries=deployment.recoveries,
         layer_count=deployment.demand.layers,
         kv_quant=deployment.policy.kv_quant,
         attention=deployment.policy.attention,
     )
     for pipeline in deployment.pipelines:
-        pool = pipeline.scheduler.pool
+        steps, pool = pipeline.steps, pipeline.steps.scheduler.cache.pages
         status.stages.extend(_placed_stage_status(deployment, pipeline, index) for index in range(len(pipeline.stages)))
         status.cache_tokens += pool.size * PAGE_TOKENS
         status.pages_in_use += pool.size - pool.available
-        status.sampling_seconds += pipeline.sampling_seconds
-        status.scheduling_seconds += pipeline.scheduling_seconds
-        status.computed_tokens += pipeline.scheduler.computed_tokens
-        status.guessed_tokens += pipeline.scheduler.guessed_tokens
-        status.accepted_guesses += pipeline.scheduler.accepted_guesses
+        status.sampling_seconds += steps.sampling_seconds
+        status.scheduling_seconds += steps.scheduling_seconds
+        status.computed_tokens += steps.scheduler.computed_tokens
+        status.guessed_tokens += steps.scheduler.draft_tokens
+        status.accepted_guesses += steps.scheduler.accepted_drafts
     if deployment.plan and deployment.pipelines:
         status.context = deployment.context
         status.predicted_tokens_per_s = deployment.plan.rate("latency")

@@ -1,11 +1,14 @@
-"""Has each worker measure its speed on each model, and its links to the other workers."""
+"""Profiling: has each worker measure its speed on each model, and its links to the other workers.
 
-import asyncio
+It goes in rounds. First the speeds, one worker of a machine at a time, or they would measure each other.
+Then the links.
+"""
+
 import logging
 import math
-import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+import secrets
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from ..proto import worker_pb2 as pb
 from .fleet import Fleet
@@ -18,68 +21,110 @@ _RECHECK_SECONDS = 5.0  # for links that were blocked, and measurements that fai
 _PATIENCE_SECONDS = 120.0
 
 
-class Surveyor:
-    def __init__(self, fleet: Fleet, models: Callable[[], Mapping[str, pb.Model]], on_done: Callable[[], None]) -> None:
-        self._fleet, self._models, self._on_done = fleet, models, on_done
-        self._has_work = asyncio.Event()
-        self._recheck_at = time.monotonic() + _RECHECK_SECONDS
+class _Survey(NamedTuple):
+    """One that a worker has yet to answer."""
 
-    def wake(self, rechecks: bool = False) -> None:
+    id: int
+    deadline: float
+    model: str  # its key, or empty for links
+    peers: Mapping[str, Member]
+
+
+class _Round(NamedTuple):
+    was_asked_for: bool
+    rechecks: bool
+    troubles: list[int]  # when it began
+    tried: set[tuple[Member, str]]  # with a model's key, or an empty one for links
+
+
+class Profiler:
+    def __init__(self, fleet: Fleet) -> None:
+        self.pending: dict[Member, _Survey] = {}
+        self._fleet = fleet
+        self._round: _Round | None = None
+        self._has_work = False
+        self._recheck_at = fleet.clock.now() + _RECHECK_SECONDS
+
+    def ask_for_round(self, rechecks: bool = False) -> None:
+        self._has_work = True
         if rechecks:
-            self._recheck_at = 0.0
-        self._has_work.set()
+            self._recheck_at = -math.inf
 
-    async def run(self) -> None:
-        while True:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._has_work.wait(), max(0.01, self._recheck_at - time.monotonic()))
-            was_woken, troubles = self._has_work.is_set(), self._troubles()
-            if is_recheck := time.monotonic() >= self._recheck_at:
-                self._recheck_at = math.inf
-            self._has_work.clear()
-            members = self._fleet.present()
-            machines = {member.hello.machine for member in members}
-            await asyncio.gather(*(self._measure_machine(machine, is_recheck) for machine in machines))
-            await asyncio.gather(*(self._measure_links(member, members, is_recheck) for member in members))
-            self._recheck_at = min(self._recheck_at, time.monotonic() + _RECHECK_SECONDS)
-            if not self._has_work.is_set() and (was_woken or troubles != self._troubles()):
-                self._on_done()
+    def advance(self, models: Mapping[str, pb.Model], now: float) -> bool:
+        """Sends the surveys that are due. Returns whether the fleet has now been measured, and needs a plan."""
+        for member, survey in list(self.pending.items()):
+            if member.is_away or now > survey.deadline:
+                problem = "it left" if member.is_away else f"it did not finish measuring in {_PATIENCE_SECONDS:.0f} s"
+                self.take(member, pb.Findings(id=survey.id, problem=problem))
+        while self._round or self._has_work or now >= self._recheck_at:
+            if self._round is None:
+                self._round = _Round(self._has_work, now >= self._recheck_at, self._troubles(), set())
+                self._has_work, self._recheck_at = False, math.inf if self._round.rechecks else self._recheck_at
+            self._survey_speeds(self._round, models, now)
+            if not self.pending:
+                self._survey_links(self._round, now)
+            if self.pending:
+                return False
+            ended, self._round = self._round, None
+            self._recheck_at = min(self._recheck_at, now + _RECHECK_SECONDS)
+            if not self._has_work and (ended.was_asked_for or ended.troubles != self._troubles()):
+                return True
+        return False
 
-    def _troubles(self) -> list[int]:
-        members = self._fleet.members.values()
-        return [len(member.problems) + sum(bool(link.problem) for link in member.links.values()) for member in members]
-
-    async def _measure_machine(self, machine: str, is_recheck: bool) -> None:
-        """One worker at a time, or they would measure each other."""
-        for member in [member for member in self._fleet.present() if member.hello.machine == machine]:
-            for key, model in self._models().items():
-                if key in member.speeds or (key in member.problems and not is_recheck):
-                    continue
-                findings = await member.ask(pb.Survey(model=model), _PATIENCE_SECONDS)
-                rates = [
-                    rate for speed in findings.speeds for rate in (speed.single, speed.batched) if 0 < rate < math.inf
-                ]
-                if findings.problem or len(rates) != 2 * len(member.hello.devices):
-                    member.problems[key] = findings.problem or "its measurements make no sense: upgrade it"
-                else:
-                    member.speeds[key] = [Speed(speed.single, speed.batched) for speed in findings.speeds]
-                    member.stored[key] = set(findings.stored_layers)
-                    member.problems.pop(key, None)
-
-    async def _measure_links(self, member: Member, members: list[Member], is_recheck: bool) -> None:
-        peers = {
-            other.name: other
-            for other in members
-            if other is not member and (other not in member.links or (is_recheck and member.links[other].problem))
-        }
-        if not peers:
+    def take(self, member: Member, findings: pb.Findings) -> None:
+        if member not in self.pending or self.pending[member].id != findings.id:
             return
-        addresses = {name: peer.hello.address for name, peer in peers.items()}
-        for link in (await member.ask(pb.Survey(peers=addresses), _PATIENCE_SECONDS)).links:
-            peer = peers.get(link.target)
+        survey = self.pending.pop(member)
+        if survey.model:
+            _record_speeds(member, survey.model, findings)
+        for link in findings.links:
+            peer = survey.peers.get(link.target)
             if peer is None or peer.is_away:
                 continue
             link.source = member.name
             if link.problem and peer not in member.links:
                 log.warning("%s", member.cannot_reach(peer, link.problem).problem)
             member.links[peer] = member.cannot_reach(peer, link.problem) if link.problem else link
+
+    def _troubles(self) -> list[int]:
+        members = self._fleet.members.values()
+        return [len(member.problems) + sum(bool(link.problem) for link in member.links.values()) for member in members]
+
+    def _survey_speeds(self, current: _Round, models: Mapping[str, pb.Model], now: float) -> None:
+        for member in self._fleet.present():
+            for key, model in models.items():
+                is_known = key in member.speeds or (key in member.problems and not current.rechecks)
+                is_machine_busy = any(other.hello.machine == member.hello.machine for other in self.pending)
+                if not (is_known or is_machine_busy or (member, key) in current.tried):
+                    self._send(current, member, pb.Survey(model=model), key, {}, now)
+
+    def _survey_links(self, current: _Round, now: float) -> None:
+        members = self._fleet.present()
+        for member in (member for member in members if (member, "") not in current.tried):
+            peers = {
+                other.name: other
+                for other in members
+                if other is not member
+                and (other not in member.links or (current.rechecks and member.links[other].problem))
+            }
+            if peers:
+                addresses = {name: peer.hello.address for name, peer in peers.items()}
+                self._send(current, member, pb.Survey(peers=addresses), "", peers, now)
+
+    def _send(
+        self, current: _Round, member: Member, survey: pb.Survey, model: str, peers: Mapping[str, Member], now: float
+    ) -> None:
+        survey.id = secrets.randbits(63)
+        current.tried.add((member, model))
+        self.pending[member] = _Survey(survey.id, now + _PATIENCE_SECONDS, model, peers)
+        member.send(pb.WorkerOrder(survey=survey))
+
+
+def _record_speeds(member: Member, model: str, findings: pb.Findings) -> None:
+    rates = [rate for speed in findings.speeds for rate in (speed.single, speed.batched) if 0 < rate < math.inf]
+    if findings.problem or len(rates) != 2 * len(member.hello.devices):
+        member.problems[model] = findings.problem or "its measurements make no sense: restart it"
+    else:
+        member.speeds[model] = [Speed(speed.single, speed.batched) for speed in findings.speeds]
+        member.stored[model] = set(findings.stored_layers)
+        member.problems.pop(model, None)

@@ -4,6 +4,7 @@ The unit is a block, the ops between two points at which nothing but the hidden 
 the embedding or the output head. Only hidden states then cross between the devices.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import cache
@@ -57,12 +58,16 @@ class OffloadingBackend:
     def supports(self, op: Op) -> bool:
         return self._main.supports(op) or self._open_cpu().supports(op)
 
-    def unsupported(self, program: Program) -> list[Op]:
-        """The ops that send their blocks to the CPU whatever the overrides say."""
-        return [op for op in program.ops if not self._main.supports(op)]
+    def describe_fallback(self, program: Program) -> str:
+        """What runs on the CPU whatever the overrides say. Empty if nothing does."""
+        declined = Counter(type(op).__name__ for op in program.ops if not self._main.supports(op))
+        if not declined:
+            return ""
+        kinds = " and ".join(f"{count} {name}" for name, count in declined.items())
+        return f"the blocks with {kinds} ops, which {self.device.backend} does not support in this model's shapes"
 
     def compile(self, program: Program, source: TensorSource, limits: Limits) -> Executable:
-        if not (self._overrides or self.unsupported(program)):
+        if not self._overrides and all(map(self._main.supports, program.ops)):
             return self._main.compile(program, source, limits)
         if program.parts:
             raise BackendError(
@@ -86,13 +91,13 @@ class OffloadingBackend:
             on_cpu: (self._open_cpu() if on_cpu else self._main).compile(part, source, limits)
             for on_cpu, part in joined.items()
         }
-        return _Relay([(compiled[on_cpu], segment) for on_cpu, segment in order])
+        return SplitExecutable([(compiled[on_cpu], segment) for on_cpu, segment in order])
 
     def _is_for_cpu(self, block: Block) -> bool:
         return is_overridden(block, self._overrides) or not all(map(self._main.supports, block))
 
 
-class _Relay:
+class SplitExecutable:
     """Runs the segments of two executables in turn."""
 
     def __init__(self, route: list[tuple[Executable, int]]) -> None:

@@ -7,7 +7,7 @@ follow from that.
 from dataclasses import dataclass
 from enum import IntEnum
 
-from .batch import PAGE_TOKENS
+from .batch import PAGE_TOKENS, CacheGroup
 from .cache_codec import Codec
 from .rope import Rope
 from .sinks import Sinks
@@ -35,7 +35,8 @@ class KvCache:
     kv_heads: int
     head_size: int
     codec: Codec | None = None  # None: F16
-    sinks: Sinks | None = None  # makes each page table a ring
+    sinks: Sinks | None = None  # makes each block table a ring buffer
+    group: CacheGroup = CacheGroup.FULL  # WINDOW if every op that reads it has a window
 
     @property
     def page_bytes(self) -> int:

@@ -13,7 +13,6 @@ from .errors import ModelError, RequestError
 from .offload import open_with_fallback
 from .progress import Progress, no_progress
 from .stored_model import StoredModel
-from .tensors import Floats
 
 DEFAULT_CONTEXT = 512
 
@@ -61,17 +60,10 @@ def measure_perplexity(
 
 def losses_from(first: int, stage: LoneStage, tokens: Sequence[int]) -> Iterator[float]:
     """Of each token after the one at `first`. Logits exist for one step at a time: all would outgrow the model."""
-    last = len(tokens) - 1
-
-    def forward(start: int, stop: int, outputs: int) -> Floats:
-        return stage.feed(tokens[start:stop], start, outputs)
-
-    for start in range(0, first, stage.limits.rows):
-        forward(start, min(first, start + stage.limits.rows), 0)
-    step = min(stage.limits.rows, stage.limits.sequences)
+    last, rows = len(tokens) - 1, stage.limits.rows
+    for start in range(0, first, rows):
+        stage.feed(tokens[start : min(first, start + rows)], start, 0)
+    step = min(rows, stage.limits.sequences)
     for start in range(first, last, step):
         stop = min(last, start + step)
-        for logits, following in zip(forward(start, stop, stop - start), tokens[start + 1 : stop + 1], strict=True):
-            with np.errstate(invalid="ignore"):  # the caller reports NaN
-                shifted = logits - logits.max()
-            yield math.log(np.exp(shifted).sum(dtype=np.float64)) - float(shifted[following])
+        yield from (-logprob for logprob in stage.score(tokens[start:stop], start, tokens[stop]))

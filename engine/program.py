@@ -3,12 +3,22 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from .batch import CacheGroup, Limits
 from .ops import Buffer, DeltaNet, KvCache, Op, Projection, RecurrentState
 from .tensors import Tensor
 
 T = TypeVar("T")
+
+
+class Pool(NamedTuple):
+    """One layer's pages or slots."""
+
+    group: CacheGroup
+    item_bytes: int
+    on_device: int
+    on_host: int
 
 
 @dataclass(frozen=True)
@@ -49,6 +59,14 @@ class Program:
     @cached_property
     def states(self) -> tuple[RecurrentState, ...]:
         return tuple(op.state for op in self.ops if isinstance(op, DeltaNet))
+
+    def pools(self, limits: Limits) -> dict[KvCache | RecurrentState, Pool]:
+        """What a backend must allocate for each layer's cache or state."""
+        sizes: dict[KvCache | RecurrentState, tuple[CacheGroup, int]] = {
+            cache: (limits.group_for(cache.group), cache.page_bytes) for cache in self.caches
+        }
+        sizes |= {state: (CacheGroup.STATE, state.slot_bytes) for state in self.states}
+        return {owner: Pool(group, size, *limits.pool_size(group)) for owner, (group, size) in sizes.items()}
 
     @property
     def gives_logits(self) -> bool:

@@ -28,14 +28,14 @@ class Shortlists:
     def __len__(self) -> int:
         return len(self.table)
 
-    def ranked(self, row: int) -> tuple[list[int], list[float]]:
+    def ranked(self, row: int) -> tuple[Ints, Floats]:
         count, entries = int(self.table[row, 0]), self.table[row]
-        return entries[1 : 1 + count].tolist(), entries[2 + SHORTLIST_MOST :][:count].view(np.float32).tolist()
+        return entries[1 : 1 + count], entries[2 + SHORTLIST_MOST : 2 + SHORTLIST_MOST + count].view(np.float32)
 
     def is_right(self, row: int) -> bool:
         (tokens, logits), whole = self.ranked(row), self.whole_row(row)
         best = np.argsort(-whole, kind="stable")[: len(tokens)]
-        return (tokens, logits) == (best.tolist(), whole[best].tolist())
+        return np.array_equal(tokens, best) and np.array_equal(logits, whole[best])
 
 
 @runtime_checkable

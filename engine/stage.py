@@ -2,18 +2,15 @@
 
 import logging
 import math
-from dataclasses import dataclass, field
 
 import numpy as np
 
 from .backends.base import Backend, Executable
-from .batch import NO_TOKEN, Batch, Limits
-from .errors import BackendError, LayerlineError, NumericError, RequestError
+from .batch import Batch, Limits
+from .errors import BackendError, NumericError, RequestError
 from .expert_cache import CachedExperts
 from .footprint import footprint
 from .models import Family
-from .reply import Scores
-from .sampling import Sampler
 from .shortlists import Shortlister, Shortlists
 from .sinks import ENDLESS, STEP_ROWS
 from .tensors import Floats, TensorSource
@@ -21,18 +18,11 @@ from .tensors import Floats, TensorSource
 log = logging.getLogger(__name__)
 
 
-@dataclass
-class Drawn:
-    tokens: list[int] = field(default_factory=list)
-    scores: dict[int, Scores] = field(default_factory=dict)  # by sequence, where asked for
-    failures: dict[int, LayerlineError] = field(default_factory=dict)
-    any_ended: bool = False
-
-
 class Stage:
     """Reads only the tensors of its own layers. One thread uses it at a time."""
 
     def __init__(self, family: Family, layers: range, backend: Backend, source: TensorSource, limits: Limits) -> None:
+        family.check_range(layers)
         self.layers = layers
         self.limits = limits
         self.vocabulary = family.vocabulary
@@ -48,7 +38,6 @@ class Stage:
         self._shortlister = self.executable if isinstance(self.executable, Shortlister) else None
         self._lists_to_check = 3
         self._expected: Batch | None = None
-        self.samplers: dict[int, Sampler] = {}  # by sequence
 
     @property
     def is_last(self) -> bool:
@@ -73,7 +62,7 @@ class Stage:
                 raise NumericError(np.unique(batch.sequences[batch.row_sequences[is_bad]]).tolist())
         return values
 
-    def score(self, batch: Batch, hidden: Floats | None = None) -> Floats | Shortlists:
+    def logits(self, batch: Batch, hidden: Floats | None = None) -> Floats | Shortlists:
         """On the last stage: as `forward`, but a GPU keeps all but the best logits until they are asked for."""
         if not self._shortlister:
             return self.forward(batch, hidden)
@@ -85,21 +74,6 @@ class Stage:
                 self._shortlister = None
                 return np.stack([lists.whole_row(row).copy() for row in range(len(lists))])
         return lists
-
-    def sample(self, batch: Batch, logits: Floats | Shortlists) -> Drawn:
-        """A token for each row of `logits`. One sequence's failure leaves the others alone, unless it is numeric.
-
-        Where a sequence has several rows, its later tokens were guesses. The rows after a wrong one get NO_TOKEN.
-        """
-        drawn, inputs = Drawn(), batch.tokens.tolist()
-        ends = (batch.first_rows + batch.counts).tolist()
-        for sequence, outputs, end in zip(batch.sequences.tolist(), batch.outputs.tolist(), ends, strict=True):
-            last = len(drawn.tokens) + outputs
-            for guess in [*inputs[end - outputs + 1 : end], None] if outputs else ():
-                if not self._draw(drawn, sequence, logits) or drawn.tokens[-1] != guess:
-                    break
-            drawn.tokens += [NO_TOKEN] * (last - len(drawn.tokens))
-        return drawn
 
     def close(self) -> None:
         self.executable.close()
@@ -118,26 +92,3 @@ class Stage:
         if hidden is None or hidden.dtype != np.float32 or hidden.size != batch.rows * self._program.input.width:
             raise RequestError("a step's hidden states do not match its rows")
         return hidden.reshape(batch.rows, -1)
-
-    def _draw(self, drawn: Drawn, sequence: int, logits: Floats | Shortlists) -> bool:
-        """Adds the next row's token. Returns whether the sequence goes on."""
-        row = len(drawn.tokens)
-        try:
-            if sequence not in self.samplers:
-                raise BackendError("a step asks for a token of a sequence that has no sampler")
-            sampler = self.samplers[sequence]
-            if not isinstance(logits, Shortlists):
-                token = sampler.sample(logits[row])
-            elif (token := sampler.sample_ranked(*logits.ranked(row))) is None:
-                token = sampler.sample(logits.whole_row(row))
-        except NumericError:
-            raise NumericError([sequence]) from None
-        except LayerlineError as error:
-            drawn.tokens.append(0)
-            drawn.failures[sequence], drawn.any_ended = error, True
-            return False
-        drawn.tokens.append(token)
-        drawn.any_ended |= sampler.has_ended
-        if sampler.scores:
-            drawn.scores[sequence] = sampler.scores
-        return not sampler.has_ended

@@ -11,6 +11,5 @@ os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 _resolver = os.environ.setdefault("GRPC_DNS_RESOLVER", "native")
 GRPC_ASKS_THE_SYSTEM = _resolver == "native" and "grpc" not in sys.modules
 
-# The range of worker protocol versions that this release speaks.
-OLDEST_PROTOCOL = 2
-NEWEST_PROTOCOL = 2
+# The version of worker.proto. A coordinator and its workers must have the same one.
+PROTOCOL = 2

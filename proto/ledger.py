@@ -23,8 +23,6 @@ class Ledger(Generic[Sent]):
 
     def is_new(self, message: WorkerEvent | WorkerOrder) -> bool:
         """Call it once for each message from the other end."""
-        if not message.number and message.WhichOneof("event" if isinstance(message, WorkerEvent) else "order"):  # pyright: ignore[reportArgumentType]
-            self.unconfirmed.clear()  # a release that cannot resume confirms nothing
         while self.unconfirmed and self.unconfirmed[0].number <= message.received:
             self.unconfirmed.popleft()
         if 0 < message.number <= self.received:

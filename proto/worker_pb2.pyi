@@ -26,11 +26,11 @@ class WorkerEvent(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., report: _Optional[_Union[StageReport, _Mapping]] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., findings: _Optional[_Union[Findings, _Mapping]] = ..., leaving: _Optional[bool] = ..., number: _Optional[int] = ..., received: _Optional[int] = ...) -> None: ...
 
 class WorkerOrder(_message.Message):
-    __slots__ = ("load", "unload", "step", "recall", "survey", "relink", "release", "drained", "farewell", "revoked", "number", "received")
+    __slots__ = ("load", "unload", "step", "end_iterations", "survey", "relink", "release", "drained", "farewell", "revoked", "number", "received")
     LOAD_FIELD_NUMBER: _ClassVar[int]
     UNLOAD_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
-    RECALL_FIELD_NUMBER: _ClassVar[int]
+    END_ITERATIONS_FIELD_NUMBER: _ClassVar[int]
     SURVEY_FIELD_NUMBER: _ClassVar[int]
     RELINK_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
@@ -42,7 +42,7 @@ class WorkerOrder(_message.Message):
     load: LoadStage
     unload: Unload
     step: Step
-    recall: Recall
+    end_iterations: EndIterations
     survey: Survey
     relink: Relink
     release: bool
@@ -51,7 +51,7 @@ class WorkerOrder(_message.Message):
     revoked: Revoked
     number: int
     received: int
-    def __init__(self, load: _Optional[_Union[LoadStage, _Mapping]] = ..., unload: _Optional[_Union[Unload, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., recall: _Optional[_Union[Recall, _Mapping]] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., relink: _Optional[_Union[Relink, _Mapping]] = ..., release: _Optional[bool] = ..., drained: _Optional[bool] = ..., farewell: _Optional[bool] = ..., revoked: _Optional[_Union[Revoked, _Mapping]] = ..., number: _Optional[int] = ..., received: _Optional[int] = ...) -> None: ...
+    def __init__(self, load: _Optional[_Union[LoadStage, _Mapping]] = ..., unload: _Optional[_Union[Unload, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., end_iterations: _Optional[_Union[EndIterations, _Mapping]] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., relink: _Optional[_Union[Relink, _Mapping]] = ..., release: _Optional[bool] = ..., drained: _Optional[bool] = ..., farewell: _Optional[bool] = ..., revoked: _Optional[_Union[Revoked, _Mapping]] = ..., number: _Optional[int] = ..., received: _Optional[int] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("name", "may_rename", "labels", "problem", "address", "machine", "devices", "passed_over", "gpu_layers", "overrides", "rule_id", "instance", "resumes", "is_returning", "holdings", "is_drained", "host_memory")
@@ -186,12 +186,10 @@ class Ping(_message.Message):
     def __init__(self, padding: _Optional[bytes] = ...) -> None: ...
 
 class Pong(_message.Message):
-    __slots__ = ("address", "takes_parts")
+    __slots__ = ("address",)
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
-    TAKES_PARTS_FIELD_NUMBER: _ClassVar[int]
     address: str
-    takes_parts: bool
-    def __init__(self, address: _Optional[str] = ..., takes_parts: _Optional[bool] = ...) -> None: ...
+    def __init__(self, address: _Optional[str] = ...) -> None: ...
 
 class StageAddress(_message.Message):
     __slots__ = ("pipeline", "epoch", "stage")
@@ -251,42 +249,52 @@ class Features(_message.Message):
     def __init__(self, kv_quant: _Optional[str] = ..., cache_types: _Optional[_Mapping[int, str]] = ..., attention: _Optional[str] = ..., expert_cache: _Optional[int] = ...) -> None: ...
 
 class LoadStage(_message.Message):
-    __slots__ = ("address", "model", "slot", "first_layer", "last_layer", "pages", "context", "rows", "sequences", "next_worker", "next_address", "states", "next_identity", "previous_identity", "allows_larger", "goal", "host_pages")
+    __slots__ = ("address", "model", "slot", "first_layer", "last_layer", "limits", "next_worker", "next_address", "next_identity", "previous_identity", "allows_larger", "goal")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     SLOT_FIELD_NUMBER: _ClassVar[int]
     FIRST_LAYER_FIELD_NUMBER: _ClassVar[int]
     LAST_LAYER_FIELD_NUMBER: _ClassVar[int]
-    PAGES_FIELD_NUMBER: _ClassVar[int]
-    CONTEXT_FIELD_NUMBER: _ClassVar[int]
-    ROWS_FIELD_NUMBER: _ClassVar[int]
-    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    LIMITS_FIELD_NUMBER: _ClassVar[int]
     NEXT_WORKER_FIELD_NUMBER: _ClassVar[int]
     NEXT_ADDRESS_FIELD_NUMBER: _ClassVar[int]
-    STATES_FIELD_NUMBER: _ClassVar[int]
     NEXT_IDENTITY_FIELD_NUMBER: _ClassVar[int]
     PREVIOUS_IDENTITY_FIELD_NUMBER: _ClassVar[int]
     ALLOWS_LARGER_FIELD_NUMBER: _ClassVar[int]
     GOAL_FIELD_NUMBER: _ClassVar[int]
-    HOST_PAGES_FIELD_NUMBER: _ClassVar[int]
     address: StageAddress
     model: Model
     slot: int
     first_layer: int
     last_layer: int
-    pages: int
-    context: int
-    rows: int
-    sequences: int
+    limits: Limits
     next_worker: str
     next_address: str
-    states: int
     next_identity: str
     previous_identity: str
     allows_larger: bool
     goal: str
+    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., slot: _Optional[int] = ..., first_layer: _Optional[int] = ..., last_layer: _Optional[int] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., next_worker: _Optional[str] = ..., next_address: _Optional[str] = ..., next_identity: _Optional[str] = ..., previous_identity: _Optional[str] = ..., allows_larger: _Optional[bool] = ..., goal: _Optional[str] = ...) -> None: ...
+
+class Limits(_message.Message):
+    __slots__ = ("pages", "context", "rows", "sequences", "states", "host_pages", "window_pages", "host_window_pages")
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
+    STATES_FIELD_NUMBER: _ClassVar[int]
+    HOST_PAGES_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_PAGES_FIELD_NUMBER: _ClassVar[int]
+    HOST_WINDOW_PAGES_FIELD_NUMBER: _ClassVar[int]
+    pages: int
+    context: int
+    rows: int
+    sequences: int
+    states: int
     host_pages: int
-    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., slot: _Optional[int] = ..., first_layer: _Optional[int] = ..., last_layer: _Optional[int] = ..., pages: _Optional[int] = ..., context: _Optional[int] = ..., rows: _Optional[int] = ..., sequences: _Optional[int] = ..., next_worker: _Optional[str] = ..., next_address: _Optional[str] = ..., states: _Optional[int] = ..., next_identity: _Optional[str] = ..., previous_identity: _Optional[str] = ..., allows_larger: _Optional[bool] = ..., goal: _Optional[str] = ..., host_pages: _Optional[int] = ...) -> None: ...
+    window_pages: int
+    host_window_pages: int
+    def __init__(self, pages: _Optional[int] = ..., context: _Optional[int] = ..., rows: _Optional[int] = ..., sequences: _Optional[int] = ..., states: _Optional[int] = ..., host_pages: _Optional[int] = ..., window_pages: _Optional[int] = ..., host_window_pages: _Optional[int] = ...) -> None: ...
 
 class Relink(_message.Message):
     __slots__ = ("address", "next_address")
@@ -306,7 +314,7 @@ class Unload(_message.Message):
     keep: bool
     def __init__(self, pipeline: _Optional[str] = ..., epoch: _Optional[int] = ..., keep: _Optional[bool] = ...) -> None: ...
 
-class Recall(_message.Message):
+class EndIterations(_message.Message):
     __slots__ = ("address", "step")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
@@ -326,65 +334,53 @@ class StageReport(_message.Message):
     SEQUENCES_FIELD_NUMBER: _ClassVar[int]
     address: StageAddress
     progress: str
-    loaded: bool
+    loaded: Loaded
     failure: str
     link_problem: str
     blames_link: bool
     step: int
     sequences: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., progress: _Optional[str] = ..., loaded: _Optional[bool] = ..., failure: _Optional[str] = ..., link_problem: _Optional[str] = ..., blames_link: _Optional[bool] = ..., step: _Optional[int] = ..., sequences: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., progress: _Optional[str] = ..., loaded: _Optional[_Union[Loaded, _Mapping]] = ..., failure: _Optional[str] = ..., link_problem: _Optional[str] = ..., blames_link: _Optional[bool] = ..., step: _Optional[int] = ..., sequences: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Loaded(_message.Message):
+    __slots__ = ("on_cpu",)
+    ON_CPU_FIELD_NUMBER: _ClassVar[int]
+    on_cpu: str
+    def __init__(self, on_cpu: _Optional[str] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("address", "id", "sequences", "counts", "positions", "outputs", "page_table", "tokens", "copies", "hidden", "part_of", "laps", "begin_sampling", "end_sampling", "busy_seconds", "states", "state_copies", "adapters", "number", "oldest_in_flight")
+    __slots__ = ("address", "id", "batch", "hidden", "part_of", "iterations", "begin_sampling", "end_sampling", "busy_seconds", "number", "oldest_in_flight")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
-    SEQUENCES_FIELD_NUMBER: _ClassVar[int]
-    COUNTS_FIELD_NUMBER: _ClassVar[int]
-    POSITIONS_FIELD_NUMBER: _ClassVar[int]
-    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
-    PAGE_TABLE_FIELD_NUMBER: _ClassVar[int]
-    TOKENS_FIELD_NUMBER: _ClassVar[int]
-    COPIES_FIELD_NUMBER: _ClassVar[int]
+    BATCH_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_FIELD_NUMBER: _ClassVar[int]
     PART_OF_FIELD_NUMBER: _ClassVar[int]
-    LAPS_FIELD_NUMBER: _ClassVar[int]
+    ITERATIONS_FIELD_NUMBER: _ClassVar[int]
     BEGIN_SAMPLING_FIELD_NUMBER: _ClassVar[int]
     END_SAMPLING_FIELD_NUMBER: _ClassVar[int]
     BUSY_SECONDS_FIELD_NUMBER: _ClassVar[int]
-    STATES_FIELD_NUMBER: _ClassVar[int]
-    STATE_COPIES_FIELD_NUMBER: _ClassVar[int]
-    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     OLDEST_IN_FLIGHT_FIELD_NUMBER: _ClassVar[int]
     address: StageAddress
     id: int
-    sequences: bytes
-    counts: bytes
-    positions: bytes
-    outputs: bytes
-    page_table: bytes
-    tokens: bytes
-    copies: bytes
+    batch: bytes
     hidden: bytes
     part_of: int
-    laps: int
+    iterations: int
     begin_sampling: _containers.RepeatedCompositeFieldContainer[SamplerSetup]
     end_sampling: _containers.RepeatedScalarFieldContainer[int]
     busy_seconds: _containers.RepeatedScalarFieldContainer[float]
-    states: bytes
-    state_copies: bytes
-    adapters: bytes
     number: int
     oldest_in_flight: int
-    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., id: _Optional[int] = ..., sequences: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., positions: _Optional[bytes] = ..., outputs: _Optional[bytes] = ..., page_table: _Optional[bytes] = ..., tokens: _Optional[bytes] = ..., copies: _Optional[bytes] = ..., hidden: _Optional[bytes] = ..., part_of: _Optional[int] = ..., laps: _Optional[int] = ..., begin_sampling: _Optional[_Iterable[_Union[SamplerSetup, _Mapping]]] = ..., end_sampling: _Optional[_Iterable[int]] = ..., busy_seconds: _Optional[_Iterable[float]] = ..., states: _Optional[bytes] = ..., state_copies: _Optional[bytes] = ..., adapters: _Optional[bytes] = ..., number: _Optional[int] = ..., oldest_in_flight: _Optional[int] = ...) -> None: ...
+    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., id: _Optional[int] = ..., batch: _Optional[bytes] = ..., hidden: _Optional[bytes] = ..., part_of: _Optional[int] = ..., iterations: _Optional[int] = ..., begin_sampling: _Optional[_Iterable[_Union[SamplerSetup, _Mapping]]] = ..., end_sampling: _Optional[_Iterable[int]] = ..., busy_seconds: _Optional[_Iterable[float]] = ..., number: _Optional[int] = ..., oldest_in_flight: _Optional[int] = ...) -> None: ...
 
 class SamplerSetup(_message.Message):
-    __slots__ = ("sequence", "sampling", "history", "prompt_length", "end_tokens", "grammar", "biased_tokens", "biases")
+    __slots__ = ("sequence", "sampling", "history", "prompt_length", "pause_tokens", "grammar", "biased_tokens", "biases")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
-    END_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PAUSE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     BIASED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     BIASES_FIELD_NUMBER: _ClassVar[int]
@@ -392,11 +388,11 @@ class SamplerSetup(_message.Message):
     sampling: _coordinator_pb2.Sampling
     history: bytes
     prompt_length: int
-    end_tokens: _containers.RepeatedScalarFieldContainer[int]
+    pause_tokens: _containers.RepeatedScalarFieldContainer[int]
     grammar: str
     biased_tokens: bytes
     biases: bytes
-    def __init__(self, sequence: _Optional[int] = ..., sampling: _Optional[_Union[_coordinator_pb2.Sampling, _Mapping]] = ..., history: _Optional[bytes] = ..., prompt_length: _Optional[int] = ..., end_tokens: _Optional[_Iterable[int]] = ..., grammar: _Optional[str] = ..., biased_tokens: _Optional[bytes] = ..., biases: _Optional[bytes] = ...) -> None: ...
+    def __init__(self, sequence: _Optional[int] = ..., sampling: _Optional[_Union[_coordinator_pb2.Sampling, _Mapping]] = ..., history: _Optional[bytes] = ..., prompt_length: _Optional[int] = ..., pause_tokens: _Optional[_Iterable[int]] = ..., grammar: _Optional[str] = ..., biased_tokens: _Optional[bytes] = ..., biases: _Optional[bytes] = ...) -> None: ...
 
 class StepResult(_message.Message):
     __slots__ = ("address", "step", "tokens", "is_final", "failures", "busy_seconds", "scores", "sampling_seconds")

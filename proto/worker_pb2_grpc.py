@@ -40,21 +40,6 @@ class ControlStub:
                 request_serializer=layerline_dot_proto_dot_worker__pb2.WorkerEvent.SerializeToString,
                 response_deserializer=layerline_dot_proto_dot_worker__pb2.WorkerOrder.FromString,
                 _registered_method=True)
-        self.DigestTensors = channel.unary_unary(
-                '/layerline.v1.Control/DigestTensors',
-                request_serializer=layerline_dot_proto_dot_worker__pb2.TensorNames.SerializeToString,
-                response_deserializer=layerline_dot_proto_dot_worker__pb2.TensorDigests.FromString,
-                _registered_method=True)
-        self.FetchTensor = channel.unary_stream(
-                '/layerline.v1.Control/FetchTensor',
-                request_serializer=layerline_dot_proto_dot_worker__pb2.TensorRequest.SerializeToString,
-                response_deserializer=layerline_dot_proto_dot_worker__pb2.TensorPiece.FromString,
-                _registered_method=True)
-        self.FetchVocabulary = channel.unary_unary(
-                '/layerline.v1.Control/FetchVocabulary',
-                request_serializer=layerline_dot_proto_dot_worker__pb2.VocabularyRequest.SerializeToString,
-                response_deserializer=layerline_dot_proto_dot_worker__pb2.Vocabulary.FromString,
-                _registered_method=True)
 
 
 class ControlServicer:
@@ -69,25 +54,6 @@ class ControlServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def DigestTensors(self, request, context):
-        """Missing associated documentation comment in .proto file."""
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def FetchTensor(self, request, context):
-        """Missing associated documentation comment in .proto file."""
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def FetchVocabulary(self, request, context):
-        """Asked once, by a last stage that meets its first grammar.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
 
 def add_ControlServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -95,21 +61,6 @@ def add_ControlServicer_to_server(servicer, server):
                     servicer.Session,
                     request_deserializer=layerline_dot_proto_dot_worker__pb2.WorkerEvent.FromString,
                     response_serializer=layerline_dot_proto_dot_worker__pb2.WorkerOrder.SerializeToString,
-            ),
-            'DigestTensors': grpc.unary_unary_rpc_method_handler(
-                    servicer.DigestTensors,
-                    request_deserializer=layerline_dot_proto_dot_worker__pb2.TensorNames.FromString,
-                    response_serializer=layerline_dot_proto_dot_worker__pb2.TensorDigests.SerializeToString,
-            ),
-            'FetchTensor': grpc.unary_stream_rpc_method_handler(
-                    servicer.FetchTensor,
-                    request_deserializer=layerline_dot_proto_dot_worker__pb2.TensorRequest.FromString,
-                    response_serializer=layerline_dot_proto_dot_worker__pb2.TensorPiece.SerializeToString,
-            ),
-            'FetchVocabulary': grpc.unary_unary_rpc_method_handler(
-                    servicer.FetchVocabulary,
-                    request_deserializer=layerline_dot_proto_dot_worker__pb2.VocabularyRequest.FromString,
-                    response_serializer=layerline_dot_proto_dot_worker__pb2.Vocabulary.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -150,6 +101,87 @@ class Control:
             metadata,
             _registered_method=True)
 
+
+class WeightsStub:
+    """On the same port, but over a connection of its own, so that weights hold up no step.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.DigestTensors = channel.unary_unary(
+                '/layerline.v1.Weights/DigestTensors',
+                request_serializer=layerline_dot_proto_dot_worker__pb2.TensorNames.SerializeToString,
+                response_deserializer=layerline_dot_proto_dot_worker__pb2.TensorDigests.FromString,
+                _registered_method=True)
+        self.FetchTensor = channel.unary_stream(
+                '/layerline.v1.Weights/FetchTensor',
+                request_serializer=layerline_dot_proto_dot_worker__pb2.TensorRequest.SerializeToString,
+                response_deserializer=layerline_dot_proto_dot_worker__pb2.TensorPiece.FromString,
+                _registered_method=True)
+        self.FetchVocabulary = channel.unary_unary(
+                '/layerline.v1.Weights/FetchVocabulary',
+                request_serializer=layerline_dot_proto_dot_worker__pb2.VocabularyRequest.SerializeToString,
+                response_deserializer=layerline_dot_proto_dot_worker__pb2.Vocabulary.FromString,
+                _registered_method=True)
+
+
+class WeightsServicer:
+    """On the same port, but over a connection of its own, so that weights hold up no step.
+    """
+
+    def DigestTensors(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FetchTensor(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FetchVocabulary(self, request, context):
+        """Asked once, by a last stage that meets its first grammar.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_WeightsServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'DigestTensors': grpc.unary_unary_rpc_method_handler(
+                    servicer.DigestTensors,
+                    request_deserializer=layerline_dot_proto_dot_worker__pb2.TensorNames.FromString,
+                    response_serializer=layerline_dot_proto_dot_worker__pb2.TensorDigests.SerializeToString,
+            ),
+            'FetchTensor': grpc.unary_stream_rpc_method_handler(
+                    servicer.FetchTensor,
+                    request_deserializer=layerline_dot_proto_dot_worker__pb2.TensorRequest.FromString,
+                    response_serializer=layerline_dot_proto_dot_worker__pb2.TensorPiece.SerializeToString,
+            ),
+            'FetchVocabulary': grpc.unary_unary_rpc_method_handler(
+                    servicer.FetchVocabulary,
+                    request_deserializer=layerline_dot_proto_dot_worker__pb2.VocabularyRequest.FromString,
+                    response_serializer=layerline_dot_proto_dot_worker__pb2.Vocabulary.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'layerline.v1.Weights', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('layerline.v1.Weights', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Weights:
+    """On the same port, but over a connection of its own, so that weights hold up no step.
+    """
+
     @staticmethod
     def DigestTensors(request,
             target,
@@ -164,7 +196,7 @@ class Control:
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/layerline.v1.Control/DigestTensors',
+            '/layerline.v1.Weights/DigestTensors',
             layerline_dot_proto_dot_worker__pb2.TensorNames.SerializeToString,
             layerline_dot_proto_dot_worker__pb2.TensorDigests.FromString,
             options,
@@ -191,7 +223,7 @@ class Control:
         return grpc.experimental.unary_stream(
             request,
             target,
-            '/layerline.v1.Control/FetchTensor',
+            '/layerline.v1.Weights/FetchTensor',
             layerline_dot_proto_dot_worker__pb2.TensorRequest.SerializeToString,
             layerline_dot_proto_dot_worker__pb2.TensorPiece.FromString,
             options,
@@ -218,7 +250,7 @@ class Control:
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/layerline.v1.Control/FetchVocabulary',
+            '/layerline.v1.Weights/FetchVocabulary',
             layerline_dot_proto_dot_worker__pb2.VocabularyRequest.SerializeToString,
             layerline_dot_proto_dot_worker__pb2.Vocabulary.FromString,
             options,
@@ -232,7 +264,7 @@ class Control:
             _registered_method=True)
 
 
-class RingStub:
+class PeerStub:
     """On each worker.
     """
 
@@ -243,18 +275,18 @@ class RingStub:
             channel: A grpc.Channel.
         """
         self.Forward = channel.stream_unary(
-                '/layerline.v1.Ring/Forward',
+                '/layerline.v1.Peer/Forward',
                 request_serializer=layerline_dot_proto_dot_worker__pb2.Step.SerializeToString,
                 response_deserializer=layerline_dot_proto_dot_worker__pb2.ForwardEnd.FromString,
                 _registered_method=True)
         self.Echo = channel.unary_unary(
-                '/layerline.v1.Ring/Echo',
+                '/layerline.v1.Peer/Echo',
                 request_serializer=layerline_dot_proto_dot_worker__pb2.Ping.SerializeToString,
                 response_deserializer=layerline_dot_proto_dot_worker__pb2.Pong.FromString,
                 _registered_method=True)
 
 
-class RingServicer:
+class PeerServicer:
     """On each worker.
     """
 
@@ -271,7 +303,7 @@ class RingServicer:
         raise NotImplementedError('Method not implemented!')
 
 
-def add_RingServicer_to_server(servicer, server):
+def add_PeerServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Forward': grpc.stream_unary_rpc_method_handler(
                     servicer.Forward,
@@ -285,13 +317,13 @@ def add_RingServicer_to_server(servicer, server):
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
-            'layerline.v1.Ring', rpc_method_handlers)
+            'layerline.v1.Peer', rpc_method_handlers)
     server.add_generic_rpc_handlers((generic_handler,))
-    server.add_registered_method_handlers('layerline.v1.Ring', rpc_method_handlers)
+    server.add_registered_method_handlers('layerline.v1.Peer', rpc_method_handlers)
 
 
  # This class is part of an EXPERIMENTAL API.
-class Ring:
+class Peer:
     """On each worker.
     """
 
@@ -309,7 +341,7 @@ class Ring:
         return grpc.experimental.stream_unary(
             request_iterator,
             target,
-            '/layerline.v1.Ring/Forward',
+            '/layerline.v1.Peer/Forward',
             layerline_dot_proto_dot_worker__pb2.Step.SerializeToString,
             layerline_dot_proto_dot_worker__pb2.ForwardEnd.FromString,
             options,
@@ -336,7 +368,7 @@ class Ring:
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/layerline.v1.Ring/Echo',
+            '/layerline.v1.Peer/Echo',
             layerline_dot_proto_dot_worker__pb2.Ping.SerializeToString,
             layerline_dot_proto_dot_worker__pb2.Pong.FromString,
             options,

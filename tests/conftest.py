@@ -22,6 +22,7 @@ TINY = Shapes(
     "qwen3", layers=6, width=96, heads=4, kv_heads=2, head_size=32, ffn_width=160, vocabulary=1100, context=2048
 )
 TINY_EXPERTS = replace(TINY, architecture="qwen3moe", ffn_width=64, experts=(10, 3))
+TINY_WINDOWS = replace(TINY, architecture="gemma3", context=8192, window=48)  # its last layer is global
 TINY_HYBRID = replace(TINY, architecture="qwen35", delta_net=(2, 4, 32))
 
 

@@ -14,7 +14,7 @@ from ..engine.files.gguf_file import GgufFile
 from ..proto import worker_pb2 as pb
 from ..proto.addresses import Address, AddressError, check_free, local_host_towards, own_hosts, unknown_host
 from ..proto.allocator import keep_message_buffers
-from ..proto.channels import BEATS_PER_SILENCE, DEFAULT_SILENCE_SECONDS, open_channel, status_of
+from ..proto.channels import BEATS_PER_SILENCE, open_channel, status_of
 from ..proto.coordinator_pb2 import Enrolment
 from ..proto.trust import worker_name
 from ..proto.worker_pb2_grpc import ControlStub
@@ -90,7 +90,7 @@ class Worker:
 
     @property
     def _silence(self) -> float:
-        return self._policy.silence_seconds or DEFAULT_SILENCE_SECONDS
+        return self._policy.silence_seconds
 
     def _ask_to_leave(self) -> None:
         log.info("Handing this worker's layers over; a second signal stops it at once")

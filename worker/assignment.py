@@ -17,7 +17,7 @@ class Assignment:
     def __init__(self, load: pb.LoadStage, host: Host) -> None:
         self.load, self._host = load, host
         self.inbox: SimpleQueue[Incoming | None] = SimpleQueue()
-        self.recalled: set[int] = set()
+        self.ended_early: set[int] = set()  # multi-step decodes, by the id of their step
         self.is_over = False
         self._lock, self._received = threading.Lock(), 0
         self.link = None
@@ -41,13 +41,13 @@ class Assignment:
         with self._lock:
             if step.number > self._received + 1:
                 self.report(failure="a step was lost on its way here", blames_link=True)
-            elif not 0 < step.number <= self._received:
-                self._received = step.number or self._received
+            elif step.number > self._received:
+                self._received = step.number
                 self.inbox.put(parcel)
 
-    def recall(self, step: int) -> None:
-        # A recall that comes too late leaves its id behind; only the latest few can still matter.
-        self.recalled = {step, *sorted(self.recalled)[-256:]}
+    def end_iterations(self, step: int) -> None:
+        # An order that comes too late leaves its id behind; only the latest few can still matter.
+        self.ended_early = {step, *sorted(self.ended_early)[-256:]}
 
     def report(self, **fields: Any) -> None:
         if not self.is_over:

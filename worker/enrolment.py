@@ -11,7 +11,7 @@ from dataclasses import replace
 import grpc
 
 from ..engine.errors import AccessError, LayerlineError, UnavailableError
-from ..proto import NEWEST_PROTOCOL, OLDEST_PROTOCOL
+from ..proto import PROTOCOL
 from ..proto.addresses import DEFAULT_COORDINATOR, Address, unknown_host
 from ..proto.channels import Tls, is_unreachable, open_channel, status_of
 from ..proto.coordinator_pb2 import Enrolment, EnrolRequest
@@ -20,7 +20,7 @@ from ..proto.private_files import write_private
 from ..proto.tokens import Token, bearer
 from ..proto.trust import TrustError, belongs_to, offered_chain, pinned
 from ..proto.worker_pb2 import TensorNames
-from ..proto.worker_pb2_grpc import ControlStub
+from ..proto.worker_pb2_grpc import WeightsStub
 from .locating import locate, not_found
 from .settings import WorkerSettings
 
@@ -104,8 +104,8 @@ class Enroller:
         request = EnrolRequest(
             name=self._settings.name,
             labels=self._settings.labels,
-            oldest_protocol=OLDEST_PROTOCOL,
-            newest_protocol=NEWEST_PROTOCOL,
+            oldest_protocol=PROTOCOL,
+            newest_protocol=PROTOCOL,
             instance=instance,
             signing_request=self._signing_request,
             unix_time=time.time(),
@@ -142,7 +142,7 @@ class Enroller:
 
 def check_control_port(channel: grpc.Channel, address: Address) -> None:
     try:
-        ControlStub(channel).DigestTensors(TensorNames(), timeout=_CALL_SECONDS)
+        WeightsStub(channel).DigestTensors(TensorNames(), timeout=_CALL_SECONDS)
     except grpc.RpcError:
         raise UnavailableError(
             f"the coordinator's second port, {address}, cannot be reached: "

@@ -9,7 +9,7 @@ import grpc
 
 from ..proto import worker_pb2 as pb
 from ..proto.channels import status_of
-from ..proto.worker_pb2_grpc import RingStub
+from ..proto.worker_pb2_grpc import PeerStub
 from .parcels import Outgoing
 from .rhythm import Rhythm
 
@@ -70,8 +70,8 @@ class Link:
                 if self._closed.is_set():
                     return problem
                 self._channel = self._dial(self._address)
-                ring = RingStub(self._channel)
-            in_parts = ring.Echo(pb.Ping(), timeout=_CONNECT_SECONDS).takes_parts
+                peer = PeerStub(self._channel)
+            peer.Echo(pb.Ping(), timeout=_CONNECT_SECONDS)
             with self._lock:
                 self._outbox = outbox = SimpleQueue()
                 for parcel in self._kept.values():
@@ -80,7 +80,7 @@ class Link:
                 self._is_down = False
                 self._on_change("")
             problem = "the connection broke"
-            ring.Forward(self._messages(outbox, in_parts))
+            peer.Forward(self._messages(outbox))
         except grpc.RpcError as error:
             code, details = status_of(error)
             return details if code == grpc.StatusCode.UNAUTHENTICATED else problem
@@ -88,7 +88,7 @@ class Link:
             pass
         return problem
 
-    def _messages(self, outbox: SimpleQueue[Outgoing | None], in_parts: bool) -> Iterator[pb.Step]:
+    def _messages(self, outbox: SimpleQueue[Outgoing | None]) -> Iterator[pb.Step]:
         rhythm = Rhythm()
         while True:
             try:
@@ -99,7 +99,7 @@ class Link:
             if parcel is None:
                 return
             rhythm.beat(parcel.step.id)
-            yield from parcel.messages(in_parts)
+            yield from parcel.messages()
 
     def _disconnect(self) -> None:
         with self._lock:

@@ -1,7 +1,7 @@
 """The engine's types, out of the messages that carry them. What native code would trust is checked."""
 
 import json
-from dataclasses import asdict
+from dataclasses import astuple, fields
 
 import numpy as np
 
@@ -38,9 +38,10 @@ def header_of(model: pb.Model) -> Header:
 
 
 def limits_of(load: pb.LoadStage) -> Limits:
-    if min(load.pages, load.context, load.rows, load.sequences) < 1 or min(load.states, load.host_pages) < 0:
+    limits = Limits(**{field.name: getattr(load.limits, field.name) for field in fields(Limits)})
+    if min(limits.pages, limits.context, limits.rows, limits.sequences) < 1 or min(astuple(limits)) < 0:
         raise ModelError("a stage's limits are not all positive")
-    return Limits(load.pages, load.context, load.rows, load.sequences, load.states, load.host_pages)
+    return limits
 
 
 def layers_of(load: pb.LoadStage, family: Family) -> range:
@@ -51,55 +52,35 @@ def layers_of(load: pb.LoadStage, family: Family) -> range:
 
 def can_serve(held: pb.LoadStage, wanted: pb.LoadStage) -> bool:
     """Whether a stage that was loaded for `held` will do for `wanted`."""
-    limits = asdict(Limits(0, 0))
 
     def essence(load: pb.LoadStage) -> pb.LoadStage:
         rest = pb.LoadStage()
         rest.CopyFrom(load)
-        for name in (*_OF_THE_PLAN, *(limits if wanted.allows_larger else ())):
+        for name in (*_OF_THE_PLAN, *(["limits"] if wanted.allows_larger else [])):
             rest.ClearField(name)  # pyright: ignore[reportArgumentType]
         rest.model.ClearField("key")
         return rest
 
-    if held.host_pages and held.pages != wanted.pages:  # host pages are numbered on from the others
+    have, need = held.limits, wanted.limits
+    if bool(have.window_pages) != bool(need.window_pages):  # it would expect another number of block tables
         return False
-    return essence(held) == essence(wanted) and all(getattr(held, name) >= getattr(wanted, name) for name in limits)
-
-
-def batch_of(step: pb.Step) -> Batch:
-    counts = ints_of(step.counts)
-    return Batch(
-        sequences=ints_of(step.sequences),
-        counts=counts,
-        positions=ints_of(step.positions),
-        outputs=ints_of(step.outputs),
-        page_table=_rows(step.page_table, len(step.page_table) // max(4, 4 * len(counts))),
-        tokens=ints_of(step.tokens),
-        copies=_rows(step.copies, 2),
-        states=ints_of(step.states),
-        state_copies=_rows(step.state_copies, 2),
-        adapters=ints_of(step.adapters),
-    )
+    if have.host_pages and (have.pages, have.window_pages) != (need.pages, need.window_pages):
+        return False  # host pages are numbered on from the others
+    is_enough = all(getattr(have, field.name) >= getattr(need, field.name) for field in fields(Limits))
+    return is_enough and essence(held) == essence(wanted)
 
 
 def hidden_of(parcel: Incoming) -> Floats:
     return ints_of(parcel.step.hidden if parcel.hidden is None else parcel.hidden).view(np.float32)
 
 
-def next_lap(step: pb.Step, batch: Batch, tokens: list[int]) -> pb.Step:
-    """The decode step that follows one in which every sequence got a token."""
+def next_iteration(step: pb.Step, batch: Batch, tokens: list[int]) -> pb.Step:
+    """Of a multi-step decode, for the first stage."""
     return pb.Step(
         address=pb.StageAddress(pipeline=step.address.pipeline, epoch=step.address.epoch, stage=0),
         id=step.id,
-        sequences=step.sequences,
-        counts=step.outputs,
-        positions=(batch.positions + batch.counts).tobytes(),
-        outputs=step.outputs,
-        page_table=step.page_table,
-        states=step.states,
-        adapters=step.adapters,
-        tokens=np.array(tokens, np.int32).tobytes(),
-        laps=step.laps - 1,
+        batch=batch.followed_by(tokens).encode(),
+        iterations=step.iterations - 1,
         oldest_in_flight=step.oldest_in_flight,
     )
 
@@ -108,9 +89,3 @@ def ints_of(data: bytes | Bytes) -> Ints:
     if len(data) % 4:
         raise RequestError("a step has an array that ends within a number")
     return np.frombuffer(data, np.int32)
-
-
-def _rows(data: bytes, width: int) -> Ints:
-    if width < 1 or len(data) % (4 * width):
-        raise RequestError("a step has a table whose rows differ in length")
-    return ints_of(data).reshape(-1, width)

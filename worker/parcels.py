@@ -26,15 +26,10 @@ class Outgoing(NamedTuple):
         data = hidden.reshape(-1).view(np.uint8)
         return cls(step, [data[start : start + PART_BYTES].tobytes() for start in range(0, len(data), PART_BYTES)])
 
-    def messages(self, in_parts: bool) -> Iterator[pb.Step]:
-        if in_parts or not self.parts:
-            size = sum(map(len, self.parts))
-            yield from (pb.Step(hidden=part, part_of=size) for part in self.parts)
-            yield self.step
-        else:
-            whole = pb.Step(hidden=b"".join(self.parts))
-            whole.MergeFrom(self.step)
-            yield whole
+    def messages(self) -> Iterator[pb.Step]:
+        size = sum(map(len, self.parts))
+        yield from (pb.Step(hidden=part, part_of=size) for part in self.parts)
+        yield self.step
 
 
 class Incoming(NamedTuple):

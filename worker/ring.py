@@ -17,7 +17,7 @@ from .parcels import gathered
 _MAX_LINKS = 64  # each incoming stream holds a thread
 
 
-class RingServer(rpc.RingServicer):
+class RingServer(rpc.PeerServicer):
     def __init__(
         self,
         address: Address,
@@ -30,7 +30,7 @@ class RingServer(rpc.RingServicer):
         self.revoked: Collection[str] = ()
         self._receive = receive
         self._server = grpc.server(ThreadPoolExecutor(_MAX_LINKS), options=server_options(silence))
-        rpc.add_RingServicer_to_server(self, self._server)
+        rpc.add_PeerServicer_to_server(self, self._server)
         self.address = listen(self._server, address, _credentials(current_tls))
         self._server.start()
 
@@ -45,7 +45,7 @@ class RingServer(rpc.RingServicer):
 
     def Echo(self, request: pb.Ping, context: grpc.ServicerContext) -> pb.Pong:
         self._caller(context)
-        return pb.Pong(address=self.announced, takes_parts=True)
+        return pb.Pong(address=self.announced)
 
     def close(self) -> None:
         self._server.stop(grace=None).wait()

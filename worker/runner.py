@@ -1,4 +1,4 @@
-"""One stage's thread: it loads the stage, then runs steps in the order they arrive, for one plan after another."""
+"""One stage's thread: it loads the stage, serves one plan after another with it, and reports a failure."""
 
 import logging
 import threading
@@ -6,21 +6,16 @@ import time
 from contextlib import closing
 from queue import SimpleQueue
 
-from ..engine.backends.names import family_of
 from ..engine.errors import BackendError, LayerlineError, NumericError, internal_problem
-from ..engine.expert_cache import CachedExperts
 from ..engine.stage import Stage
 from ..engine.units import format_size
 from ..proto import worker_pb2 as pb
 from ..proto.allocator import expect_messages_of
 from . import messages
 from .assignment import Assignment
-from .devices import Devices
 from .host import Host
-from .huddle import Huddle
-from .lookahead import Lookahead
-from .parcels import Incoming
 from .samplers import StepSampler
+from .step_loop import StepLoop
 from .weights import Watched
 
 log = logging.getLogger(__name__)
@@ -32,12 +27,6 @@ class _Stopped(Exception):
     pass
 
 
-def may_huddle(stage: Stage, devices: Devices, slot: int) -> bool:
-    """Not if it needs the other cores, to compute or to read experts."""
-    is_on_gpu = family_of(devices.backends[slot].device.backend) not in ("cpu", "reference")
-    return is_on_gpu and not devices.overrides and not isinstance(stage.executable, CachedExperts)
-
-
 class StageRunner:
     def __init__(self, assignment: Assignment, host: Host, after: list["StageRunner"]) -> None:
         """Loading starts once the runners in `after` have given back their memory."""
@@ -47,8 +36,8 @@ class StageRunner:
         self._assignments: SimpleQueue[Assignment | None] = SimpleQueue()
         self._assignments.put(assignment)
         self._lock, self._is_stopping = threading.Lock(), False
-        self._running: tuple[Assignment, int] | None = None  # with the step's id
-        self._busy_seconds = self._last_progress = 0.0
+        self._loop: StepLoop | None = None  # of the latest plan that it has served
+        self._on_cpu, self._last_progress = "", 0.0
         self.thread = threading.Thread(target=self._run, args=(after,), name="stage", daemon=True)
         self.thread.start()
 
@@ -73,9 +62,13 @@ class StageRunner:
         try:
             with closing(self._open_stage()) as stage:
                 self.is_loaded = True
-                sampler = StepSampler(stage, lambda: self._host.weights.vocabulary(self.assignment.load.model))
+                sampler = StepSampler(
+                    stage.vocabulary, lambda: self._host.weights.vocabulary(self.assignment.load.model)
+                )
                 while assignment := self._assignments.get():
-                    self._serve(stage, sampler, assignment)
+                    self._loop = StepLoop(stage, sampler, assignment, self._host)
+                    assignment.report(loaded=pb.Loaded(on_cpu=self._on_cpu))
+                    self._loop.run()
             log.info("Freed layers %d-%d of %s", self._load.first_layer, self._load.last_layer, self._load.model.name)
         except _Stopped:
             pass
@@ -89,53 +82,17 @@ class StageRunner:
         load = self._load
         family = messages.family_of(load.model)
         layers, limits = messages.layers_of(load, family), messages.limits_of(load)
-        backend, tensors = self._host.devices.for_stage(load.slot), family.program(layers).tensors
+        backend, program = self._host.devices.for_stage(load.slot), family.program(layers)
+        tensors, self._on_cpu = program.tensors, backend.describe_fallback(program)
         source = self._host.weights.source_for(load.model, tensors, self._report_progress)
         self.assignment.report(progress="loading weights")
         stage = Stage(family, layers, backend, Watched(source, tensors, self._report_progress), limits)
         if len(layers) < family.layers:
-            expect_messages_of(4 * limits.rows * family.width)
+            expect_messages_of(4 * limits.rows * family.carried.width)
         log.info("Holding layers %d-%d of %s", load.first_layer, load.last_layer, load.model.name)
+        if self._on_cpu:
+            log.warning("Running on the CPU: %s", self._on_cpu)
         return stage
-
-    def _serve(self, stage: Stage, sampler: StepSampler, assignment: Assignment) -> None:
-        stage.samplers.clear()
-        self._busy_seconds = 0.0
-        assignment.report(loaded=True)
-        link, lookahead = assignment.link, Lookahead(stage)
-        with closing(Huddle(bool(link) and may_huddle(stage, self._host.devices, self._load.slot))) as huddle:
-            while (parcel := assignment.inbox.get()) is not None and not assignment.is_over:
-                self._running = assignment, parcel.step.id
-                with huddle.around(len(parcel.step.tokens) // 4):
-                    result = self._run_step(stage, sampler, lookahead, parcel, assignment)
-                    if result is not None:
-                        huddle.let_step_leave()  # the ring first: it is what the next token waits for
-                        result.busy_seconds.extend(parcel.step.busy_seconds)
-                        self._host.tell_coordinator(pb.WorkerEvent(result=result))
-                if link:
-                    link.keeps_warm = huddle.is_gathered
-                huddle.poll(assignment.inbox.empty, lookahead.prepare)
-
-    def _run_step(
-        self, stage: Stage, sampler: StepSampler, lookahead: Lookahead, parcel: Incoming, assignment: Assignment
-    ) -> pb.StepResult | None:
-        """Sends the step on. Only the last stage has a result."""
-        started, step = time.perf_counter(), parcel.step
-        batch = lookahead.batch_of(step)
-        hidden = messages.hidden_of(parcel)
-        if stage.is_last:
-            result = sampler.sample(step, batch, stage.score(batch, hidden))
-            result.is_final |= step.laps <= 1 or step.id in assignment.recalled
-        else:
-            result, hidden = None, stage.forward(batch, hidden)
-            step.address.stage += 1
-        self._busy_seconds += time.perf_counter() - started
-        step.busy_seconds.append(self._busy_seconds)
-        if result is None:
-            assignment.send(step, hidden)
-        elif not result.is_final:
-            assignment.send(messages.next_lap(step, batch, list(result.tokens)))
-        return result
 
     def _report_progress(self, what: str, done: int, total: int) -> None:
         if self._is_stopping:
@@ -150,7 +107,7 @@ class StageRunner:
         if was_stopping:
             return
         log.error("Layers %d-%d: %s", self._load.first_layer, self._load.last_layer, failure)
-        step = self._running[1] if self._running and self._running[0] is self.assignment else 0
+        step = self._loop.step_id if self._loop and self._loop.assignment is self.assignment else 0
         sequences = error.sequences if isinstance(error, NumericError) else ()
         self.assignment.report(failure=failure, step=step, sequences=sequences)
         if self.is_loaded or isinstance(error, BackendError):

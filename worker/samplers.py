@@ -12,8 +12,8 @@ from ..engine.errors import LayerlineError, RequestError
 from ..engine.request import Sampling
 from ..engine.sampling import Constraint, LogitBias, Sampler
 from ..engine.shortlists import Shortlists
-from ..engine.stage import Stage
 from ..engine.tensors import Floats
+from ..engine.verify import sample_batch
 from ..proto import worker_pb2 as pb
 from ..proto.fields import set_fields
 from ..proto.scores import pack_scores
@@ -27,12 +27,13 @@ _MAX_REASON_LETTERS = 2000  # it may quote a grammar, and a result must fit in a
 
 
 class StepSampler:
-    def __init__(self, stage: Stage, fetch_vocabulary: Callable[[], pb.Vocabulary]) -> None:
-        self._stage, self._fetch_vocabulary = stage, fetch_vocabulary
+    def __init__(self, vocabulary: int, fetch_vocabulary: Callable[[], pb.Vocabulary]) -> None:
+        self.samplers: dict[int, Sampler] = {}  # by sequence
+        self._vocabulary, self._fetch_vocabulary = vocabulary, fetch_vocabulary
 
     def sample(self, step: pb.Step, batch: Batch, logits: Floats | Shortlists) -> pb.StepResult:
         started = time.perf_counter()
-        samplers, unfit = self._stage.samplers, {}
+        samplers, unfit = self.samplers, {}
         for sequence in step.end_sampling:
             samplers.pop(sequence, None)
         for setup in step.begin_sampling:
@@ -40,13 +41,13 @@ class StepSampler:
                 samplers[setup.sequence] = self._sampler(setup)
             except LayerlineError as error:
                 unfit[setup.sequence] = error
-        drawn = self._stage.sample(batch, logits)
-        result = pb.StepResult(address=step.address, step=step.id, tokens=drawn.tokens, is_final=drawn.any_ended)
-        for sequence, error in (drawn.failures | unfit).items():
+        sampled = sample_batch(samplers, batch, logits)
+        result = pb.StepResult(address=step.address, step=step.id, tokens=sampled.tokens, is_final=sampled.should_pause)
+        for sequence, error in (sampled.failures | unfit).items():
             result.failures[sequence].CopyFrom(
                 pb.Failure(reason=str(error)[:_MAX_REASON_LETTERS], blames_request=isinstance(error, RequestError))
             )
-        for sequence, scores in drawn.scores.items():
+        for sequence, scores in sampled.scores.items():
             result.scores[sequence].CopyFrom(pack_scores(*scores))
         result.sampling_seconds = time.perf_counter() - started
         return result
@@ -54,13 +55,13 @@ class StepSampler:
     def _sampler(self, setup: pb.SamplerSetup) -> Sampler:
         history = ints_of(setup.history)
         bias = LogitBias(ints_of(setup.biased_tokens), ints_of(setup.biases).view(np.float32))
-        named = np.concatenate([history, bias.tokens, np.array(setup.end_tokens, np.int32)])
+        named = np.concatenate([history, bias.tokens, np.array(setup.pause_tokens, np.int32)])
         is_whole = len(history) > 0 and len(bias.tokens) == len(bias.values)
-        if not (is_whole and 0 <= named.min() <= named.max() < self._stage.vocabulary):
+        if not (is_whole and 0 <= named.min() <= named.max() < self._vocabulary):
             raise RequestError("a sampler names a token outside the vocabulary")
         prompt, answered = history[: setup.prompt_length].tolist(), history[setup.prompt_length :].tolist()
         matcher = self._matcher(setup.grammar) if setup.grammar else None
-        return Sampler(Sampling(**set_fields(setup.sampling)), prompt, answered, setup.end_tokens, matcher, bias)
+        return Sampler(Sampling(**set_fields(setup.sampling)), prompt, answered, setup.pause_tokens, matcher, bias)
 
     def _matcher(self, grammar: str) -> Constraint:
         from ..engine.grammar.matcher import Matcher

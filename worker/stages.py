@@ -26,9 +26,9 @@ class Stages:
         match order.WhichOneof("order"):
             case "step":
                 self.deliver(order.step)
-            case "recall":
-                if assignment := self._at(order.recall.address):
-                    assignment.recall(order.recall.step)
+            case "end_iterations":
+                if assignment := self._at(order.end_iterations.address):
+                    assignment.end_iterations(order.end_iterations.step)
             case "relink":
                 if (assignment := self._at(order.relink.address)) and assignment.link:
                     assignment.link.redirect(order.relink.next_address)

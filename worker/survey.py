@@ -14,7 +14,7 @@ from ..proto import worker_pb2 as pb
 from ..proto.addresses import Address, resolved
 from ..proto.channels import status_of
 from ..proto.coordinator_pb2 import LinkStatus
-from ..proto.worker_pb2_grpc import RingStub
+from ..proto.worker_pb2_grpc import PeerStub
 from .host import Host
 from .messages import family_of
 
@@ -65,7 +65,7 @@ def _survey_model(survey: pb.Survey, host: Host, findings: pb.Findings) -> None:
 def probe_link(channel: grpc.Channel, name: str, address: str) -> LinkStatus:
     """Closes the channel."""
     with channel:
-        ring = RingStub(channel)
+        ring = PeerStub(channel)
 
         def round_trip(ping: pb.Ping) -> float:
             started = time.perf_counter()

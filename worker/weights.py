@@ -17,7 +17,7 @@ from ..engine.tensors import Bytes, Tensor, TensorSource
 from ..engine.units import format_size
 from ..proto import worker_pb2 as pb
 from ..proto.channels import is_unreachable, status_of
-from ..proto.worker_pb2_grpc import ControlStub
+from ..proto.worker_pb2_grpc import WeightsStub
 from .tensor_cache import TensorCache
 
 log = logging.getLogger(__name__)
@@ -90,12 +90,12 @@ class WeightStore:
                 self._local_copies[index] = copy.reopened() if copy.has_changed() else copy
         return [copy for copy in self._local_copies if not copy.has_changed()]
 
-    def _persist(self, what: str, fetch: Callable[[ControlStub], T], progress: Progress) -> T:
+    def _persist(self, what: str, fetch: Callable[[WeightsStub], T], progress: Progress) -> T:
         """A broken connection is tried again, and a transfer goes on where it stopped."""
         for _ in range(int(_PATIENCE_SECONDS / _RETRY_SECONDS)):
             try:
                 with self._dial() as channel:
-                    return fetch(ControlStub(channel))
+                    return fetch(WeightsStub(channel))
             except grpc.RpcError as error:
                 if not is_unreachable(error):
                     raise ModelError(f"{what} could not be fetched: {status_of(error)[1]}") from None
@@ -104,7 +104,7 @@ class WeightStore:
         raise ModelError(f"{what} could not be fetched, since the connection keeps breaking: check the network")
 
     def _find(
-        self, control: ControlStub, model: pb.Model, tensors: Sequence[Tensor], progress: Progress
+        self, control: WeightsStub, model: pb.Model, tensors: Sequence[Tensor], progress: Progress
     ) -> TensorSource:
         digests: dict[Tensor, str] = {}
         total = sum(tensor.nbytes for tensor in tensors)
@@ -120,7 +120,7 @@ class WeightStore:
         return self._through_cache(control, model, digests, progress)
 
     def _through_cache(
-        self, control: ControlStub, model: pb.Model, digests: dict[Tensor, str], progress: Progress
+        self, control: WeightsStub, model: pb.Model, digests: dict[Tensor, str], progress: Progress
     ) -> TensorSource:
         received = resumed = 0
 

@@ -75,4 +75,6 @@ def _bytes_read(model: StoredModel, case: Case) -> tuple[int, int]:
     whole = model.family.program(range(model.family.layers))
     needs = footprint(Program(tuple(op for op in whole.ops if not isinstance(op, Embed)), None, whole.result), 0)
     depth = min(case.depth + case.tokens // 2, model.family.most_cache_tokens)
-    return needs.weights - needs.idle, needs.state + needs.page * depth // PAGE_TOKENS
+    return needs.weights - needs.idle, needs.state + (
+        needs.page * depth + needs.window_page * min(depth, needs.window)
+    ) // PAGE_TOKENS

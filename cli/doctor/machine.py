@@ -17,7 +17,7 @@ from ...engine.backends.host import available_memory, default_threads, processor
 from ...engine.backends.names import family_of
 from ...engine.backends.vulkan import loader as vulkan
 from ...engine.units import format_size
-from ...proto import NEWEST_PROTOCOL
+from ...proto import PROTOCOL
 from .report import Check
 
 _LIBRARIES = ("grpcio", "protobuf", "numpy", "gguf", "tokenizers", "llguidance", "huggingface-hub", "vulkan")
@@ -31,7 +31,7 @@ _LITTLE_DISK = 2 << 30
 
 
 def check_system() -> Iterator[Check]:
-    yield Check("info", "Layerline", f"{metadata.version('layerline')}, protocol {NEWEST_PROTOCOL}")
+    yield Check("info", "Layerline", f"{metadata.version('layerline')}, protocol {PROTOCOL}")
     yield Check("info", "Python", f"{platform.python_version()} on {platform.platform()}")
     yield Check("info", "Processor", f"{processor_name()}, {default_threads()} usable cores")
     memory = (

@@ -79,7 +79,7 @@ class History:
     def _sample(self, deployment: Deployment, seconds: float) -> Json:
         for pipeline in deployment.pipelines:
             readings = self._busy_readings.setdefault(pipeline, deque(maxlen=_BUSY_READINGS))
-            readings.append((time.monotonic(), list(pipeline.busy_seconds)))
+            readings.append((time.monotonic(), list(pipeline.steps.busy_seconds)))
         traffic = deployment.requests.take_traffic()
         figures = {
             "generated_per_s": (traffic.first.count + traffic.later.count) / seconds,

@@ -20,6 +20,7 @@ from ..aside import FEW_SCORES, MAX_REQUEST_BYTES
 from ..cluster import Cluster
 from ..dashboard.routes import Dashboard
 from ..metrics import exposition
+from ..requests import generate
 from .bodies import ChatBody, CompletionBody, DetokenizeBody, GenerationBody, TokenizeBody, body_of
 from .dialects import anthropic, ollama, openai_responses
 from .long_json import long_json_response
@@ -122,7 +123,7 @@ def _generate(
 
     async def work(stream: EventStream) -> Response | None:
         finished: dict[int, Completion] = {}
-        async with deployment.requests.generate(requests, body.model, request.scope["tenant"]) as reply:
+        async with generate(deployment, requests, body.model, request.scope["tenant"]) as reply:
             if body.stream:
                 await stream.open()
             async for piece in reply.pieces():

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from ...engine.expert_cache import pool_sizes
 from ...engine.footprint import footprint
+from ...engine.kv_cache.sliding_window import window_pool_pages
 from ...engine.models import Family
 from ...engine.offload import Overrides, blocks_of, is_overridden
 from ...engine.ops import Op
@@ -25,7 +26,8 @@ class Needs(NamedTuple):
     """In bytes."""
 
     weights: Table
-    page: Table
+    page: Table  # of the full cache group
+    window_page: Table  # of the sliding-window group
     read: Table  # for one token, without the output head
     head: Table  # read by the output head
     state: Table  # one slot
@@ -38,20 +40,38 @@ class Needs(NamedTuple):
 
 class Demand:
     def __init__(self, family: Family) -> None:
-        self.layers, self.trained_context, self.width = family.layers, family.most_cache_tokens, family.width
+        self.layers, self.trained_context, self.width = family.layers, family.most_cache_tokens, family.carried.width
         self.features, self.sinks = family.features, family.sinks
         self.lengths = np.arange(self.layers + 1)[None, :] - np.arange(self.layers + 1)[:, None]
+        cuts = [cut in family.legal_cuts for cut in range(self.layers + 1)]
+        self.is_legal = np.outer(cuts, cuts) & (self.lengths > 0)
+        self.check_range = family.check_range
         self._family, whole = family, family.program(range(family.layers))
         self._parts = family.parts(range(family.layers))
         if family.features.expert_cache:
             pool_sizes(whole, family.features.expert_cache)  # refuses what is too small
         self.scratch = cache(lambda rows: footprint(whole, rows).scratch)
+        self.window = footprint(whole, 0).window
         self.needs = cache(self._needs)
         self.total = self.needs((), False)
 
     def request_tokens(self, context: int) -> int:
         """How long a request may be, if it can have that much of the cache."""
         return ENDLESS if self.sinks else context
+
+    def least_window_pages(self, pages: int) -> int:
+        """That must come with a full pool of so many pages."""
+        return min(pages, window_pool_pages(self.window))
+
+    def cache_bytes(self, needs: Needs, pages: int, window_pages: int | None = None) -> Table:
+        windows = self.least_window_pages(pages) if window_pages is None else window_pages
+        return pages * needs.page + windows * needs.window_page
+
+    def pages_within(self, needs: Needs, memory: Table) -> Table:
+        """The inverse of `cache_bytes`."""
+        windows = window_pool_pages(self.window) * needs.window_page
+        both = memory // np.maximum(needs.page + needs.window_page, 1e-9)
+        return np.maximum(both, (memory - windows) // np.maximum(needs.page, 1e-9))
 
     def shares(self, node: Node) -> list[tuple[Node, Needs]]:
         """The devices that carry a stage on `node`, and what each of them carries."""
@@ -73,8 +93,9 @@ class Demand:
         weights[0, count] = footprint(part(family.program(range(count)).ops), 0).weights  # a tied embedding counts once
         if size := self.features.expert_cache:
             weights -= np.maximum(0, _range_sums([layer.experts for layer in layers]) - size)
-        page, read, state = map(_range_sums, zip(*((one.page, one.read, one.state) for one in layers), strict=True))
-        return Needs(weights, page, read, head, state)
+        sizes = ((one.page, one.window_page, one.read, one.state) for one in layers)
+        page, window_page, read, state = map(_range_sums, zip(*sizes, strict=True))
+        return Needs(weights, page, window_page, read, head, state)
 
 
 def _range_sums(values: Sequence[int]) -> Table:

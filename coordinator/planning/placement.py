@@ -8,6 +8,7 @@ from ...engine.backends.names import members
 from ...engine.batch import PAGE_TOKENS, pages_for
 from ...engine.errors import LayerlineError, ModelError
 from ...engine.footprint import DEFAULT_CONTEXT_CAP, MIN_CONTEXT, fit_context
+from ...engine.kv_cache.sliding_window import LEAST_WINDOWS, window_pool_pages
 from ..policy import ModelPolicy
 from .demand import Demand
 from .plan import Plan, Replica, share_a_device
@@ -32,6 +33,8 @@ def check_policy(demand: Demand, model: ModelPolicy) -> None:
     fit_context(demand.trained_context, model.context, room=demand.trained_context)
     if model.stages and (end := model.stages[-1].layers[1]) != demand.layers - 1:
         raise ModelError(f"the pinned stages end at layer {end}: make them end at {demand.layers - 1}, the last")
+    for stage in model.stages:
+        demand.check_range(range(stage.layers[0], stage.layers[1] + 1))
 
 
 def place(demand: Demand, model: ModelPolicy, supply: Supply, use_all: bool = False) -> Plan:
@@ -74,7 +77,10 @@ def place(demand: Demand, model: ModelPolicy, supply: Supply, use_all: bool = Fa
 
     def replica(stages: Stages) -> Replica:
         spare_room = min(_pages_left(demand, stages), pages_for(DEFAULT_CONTEXT_CAP))
-        return Replica.of(demand, supply, stages, pages if model.cache_tokens else max(pages, spare_room))
+        own_pages = pages if model.cache_tokens else max(pages, spare_room)
+        # Many short requests at once need as many windows. Otherwise a few will do for each context's worth of cache.
+        windows = own_pages if model.goal == "throughput" else LEAST_WINDOWS * own_pages // pages_for(context)
+        return Replica.of(demand, supply, stages, own_pages, window_pool_pages(demand.window, windows))
 
     plan = Plan((replica(stages),), context)
     if model.goal == "throughput" and not (use_all or model.stages):
@@ -111,7 +117,7 @@ def _splitters(demand: Demand, supply: Supply, level: bool, use_all: bool = Fals
 
 def _copies(demand: Demand, supply: Supply, pages: int) -> list[Stages]:
     """Fills groups of workers, the fastest first, until each holds the model. Any left over join the last group."""
-    needed = demand.total.weights[0, -1] + pages * demand.total.page[0, -1]
+    needed = demand.total.weights[0, -1] + demand.cache_bytes(demand.total, pages)[0, -1]
     groups: list[list[str]] = [[]]
     for worker in sorted(supply.workers, key=lambda name: -supply.only([name]).nodes[0].speed.batched):
         groups[-1].append(worker)
@@ -156,7 +162,8 @@ def _less(demand: Demand, node: Node, stages: Stages, pages: int) -> Node:
     own, *helper = (
         replace(
             part,
-            memory=part.memory - int(sum(n.fixed[e] + pages * n.page[e] + demand.scratch(part.rows) for e in held)),
+            memory=part.memory
+            - int(sum(n.fixed[e] + demand.cache_bytes(n, pages)[e] + demand.scratch(part.rows) for e in held)),
         )
         for part, n in demand.shares(node)
     )

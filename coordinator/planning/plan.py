@@ -1,11 +1,13 @@
 """A plan, and what it is expected to take and to give."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
+from operator import attrgetter
 
 from ...engine.batch import Limits
 from ...engine.speed import GROUP_ROWS
-from .demand import LEAST_STATES, Demand
+from .demand import LEAST_STATES, Demand, Needs, Table
 from .search import Stage, Stages, hop_bytes, stage_seconds
 from .supply import Supply
 
@@ -22,14 +24,31 @@ class Replica:
     single_rate: float  # predicted tokens a second of one stream
     total_rate: float  # and of a full decode group per stage
     states: int = 0  # slots of recurrent state
+    window_pages: int = 0  # of the sliding-window layers
     host_pages: int = 0
+    host_window_pages: int = 0
 
     @classmethod
-    def of(cls, demand: Demand, supply: Supply, stages: Stages, pages: int) -> "Replica":
-        single, batched = (_lap_parts(demand, supply, stages, batched) for batched in (False, True))
+    def of(cls, demand: Demand, supply: Supply, stages: Stages, pages: int, wanted_window_pages: int = 0) -> "Replica":
+        """Memory that the pages leave over goes to more windows, as far as they are wanted, and to states."""
+        single, batched = (_iteration_parts(demand, supply, stages, batched) for batched in (False, True))
         step = max(*batched[: len(stages)], sum(batched) / len(stages))
-        states, host_pages = _states(demand, stages, pages), _host_pages(demand, stages)
-        return cls(stages, pages, 1 / sum(single), GROUP_ROWS / step, states, host_pages)
+        windows, states = demand.least_window_pages(pages), 0
+        if (more := min(pages, wanted_window_pages) - windows) > 0:
+            windows += _more_that_fit(demand, stages, pages, windows, attrgetter("window_page"), more)
+        if demand.total.state[0, -1]:
+            more = _MOST_STATES - LEAST_STATES
+            states = LEAST_STATES + _more_that_fit(demand, stages, pages, windows, attrgetter("state"), more)
+        on_host = _host_pages(demand, stages, windows / pages)
+        rates = 1 / sum(single), GROUP_ROWS / step
+        return cls(stages, pages, *rates, states, windows, on_host, on_host * windows // pages)
+
+    def limits(self, context: int, rows: int) -> Limits:
+        """Sliding-window layers whose pool is as large as the full one simply share its block tables."""
+        limits = Limits(self.pages, context, rows, states=self.states, host_pages=self.host_pages)
+        if 0 < self.window_pages < self.pages:
+            return replace(limits, window_pages=self.window_pages, host_window_pages=self.host_window_pages)
+        return limits
 
     @property
     def layout(self) -> list[tuple[str, int, range]]:
@@ -46,12 +65,14 @@ class Plan:
         return self.replicas[0].single_rate if goal == "latency" else sum(copy.total_rate for copy in self.replicas)
 
 
-def stage_bytes(demand: Demand, stage: Stage, pages: int, states: int = 0) -> dict[str, int]:
+def stage_bytes(demand: Demand, stage: Stage, replica: Replica) -> dict[str, int]:
     """On the stage's own device."""
     needs, ends = demand.needs(stage.node.overrides, False), (stage.layers.start, stage.layers.stop)
     return {
         "weights": int(needs.weights[ends]),
-        "cache": int(needs.page[ends]) * pages + int(needs.state[ends]) * states,
+        "cache": int(
+            (demand.cache_bytes(needs, replica.pages, replica.window_pages) + replica.states * needs.state)[ends]
+        ),
         "scratch": demand.scratch(stage.node.rows),
     }
 
@@ -61,29 +82,34 @@ def share_a_device(stages: Stages) -> bool:
     return len({(node.worker, node.slot) for node, _ in stages}) < len(stages)
 
 
-def _states(demand: Demand, stages: Stages, pages: int) -> int:
-    """As many as the memory holds that the pages leave over."""
-    if not demand.total.state[0, -1]:
-        return 0
-    spare = 0 if share_a_device(stages) else _MOST_STATES - LEAST_STATES
+def _more_that_fit(
+    demand: Demand, stages: Stages, pages: int, window_pages: int, size: Callable[[Needs], Table], most: int
+) -> int:
+    """How many more things of that size every stage has room for, beside its caches."""
+    more = 0 if share_a_device(stages) else most
     for node, layers in stages:
         ends = layers.start, layers.stop
         for part, needs in demand.shares(node):
-            free = part.memory - demand.scratch(part.rows) - needs.fixed[ends] - pages * needs.page[ends]
-            spare = min(spare, int(free // needs.state[ends]) if needs.state[ends] else spare)
-    return LEAST_STATES + max(0, spare)
+            free = (
+                part.memory
+                - demand.scratch(part.rows)
+                - (needs.fixed + demand.cache_bytes(needs, pages, window_pages))[ends]
+            )
+            more = min(more, int(free // size(needs)[ends]) if size(needs)[ends] else more)
+    return max(0, more)
 
 
-def _host_pages(demand: Demand, stages: Stages) -> int:
-    """As many as `kv_offload` allows each stage, and its host has room for."""
+def _host_pages(demand: Demand, stages: Stages, window_share: float) -> int:
+    """As many as `kv_offload` allows each stage, and its host has room for. Window pages go in proportion."""
     size, counts = demand.features.kv_offload, [_MOST_HOST_PAGES]
+    page = demand.total.page + window_share * demand.total.window_page
     for node, layers in stages:
         room = size if node.host_memory is None else min(size, node.host_memory)
-        counts.append(int(room // max(1, demand.total.page[layers.start, layers.stop])))
+        counts.append(int(room // max(1, page[layers.start, layers.stop])))
     return min(counts)
 
 
-def _lap_parts(demand: Demand, supply: Supply, stages: Stages, batched: bool) -> list[float]:
+def _iteration_parts(demand: Demand, supply: Supply, stages: Stages, batched: bool) -> list[float]:
     """The seconds of each stage, then of each hop."""
     nodes = [node for node, _ in stages]
     return [

@@ -75,7 +75,7 @@ def _preview(model: ModelPolicy, demand: Demand, supply: Supply) -> dict[str, An
             "device": stage.node.device,
             "layers": [stage.layers[0], stage.layers[-1]],
             "replica": index,
-            "memory": stage_bytes(demand, stage, replica.pages, replica.states) | {"budget": stage.node.memory},
+            "memory": stage_bytes(demand, stage, replica) | {"budget": stage.node.memory},
         }
         for index, replica in enumerate(plan.replicas)
         for stage in replica.stages

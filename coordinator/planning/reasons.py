@@ -13,7 +13,7 @@ from .supply import Supply
 def why_it_does_not_fit(demand: Demand, supply: Supply, pages: int, fitting_pages: int) -> str:
     devices = [part for node in supply.nodes for part, _ in demand.shares(node)]
     weights = demand.total.weights[0, -1]
-    cache = demand.total.fixed[0, -1] - weights + pages * demand.total.page[0, -1]
+    cache = demand.total.fixed[0, -1] - weights + demand.cache_bytes(demand.total, pages)[0, -1]
     scratch, offered = sum(demand.scratch(part.rows) for part in devices), sum(part.memory for part in devices)
     needed, tokens = weights + cache + scratch, fitting_pages * PAGE_TOKENS
     remedies = ["add a worker"]

@@ -64,7 +64,7 @@ class Search:
         if len(nodes) <= EXACT_NODES:
             yield from permutations(by_speed)
             return
-        able = [index for index in by_speed if self._room[index][0, 1] >= 1]
+        able = [index for index in by_speed if self._room[index][0].max() >= 1]
         largest = max(by_speed, key=lambda index: nodes[index].memory)
         for first in dict.fromkeys([*able[:_STARTS], largest]):
             rest = [index for index in by_speed if index != first]
@@ -104,11 +104,9 @@ def stage_seconds(demand: Demand, node: Node, batched: bool, head_share: float =
 
 def room(demand: Demand, node: Node) -> Table:
     """For how many pages `node` has memory beside each range; negative where it cannot hold the range."""
-    is_range = (demand.lengths > 0) & (
-        demand.lengths <= (demand.layers if node.max_layers is None else node.max_layers)
-    )
+    is_range = demand.is_legal & (demand.lengths <= (demand.layers if node.max_layers is None else node.max_layers))
     rooms = (
-        (part.memory - demand.scratch(part.rows) - needs.fixed) // np.maximum(needs.page, 1e-9)
+        demand.pages_within(needs, part.memory - demand.scratch(part.rows) - needs.fixed)
         for part, needs in demand.shares(node)
     )
     return np.where(is_range, np.minimum.reduce(list(rooms)), -1)

@@ -26,7 +26,7 @@ class ModelDrafter:
         # How long the text was, and the guesses for what follows, once they are made.
         self._latest: WeakKeyDictionary[Sequence, tuple[int, asyncio.Task[list[int]]]] = WeakKeyDictionary()
 
-    def would_guess(self, sequence: Sequence, streams: int) -> int:
+    def would_draft(self, sequence: Sequence, streams: int) -> int:
         odds = self._odds[sequence.tenant]
         odds.forget()
         length, task = self._latest.get(sequence, (0, None))
@@ -48,11 +48,11 @@ class ModelDrafter:
             return 0
         return count
 
-    def guess(self, sequence: Sequence, streams: int) -> list[int] | None:
+    def draft(self, sequence: Sequence, streams: int) -> list[int] | None:
         length, task = self._latest.get(sequence, (0, None))
         if task and length == len(sequence.tokens):
             return task.result() if task.done() else None
-        if not (count := self.would_guess(sequence, streams)):
+        if not (count := self.would_draft(sequence, streams)):
             return []
         task = asyncio.create_task(self._make(sequence, count))
         task.add_done_callback(lambda task: task.cancelled() or self._on_ready())
@@ -63,7 +63,7 @@ class ModelDrafter:
         started = time.perf_counter()
         try:
             guesses = await asyncio.to_thread(
-                self._model.guess, sequence.tokens[:], sequence.owner.sampling, count, sequence.tenant
+                self._model.guess, sequence.tokens[:], sequence.sampling, count, sequence.tenant
             )
         except LayerlineError as error:
             log.error("Going on without the draft model: %s", error)

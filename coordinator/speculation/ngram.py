@@ -40,18 +40,18 @@ class NgramDrafter:
         self._odds: defaultdict[str, list[Odds]] = defaultdict(lambda: [Odds(n / (n + 2)) for n in range(_RUNS + 1)])
         self._echoes: WeakKeyDictionary[Sequence, _Echo] = WeakKeyDictionary()
 
-    def would_guess(self, sequence: Sequence, streams: int) -> int:
+    def would_draft(self, sequence: Sequence, streams: int) -> int:
         echo, tokens = self._echoes.setdefault(sequence, _Echo()), sequence.tokens
         odds = self._odds[sequence.tenant]
         while echo.seen < len(tokens):
-            run, is_answer = echo.run, echo.seen >= sequence.owner.prompt_length
+            run, is_answer = echo.run, echo.seen >= sequence.prompt_length
             was_right = echo.advance(tokens)
             if run and is_answer:
                 odds[min(run, _RUNS)].record(was_right)
         chances = (odds[min(run, _RUNS)].value for run in range(echo.run, echo.run + MAX_GUESSES))
         return self._economy.best_count(chances, streams) if echo.run else 0
 
-    def guess(self, sequence: Sequence, streams: int) -> list[int] | None:
-        count, source = self.would_guess(sequence, streams), self._echoes[sequence].source
+    def draft(self, sequence: Sequence, streams: int) -> list[int] | None:
+        count, source = self.would_draft(sequence, streams), self._echoes[sequence].source
         passage = sequence.tokens[source : source + count]
         return (passage * count)[:count]  # a short one is a loop

@@ -1,6 +1,5 @@
 """Every op in plain NumPy. This is the specification that the other backends are tested against."""
 
-from itertools import product
 from typing import assert_never
 
 import numpy as np
@@ -30,7 +29,7 @@ class ReferenceBackend:
 
 class ReferenceExecutable:
     def __init__(self, program: Program, source: TensorSource, limits: Limits) -> None:
-        self._program, self._source = program, source
+        self._program, self._source, self._pools = program, source, program.pools(limits)
         self._values: dict[ops.Buffer, Floats] = {}  # they last from one segment to the next
         self._weights = {tensor: read_floats(source, tensor) for tensor in program.tensors}
         self._frequencies = {
@@ -38,7 +37,7 @@ class ReferenceExecutable:
         }
         self._caches = {
             cache: np.zeros(
-                (limits.pages + limits.host_pages, PAGE_TOKENS, 2, cache.kv_heads, cache.head_size),
+                (sum(limits.pool_size(self._pools[cache].group)), PAGE_TOKENS, 2, cache.kv_heads, cache.head_size),
                 np.float32 if cache.codec else np.float16,  # what the codes stand for
             )
             for cache in program.caches
@@ -47,9 +46,10 @@ class ReferenceExecutable:
 
     def run(self, batch: Batch, hidden: Floats | None, segment: int = 0) -> Floats:
         program = self._program.segments[segment]
-        for pools, copies in ((self._caches, batch.copies), (self._states, batch.state_copies)):
-            for pool, (source, target) in product(pools.values(), copies if segment == 0 else ()):
-                pool[target] = pool[source]
+        for group, source, target in batch.copies.tolist() if segment == 0 else ():
+            for owner, array in (*self._caches.items(), *self._states.items()):
+                if self._pools[owner].group == group:
+                    array[target] = array[source]
         values = self._values
         if program.input is not None and hidden is not None:
             values[program.input] = hidden.copy()
@@ -167,9 +167,12 @@ class ReferenceExecutable:
             places = np.minimum(positions, cache.sinks.last_place)
             buffers[op.sink_queries] = self._turned(queries, op.rope, places).reshape(batch.rows, -1)
         queries[:], keys = (self._turned(x, op.rope, positions) for x in (queries, keys))
-        pages = batch.page_table[batch.row_sequences, _table_columns(cache, positions)]
+        pages = self._block_table(cache, batch)[batch.row_sequences, _table_columns(cache, positions)]
         stored = cache.codec.rounded(keys, values) if cache.codec else (keys, values)
         self._caches[cache][pages, positions % PAGE_TOKENS] = np.stack(stored, axis=1)
+
+    def _block_table(self, cache: ops.KvCache, batch: Batch) -> Ints:
+        return batch.block_table[..., self._pools[cache].group]
 
     def _turned(self, heads: Floats, rope: Rope, positions: Ints) -> Floats:
         angles = positions[:, None, None] * self._frequencies[rope]
@@ -185,7 +188,7 @@ class ReferenceExecutable:
         sinks = op.sink_tokens
         out = np.empty((batch.rows, op.out.width), np.float32)
         for first, count, position, pages in zip(
-            batch.first_rows, batch.counts, batch.positions, batch.page_table, strict=True
+            batch.first_rows, batch.counts, batch.positions, self._block_table(cache, batch), strict=True
         ):
             length, rows = position + count, slice(first, first + count)
             window = op.window or length

@@ -51,6 +51,7 @@ def _memory(header: Header) -> dict[str, Any]:
         "weights": needs.weights,
         "scratch": needs.scratch,
         "cache_per_token": needs.page // PAGE_TOKENS,
+        **({"cache_per_window": needs.window_page * pages_for(needs.window)} if needs.window else {}),
         **({"state_per_sequence": needs.state} if needs.state else {}),
         "totals": [{"context": context, "bytes": needs.total(pages_for(context))} for context in contexts],
     }

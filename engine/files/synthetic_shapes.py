@@ -26,6 +26,7 @@ class Shapes:
     rope_base: float = 1e6
     experts: tuple[int, int] | None = None  # how many there are, and are used; each is ffn_width wide
     delta_net: tuple[int, int, int] | None = None  # key heads, value heads, head size
+    window: int = 0  # of Gemma 3's local layers
 
 
 REAL_SHAPES = {
@@ -33,6 +34,7 @@ REAL_SHAPES = {
     "tinyllama": Shapes("llama", 22, 2048, 32, 4, 64, 5632, 32000, 2048, 1e4),
     "llama-8b": Shapes("llama", 32, 4096, 32, 8, 128, 14336, 128256, 131072, 5e5),
     "llama-70b": Shapes("llama", 80, 8192, 64, 8, 128, 28672, 128256, 131072, 5e5),
+    "gemma3-27b": Shapes("gemma3", 62, 5376, 32, 16, 128, 21504, 262144, 131072, window=1024),
     "qwen3-0.6b": Shapes("qwen3", 28, 1024, 16, 8, 128, 3072, 151936),
     "qwen3-8b": Shapes("qwen3", 36, 4096, 32, 8, 128, 12288, 151936),
     "qwen3-30b-a3b": Shapes("qwen3moe", 48, 2048, 32, 4, 128, 768, 151936, experts=(128, 8)),
@@ -49,7 +51,10 @@ def tensor_sizes(shapes: Shapes) -> Iterator[tuple[str, tuple[int, ...]]]:
         is_recurrent = (index + 1) % _ATTENTION_PERIOD != 0
         mixer = _delta_net(width, *shapes.delta_net) if shapes.delta_net and is_recurrent else _attention(shapes)
         ffn_norm = "post_attention_norm" if shapes.delta_net else "ffn_norm"
-        for name, size in {"attn_norm": (width,), **mixer, ffn_norm: (width,), **_feed_forward(shapes)}.items():
+        sizes = {"attn_norm": (width,), **mixer, ffn_norm: (width,), **_feed_forward(shapes)}
+        if shapes.architecture == "gemma3":
+            sizes |= {"post_attention_norm": (width,), "post_ffw_norm": (width,)}
+        for name, size in sizes.items():
             yield f"blk.{index}.{name}" + ("" if name in ("ssm_a", "ssm_dt.bias") else ".weight"), size
     yield "output_norm.weight", (width,)
     yield "output.weight", (width, shapes.vocabulary)
@@ -69,6 +74,8 @@ def model_keys(shapes: Shapes) -> dict[str, Any]:
         "rope.freq_base": shapes.rope_base,
         "rope.dimension_count": shapes.head_size,
     }
+    if shapes.window:
+        keys["attention.sliding_window"] = shapes.window
     if shapes.experts:
         keys["expert_count"], keys["expert_used_count"] = shapes.experts
         keys["expert_feed_forward_length"] = keys["expert_shared_feed_forward_length"] = shapes.ffn_width
@@ -88,7 +95,7 @@ def _attention(shapes: Shapes) -> Sizes:
         "attn_v": (width, keys),
         "attn_output": (queries, width),
     }
-    if shapes.architecture.startswith("qwen3"):
+    if shapes.architecture.startswith(("qwen3", "gemma3")):
         sizes |= {"attn_q_norm": (shapes.head_size,), "attn_k_norm": (shapes.head_size,)}
     return sizes
 

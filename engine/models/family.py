@@ -2,7 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -39,6 +40,7 @@ class Family(ABC):
         self.embedding = self.tensor("token_embd.weight", self.width, None)
         self.vocabulary = self.embedding.shape[1]
         self.hidden = Buffer("hidden", self.width)
+        self.carried = self.hidden  # what one stage sends the next. Token ids reach every stage besides
         self.normed = Buffer("normed", self.width)
         self.logits = Buffer("logits", self.vocabulary, per_output=True)
 
@@ -53,7 +55,25 @@ class Family(ABC):
     def program(self, layers: range) -> Program:
         first, last = layers.start == 0, layers.stop == self.layers
         ops = [op for part in self.parts(layers) for op in part]
-        return Program(tuple(ops), None if first else self.hidden, self.logits if last else self.hidden)
+        return Program(tuple(ops), None if first else self.carried, self.logits if last else self.carried)
+
+    @cached_property
+    def legal_cuts(self) -> frozenset[int]:
+        """The layers at which a stage may start, and the number of layers. Those that share a cache stay together."""
+        cuts = set(range(self.layers + 1))
+        for index in range(self.layers):
+            for cache in Program(tuple(self.layer(index)), None, self.hidden).caches:
+                cuts.difference_update(range(cache.layer + 1, index + 1))
+        return frozenset(cuts)
+
+    def check_range(self, layers: range) -> None:
+        """That a stage can hold just these layers."""
+        for cut in {layers.start, layers.stop} - self.legal_cuts:
+            nearest = min(self.legal_cuts, key=lambda legal: abs(legal - cut))
+            raise ModelError(
+                f"a stage cannot start at layer {cut}, which needs the KV cache of an earlier layer: "
+                f"cut before layer {nearest} instead"
+            )
 
     def parts(self, layers: range) -> list[list[Op]]:
         """The ops of the embedding, of each layer and of the head, with adapters. Either end may be empty."""
@@ -110,6 +130,18 @@ class Family(ABC):
         value = self.header.value(f"{self.architecture}.{key}", int, default)
         self.require(0 < value < 2**31, f"{key} is {value}")
         return value
+
+    def layer_counts(self, key: str, default: Sequence[int] | None = None) -> list[int]:
+        """A number that is given once, or for each layer. A layer that it does not concern may have zero."""
+        value = self.header.metadata.get(f"{self.architecture}.{key}")
+        if value is None and default:
+            return list(default)
+        if not isinstance(value, list | np.ndarray):
+            return [self.count(key)] * self.layers
+        counts = list(value[: self.layers])
+        is_sound = all(isinstance(count, int | np.integer) and 0 <= count < 2**31 for count in counts)
+        self.require(is_sound and len(counts) == self.layers and any(counts), f"{key} lacks a count for each layer")
+        return list(map(int, counts))
 
     def layer_flags(self, key: str) -> list[bool] | None:
         """A setting that has an entry for each layer, if it is given so."""

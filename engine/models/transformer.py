@@ -2,8 +2,10 @@
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 from .. import cache_codec
+from ..batch import CacheGroup
 from ..errors import ModelError
 from ..features import Features
 from ..ops import Activation, Attention, Buffer, DropGates, GatedMatmul, GateHeads, KvCache, Matmul, Op, RopeAndCache
@@ -23,6 +25,12 @@ _ACTIVATION_NAMES = {
 }
 
 
+class AttentionShape(NamedTuple):
+    heads: int
+    kv_heads: int
+    head_size: int
+
+
 class Transformer(Family):
     half_split_rope = True
     norms_heads = False  # each query and key head is normed before it is rotated
@@ -33,10 +41,10 @@ class Transformer(Family):
 
     def __init__(self, header: Header, features: Features) -> None:
         super().__init__(header, features)
-        self.heads = self.count("attention.head_count")
-        self.kv_heads = self.count("attention.head_count_kv", self.heads)
+        self._layer_heads = self.layer_counts("attention.head_count")
+        self._layer_kv_heads = self.layer_counts("attention.head_count_kv", self._layer_heads)
+        self.heads, self.kv_heads = max(self._layer_heads), max(self._layer_kv_heads)
         self.head_size = self.count("attention.key_length", self.width // self.heads)
-        self.require(self.heads % self.kv_heads == 0, f"{self.heads} heads do not share {self.kv_heads} KV heads")
         self.require_head_size(self.head_size)
         self.require(not any(key.startswith("prism.hadamard.") for key in header.metadata), "its weights are rotated")
         self.has_experts = header.value(f"{self.architecture}.expert_count", int, 0) != 0
@@ -65,10 +73,14 @@ class Transformer(Family):
             *(mixture_of_experts(self, index) if self.has_experts else self.feed_forward(index)),
         ]
 
+    def attention_shape(self, index: int) -> AttentionShape:
+        return AttentionShape(self._layer_heads[index], self._layer_kv_heads[index], self.head_size)
+
     def attention(self, index: int, rope: Rope | None = None, window: int = 0) -> list[Op]:
         """Adds the attention of `self.normed` to `self.hidden`."""
-        prefix, size = f"blk.{index}.attn", self.head_size
-        rows = {"q": self.heads * size, "k": self.kv_heads * size, "v": self.kv_heads * size}
+        prefix, (heads, kv_heads, size) = f"blk.{index}.attn", self.attention_shape(index)
+        self.require(0 < kv_heads <= heads and heads % kv_heads == 0, f"{heads} heads do not share {kv_heads} KV heads")
+        rows = {"q": heads * size, "k": kv_heads * size, "v": kv_heads * size}
         qkv, attended = Buffer("qkv", sum(rows.values())), Buffer("attended", rows["q"])
         projected = qkv
         if self.gates_heads:
@@ -80,15 +92,16 @@ class Transformer(Family):
             self.tensor(f"{prefix}_{part}_norm.weight", size) if self.norms_heads else None for part in "qk"
         )
         codec = cache_codec.CODECS[self.cache_types.get(index, self.features.kv_quant)]
-        cache, sink_queries = KvCache(index, self.kv_heads, size, codec, self.sinks), None
+        group = CacheGroup.WINDOW if window and not self.sinks else CacheGroup.FULL
+        cache, sink_queries = KvCache(index, kv_heads, size, codec, self.sinks, group), None
         if self.sinks and not 0 < window <= self.sinks.window:  # a local layer stays local
             sink_queries, window = None if window else Buffer("sink_queries", attended.width), self.sinks.window
         ops: list[Op] = [
-            RopeAndCache(qkv, self.heads, cache, rope or self.rope, query_norm, key_norm, self.epsilon, sink_queries),
-            Attention(qkv, self.heads, cache, self.score_scale, attended, window, sink_queries),
+            RopeAndCache(qkv, heads, cache, rope or self.rope, query_norm, key_norm, self.epsilon, sink_queries),
+            Attention(qkv, heads, cache, self.score_scale, attended, window, sink_queries),
         ]
         if self.gates_heads:
-            ops = [DropGates(projected, self.heads, size, qkv), *ops, GateHeads(projected, size, attended)]
+            ops = [DropGates(projected, heads, size, qkv), *ops, GateHeads(projected, size, attended)]
         return [Matmul(self.normed, projections, projected), *ops, *self.add_back(index, "attn_output", attended)]
 
     def feed_forward(self, index: int) -> list[Op]:

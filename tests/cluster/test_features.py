@@ -10,9 +10,9 @@ from layerline.engine import Features, Lora, Model, Sampling
 from layerline.engine.files.synthetic import write_synthetic
 from layerline.engine.formats import Q8_0
 
-from conftest import TINY, TINY_EXPERTS, TINY_HYBRID
+from conftest import TINY, TINY_EXPERTS, TINY_HYBRID, TINY_WINDOWS
 from support.adapters import write_adapter
-from support.processes import assert_one_line_error, layerline, layerline_json, pinned
+from support.processes import assert_one_line_error, eventually, layerline, layerline_json, pinned
 
 GREEDY, WARM = Sampling(temperature=0), Sampling(temperature=1.0, seed=3)
 PASSAGE = "The keeper of the old lighthouse climbed the stairs each night, trimmed the wick and wrote in his log. "
@@ -65,6 +65,35 @@ def test_two_conversations_larger_than_the_cache_compute_no_token_twice(tmp_path
             assert [reply.tokens] == expected_tokens(path, [text], WARM, 10)
             text += [*reply.tokens, 1, 2]
     assert processes.model()["computed_tokens"] - before == sum(len(text) - 3 for text in texts)
+
+
+def test_local_layers_keep_only_their_window_through_reuse_preemption_and_recovery(tmp_path, processes):
+    write_synthetic(path := tmp_path / "model.gguf", TINY_WINDOWS, Q8_0)
+    stages = serve(processes, path, context=4096, cache_tokens=4096, draft="ngram")["stages"]
+    assert stages[0]["cache_bytes"] == 3 * (4 * 3 + 32) * 32 * 256  # three local layers' windows, not 4,096 tokens
+
+    def uncut(prompts, length):
+        """With every layer's whole text in one cache group."""
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("layerline.engine.alone.window_pool_pages", lambda window: 0)
+            return expected_tokens(path, prompts, WARM, length)
+
+    (long,) = random_prompts(1, 3000)
+    (first,) = answers(processes, [long], WARM, 70)
+    (second,) = answers(processes, [follow_up := [*long, *first.tokens, 9]], WARM, 5)
+    assert second.cached_tokens == len(follow_up) - 2
+    assert [first.tokens, second.tokens[:5]] == [uncut([long], 70)[0], uncut([follow_up], 5)[0]]
+    assert first.tokens == expected_tokens(path, [long], WARM, 70)[0]
+
+    prompts, before = random_prompts(4, 700), processes.model()["computed_tokens"]
+    expected = uncut(prompts, 600)  # together they outgrow the cache
+    with ThreadPoolExecutor(1) as pool:
+        replies = pool.submit(answers, processes, prompts, WARM, 600)
+        eventually(lambda: processes.model()["computed_tokens"] > before + 2500)
+        processes.kill("b")
+        processes.worker("b")
+        assert [reply.tokens for reply in replies.result()] == expected
+    assert processes.model()["recoveries"] == 1
 
 
 def test_experts_that_are_pruned_from_a_workers_cache_are_fetched_again(tmp_path, processes):
@@ -163,3 +192,12 @@ def test_a_plan_counts_the_features_memory(tmp_path):
     assert (small["cache"], small["budget"]) == (plain["cache"] * 34 / 64, plain["budget"])
     assert 4 << 30 < small["weights"] < 6 << 30 < 16 << 30 < plain["weights"]
     assert memory("cpu", kv_offload="2GiB")["budget"] == 38 << 30
+
+
+def test_a_request_of_32768_tokens_on_gemma_3_27b_needs_under_a_third_of_a_full_cache(tmp_path):
+    policy = {"models": [{"source": "synthetic:gemma3-27b:Q4_K_M", "context": 32768}]}
+    policy["fleet"] = [{"name": "pc", "backend": "cuda", "memory": "24GiB"}]
+    (tmp_path / "fleet.yaml").write_text(json.dumps(policy))
+    (stage,) = layerline_json("plan", "--config", tmp_path / "fleet.yaml")["models"][0]["stages"]
+    full = 62 * 32768 * 2 * 16 * 128 * 2  # layers, tokens, keys and values, heads, head size, bytes
+    assert 10 / 62 * full < stage["memory"]["cache"] < full / 3

@@ -13,7 +13,7 @@ from layerline.engine.formats import F16, Q8_0
 
 from conftest import TINY, TINY_EXPERTS, TINY_HYBRID
 from support.numbers import USABLE, VULKAN_NAME, needs_vulkan
-from support.processes import pinned
+from support.processes import layerline, pinned
 
 pytestmark = needs_vulkan
 
@@ -96,6 +96,18 @@ def test_features_work_together_in_a_batch_on_mixed_hardware(processes, tmp_path
         assert processes.model()["guessed_tokens"] > 0
     else:
         assert [one.cached_tokens for one in answers[3:]] == [len(prompt) - 1 for prompt in prompts]
+
+
+def test_what_a_vulkan_gpu_declines_runs_on_its_cpu_and_shows_in_the_status(processes, tmp_path):
+    path = serve(processes, tmp_path, replace(TINY, heads=2, kv_heads=1, head_size=320), F16, context=256)
+    notes = {family_of(stage["backend"]): stage["on_cpu"] for stage in processes.model()["stages"]}
+    assert notes.pop("cpu") == ""
+    assert all("4 RopeAndCache and 4 Attention ops" in note for note in notes.values())
+    assert f"{VULKAN_NAME} runs on its CPU" in layerline("status", "--coordinator", processes.address).stdout
+    answer = processes.client.generate(PROMPT, GREEDY, max_tokens=8, ignore_end=True)
+    with Model(path, backend="reference", context=256) as reference:
+        logits = reference.logits(PROMPT + answer.tokens[:-1])[-8:]
+    assert (logits.max(axis=1) - logits[range(8), answer.tokens]).max() < 0.05  # the best token, or as good
 
 
 def test_a_lost_vulkan_device_is_reported_and_opened_again(processes, tmp_path, tiny_model, monkeypatch):

@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from layerline.client import AccessError, Admin, Client
 from layerline.coordinator.security.access import Access, SecuritySettings
 from layerline.coordinator.security.authority import Authority, _key_pem
-from layerline.proto import NEWEST_PROTOCOL, OLDEST_PROTOCOL
+from layerline.proto import PROTOCOL
 from layerline.proto import coordinator_pb2 as front
 from layerline.proto import worker_pb2 as pb
 from layerline.proto.addresses import Address
@@ -22,7 +22,7 @@ from layerline.proto.channels import Tls, open_channel
 from layerline.proto.coordinator_pb2_grpc import AdminStub, CoordinatorStub
 from layerline.proto.tokens import Token, bearer
 from layerline.proto.trust import COORDINATOR_NAME, WORKER_NAME, offered_chain
-from layerline.proto.worker_pb2_grpc import ControlStub, RingStub
+from layerline.proto.worker_pb2_grpc import ControlStub, PeerStub, WeightsStub
 from layerline.worker.enrolment import _new_key
 
 from support import faulty
@@ -78,7 +78,7 @@ def outcome(address, tls, call):
 def enrol(processes, name, secret):
     """The credentials that a worker would get."""
     key, signing_request = _new_key()
-    protocols = {"oldest_protocol": OLDEST_PROTOCOL, "newest_protocol": NEWEST_PROTOCOL}
+    protocols = {"oldest_protocol": PROTOCOL, "newest_protocol": PROTOCOL}
     request = front.EnrolRequest(name=name, signing_request=signing_request, unix_time=time.time(), **protocols)
     with open_channel(Address.parse(processes.address), trust(processes)) as channel:
         enrolment = CoordinatorStub(channel).Enrol(request, metadata=bearer(secret))
@@ -155,12 +155,12 @@ def test_the_workers_ports_need_a_certificate_of_this_cluster_that_is_not_revoke
     ring = cluster.worker_status("a")["address"]
     hello = pb.WorkerEvent(hello=pb.Hello(name="guest", problem="it is only a test"))
     doors = [
-        (cluster.control, COORDINATOR_NAME, lambda c: ControlStub(c).DigestTensors(pb.TensorNames())),
-        (cluster.control, COORDINATOR_NAME, lambda c: list(ControlStub(c).FetchTensor(pb.TensorRequest()))),
-        (cluster.control, COORDINATOR_NAME, lambda c: ControlStub(c).FetchVocabulary(pb.VocabularyRequest())),
+        (cluster.control, COORDINATOR_NAME, lambda c: WeightsStub(c).DigestTensors(pb.TensorNames())),
+        (cluster.control, COORDINATOR_NAME, lambda c: list(WeightsStub(c).FetchTensor(pb.TensorRequest()))),
+        (cluster.control, COORDINATOR_NAME, lambda c: WeightsStub(c).FetchVocabulary(pb.VocabularyRequest())),
         (cluster.control, COORDINATOR_NAME, lambda c: list(ControlStub(c).Session(iter([hello])))),
-        (ring, WORKER_NAME, lambda c: RingStub(c).Echo(pb.Ping())),
-        (ring, WORKER_NAME, lambda c: RingStub(c).Forward(iter([pb.Step()]))),
+        (ring, WORKER_NAME, lambda c: PeerStub(c).Echo(pb.Ping())),
+        (ring, WORKER_NAME, lambda c: PeerStub(c).Forward(iter([pb.Step()]))),
     ]
 
     def outcomes(tls):

@@ -196,14 +196,15 @@ def test_plan_for_a_described_fleet_and_for_the_live_one(processes, tiny_model):
     assert live["predicted_tokens_per_s"] == pytest.approx(running["predicted_tokens_per_s"])
 
 
-def test_protocol_versions_are_negotiated_or_refused_by_name(processes, tiny_model):
+def test_a_worker_of_another_protocol_is_refused_with_both_versions_and_the_remedy(processes, tiny_model):
     processes.coordinator(tiny_model)
     eventually(lambda: processes.model()["state"])
     with grpc.insecure_channel(processes.address) as channel:
         enrol = CoordinatorStub(channel).Enrol
-        assert enrol(EnrolRequest(name="newer", oldest_protocol=1, newest_protocol=7)).protocol == 2
-        with pytest.raises(grpc.RpcError, match="speaks protocol 5 to 7, and the coordinator 2 to 2"):
-            enrol(EnrolRequest(name="too-new", oldest_protocol=5, newest_protocol=7))
+        for protocol, older in (1, "this worker"), (7, "the coordinator"):
+            refusal = f"speaks protocol {protocol}, and the coordinator protocol 2: upgrade Layerline on {older}"
+            with pytest.raises(grpc.RpcError, match=refusal):
+                enrol(EnrolRequest(name="other", oldest_protocol=1, newest_protocol=protocol))
     assert processes.states() == ["refused"]
 
 

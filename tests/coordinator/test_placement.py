@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import combinations, pairwise, permutations
 
 import pytest
+from layerline.coordinator.clock import Clock
 from layerline.coordinator.cluster import Cluster
 from layerline.coordinator.fleet import Fleet
 from layerline.coordinator.planning.demand import Demand
@@ -209,14 +210,14 @@ def test_a_gpu_offloads_no_more_than_its_host_has_room_for(tiny_model):
 
 def test_a_plan_for_a_live_fleet_knows_what_each_gpus_host_has_free():
     cluster, offers = Cluster(Policy(), []), [pb.DeviceOffer(memory_pool="GPU 0", free_memory=1000)]
-    for name, free in ("a", 800), ("b", 0), ("c", None):
+    for name, free in ("a", 800), ("b", 0):
         cluster.fleet.join(pb.Hello(name=name, instance=name, machine=name, devices=offers, host_memory=free), "")
     supply = reported_supply(status_dict(fleet_status(cluster)))
-    assert [one.host_memory for one in supply.nodes] == [800, 0, None]
+    assert [one.host_memory for one in supply.nodes] == [800, 0]
 
 
 def test_what_the_coordinator_takes_counts_against_workers_on_its_machine():
-    fleet = Fleet(lambda: None, 5)
+    fleet = Fleet(lambda: None, 5, Clock())
     fleet.own_memory = lambda: Counter({"GPU 0": 300})
     offers = [pb.DeviceOffer(memory_pool=pool, free_memory=1000) for pool in ("GPU 0", "host")]
     for name, host in ("here", socket.gethostname()), ("there", "another"):

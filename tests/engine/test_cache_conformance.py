@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from layerline.engine import ops
-from layerline.engine.batch import Batch, Chunk, Limits, pages_for
+from layerline.engine.batch import Batch, CacheGroup, Chunk, Copy, Limits, pages_for
 from layerline.engine.cache_codec import CODECS, rotation
 from layerline.engine.formats import F32
 from layerline.engine.program import Program
@@ -117,7 +117,9 @@ def test_pages_come_back_from_host_memory(name, codec):
     executable = backend(name).compile(program, RandomTensors(), limits)
 
     def run(rows, position, pages, copies=()):
-        batch = Batch.of([Chunk(0, [0] * len(rows), position, pages)], copies)
+        batch = Batch.of(
+            [Chunk(0, [0] * len(rows), position, pages)], [Copy(CacheGroup.FULL, *ends) for ends in copies]
+        )
         batch.check(limits, 1)
         return executable.run(batch, rows).copy()
 

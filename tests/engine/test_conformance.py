@@ -1,9 +1,11 @@
 """Every op, on every backend, against the NumPy reference."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from layerline.engine import ops
-from layerline.engine.batch import Batch, Chunk, Limits
+from layerline.engine.batch import Batch, CacheGroup, Chunk, Copy, Limits, pages_for
 from layerline.engine.cache_codec import CODECS
 from layerline.engine.formats import CONVERTED_FORMATS, F16, F32, FORMATS, I2_S, NATIVE_FORMATS, Q4_0, Q4_K, Q6_K, Q8_0
 from layerline.engine.program import Program
@@ -16,6 +18,7 @@ pytestmark = pytest.mark.parametrize("name", NATIVE_BACKENDS)
 every_format = pytest.mark.parametrize("fmt", NATIVE_FORMATS + CONVERTED_FORMATS, ids=lambda fmt: fmt.name)
 every_native_format = pytest.mark.parametrize("fmt", NATIVE_FORMATS, ids=lambda fmt: fmt.name)
 
+FULL, WINDOW, STATE = CacheGroup
 LIMITS = Limits(pages=96, context=1024, rows=200, sequences=40, states=6)
 ROW_COUNTS = [1, 2, 7, 13, 33, 64, 65, 200, 3]
 
@@ -176,7 +179,9 @@ def interleaved_sequences(random):
         yield Batch.of([Chunk(i, [0] * n, lengths[i], tables[i], state=5 - 2 * i) for i, n in enumerate(counts) if n])
         lengths = [length + count for length, count in zip(lengths, counts, strict=True)]
     fork = [tables[0][0], free.pop()]
-    yield Batch.of([Chunk(3, [0, 0], 45, fork, state=0)], [(tables[0][1], fork[1])], state_copies=[(3, 2), (2, 0)])
+    yield Batch.of(
+        [Chunk(3, [0, 0], 45, fork, state=0)], [Copy(FULL, tables[0][1], fork[1]), Copy(STATE, 3, 2), Copy(STATE, 2, 0)]
+    )
     yield Batch.of([Chunk(4, [0, 0], 0, tables[2], state=5)])
 
 
@@ -318,6 +323,42 @@ def test_attention_in_a_window(name, window):
     qkv, out = ops.Buffer("qkv", 256), ops.Buffer("out", 128)
     steps = ops.RopeAndCache(qkv, 4, cache, Rope(32, 1e4, True)), ops.Attention(qkv, 4, cache, 0.3, out, window)
     assert_conforms(name, Program(steps, qkv, out), tensors, interleaved_sequences(tensors.random), F16_ROUNDING)
+
+
+@pytest.mark.parametrize("codec", ["f16", "q8_0"])
+def test_layers_differ_in_their_heads_and_cache_groups_and_may_share_a_cache(name, codec):
+    limits, tensors, x = replace(LIMITS, window_pages=7, host_window_pages=1), RandomTensors(), ops.Buffer("x", 128)
+    local, full, unread = (
+        ops.KvCache(0, 1, 32, CODECS[codec], group=WINDOW),
+        ops.KvCache(1, 2, 64),
+        ops.KvCache(2, 2, 64),
+    )
+    steps = []
+    for heads, written, read, window in (4, local, local, 40), (2, full, full, 0), (6, unread, full, 0):
+        qkv, out = (
+            ops.Buffer("qkv", (heads + 2 * read.kv_heads) * read.head_size),
+            ops.Buffer("out", heads * read.head_size),
+        )
+        steps += [
+            ops.Matmul(x, (ops.Projection(tensors.matrix(128, qkv.width, F32)),), qkv),
+            ops.RopeAndCache(qkv, heads, written, Rope(32, 1e4, True)),
+            ops.Attention(qkv, heads, read, 0.2, out, window),
+            ops.Matmul(out, (ops.Projection(tensors.matrix(out.width, 128, F32)),), x, accumulate=True),
+        ]
+    tested, reference = (
+        backend(which).compile(Program(tuple(steps), x, x), tensors, limits) for which in (name, "reference")
+    )
+    position, ring = 0, [5, 1, 6, 0, 3]  # the window's pages are used again and again; a second text has pages 2 and 4
+    for step, rows in enumerate([70, 1, 50, 33, 1, 80, 2]):
+        pages = pages_for(position + rows)
+        own = Chunk(0, [0] * rows, position, range(20, 20 + pages), window_pages=(ring * 2)[:pages])
+        other = Chunk(1, [0] * 9, 9 * step, [7, 3], window_pages=[4 if step < 2 else 2, 4])
+        batch = Batch.of([own, other], [Copy(WINDOW, 4, 7), Copy(WINDOW, 7, 2)] * (step == 2))
+        batch.check(limits, 1)
+        hidden, position = tensors.random.standard_normal((batch.rows, 128), np.float32), position + rows
+        errors = map(squared_error, tested.run(batch, hidden), reference.run(batch, hidden))
+        assert max(errors) < (1e-4 if CODECS[codec] else 5 * F16_ROUNDING)
+    tested.close()
 
 
 def test_gated_attention(name):

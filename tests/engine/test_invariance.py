@@ -136,6 +136,21 @@ def test_overrides_change_where_blocks_run_and_not_what_they_give(tiny_model, na
     assert (len(offloaded) == len(model.file.header.tensors)) == (pattern == "*")
 
 
+@pytest.mark.parametrize("declined", [ops.GatedMatmul, ops.Attention, ops.Embed])
+def test_an_op_that_a_backend_declines_runs_on_the_cpu(tiny_model, declined):
+    class Picky(type(backend("cpu"))):
+        def supports(self, op):
+            return not isinstance(op, declined)
+
+        def compile(self, program, *arguments):
+            assert all(map(self.supports, program.ops))
+            return super().compile(program, *arguments)
+
+    model, mixed = StoredModel(tiny_model), OffloadingBackend(Picky(backend("cpu").device, 1), lambda: backend("cpu"))
+    assert all_logits(model, [mixed] * 2, [4]).tobytes() == all_logits(model, [backend("cpu")]).tobytes()
+    assert declined.__name__ in mixed.describe_fallback(model.family.program(range(4)))
+
+
 @needs_cuda
 def test_a_closed_cuda_stage_gives_its_memory_back_at_once(model):
     pool = import_module("cupy").get_default_memory_pool()

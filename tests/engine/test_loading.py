@@ -14,7 +14,7 @@ import numpy as np
 import psutil
 import pytest
 from layerline.engine import LayerlineError, Model
-from layerline.engine.batch import Batch, Chunk, Limits
+from layerline.engine.batch import Batch, CacheGroup, Chunk, Copy, Limits
 from layerline.engine.errors import RequestError
 from layerline.engine.files.gguf_file import GgufFile
 from layerline.engine.files.gguf_parser import parse_gguf
@@ -132,11 +132,11 @@ GOOD = Batch.of([Chunk(0, [1, 2, 3], 30, [0, 1])])
         {"positions": [62]},
         {"positions": [-1]},
         {"positions": [2**31 - 1]},
-        {"page_table": [[0, 4]]},
-        {"page_table": [[0] * 5]},
+        {"block_table": [[[0], [4]]]},
+        {"block_table": [[[0]] * 5]},
         {"outputs": [4]},
         {"counts": [2, 1]},
-        {"copies": [[0, -1]]},
+        {"copies": [[0, 0, -1]]},
     ],
     ids=str,
 )
@@ -150,8 +150,10 @@ def test_a_bad_batch_is_refused(change):
 def test_bad_recurrent_states_are_refused(states, copies):
     def check(states, copies):
         chunks = [Chunk(index, [1], 0, [index], state=state) for index, state in enumerate(states)]
-        Batch.of(chunks, state_copies=copies).check(Limits(4, 128, states=3), 1100, is_recurrent=True)
+        Batch.of(chunks, [Copy(CacheGroup.STATE, *ends) for ends in copies]).check(
+            Limits(4, 128, states=3), 1100, is_recurrent=True
+        )
 
     check([2, 0], [(1, 0)])
-    with pytest.raises(RequestError, match="recurrent state"):
+    with pytest.raises(RequestError, match="state"):
         check(states, copies)

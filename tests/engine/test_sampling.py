@@ -26,7 +26,7 @@ def plainly_filtered(logits, sampling):
 def test_filters_equal_a_full_sort(seed, size, top_k, top_p, min_p):
     logits = np.random.default_rng(seed).standard_normal(size, np.float32) * 3
     sampling = Sampling(top_k=top_k, top_p=top_p, min_p=min_p)
-    assert set(candidates(logits, float(logits.max()), sampling)) == plainly_filtered(logits, sampling)
+    assert set(candidates(logits, float(logits.max()), sampling)[0]) == plainly_filtered(logits, sampling)
 
 
 @pytest.mark.parametrize("top_k", [3, 40, 128, 129, 0])

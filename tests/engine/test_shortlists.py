@@ -9,6 +9,7 @@ from layerline.engine.program import Program
 from layerline.engine.sampling import Sampler
 from layerline.engine.shortlists import SHORTLIST_LEAST, SHORTLIST_MOST, Shortlister, Shortlists
 from layerline.engine.stored_model import StoredModel
+from layerline.engine.verify import sample_batch
 
 from support.numbers import CUDA, VULKAN, RandomTensors, backend
 
@@ -34,7 +35,7 @@ def test_a_shortlist_gives_the_same_tokens_or_declines(settings, least_served):
     for _ in range(200):
         logits = favour + random.standard_normal(3000, np.float32) / 4
         best = np.argsort(-logits)[:SHORTLIST_LEAST]
-        token = short.sample_ranked(best.tolist(), logits[best].tolist())
+        token = short.sample_ranked(best, logits[best])
         served += token is not None
         assert (short.sample(logits.copy()) if token is None else token) == whole.sample(logits)
     assert served >= least_served
@@ -53,10 +54,10 @@ def test_a_gpu_lists_exactly_the_best(name, width):
     for row in range(2):
         tokens, values = lists.ranked(row)
         assert len(tokens) >= SHORTLIST_LEAST
-        assert tokens == np.argsort(-logits[row], kind="stable")[: len(tokens)].tolist()
-        assert values == logits[row, tokens].tolist()
+        assert tokens.tolist() == np.argsort(-logits[row], kind="stable")[: len(tokens)].tolist()
+        assert values.tolist() == logits[row, tokens].tolist()
     for row in range(2, 5):
-        assert lists.ranked(row) == ([], [])
+        assert len(lists.ranked(row)[0]) == 0
         assert np.array_equal(lists.whole_row(row), logits[row], equal_nan=True)
 
 
@@ -78,6 +79,6 @@ def test_a_stage_stops_using_lists_that_are_wrong(is_faulty, tiny_model):
     stage = LoneStage(StoredModel(tiny_model), Listing(backend("reference").device), 32)
     batch = Batch.of([Chunk(0, [1, 2, 3], 0, [0])])
     for _ in range(2):
-        stage.samplers[0], scored = Sampler(Sampling(temperature=0), [1]), stage.score(batch)
+        samplers, scored = {0: Sampler(Sampling(temperature=0), [1])}, stage.logits(batch)
         assert isinstance(scored, Shortlists) != is_faulty
-        assert stage.sample(batch, scored).tokens == [stage.forward(batch).argmax()]
+        assert sample_batch(samplers, batch, scored).tokens == [stage.forward(batch).argmax()]

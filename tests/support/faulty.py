@@ -25,7 +25,9 @@ def _main():
         return control.read_text() if control.exists() else ""
 
     def run(self, batch, hidden, segment=0):
-        values, is_poisoned = sound_run(self, batch, hidden, segment), (batch.tokens == POISON[0]).sum() >= len(POISON)
+        # Any of its rows will do, since the scheduler may cut the prompt anywhere. Other prompts start otherwise.
+        poisoned = (batch.tokens == POISON[0]) & (batch.row_positions < len(POISON))
+        values, is_poisoned = sound_run(self, batch, hidden, segment), poisoned.any()
         match fault():
             case "nan":
                 values[:] = float("nan")
@@ -41,7 +43,7 @@ def _main():
             case "poison raises" if is_poisoned:
                 raise BackendError("the kernel has failed")
             case "poison gives nan" if is_poisoned:
-                values[batch.tokens == POISON[0]] = float("nan")
+                values[poisoned] = float("nan")
             case "poison kills" if is_poisoned:
                 os.kill(os.getpid(), signal.SIGKILL)
         return values

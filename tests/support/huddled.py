@@ -9,7 +9,7 @@ PROGRAM = [sys.executable, "-P", __file__]
 def _main():
     from layerline.cli.main import main
     from layerline.engine.stage import Stage
-    from layerline.worker import huddle, rhythm, runner
+    from layerline.worker import huddle, rhythm, step_loop
     from layerline.worker.stages import Stages
 
     checked, receive = Stage._checked, Stages.receive
@@ -26,7 +26,7 @@ def _main():
         receive(self, step, *rest)
 
     Stage._checked, Stages.receive = reporting_checked, reporting_receive
-    runner.may_huddle = lambda *_: True
+    step_loop.may_huddle = lambda *_: True
     huddle._LEAST_CORES, huddle._LEAST_SHARE, huddle._POLL_SECONDS, rhythm._LONGEST_LAP_SECONDS = 1, 0, 1, 10
     main()
 

@@ -1,11 +1,13 @@
 """What a worker makes of steps and loads that are out of place, repeated or malformed."""
 
+from dataclasses import replace
 from queue import SimpleQueue
 
 import numpy as np
 import pytest
 from layerline.coordinator.messages import model_message
 from layerline.engine.backends.detect import Choice, open_backend
+from layerline.engine.batch import Batch, Chunk
 from layerline.engine.errors import AccessError
 from layerline.engine.stored_model import StoredModel
 from layerline.proto import worker_pb2 as pb
@@ -20,11 +22,13 @@ from support.numbers import ints
 ADDRESS = pb.StageAddress(pipeline="p", epoch=1, stage=1)
 
 
-def step(**changes):
-    fields = {"sequences": ints(1), "counts": ints(1), "positions": ints(0), "outputs": ints(1), "page_table": ints(0)}
-    fields |= {"tokens": ints(5), "hidden": np.ones(TINY.width, np.float32).tobytes(), "id": 1, "laps": 1}
+def step(encoded=None, **changes):
+    """`changes` are to the fields of the step, or of its batch."""
+    arrays = {name: np.array(changes.pop(name), np.int32) for name in changes.keys() & Batch.__annotations__}
+    fields = {"hidden": np.ones(TINY.width, np.float32).tobytes(), "id": 1, "iterations": 1, "number": 1}
     fields |= {"begin_sampling": [pb.SamplerSetup(sequence=1, history=ints(5), prompt_length=1)]}
-    return pb.Step(address=ADDRESS, **fields | changes)
+    data = replace(Batch.of([Chunk(1, [5], 0, [0])]), **arrays).encode()
+    return pb.Step(address=ADDRESS, batch=encoded(data) if encoded else data, **fields | changes)
 
 
 class LastStage:
@@ -33,7 +37,9 @@ class LastStage:
         devices = Devices([open_backend(Choice(pin="cpu", threads=1))[0]], [], None, None, (), None)
         host = Host(devices, WeightStore(None, None, [model.file]), self.events.put, None, None, lambda slot: None)
         load = pb.LoadStage(address=ADDRESS, model=model_message("p", "m", model), first_layer=3, last_layer=5)
-        load.MergeFrom(pb.LoadStage(pages=2, context=64, rows=4, sequences=2, previous_identity="before"))
+        load.MergeFrom(
+            pb.LoadStage(limits=pb.Limits(pages=2, context=64, rows=4, sequences=2), previous_identity="before")
+        )
         change(load)
         self.stages.obey(pb.WorkerOrder(load=load), host)
 
@@ -52,20 +58,30 @@ class LastStage:
 @pytest.mark.parametrize(
     ("changes", "phrase"),
     [
-        ({"page_table": ints(2)}, "page outside"),
-        ({"page_table": ints(-1)}, "page outside"),
-        ({"page_table": b""}, "rows differ"),
-        ({"copies": ints(0, 9)}, "page outside"),
-        ({"copies": ints(0)}, "rows differ"),
-        ({"positions": ints(32)}, "positions lie outside"),
-        ({"positions": ints(-1)}, "positions lie outside"),
-        ({"positions": b"\0"}, "ends within a number"),
-        ({"outputs": ints(2)}, "positions lie outside"),
-        ({"counts": ints(5), "tokens": ints(*range(5))}, "more rows"),
-        ({"counts": b""}, "differ in length"),
-        ({"tokens": ints(TINY.vocabulary)}, "outside the vocabulary"),
+        ({"block_table": [[[2]]]}, "page outside"),
+        ({"block_table": [[[-1]]]}, "page outside"),
+        ({"block_table": [[[0, 0]]]}, "page outside"),
+        ({"block_table": np.zeros((1, 0, 1))}, "positions lie outside"),
+        ({"copies": [[0, 0, 9]]}, "copies a page or a state outside"),
+        ({"copies": [[1, 0, 1]]}, "copies a page or a state outside"),
+        ({"copies": [[2, 0, 7]]}, "copies a page or a state outside"),
+        ({"copies": [[3, 0, 0]]}, "copies a page or a state outside"),
+        ({"copies": [[0, 1]]}, "copies a page or a state outside"),
+        ({"positions": [32]}, "positions lie outside"),
+        ({"positions": [-1]}, "positions lie outside"),
+        ({"outputs": [2]}, "positions lie outside"),
+        ({"counts": [5], "tokens": range(5)}, "more rows"),
+        ({"counts": []}, "differ in length"),
+        ({"adapters": []}, "differ in length"),
+        ({"states": [0]}, "state outside"),
+        ({"tokens": [TINY.vocabulary]}, "outside the vocabulary"),
         ({"hidden": bytes(8)}, "do not match its rows"),
-        ({"state_copies": ints(0, 7)}, "state outside"),
+        ({"hidden": bytes(7)}, "ends within a number"),
+        ({"encoded": lambda data: data[:-1]}, "do not match their shapes"),
+        ({"encoded": lambda data: data + bytes(4)}, "do not match their shapes"),
+        ({"encoded": lambda data: data[:8]}, "do not match their shapes"),
+        ({"encoded": lambda data: ints(-1) + data[4:]}, "do not match their shapes"),
+        ({"encoded": lambda data: ints(2**31 - 1) + data[4:]}, "do not match their shapes"),
         ({"begin_sampling": [pb.SamplerSetup(sequence=1, history=ints(-4))]}, "outside the vocabulary"),
     ],
 )
@@ -81,7 +97,7 @@ def test_a_malformed_step_is_reported_and_never_run(tiny_model, changes, phrase)
     [
         (lambda load: setattr(load, "last_layer", 6), "layers that the model does not have"),
         (lambda load: setattr(load, "slot", -1), "device that this worker does not have"),
-        (lambda load: setattr(load, "pages", -1), "limits"),
+        (lambda load: setattr(load.limits, "pages", -1), "limits"),
         (lambda load: load.model.tensors[0].shape.insert(0, -32), "impossible shape"),
     ],
 )

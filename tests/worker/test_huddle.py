@@ -5,9 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 from layerline.engine.expert_cache import CachedExperts
+from layerline.engine.offload import SplitExecutable
 from layerline.worker import huddle
 from layerline.worker.huddle import Huddle
-from layerline.worker.runner import may_huddle
+from layerline.worker.step_loop import may_huddle
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 
@@ -73,15 +74,15 @@ def test_a_process_with_two_stages_keeps_its_cores(world):
 
 
 @pytest.mark.parametrize(
-    ("backend", "overrides", "executable", "may"),
+    ("backend", "executable", "may"),
     [
-        ("cuda13", (), None, True),
-        ("vulkan", (), None, True),
-        ("avx2", (), None, False),
-        ("cuda13", (("ffn", "cpu"),), None, False),
-        ("cuda13", (), object.__new__(CachedExperts), False),
+        ("cuda13", None, True),
+        ("vulkan", None, True),
+        ("avx2", None, False),
+        ("cuda13", SplitExecutable([]), False),
+        ("cuda13", object.__new__(CachedExperts), False),
     ],
 )
-def test_only_a_stage_that_needs_no_other_cores_huddles(backend, overrides, executable, may):
-    devices = SimpleNamespace(backends=[SimpleNamespace(device=SimpleNamespace(backend=backend))], overrides=overrides)
+def test_only_a_stage_that_needs_no_other_cores_huddles(backend, executable, may):
+    devices = SimpleNamespace(backends=[SimpleNamespace(device=SimpleNamespace(backend=backend))])
     assert may_huddle(SimpleNamespace(executable=executable), devices, 0) == may

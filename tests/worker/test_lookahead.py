@@ -1,33 +1,34 @@
 from contextlib import closing
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from layerline.engine.batch import Limits
+from layerline.engine.batch import Batch, Chunk, Limits
 from layerline.engine.errors import RequestError
 from layerline.engine.stage import Stage
 from layerline.engine.stored_model import StoredModel
 from layerline.proto import worker_pb2 as pb
-from layerline.worker import messages, rhythm
+from layerline.worker import rhythm
 from layerline.worker.lookahead import Lookahead
 
-from support.numbers import backend, ints
+from support.numbers import backend
 
 
-def lap(position, **changes):
-    fields = {"id": 7, "laps": 50, "sequences": ints(1, 2), "counts": ints(1, 1), "outputs": ints(1, 1)}
-    fields |= {"positions": ints(position, position + 3), "page_table": ints(0, 1), "tokens": ints(position, 9)}
-    return pb.Step(**fields | changes)
+def iteration(position, **changes):
+    batch = Batch.of([Chunk(1, [position], position, [0]), Chunk(2, [9], position + 3, [1])])
+    arrays = {name: np.array(values, np.int32) for name, values in changes.items()}
+    return pb.Step(id=7, iterations=50, batch=replace(batch, **arrays).encode())
 
 
 @pytest.fixture
 def waiting(tiny_model):
-    """(a stage, its lookahead), ready for the lap at position 2"""
+    """(a stage, its lookahead), ready for the iteration at position 2"""
     model = StoredModel(tiny_model)
     with closing(Stage(model.family, range(2), backend("cpu"), model.file, Limits(3, 64, 4))) as stage:
         lookahead = Lookahead(stage)
         for position in range(2):
-            stage.forward(lookahead.batch_of(lap(position)))
+            stage.forward(lookahead.batch_of(iteration(position)))
             lookahead.prepare()
         yield stage, lookahead
 
@@ -36,39 +37,39 @@ def waiting(tiny_model):
     "changes",
     [
         {},
-        {"sequences": ints(2, 1)},
-        {"counts": ints(2, 0)},
-        {"positions": ints(2, 6)},
-        {"outputs": ints(0, 1)},
-        {"page_table": ints(0, 2)},
-        {"tokens": ints(1, 2, 3)},
-        {"copies": ints(0, 2)},
-        {"states": ints(0, 1)},
-        {"state_copies": ints(0, 1)},
-        {"adapters": ints(0, 1)},
+        {"sequences": [2, 1]},
+        {"counts": [2, 0]},
+        {"positions": [2, 6]},
+        {"outputs": [0, 1]},
+        {"purposes": [0, 1]},
+        {"block_table": [[[0]], [[2]]]},
+        {"tokens": [1, 2, 3]},
+        {"copies": [[0, 0, 2]]},
+        {"states": [0, 1]},
+        {"adapters": [0, 1]},
     ],
     ids=lambda changes: next(iter(changes), "as expected"),
 )
-def test_the_prepared_batch_is_used_only_for_the_very_lap_that_it_was_made_for(waiting, changes):
+def test_the_prepared_batch_is_used_only_for_the_very_iteration_that_it_was_made_for(waiting, changes):
     stage, lookahead = waiting
-    batch, plain = lookahead.batch_of(lap(2, **changes)), messages.batch_of(lap(2, **changes))
+    batch, plain = lookahead.batch_of(iteration(2, **changes)), Batch.decode(iteration(2, **changes).batch)
     assert (batch is stage._expected) == (not changes)
     assert all(np.array_equal(getattr(batch, name), value) for name, value in vars(plain).items())
 
 
 @pytest.mark.parametrize("token", [-1, 1100])
-def test_an_expected_lap_still_has_its_tokens_checked(waiting, token):
+def test_an_expected_iteration_still_has_its_tokens_checked(waiting, token):
     stage, lookahead = waiting
     with pytest.raises(RequestError, match="outside the vocabulary"):
-        stage.forward(lookahead.batch_of(lap(2, tokens=ints(0, token))))
+        stage.forward(lookahead.batch_of(iteration(2, tokens=[0, token])))
 
 
-def test_a_lap_beyond_its_pages_is_refused_when_it_comes(waiting):
+def test_an_iteration_beyond_its_pages_is_refused_when_it_comes(waiting):
     stage, lookahead = waiting
-    stage.forward(lookahead.batch_of(lap(28)))
+    stage.forward(lookahead.batch_of(iteration(28)))
     lookahead.prepare()
     with pytest.raises(RequestError, match="outside its pages"):
-        stage.forward(lookahead.batch_of(lap(29)))
+        stage.forward(lookahead.batch_of(iteration(29)))
 
 
 @pytest.mark.parametrize(

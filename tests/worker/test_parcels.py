@@ -7,14 +7,13 @@ from layerline.worker.messages import hidden_of
 from layerline.worker.parcels import PART_BYTES, Outgoing, gathered
 
 
-@pytest.mark.parametrize("in_parts", [False, True])
-def test_hidden_states_of_any_size_arrive_whole(in_parts):
+def test_hidden_states_of_any_size_arrive_whole():
     sizes = [1, PART_BYTES // 4, PART_BYTES // 4 + 1, 5, 3 * PART_BYTES // 4 - 7]
     states = [np.random.default_rng(size).standard_normal((size, 1), np.float32) for size in sizes]
     parcels = [Outgoing.of(pb.Step(id=number, hidden=b"the input"), one) for number, one in enumerate(states)]
     for _ in range(2):  # a link may send them again
-        messages = [message for parcel in parcels for message in parcel.messages(in_parts)]
-        assert len(messages) == len(sizes) + 5 * in_parts
+        messages = [message for parcel in parcels for message in parcel.messages()]
+        assert len(messages) == len(sizes) + 5
         arrived = [(parcel.step.id, hidden_of(parcel).tobytes()) for parcel in gathered(messages)]
         assert arrived == [(number, one.tobytes()) for number, one in enumerate(states)]
 

@@ -10,6 +10,7 @@ from ....engine.errors import RequestError
 from ....engine.reply import Piece, ToolCall
 from ....engine.request import Request
 from ...cluster import Cluster
+from ...requests import generate
 from ..responses import Deferred, EventStream, json_response
 from ..wires import Json
 
@@ -28,7 +29,7 @@ def respond(http: HttpRequest, model: str, request: Request, writer: Writer, str
     deployment = cluster.deployment(model)
 
     async def work(stream: EventStream) -> Response | None:
-        async with deployment.requests.generate([request], model, http.scope["tenant"]) as reply:
+        async with generate(deployment, [request], model, http.scope["tenant"]) as reply:
             if streams:
                 await stream.open()
             async for piece in reply.pieces():

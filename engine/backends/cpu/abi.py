@@ -16,7 +16,7 @@ class Step(Structure):
     _fields_ = (
         *_fields(c_int32, "rows sequences outputs table_width threads"),
         *_fields(
-            c_void_p, "tokens row_positions row_sequences first_rows counts output_rows page_table states adapters"
+            c_void_p, "tokens row_positions row_sequences first_rows counts output_rows block_table states adapters"
         ),
     )
 
@@ -86,7 +86,7 @@ class Coding(Structure):
 class Heads(Structure):
     _fields_ = (
         *_fields(c_void_p, "pages qkv"),
-        *_fields(c_int32, "heads kv_heads head_size head_halves sink_pages ring_pages"),
+        *_fields(c_int32, "heads kv_heads head_size head_halves cache_group cache_groups sink_pages ring_pages"),
         ("sink_queries", c_void_p),
         ("codings", Coding * 3),
     )

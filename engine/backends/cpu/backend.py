@@ -49,17 +49,15 @@ class CpuExecutable:
         table, program = self._table, self._program.segments[segment]
         if table is None:
             raise BackendError("the model was closed: load it again")
-        for pools, copies in ((table.caches, batch.copies), (table.states, batch.state_copies)):
-            for source, target in copies.tolist() if segment == 0 else ():
-                for pool in pools.values():
-                    pool[target] = pool[source]
+        for copy in batch.copies.tolist() if segment == 0 else ():
+            table.copy(*copy)
         if program.input is not None:
             table.buffers[program.input][: batch.rows] = hidden
         arrays = batch.tokens, batch.row_positions, batch.row_sequences, batch.first_rows, batch.counts
-        arrays += batch.output_rows, batch.page_table, batch.states, batch.adapters
+        arrays += batch.output_rows, batch.block_table, batch.states, batch.adapters
         arrays = [np.ascontiguousarray(array, np.int32) for array in arrays]
         outputs = len(batch.output_rows)
-        sizes = batch.rows, len(batch.counts), outputs, batch.page_table.shape[1], 0
+        sizes = batch.rows, len(batch.counts), outputs, batch.block_table.shape[1], 0
         step = abi.Step(*sizes, *(array.ctypes.data if array.size else None for array in arrays))
         self._library.pool_run(self._pool, ctypes.byref(step), *table.segment_starts[segment : segment + 2])
         return table.buffers[program.result][: outputs if program.result.per_output else batch.rows]

@@ -29,10 +29,10 @@ class PhaseTable:
         self._quantized: dict[ops.Buffer, int] = {}
         self._steps: list[tuple[str, ctypes.Structure]] = []
         self.buffers = {buffer: self._floats(self._rows(buffer), buffer.width) for buffer in program.buffers}
-        pages = limits.pages + limits.host_pages
-        self.caches = {cache: allocate(pages * cache.page_bytes).reshape(pages, -1) for cache in program.caches}
-        self.states = {
-            state: allocate(limits.states * state.slot_bytes).reshape(limits.states, -1) for state in program.states
+        self._pools = program.pools(limits)
+        self._items = {  # [page or slot, bytes]
+            owner: allocate((pool.on_device + pool.on_host) * pool.item_bytes).reshape(-1, pool.item_bytes)
+            for owner, pool in self._pools.items()
         }
         self.segment_starts = [0]  # in phases; the last is the end
         for segment in program.segments:
@@ -42,6 +42,11 @@ class PhaseTable:
         self.phases = (abi.Phase * len(self._steps))(
             *((symbol_address(library, f"kernel_{name}"), ctypes.addressof(op)) for name, op in self._steps)
         )
+
+    def copy(self, group: int, source: int, target: int) -> None:
+        for owner, items in self._items.items():
+            if self._pools[owner].group == group:
+                items[target] = items[source]
 
     def _lower(self, op: ops.Op) -> None:
         at, floats = self._address, self.weights.floats
@@ -82,7 +87,7 @@ class PhaseTable:
                 heads = op.out.width // op.head_size
                 self._add("gate_heads", abi.GatesOp(at(op.x), at(op.out), op.x.width, heads, op.head_size))
             case ops.DeltaNet():
-                memory = at(op.x), self.states[op.state].ctypes.data, at(op.convolved), at(op.out)
+                memory = at(op.x), self._items[op.state].ctypes.data, at(op.convolved), at(op.out)
                 weights = [floats(tensor) for tensor in (op.taps, op.decay, op.bias, op.norm)]
                 heads = op.state.key_heads, op.state.value_heads, op.state.head_size
                 for kernel in "convolve", "delta_rule":
@@ -168,7 +173,8 @@ class PhaseTable:
     def _heads(self, op: ops.RopeAndCache | ops.Attention) -> abi.Heads:
         cache, offset = op.cache, 0
         sizes = op.heads, cache.kv_heads, cache.head_size, cache.page_bytes // cache.kv_heads // 2
-        heads = abi.Heads(self.caches[cache].ctypes.data, self._address(op.qkv), *sizes)
+        heads = abi.Heads(self._items[cache].ctypes.data, self._address(op.qkv), *sizes)
+        heads.cache_group, heads.cache_groups = self._pools[cache].group, self._limits.tables
         if cache.sinks:
             heads.sink_pages, heads.ring_pages = cache.sinks.sink_pages, cache.sinks.ring_pages
             heads.sink_queries = op.sink_queries and self._address(op.sink_queries)

@@ -10,7 +10,7 @@ from ...batch import Limits
 from ...program import Program
 from ...tensors import TensorSource, read_floats
 from ...units import ceil_div, round_up
-from ..bucket import Bucket
+from ..gpu.recording import Bucket
 from .compiler import kernel
 from .launch import Launch, Layout, Sink
 from .tiling import SPAN
@@ -19,17 +19,11 @@ FUSED_ROWS = 64  # up to here a product is bound by reading its weights, and mat
 _F16_MAX = 65504
 
 
-def bucket_size(rows: int) -> int:
-    if rows <= FUSED_ROWS:
-        return rows and 1 << (rows - 1).bit_length()
-    return round_up(rows, 64 if rows <= 512 else 128)
-
-
 class Activations:
     """Allocates each array once, when it is first asked for."""
 
     def __init__(self, program: Program, source: TensorSource, limits: Limits) -> None:
-        self.largest = Bucket(bucket_size(limits.rows), bucket_size(limits.sequences))
+        self.largest = Bucket.largest(limits)
         self._arrays: dict[Any, Any] = {}
         self.halves = _only_ever_halves(program, source)
         self._read_by_experts = {x for op in program.ops if isinstance(op, ops.ExpertFfn) for x in (op.x, op.gated)}

@@ -5,11 +5,11 @@ from typing import Any
 
 from ... import ops
 from ...units import ceil_div
+from ..gpu.step_buffer import max_query_tiles
 from .activations import FUSED_ROWS, Activations
 from .compiler import kernel
-from .launch import Heads, Launch
+from .launch import Heads, Launch, Step
 from .sources import attention_defines
-from .step_buffer import Step, max_query_tiles
 from .weights import Weights
 
 _SPLIT_ROWS = 128  # rows * splits: a few rows need their pages shared out to fill the GPU
@@ -17,9 +17,13 @@ _MIN_SPLITS = 4
 
 
 class AttentionLayer:
-    def __init__(self, op: ops.Attention, pages: Any, activations: Activations, step: Step) -> None:
-        self._op, self._activations, self._step, self._defines = op, activations, step, attention_defines(op)
-        sketches = ops.Buffer("sketches", 2 * op.out.width) if self._defines["HAS_SKETCH"] else None
+    """One op's view of a KV cache."""
+
+    def __init__(
+        self, op: ops.RopeAndCache | ops.Attention, pages: Any, activations: Activations, step: Step, cache_groups: int
+    ) -> None:
+        self._activations, self._step, self._defines = activations, step, attention_defines(op, cache_groups)
+        sketches = ops.Buffer("sketches", 2 * op.heads * op.cache.head_size) if self._defines["HAS_SKETCH"] else None
         qkv, *others = (part and activations.floats(part).data.ptr for part in (op.qkv, op.sink_queries, sketches))
         self._heads = Heads(pages.data.ptr, qkv, op.heads, op.cache.kv_heads, *others)
 
@@ -32,8 +36,8 @@ class AttentionLayer:
         if op.cache.codec:
             yield Launch(self._kernel("encode"), grid, 128, (self._heads, self._step))
 
-    def attend(self, rows: int, sequences: int) -> Iterator[Launch]:
-        op, step, activations, size = self._op, self._step, self._activations, self._op.cache.head_size
+    def attend(self, op: ops.Attention, rows: int, sequences: int) -> Iterator[Launch]:
+        step, activations, size = self._step, self._activations, op.cache.head_size
         rotated = ops.Buffer("rotated", op.out.width) if op.cache.codec else None
         out = activations.sink(rotated or op.out, rows)
         splits = max(_MIN_SPLITS, _SPLIT_ROWS // rows) if rows <= FUSED_ROWS else 1

@@ -6,8 +6,7 @@ from ... import ops
 from ...units import ceil_div
 from .activations import Activations
 from .compiler import kernel
-from .launch import Epilogue, Launch, Layout, Sink
-from .step_buffer import Step
+from .launch import Epilogue, Launch, Layout, Sink, Step
 from .tiling import TILE_ROWS
 from .weights import Matrix, Weights
 

@@ -36,6 +36,12 @@ class Sink(Structure):
     )
 
 
+class Step(Structure):
+    _fields_ = tuple(
+        (name, c_void_p) for name in ("sizes", "rows", "output_rows", "first_rows", "query_tiles", "block_table")
+    )
+
+
 class Heads(Structure):
     _fields_ = (
         ("pages", c_void_p),

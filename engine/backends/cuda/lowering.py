@@ -5,23 +5,25 @@ from itertools import pairwise
 from typing import Any, assert_never
 
 import cupy  # pyright: ignore[reportMissingImports]
+import cupyx  # pyright: ignore[reportMissingImports]
 import numpy as np
 
 from ... import ops
-from ...batch import Limits
-from ...errors import BackendError
+from ...batch import Batch, CacheGroup, Limits
 from ...program import Program
+from ...shortlists import SHORTLIST_LEAST, SHORTLIST_MOST, SHORTLISTS
 from ...tensors import TensorSource
 from ...units import ceil_div, round_up
-from ..bucket import Bucket
+from ..gpu.recording import Bucket
+from ..gpu.step_buffer import StepBuffer
 from .activations import Activations
 from .attention import AttentionLayer
 from .compiler import kernel
 from .experts import FUSED_ROUTE_ROWS, expert_launches, route_launch
 from .fusion import fusable_norms, fusable_routes
-from .launch import Launch, Sink
+from .launch import Launch, Sink, Step
 from .matmuls import Matmuls, Work
-from .step_buffer import StepBuffer
+from .pools import Pools
 from .weights import Weights
 
 _DELTA_BLOCK_COLUMNS = 16  # delta_net.cu: four warps of COLUMNS
@@ -38,18 +40,28 @@ class Lowering:
         self._fusable_routes: dict[ops.Op | None, ops.Route] = dict(fusable_routes(program))
         self.floats, self.reload, self.close = self._activations.floats, self._weights.fill, self._matmuls.close
         self.open_dock = self._weights.staging.open_dock
-        self.states = {state: cupy.zeros(limits.states * state.slot_bytes, np.uint8) for state in program.states}
-        self.caches = {cache: cupy.zeros(limits.pages * cache.page_bytes, np.uint8) for cache in program.caches}
-        groups = {op.heads // op.cache.kv_heads for op in program.ops if isinstance(op, ops.Attention)} or {1}
-        if len(groups) > 1:
-            raise BackendError("this model's layers differ in their heads, which CUDA cannot run: use --backend cpu")
-        has_adapters = any(isinstance(op, ops.KeepOwnRanks) for op in program.ops)
-        self.step = StepBuffer(limits, self._activations.largest.rows, groups.pop(), has_adapters)
-        self._attention = {
-            op.cache: AttentionLayer(op, self.caches[op.cache], self._activations, self.step.argument)
-            for op in program.ops
-            if isinstance(op, ops.Attention)
+        self._pools = program.pools(limits)
+        self._items = {owner: cupy.zeros(p.on_device * p.item_bytes, np.uint8) for owner, p in self._pools.items()}
+        self.copiers = {
+            group: Pools([(self._items[owner], pool) for owner, pool in self._pools.items() if pool.group == group])
+            for group in CacheGroup
         }
+        query_groups = {op.heads // op.cache.kv_heads for op in program.ops if isinstance(op, ops.Attention)}
+        self._step_buffer = StepBuffer(limits, lambda size: cupyx.zeros_pinned(size // 4, np.int32), query_groups)
+        self._step_on_device = cupy.zeros(len(self._step_buffer.words), np.int32)
+        self._step = self._step_for(None)
+
+    def upload_step(self, batch: Batch, stream: Any) -> None:
+        size = self._step_buffer.write(batch)
+        self._step_on_device.data.copy_from_host_async(self._step_buffer.words.ctypes.data, size, stream)
+
+    def top_k(self, outputs: int) -> Launch:
+        """Of the program's logits."""
+        function, logits = (
+            kernel("shortlist.cu", "shortlist", LEAST=SHORTLIST_LEAST, MOST=SHORTLIST_MOST),
+            self._program.result,
+        )
+        return Launch(function, (outputs,), 1024, (self.floats(logits), logits.width, self.floats(SHORTLISTS)))
 
     def work(self, bucket: Bucket, segment: int) -> list[Work]:
         """Uploads, allocates and compiles whatever is missing, so that recording the result does none of that."""
@@ -60,7 +72,7 @@ class Lowering:
         return [*self._activations.clear_peaks(), *work]
 
     def _lower(self, op: ops.Op, following: ops.Op | None, bucket: Bucket) -> Iterator[Work]:
-        rows, step = bucket.rows_of(op.flow.writes[0]), self.step.argument
+        rows, step = bucket.rows_of(op.flow.writes[0]), self._step
         if not rows:
             return
         for written in op.flow.writes:
@@ -97,9 +109,9 @@ class Lowering:
                 arguments = self._weights.vector(op.owners), step, op.out.per_output, self.floats(op.out), op.out.width
                 yield Launch(kernel("rowwise.cu", "keep_own_ranks"), (rows,), 128, arguments)
             case ops.RopeAndCache():
-                yield from self._attention[op.cache].store(op, rows, self._weights)
+                yield from self._attention(op).store(op, rows, self._weights)
             case ops.Attention():
-                yield from self._attention[op.cache].attend(rows, self._limits.sequences)
+                yield from self._attention(op).attend(op, rows, self._limits.sequences)
             case ops.DropGates():
                 sizes = op.heads * op.head_size, op.head_size
                 yield self._elementwise("drop_gates", op.out, rows, self.floats(op.x), *sizes)
@@ -115,6 +127,17 @@ class Lowering:
             case _:
                 assert_never(op)
 
+    def _attention(self, op: ops.RopeAndCache | ops.Attention) -> AttentionLayer:
+        return AttentionLayer(op, self._items[op.cache], self._activations, self._step_for(op), self._limits.tables)
+
+    def _step_for(self, op: ops.RopeAndCache | ops.Attention | None) -> Step:
+        at = {name: self._step_on_device.data.ptr + offset for name, offset in self._step_buffer.offsets.items()}
+        step = Step(at["sizes"], at["rows"], at["output_rows"], at["first_rows"])
+        if op:
+            step.query_tiles = at.get(op.heads // op.cache.kv_heads)
+            step.block_table = at["block_table"] + 4 * self._pools[op.cache].group
+        return step
+
     def _norm(self, x: ops.Buffer, weight: Any, epsilon: float, out: Sink, rows: int, adds: bool = False) -> Launch:
         threads = min(1024, round_up(ceil_div(x.width, 8), 32))
         return Launch(kernel("rowwise.cu", "rms_norm"), (rows,), threads, (self.floats(x), weight, epsilon, out, adds))
@@ -124,9 +147,9 @@ class Lowering:
         return Launch(kernel("rowwise.cu", name), grid, 256, (*arguments, self.floats(out), out.width))
 
     def _delta_net(self, op: ops.DeltaNet, rows: int) -> Iterator[Work]:
-        state, step, activations = op.state, self.step.argument, self._activations
+        state, step, activations = op.state, self._step, self._activations
         shape = {"HEAD_SIZE": state.head_size, "KEY_HEADS": state.key_heads, "VALUE_HEADS": state.value_heads}
-        x, convolved, slots = self.floats(op.x), self.floats(op.convolved), self.states[state]
+        x, convolved, slots = self.floats(op.x), self.floats(op.convolved), self._items[state]
         gates = self.floats(ops.Buffer("delta_gates", 2 * state.value_heads))
         recalled = self.floats(ops.Buffer("delta_recalled", op.out.width))
         taps, decay, bias, norm = map(self._weights.vector, (op.taps, op.decay, op.bias, op.norm))

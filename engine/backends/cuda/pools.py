@@ -5,22 +5,24 @@ from typing import Any
 import cupy  # pyright: ignore[reportMissingImports]
 import numpy as np
 
-from ...tensors import Ints
+from ...program import Pool
 from .compiler import kernel
 from .launch import Launch
 
 
 class Pools:
-    def __init__(self, pools: list[tuple[Any, int]], on_device: int, on_host: int = 0) -> None:
-        """`pools` has each layer's array, and the bytes of one page. Pages from `on_device` on are in host memory."""
-        self._count, self._on_device = len(pools), on_device
-        self._pinned = [cupy.cuda.PinnedMemory(on_host * size) for _, size in pools if on_host]
+    """Those of one cache group."""
+
+    def __init__(self, pools: list[tuple[Any, Pool]]) -> None:
+        """`pools` has each layer's array on the device. The pages in host memory are allocated here."""
+        self._count, self._on_device = len(pools), pools[0][1].on_device if pools else 0
+        self._pinned = [cupy.cuda.PinnedMemory(pool.on_host * pool.item_bytes) for _, pool in pools if pool.on_host]
         addresses = [array.data.ptr for array, _ in pools], [memory.ptr for memory in self._pinned]
         self._device, self._host = (cupy.asarray(np.array(side, np.uint64)) for side in addresses)
-        self._vectors = cupy.asarray(np.array([size // 16 for _, size in pools], np.int32))
+        self._vectors = cupy.asarray(np.array([pool.item_bytes // 16 for _, pool in pools], np.int32))
 
-    def copy(self, pairs: Ints, stream: int) -> None:
-        for source, target in pairs.tolist() if self._count else ():
+    def copy(self, source: int, target: int, stream: int) -> None:
+        if self._count:
             arguments = *self._place(source), *self._place(target), self._vectors
             Launch(kernel("rowwise.cu", "copy_page"), (self._count, 8), 256, arguments)(stream)
 

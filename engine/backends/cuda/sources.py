@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from ...cache_codec import SKETCH
-from ...ops import Attention
+from ...ops import Attention, RopeAndCache
 
 _KERNELS = Path(__file__).parent / "kernels"
 _HEADERS = ("common.cuh", "formats.cuh")
@@ -23,13 +23,14 @@ def options_for(defines: dict[str, Any]) -> tuple[str, ...]:
     return ("--std=c++17", *(f"-D{name}={value}" for name, value in defines.items()))
 
 
-def attention_defines(op: Attention) -> dict[str, Any]:
+def attention_defines(op: RopeAndCache | Attention, cache_groups: int = 1) -> dict[str, Any]:
     """What attention.cu is compiled for. Zero stands for none."""
     codec, sinks = op.cache.codec, op.cache.sinks
     defines: dict[str, Any] = {
         "HEAD_SIZE": op.cache.head_size,
-        "WINDOW": op.window,
-        "SINKS": op.sink_tokens,
+        "CACHE_GROUPS": cache_groups,
+        "WINDOW": op.window if isinstance(op, Attention) else 0,
+        "SINKS": sinks.tokens if sinks and op.sink_queries else 0,
         **{name.upper(): getattr(sinks, name, 0) for name in ("sink_pages", "ring_pages", "last_place")},
         "KEY_BITS": codec.keys.bits if codec else 0,
         "HAS_SKETCH": int(bool(codec and codec.has_sketch)),

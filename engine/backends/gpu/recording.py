@@ -1,8 +1,26 @@
-"""What the GPU backends record their steps by."""
+"""Recorded steps. A GPU backend records a step once for each bucket of batch sizes, and then replays it."""
 
-from typing import NamedTuple
+from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager
+from typing import Generic, NamedTuple, TypeVar
 
-from .. import ops
+import numpy as np
+
+from ...batch import Batch, Limits
+from ...errors import BackendError
+from ...ops import Buffer
+from ...program import Program
+from ...shortlists import SHORTLISTS, Shortlists
+from ...tensors import Floats
+from ...units import round_up
+
+Recording = TypeVar("Recording")
+
+
+def bucket_size(rows: int) -> int:
+    if rows <= 64:
+        return rows and 1 << (rows - 1).bit_length()
+    return round_up(rows, 64 if rows <= 512 else 128)
 
 
 class Bucket(NamedTuple):
@@ -11,5 +29,76 @@ class Bucket(NamedTuple):
     rows: int
     outputs: int
 
-    def rows_of(self, buffer: ops.Buffer) -> int:
+    @classmethod
+    def largest(cls, limits: Limits) -> "Bucket":
+        return cls(bucket_size(limits.rows), bucket_size(limits.sequences))
+
+    def rows_of(self, buffer: Buffer) -> int:
         return self.outputs if buffer.per_output else self.rows
+
+
+class Task(NamedTuple):
+    """What one recording does."""
+
+    bucket: Bucket
+    segment: int
+    result: Buffer  # that goes to the host: the segment's own, or the best of its logits
+
+
+class RecordingExecutable(ABC, Generic[Recording]):
+    def __init__(self, program: Program) -> None:
+        self.program, self.is_closed = program, False
+        self.recordings: dict[Task, Recording] = {}
+
+    @abstractmethod
+    def on_device(self) -> AbstractContextManager[object]:
+        """Makes the device current, and turns its errors into ours."""
+
+    @abstractmethod
+    def record(self, task: Task) -> Recording: ...
+
+    @abstractmethod
+    def replay(self, recording: Recording, task: Task, batch: Batch, hidden: Floats | None, rows: int) -> Floats:
+        """Gives the first `rows` of the task's result. The first segment uploads the step, and copies pages."""
+
+    @abstractmethod
+    def read_logits(self, row: int) -> Floats:
+        """Of the latest step."""
+
+    @abstractmethod
+    def release(self) -> None:
+        """Gives the device's memory back."""
+
+    def run(self, batch: Batch, hidden: Floats | None, segment: int = 0) -> Floats:
+        return self._step(batch, hidden, segment, self.program.segments[segment].result)
+
+    def run_shortlisted(self, batch: Batch, hidden: Floats | None) -> Shortlists:
+        def whole_row(row: int) -> Floats:
+            with self.on_device():
+                return self.read_logits(row)
+
+        return Shortlists(self._step(batch, hidden, 0, SHORTLISTS).view(np.int32), whole_row)
+
+    def record_single_rows(self) -> None:
+        """That uploads every weight, so that serving starts with none missing."""
+        for index, segment in enumerate(self.program.segments):
+            self._recording(Task(Bucket(1, int(segment.gives_logits)), index, segment.result))
+
+    def close(self) -> None:
+        if not self.is_closed:
+            self.is_closed = True
+            self.recordings.clear()
+            self.release()
+
+    def _step(self, batch: Batch, hidden: Floats | None, segment: int, result: Buffer) -> Floats:
+        if self.is_closed:
+            raise BackendError("the model was closed: load it again")
+        outputs = len(batch.output_rows) if result.per_output else 0
+        task = Task(Bucket(bucket_size(batch.rows), bucket_size(outputs)), segment, result)
+        with self.on_device():
+            return self.replay(self._recording(task), task, batch, hidden, outputs if result.per_output else batch.rows)
+
+    def _recording(self, task: Task) -> Recording:
+        if task not in self.recordings:
+            self.recordings[task] = self.record(task)
+        return self.recordings[task]

@@ -1,45 +1,85 @@
-"""What changes from step to step, packed so that one copy takes it to the device."""
+"""The step buffer: what changes from step to step, at fixed addresses, so that a recorded step can be replayed.
+
+It is packed so that one copy takes it to the GPU. Its sections are int32:
+    sizes         rows, outputs, sequences
+    rows          a Row each: token, position, where its block table starts, state slot, how many rows of its sequence
+                  come before it and after it in this step, adapter. Beyond the step's own, the position is UNUSED
+    output_rows   [outputs]
+    first_rows    [sequences], then UNUSED
+    query tiles   for each number of query heads that share a KV head, if the backend asks: their count in the first
+                  four words, then (first row of the sequence, first query, queries of the sequence, unused) for each
+    block_table   [sequences, pages, cache groups]
+"""
+
+from collections.abc import Callable, Collection
 
 import numpy as np
 
 from ...batch import Batch, Limits, pages_for
-from ...units import round_up
-from .commands import Copy
-from .memory import Memory
+from ...tensors import Ints
+from ...units import ceil_div, round_up
+from .recording import Bucket
 
-_ROW_WORDS = 7  # common.glsl's Row
+TILE_QUERIES = 16
+_ROW_WORDS = 7
 _UNUSED = -1
 
 
+def max_query_tiles(rows: int, sequences: int, group: int) -> int:
+    """`group` query heads share a KV head. Each sequence may leave a tile partly empty."""
+    return min(rows * ceil_div(group, TILE_QUERIES), rows * group // TILE_QUERIES + sequences)
+
+
 class StepBuffer:
-    def __init__(self, memory: Memory, limits: Limits, max_rows: int, max_outputs: int) -> None:
-        self._sequences, self._table_width = limits.sequences, pages_for(limits.context)
-        words = _ROW_WORDS * max_rows, max_outputs, limits.sequences, limits.sequences * self._table_width
-        starts = np.cumsum([0, *(4 * round_up(count, 4) for count in words)]).tolist()
-        self._host, self._device = memory.mapped(starts[-1]), memory.take(starts[-1])
-        self._table_start = starts[3]
-        self.rows, self.output_rows, self.first_rows, self.page_table = map(self._device.part, starts[:-1])
-        rows, self._output_rows, self._first_rows, self._page_table = (
-            section.view(np.int32) for section in np.split(self._host.bytes, starts[1:-1])
-        )
-        self._rows = rows[: words[0]].reshape(-1, _ROW_WORDS)
+    """The host's side. `allocate` gives so many bytes that the GPU can copy from."""
 
-    def copy(self, rows: int) -> Copy:
-        """Enough for any step of that many rows."""
-        size = self._table_start + 4 * min(rows, self._sequences) * self._table_width
-        return Copy(self._host.region.part(0, size), self._device)
+    def __init__(self, limits: Limits, allocate: Callable[[int], Ints], query_groups: Collection[int] = ()) -> None:
+        largest, self._sequences, self._query_groups = Bucket.largest(limits), limits.sequences, query_groups
+        self._table_words = pages_for(limits.context) * limits.tables
+        words: dict[str | int, int] = {
+            "sizes": 3,
+            "rows": _ROW_WORDS * largest.rows,
+            "output_rows": largest.outputs,
+            "first_rows": limits.sequences,
+            **{group: 4 + 4 * max_query_tiles(largest.rows, limits.sequences, group) for group in query_groups},
+            "block_table": limits.sequences * self._table_words,
+        }
+        *starts, end = np.cumsum([0, *(round_up(count, 4) for count in words.values())]).tolist()
+        self.offsets = {name: 4 * start for name, start in zip(words, starts, strict=True)}  # in bytes
+        self.words = allocate(4 * end)
+        self._sections = {
+            name: self.words[start:][:count] for (name, count), start in zip(words.items(), starts, strict=True)
+        }
+        self._rows, self._used_rows = self._sections["rows"].reshape(-1, _ROW_WORDS), largest.rows
 
-    def write(self, batch: Batch) -> None:
-        table, sequences, count = batch.page_table, batch.row_sequences, batch.rows
-        before = batch.row_positions - batch.positions[sequences]
-        states = batch.states[sequences] if len(batch.states) else 0
-        adapters = batch.adapters[sequences] if len(batch.adapters) else 0
-        after = batch.counts[sequences] - 1 - before
-        columns = batch.tokens, batch.row_positions, sequences * table.shape[1], states, before, after, adapters
-        for index, column in enumerate(columns):
+    def most_bytes(self, rows: int) -> int:
+        """That a step of so many rows can fill."""
+        return self.offsets["block_table"] + 4 * min(rows, self._sequences) * self._table_words
+
+    def write(self, batch: Batch) -> int:
+        """Returns how many bytes the GPU needs."""
+        sections, table, count, sequences = self._sections, batch.block_table, batch.rows, len(batch.counts)
+        table_words, states = table[0].size, batch.states if len(batch.states) else np.zeros(sequences, np.int32)
+        starts, before, after = np.arange(0, table.size, table_words), 0, 0
+        if count > sequences:
+            starts, states = starts[batch.row_sequences], states[batch.row_sequences]
+            before = batch.row_positions - batch.positions[batch.row_sequences]
+            after = batch.counts[batch.row_sequences] - 1 - before
+        for index, column in enumerate(
+            (batch.tokens, batch.row_positions, starts, states, before, after, batch.row_adapters)
+        ):
             self._rows[:count, index] = column
-        self._rows[count:, 1] = _UNUSED
-        self._output_rows[: len(batch.output_rows)] = batch.output_rows
-        self._first_rows[: len(table)] = batch.first_rows
-        self._first_rows[len(table) :] = _UNUSED
-        self._page_table[: table.size] = table.ravel()
+        self._rows[count : self._used_rows, 1], self._used_rows = _UNUSED, count
+        sections["sizes"][:] = count, len(batch.output_rows), sequences
+        sections["output_rows"][: len(batch.output_rows)] = batch.output_rows
+        sections["first_rows"][:sequences], sections["first_rows"][sequences:] = batch.first_rows, _UNUSED
+        for group in self._query_groups:
+            tiles = [
+                word
+                for first_row, rows in zip(batch.first_rows.tolist(), batch.counts.tolist(), strict=True)
+                for first_query in range(0, rows * group, TILE_QUERIES)
+                for word in (first_row, first_query, rows * group, 0)
+            ]
+            sections[group][: 4 + len(tiles)] = [len(tiles) // 4, 0, 0, 0, *tiles]
+        sections["block_table"][: table.size] = table.ravel()
+        return self.offsets["block_table"] + 4 * table.size

@@ -4,19 +4,21 @@ from collections.abc import Hashable, Iterator
 from enum import IntEnum
 from typing import assert_never
 
+import numpy as np
+
 from ... import ops
-from ...batch import Limits
+from ...batch import Batch, Limits
 from ...program import Program
 from ...shortlists import SHORTLIST_LEAST, SHORTLIST_MOST, SHORTLISTS
-from ...tensors import TensorSource
+from ...tensors import Ints, TensorSource
 from ...units import ceil_div, round_up
-from ..bucket import Bucket
+from ..gpu.recording import Bucket
+from ..gpu.step_buffer import StepBuffer
 from .attention import SPLIT_ROWS, cache_constants, head_kernel, needs_plain_shader, plan_attention
-from .commands import Argument, Commands, Dispatch, Region
+from .commands import Argument, Commands, Copy, Dispatch, Region
 from .gpu import Kernel, power_of_two_from, power_of_two_within
 from .memory import Memory
 from .products import Operand, Product, Routing, is_few, multiply, operand_for
-from .step_buffer import StepBuffer
 from .tiling import GROUP
 from .weights import Matrix, Weights
 
@@ -37,10 +39,6 @@ class _Function(IntEnum):
     KEEP_OUTPUT_RANKS = 9
 
 
-def bucket_size(rows: int) -> int:
-    return rows and (power_of_two_from(rows) if rows <= 64 else round_up(rows, 64))
-
-
 def stride_of(buffer: ops.Buffer) -> int:
     """The values in a row, with its padding."""
     return round_up(buffer.width, GROUP)
@@ -53,15 +51,14 @@ class Lowering:
         self, program: Program, source: TensorSource, limits: Limits, memory: Memory, commands: Commands
     ) -> None:
         self._program, self._limits, self._memory, self._gpu = program, limits, memory, commands.gpu
-        self.largest = Bucket(bucket_size(limits.rows), bucket_size(limits.sequences))
+        self.largest = Bucket.largest(limits)
         self._weights = Weights(source, memory, commands)
         self.reload, self.open_dock = self._weights.reload, self._weights.open_dock
         self._scratch: dict[Hashable, Region] = {}
-        self.step = StepBuffer(memory, limits, *self.largest)
-        self.caches = {
-            cache: memory.pool(limits.pages, cache.page_bytes, limits.host_pages) for cache in program.caches
-        }
-        self.states = {state: memory.pool(limits.states, state.slot_bytes) for state in program.states}
+        self.step_buffer = StepBuffer(limits, self._allocate_step)
+        self._step = {name: self._step_on_device.part(offset) for name, offset in self.step_buffer.offsets.items()}
+        self._pools = program.pools(limits)
+        self._items = {owner: memory.pool(p.on_device, p.item_bytes, p.on_host) for owner, p in self._pools.items()}
         self._multiplied = {x for op in program.ops for x in op.flow.multiplies}
         self._multiplied |= {op.gated for op in program.ops if isinstance(op, ops.ExpertFfn)}
         # Of the step being lowered:
@@ -73,6 +70,17 @@ class Lowering:
         self._bucket, self._has_operand = bucket, set()
         return [dispatch for op in self._program.segments[segment].ops for dispatch in self._lower(op)]
 
+    def step_upload(self, rows: int) -> Copy:
+        """Enough for any step of that many rows."""
+        return Copy(self._step_on_host.part(0, self.step_buffer.most_bytes(rows)), self._step_on_device)
+
+    def copies(self, batch: Batch) -> Iterator[Copy]:
+        """Of pages and states."""
+        for group, source, target in batch.copies.tolist():
+            pools = [items for owner, items in self._items.items() if self._pools[owner].group == group]
+            for index, items in enumerate(pools if source != target else ()):
+                yield Copy(items.item(source), items.item(target), waits=index == 0)
+
     def shortlist(self, outputs: int) -> Dispatch:
         """Of the program's logits, into SHORTLISTS."""
         logits, threads = self._program.result, min(1024, power_of_two_within(self._gpu.hardware.max_threads))
@@ -81,6 +89,10 @@ class Lowering:
 
     def floats(self, buffer: ops.Buffer) -> Region:
         return self._region(buffer, self.largest.rows_of(buffer) * stride_of(buffer) * 4)
+
+    def _allocate_step(self, size: int) -> Ints:
+        (self._step_on_host, contents), self._step_on_device = self._memory.mapped(size), self._memory.take(size)
+        return contents.view(np.int32)
 
     def _lower(self, op: ops.Op) -> Iterator[Dispatch]:
         if not self._bucket.rows_of(op.flow.writes[0]):
@@ -119,14 +131,22 @@ class Lowering:
                 yield self._pointwise(op.activation, op.x, op.out)
             case ops.KeepOwnRanks():
                 function = _Function.KEEP_OUTPUT_RANKS if op.out.per_output else _Function.KEEP_RANKS
-                arguments = [self._weights.floats(op.owners), 0, 0, 0, 0.0, self.step.output_rows, self.step.rows]
+                arguments = [
+                    self._weights.floats(op.owners),
+                    0,
+                    0,
+                    0,
+                    0.0,
+                    self._step["output_rows"],
+                    self._step["rows"],
+                ]
                 yield self._rowwise("pointwise", op.out, arguments, (2, function))
             case _:
                 assert_never(op)
 
     def _embed(self, op: ops.Embed) -> Iterator[Dispatch]:
         for index, piece in enumerate(self._weights.stacked((ops.Projection(op.table),))):
-            pointers = piece.tiles, self.step.rows, self.floats(op.out)
+            pointers = piece.tiles, self._step["rows"], self.floats(op.out)
             arguments = [*pointers, piece.groups, piece.first_row, piece.rows, float(op.scale)]
             grid = ceil_div(piece.groups, _THREADS), self._bucket.rows
             yield Dispatch(Kernel("embed", _THREADS, piece.tiling.constants), grid, arguments, index == 0)
@@ -163,7 +183,9 @@ class Lowering:
         table = routes = self.floats(op.routes)
         if not is_few(self._gpu, rows):
             table = self._region("lists", op.count * (most_rows + 1) * 4)
-            yield Dispatch(Kernel("gather", 256), (op.count,), [self.step.rows, routes, table, rows, op.used, stride])
+            yield Dispatch(
+                Kernel("gather", 256), (op.count,), [self._step["rows"], routes, table, rows, op.used, stride]
+            )
         both = ops.Buffer("gate_and_up", 2 * op.gated.width, op.x.per_output)
         spread, each = (Routing(table, op.count, op.used, sharing, stride) for sharing in (op.used, 1))
         yield from self._multiply(self._weights.experts(op.gate_and_up), op.x, both, routing=spread)
@@ -178,10 +200,12 @@ class Lowering:
         turning = rope.dimensions // 2, rope.half_split, float(rope.magnitude)
         arguments = [self._heads(op), self._weights.turns(rope), *norms, *sinks, *turning, float(op.epsilon)]
         kernel = Kernel("rope", max(32, power_of_two_from(cache.head_size // 4)), cache_constants(cache))
-        yield Dispatch(kernel, (op.heads + 2 * cache.kv_heads, self._bucket.rows), arguments)
+        yield Dispatch(self._for_tables(kernel), (op.heads + 2 * cache.kv_heads, self._bucket.rows), arguments)
         if cache.codec:
             arguments = [self._heads(op), self._weights.levels(cache.codec)]
-            yield Dispatch(head_kernel("encode", cache), (2 * cache.kv_heads, self._bucket.rows), arguments)
+            yield Dispatch(
+                self._for_tables(head_kernel("encode", cache)), (2 * cache.kv_heads, self._bucket.rows), arguments
+            )
 
     def _attention(self, op: ops.Attention) -> Iterator[Dispatch]:
         rows, size = self._bucket.rows, op.cache.head_size
@@ -201,8 +225,8 @@ class Lowering:
             arguments.append(op.sink_tokens)
         if turns:
             yield self._turn(op, op.qkv, is_back=False)
-        yield Dispatch(kernel, grid, arguments)
-        yield self._rowwise("merge", op.out, [self.step.rows, parts, size // 4, splits])
+        yield Dispatch(self._for_tables(kernel), grid, arguments)
+        yield self._rowwise("merge", op.out, [self._step["rows"], parts, size // 4, splits])
         if turns:
             yield self._turn(op, op.out, is_back=True)
 
@@ -213,19 +237,19 @@ class Lowering:
         return Dispatch(head_kernel("turn", op.cache), (op.heads, self._bucket.rows), arguments, waits=is_back)
 
     def _delta_net(self, op: ops.DeltaNet) -> Iterator[Dispatch]:
-        state, step, rows, threads = op.state, self.step, self._bucket.rows, self._gpu.tuning.delta_threads
+        state, step, rows, threads = op.state, self._step, self._bucket.rows, self._gpu.tuning.delta_threads
         taps, decay, bias, norm = map(self._weights.floats, (op.taps, op.decay, op.bias, op.norm))
         x, convolved, slots, stride = (
             self.floats(op.x),
             self.floats(op.convolved),
-            self.states[state].addresses,
+            self._items[state].addresses,
             stride_of(op.x),
         )
-        arguments = [step.rows, slots, x, taps, convolved, state.channels, stride, stride_of(op.convolved)]
+        arguments = [step["rows"], slots, x, taps, convolved, state.channels, stride, stride_of(op.convolved)]
         yield Dispatch(Kernel("convolve", _THREADS), (ceil_div(state.channels, _THREADS), rows), arguments)
 
         unnormed, gates = self.floats(ops.Buffer("unnormed", op.out.width)), x.part(4 * (state.channels + op.out.width))
-        pointers = step.rows, step.first_rows, slots, convolved, gates, decay, bias, unnormed
+        pointers = step["rows"], step["first_rows"], slots, convolved, gates, decay, bias, unnormed
         grid = ceil_div(4 * state.head_size, threads), state.value_heads, min(rows, self._limits.sequences)
         operations = 16 * rows * state.value_heads * state.head_size**2
         arguments = [*pointers, state.key_heads, stride, float(op.epsilon)]
@@ -234,13 +258,17 @@ class Lowering:
         yield self._rowwise("gated_norm", op.out, arguments)
 
     def _heads(self, op: ops.RopeAndCache | ops.Attention) -> list[Argument]:
-        pages = self.caches[op.cache].addresses
-        return [self.step.rows, self.step.page_table, pages, self.floats(op.qkv), op.heads, op.cache.kv_heads]
+        table, pages = self._step["block_table"].part(4 * self._pools[op.cache].group), self._items[op.cache].addresses
+        return [self._step["rows"], table, pages, self.floats(op.qkv), op.heads, op.cache.kv_heads]
+
+    def _for_tables(self, kernel: Kernel) -> Kernel:
+        """Tells heads.glsl how many block tables there are."""
+        return kernel._replace(constants=(*kernel.constants, (16, self._limits.tables)))
 
     def _pointwise(
         self, function: int, x: ops.Buffer, out: ops.Buffer, run: int = 0, paired: int = 0, limit: float = 0
     ) -> Dispatch:
-        arguments = [self.floats(x), stride_of(x) // 4, run // 4, paired // 4, float(limit), self.step.output_rows]
+        arguments = [self.floats(x), stride_of(x) // 4, run // 4, paired // 4, float(limit), self._step["output_rows"]]
         return self._rowwise("pointwise", out, arguments, (2, function))
 
     def _rowwise(

@@ -35,9 +35,9 @@ typedef struct {
     const int32_t *tokens, *row_positions, *row_sequences;  // [rows]
     const int32_t *first_rows, *counts;                     // [sequences]
     const int32_t *output_rows;                             // [outputs]
-    const int32_t *page_table;                              // [sequences, table_width]
+    const int32_t *block_table;                             // [sequences, table_width, cache groups]
     const int32_t *states;                                  // [sequences], if the model has any
-    const int32_t *adapters;                                // [sequences], or NULL
+    const int32_t *adapters;                                // [sequences]
 } Step;
 
 // A kernel cuts its op into items, which threads run in any order.
@@ -139,6 +139,7 @@ typedef struct {
     uint16_t *pages;
     float *qkv;
     int32_t heads, kv_heads, head_size, head_halves;
+    int32_t cache_group, cache_groups;
     int32_t sink_pages, ring_pages;  // see sinks.py
     float *sink_queries;
     Coding codings[3];  // keys, values, sketch
@@ -231,6 +232,6 @@ INLINE uint16_t *keys_of(const Heads *heads, const Step *step, int sequence, int
     int column = position / PAGE_TOKENS;
     if (heads->ring_pages && column >= heads->sink_pages)
         column = heads->sink_pages + (column - heads->sink_pages) % heads->ring_pages;
-    size_t page = step->page_table[(size_t)sequence * step->table_width + column];
+    size_t page = step->block_table[((size_t)sequence * step->table_width + column) * heads->cache_groups + heads->cache_group];
     return heads->pages + (page * heads->kv_heads + kv_head) * heads->head_halves;
 }

@@ -175,7 +175,7 @@ static void run_keep_own_ranks(const void *untyped, const Step *step, int item, 
     const AdapterOp *op = untyped;
     FOR_SHARE(row, adapter_rows(op, step)) {
         const int sequence = step->row_sequences[op->per_output ? step->output_rows[row] : row];
-        const float adapter = step->adapters ? step->adapters[sequence] : 0;
+        const float adapter = step->adapters[sequence];
         for (int at = 0; at < op->width; at++)
             if (op->x[at] != adapter) op->out[(size_t)row * op->width + at] = 0;
     }

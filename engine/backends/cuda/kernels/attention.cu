@@ -27,12 +27,12 @@ struct Heads {
     }
 };
 
-// Where a sequence's page table has its index-th page (see sinks.py).
+// Where a sequence's block table has its index-th page. With sinks it is a ring buffer: see sinks.py.
 DEVICE int table_column(int index) {
 #if RING_PAGES
-    if (index >= SINK_PAGES) return SINK_PAGES + (index - SINK_PAGES) % RING_PAGES;
+    if (index >= SINK_PAGES) index = SINK_PAGES + (index - SINK_PAGES) % RING_PAGES;
 #endif
-    return index;
+    return index * CACHE_GROUPS;
 }
 
 DEVICE int key_index(int token, int dimension) {
@@ -53,9 +53,9 @@ KERNEL(128) rope(Heads heads, Step step, const double *turns, int pairs, int hal
     const bool is_query = index < heads.heads, is_value = index >= heads.heads + heads.kv_heads;
     const float *norm = is_value ? nullptr : is_query ? query_norm : key_norm;
     if (row >= step.sizes->rows || index >= heads.heads + (for_sinks ? 0 : 2 * heads.kv_heads)) return wait_for_inputs();
-    const int position = for_sinks ? min(step.row_positions[row], LAST_PLACE) : step.row_positions[row];
-    const int *page_table = step.page_table + step.row_sequences[row] * step.sizes->table_width;
-    const int page = page_table[table_column(position / PAGE_TOKENS)];
+    const int position = for_sinks ? min(step.rows[row].position, LAST_PLACE) : step.rows[row].position;
+    const int *block_table = step.block_table + step.rows[row].table;
+    const int page = block_table[table_column(position / PAGE_TOKENS)];
 
     // A lane takes pairs; those past the rotated ones turn by nothing.
     int at[PARTS][2];
@@ -124,9 +124,9 @@ KERNEL(128) encode(Heads heads, Step step) {
         }
         return;
     }
-    const int position = step.row_positions[row], token = position % PAGE_TOKENS;
-    const int *page_table = step.page_table + step.row_sequences[row] * step.sizes->table_width;
-    u16 *page = heads.keys(page_table[table_column(position / PAGE_TOKENS)], (index - heads.heads) % heads.kv_heads);
+    const int position = step.rows[row].position, token = position % PAGE_TOKENS;
+    const int *block_table = step.block_table + step.rows[row].table;
+    u16 *page = heads.keys(block_table[table_column(position / PAGE_TOKENS)], (index - heads.heads) % heads.kv_heads);
     rotate_from(heads.head(row, index));
     if (index >= heads.heads + heads.kv_heads) return Values::store(page, token, x);
     Keys::store(page, token, x);
@@ -167,24 +167,24 @@ constexpr int QUERY_STEPS = STEPS * (1 + HAS_SKETCH), SPARE_STEPS = QUERY_STEPS 
 constexpr bool IS_HELD = HEAD_SIZE <= 128 && !KEY_BITS;
 
 // A warp takes a query tile, a KV head, and every `splits`-th page. A sequence's queries for one KV head are numbered
-// token by token, then head by head within the group; a tile is 16 of them: (sequence, its first row, the tile's
-// first query, the sequence's queries in all). With one split the result goes to `out`, otherwise to `merge`.
+// token by token, then head by head within the group; a tile is 16 of them (see gpu/step_buffer.py).
+// With one split the result goes to `out`, otherwise to `merge`.
 // Grid: (tiles * splits in fours, KV heads).
 KERNEL(128) attend(Heads heads, Step step, float scale, int splits, Partial *partials, Sink out) {
     let_next_kernel_start();
     const int item = blockIdx.x * 4 + threadIdx.x / 32, lane = threadIdx.x % 32, quarter = lane % 4;
     const int split = item % splits, kv_head = blockIdx.y, group = heads.heads / heads.kv_heads;
-    const int tile_index = step.sizes->query_tiles - 1 - item / splits;  // the longest first
-    if (tile_index < 0) return wait_for_inputs();
+    const int tile_index = step.query_tiles->x - item / splits;  // from 1; the longest first
+    if (tile_index < 1) return wait_for_inputs();
     const int4 tile = step.query_tiles[tile_index];
-    const int first_position = step.row_positions[tile.y];
-    const int last_page = (first_position + min(tile.z + 15, tile.w - 1) / group) / PAGE_TOKENS;
+    const int first_position = step.rows[tile.x].position;
+    const int last_page = (first_position + min(tile.y + 15, tile.z - 1) / group) / PAGE_TOKENS;
     if (split > last_page) return wait_for_inputs();
-    const int *page_table = step.page_table + tile.x * step.sizes->table_width;
+    const int *block_table = step.block_table + step.rows[tile.x].table;
     // A split may have no page inside the window. It still leaves an empty part for `merge`.
-    const int oldest_page = WINDOW ? max(0, first_position + tile.z / group - WINDOW + 1) / PAGE_TOKENS : 0;
+    const int oldest_page = WINDOW ? max(0, first_position + tile.y / group - WINDOW + 1) / PAGE_TOKENS : 0;
     const int first_page = WINDOW ? split + (oldest_page - split + splits - 1) / splits * splits : split;
-    int page = page_table[table_column(min(first_page, last_page))];
+    int page = block_table[table_column(min(first_page, last_page))];
     auto prefetch_own = [&] {
         UNROLL for (int at = 0; at < HEAD_PAGE_HALVES; at += 32 * LINE_HALVES)
             if (at + lane * LINE_HALVES < HEAD_PAGE_HALVES) prefetch(heads.keys(page, kv_head) + at + lane * LINE_HALVES);
@@ -198,8 +198,8 @@ KERNEL(128) attend(Heads heads, Step step, float scale, int splits, Partial *par
 
     int rows[2], head_indices[2], positions[2];
     UNROLL for (int half = 0; half < 2; half++) {
-        const int query = min(tile.z + half * 8 + lane / 4, tile.w - 1);
-        rows[half] = tile.y + query / group, positions[half] = first_position + query / group;
+        const int query = min(tile.y + half * 8 + lane / 4, tile.z - 1);
+        rows[half] = tile.x + query / group, positions[half] = first_position + query / group;
         head_indices[half] = kv_head * group + query % group;
     }
     // Each lane's own: (upper, lower) of each step.
@@ -267,13 +267,13 @@ KERNEL(128) attend(Heads heads, Step step, float scale, int splits, Partial *par
     if (SINKS && split == 0) {
         load_queries(true);
         for (int index = 0; index <= min(SINK_PAGES - 1, last_page); index++)
-            add_page(heads.keys(page_table[index], kv_head), index, true);
+            add_page(heads.keys(block_table[table_column(index)], kv_head), index, true);
     }
     load_queries(false);
     for (int index = first_page; index <= last_page; index += splits) {
         const u16 *stored = heads.keys(page, kv_head);
         if (index + splits <= last_page) {
-            page = page_table[table_column(index + splits)];
+            page = block_table[table_column(index + splits)];
             splits > 1 ? prefetch_own() : prefetch_shared();
         }
         add_page(stored, index, false);
@@ -281,7 +281,7 @@ KERNEL(128) attend(Heads heads, Step step, float scale, int splits, Partial *par
 
     UNROLL for (int half = 0; half < 2; half++) {
         const float total = quad_sum(totals[half]), inverse = 1 / total;
-        if (tile.z + half * 8 + lane / 4 >= tile.w) continue;
+        if (tile.y + half * 8 + lane / 4 >= tile.z) continue;
         Partial *partial = partials + ((u64)rows[half] * heads.heads + head_indices[half]) * splits + split;
         if (splits > 1 && quarter == 0) partial->peak = peaks[half], partial->total = total;
         UNROLL for (int part = 0; part < HEAD_SIZE / 8; part++) {
@@ -299,7 +299,7 @@ KERNEL(MERGE_WARPS * 32) merge(const Partial *partials, int splits, Step step, S
     let_next_kernel_start();
     constexpr int PARTS = (HEAD_SIZE + 31) / 32;
     const int row = blockIdx.y, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    const int used = row < step.sizes->rows ? min(splits, step.row_positions[row] / PAGE_TOKENS + 1) : 0;
+    const int used = row < step.sizes->rows ? min(splits, step.rows[row].position / PAGE_TOKENS + 1) : 0;
     wait_for_inputs();
     if (!used) return;
     partials += ((u64)row * gridDim.x + blockIdx.x) * splits;

@@ -14,17 +14,19 @@ typedef unsigned long long u64;
 constexpr int PAGE_TOKENS = 32;
 constexpr u32 WHOLE_WARP = 0xffffffff;
 
-// What changes from step to step. The arrays live at fixed addresses, so that a recorded graph can be replayed.
+// The step buffer: see gpu/step_buffer.py.
 struct StepSizes {
-    int rows, outputs, query_tiles, table_width, sequences;
+    int rows, outputs, sequences;
+};
+struct Row {
+    int token, position, table, state, before, after, adapter;
 };
 struct Step {
     const StepSizes *sizes;
-    const int *tokens, *row_positions, *row_sequences, *output_rows;
-    const int4 *query_tiles;  // see attention.cu
-    const int4 *sequences;    // (first row, rows, state slot, whether it starts here), if the model has states
-    const int *row_adapters;  // if the model has any
-    const int *page_table;    // [sequences, table_width]
+    const Row *rows;
+    const int *output_rows, *first_rows;
+    const int4 *query_tiles;  // these two are those of the layer's own heads and cache group
+    const int *block_table;
 };
 
 // On Hopper and later, a kernel starts while the one before it is still running, and can fetch weights meanwhile.

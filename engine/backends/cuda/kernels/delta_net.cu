@@ -10,6 +10,12 @@ constexpr int PARTS = (HEAD_SIZE + 31) / 32;  // of a head, in each lane
 #define FOR_HEAD(part, at) \
     UNROLL for (int part = 0; part < PARTS; part++) if (const int at = part * 32 + threadIdx.x % 32; at < HEAD_SIZE)
 
+// (first row, rows, state slot, whether it starts in this step) of the sequence that a row belongs to.
+DEVICE int4 sequence_of(Step step, int row) {
+    const Row own = step.rows[row];
+    return {row - own.before, own.before + 1 + own.after, own.state, own.position == own.before};
+}
+
 // A channel's input for `row`, which may lie up to PAST rows before the sequence's first in this step.
 DEVICE float input_at(const float *x, const float *slots, int4 sequence, int row, int channel) {
     if (row >= sequence.x) return x[(u64)row * X_WIDTH + channel];
@@ -22,7 +28,7 @@ KERNEL(128) convolve(const float *x, const float *slots, Step step, const float4
     let_next_kernel_start();
     const int row = blockIdx.y, head = blockIdx.x * 4 + threadIdx.x / 32, value_head = head - 2 * KEY_HEADS;
     if (row >= step.sizes->rows || head >= CONV_HEADS) return wait_for_inputs();
-    const int4 sequence = step.sequences[step.row_sequences[row]];
+    const int4 sequence = sequence_of(step, row);
     float4 weights[PARTS];
     FOR_HEAD(part, at) weights[part] = taps[head * HEAD_SIZE + at];
     wait_for_inputs();
@@ -49,7 +55,7 @@ constexpr int COLUMNS = 4;
 KERNEL(128) delta_rule(const float *convolved, const float2 *gates, float *slots, Step step, float *recalled) {
     let_next_kernel_start();
     if (blockIdx.y >= step.sizes->sequences) return wait_for_inputs();
-    const int4 sequence = step.sequences[blockIdx.y];
+    const int4 sequence = sequence_of(step, step.first_rows[blockIdx.y]);
     const int first = (blockIdx.x * 4 + threadIdx.x / 32) * COLUMNS, head = first / HEAD_SIZE;
     float *matrix = slots + sequence.z * SLOT_FLOATS + PAST * CHANNELS + (u64)first * HEAD_SIZE;
     wait_for_inputs();
@@ -99,7 +105,7 @@ KERNEL(128) finish(const float *x, const float *recalled, float *slots, Step ste
     wait_for_inputs();
     const int row = blockIdx.y, head = blockIdx.x * 4 + threadIdx.x / 32;
     if (row >= step.sizes->rows || head >= CONV_HEADS) return;
-    const int4 sequence = step.sequences[step.row_sequences[row]];
+    const int4 sequence = sequence_of(step, row);
     if (row == sequence.x + sequence.y - 1)
         FOR_HEAD(part, at) {
             const int channel = head * HEAD_SIZE + at;

@@ -175,7 +175,7 @@ KERNEL(128) keep_own_ranks(const float *owners, Step step, int per_output, float
     let_next_kernel_start();
     wait_for_inputs();
     if (blockIdx.x >= (per_output ? step.sizes->outputs : step.sizes->rows)) return;
-    const float adapter = step.row_adapters[per_output ? step.output_rows[blockIdx.x] : blockIdx.x];
+    const float adapter = step.rows[per_output ? step.output_rows[blockIdx.x] : blockIdx.x].adapter;
     for (int column = threadIdx.x; column < width; column += 128)
         if (owners[column] != adapter) out[(u64)blockIdx.x * width + column] = 0;
 }

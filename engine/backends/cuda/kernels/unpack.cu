@@ -20,7 +20,7 @@ KERNEL(64) embed(const u8 *weights, int spans, Step step, float *out, int width,
     let_next_kernel_start();
     wait_for_inputs();
     if (blockIdx.x >= step.sizes->rows) return;
-    const int token = step.tokens[blockIdx.x];
+    const int token = step.rows[blockIdx.x].token;
     for (int start = threadIdx.x * 64; start < width; start += 64 * 64) {
         FORMAT held;
         held.load(weights + ((u64)token / TILE_ROWS * spans + start / SPAN) * FORMAT::TILE_BYTES,

@@ -36,10 +36,10 @@ MUTABLE_POINTER(OutWords4, uvec4, 16);
 MUTABLE_POINTER(OutFloats, float, 4);
 MUTABLE_POINTER(OutFloats4, vec4, 16);
 
-// One row of a step, as step_buffer.py writes it.
+// One row of a step, as gpu/step_buffer.py writes it.
 struct Row {
     uint token, position;
-    uint table;          // where its sequence's pages start in the page table
+    uint table;          // where its sequence's pages start in the block table
     uint state;          // its sequence's slot
     uint before, after;  // its sequence's other rows in this step
     uint adapter;

@@ -4,10 +4,11 @@ layout(constant_id = 2) const uint HEAD_SIZE = 128;
 const uint HEAD_QUADS = HEAD_SIZE / 4;
 layout(constant_id = 10) const uint SINK_PAGES = 0;  // see sinks.py
 layout(constant_id = 11) const uint RING_PAGES = 0;
+layout(constant_id = 16) const uint CACHE_GROUPS = 1;  // their block tables are interleaved
 
 struct Heads {
     Rows rows;
-    Words page_table;
+    Words block_table;  // of this layer's cache group
     Words2 pages;  // each one's address
     OutFloats4 qkv;
     uint count, kv_count;
@@ -16,7 +17,7 @@ struct Heads {
 uvec2 page_of(Heads heads, Row row, uint position) {
     uint column = position / PAGE_TOKENS;
     if (RING_PAGES > 0 && column >= SINK_PAGES) column = SINK_PAGES + (column - SINK_PAGES) % max(RING_PAGES, 1);
-    return heads.pages.at[heads.page_table.at[row.table + column]];
+    return heads.pages.at[heads.block_table.at[row.table + column * CACHE_GROUPS]];
 }
 
 // These count quads.

@@ -1,0 +1,1 @@
+"""What the GPU backends share. Each keeps its own lowering and kernels."""
