@@ -10,11 +10,11 @@ import time
 from pathlib import Path
 
 from layerline.cli.local_cluster import local_cluster
-from layerline.coordinator.policy import Policy
+from layerline.coordinator.config.schema import Policy
 from layerline.engine import Model, Sampling
-from layerline.engine.files.synthetic import Shapes, write_synthetic
-from layerline.engine.formats import Q8_0
-from layerline.engine.stored_model import StoredModel
+from layerline.engine.files.synthetic.model import Shapes, write_synthetic
+from layerline.engine.graph.formats import Q8_0
+from layerline.engine.loaded_model import StoredModel
 
 TINY = Shapes(
     "qwen3", layers=4, width=96, heads=4, kv_heads=2, head_size=32, ffn_width=160, vocabulary=1100, context=512

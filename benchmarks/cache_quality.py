@@ -10,13 +10,13 @@ from pathlib import Path
 
 import psutil
 from layerline.engine import Features
-from layerline.engine.alone import LoneStage
 from layerline.engine.backends.detect import Choice, open_backend
-from layerline.engine.cache_codec import CODECS
 from layerline.engine.files.sources import resolve_model
-from layerline.engine.footprint import footprint
-from layerline.engine.perplexity import losses_from, measure_perplexity
-from layerline.engine.stored_model import StoredModel
+from layerline.engine.graph.footprint import footprint
+from layerline.engine.kv_cache.quantization import CODECS
+from layerline.engine.loaded_model import StoredModel
+from layerline.engine.runtime.perplexity import losses_from, measure_perplexity
+from layerline.engine.runtime.single_stage import LoneStage
 
 
 def compression(options: argparse.Namespace, path: Path, text: str) -> None:

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import yaml
 from layerline.client import Sampling
-from layerline.engine.batch import pages_for
-from layerline.engine.footprint import footprint
-from layerline.engine.stored_model import StoredModel
+from layerline.engine.graph.batch import pages_for
+from layerline.engine.graph.footprint import footprint
+from layerline.engine.loaded_model import StoredModel
 
 from harness import Cluster, decode_rate, random_prompt
 

@@ -15,13 +15,13 @@ from importlib import import_module
 from pathlib import Path
 
 from layerline.engine import Features
-from layerline.engine.alone import LoneStage
 from layerline.engine.backends.detect import Choice, open_backend
 from layerline.engine.backends.host import default_threads
-from layerline.engine.expert_cache import CachedExperts
-from layerline.engine.files.synthetic import named_synthetic, write_synthetic
-from layerline.engine.footprint import footprint
-from layerline.engine.stored_model import StoredModel
+from layerline.engine.files.synthetic.model import named_synthetic, write_synthetic
+from layerline.engine.graph.footprint import footprint
+from layerline.engine.loaded_model import StoredModel
+from layerline.engine.runtime.expert_cache import CachedExperts
+from layerline.engine.runtime.single_stage import LoneStage
 
 WARM_UP, TIMED = 48, 48  # tokens
 # How many different tokens there are. In a synthetic model, a token mostly decides its experts.

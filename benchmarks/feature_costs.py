@@ -8,7 +8,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from layerline.engine.stored_model import StoredModel
+from layerline.engine.loaded_model import StoredModel
 
 from harness import LAYERLINE
 

@@ -15,8 +15,8 @@ from typing import Any
 import grpc
 import psutil
 from layerline.engine.files.sources import resolve_model
-from layerline.engine.files.synthetic import Shapes, write_synthetic
-from layerline.engine.formats import Q8_0
+from layerline.engine.files.synthetic.model import Shapes, write_synthetic
+from layerline.engine.graph.formats import Q8_0
 from layerline.proto import coordinator_pb2 as pb
 
 from harness import cluster, free_address

@@ -7,7 +7,7 @@ from itertools import pairwise
 from statistics import median
 
 from layerline.engine.files.sources import resolve_model
-from layerline.engine.stored_model import StoredModel
+from layerline.engine.loaded_model import StoredModel
 
 from harness import Cluster, cluster, pinned_cuts, prefill_rate, random_prompt
 from load import Load, run, throughput

@@ -11,7 +11,7 @@ from threading import Barrier
 
 from layerline.engine import Model, Sampling
 from layerline.engine.files.sources import resolve_model
-from layerline.engine.stored_model import StoredModel
+from layerline.engine.loaded_model import StoredModel
 
 from harness import Cluster, cluster, free_address, pinned_cuts
 

@@ -13,14 +13,14 @@ from pathlib import Path
 from statistics import median
 
 from layerline.client import Sampling
+from layerline.coordinator.config.schema import ModelPolicy
 from layerline.coordinator.planning.demand import Demand
 from layerline.coordinator.planning.placement import place
 from layerline.coordinator.planning.supply import Link, Node, Speed, Supply
-from layerline.coordinator.policy import ModelPolicy
 from layerline.engine.files.sources import resolve_model
-from layerline.engine.files.synthetic import Shapes, write_synthetic
-from layerline.engine.formats import Q8_0
-from layerline.engine.stored_model import StoredModel
+from layerline.engine.files.synthetic.model import Shapes, write_synthetic
+from layerline.engine.graph.formats import Q8_0
+from layerline.engine.loaded_model import StoredModel
 
 from harness import Cluster, cluster, decode_rate, pinned_cuts
 from load import run, throughput

@@ -4,7 +4,7 @@ import argparse
 from statistics import median
 
 from layerline.client import Sampling
-from layerline.engine.stored_model import StoredModel
+from layerline.engine.loaded_model import StoredModel
 
 from harness import cluster, decode_rate
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from statistics import median
 
 from layerline.client import Client, Sampling
-from layerline.engine.stored_model import StoredModel
+from layerline.engine.loaded_model import StoredModel
 
 from harness import Cluster, cluster, even_stages, free_address
 

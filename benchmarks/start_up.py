@@ -5,9 +5,9 @@ import subprocess
 import time
 from statistics import median
 
-from layerline.engine.batch import pages_for
-from layerline.engine.footprint import footprint
-from layerline.engine.stored_model import StoredModel
+from layerline.engine.graph.batch import pages_for
+from layerline.engine.graph.footprint import footprint
+from layerline.engine.loaded_model import StoredModel
 
 from harness import LAYERLINE, cluster, prefill_rate
 

@@ -9,7 +9,7 @@ from statistics import median
 
 from layerline.client import Client, Sampling
 from layerline.engine.files.sources import resolve_model
-from layerline.engine.stored_model import StoredModel
+from layerline.engine.loaded_model import StoredModel
 
 from harness import decode_rate, pinned_cuts, prefill_rate
 

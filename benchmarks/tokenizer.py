@@ -8,8 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from layerline.engine.files.gguf_file import GgufFile
-from layerline.engine.files.writing import write_gguf
+from layerline.engine.files.gguf.file import GgufFile
+from layerline.engine.files.gguf.writing import write_gguf
 from layerline.engine.text.tokenizer import Tokenizer
 from layerline.engine.text.vocabulary import KEY, SPACE_MARK, Kind, byte_alphabet
 

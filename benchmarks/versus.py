@@ -11,10 +11,10 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from statistics import median
 
-from layerline.cli.bench.load import Case, measure
+from layerline.cli.commands.bench.load import Case, measure
 from layerline.client import AsyncClient
-from layerline.engine.stored_model import StoredModel
-from layerline.proto.addresses import Address
+from layerline.engine.loaded_model import StoredModel
+from layerline.proto.net.addresses import Address
 
 from harness import cluster, even_stages, free_address
 from load import run

@@ -11,11 +11,11 @@ from layerline.engine.backends.detect import Choice, open_backend
 from layerline.engine.backends.vulkan.backend import VulkanBackend, open_vulkan
 from layerline.engine.backends.vulkan.loader import BACKEND_NAME
 from layerline.engine.backends.vulkan.tuning import VARIABLE
-from layerline.engine.batch import Batch, Chunk, Limits, pages_for
 from layerline.engine.errors import BackendError
 from layerline.engine.files.sources import resolve_model
-from layerline.engine.program import Program
-from layerline.engine.stored_model import StoredModel
+from layerline.engine.graph.batch import Batch, Chunk, Limits, pages_for
+from layerline.engine.graph.program import Program
+from layerline.engine.loaded_model import StoredModel
 
 CANDIDATES = {
     "decode": {

@@ -14,8 +14,8 @@ from typing import TextIO
 
 from ..client import Client, Completion, Piece
 from ..engine.errors import LayerlineError, RequestError, UnavailableError
-from ..engine.request import Message, Prompt
-from .options import AnswerFlags
+from ..engine.requests.request import Message, Prompt
+from .flags.common import AnswerFlags
 from .output import note, print_json, printable
 
 _POLL_SECONDS = 0.02

@@ -12,11 +12,11 @@ from typing import Any
 
 from ..client import Client
 from ..coordinator.cluster import Cluster
-from ..coordinator.policy import Policy
+from ..coordinator.config.schema import Policy
 from ..coordinator.server import serving
 from ..engine.errors import LayerlineError
-from ..engine.stored_model import StoredModel
-from ..proto.addresses import Address
+from ..engine.loaded_model import StoredModel
+from ..proto.net.addresses import Address
 from .conversation import wait_until_ready
 
 # For Popen: Ctrl-C at the terminal must not reach the child. Each system ignores the other's setting.

@@ -8,11 +8,11 @@ from typing import Annotated
 import typer
 
 from ..engine.errors import LayerlineError
-from ..proto.addresses import AddressError
-from . import administering, asking, caching, health, inspecting, model_files, planning, serving
-from .bench import command as benchmarking
-from .doctor import command as diagnosing
-from .on_ray import command as on_ray
+from ..proto.net.addresses import AddressError
+from .commands import cache, health, keys, perplexity, plan, run, status, worker
+from .commands.bench import command as benchmarking
+from .commands.doctor import command as diagnosing
+from .commands.ray import command as on_ray
 from .output import printable
 
 app = typer.Typer(
@@ -21,8 +21,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-_FOR_CLUSTERS = asking, serving, administering, inspecting, diagnosing, health, planning, caching
-for group in (*_FOR_CLUSTERS, model_files, benchmarking):
+_FOR_CLUSTERS = run, worker, keys, status, diagnosing, health, plan, cache
+for group in (*_FOR_CLUSTERS, perplexity, benchmarking):
     for command in group.COMMANDS:
         app.command()(command)
 app.add_typer(on_ray.app, name="ray")

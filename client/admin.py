@@ -6,9 +6,9 @@ from typing import Any
 import grpc
 
 from ..proto import coordinator_pb2 as pb
-from ..proto.addresses import DEFAULT_COORDINATOR
-from ..proto.channels import open_channel
 from ..proto.coordinator_pb2_grpc import AdminStub
+from ..proto.net.addresses import DEFAULT_COORDINATOR
+from ..proto.net.channels import open_channel
 from .connection import Connection
 
 _CALL_SECONDS = 30.0

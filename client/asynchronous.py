@@ -9,13 +9,13 @@ from typing import Any, Self, Unpack
 import grpc
 
 from ..engine.errors import UnavailableError
-from ..engine.reply import Completion, Piece
-from ..engine.request import Options, Prompt, Sampling, request_of
-from ..proto.addresses import DEFAULT_COORDINATOR
-from ..proto.channels import open_async_channel
+from ..engine.requests.outputs import Completion, Piece
+from ..engine.requests.request import Options, Prompt, Sampling, request_of
+from ..proto.convert import status_dict
 from ..proto.coordinator_pb2 import StatusRequest
 from ..proto.coordinator_pb2_grpc import CoordinatorStub
-from ..proto.status import status_dict
+from ..proto.net.addresses import DEFAULT_COORDINATOR
+from ..proto.net.channels import open_async_channel
 from .connection import Connection
 from .messages import STATUS_SECONDS, PieceReader, request_message
 

@@ -8,11 +8,11 @@ from pathlib import Path
 import grpc
 
 from ..engine import errors
-from ..proto.addresses import Address, AddressError, unknown_host
-from ..proto.channels import Tls, is_unreachable, status_of
-from ..proto.private_files import own_secrets
-from ..proto.tokens import PIN, Token, bearer, can_be_sent
-from ..proto.trust import TrustError, offered_chain, pin_of, pinned, verified
+from ..proto.auth.private_files import own_secrets
+from ..proto.auth.tokens import PIN, Token, bearer, can_be_sent
+from ..proto.auth.trust import TrustError, offered_chain, pin_of, pinned, verified
+from ..proto.net.addresses import Address, AddressError, unknown_host
+from ..proto.net.channels import Tls, is_unreachable, status_of
 
 
 class Connection:

@@ -5,8 +5,8 @@ from collections import defaultdict
 from typing import Any
 
 from ..engine import errors
-from ..engine.reply import Piece, Scores, StageInfo, ToolCall
-from ..engine.request import Chat, Request
+from ..engine.requests.outputs import Piece, Scores, StageInfo, ToolCall
+from ..engine.requests.request import Chat, Request
 from ..proto import coordinator_pb2 as pb
 from ..proto.scores import unpack_scores
 

@@ -10,18 +10,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..engine.errors import LayerlineError, UnavailableError, UnknownModelError
-from ..engine.stored_model import StoredModel
+from ..engine.loaded_model import StoredModel
 from ..proto import worker_pb2 as pb
-from ..proto.channels import DEFAULT_SILENCE_SECONDS
+from ..proto.net.channels import DEFAULT_SILENCE_SECONDS
 from .clock import Clock
-from .deployment import Deployment, Replan
-from .fleet import Fleet
-from .member import Member
+from .config.schema import Policy
+from .fleet.fleet import Fleet
+from .fleet.member import Member
+from .fleet.profiling import Profiler
 from .planning.placement import check_policy
 from .planning.sharing import share_of
 from .planning.supply import Supply
-from .policy import Policy
-from .survey import Profiler
+from .serving.deployment import Deployment, Replan
 
 log = logging.getLogger(__name__)
 

@@ -7,17 +7,17 @@ from contextlib import asynccontextmanager
 
 import grpc
 
-from ..proto.addresses import Address
-from ..proto.allocator import keep_message_buffers
-from ..proto.channels import listen, renewing_credentials, server_options
 from ..proto.coordinator_pb2_grpc import add_AdminServicer_to_server, add_CoordinatorServicer_to_server
+from ..proto.net.addresses import Address
+from ..proto.net.allocator import keep_message_buffers
+from ..proto.net.channels import listen, renewing_credentials, server_options
 from ..proto.worker_pb2_grpc import add_ControlServicer_to_server, add_WeightsServicer_to_server
-from .admin import AdminService
 from .cluster import Cluster
-from .control import ControlService
-from .grpc_front import CoordinatorService
-from .grpc_sizes import SizeGuard
-from .grpc_standard import add_standard_services
+from .rpc.admin import AdminService
+from .rpc.control import ControlService
+from .rpc.generate import CoordinatorService
+from .rpc.health import add_standard_services
+from .rpc.size_guard import SizeGuard
 from .rpc.weights import WeightsService
 from .security.access import Access, SecuritySettings
 from .security.gate import Gate

@@ -2,7 +2,7 @@
 
 from prometheus_client import Counter, Histogram
 
-from .generation import Generation
+from .serving.generation import Generation
 
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2, 5)]
 _FIRST_TOKEN = Histogram("layerline_time_to_first_token_seconds", "With queueing.", ["model"], buckets=_SECONDS)

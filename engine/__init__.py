@@ -11,18 +11,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .errors import LayerlineError
-from .reply import Completion
-from .request import Sampling
+from .requests.outputs import Completion
+from .requests.request import Sampling
 
 if TYPE_CHECKING:
     from .backends.detect import list_devices
     from .features import Features, Lora
-    from .local import Model
+    from .model import Model
 
 __all__ = ["Completion", "Features", "LayerlineError", "Lora", "Model", "Sampling", "list_devices"]
 
 # Imported on first use, so that clients and `--help` do not pay for NumPy.
-_LAZY_MODULES = {"Model": ".local", "Features": ".features", "Lora": ".features", "list_devices": ".backends.detect"}
+_LAZY_MODULES = {"Model": ".model", "Features": ".features", "Lora": ".features", "list_devices": ".backends.detect"}
 
 
 def __getattr__(name: str) -> Any:

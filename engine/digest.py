@@ -2,7 +2,7 @@
 
 import xxhash
 
-from .tensors import Tensor, TensorSource
+from .graph.tensors import Tensor, TensorSource
 
 
 def tensor_digest(source: TensorSource, tensor: Tensor) -> str:

@@ -7,9 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from .cache_codec import CODECS, Codec, codec_name
 from .errors import ModelError
-from .sinks import Sinks
+from .kv_cache.quantization import CODECS, Codec, codec_name
+from .kv_cache.streaming import Sinks
 from .units import parse_size
 
 NGRAM = "ngram"

@@ -9,9 +9,9 @@ import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthServicer, HealthStub, add_HealthServicer_to_server
 
-from .addresses import Address
-from .channels import Tls, listen, open_channel, server_options
-from .trust import COORDINATOR_NAME, offered_chain
+from .auth.trust import COORDINATOR_NAME, offered_chain
+from .net.addresses import Address
+from .net.channels import Tls, listen, open_channel, server_options
 
 _CALL_SECONDS = 3.0
 

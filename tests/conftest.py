@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 from layerline.engine.files.sources import convert_model, resolve_model
-from layerline.engine.files.synthetic import Shapes, write_synthetic
-from layerline.engine.formats import Q8_0
+from layerline.engine.files.synthetic.model import Shapes, write_synthetic
+from layerline.engine.graph.formats import Q8_0
 
 from support import hf_models
 from support.processes import Processes

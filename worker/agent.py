@@ -10,23 +10,23 @@ from contextlib import closing, suppress
 import grpc
 
 from ..engine.errors import BackendError, LayerlineError, UnavailableError
-from ..engine.files.gguf_file import GgufFile
+from ..engine.files.gguf.file import GgufFile
 from ..proto import worker_pb2 as pb
-from ..proto.addresses import Address, AddressError, check_free, local_host_towards, own_hosts, unknown_host
-from ..proto.allocator import keep_message_buffers
-from ..proto.channels import BEATS_PER_SILENCE, open_channel, status_of
+from ..proto.auth.trust import worker_name
 from ..proto.coordinator_pb2 import Enrolment
-from ..proto.trust import worker_name
+from ..proto.net.addresses import Address, AddressError, check_free, local_host_towards, own_hosts, unknown_host
+from ..proto.net.allocator import keep_message_buffers
+from ..proto.net.channels import BEATS_PER_SILENCE, open_channel, status_of
 from ..proto.worker_pb2_grpc import ControlStub
 from .devices import Devices
-from .enrolment import Enroller, check_control_port
-from .host import Host
-from .ring import RingServer
+from .execution.registry import Stages
+from .services import Host
+from .session.control_stream import Uplink
+from .session.enrolment import Enroller, check_control_port
 from .settings import WorkerSettings
-from .stages import Stages
-from .tensor_cache import TensorCache
-from .uplink import Uplink
-from .weights import WeightStore
+from .transport.receiver import RingServer
+from .weights.cache import TensorCache
+from .weights.store import WeightStore
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from ..engine.backends.host import available_memory
 from ..engine.backends.names import family_of
 from ..engine.backends.self_test import self_test
 from ..engine.errors import BackendError, ModelError
-from ..engine.offload import OffloadingBackend, Overrides, cpu_opener
+from ..engine.runtime.offload import OffloadingBackend, Overrides, cpu_opener
 from ..proto import worker_pb2 as pb
 from ..proto.coordinator_pb2 import Enrolment, Override
 from .settings import WorkerSettings

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from ..proto.addresses import DEFAULT_COORDINATOR, DEFAULT_PORT, Address, own_hosts
-from ..proto.discovery import MISSING_EXTRA, announced, can_discover
-from ..proto.trust import belongs_to
+from ..proto.auth.trust import belongs_to
+from ..proto.net.addresses import DEFAULT_COORDINATOR, DEFAULT_PORT, Address, own_hosts
+from ..proto.net.discovery import MISSING_EXTRA, announced, can_discover
 
 _BROWSE_SECONDS = 3.0
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..engine.backends.detect import Choice
-from ..engine.offload import Overrides
-from ..proto.addresses import Address
+from ..engine.runtime.offload import Overrides
 from ..proto.coordinator_pb2 import Enrolment
-from .tensor_cache import DEFAULT_CAP
+from ..proto.net.addresses import Address
+from .weights.cache import DEFAULT_CAP
 
 
 @dataclass(frozen=True, kw_only=True)

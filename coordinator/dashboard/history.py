@@ -11,8 +11,8 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from ..cluster import Cluster
-from ..deployment import Deployment
-from ..pipeline import Pipeline
+from ..serving.deployment import Deployment
+from ..serving.pipeline import Pipeline
 
 Json = dict[str, Any]
 
@@ -23,7 +23,7 @@ _MOST_EVENT_LETTERS = 1000
 _BUSY_READINGS = 4  # a step is counted only when it ends, so one second alone would jump about
 
 _COORDINATOR = __name__.rpartition(".dashboard.")[0]
-_ADMINS_ONLY = (f"{_COORDINATOR}.admin", f"{_COORDINATOR}.security")  # these name keys and their files
+_ADMINS_ONLY = (f"{_COORDINATOR}.rpc.admin", f"{_COORDINATOR}.security")  # these name keys and their files
 
 
 class History:

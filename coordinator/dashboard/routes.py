@@ -8,15 +8,15 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from ...engine.errors import AccessError
-from ...proto.addresses import Address
-from ...proto.commands import worker_command
-from ...proto.status import status_dict
+from ...proto.auth.commands import worker_command
+from ...proto.convert import status_dict
+from ...proto.net.addresses import Address
 from ..cluster import Cluster
 from ..http.proxies import is_private
 from ..http.responses import json_response, refusal
 from ..security.access import Access
 from ..security.gate import secret_in
-from ..status import fleet_status
+from ..telemetry.status import fleet_status
 from .benchmarks import results_folder, saved_results
 from .files import PUBLIC_FILES, serve_file
 from .history import History

@@ -6,7 +6,7 @@ from typing import Any
 
 from starlette.responses import Response, StreamingResponse
 
-from .wires import compact
+from .framing import compact
 
 _BATCH = 64  # of an iterator's items: the encoder holds the interpreter's lock
 _CHUNK_CHARACTERS = 1 << 18

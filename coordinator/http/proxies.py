@@ -3,7 +3,7 @@
 from starlette.datastructures import Headers
 from starlette.requests import Request
 
-from ...proto.addresses import Address, host_of
+from ...proto.net.addresses import Address, host_of
 
 _ADDED_BY_PROXIES = "forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip"
 

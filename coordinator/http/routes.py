@@ -12,20 +12,20 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from ...engine.chat.prepare import checked_tokens
 from ...engine.errors import LayerlineError, RequestError, UnavailableError
-from ...engine.reply import Completion
-from ...engine.request import Request as ModelRequest
-from ..aside import FEW_SCORES, MAX_REQUEST_BYTES
+from ...engine.prepare import checked_tokens
+from ...engine.requests.outputs import Completion
+from ...engine.requests.request import Request as ModelRequest
 from ..cluster import Cluster
 from ..dashboard.routes import Dashboard
-from ..metrics import exposition
-from ..requests import generate
-from .bodies import ChatBody, CompletionBody, DetokenizeBody, GenerationBody, TokenizeBody, body_of
+from ..request_limits import FEW_SCORES, MAX_REQUEST_BYTES
+from ..serving.admission import generate
+from ..telemetry.metrics import exposition
 from .dialects import anthropic, ollama, openai_responses
 from .long_json import long_json_response
+from .openai import ChatShape, CompletionShape, Shape, spelt
 from .responses import Deferred, EventStream, error_response, json_response, refusal
-from .shapes import ChatShape, CompletionShape, Shape, spelt
+from .schemas import ChatBody, CompletionBody, DetokenizeBody, GenerationBody, TokenizeBody, body_of
 
 router = APIRouter()
 _STARTED = int(time.time())

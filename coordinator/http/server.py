@@ -8,13 +8,13 @@ from pathlib import Path
 
 import uvicorn
 
-from ...proto.addresses import Address, open_listener
+from ...proto.net.addresses import Address, open_listener
 from ..cluster import Cluster
 from ..dashboard.history import History
 from ..dashboard.routes import Dashboard
 from ..security.access import Access
+from .auth import guarded
 from .connections import WatchedConnection
-from .guard import guarded
 from .routes import create_app
 
 log = logging.getLogger(__name__)

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from ...engine.errors import LayerlineError
-from ..planner import best_plan, successor
-from ..policy import ModelPolicy
-from ..setbacks import RETRY_SECONDS, Failure
-from .continuity import Past, is_worth_a_move, layouts_of, loading_seconds, spares_beside
+from ..config.schema import ModelPolicy
+from .backoff import RETRY_SECONDS, Failure
 from .demand import Demand
 from .placement import NotYetError
 from .plan import Plan
+from .planner import best_plan, successor
+from .replanning import Past, is_worth_a_move, layouts_of, loading_seconds, spares_beside
 from .supply import Supply
 
 ModelStatus = Literal["waiting", "loading", "ready", "failed"]

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...engine.expert_cache import pool_sizes
-from ...engine.footprint import footprint
+from ...engine.graph.footprint import footprint
+from ...engine.graph.ops import Op
+from ...engine.graph.program import Program
 from ...engine.kv_cache.sliding_window import window_pool_pages
+from ...engine.kv_cache.streaming import ENDLESS
 from ...engine.models import Family
-from ...engine.offload import Overrides, blocks_of, is_overridden
-from ...engine.ops import Op
-from ...engine.program import Program
-from ...engine.sinks import ENDLESS
+from ...engine.runtime.expert_cache import pool_sizes
+from ...engine.runtime.offload import Overrides, blocks_of, is_overridden
 from .supply import Node
 
 LEAST_STATES = 4  # slots of recurrent state that a stage must have room for; each running request takes one

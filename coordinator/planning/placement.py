@@ -5,11 +5,11 @@ from dataclasses import replace
 from functools import partial
 
 from ...engine.backends.names import members
-from ...engine.batch import PAGE_TOKENS, pages_for
 from ...engine.errors import LayerlineError, ModelError
-from ...engine.footprint import DEFAULT_CONTEXT_CAP, MIN_CONTEXT, fit_context
+from ...engine.graph.batch import PAGE_TOKENS, pages_for
+from ...engine.graph.footprint import DEFAULT_CONTEXT_CAP, MIN_CONTEXT, fit_context
 from ...engine.kv_cache.sliding_window import LEAST_WINDOWS, window_pool_pages
-from ..policy import ModelPolicy
+from ..config.schema import ModelPolicy
 from .demand import Demand
 from .plan import Plan, Replica, share_a_device
 from .reasons import why_it_does_not_fit, why_spare

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from operator import attrgetter
 
-from ...engine.batch import Limits
-from ...engine.speed import GROUP_ROWS
+from ...engine.graph.batch import Limits
+from ...engine.runtime.speed import GROUP_ROWS
 from .demand import LEAST_STATES, Demand, Needs, Table
 from .search import Stage, Stages, hop_bytes, stage_seconds
 from .supply import Supply

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from ...engine.backends.names import family_of, members
-from ...engine.batch import PAGE_TOKENS
 from ...engine.errors import LayerlineError
-from ..policy import DescribedWorker, ModelPolicy, Policy
+from ...engine.graph.batch import PAGE_TOKENS
+from ..config.schema import DescribedWorker, ModelPolicy, Policy
 from .demand import Demand
 from .placement import check_policy, place
 from .plan import stage_bytes

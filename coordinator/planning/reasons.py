@@ -1,9 +1,9 @@
 """Says why a plan is as it is, or why there is none."""
 
-from ...engine.batch import PAGE_TOKENS, pages_for
-from ...engine.footprint import MIN_CONTEXT
+from ...engine.graph.batch import PAGE_TOKENS, pages_for
+from ...engine.graph.footprint import MIN_CONTEXT
 from ...engine.units import format_size
-from ..policy import ModelPolicy
+from ..config.schema import ModelPolicy
 from .demand import Demand
 from .plan import Plan
 from .search import room

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...engine.speed import GROUP_ROWS
+from ...engine.runtime.speed import GROUP_ROWS
 from .demand import Demand, Table
 from .supply import Node, Supply
 

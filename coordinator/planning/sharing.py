@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..policy import ModelPolicy
+from ..config.schema import ModelPolicy
 from .demand import Demand
 from .supply import Node, Supply
 

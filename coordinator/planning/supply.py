@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from ...engine.backends.names import members
-from ...engine.offload import Overrides
+from ...engine.runtime.offload import Overrides
 
 LOCAL_HOP_SECONDS = 0.00005  # between two devices of one worker
 

@@ -4,14 +4,14 @@ import asyncio
 
 import grpc
 
-from ...engine.tensors import Tensor
+from ...engine.graph.tensors import Tensor
 from ...proto import worker_pb2 as pb
 from ...proto.worker_pb2_grpc import WeightsServicer
 from ..cluster import Cluster
-from ..control import identify
 from ..security.access import Access
 from ..security.gate import Context, explained
-from ..tensor_server import TensorServer
+from ..serving.tensor_server import TensorServer
+from .control import identify
 
 _PIECE_BYTES = 1 << 20
 

@@ -3,12 +3,12 @@
 from collections.abc import Collection
 from enum import Enum, auto
 
-from ...engine.batch import PAGE_TOKENS, CacheGroup, Copy, Limits
-from ...engine.sinks import Sinks
-from ..pages import Lease, PagePool
-from ..rings import RingPool
-from ..states import StatePool
-from ..steps import Sequence
+from ...engine.graph.batch import PAGE_TOKENS, CacheGroup, Copy, Limits
+from ...engine.kv_cache.streaming import Sinks
+from .page_pool import Lease, PagePool
+from .ring_pool import RingPool
+from .sequence import Sequence
+from .state_pool import StatePool
 from .window_pool import WindowPool
 
 MAX_ITERATIONS = 64  # of a multi-step decode, where pages are scarce or are a ring buffer

@@ -6,9 +6,9 @@ position whose whole window is still there.
 
 from collections.abc import Collection, Sequence
 
-from ...engine.batch import PAGE_TOKENS, pages_for
+from ...engine.graph.batch import PAGE_TOKENS, pages_for
 from ...engine.kv_cache.sliding_window import first_window_page, window_span
-from ..pages import Label, Lease, PagePool
+from .page_pool import Label, Lease, PagePool
 
 
 class WindowPool(PagePool):

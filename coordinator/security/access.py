@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ...engine.errors import AccessError, LayerlineError
-from ...proto.addresses import Address, host_of, own_hosts
-from ...proto.private_files import COORDINATOR_FOLDER, default_state_dir
-from ...proto.tokens import can_be_sent
+from ...proto.auth.private_files import COORDINATOR_FOLDER, default_state_dir
+from ...proto.auth.tokens import can_be_sent
+from ...proto.net.addresses import Address, host_of, own_hosts
 from .vault import Vault, digest_of, is_among
 
 if TYPE_CHECKING:

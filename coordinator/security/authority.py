@@ -14,8 +14,8 @@ from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from ...engine.errors import AccessError, LayerlineError
-from ...proto.private_files import write_private
-from ...proto.trust import COORDINATOR_NAME, WORKER_NAME, pin_of, worker_name
+from ...proto.auth.private_files import write_private
+from ...proto.auth.trust import COORDINATOR_NAME, WORKER_NAME, pin_of, worker_name
 
 MAX_SKEW_SECONDS = 1800  # of a worker's clock from the coordinator's; so two workers may differ by twice that
 

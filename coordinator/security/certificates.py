@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from ...engine.errors import LayerlineError
-from ...proto.private_files import write_private
+from ...proto.auth.private_files import write_private
 from .authority import Authority, Pair, read_pair
 
 log = logging.getLogger(__name__)

@@ -15,8 +15,8 @@ from filelock import FileLock
 from pydantic import BaseModel, Field
 
 from ...engine.errors import LayerlineError, RequestError
-from ...proto.private_files import DEFAULT_KEY, SECRETS_FILE, write_private
-from ...proto.tokens import Token
+from ...proto.auth.private_files import DEFAULT_KEY, SECRETS_FILE, write_private
+from ...proto.auth.tokens import Token
 
 _MAX_WORKERS = 4096  # remembered; the oldest must then show the token again
 _KEY_NAME = re.compile(r"\w[\w.@-]{0,79}")

@@ -4,12 +4,12 @@ from collections.abc import Collection, Sequence
 
 from ...engine.errors import BackendError, RequestError, UnavailableError
 from ...engine.units import format_size
-from ...proto.channels import MAX_HIDDEN_BYTES
-from ..generation import Generation
-from ..pipeline import Pipeline
-from ..traffic import Traffic
+from ...proto.net.channels import MAX_HIDDEN_BYTES
 from .blame import Blame
+from .counters import Traffic
+from .generation import Generation
 from .outage import Outage
+from .pipeline import Pipeline
 
 
 class OpenRequests:

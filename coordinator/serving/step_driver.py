@@ -6,21 +6,21 @@ import time
 from collections.abc import Collection
 from itertools import accumulate
 
-from ...engine.batch import NO_TOKEN
 from ...engine.errors import BackendError, RequestError
 from ...engine.features import NGRAM
-from ...engine.reply import Scores
-from ...engine.stored_model import StoredModel
+from ...engine.graph.batch import NO_TOKEN
+from ...engine.loaded_model import StoredModel
+from ...engine.requests.outputs import Scores
 from ...proto import worker_pb2 as pb
 from ...proto.scores import unpack_scores
-from ..generation import Generation
-from ..member import Member
-from ..messages import step_message
-from ..scheduler import Drafter, PipelineShape, Scheduler
-from ..speculation.by_model import ModelDrafter
-from ..speculation.economy import Economy
-from ..speculation.ngram import NgramDrafter
-from ..steps import ScheduledStep, Sequence
+from ..fleet.member import Member
+from ..scheduling.scheduler import Drafter, PipelineShape, Scheduler
+from ..scheduling.sequence import ScheduledStep, Sequence
+from ..scheduling.speculation.cost_model import Economy
+from ..scheduling.speculation.draft_model import ModelDrafter
+from ..scheduling.speculation.ngram import NgramDrafter
+from .generation import Generation
+from .wire import step_message
 
 
 class StepDriver:

@@ -2,10 +2,10 @@
 
 from typing import Protocol
 
-from ..batch import Batch, Limits
-from ..ops import Op
-from ..program import Program
-from ..tensors import Floats, Tensor, TensorSource
+from ..graph.batch import Batch, Limits
+from ..graph.ops import Op
+from ..graph.program import Program
+from ..graph.tensors import Floats, Tensor, TensorSource
 from .device import Device
 
 

@@ -4,11 +4,11 @@ from typing import assert_never
 
 import numpy as np
 
-from .. import ops
-from ..batch import PAGE_TOKENS, Batch, Limits
-from ..program import Program
-from ..rope import Rope
-from ..tensors import Floats, Ints, Tensor, TensorSource, dequantize, read_floats
+from ..graph import ops
+from ..graph.batch import PAGE_TOKENS, Batch, Limits
+from ..graph.program import Program
+from ..graph.rope import Rope
+from ..graph.tensors import Floats, Ints, Tensor, TensorSource, dequantize, read_floats
 from .base import Device
 
 

@@ -5,13 +5,13 @@ from contextlib import closing
 
 import numpy as np
 
-from .. import ops
-from ..batch import Batch, Chunk, Limits
 from ..errors import BackendError
-from ..formats import F32, Q8_0
-from ..program import Program
-from ..rope import Rope
-from ..tensors import Bytes, Tensor
+from ..graph import ops
+from ..graph.batch import Batch, Chunk, Limits
+from ..graph.formats import F32, Q8_0
+from ..graph.program import Program
+from ..graph.rope import Rope
+from ..graph.tensors import Bytes, Tensor
 from .base import Backend
 from .reference import ReferenceExecutable
 

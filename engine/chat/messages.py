@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..errors import RequestError
-from ..json_input import JsonAllowance, TooManyValuesError
-from ..request import Message
+from ..requests.json_input import JsonAllowance, TooManyValuesError
+from ..requests.request import Message
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 

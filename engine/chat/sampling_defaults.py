@@ -3,8 +3,8 @@
 from contextlib import suppress
 
 from ..errors import ModelError, RequestError
-from ..request import WHOLE_CONTEXT, Sampling
-from ..tensors import Header
+from ..graph.tensors import Header
+from ..requests.request import WHOLE_CONTEXT, Sampling
 
 _KEYS = {  # by the field of `Sampling`. The keys for XTC, Mirostat and the samplers' order have no counterpart here.
     "temperature": "general.sampling.temp",

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from ..reply import Piece, ToolCall
-from ..request import Tool
+from ..requests.outputs import Piece, ToolCall
+from ..requests.request import Tool
 from ..text.markers import unfinished_match
 from .tool_formats import Call, ToolFormat
 

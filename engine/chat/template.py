@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ..errors import RequestError
-from ..request import Message
-from ..tensors import Header
+from ..graph.tensors import Header
+from ..requests.request import Message
 from ..text.tokenizer import Tokenizer
 from . import sandbox
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..grammar.lark import Lark
-from ..request import Message, Tool
+from ..requests.request import Message, Tool
 
 Call = tuple[str, dict[str, Any]]  # (name, arguments)
 

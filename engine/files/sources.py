@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import ModelError
+from ..graph.tensors import Header
 from ..progress import Progress, no_progress
-from ..tensors import Header
-from .gguf_file import GgufFile
-from .parts import common_stem
-from .repo_cache import RepoCache
+from .gguf.file import GgufFile
+from .gguf.parts import common_stem
+from .hub.cache import RepoCache
 
 if TYPE_CHECKING:
-    from .hub import Repo
+    from .hub.repo import Repo
 
 # Converting and the Hub client are imported where they are needed: a cached model opens without them.
 DEFAULT_QUANT = "Q8_0"  # of a conversion
@@ -44,7 +44,7 @@ def resolve_model(source: str, cache_dir: Path | None = None, progress: Progress
     if os.path.isfile(path):
         return path
     if source.startswith(SYNTHETIC):
-        from .synthetic import cached_synthetic
+        from .synthetic.model import cached_synthetic
 
         return cached_synthetic(source.removeprefix(SYNTHETIC), cache_dir or default_cache_dir(), progress)
     if os.path.isdir(path):
@@ -55,7 +55,7 @@ def resolve_model(source: str, cache_dir: Path | None = None, progress: Progress
     if cached := _find_cached(cache, quant):
         return cached
     if outdated := cache.outdated(quant or DEFAULT_QUANT):
-        from .hub_models import cached_safetensors
+        from .hub.models import cached_safetensors
 
         # Its weights may be gone, or the cache read-only or full. The old file is then all that there is.
         if folder := path if os.path.isdir(path) else cached_safetensors(key):
@@ -76,7 +76,7 @@ def read_header(source: str, cache_dir: Path | None = None) -> Header:
     if os.path.isfile(path):
         return GgufFile(path).header
     if source.startswith(SYNTHETIC):
-        from .synthetic import named_synthetic, synthetic_header
+        from .synthetic.model import named_synthetic, synthetic_header
 
         return synthetic_header(*named_synthetic(source.removeprefix(SYNTHETIC)))
     name, quant = (None, None) if os.path.isdir(path) else _parse_repo(source)
@@ -84,10 +84,10 @@ def read_header(source: str, cache_dir: Path | None = None) -> Header:
     if cache and (cached := _find_cached(cache, quant) or cache.outdated(quant or DEFAULT_QUANT)):
         return GgufFile(cached).header
 
-    from .convert import converted_header
-    from .hf_folder import HfFolder
-    from .hub_models import choose_gguf, gguf_header, safetensors_description
-    from .writing import writable_format
+    from .convert.from_hf import converted_header
+    from .convert.hf_folder import HfFolder
+    from .gguf.writing import writable_format
+    from .hub.models import choose_gguf, gguf_header, safetensors_description
 
     origin = _open_repo(name) if name else path
     if isinstance(origin, Path):
@@ -102,7 +102,7 @@ def read_header(source: str, cache_dir: Path | None = None) -> Header:
 
 def convert_model(source: str, out: Path, quant: str | None = None, progress: Progress = no_progress) -> None:
     """`quant` is the type to write. The QUANT of `owner/repo:QUANT` picks among GGUF files, or stands in for it."""
-    from .writing import writable_format
+    from .gguf.writing import writable_format
 
     if quant:
         writable_format(quant)  # refused before any download
@@ -124,9 +124,9 @@ def _find_cached(cache: RepoCache, quant: str | None) -> Path | None:
 
 def _open_repo(name: str) -> "Repo | Path":
     """Or, with the Hub out of reach, the folder where its safetensors were downloaded before."""
-    from .hub import Repo
-    from .hub_models import cached_safetensors
-    from .hub_retries import HubUnreachableError
+    from .hub.models import cached_safetensors
+    from .hub.repo import Repo
+    from .hub.retries import HubUnreachableError
 
     folder = cached_safetensors(name)
     try:
@@ -139,9 +139,9 @@ def _open_repo(name: str) -> "Repo | Path":
 
 def _download(name: str, quant: str | None, cache: RepoCache, progress: Progress) -> Path:
     """A GGUF file, or a folder of safetensors. A model that cannot be converted is refused before its weights come."""
-    from .convert import converted_header
-    from .hub_models import choose_gguf, download_safetensors, safetensors_description
-    from .writing import writable_format
+    from .convert.from_hf import converted_header
+    from .gguf.writing import writable_format
+    from .hub.models import choose_gguf, download_safetensors, safetensors_description
 
     repo = _open_repo(name)
     if isinstance(repo, Path):
@@ -162,8 +162,8 @@ def _download(name: str, quant: str | None, cache: RepoCache, progress: Progress
 
 
 def _convert_into(cache: RepoCache, folder: Path, quant: str | None, name: str, progress: Progress) -> Path:
-    from .convert import convert_folder
-    from .writing import writable_format
+    from .convert.from_hf import convert_folder
+    from .gguf.writing import writable_format
 
     out = cache.converted(quant or DEFAULT_QUANT)
     cache.remove_abandoned()
@@ -172,9 +172,9 @@ def _convert_into(cache: RepoCache, folder: Path, quant: str | None, name: str, 
 
 
 def _convert(path: Path, out: Path, quant: str, name: str, progress: Progress) -> None:
-    from .convert import convert_folder
-    from .requantize import requantize
-    from .writing import writable_format
+    from .convert.from_hf import convert_folder
+    from .convert.requantize import requantize
+    from .gguf.writing import writable_format
 
     if path.is_dir():
         convert_folder(path, out, writable_format(quant), name, progress)

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ..batch import PAGE_TOKENS, Limits, pages_for
 from ..errors import ModelError
-from ..footprint import DEFAULT_CONTEXT_CAP, footprint
+from ..graph.batch import PAGE_TOKENS, Limits, pages_for
+from ..graph.footprint import DEFAULT_CONTEXT_CAP, footprint
+from ..graph.tensors import Header
 from ..models import load_family
-from ..tensors import Header
-from .gguf_parser import StringArray
+from .gguf.parser import StringArray
 
 _SHORT_CONTEXT = 4096
 _LONGEST_LIST = 16  # longer ones are shown by their length

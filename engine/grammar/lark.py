@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from ..errors import RequestError
-from ..json_input import count_values
+from ..requests.json_input import count_values
 from .deep_stack import on_deep_stack
 from .gbnf import gbnf_rules
 

@@ -9,8 +9,8 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from ..errors import RequestError
-from ..sampling import top_tokens
-from ..tensors import Floats
+from ..graph.tensors import Floats
+from ..sampling.sampler import top_tokens
 from .budget import TOO_COSTLY, Budget
 from .deep_stack import on_deep_stack
 from .lark import first_line

@@ -2,7 +2,7 @@
 
 from ..errors import ModelError
 from ..features import Features
-from ..tensors import Header
+from ..graph.tensors import Header
 from .bitnet import BitNet, BitNet158
 from .family import Family
 from .gemma3 import Gemma3

@@ -1,6 +1,6 @@
 """BitNet: ternary weights, and a norm before each block's last projection. Two graphs go by the name."""
 
-from ..ops import Activation, Buffer, Op
+from ..graph.ops import Activation, Buffer, Op
 from .transformer import Transformer
 
 _SUB_NORMS = {"attn_output": "attn_sub_norm", "ffn_down": "ffn_sub_norm"}

@@ -9,10 +9,10 @@ import numpy as np
 
 from ..errors import ModelError
 from ..features import Features
-from ..ops import Buffer, Embed, Matmul, Norm, Op, Projection, SelectOutputs
-from ..program import Program
-from ..tensors import Header, Tensor
-from .adapting import adapted
+from ..graph.ops import Buffer, Embed, Matmul, Norm, Op, Projection, SelectOutputs
+from ..graph.program import Program
+from ..graph.tensors import Header, Tensor
+from .lora import adapted
 from .unsupported import Neutral
 
 

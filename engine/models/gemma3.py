@@ -1,9 +1,9 @@
 """Gemma 3's text model."""
 
 from ..features import Features
-from ..ops import Activation, Buffer, Embed, Matmul, Norm, Op, SoftCap
-from ..rope import Rope
-from ..tensors import Header
+from ..graph.ops import Activation, Buffer, Embed, Matmul, Norm, Op, SoftCap
+from ..graph.rope import Rope
+from ..graph.tensors import Header
 from .transformer import Transformer
 from .unsupported import Neutral
 

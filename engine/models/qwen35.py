@@ -1,9 +1,9 @@
 """Qwen3.5, dense or with experts: most layers have a Gated DeltaNet in place of attention."""
 
 from ..features import Features
-from ..ops import CONVOLUTION_TAPS, Buffer, DeltaNet, Matmul, Op, RecurrentState
-from ..rope import Rope
-from ..tensors import Header
+from ..graph.ops import CONVOLUTION_TAPS, Buffer, DeltaNet, Matmul, Op, RecurrentState
+from ..graph.rope import Rope
+from ..graph.tensors import Header
 from .transformer import Transformer
 from .unsupported import Neutral
 

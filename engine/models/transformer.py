@@ -4,15 +4,26 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from .. import cache_codec
-from ..batch import CacheGroup
 from ..errors import ModelError
 from ..features import Features
-from ..ops import Activation, Attention, Buffer, DropGates, GatedMatmul, GateHeads, KvCache, Matmul, Op, RopeAndCache
-from ..rope import Rope, yarn_magnitude
-from ..tensors import Header
-from .experts import mixture_of_experts
+from ..graph.batch import CacheGroup
+from ..graph.ops import (
+    Activation,
+    Attention,
+    Buffer,
+    DropGates,
+    GatedMatmul,
+    GateHeads,
+    KvCache,
+    Matmul,
+    Op,
+    RopeAndCache,
+)
+from ..graph.rope import Rope, yarn_magnitude
+from ..graph.tensors import Header
+from ..kv_cache import quantization
 from .family import Family
+from .moe import mixture_of_experts
 from .unsupported import FOR_ALL, FOR_EXPERTS, FOR_YARN, Neutral
 
 MAX_HEAD_SIZE = 512  # of the CPU's kernels
@@ -48,7 +59,7 @@ class Transformer(Family):
         self.require_head_size(self.head_size)
         self.require(not any(key.startswith("prism.hadamard.") for key in header.metadata), "its weights are rotated")
         self.has_experts = header.value(f"{self.architecture}.expert_count", int, 0) != 0
-        if self.features.codec and self.head_size % cache_codec.HEAD_SIZE_STEP:
+        if self.features.codec and self.head_size % quantization.HEAD_SIZE_STEP:
             raise ModelError(f"heads of {self.head_size} values cannot be compressed: leave kv_quant out")
         if self.features.expert_cache and not self.has_experts:
             raise ModelError("this model has no experts: leave expert_cache out")
@@ -91,7 +102,7 @@ class Transformer(Family):
         query_norm, key_norm = (
             self.tensor(f"{prefix}_{part}_norm.weight", size) if self.norms_heads else None for part in "qk"
         )
-        codec = cache_codec.CODECS[self.cache_types.get(index, self.features.kv_quant)]
+        codec = quantization.CODECS[self.cache_types.get(index, self.features.kv_quant)]
         group = CacheGroup.WINDOW if window and not self.sinks else CacheGroup.FULL
         cache, sink_queries = KvCache(index, kv_heads, size, codec, self.sinks, group), None
         if self.sinks and not 0 < window <= self.sinks.window:  # a local layer stays local

@@ -9,7 +9,7 @@ import tokenizers
 from tokenizers import models, pre_tokenizers
 
 from ..errors import ModelError, RequestError
-from ..tensors import Header
+from ..graph.tensors import Header
 from .joins import joins
 from .spellings import Spellings
 from .splits import UNNAMED_SPLITS, WORD_SPLITS, WordSplit, chosen_split

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import ModelError
-from ..files.gguf_parser import StringArray
-from ..tensors import Header
+from ..files.gguf.parser import StringArray
+from ..graph.tensors import Header
 
 KEY = "tokenizer.ggml."
 SPACE_MARK = "\u2581"  # SentencePiece's space

@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 from layerline.client import Sampling, UnavailableError
 from layerline.engine import Features, Lora, Model
-from layerline.engine.files.synthetic import write_synthetic
-from layerline.engine.formats import Q4_0, Q8_0
+from layerline.engine.files.synthetic.model import write_synthetic
+from layerline.engine.graph.formats import Q4_0, Q8_0
 
 from conftest import TINY
 from support.adapters import write_adapter

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import pytest
 from layerline.cli import conversation
 from layerline.cli.conversation import converse, read_prompt
-from layerline.cli.options import AnswerFlags
+from layerline.cli.flags.common import AnswerFlags
 from layerline.engine import LayerlineError, Model, Sampling
-from layerline.engine.reply import Piece
+from layerline.engine.requests.outputs import Piece
 
 OBJECT = '{"const": {"name": "a rather long value"}}'
 

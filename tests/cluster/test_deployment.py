@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 from layerline.cli.main import app
-from layerline.coordinator.policy_file import load_policy
+from layerline.coordinator.config.load import load_policy
 from layerline.engine import Model, Sampling
 from typer.main import get_command
 

@@ -9,8 +9,8 @@ import pytest
 from layerline.coordinator.http.dialects.anthropic import MessagesBody, _MessageWriter
 from layerline.coordinator.http.dialects.openai_responses import ResponsesBody, _ResponseWriter
 from layerline.engine import Model, Sampling
-from layerline.engine.reply import Piece, ToolCall
-from layerline.engine.request import Request
+from layerline.engine.requests.outputs import Piece, ToolCall
+from layerline.engine.requests.request import Request
 
 from support.processes import Processes, eventually, free_address, pinned
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 from layerline.engine import Model, Sampling
-from layerline.proto.tokens import Token
+from layerline.proto.auth.tokens import Token
 
 from support.network import HUB, Hosts, can_make_namespaces
 from support.processes import assert_one_line_error, eventually, layerline, pinned, secrets_in

@@ -4,9 +4,9 @@ import subprocess
 import sys
 
 import pytest
-from layerline.cli.doctor.links import Links
-from layerline.cli.doctor.report import Check
-from layerline.proto.addresses import Address
+from layerline.cli.commands.doctor.links import Links
+from layerline.cli.commands.doctor.report import Check
+from layerline.proto.net.addresses import Address
 from layerline.worker.settings import WorkerSettings
 
 from support.network import HUB, Hosts, can_make_namespaces

@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from layerline.engine import Features, Lora, Model, Sampling
-from layerline.engine.files.synthetic import write_synthetic
-from layerline.engine.formats import Q8_0
+from layerline.engine.files.synthetic.model import write_synthetic
+from layerline.engine.graph.formats import Q8_0
 
 from conftest import TINY, TINY_EXPERTS, TINY_HYBRID, TINY_WINDOWS
 from support.adapters import write_adapter
@@ -75,7 +75,7 @@ def test_local_layers_keep_only_their_window_through_reuse_preemption_and_recove
     def uncut(prompts, length):
         """With every layer's whole text in one cache group."""
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("layerline.engine.alone.window_pool_pages", lambda window: 0)
+            patch.setattr("layerline.engine.runtime.single_stage.window_pool_pages", lambda window: 0)
             return expected_tokens(path, prompts, WARM, length)
 
     (long,) = random_prompts(1, 3000)

@@ -15,12 +15,12 @@ import pytest
 from layerline.client import Client, RequestError, Sampling
 from layerline.engine import Model
 from layerline.engine.chat.sampling_defaults import sampling_defaults
-from layerline.engine.request import WHOLE_CONTEXT
-from layerline.engine.tensors import Header
+from layerline.engine.graph.tensors import Header
+from layerline.engine.requests.request import WHOLE_CONTEXT
 from layerline.proto import coordinator_pb2 as pb
-from layerline.proto.addresses import Address
+from layerline.proto.auth.tokens import bearer
 from layerline.proto.coordinator_pb2_grpc import CoordinatorStub
-from layerline.proto.tokens import bearer
+from layerline.proto.net.addresses import Address
 
 from support.processes import Processes, eventually, free_address, layerline_json, pinned
 

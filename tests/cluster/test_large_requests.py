@@ -8,9 +8,9 @@ from http.client import HTTPConnection
 import grpc
 import pytest
 from layerline.client import RequestError, Sampling
-from layerline.coordinator.http import bodies
+from layerline.coordinator.http import schemas
 from layerline.coordinator.http.dialects import anthropic, ollama, openai_responses
-from layerline.engine.stored_model import StoredModel
+from layerline.engine.loaded_model import StoredModel
 from layerline.proto import coordinator_pb2 as pb
 from pydantic import ValidationError
 
@@ -43,7 +43,7 @@ def kinds_of(base):
 
 
 def test_no_field_of_any_body_makes_an_error_for_each_item():
-    kinds = kinds_of(bodies.Body)
+    kinds = kinds_of(schemas.Body)
     assert {kind.__module__ for kind in kinds} >= {module.__name__ for module in (anthropic, ollama, openai_responses)}
     for kind in kinds:
         for wrong in [1.5] * 100, [[1.5] * 100], dict.fromkeys(map(str, range(100)), "a"):
@@ -58,7 +58,7 @@ def test_too_many_values_are_refused_before_they_are_built(item):
     tracemalloc.start()
     try:
         with pytest.raises(RequestError, match="too many values"):
-            bodies._parse_body(data, bodies.CompletionBody)
+            schemas._parse_body(data, schemas.CompletionBody)
         assert tracemalloc.get_traced_memory()[1] < 2 * len(data)
     finally:
         tracemalloc.stop()

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from layerline.engine import Features, Model, Sampling
 from layerline.engine.backends.names import family_of
-from layerline.engine.files.synthetic import write_synthetic
-from layerline.engine.formats import F16, Q8_0
+from layerline.engine.files.synthetic.model import write_synthetic
+from layerline.engine.graph.formats import F16, Q8_0
 
 from conftest import TINY, TINY_EXPERTS, TINY_HYBRID
 from support.numbers import USABLE, VULKAN_NAME, needs_vulkan

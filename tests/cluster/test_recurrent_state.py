@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from layerline.engine import Model, Sampling
-from layerline.engine.files.synthetic import write_synthetic
-from layerline.engine.formats import Q8_0
+from layerline.engine.files.synthetic.model import write_synthetic
+from layerline.engine.graph.formats import Q8_0
 
 from conftest import TINY, TINY_HYBRID
 from support.processes import pinned

@@ -8,12 +8,12 @@ from functools import partial
 
 import psutil
 import pytest
+from layerline.cli.flags.policy import policy_for
 from layerline.cli.local_cluster import local_cluster
-from layerline.cli.policies import policy_for
-from layerline.coordinator import survey
-from layerline.coordinator.member import Member
+from layerline.coordinator.fleet import profiling
+from layerline.coordinator.fleet.member import Member
 from layerline.engine import LayerlineError, Model, Sampling
-from layerline.engine.stored_model import StoredModel
+from layerline.engine.loaded_model import StoredModel
 
 from conftest import SMOLLM
 from support.processes import LAYERLINE, assert_one_line_error, eventually, free_address, layerline, layerline_json
@@ -21,7 +21,7 @@ from support.processes import LAYERLINE, assert_one_line_error, eventually, free
 
 def test_a_local_cluster_measures_no_speed_while_it_serves(tiny_model, monkeypatch):
     surveys, ask = [], Member.ask
-    monkeypatch.setattr(survey, "_RECHECK_SECONDS", 0.05)
+    monkeypatch.setattr(profiling, "_RECHECK_SECONDS", 0.05)
     monkeypatch.setattr(Member, "ask", lambda member, asked, *rest: surveys.append(asked) or ask(member, asked, *rest))
     policy = policy_for(None, str(tiny_model), None, alone=True)
     with local_cluster(policy, StoredModel(tiny_model), {"a": "cpu", "b": "cpu"}, {"threads": 1}) as client:

@@ -17,13 +17,13 @@ from layerline.coordinator.security.authority import Authority, _key_pem
 from layerline.proto import PROTOCOL
 from layerline.proto import coordinator_pb2 as front
 from layerline.proto import worker_pb2 as pb
-from layerline.proto.addresses import Address
-from layerline.proto.channels import Tls, open_channel
+from layerline.proto.auth.tokens import Token, bearer
+from layerline.proto.auth.trust import COORDINATOR_NAME, WORKER_NAME, offered_chain
 from layerline.proto.coordinator_pb2_grpc import AdminStub, CoordinatorStub
-from layerline.proto.tokens import Token, bearer
-from layerline.proto.trust import COORDINATOR_NAME, WORKER_NAME, offered_chain
+from layerline.proto.net.addresses import Address
+from layerline.proto.net.channels import Tls, open_channel
 from layerline.proto.worker_pb2_grpc import ControlStub, PeerStub, WeightsStub
-from layerline.worker.enrolment import _new_key
+from layerline.worker.session.enrolment import _new_key
 
 from support import faulty
 from support.processes import Processes, assert_one_line_error, eventually, free_address, layerline, pinned, secrets_in

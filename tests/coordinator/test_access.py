@@ -6,15 +6,15 @@ import sys
 
 import pytest
 from cryptography import x509
+from layerline.cli.flags.security import SecurityFlags
 from layerline.cli.main import app
-from layerline.cli.securing import SecurityFlags
-from layerline.coordinator.http.guard import guarded
+from layerline.coordinator.http.auth import guarded
 from layerline.coordinator.http.proxies import is_private
 from layerline.coordinator.security.access import Access, SecuritySettings
 from layerline.coordinator.security.gate import Gate
 from layerline.engine.errors import AccessError
-from layerline.proto.addresses import Address
-from layerline.proto.tokens import Token
+from layerline.proto.auth.tokens import Token
+from layerline.proto.net.addresses import Address
 from starlette.requests import Request
 from starlette.responses import Response
 from typer.main import get_command

@@ -5,14 +5,14 @@ import json
 
 import pytest
 from layerline.coordinator.cluster import Cluster
+from layerline.coordinator.config.schema import Policy
 from layerline.coordinator.dashboard.benchmarks import saved_results
 from layerline.coordinator.dashboard.history import History
 from layerline.coordinator.dashboard.routes import Dashboard
-from layerline.coordinator.http.guard import guarded
+from layerline.coordinator.http.auth import guarded
 from layerline.coordinator.http.routes import create_app
-from layerline.coordinator.policy import Policy
 from layerline.coordinator.security.access import Access, SecuritySettings
-from layerline.proto.addresses import Address
+from layerline.proto.net.addresses import Address
 
 RESULT = {
     "backend": "cuda13",

@@ -5,12 +5,11 @@ import random
 from collections import Counter
 
 import pytest
-from layerline.coordinator import planner
-from layerline.coordinator.planning import continuity
+from layerline.coordinator.config.schema import ModelPolicy, Policy
+from layerline.coordinator.planning import planner, replanning
 from layerline.coordinator.planning.placement import place
-from layerline.coordinator.policy import ModelPolicy, Policy
 from layerline.engine.errors import BackendError, LayerlineError, UnavailableError
-from layerline.engine.stored_model import StoredModel
+from layerline.engine.loaded_model import StoredModel
 
 from support.simulation import POISON, World, expected_answer
 
@@ -41,7 +40,7 @@ def world(tiny_model, monkeypatch, caplog):
         return PLANS[key]
 
     monkeypatch.setattr(planner, "place", remembered_place)
-    monkeypatch.setattr(continuity, "place", remembered_place)
+    monkeypatch.setattr(replanning, "place", remembered_place)
     caplog.set_level(logging.CRITICAL)
     world = World(StoredModel(tiny_model), POLICY, "abc")
     world.run_until(lambda: world.deployment.state == "ready", 5)

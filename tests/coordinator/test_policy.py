@@ -2,8 +2,8 @@ import json
 from pathlib import Path
 
 import pytest
-from layerline.coordinator.policy import Policy
-from layerline.coordinator.policy_file import PolicyError, load_policy
+from layerline.coordinator.config.load import PolicyError, load_policy
+from layerline.coordinator.config.schema import Policy
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "configs").glob("*.yaml"))
 

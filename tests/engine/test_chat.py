@@ -6,17 +6,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from layerline.engine import Model, Sampling
-from layerline.engine.chat.prepare import prepare
+from layerline.engine.chat.answer import Answer
 from layerline.engine.chat.splitter import Expectation, Splitter
 from layerline.engine.chat.template import ChatTemplate
 from layerline.engine.chat.tool_formats import Hermes, Llama3, Qwen35
 from layerline.engine.errors import RequestError
 from layerline.engine.grammar.matcher import Matcher, TokenTable
-from layerline.engine.reply import Piece
-from layerline.engine.request import Tool, request_of
-from layerline.engine.stored_model import StoredModel
-from layerline.engine.tensors import Header
-from layerline.engine.text.answer import Answer
+from layerline.engine.graph.tensors import Header
+from layerline.engine.loaded_model import StoredModel
+from layerline.engine.prepare import prepare
+from layerline.engine.requests.outputs import Piece
+from layerline.engine.requests.request import Tool, request_of
 
 WEATHER = {
     "type": "function",

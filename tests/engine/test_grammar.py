@@ -7,8 +7,8 @@ from layerline.engine import Model, Sampling
 from layerline.engine.errors import RequestError
 from layerline.engine.grammar.lark import Lark
 from layerline.engine.grammar.matcher import Matcher, TokenTable
-from layerline.engine.sampling import Sampler
-from layerline.engine.stored_model import StoredModel
+from layerline.engine.loaded_model import StoredModel
+from layerline.engine.sampling.sampler import Sampler
 
 END = 256
 BYTES = TokenTable([bytes([byte]) for byte in range(256)] + [b""], [END])

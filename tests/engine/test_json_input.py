@@ -4,8 +4,8 @@ from unittest.mock import patch
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from layerline.engine import json_input
-from layerline.engine.json_input import TooManyValuesError, load_json
+from layerline.engine.requests import json_input
+from layerline.engine.requests.json_input import TooManyValuesError, load_json
 
 
 @given(st.lists(st.text('\\"[{,a', max_size=8), min_size=1, max_size=8), st.integers(1, 5))

@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from layerline.engine.errors import ModelError
-from layerline.engine.files.gguf_file import GgufFile
-from layerline.engine.files.writing import write_gguf
+from layerline.engine.files.gguf.file import GgufFile
+from layerline.engine.files.gguf.writing import write_gguf
 from layerline.engine.text import spellings, word_ends
 from layerline.engine.text.joins import joins
 from layerline.engine.text.splits import OVERRIDE_VARIABLE, WORD_SPLITS

@@ -10,11 +10,11 @@ from itertools import count
 
 from layerline.coordinator.clock import Clock
 from layerline.coordinator.cluster import Cluster
-from layerline.coordinator.generation import Reply
-from layerline.coordinator.requests import check_capacity
-from layerline.engine.batch import PAGE_TOKENS, Batch
-from layerline.engine.chat.prepare import prepare
-from layerline.engine.request import Request, Sampling
+from layerline.coordinator.serving.admission import check_capacity
+from layerline.coordinator.serving.generation import Reply
+from layerline.engine.graph.batch import PAGE_TOKENS, Batch
+from layerline.engine.prepare import prepare
+from layerline.engine.requests.request import Request, Sampling
 from layerline.proto import worker_pb2 as pb
 from layerline.proto.coordinator_pb2 import LinkStatus
 

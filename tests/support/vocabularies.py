@@ -4,7 +4,7 @@ import json
 import random
 import struct
 
-from layerline.engine.files.writing import write_gguf
+from layerline.engine.files.gguf.writing import write_gguf
 from layerline.engine.text.vocabulary import KEY, SPACE_MARK
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
 

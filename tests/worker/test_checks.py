@@ -5,16 +5,16 @@ from queue import SimpleQueue
 
 import numpy as np
 import pytest
-from layerline.coordinator.messages import model_message
+from layerline.coordinator.serving.wire import model_message
 from layerline.engine.backends.detect import Choice, open_backend
-from layerline.engine.batch import Batch, Chunk
 from layerline.engine.errors import AccessError
-from layerline.engine.stored_model import StoredModel
+from layerline.engine.graph.batch import Batch, Chunk
+from layerline.engine.loaded_model import StoredModel
 from layerline.proto import worker_pb2 as pb
 from layerline.worker.devices import Devices
-from layerline.worker.host import Host
-from layerline.worker.stages import Stages
-from layerline.worker.weights import WeightStore
+from layerline.worker.execution.registry import Stages
+from layerline.worker.services import Host
+from layerline.worker.weights.store import WeightStore
 
 from conftest import TINY
 from support.numbers import ints

@@ -4,9 +4,9 @@ import os
 import pytest
 import xxhash
 from layerline.engine.errors import ModelError
-from layerline.engine.formats import F32
-from layerline.engine.tensors import Tensor
-from layerline.worker.tensor_cache import TensorCache
+from layerline.engine.graph.formats import F32
+from layerline.engine.graph.tensors import Tensor
+from layerline.worker.weights.cache import TensorCache
 
 SIZE = 4000
 

@@ -9,15 +9,15 @@ from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 from pydantic import Field
 
-from ....engine.chat.prepare import prepare
 from ....engine.errors import RequestError
-from ....engine.reply import Completion, Piece
-from ....engine.request import Chat, Message, Request, Sampling
-from ....engine.sinks import ENDLESS
+from ....engine.kv_cache.streaming import ENDLESS
+from ....engine.prepare import prepare
+from ....engine.requests.outputs import Completion, Piece
+from ....engine.requests.request import Chat, Message, Request, Sampling
 from ....engine.text.vocabulary import Vocabulary
-from ..bodies import Body, List, body_of
+from ..framing import Json
 from ..responses import json_response
-from ..wires import Json
+from ..schemas import Body, List, body_of
 from .common import call, function, parts_of, respond, thinking, unsupported
 
 router = APIRouter()

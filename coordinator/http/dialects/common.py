@@ -7,12 +7,12 @@ from fastapi import Request as HttpRequest
 from fastapi import Response
 
 from ....engine.errors import RequestError
-from ....engine.reply import Piece, ToolCall
-from ....engine.request import Request
+from ....engine.requests.outputs import Piece, ToolCall
+from ....engine.requests.request import Request
 from ...cluster import Cluster
-from ...requests import generate
+from ...serving.admission import generate
+from ..framing import Json
 from ..responses import Deferred, EventStream, json_response
-from ..wires import Json
 
 Kind = Literal["reasoning", "text", "call"]
 

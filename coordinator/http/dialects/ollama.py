@@ -12,12 +12,12 @@ from fastapi import Request as HttpRequest
 from pydantic import Field
 
 from ....engine.errors import RequestError
-from ....engine.reply import Completion, Piece
-from ....engine.request import WHOLE_CONTEXT, Chat, Message, Request, Sampling
+from ....engine.requests.outputs import Completion, Piece
+from ....engine.requests.request import WHOLE_CONTEXT, Chat, Message, Request, Sampling
 from ...cluster import Cluster
-from ..bodies import Body, List, SamplingBody, body_of
+from ..framing import Json
 from ..responses import json_response
-from ..wires import Json
+from ..schemas import Body, List, SamplingBody, body_of
 from .common import respond, thinking
 
 router = APIRouter()

@@ -11,10 +11,10 @@ from fastapi import Request as HttpRequest
 from pydantic import Field
 
 from ....engine.errors import RequestError
-from ....engine.reply import Completion, Piece, ToolCall
-from ....engine.request import Chat, Message, Request, Sampling
-from ..bodies import Body, List, ResponseFormat, body_of
-from ..wires import Json
+from ....engine.requests.outputs import Completion, Piece, ToolCall
+from ....engine.requests.request import Chat, Message, Request, Sampling
+from ..framing import Json
+from ..schemas import Body, List, ResponseFormat, body_of
 from .common import Kind, call, function, parts_of, respond, thinking, unsupported
 
 router = APIRouter()

@@ -5,11 +5,11 @@ import weakref
 
 import numpy as np
 
-from ...batch import Batch, Limits
 from ...errors import BackendError
-from ...ops import Op
-from ...program import Program
-from ...tensors import Floats, Tensor, TensorSource
+from ...graph.batch import Batch, Limits
+from ...graph.ops import Op
+from ...graph.program import Program
+from ...graph.tensors import Floats, Tensor, TensorSource
 from ..base import Device
 from ..conversion import warn_of_conversions
 from . import abi

@@ -6,7 +6,7 @@ from contextlib import suppress
 import numpy as np
 
 from ...errors import BackendError
-from ...tensors import Bytes
+from ...graph.tensors import Bytes
 from ...units import format_size, round_up
 
 

@@ -4,9 +4,9 @@ import ctypes
 
 import numpy as np
 
-from ...ops import Projection
-from ...program import Program
-from ...tensors import Floats, Tensor, TensorSource, read_floats
+from ...graph.ops import Projection
+from ...graph.program import Program
+from ...graph.tensors import Floats, Tensor, TensorSource, read_floats
 from ...units import round_up
 from ..conversion import held_rows
 from . import abi

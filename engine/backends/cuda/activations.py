@@ -5,10 +5,10 @@ from typing import Any
 import cupy  # pyright: ignore[reportMissingImports]
 import numpy as np
 
-from ... import ops
-from ...batch import Limits
-from ...program import Program
-from ...tensors import TensorSource, read_floats
+from ...graph import ops
+from ...graph.batch import Limits
+from ...graph.program import Program
+from ...graph.tensors import TensorSource, read_floats
 from ...units import ceil_div, round_up
 from ..gpu.recording import Bucket
 from .compiler import kernel

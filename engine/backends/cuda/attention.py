@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from ... import ops
+from ...graph import ops
 from ...units import ceil_div
 from ..gpu.step_buffer import max_query_tiles
 from .activations import FUSED_ROWS, Activations

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ...batch import Batch, Limits
 from ...errors import BackendError
-from ...ops import Buffer, Op, head_size_of
-from ...program import Program
-from ...shortlists import SHORTLISTS
-from ...tensors import Bytes, Floats, Tensor, TensorSource
+from ...graph.batch import Batch, Limits
+from ...graph.ops import Buffer, Op, head_size_of
+from ...graph.program import Program
+from ...graph.tensors import Bytes, Floats, Tensor, TensorSource
+from ...sampling.top_k import SHORTLISTS
 from ..base import Device
 from ..conversion import warn_of_conversions
 

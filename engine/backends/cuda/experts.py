@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ... import ops
+from ...graph import ops
 from ...units import ceil_div
 from .activations import Activations
 from .compiler import kernel
@@ -11,7 +11,7 @@ from .tiling import TILE_ROWS
 from .weights import Matrix, Weights
 
 _MOST_WARPS = 8
-_GROUPED_TOKEN_TILES, _MOST_TOKEN_TILES = 4, 8  # from the former on, crowded_experts.cu is the faster
+_GROUPED_TOKEN_TILES, _MOST_TOKEN_TILES = 4, 8  # from the former on, grouped_experts.cu is the faster
 FUSED_ROUTE_ROWS = 32  # up to here, the launch that groups the jobs can route them too
 
 
@@ -39,7 +39,7 @@ def expert_launches(
         arguments = matrix.tiles, matrix.spans, groups, members, x, jobs_per_input, out, column, epilogue
         file, warps = "experts.cu", min(_MOST_WARPS, matrix.spans)
         if token_tiles >= _GROUPED_TOKEN_TILES:
-            file, warps, blocks = "crowded_experts.cu", _MOST_WARPS, ceil_div(tiles, _MOST_WARPS)
+            file, warps, blocks = "grouped_experts.cu", _MOST_WARPS, ceil_div(tiles, _MOST_WARPS)
             arguments += (tiles,)
         defines = {"FORMAT": matrix.format.name, "ACTIVATION": int(op.activation), "TOKEN_TILES": token_tiles}
         function = kernel(file, "multiply_experts", WARPS=warps, **defines)

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from itertools import pairwise, takewhile
 
-from ... import ops
-from ...program import Program, live_after
+from ...graph import ops
+from ...graph.program import Program, live_after
 
 _WIDTH_STEP = 8  # matvec.cu loads this many values at a time
 

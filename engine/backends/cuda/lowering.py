@@ -8,11 +8,11 @@ import cupy  # pyright: ignore[reportMissingImports]
 import cupyx  # pyright: ignore[reportMissingImports]
 import numpy as np
 
-from ... import ops
-from ...batch import Batch, CacheGroup, Limits
-from ...program import Program
-from ...shortlists import SHORTLIST_LEAST, SHORTLIST_MOST, SHORTLISTS
-from ...tensors import TensorSource
+from ...graph import ops
+from ...graph.batch import Batch, CacheGroup, Limits
+from ...graph.program import Program
+from ...graph.tensors import TensorSource
+from ...sampling.top_k import SHORTLIST_LEAST, SHORTLIST_MOST, SHORTLISTS
 from ...units import ceil_div, round_up
 from ..gpu.recording import Bucket
 from ..gpu.step_buffer import StepBuffer
@@ -58,7 +58,7 @@ class Lowering:
     def top_k(self, outputs: int) -> Launch:
         """Of the program's logits."""
         function, logits = (
-            kernel("shortlist.cu", "shortlist", LEAST=SHORTLIST_LEAST, MOST=SHORTLIST_MOST),
+            kernel("top_k.cu", "shortlist", LEAST=SHORTLIST_LEAST, MOST=SHORTLIST_MOST),
             self._program.result,
         )
         return Launch(function, (outputs,), 1024, (self.floats(logits), logits.width, self.floats(SHORTLISTS)))

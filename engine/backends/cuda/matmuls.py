@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from ctypes import c_void_p
 from functools import cached_property
 
-from ... import ops
-from ...program import Program
+from ...graph import ops
+from ...graph.program import Program
 from ...units import ceil_div, round_up
 from .activations import FUSED_ROWS, Activations
 from .compiler import kernel

@@ -41,7 +41,7 @@ class Nvrtc:
             stored = path.read_bytes()
             if stored[:_CHECKSUM_BYTES] == hashlib.sha256(stored[_CHECKSUM_BYTES:]).digest():
                 return stored[_CHECKSUM_BYTES:]
-        from ...files.writing import replacing  # slow to import
+        from ...files.gguf.writing import replacing
 
         image = self.compile(source, options)
         with suppress(ModelError), replacing(path) as scratch:

@@ -5,7 +5,7 @@ from typing import Any
 import cupy  # pyright: ignore[reportMissingImports]
 import numpy as np
 
-from ...program import Pool
+from ...graph.program import Pool
 from .compiler import kernel
 from .launch import Launch
 

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from ...cache_codec import SKETCH
-from ...ops import Attention, RopeAndCache
+from ...graph.ops import Attention, RopeAndCache
+from ...kv_cache.quantization import SKETCH
 
 _KERNELS = Path(__file__).parent / "kernels"
 _HEADERS = ("common.cuh", "formats.cuh")

@@ -6,8 +6,8 @@ import cupy  # pyright: ignore[reportMissingImports]
 import cupyx  # pyright: ignore[reportMissingImports]
 import numpy as np
 
-from ...tensors import Bytes
-from ..dock import offset_in
+from ...graph.tensors import Bytes
+from ..pinned_staging import offset_in
 
 _RING_BYTES = 16 << 20
 

@@ -9,10 +9,10 @@ from typing import Any
 import cupy  # pyright: ignore[reportMissingImports]
 import numpy as np
 
-from ...formats import WeightFormat
-from ...ops import Projection
-from ...rope import Rope
-from ...tensors import Bytes, Tensor, TensorSource, read_floats
+from ...graph.formats import WeightFormat
+from ...graph.ops import Projection
+from ...graph.rope import Rope
+from ...graph.tensors import Bytes, Tensor, TensorSource, read_floats
 from ...units import ceil_div, round_up
 from ..conversion import held_rows
 from .compiler import kernel

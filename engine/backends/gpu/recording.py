@@ -6,12 +6,12 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from ...batch import Batch, Limits
 from ...errors import BackendError
-from ...ops import Buffer
-from ...program import Program
-from ...shortlists import SHORTLISTS, Shortlists
-from ...tensors import Floats
+from ...graph.batch import Batch, Limits
+from ...graph.ops import Buffer
+from ...graph.program import Program
+from ...graph.tensors import Floats
+from ...sampling.top_k import SHORTLISTS, Shortlists
 from ...units import round_up
 
 Recording = TypeVar("Recording")

@@ -15,8 +15,8 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
-from ...batch import Batch, Limits, pages_for
-from ...tensors import Ints
+from ...graph.batch import Batch, Limits, pages_for
+from ...graph.tensors import Ints
 from ...units import ceil_div, round_up
 from .recording import Bucket
 

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from ...batch import PAGE_TOKENS
-from ...ops import Attention, KvCache
+from ...graph.batch import PAGE_TOKENS
+from ...graph.ops import Attention, KvCache
 from ...units import ceil_div
 from .gpu import Gpu, Kernel, power_of_two_from
 from .products import is_few

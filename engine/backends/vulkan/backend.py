@@ -4,11 +4,11 @@ import logging
 from dataclasses import replace
 from itertools import combinations
 
-from ...batch import Limits
 from ...errors import BackendError
-from ...ops import Op, head_size_of
-from ...program import Program
-from ...tensors import TensorSource
+from ...graph.batch import Limits
+from ...graph.ops import Op, head_size_of
+from ...graph.program import Program
+from ...graph.tensors import TensorSource
 from ..conversion import warn_of_conversions
 from ..device import Device
 from ..self_test import self_test

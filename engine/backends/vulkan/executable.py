@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...batch import Batch, Limits
-from ...ops import Attention, Buffer
-from ...program import Program
-from ...shortlists import SHORTLISTS
-from ...tensors import Bytes, Floats, Tensor, TensorSource
+from ...graph.batch import Batch, Limits
+from ...graph.ops import Attention, Buffer
+from ...graph.program import Program
+from ...graph.tensors import Bytes, Floats, Tensor, TensorSource
+from ...sampling.top_k import SHORTLISTS
 from ..gpu.recording import RecordingExecutable, Task
 from .api import explained
 from .commands import Commands, Copy, Work

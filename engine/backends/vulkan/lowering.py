@@ -6,11 +6,11 @@ from typing import assert_never
 
 import numpy as np
 
-from ... import ops
-from ...batch import Batch, Limits
-from ...program import Program
-from ...shortlists import SHORTLIST_LEAST, SHORTLIST_MOST, SHORTLISTS
-from ...tensors import Ints, TensorSource
+from ...graph import ops
+from ...graph.batch import Batch, Limits
+from ...graph.program import Program
+from ...graph.tensors import Ints, TensorSource
+from ...sampling.top_k import SHORTLIST_LEAST, SHORTLIST_MOST, SHORTLISTS
 from ...units import ceil_div, round_up
 from ..gpu.recording import Bucket
 from ..gpu.step_buffer import StepBuffer
@@ -84,7 +84,7 @@ class Lowering:
     def shortlist(self, outputs: int) -> Dispatch:
         """Of the program's logits, into SHORTLISTS."""
         logits, threads = self._program.result, min(1024, power_of_two_within(self._gpu.hardware.max_threads))
-        kernel = Kernel("shortlist", threads, ((1, SHORTLIST_LEAST), (2, SHORTLIST_MOST)))
+        kernel = Kernel("top_k", threads, ((1, SHORTLIST_LEAST), (2, SHORTLIST_MOST)))
         return Dispatch(kernel, (outputs,), [self.floats(logits), self.floats(SHORTLISTS), logits.width])
 
     def floats(self, buffer: ops.Buffer) -> Region:

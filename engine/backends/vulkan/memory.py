@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...errors import BackendError
-from ...tensors import Bytes
+from ...graph.tensors import Bytes
 from ...units import format_size, round_up
 from .api import OUT_OF_MEMORY, ffi, lib, vk
 from .commands import Clear, Commands, Copy, Region

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-from ...formats import F32
+from ...graph.formats import F32
 from ...units import ceil_div
 from .commands import Dispatch, Region
 from .gpu import Gpu, Kernel, power_of_two_from
@@ -16,7 +16,7 @@ _EXPERT_BLOCKS = 2  # of tokens, side by side; a workgroup loops over any more
 
 
 class Operand(IntEnum):
-    """sink.glsl's forms of activations."""
+    """output.glsl's forms of activations."""
 
     FLOATS = 0
     BYTES = 1
@@ -36,7 +36,7 @@ class Routing(NamedTuple):
 class Product(NamedTuple):
     floats: Region
     operand: Region | None
-    units: Region | None  # see sink.glsl
+    units: Region | None  # see output.glsl
     rows: int  # of activations
     result: Region
     result_stride: int  # in values

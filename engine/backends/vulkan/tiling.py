@@ -4,7 +4,7 @@ from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
 
-from ...formats import Q8_0, WeightFormat
+from ...graph.formats import Q8_0, WeightFormat
 from ...units import ceil_div
 
 GROUP = 32

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ...cache_codec import Codec
-from ...ops import Projection
-from ...rope import Rope
-from ...tensors import Bytes, Tensor, TensorSource, read_floats
+from ...graph.ops import Projection
+from ...graph.rope import Rope
+from ...graph.tensors import Bytes, Tensor, TensorSource, read_floats
+from ...kv_cache.quantization import Codec
 from ...units import ceil_div, round_up
 from ..conversion import held_rows
-from ..dock import offset_in
+from ..pinned_staging import offset_in
 from .commands import Commands, Copy, Dispatch, Region
 from .gpu import Kernel
 from .memory import Mapped, Memory, Pool

@@ -1,7 +1,7 @@
 #version 450
 // Norms each head of DeltaNet's result, and multiplies it by the SiLU of its gate. Grid: (quads of a row, rows).
 #include "common.glsl"
-#include "sink.glsl"
+#include "output.glsl"
 
 layout(push_constant) uniform Arguments {
     Sink sink;

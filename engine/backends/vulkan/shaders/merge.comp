@@ -1,7 +1,7 @@
 #version 450
 // Joins the parts that attention's splits left (queries.glsl). Grid: (quads of a row, rows).
 #include "common.glsl"
-#include "sink.glsl"
+#include "output.glsl"
 
 layout(push_constant) uniform Arguments {
     Sink sink;

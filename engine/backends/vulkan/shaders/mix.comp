@@ -1,7 +1,7 @@
 #version 450
 // Adds up the results of each row's experts. Grid: (quads of a row, rows).
 #include "common.glsl"
-#include "sink.glsl"
+#include "output.glsl"
 
 layout(push_constant) uniform Arguments {
     Sink sink;

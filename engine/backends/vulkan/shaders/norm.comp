@@ -1,7 +1,7 @@
 #version 450
 // RMS norm. Grid: (rows).
 #include "common.glsl"
-#include "sink.glsl"
+#include "output.glsl"
 #include "sum.glsl"
 
 layout(push_constant) uniform Arguments {

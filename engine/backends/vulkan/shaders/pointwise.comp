@@ -1,7 +1,7 @@
 #version 450
 // Ops in which a value depends on one or two others. Grid: (quads of a row, rows).
 #include "common.glsl"
-#include "sink.glsl"
+#include "output.glsl"
 
 const uint SILU_GATE = 0, GELU_GATE = 1, SQUARED_RELU_GATE = 2;  // ops.Activation
 const uint COPY = 3, SELECT = 4, DROP_GATES = 5, GATE_HEADS = 6, SOFT_CAP = 7, KEEP_RANKS = 8, KEEP_OUTPUT_RANKS = 9;

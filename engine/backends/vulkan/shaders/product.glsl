@@ -7,7 +7,7 @@ layout(constant_id = 1) const bool EXPERTS = false;
 layout(push_constant) uniform Arguments {
     Words weights;   // tiles or, with EXPERTS, a table of each one's address
     Floats2 affine;  // each row's scale and bias, if any
-    Words4 x;        // F32, or one of sink.glsl's operands
+    Words4 x;        // F32, or one of output.glsl's operands
     OutFloats result;
     Words routing;  // the routes (see Route in ops.py) for matvec.comp, and gather.comp's lists for the others
     Floats units;   // of each row of x, if that is HALVES

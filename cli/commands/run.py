@@ -1,0 +1,102 @@
+"""The commands that get answers: run, ask and chat."""
+
+import logging
+import sys
+from typing import Annotated
+
+from typer import Option
+
+from ...engine.backends.names import backend_name
+from ...engine.errors import LayerlineError
+from ...engine.requests.request import request_of
+from ..flags.client import ClientFlags
+from ..flags.common import (
+    AnswerFlags,
+    ChatTemplateFlag,
+    ConfigFlag,
+    ContextFlag,
+    FeatureFlags,
+    ModelArgument,
+    PromptArgument,
+    ServedModelFlag,
+    backend_names,
+    parsed,
+    with_flag_groups,
+)
+from ..output import print_model, progress_bars, start_logging
+
+
+@with_flag_groups
+def run(
+    flags: AnswerFlags,
+    features: FeatureFlags,
+    model: ModelArgument,
+    prompt: PromptArgument = None,
+    workers: Annotated[int | None, Option(min=1, max=256, help="Split over exactly this many processes.")] = None,
+    backend: Annotated[
+        str | None, Option(help="A backend, or one per worker: cuda,cpu.", autocompletion=backend_names)
+    ] = None,
+    threads: Annotated[int | None, Option(min=1, max=4096, help="Per worker.")] = None,
+    gpu_layers: Annotated[int | None, Option(min=0, help="Per worker; the rest run on its CPU.")] = None,
+    context: ContextFlag = None,
+    config: ConfigFlag = None,
+    chat_template: ChatTemplateFlag = None,
+) -> None:
+    """Answer a prompt with a cluster on this machine."""
+    from ...coordinator.opening import open_model
+    from ...engine.chat.sandbox import warm_up
+    from ...engine.prepare import prepare
+    from ..conversation import converse, read_prompt
+    from ..flags.policy import policy_for, with_features
+    from ..local_cluster import local_cluster
+
+    start_logging(logging.WARNING)
+    backends = [parsed("--backend", backend_name, name) for name in backend.split(",")] if backend else []
+    policy = with_features(policy_for(config, model, context, chat_template, alone=True), features)
+    if len(features.lora or ()) > 1:
+        raise LayerlineError("one answer uses one adapter: give one --lora, or serve several with a coordinator")
+    names = list(dict.fromkeys(stage.worker for stage in policy.models[0].stages))
+    count = workers or len(names) or len(backends) or 1
+    if len(backends) not in (0, 1, count):
+        raise LayerlineError(f"--backend names {len(backends)} backends for {count} workers: give one, or one each")
+    if names and len(names) != count:
+        raise LayerlineError(f"the policy pins stages to {len(names)} workers, not {count}: leave --workers out")
+    names = names or [f"worker-{number}" for number in range(1, count + 1)]
+    text = read_prompt(prompt)
+    pins = backends if len(backends) == count else (backends or [None]) * count
+    with progress_bars() as progress:
+        stored = open_model(policy.models[0], progress=progress)
+    if not flags.raw:
+        warm_up()
+    with local_cluster(
+        policy, stored, dict(zip(names, pins, strict=True)), {"threads": threads, "gpu-layers": gpu_layers}
+    ) as client:
+        served = client.status()["models"][0]
+        if text is not None:  # a prompt that will be refused gets its error line alone
+            prepare(stored, request_of(text, None, flags.options), served["context"])
+        print_model(served, sys.stderr)
+        converse(client, stored.adapters[0] if features.lora else "", text, flags)
+
+
+@with_flag_groups
+def ask(
+    flags: AnswerFlags,
+    server: ClientFlags,
+    prompt: PromptArgument = None,
+    model: ServedModelFlag = "",
+) -> None:
+    """Send a prompt to a coordinator."""
+    from ..conversation import converse_with, read_prompt
+
+    converse_with(server.connect(), model, read_prompt(prompt), flags)
+
+
+@with_flag_groups
+def chat(flags: AnswerFlags, server: ClientFlags, model: ServedModelFlag = "") -> None:
+    """Chat with a coordinator's model."""
+    from ..conversation import converse_with
+
+    converse_with(server.connect(), model, None, flags)
+
+
+COMMANDS = (run, ask, chat)

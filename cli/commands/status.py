@@ -1,0 +1,80 @@
+"""The commands that describe machines: status and devices."""
+
+import sys
+import time
+from dataclasses import asdict
+from typing import Annotated, Any
+
+from typer import Option
+
+from ...engine.errors import UnavailableError
+from ...engine.units import format_size
+from ..flags.client import ClientFlags
+from ..flags.common import JsonFlag, with_flag_groups
+from ..output import note, print_json, print_model, print_table, printable
+
+_CLEAR_SCREEN = "\x1b[H\x1b[2J"
+
+
+@with_flag_groups
+def status(
+    server: ClientFlags,
+    json: JsonFlag = False,
+    watch: Annotated[bool, Option("--watch", help="Show it again every second, until Ctrl-C.")] = False,
+) -> None:
+    """Show a coordinator's workers and models."""
+    show = print_json if json else _print_status
+    with server.connect() as client:
+        fleet: dict[str, Any] | UnavailableError = client.status()
+        while True:
+            if watch and not json and sys.stdout.isatty():
+                print(_CLEAR_SCREEN, end="")
+            note(f"Waiting: {fleet}") if isinstance(fleet, UnavailableError) else show(fleet)
+            if not watch:
+                return
+            sys.stdout.flush()
+            time.sleep(1)
+            try:
+                fleet = client.status()
+            except UnavailableError as error:  # it may be restarting
+                fleet = error
+
+
+def _print_status(fleet: dict[str, Any]) -> None:
+    rows, notes = [("WORKER", "STATE", "BACKEND", "DEVICE", "MEMORY", "SPEED")], []
+    for worker in fleet["workers"]:
+        devices = [
+            (device["backend"], device["name"], format_size(device["memory"]), f"{device['speed'] / 1e9:.1f} GB/s")
+            for device in worker["devices"]
+        ]
+        rows += [(worker["name"], worker["state"], *device) for device in devices or [("",) * 4]]
+        notes += [f"{worker['name']}: {worker['detail']}"] * bool(worker["detail"])
+        notes += [f"{worker['name']} passed over {reason}" for reason in worker["passed_over"]]
+    notes += [link["problem"] for link in fleet["links"] if link["problem"]]
+    notes += [f"The earlier policy stays: {fleet['policy_problem']}"] * bool(fleet["policy_problem"])
+    print_table(rows)
+    print("".join(f"\n{printable(line)}" for line in notes), end="\n" if notes else "")
+    for model in fleet["models"]:
+        print()
+        print_model(model)
+
+
+def devices(json: JsonFlag = False) -> None:
+    """List this machine's devices, best first."""
+    from ...engine.backends.detect import list_devices
+
+    found = list_devices()
+    chosen = next(device for device in found if device.usable)
+    if json:
+        print_json(
+            {"devices": [asdict(device) | {"usable": device.usable, "chosen": device is chosen} for device in found]}
+        )
+        return
+    rows = [("BACKEND", "DEVICE", "MEMORY", "STATE")]
+    for device in found:
+        state = device.problem or ("chosen" if device is chosen else "usable")
+        rows.append((device.backend, device.name, format_size(device.memory) if device.memory else "", state))
+    print_table(rows)
+
+
+COMMANDS = (status, devices)

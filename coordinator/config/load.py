@@ -1,0 +1,105 @@
+"""Reads the fleet YAML, and says where it is wrong."""
+
+import os
+from collections.abc import Sequence
+from difflib import get_close_matches
+from pathlib import Path
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from ...engine.errors import LayerlineError
+from ...engine.features import NGRAM
+from ...engine.files.sources import SYNTHETIC, is_repo_name
+from .schema import ModelPolicy, Policy, plain_key
+
+
+class PolicyError(LayerlineError):
+    pass
+
+
+def load_policy(path: Path) -> Policy:
+    try:
+        content = path.read_bytes()  # PyYAML works out the encoding from any byte-order mark
+        root, data = yaml.compose(content, yaml.SafeLoader), yaml.safe_load(content)
+    except OSError as error:
+        raise PolicyError(f"cannot read {path} ({error.strerror}): check --config") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise PolicyError(
+            f"{path}, line {line}: {error.problem}: check quotes and indentation, and use plain spaces"
+        ) from None
+    except (yaml.YAMLError, RecursionError, ValueError):
+        raise PolicyError(f"{path} is not YAML text: save it as UTF-8") from None
+    if repeated := _repeated_key(root, set()):
+        raise PolicyError(f"{path}, line {repeated.start_mark.line + 1}: {repeated.value!r} appears twice: keep one")
+    try:
+        policy = Policy.model_validate(data or {})
+    except ValidationError as invalid:
+        # A misspelt key also shows up as a missing one; the misspelling is the more useful message.
+        error = min(invalid.errors(), key=lambda error: error["type"] != "extra_forbidden")
+        raise PolicyError(f"{path}, line {_line_of(root, error['loc'])}: {_explain(error)}") from None
+    return policy.model_copy(update={"models": tuple(_anchored(model, path.parent) for model in policy.models)})
+
+
+def _anchored(model: ModelPolicy, folder: Path) -> ModelPolicy:
+    """A relative path is relative to the file."""
+
+    def path_of(given: str | Path) -> Path:
+        return folder / os.path.expanduser(given)  # Path.expanduser raises if ~name is no user
+
+    def located(source: str) -> str:
+        path = path_of(source)
+        is_name = (is_repo_name(source) or source.startswith(SYNTHETIC)) and not os.path.exists(path)
+        return source if is_name else str(path.absolute())
+
+    paths = {
+        "source": located(model.source),
+        "draft": model.draft if model.draft in ("", NGRAM) else located(model.draft),
+        "chat_template": model.chat_template and path_of(model.chat_template),
+        "lora": tuple(one.model_copy(update={"path": path_of(one.path)}) for one in model.lora),
+    }
+    return model.model_copy(update=paths)
+
+
+def _repeated_key(node: yaml.Node | None, visited: set[int]) -> yaml.Node | None:
+    """YAML would silently keep the last."""
+    if not isinstance(node, yaml.CollectionNode) or id(node) in visited:
+        return None
+    visited.add(id(node))
+    children = node.value
+    if isinstance(node, yaml.MappingNode):
+        names = [plain_key(key.value) for key, _ in node.value]
+        if repeated := [key for index, (key, _) in enumerate(node.value) if names[index] in names[:index]]:
+            return repeated[0]
+        children = [value for _, value in node.value]
+    return next(filter(None, (_repeated_key(child, visited) for child in children)), None)
+
+
+def _line_of(node: yaml.Node | None, location: Sequence[str | int]) -> int:
+    line = 0
+    for part in location:
+        if isinstance(node, yaml.MappingNode):
+            key, node = next(((key, value) for key, value in node.value if plain_key(key.value) == part), (None, None))
+            line = key.start_mark.line if key else line
+        elif isinstance(node, yaml.SequenceNode) and isinstance(part, int):
+            node = node.value[part]
+            line = node.start_mark.line if node else line
+    return line + 1
+
+
+def _explain(error: ErrorDetails) -> str:
+    key = next((part for part in reversed(error["loc"]) if isinstance(part, str)), "the file")
+    if error["type"] == "extra_forbidden":
+        schema = Policy.model_json_schema()
+        known = {name for section in (schema, *schema["$defs"].values()) for name in section["properties"]}
+        close = get_close_matches(key.lower(), sorted(known - {key}), n=1)
+        remedy = (
+            "it belongs in another section" if key in known else f"did you mean {close[0]}?" if close else "remove it"
+        )
+        return f"{key!r} is not a key here: {remedy}"
+    if error["type"] == "missing":
+        return f"{key} is missing: add it"
+    shapes = {"tuple_type": "write a list here", "model_type": "write `key: value` lines here"}
+    return f"{key}: {shapes.get(error['type'], error['msg'].removeprefix('Value error, '))}"

@@ -1,0 +1,225 @@
+"""What the fleet YAML can say."""
+
+import hashlib
+import re
+from dataclasses import asdict
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
+
+from ...engine.backends.names import BACKEND_NAMES, backend_name, members
+from ...engine.errors import ModelError
+from ...engine.features import NGRAM, Features, Lora
+from ...engine.files.sources import model_name
+from ...engine.kv_cache.quantization import CODECS, codec_name
+from ...engine.kv_cache.streaming import Sinks
+from ...engine.units import parse_size
+
+_LAYERS = re.compile(r"(\d+)(?:\s*[-\u2013]\s*(\d+))?")
+
+
+def plain_key(key: Any) -> str:
+    return str(key).strip().lower().replace("-", "_")
+
+
+def _label_value(value: Any) -> str:
+    """YAML reads yes, on and true as one thing, and a worker's --label is text."""
+    text = str(value).lower()
+    return "true" if text in ("yes", "on") else "false" if text in ("no", "off") else text
+
+
+def _layer_range(value: Any) -> tuple[int, int]:
+    if isinstance(value, list | tuple):
+        value = "-".join(map(str, value))
+    match = _LAYERS.fullmatch(str(value).strip())
+    if not match or int(match[2] or match[1]) < int(match[1]):
+        raise ValueError(f"{value!r} is not a range of layers: write FIRST-LAST, such as 0-23")
+    return int(match[1]), int(match[2] or match[1])
+
+
+BackendName = Annotated[str, BeforeValidator(lambda value: backend_name(str(value)), Literal[*BACKEND_NAMES])]  # pyright: ignore[reportInvalidTypeForm]
+Size = Annotated[PositiveInt, BeforeValidator(lambda value: parse_size(str(value)), str)]
+Rate = Annotated[PositiveInt, BeforeValidator(lambda value: parse_size(str(value).removesuffix("/s")), str)]
+Labels = dict[Annotated[str, BeforeValidator(plain_key)], Annotated[str, BeforeValidator(_label_value)]]
+Side = Annotated[Literal["cpu", "gpu"], BeforeValidator(lambda value: str(value).lower())]
+Count = Annotated[int, Field(ge=2, le=2**30)]
+Goal = Annotated[Literal["latency", "throughput"], BeforeValidator(lambda value: str(value).lower())]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tidy(cls, given: Any) -> Any:
+        """Keys may be in any case, a key with no value counts as absent, and a lone name as a list of one."""
+        if not isinstance(given, dict):
+            return given
+        tidy = {plain_key(key): value for key, value in given.items()}
+        lists = {key: [tidy[key]] for key in ("prefer", "forbid") if isinstance(tidy.get(key), str)}
+        return {key: value for key, value in (tidy | lists).items() if value is not None or key not in cls.model_fields}
+
+
+class PinnedStage(_Section):
+    worker: str
+    layers: Annotated[tuple[int, int], BeforeValidator(_layer_range, str | int)]  # both ends included
+
+
+class Adapter(_Section):
+    path: Path  # a GGUF adapter, or a PEFT folder
+    scale: Annotated[float, Field(allow_inf_nan=False)] = 1.0
+    name: str = ""  # by which requests choose it; by default the file's
+
+
+def _adapters(value: Any) -> Any:
+    entries = value if isinstance(value, list | tuple) else [value]
+    return [asdict(Lora.parse(entry)) if isinstance(entry, str) else entry for entry in entries]
+
+
+def _attention(value: Any) -> str:
+    sinks = Sinks.parse(str(value))
+    return f"sinks:{sinks.tokens},{sinks.window}" if sinks else "full"
+
+
+def _draft(value: Any) -> str:
+    return NGRAM if str(value).strip().lower() == NGRAM else str(value)
+
+
+class ModelPolicy(_Section):
+    source: str
+    name: str = ""
+    context: Count | None = None
+    cache_tokens: Count | None = None
+    goal: Goal = "latency"
+    stages: tuple[PinnedStage, ...] = ()
+    chat_template: Path | None = None  # a Jinja file, in place of the model's own
+    prefix_cache: bool = True
+    recovery_wait: Annotated[float, Field(ge=0, le=86400)] = 120  # seconds that requests wait for workers to return
+    stall_timeout: Annotated[float, Field(gt=0, le=86400)] = 300  # seconds that a step or a load may show no progress
+    max_queue: NonNegativeInt = 128  # requests that may wait behind the running ones
+    kv_quant: Annotated[str, BeforeValidator(lambda value: codec_name(str(value)), Literal[*CODECS])] = "f16"  # pyright: ignore[reportInvalidTypeForm]
+    attention: Annotated[str, BeforeValidator(_attention)] = "full"
+    kv_offload: Size | None = None  # host memory for each stage
+    expert_cache: Size | None = None  # in each stage
+    lora: Annotated[tuple[Adapter, ...], BeforeValidator(_adapters, list[Adapter | str] | Adapter | str)] = ()
+    draft: Annotated[str, BeforeValidator(_draft)] = ""  # ngram, or a model
+    draft_backend: BackendName | None = None
+
+    @property
+    def features(self) -> Features:
+        return Features(
+            kv_quant=self.kv_quant,
+            attention=self.attention,
+            kv_offload=self.kv_offload or 0,
+            expert_cache=self.expert_cache or 0,
+            lora=tuple(Lora(adapter.path, adapter.scale, adapter.name) for adapter in self.lora),
+            draft=self.draft,
+            draft_backend=self.draft_backend,
+        )
+
+    @property
+    def served_name(self) -> str:
+        return self.name or model_name(self.source)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        expected = 0
+        for stage in self.stages:
+            first, last = stage.layers
+            if first != expected:
+                problem = "overlap" if first < expected else "leave a gap"
+                raise ValueError(
+                    f"the stages {problem} at layer {min(first, expected)}: start {stage.worker} at {expected}"
+                )
+            expected = last + 1
+        if self.context and self.cache_tokens and self.cache_tokens < self.context:
+            raise ValueError("cache_tokens is less than context: raise it, or lower the context")
+        try:
+            sinks = self.features.sinks
+        except ModelError as error:
+            raise ValueError(str(error)) from None
+        if sinks and self.context:
+            raise ValueError("with sinks a request has no limit on its length: leave the context out")
+        if sinks and (self.cache_tokens or sinks.cache_tokens) < sinks.cache_tokens:
+            raise ValueError(f"these sinks take {sinks.cache_tokens} tokens of cache: raise cache_tokens to that")
+        if self.kv_offload and not self.prefix_cache:
+            raise ValueError("kv_offload extends the prefix cache, which is off: leave one of the two out")
+        if self.draft_backend and self.draft in ("", NGRAM):
+            raise ValueError("draft_backend is for a draft model: name one as the draft")
+        return self
+
+
+class BackendPolicy(_Section):
+    prefer: tuple[BackendName, ...] = ()
+    forbid: tuple[BackendName, ...] = ()
+
+
+class Match(_Section):
+    name: str = "*"
+    labels: Labels = Field(default_factory=dict)
+
+
+class WorkerRule(BackendPolicy):
+    match: Match = Match()
+    backend: BackendName | None = None
+    device: Annotated[int, Field(ge=0, le=255)] | None = None
+    memory: Size | None = None
+    threads: Annotated[int, Field(ge=1, le=4096)] | None = None
+    gpu_layers: Annotated[int, Field(ge=0, le=100_000)] | None = None
+    overrides: dict[str, Side] = Field(default_factory=dict)  # tensor name pattern -> where it lives
+
+    def settings(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"match"})
+
+    def identity(self) -> str:
+        return hashlib.sha256(repr(self.settings()).encode()).hexdigest()[:16]
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.overrides and self.gpu_layers is not None:
+            raise ValueError("gpu_layers and overrides both divide a worker's layers: keep one of the two")
+        return self
+
+
+class DescribedWorker(_Section):
+    """For `layerline plan` only."""
+
+    name: str
+    memory: Size
+    backend: BackendName = "cpu"
+    speed: Rate | None = None
+    host_memory: Size | None = None
+    latency_ms: Annotated[float, Field(ge=0, le=10_000)] = 0.5
+    labels: Labels = Field(default_factory=dict)
+
+
+class Policy(_Section):
+    version: Literal[1] = 1
+    models: tuple[ModelPolicy, ...] = ()
+    backends: BackendPolicy = BackendPolicy()
+    workers: tuple[WorkerRule, ...] = ()
+    fleet: tuple[DescribedWorker, ...] = ()
+
+    def rule_for(self, name: str, labels: dict[str, str]) -> WorkerRule:
+        """The first rule that matches, merged with what holds for the whole fleet."""
+        labels = Match(labels=labels).labels
+        matching = (
+            rule
+            for rule in self.workers
+            if fnmatchcase(name.lower(), rule.match.name.lower()) and rule.match.labels.items() <= labels.items()
+        )
+        rule = next(matching, WorkerRule())
+        merged = {"prefer": rule.prefer or self.backends.prefer, "forbid": rule.forbid + self.backends.forbid}
+        return rule.model_copy(update=merged)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        names = [served.served_name for model in self.models for served in (model, *model.features.lora)]
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"two models are called {repeated[0]}: give each a name")
+        for rule in self.workers:
+            if rule.backend and set(members(rule.backend)) <= set(members(*rule.forbid, *self.backends.forbid)):
+                raise ValueError(f"the backend {rule.backend} is both pinned and forbidden: remove one of the two")
+        return self

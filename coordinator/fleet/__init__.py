@@ -1,0 +1,1 @@
+"""The workers that have joined, and what is known of them."""

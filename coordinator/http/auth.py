@@ -1,0 +1,62 @@
+"""Keeps out callers with no key, and web pages that a user's browser happens to have open."""
+
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from ...engine.errors import AccessError
+from ...proto.net.addresses import Address, host_of
+from ..dashboard.files import PUBLIC_FILES
+from ..security.access import Access
+from ..security.gate import secret_in
+from .proxies import is_forwarded
+from .responses import refusal
+
+# Probes learn only whether all is well, and the dashboard's files hold nothing of the cluster.
+_OPEN_PATHS = {"/health", "/v1/health", *PUBLIC_FILES}
+
+
+def guarded(app: ASGIApp, access: Access, address: Address) -> ASGIApp:
+    origins = [origin.lower().rstrip("/") for origin in access.settings.allowed_origins]
+    guard = _Guard(app, access, origins, checks_host=address.is_loopback and not access.http_needs_key)
+    if not origins:
+        return guard
+    return CORSMiddleware(guard, origins, allow_methods=["*"], allow_headers=["*"], allow_private_network=True)
+
+
+class _Guard:
+    def __init__(self, app: ASGIApp, access: Access, origins: list[str], checks_host: bool) -> None:
+        self._app, self._access, self._origins, self._checks_host = app, access, origins, checks_host
+        self._hosts = {host_of(host) for host in access.settings.allowed_hosts} - {""}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        refused = self._check_browser(scope, headers) or self._check_key(scope, headers)
+        await (refused or self._app)(scope, receive, send)
+
+    def _check_browser(self, scope: Scope, headers: Headers) -> Response | None:
+        """A page of another site says so in Origin; one whose name has been pointed at loopback, in Host."""
+        host, origin = headers.get("host", "localhost").lower(), headers.get("origin", "").lower()
+        name = host_of(host)
+        if self._checks_host and not (Address(name, 0).is_loopback or name == "0.0.0.0" or {name, "*"} & self._hosts):
+            return _forbidden(scope, f"the host {host[:200]!r} is not allowed: add it with --allow-host")
+        if origin and origin.partition("://")[2] != host and not {origin, "*"} & {*self._origins}:
+            return _forbidden(scope, f"pages from {origin[:200]!r} are not allowed: add that with --allow-origin")
+        return None
+
+    def _check_key(self, scope: Scope, headers: Headers) -> Response | None:
+        access, key = self._access, secret_in(headers.items())
+        scope["tenant"] = access.tenant_of(key)
+        try:
+            if not scope["tenant"] and (access.http_needs_key or (access.has_keys and is_forwarded(headers))):
+                access.check_client(key)
+        except AccessError as error:
+            scope["is_stranger"] = True
+            if scope["path"] not in _OPEN_PATHS:
+                return refusal(scope, str(error), 401, "invalid_api_key")
+        return None
+
+
+def _forbidden(scope: Scope, message: str) -> Response:
+    return refusal(scope, message, 403, "forbidden")

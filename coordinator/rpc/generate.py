@@ -1,0 +1,100 @@
+"""The gRPC service on --listen: clients, and the enrolment of workers."""
+
+import asyncio
+from typing import Any
+
+from ...engine import errors
+from ...engine.requests.json_input import MAX_TOKEN_VALUES, MAX_VALUES, JsonAllowance, TooManyValuesError
+from ...engine.requests.outputs import Piece
+from ...engine.requests.request import Chat, Request, Sampling
+from ...proto import coordinator_pb2 as pb
+from ...proto.coordinator_pb2_grpc import CoordinatorServicer
+from ...proto.fields import set_fields
+from ...proto.scores import pack_scores
+from ..cluster import Cluster
+from ..request_limits import FEW_SCORES
+from ..security.access import Access
+from ..security.gate import Context, explained, secret_in
+from ..serving.admission import generate
+from ..stalls import from_client
+from ..telemetry.status import fleet_status, stage_status
+from .enrolment import enrol
+
+
+class CoordinatorService(CoordinatorServicer):
+    def __init__(self, cluster: Cluster, access: Access, control_port: int) -> None:
+        self._cluster, self._access, self._control_port = cluster, access, control_port
+
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
+        tenant = self._access.tenant_of(secret_in(context.invocation_metadata()))
+        async with explained(context):
+            deployment = self._cluster.deployment(request.model)
+            asked = await asyncio.to_thread(_request_of, request)
+            async with generate(deployment, [asked], request.model, tenant) as reply:
+                async for piece in reply.pieces():
+                    is_long = len(piece.logprobs) > FEW_SCORES
+                    event = await asyncio.to_thread(_event_of, piece) if is_long else _event_of(piece)
+                    await from_client(context.write(event))
+
+    async def Status(self, request: pb.StatusRequest, context: Context) -> pb.FleetStatus:
+        return fleet_status(self._cluster)
+
+    async def Enrol(self, request: pb.EnrolRequest, context: Context) -> pb.Enrolment:
+        async with explained(context):
+            secret = secret_in(context.invocation_metadata())
+            return enrol(self._cluster, self._access, self._control_port, request, secret)
+
+
+def _request_of(message: pb.GenerateRequest) -> Request:
+    given, allowance = set_fields(message), JsonAllowance()
+    if len(message.tokens.ids) > MAX_TOKEN_VALUES or len(message.chat.messages) > MAX_VALUES // 3:
+        raise TooManyValuesError("the prompt")
+    return Request(
+        prompt=_chat_of(message.chat, allowance) if "chat" in given else given.get("text", list(message.tokens.ids)),
+        sampling=Sampling(**set_fields(message.sampling)),
+        max_tokens=given.get("max_tokens"),
+        stop=tuple(message.stop),
+        ignore_end=message.ignore_end,
+        grammar=given.get("grammar"),
+        json_schema=_json(allowance, message.json_schema, "json_schema", dict) if "json_schema" in given else None,
+        n=given.get("n", 1),
+    )
+
+
+def _chat_of(chat: pb.Chat, allowance: JsonAllowance) -> Chat:
+    return Chat(
+        [set_fields(turn) | _json(allowance, turn.more_json or "{}", "more_json", dict) for turn in chat.messages],
+        _json(allowance, chat.tools_json or "[]", "tools_json", list),
+        _json(allowance, chat.tool_choice_json or '"auto"', "tool_choice_json", str | dict),
+        not chat.single_tool_call,
+        _json(allowance, chat.template_kwargs_json or "{}", "template_kwargs_json", dict),
+    )
+
+
+def _json(allowance: JsonAllowance, text: str, name: str, kind: Any) -> Any:
+    value = allowance.parse(text, name)
+    if not isinstance(value, kind):
+        raise errors.RequestError(f"{name} holds the wrong kind of JSON value: see coordinator.proto")
+    return value
+
+
+def _event_of(piece: Piece) -> pb.GenerateEvent:
+    finish = None
+    if completion := piece.completion:
+        finish = pb.Finish(
+            reason=completion.finish_reason,
+            prompt_tokens=completion.prompt_tokens,
+            prefill_tokens_per_s=completion.prefill_tokens_per_s,
+            decode_tokens_per_s=completion.decode_tokens_per_s,
+            stages=map(stage_status, completion.stages),
+            cached_tokens=completion.cached_tokens,
+        )
+    return pb.GenerateEvent(
+        text=piece.text,
+        tokens=piece.tokens,
+        finish=finish,
+        reasoning=piece.reasoning,
+        tool_calls=[pb.ToolCall(**vars(call)) for call in piece.tool_calls],
+        logprobs=[pack_scores(*scores) for scores in piece.logprobs],
+        index=piece.index,
+    )

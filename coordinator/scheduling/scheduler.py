@@ -1,0 +1,265 @@
+"""Decides what each step computes: continuous batching with chunked prefill. No sockets, clocks or tensors.
+
+Stages run steps in the order they were sent, so a step may rely on whatever earlier steps write. The exception is a
+multi-step decode, which goes round the pipeline by itself: its pages stay untouched until its final result.
+"""
+
+from bisect import insort
+from collections.abc import Callable
+from itertools import count
+from operator import attrgetter
+from typing import NamedTuple, Protocol
+
+from ...engine.graph.batch import NO_TOKEN, Chunk, Limits, Purpose
+from ...engine.kv_cache.streaming import Sinks
+from ...engine.units import ceil_div
+from .kv_cache import Admission, KvCacheManager
+from .sequence import ScheduledStep, Sequence
+
+MAX_SETUP_BYTES = 8 << 20  # of samplers that one step sets up, unless it has only one
+_CHUNKS_PER_STAGE = 10  # a prompt cut this finely keeps every stage busy for about nine tenths of its prefill
+_MOST_REPEATED_ROWS = 8  # that a recurrent sequence feeds again after wrong drafts, before it takes a step without
+
+_arrival = attrgetter("arrival")
+
+
+class Drafter(Protocol):
+    def would_draft(self, sequence: Sequence, streams: int) -> int:
+        """How many draft tokens would pay now."""
+        ...
+
+    def draft(self, sequence: Sequence, streams: int) -> list[int] | None:
+        """None if the tokens are still being made."""
+        ...
+
+
+class PipelineShape(NamedTuple):
+    """The pipeline, as far as scheduling cares."""
+
+    stages: int
+    limits: Limits
+    efficient_rows: int
+    sinks: Sinks | None = None
+    window: int = 0  # of the layers in the sliding-window cache group
+
+
+class Scheduler:
+    def __init__(self, shape: PipelineShape, keeps_prefixes: bool = True, drafter: Drafter | None = None) -> None:
+        self.cache = KvCacheManager(shape.limits, shape.sinks, shape.window, keeps_prefixes)
+        self.computed_tokens = self.draft_tokens = self.accepted_drafts = 0
+        self.waiting: list[Sequence] = []  # the oldest first
+        self.running: list[Sequence] = []  # likewise
+        self.in_flight: dict[int, ScheduledStep] = {}
+        self.limits = shape.limits
+        self._shape, self._drafter = shape, drafter
+        self._step_ids, self._sequence_ids, self._arrivals = count(1), count(1), count(1)
+        self._ended: list[int] = []
+        self._was_overtaken = False  # the oldest prompt, in the latest step that had any
+        self._wants_reserved = False  # a waiting prompt would fit, but for pages that were taken in advance
+
+    def add(self, sequence: Sequence) -> None:
+        sequence.steps_in_flight, sequence.has_sampler, sequence.backup = 0, False, None
+        sequence.arrival = next(self._arrivals)
+        self._wait(sequence)
+
+    def finish(self, sequence: Sequence) -> None:
+        """Ends a sequence, wherever it is. What it has computed stays in the prefix cache."""
+        sequence.is_finished = True
+        if sequence in self.waiting:
+            self.waiting.remove(sequence)
+        elif sequence in self.running and not sequence.steps_in_flight:
+            self._retire(sequence)
+
+    def next_step(self) -> ScheduledStep | None:
+        """Call until it returns None, whenever anything has changed."""
+        # One step more than there are stages lets each stage receive while it computes.
+        if len(self.in_flight) > self._shape.stages:
+            return None
+        step = ScheduledStep(0)
+        decoding, is_short_of_pages = self._decode_group()
+        self._add_prefill(step, decoding, may_admit=not is_short_of_pages)
+        if not step.chunks and (not decoding or len(self.in_flight) >= self._shape.stages):
+            return None
+        # Drafts fill an idle pipeline. Beside a prompt, or with pages running out, they would only be in the way.
+        drafts = {} if step.chunks or is_short_of_pages else self._drafts(decoding)
+        if drafts is None:
+            return None
+        if not (step.chunks or drafts or is_short_of_pages):
+            step.iterations = self.cache.reserve_iterations(decoding, len(self.running), not self._wants_reserved)
+        for sequence in decoding:
+            self._add_chunk(step, sequence, len(sequence.tokens) - sequence.sent, drafts.get(sequence, []))
+        step.copies = self.cache.take_copies()
+        for sequence in step.members:  # only now: a page must not be copied or reused by the step that writes it
+            self.cache.publish(sequence)
+        step.id, step.end_sampling, self._ended = next(self._step_ids), self._ended, []
+        self.in_flight[step.id] = step
+        return step
+
+    def steps_to_end_early(self) -> list[int]:
+        """Multi-step decodes whose members could be grouped better, would gain by drafts, or have finished."""
+        iterating = [step for step in self.in_flight.values() if step.iterations > 1 and not step.is_ending_early]
+        if not iterating:
+            return []
+        others_wait = self._wants_reserved or any(
+            sequence.is_ready_to_decode or not (sequence.has_sampler or sequence.is_finished)
+            for sequence in self.running
+        )
+        ending = [step for step in iterating if others_wait or any(map(self._should_leave_its_step, step.members))]
+        for step in ending:
+            step.is_ending_early = True
+        return [step.id for step in ending]
+
+    def complete(
+        self, step_id: int, tokens: list[int], is_final: bool, accept: Callable[[Sequence, int], bool]
+    ) -> None:
+        """Takes the result of one iteration. `accept` gets each new token, and says whether its answer has ended."""
+        step = self.in_flight[step_id]
+        for sequence in step.members if not is_final else ():
+            sequence.has_overrun |= sequence.is_finished
+        drawn = [pair for pair in zip(step.sampled, tokens, strict=True) if pair[1] != NO_TOKEN]
+        for sequence, token in drawn:
+            if not sequence.is_finished:
+                sequence.tokens.append(token)
+                # All but the newest are in the cache, and unless this is final, the last stage has sent that on.
+                sequence.sent = len(sequence.tokens) - is_final
+                sequence.is_finished = accept(sequence, token)
+        self.computed_tokens += 0 if is_final else len(tokens)
+        if step.draft_tokens:
+            self.accepted_drafts += len(drawn) - len(step.members)
+            for sequence, chunk in zip(step.members, step.chunks, strict=True):
+                self.cache.end_drafts(sequence, chunk.position, chunk.position + len(chunk.tokens))
+        if is_final:
+            del self.in_flight[step_id]
+            for sequence in step.members:
+                sequence.steps_in_flight -= 1
+                if sequence.is_finished and not sequence.steps_in_flight:
+                    self._retire(sequence)
+                elif not sequence.steps_in_flight:
+                    self.cache.trim(sequence)
+
+    def _wait(self, sequence: Sequence) -> None:
+        sequence.uncached = len(sequence.tokens) - self.cache.cached_length(sequence)
+        insort(self.waiting, sequence, key=_arrival)
+
+    def _should_leave_its_step(self, sequence: Sequence) -> bool:
+        drafter = self._drafter if self._drafter and sequence.may_draft and self.cache.can_take_back_drafts else None
+        return sequence.is_finished or bool(drafter and drafter.would_draft(sequence, len(self.running)))
+
+    def _drafts(self, group: list[Sequence]) -> dict[Sequence, list[int]] | None:
+        if not self._drafter:
+            return {}
+        offers = {one: self._drafter.draft(one, len(self.running)) for one in group if one.may_draft}
+        if None in offers.values():
+            return None
+        drafts = {}
+        room = min(self.limits.sequences - len(group), self.limits.rows - _unsent(group))
+        for sequence, offer in offers.items():
+            offer = (offer or [])[: min(room, sequence.max_length - len(sequence.tokens) - 1)]
+            can_take_back = self.cache.can_take_back_drafts and _unsent([sequence]) <= _MOST_REPEATED_ROWS
+            if offer and can_take_back and self.cache.extend(sequence, len(sequence.tokens) + len(offer)):
+                drafts[sequence], room = offer, room - len(offer)
+                self.cache.back_up_state(sequence)
+        return drafts
+
+    def _decode_group(self) -> tuple[list[Sequence], bool]:
+        """A stage's share of the decoding sequences, each with a page for its token; and whether pages ran out."""
+        size = ceil_div(sum(sequence.has_sampler for sequence in self.running), self._shape.stages)
+        group: list[Sequence] = []
+        is_short, rows = False, 0
+        for sequence in list(self.running):
+            if len(group) == size or (sequence.is_ready_to_decode and rows + _unsent([sequence]) > self.limits.rows):
+                break
+            # The youngest is preempted, so that the oldest always finishes. If it is in flight, that has to wait.
+            while sequence.is_ready_to_decode and not self.cache.extend(sequence, len(sequence.tokens)):
+                is_short = True
+                if self.running[-1].steps_in_flight:
+                    return group, True
+                self._retire(youngest := self.running[-1])
+                self._wait(youngest)
+            if sequence.is_ready_to_decode:
+                group.append(sequence)
+                rows += _unsent([sequence])
+        return group, is_short
+
+    def _add_prefill(self, step: ScheduledStep, decoding: list[Sequence], may_admit: bool) -> None:
+        """The shortest prompts go first, but the oldest never sits out two steps in a row."""
+        self._wants_reserved = False
+        left = {s: len(s.tokens) - s.sent for s in self.running if not s.has_sampler and not s.is_finished}
+        if may_admit and len(self.running) < self.limits.sequences:
+            left |= {sequence: sequence.uncached for sequence in self.waiting}
+        if not left:
+            return
+        oldest, rows = min(left, key=_arrival), min(self._chunk_rows(), self.limits.rows - _unsent(decoding))
+        for sequence in sorted(left, key=lambda s: (not (self._was_overtaken and s is oldest), left[s], s.arrival)):
+            # A prompt that has overtaken this one would otherwise wait for a whole chunk of it after all.
+            is_in_the_way = left[sequence] > rows and any(one.arrival > sequence.arrival for one in step.members)
+            setups = sum(one.setup_bytes for one in step.begin_sampling)
+            if rows <= 0 or is_in_the_way or (setups and setups + sequence.setup_bytes > MAX_SETUP_BYTES):
+                break
+            if sequence not in self.running and not (may_admit and self._admit(sequence)):
+                # Others may pass the oldest only while it waits for still older ones, so its wait has an end.
+                may_admit &= sequence is oldest and any(one.arrival < oldest.arrival for one in self.running)
+                continue
+            taken = self.cache.begin_chunk(sequence, rows)
+            self._add_chunk(step, sequence, taken, [])
+            rows -= taken
+        self._was_overtaken = oldest not in step.members
+
+    def _chunk_rows(self) -> int:
+        """Large chunks are efficient. Small ones fill the pipeline sooner, and keep other answers flowing."""
+        stages, efficient_rows = self._shape.stages, self._shape.efficient_rows
+        if any(sequence.has_sampler and not sequence.is_finished for sequence in self.running):
+            return efficient_rows
+        if stages == 1:
+            return self.limits.rows
+        pending = sum(len(sequence.tokens) for sequence in (*self.running, *self.waiting))
+        return max(1, pending // (_CHUNKS_PER_STAGE * stages * efficient_rows)) * efficient_rows
+
+    def _admit(self, sequence: Sequence) -> bool:
+        if len(self.running) >= self.limits.sequences:
+            return False
+        if (admission := self.cache.admit(sequence, self.running)) != Admission.ADMITTED:
+            self._wants_reserved |= admission == Admission.ROOM_IS_RESERVED
+            return False
+        self.waiting.remove(sequence)
+        sequence.id = next(self._sequence_ids) % 2**31
+        if sequence.reused is None:
+            sequence.reused = sequence.sent
+        insort(self.running, sequence, key=_arrival)
+        return True
+
+    def _add_chunk(self, step: ScheduledStep, sequence: Sequence, rows: int, drafts: list[int]) -> None:
+        start, end = sequence.sent, sequence.sent + rows
+        needs_output, tokens = end == len(sequence.tokens), sequence.tokens[start:end] + drafts
+        step.members.append(sequence)
+        step.chunks.append(
+            Chunk(
+                sequence.id,
+                tokens,
+                start,
+                sequence.lease.pages[:],
+                needs_output + len(drafts),
+                sequence.state,
+                sequence.adapter,
+                sequence.window_lease.pages[:],
+                Purpose.VERIFY if drafts else Purpose.SAMPLE,
+            )
+        )
+        step.draft_tokens += len(drafts)
+        self.draft_tokens += len(drafts)
+        self.computed_tokens += len(tokens)
+        sequence.sent, sequence.steps_in_flight = end, sequence.steps_in_flight + 1
+        if needs_output and not sequence.has_sampler:
+            sequence.has_sampler = True
+            step.begin_sampling.append(sequence)
+
+    def _retire(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self.cache.release(sequence)
+        if sequence.has_sampler:
+            self._ended.append(sequence.id)
+        sequence.has_sampler = False
+
+
+def _unsent(sequences: list[Sequence]) -> int:
+    return sum(len(sequence.tokens) - sequence.sent for sequence in sequences)

@@ -1,0 +1,71 @@
+"""What the scheduler works on: sequences, and the steps that it makes of them."""
+
+import hashlib
+from dataclasses import dataclass, field
+
+from ...engine.graph.batch import Chunk, Copy
+from ...engine.requests.request import Sampling
+from .page_pool import Lease
+
+
+@dataclass(eq=False)
+class Sequence:
+    tokens: list[int]  # the prompt, then the answer so far
+    max_length: int  # no step goes beyond it
+    sampling: Sampling = field(default_factory=Sampling)
+    prompt_length: int = 0
+    is_finished: bool = False
+    reused: int | None = None  # prompt tokens found in the prefix cache
+    adapter: int = 0
+    tenant: str = ""  # stands for the API key of its request
+    options_bytes: int = 0  # of its grammar and logit bias, which travel with the step that sets its sampler up
+    arrival: int = 0  # its place among all that the scheduler was given
+    uncached: int = 0  # tokens that the prefix cache lacked when it began to wait
+    # The rest holds while it is running, and starts afresh after a preemption or a new plan.
+    id: int = 0
+    lease: Lease = field(default_factory=Lease)
+    window_lease: Lease = field(default_factory=Lease)
+    resume_points: tuple[int, ...] = ()  # positions up to which a later request is likely to share its text
+    sent: int = 0  # tokens that steps have carried
+    steps_in_flight: int = 0
+    has_sampler: bool = False
+    # With recurrent layers:
+    state: int | None = None  # its slot
+    backup: int | None = None  # while draft tokens are verified, a slot with the state from before them
+    checkpoints: list[int] = field(default_factory=list)  # positions still to be snapshotted, in order
+    has_overrun: bool = False  # a multi-step decode has taken its state past the tokens that it kept
+
+    @property
+    def may_draft(self) -> bool:
+        return self.sampling.logprobs is None  # a result has one set of scores for a sequence
+
+    @property
+    def cache_salt(self) -> bytes:
+        """Only sequences with equal salts share cached tokens. A hit would show one tenant what another has sent."""
+        return hashlib.blake2b(f"{self.adapter} {self.tenant}".encode(), digest_size=16).digest()
+
+    @property
+    def setup_bytes(self) -> int:
+        return self.options_bytes + 4 * len(self.tokens)
+
+    @property
+    def is_ready_to_decode(self) -> bool:
+        return self.has_sampler and not self.steps_in_flight
+
+
+@dataclass
+class ScheduledStep:
+    id: int
+    members: list[Sequence] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)
+    copies: list[Copy] = field(default_factory=list)
+    begin_sampling: list[Sequence] = field(default_factory=list)
+    end_sampling: list[int] = field(default_factory=list)
+    iterations: int = 1  # above 1, it is a multi-step decode
+    draft_tokens: int = 0
+    is_ending_early: bool = False
+
+    @property
+    def sampled(self) -> list[Sequence]:
+        """The sequence of each row that needs output."""
+        return [member for member, chunk in zip(self.members, self.chunks, strict=True) for _ in range(chunk.outputs)]

@@ -1,0 +1,102 @@
+"""A request, from the moment it is accepted until its answers have been read."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+
+from ...engine.errors import LayerlineError
+from ...engine.prepare import Prepared
+from ...engine.requests.outputs import Piece, Scores, StageInfo
+from ...engine.sampling.sampler import LogitBias
+from ..scheduling.sequence import Sequence as ScheduledSequence
+from .counters import Traffic
+from .packed_scores import packed
+
+
+class Generation:
+    """One choice of one prompt."""
+
+    def __init__(
+        self, prepared: Prepared, index: int, on_news: Callable[[], None], traffic: Traffic, tenant: str
+    ) -> None:
+        self.sampling = prepared.request.sampling.seeded(index)  # fixed here, so that a replay draws the same numbers
+        self.grammar, self.logit_bias = prepared.grammar, LogitBias.of(self.sampling.logit_bias)
+        self.answer = prepared.new_answer()
+        self.prompt_length = len(prepared.tokens)
+        self.sequence = ScheduledSequence(
+            list(prepared.tokens), self.prompt_length + prepared.budget, self.sampling, self.prompt_length
+        )
+        self.sequence.adapter = prepared.model.adapter_number(prepared.request.model)
+        self.sequence.tenant = tenant
+        self.sequence.options_bytes = len(self.grammar.encode()) + sum(array.nbytes for array in self.logit_bias)
+        self.wanted_length = self.sequence.max_length
+        self.suspicion = 0  # from stages that have failed on it since its latest token
+        self.stages: list[StageInfo] = []
+        self.error: LayerlineError | None = None
+        self._unread, self._on_news = Piece(index=index), on_news
+        self._traffic, self._waits_since, self._has_begun, self._counted_prompt = traffic, time.monotonic(), False, 0
+
+    @property
+    def is_over(self) -> bool:
+        return self.error is not None or self.answer.finish_reason is not None
+
+    def add(self, token: int, scores: Scores | None) -> None:
+        self.suspicion = 0
+        self._count_token()
+        self._unread.extend(self.answer.add(token, scores and packed(scores)))
+        if self.answer.finish_reason:
+            self._unread.completion = self.answer.completion(self.stages, self.sequence.reused or 0)
+        self._on_news()
+
+    def confine(self, context: int) -> bool:
+        """Fits the answer to a plan's context, which may be shorter than the first. False if it is too long already."""
+        self.sequence.max_length = min(self.wanted_length, context)
+        self.answer.budget = self.sequence.max_length - self.prompt_length
+        return len(self.sequence.tokens) < context
+
+    def fail(self, error: LayerlineError) -> None:
+        self.error = error
+        self._on_news()
+
+    def count_prompt(self) -> None:
+        """Adds to the traffic what has been sent of the prompt since the last call."""
+        computed = min(self.sequence.sent, self.prompt_length) - (self.sequence.reused or 0)
+        if computed > self._counted_prompt:
+            self._traffic.prompt_tokens += computed - self._counted_prompt
+            self._counted_prompt = computed
+
+    def take_unread(self) -> Piece:
+        piece, self._unread = self._unread, Piece(index=self._unread.index)
+        return piece
+
+    def _count_token(self) -> None:
+        now = time.monotonic()
+        if not self._has_begun:
+            self.count_prompt()
+        (self._traffic.later if self._has_begun else self._traffic.first).add(now - self._waits_since)
+        self._waits_since, self._has_begun = now, True
+
+
+class Reply:
+    """All the choices of a request."""
+
+    def __init__(self, prompts: Sequence[Prepared], traffic: Traffic | None = None, tenant: str = "") -> None:
+        self._has_news, traffic = asyncio.Event(), traffic or Traffic()
+        choices = [prepared for prepared in prompts for _ in range(prepared.request.n)]
+        self.generations = [
+            Generation(one, index, self._has_news.set, traffic, tenant) for index, one in enumerate(choices)
+        ]
+
+    async def pieces(self) -> AsyncIterator[Piece]:
+        """A slow reader gets fewer and longer pieces, and holds up nobody."""
+        unfinished = len(self.generations)
+        while unfinished:
+            await self._has_news.wait()
+            self._has_news.clear()
+            for generation in self.generations:
+                error, piece = generation.error, generation.take_unread()
+                unfinished -= piece.completion is not None
+                if piece.tokens:
+                    yield piece
+                if error:
+                    raise error

@@ -1,0 +1,216 @@
+"""One replica, running: its stages on their workers, and whether they are loaded, linked and making progress.
+
+It calls nobody back. What its owner must act on is the `Outcome` that a method returns.
+"""
+
+import secrets
+from collections.abc import Collection
+from dataclasses import asdict
+from enum import Enum, auto
+from typing import NamedTuple
+
+from ...engine.graph.batch import PAGE_TOKENS
+from ...engine.kv_cache.streaming import STEP_ROWS
+from ...engine.loaded_model import StoredModel
+from ...engine.prepare import prepare
+from ...engine.requests.outputs import StageInfo
+from ...engine.requests.request import Request, Sampling
+from ...proto import worker_pb2 as pb
+from ...proto.coordinator_pb2 import LinkStatus
+from ...proto.net.channels import MAX_HIDDEN_BYTES
+from ..fleet.member import Member
+from ..planning.plan import Replica
+from ..scheduling.scheduler import PipelineShape
+from .generation import Generation, Reply
+from .step_driver import StepDriver
+
+_CACHED_PROMPT_WORTH = 2  # requests: how much busier a replica may be and still get a follow-up turn
+
+
+class Fault(NamedTuple):
+    reason: str
+    culprit: Member | None = None
+    suspects: Collection[Generation] = ()  # that may have caused it
+
+
+class Change(Enum):
+    READY = auto()
+    LINK = auto()  # one has broken, or is up again
+
+
+Outcome = Fault | Change | None
+
+
+class PipelineSettings(NamedTuple):
+    context: int
+    window: int
+    goal: str
+    keeps_prefixes: bool
+    allows_larger: bool  # a stage that a worker has kept will do even if its limits are larger
+
+
+class Pipeline:
+    def __init__(
+        self,
+        message: pb.Model,
+        model: StoredModel,
+        replica: Replica,
+        members: list[Member],
+        settings: PipelineSettings,
+        now: float,
+    ) -> None:
+        """`members` has the worker of each stage. They are told to load at once."""
+        self.replica, self.members = replica, members
+        self.epoch = secrets.randbits(63)  # unlike a counter, never repeats after a restart
+        self.is_ready = False
+        self.is_closing = False  # it finishes its answers, and takes no more
+        self.broken_links: dict[int, LinkStatus] = {}  # by the stage that sends
+        self.interruption = ""  # why steps cannot go round just now
+        self.interrupted_at = self.changed_at = self._last_news = now
+        self.progress: dict[int, str] = dict.fromkeys(range(len(members)), "starting")  # of stages still loading
+        self.on_cpu = [""] * len(members)  # what each stage's backend does not support
+        self.stages = [
+            StageInfo(node.worker, node.backend, node.device, (layers[0], layers[-1]))
+            for node, layers in replica.stages
+        ]
+        self._key, self._model = message.key, model
+        self._addresses = [member.hello.address for member in members]
+        self._trial: Generation | None = None
+        family, nodes = model.family, [node for node, _ in replica.stages]
+        rows = min(MAX_HIDDEN_BYTES // (4 * family.carried.width), *(node.rows for node in nodes))
+        limits = replica.limits(settings.context, min(rows, STEP_ROWS) if family.sinks else rows)
+        devices = (
+            member.hello.devices[(node.helper or node).slot] for member, node in zip(members, nodes, strict=True)
+        )
+        shape = PipelineShape(
+            len(members), limits, min(one.efficient_rows for one in devices), family.sinks, settings.window
+        )
+        stages = [(member, self._address(index)) for index, member in enumerate(members)]
+        self.steps = StepDriver(model, shape, settings.keeps_prefixes, stages)
+        common = pb.LoadStage(model=message, allows_larger=settings.allows_larger, goal=settings.goal)
+        common.limits.CopyFrom(pb.Limits(**asdict(limits)))
+        self._send_loads(common)
+
+    @property
+    def is_serving(self) -> bool:
+        return self.is_ready and not self.interruption
+
+    @property
+    def cached_work(self) -> float:
+        """The seconds that it would take to compute what the caches hold, times this replica's predicted rate."""
+        scheduler = self.steps.scheduler
+        pool = scheduler.cache.pages  # its pages count a shared prefix once
+        tokens = min(sum(sequence.sent for sequence in scheduler.running), (pool.size - pool.available) * PAGE_TOKENS)
+        return tokens * self.steps.row_seconds * self.replica.total_rate if self.is_ready else 0
+
+    def add(self, generation: Generation, now: float) -> None:
+        if not self.steps.scheduler.in_flight:
+            self._last_news = now
+        generation.stages = self.stages
+        self.steps.add(generation)
+
+    def burden(self, generation: Generation) -> float:
+        """How busy this replica would be with one more request. A prompt that it has mostly cached counts for less."""
+        cached_share = self.steps.scheduler.cache.cached_length(generation.sequence) / len(generation.sequence.tokens)
+        return (len(self.steps.generations) + 1 - _CACHED_PROMPT_WORTH * cached_share) / self.replica.total_rate
+
+    def describe_loading(self) -> str:
+        loading = (f"{self.members[stage].name}: {text}" for stage, text in self.progress.items())
+        return "; ".join(loading) or "the first tokens are on their way through the stages"
+
+    def follow_moves(self) -> None:
+        """Tells the stage before a worker that has a new address."""
+        for stage, member in enumerate(self.members):
+            if member.hello.address != self._addresses[stage]:
+                self._addresses[stage], before = member.hello.address, (stage - 1) % len(self.members)
+                relink = pb.Relink(address=self._address(before), next_address=member.hello.address)
+                self.members[before].send(pb.WorkerOrder(relink=relink))
+
+    def notice_interruption(self, now: float) -> None:
+        absences = [f"worker {member.name} has fallen silent" for member in self.members if member.is_away]
+        interruption = next(iter([*absences, *(link.problem for link in self.broken_links.values())]), "")
+        if interruption != self.interruption:
+            self.interrupted_at = self.interrupted_at if self.interruption else now
+            self.interruption = interruption
+            self.changed_at = self._last_news = now
+
+    def record_broken_links(self) -> None:
+        """Later plans avoid them, until profiling finds them open."""
+        for stage, link in self.broken_links.items():
+            self.members[stage].links[self.members[(stage + 1) % len(self.members)]] = link
+
+    def check_progress(self, seconds: float, now: float) -> Fault | None:
+        """A process that answers pings may still be stuck in its device."""
+        is_busy = self.progress or self.steps.scheduler.in_flight
+        if not is_busy or self.interruption or now - self._last_news < seconds:
+            return None
+        advice = f"no progress in {seconds:g} s: check its device, or raise stall_timeout"
+        if self.progress:
+            member = self.members[next(iter(self.progress))]
+            return Fault(f"worker {member.name} has made {advice}", member)
+        # The stage that is stuck will be known when it does not take up the next plan.
+        return Fault(f"a stage has made {advice}", None, self.steps.in_flight())
+
+    def take_report(self, report: pb.StageReport, now: float) -> Outcome:
+        stage, self._last_news = report.address.stage, now
+        member, following = self.members[stage], self.members[(stage + 1) % len(self.members)]
+        match report.WhichOneof("report"):
+            case "failure":
+                suspects = self.steps.in_flight(report.step, report.sequences)
+                return Fault(
+                    f"worker {member.name}: {report.failure}", None if report.blames_link else member, suspects
+                )
+            case "link_problem":
+                self.broken_links.pop(stage, None)
+                if report.link_problem:
+                    self.broken_links[stage] = member.cannot_reach(following, report.link_problem)
+                return Change.LINK
+            case "progress":
+                self.progress[stage] = report.progress
+            case "loaded":
+                member.stored.setdefault(self._key, set()).update(self.replica.stages[stage].layers)
+                self.on_cpu[stage] = report.loaded.on_cpu
+                if self.progress.pop(stage, None) is not None and not self.progress:
+                    self._start_trial(now)
+        return None
+
+    def take_result(self, result: pb.StepResult, now: float) -> Outcome:
+        self._last_news, last = now, self.members[-1]
+        if not self.steps.take_result(result):
+            return Fault(f"worker {last.name} sent a malformed result: restart it", last)
+        if not (self._trial and self._trial.is_over):
+            return None
+        trial, self._trial = self._trial, None
+        if trial.error:
+            return Fault(str(trial.error))
+        self.steps.remove(trial)
+        self.is_ready = True
+        return Change.READY
+
+    def close(self, keepers: Collection[Member]) -> None:
+        """Those in `keepers` hold on to their layers, for the next plan."""
+        self.steps.is_closed = True
+        for member in dict.fromkeys(self.members):
+            member.keeps_stages |= member in keepers
+            member.send(pb.WorkerOrder(unload=pb.Unload(pipeline=self._key, epoch=self.epoch, keep=member in keepers)))
+
+    def _start_trial(self, now: float) -> None:
+        """A pipeline is ready once tokens have crossed every stage, and the link from the last back to the first."""
+        request = Request(prompt=[0], sampling=Sampling(temperature=0), max_tokens=3, ignore_end=True)
+        (self._trial,) = Reply([prepare(self._model, request, self.steps.scheduler.limits.context)]).generations
+        self.add(self._trial, now)
+
+    def _send_loads(self, common: pb.LoadStage) -> None:
+        for index, (member, stage) in enumerate(zip(self.members, self.stages, strict=True)):
+            load = pb.LoadStage(address=self._address(index), first_layer=stage.layers[0], last_layer=stage.layers[1])
+            load.MergeFrom(common)
+            load.slot = self.replica.stages[index].node.slot
+            following = self.members[(index + 1) % len(self.members)]
+            if following is not member:
+                load.next_worker, load.next_address = following.name, following.hello.address
+                load.next_identity = following.identity
+            load.previous_identity = self.members[index - 1].identity
+            member.send(pb.WorkerOrder(load=load))
+
+    def _address(self, stage: int) -> pb.StageAddress:
+        return pb.StageAddress(pipeline=self._key, epoch=self.epoch, stage=stage)

@@ -1,0 +1,60 @@
+"""Reads a served model's tensors for its workers, and makes sure that all of them get the same model."""
+
+import asyncio
+import logging
+
+from ...engine.digest import tensor_digest
+from ...engine.errors import ModelError, UnavailableError
+from ...engine.files.gguf.file import GgufFile
+from ...engine.graph.tensors import Tensor
+from ...engine.loaded_model import StoredModel
+from ...engine.models.lora import is_adapters
+
+log = logging.getLogger(__name__)
+
+
+class TensorServer:
+    """A file whose time stamp has changed is served on if it still has every digest that workers were given."""
+
+    def __init__(self, model: StoredModel) -> None:
+        self._model, self._file = model, model.file
+        self._digests: dict[Tensor, str] = {}
+        self._checking = asyncio.Lock()
+        self._rejected = ""  # the identity of the latest file that differed
+
+    async def is_intact(self) -> bool:
+        if not self._file.has_changed():
+            return True
+        async with self._checking:
+            if self._file.has_changed():
+                await asyncio.to_thread(self._take_up_if_equal)
+        return not self._file.has_changed()
+
+    async def source_of(self, tensor: Tensor) -> GgufFile:
+        if not await self.is_intact():
+            raise UnavailableError("the model's file has changed under the coordinator: restore it, or let it finish")
+        return self._model.file if is_adapters(tensor) else self._file
+
+    async def digest(self, tensor: Tensor) -> str:
+        source = await self.source_of(tensor)
+        if tensor not in self._digests:
+            self._digests[tensor] = await asyncio.to_thread(tensor_digest, source, tensor)
+        return self._digests[tensor]
+
+    def _take_up_if_equal(self) -> None:
+        family = self._model.family
+        tensors = [tensor for tensor in family.program(range(family.layers)).tensors if not is_adapters(tensor)]
+        try:
+            file = self._file.reopened()
+            if file.identity == self._rejected or file.header_digest != self._file.header_digest:
+                return
+            # A worker that maps this very file asks for no digests, so nothing tells what it has read.
+            if all(t in self._digests for t in tensors) and all(
+                tensor_digest(file, t) == self._digests[t] for t in tensors
+            ):
+                log.info("%s was touched, and still holds the same model", file.path)
+                self._file = file
+            else:
+                self._rejected = file.identity
+        except ModelError:  # it may be half written
+            pass

@@ -1,0 +1,76 @@
+"""The messages that workers are sent, out of the engine's and the scheduler's types."""
+
+import json
+from array import array
+from collections.abc import Iterable
+
+import numpy as np
+
+from ...engine.digest import tensor_digest
+from ...engine.errors import ModelError
+from ...engine.files.gguf.parser import StringArray
+from ...engine.graph.batch import Batch
+from ...engine.loaded_model import StoredModel
+from ...engine.models.lora import is_adapters
+from ...proto import worker_pb2 as pb
+from ...proto.coordinator_pb2 import Sampling
+from ...proto.net.channels import MAX_HIDDEN_BYTES
+from ..scheduling.sequence import ScheduledStep
+from .generation import Generation
+
+_SAMPLING_FIELDS = set(Sampling.DESCRIPTOR.fields_by_name) - {"logit_bias"}
+
+
+def model_message(key: str, name: str, model: StoredModel) -> pb.Model:
+    file, features = model.file, model.features
+    metadata = {
+        key: value.tolist() if isinstance(value, np.ndarray) else value
+        for key, value in file.header.metadata.items()
+        if not key.startswith("tokenizer.") and not isinstance(value, StringArray)
+    }
+    tensors = [pb.TensorInfo(name=t.name, type=t.format.type_id, shape=t.shape) for t in file.header.tensors.values()]
+    message = pb.Model(
+        key=key,
+        name=name,
+        metadata_json=json.dumps(metadata),
+        tensors=tensors,
+        file_identity=file.identity,
+        adapters_digest=" ".join(tensor_digest(file, t) for t in file.header.tensors.values() if is_adapters(t)),
+        features=pb.Features(
+            kv_quant=features.kv_quant,
+            cache_types=model.family.cache_types,
+            attention=features.attention,
+            expert_cache=features.expert_cache,
+        ),
+    )
+    if message.ByteSize() > MAX_HIDDEN_BYTES:
+        raise ModelError(f"the header of {name} is too large to send to a worker: remove its unneeded keys")
+    return message
+
+
+def step_message(
+    address: pb.StageAddress, step: ScheduledStep, starting: Iterable[Generation], oldest_in_flight: int
+) -> pb.Step:
+    """`starting` has the generation of each sequence that begins sampling."""
+    return pb.Step(
+        address=address,
+        id=step.id,
+        batch=Batch.of(step.chunks, step.copies).encode(),
+        iterations=step.iterations,
+        oldest_in_flight=oldest_in_flight,
+        begin_sampling=map(_sampler_setup, starting),
+        end_sampling=step.end_sampling,
+    )
+
+
+def _sampler_setup(generation: Generation) -> pb.SamplerSetup:
+    return pb.SamplerSetup(
+        sequence=generation.sequence.id,
+        sampling=Sampling(**{name: getattr(generation.sampling, name) for name in _SAMPLING_FIELDS}),
+        history=array("i", generation.sequence.tokens).tobytes(),
+        biased_tokens=generation.logit_bias.tokens.tobytes(),
+        biases=generation.logit_bias.values.tobytes(),
+        prompt_length=generation.prompt_length,
+        pause_tokens=generation.answer.end_tokens,
+        grammar=generation.grammar,
+    )

@@ -1,0 +1,1 @@
+"""What the cluster tells of itself: its status, and Prometheus metrics."""

@@ -1,0 +1,136 @@
+"""Describes the cluster for `layerline status`."""
+
+from ...engine.graph.batch import PAGE_TOKENS
+from ...engine.requests.outputs import StageInfo
+from ...proto import coordinator_pb2 as pb
+from ..cluster import Cluster
+from ..fleet.member import Member
+from ..planning.plan import stage_bytes
+from ..serving.deployment import Deployment
+from ..serving.pipeline import Pipeline
+
+
+def fleet_status(cluster: Cluster) -> pb.FleetStatus:
+    fleet = cluster.fleet
+    workers = [_worker_status(cluster, member) for member in fleet.in_order()]
+    workers += [
+        pb.WorkerStatus(name=name, state="refused", detail=reason, gpu_layers=-1)
+        for name, reason in fleet.refused.items()
+        if name not in fleet.members
+    ]
+    unopened = (pb.ModelStatus(name=name, state="failed", detail=str(why)) for name, why in cluster.unopened.items())
+    return pb.FleetStatus(
+        workers=workers,
+        models=[*map(_model_status, cluster.deployments.values()), *unopened],
+        links=[link for member in fleet.in_order() for link in member.links.values()],
+        policy_problem=cluster.policy_problem,
+    )
+
+
+def stage_status(stage: StageInfo) -> pb.StageStatus:
+    return pb.StageStatus(
+        worker=stage.worker,
+        backend=stage.backend,
+        device=stage.device,
+        first_layer=stage.layers[0],
+        last_layer=stage.layers[1],
+    )
+
+
+def _placed_stage_status(deployment: Deployment, pipeline: Pipeline, index: int) -> pb.StageStatus:
+    replica, status = pipeline.replica, stage_status(pipeline.stages[index])
+    sizes = stage_bytes(deployment.demand, replica.stages[index], replica)
+    status.weight_bytes, status.cache_bytes, status.scratch_bytes = sizes["weights"], sizes["cache"], sizes["scratch"]
+    status.memory = replica.stages[index].node.memory
+    status.replica, status.busy_seconds = deployment.pipelines.index(pipeline), pipeline.steps.busy_seconds[index]
+    status.progress, status.on_cpu = pipeline.progress.get(index, ""), pipeline.on_cpu[index]
+    if link := pipeline.broken_links.get(index):
+        status.link_problem = link.problem
+    return status
+
+
+def _worker_status(cluster: Cluster, member: Member) -> pb.WorkerStatus:
+    hello, (state, detail) = member.hello, _worker_state(cluster, member)
+    devices = [
+        pb.DeviceStatus(
+            backend=node.backend,
+            name=node.device,
+            memory=node.memory,
+            speed=node.speed.single,
+            batched_speed=node.speed.batched,
+            rows=node.rows,
+            host_memory=node.host_memory,
+        )
+        for node in cluster.fleet.devices(member, next(iter(member.speeds.values()), member.nominal_speeds()))
+    ]
+    return pb.WorkerStatus(
+        name=member.name,
+        backend=devices[0].backend,
+        state=state,
+        device=devices[0].name,
+        memory=devices[0].memory,
+        address=hello.address,
+        detail=detail,
+        passed_over=hello.passed_over,
+        devices=devices,
+        gpu_layers=hello.gpu_layers if hello.HasField("gpu_layers") else -1,
+        overrides=hello.overrides,
+        host=hello.machine.partition(" ")[0],
+    )
+
+
+def _worker_state(cluster: Cluster, member: Member) -> tuple[str, str]:
+    deployments = cluster.deployments.values()
+    progress = [
+        pipeline.progress.get(index)
+        for deployment in deployments
+        for pipeline in deployment.pipelines
+        for index, holder in enumerate(pipeline.members)
+        if holder is member
+    ]
+    if member.is_away:
+        return "away", f"it has been silent for {cluster.fleet.clock.now() - member.last_heard:.0f} s"
+    if cluster.fleet.is_draining(member):
+        if progress:
+            return "draining", "its layers are being handed over"
+        return "drained", f"`layerline resume {member.name}` brings it back"
+    if progress:
+        return next((("loading", text) for text in progress if text), ("serving", ""))
+    if any(member in deployment.prefetcher.busy for deployment in deployments):
+        return "loading", "fetching weights for the next plan"
+    if member in cluster.profiler.pending:
+        return "measuring", ""
+    reasons = (member.problems.get(d.key) or (d.spares.get(member.name) if d.pipelines else None) for d in deployments)
+    return "spare", next(filter(None, reasons), "it has not been planned for yet")
+
+
+def _model_status(deployment: Deployment) -> pb.ModelStatus:
+    running = {sequence for pipeline in deployment.pipelines for sequence in pipeline.steps.scheduler.running}
+    status = pb.ModelStatus(
+        name=deployment.name,
+        ready=deployment.state == "ready",
+        active_requests=len(deployment.requests.open),
+        state=deployment.state,
+        detail=deployment.detail,
+        adapters=deployment.model.adapters,
+        queued_requests=sum(one.sequence not in running for one in deployment.requests.unfinished),
+        recoveries=deployment.recoveries,
+        layer_count=deployment.demand.layers,
+        kv_quant=deployment.policy.kv_quant,
+        attention=deployment.policy.attention,
+    )
+    for pipeline in deployment.pipelines:
+        steps, pool = pipeline.steps, pipeline.steps.scheduler.cache.pages
+        status.stages.extend(_placed_stage_status(deployment, pipeline, index) for index in range(len(pipeline.stages)))
+        status.cache_tokens += pool.size * PAGE_TOKENS
+        status.pages_in_use += pool.size - pool.available
+        status.sampling_seconds += steps.sampling_seconds
+        status.scheduling_seconds += steps.scheduling_seconds
+        status.computed_tokens += steps.scheduler.computed_tokens
+        status.guessed_tokens += steps.scheduler.draft_tokens
+        status.accepted_guesses += steps.scheduler.accepted_drafts
+    if deployment.plan and deployment.pipelines:
+        status.context = deployment.context
+        status.predicted_tokens_per_s = deployment.plan.rate("latency")
+        status.predicted_total_tokens_per_s = deployment.plan.rate("throughput")
+    return status

@@ -1,0 +1,1 @@
+"""Converts Hugging Face models to GGUF, and GGUF files to another weight format."""

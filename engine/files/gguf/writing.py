@@ -1,0 +1,111 @@
+"""Writes a GGUF file piece by piece, so that memory stays bounded and a failure leaves no partial file."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from ...errors import ModelError
+from ...graph.formats import F16, F32, FORMATS, Q8_0, WeightFormat
+from ...graph.tensors import Floats, Tensor
+from ..atomic import replacing
+from .parser import EncodedValue
+
+PIECE_VALUES = 1 << 22  # converted at a time
+_KEPT_EXACT = ("norm", "ffn_gate_inp", "ssm_conv1d")  # small matrices that llama.cpp needs as F32
+
+
+def stored_tensor(name: str, shape: tuple[int, ...], wanted: WeightFormat) -> Tensor:
+    """Small tensors stay F32, and rows that do not divide into blocks fall back to F16, as llama.cpp expects."""
+    if not is_quantizable(name, shape):
+        return Tensor(name, F32, shape)
+    return Tensor(name, F16 if shape[0] % wanted.block_values else wanted, shape)
+
+
+def is_quantizable(name: str, shape: tuple[int, ...]) -> bool:
+    return len(shape) > 1 and name.endswith(".weight") and not any(part in name for part in _KEPT_EXACT)
+
+
+def converted_tensor(name: str, shape: tuple[int, ...], wanted: WeightFormat) -> Tensor:
+    """How `convert` stores a real model's tensor. Even in a ternary model, the embedding and output are not ternary."""
+    is_spared = wanted.name.startswith("TQ") and name in ("token_embd.weight", "output.weight")
+    return stored_tensor(name, shape, Q8_0 if is_spared else wanted)
+
+
+def quantize(values: Floats, fmt: WeightFormat) -> np.ndarray:
+    return gguf.quantize(values, gguf.GGMLQuantizationType(fmt.type_id))
+
+
+@cache
+def writable_formats() -> dict[str, WeightFormat]:
+    """Those that we can run and the gguf package can encode, which only trying tells."""
+    formats = {}
+    for name, fmt in FORMATS.items():
+        with suppress(NotImplementedError, ValueError):  # the latter for a type that it has no number for
+            quantize(np.ones((1, fmt.block_values), np.float32), fmt)
+            formats[name] = fmt
+    return formats
+
+
+def writable_format(name: str) -> WeightFormat:
+    if name.upper() not in writable_formats():
+        raise ModelError(f"cannot convert to {name!r}: use one of {', '.join(writable_formats())}")
+    return writable_formats()[name.upper()]
+
+
+def file_type(fmt: WeightFormat) -> int:
+    """llama.cpp's number for a file that is mostly in this format."""
+    known = gguf.LlamaFileType.__members__
+    names = (f"ALL_{fmt.name}", *(f"MOSTLY_{fmt.name}{mix}" for mix in ("", "_S", "_MOE")), "GUESSED")
+    return int(next(known[name] for name in names if name in known))
+
+
+def format_keys(fmt: WeightFormat) -> dict[str, int]:
+    return {"general.file_type": file_type(fmt), "general.quantization_version": gguf.GGML_QUANT_VERSION}
+
+
+class _Writer(gguf.GGUFWriter):
+    def _pack_val(self, val: Any, *arguments: Any, **options: Any) -> bytes:
+        return val.data if isinstance(val, EncodedValue) else super()._pack_val(val, *arguments, **options)
+
+
+def _value_type(value: Any) -> gguf.GGUFValueType:
+    is_u32 = type(value) is int or isinstance(value, EncodedValue)  # the latter carries its real type within
+    return gguf.GGUFValueType.UINT32 if is_u32 else gguf.GGUFValueType.get_type(value)
+
+
+def write_gguf(
+    path: Path,
+    metadata: Mapping[str, Any],
+    tensors: Sequence[Tensor],
+    pieces_of: Callable[[Tensor], Iterable[np.ndarray]],
+    report: Callable[[int, int], None] = lambda done, total: None,
+    private: bool = False,
+) -> None:
+    """`pieces_of` yields a tensor's stored bytes in order. Whole numbers are written as u32, others as f32."""
+    with replacing(path, private) as scratch:
+        writer = _Writer(scratch, metadata["general.architecture"])
+        for key, value in metadata.items():
+            if key != "general.architecture":
+                writer.add_key_value(key, value, _value_type(value))
+        for tensor in tensors:
+            kind = gguf.GGMLQuantizationType(tensor.format.type_id)
+            writer.add_tensor_info(tensor.name, tensor.shape[::-1], np.dtype(np.float32), tensor.nbytes, kind)
+        try:
+            writer.write_header_to_file()
+            writer.write_kv_data_to_file()
+            writer.write_ti_data_to_file()
+        finally:
+            writer.close()
+        done, total = 0, sum(tensor.nbytes for tensor in tensors)
+        with scratch.open("ab") as file:
+            for tensor in tensors:
+                file.write(bytes(-file.tell() % writer.data_alignment))
+                for piece in pieces_of(tensor):
+                    done += file.write(np.ascontiguousarray(piece).data)
+                    report(done, total)
+            file.write(bytes(-file.tell() % writer.data_alignment))

@@ -1,0 +1,110 @@
+"""The model that `owner/repo[:QUANT]` names: GGUF files to use as they are, or safetensors to convert."""
+
+import json
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from huggingface_hub import constants, try_to_load_from_cache
+
+from ...errors import ModelError
+from ...graph.tensors import Header
+from ...progress import Progress
+from ..atomic import replacing
+from ..convert.hf_config import Config, parse_json
+from ..convert.hf_folder import WEIGHT_FILES, WEIGHT_INDEX, Shapes
+from ..gguf.parser import TruncatedHeaderError, parse_gguf
+from ..gguf.parts import joined_header, part_names
+from ..gguf.writing import writable_formats
+from .quants import choose_quant, quants_on_offer
+from .repo import Repo
+
+_SMALL_FILES = (
+    "config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "generation_config.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    WEIGHT_INDEX,
+)
+_FIRST_READ_BYTES = 1 << 18
+_MAX_HEADER_BYTES = 256 << 20
+
+
+def choose_gguf(repo: Repo, quant: str | None) -> tuple[str, list[str]] | None:
+    """A label and its files, or None where the repository's safetensors are to be converted instead."""
+    offers = quants_on_offer(repo.files)
+    if label := choose_quant(offers, quant):
+        return label, offers[label]
+    convertible = list(writable_formats()) if _weight_files(repo) else []
+    if convertible and (quant is None or quant.upper() in convertible):
+        return None
+    if not offers and not convertible:
+        raise ModelError(f"{repo.name} has neither GGUF files nor safetensors weights: name a repository that has")
+    problem = f"has no {quant}" if quant else "has several models"
+    raise ModelError(
+        f"{repo.name} {problem}: use {repo.name}:QUANT with one of {', '.join(dict.fromkeys([*offers, *convertible]))}"
+    )
+
+
+def gguf_header(repo: Repo, files: list[str]) -> Header:
+    first = _part_header(repo, files[0])
+    names = part_names(files[0], first)
+    if missing := sorted(set(names) - set(files)):
+        raise ModelError(f"{repo.name} lacks {missing[0]}: use another quant or repository")
+    return joined_header({name: first if name == files[0] else _part_header(repo, name) for name in names})
+
+
+def _part_header(repo: Repo, file: str) -> Header:
+    """Only parsing tells where a header ends, so this reads twice as much until it has enough."""
+    data, limit = b"", min(repo.size(file), _MAX_HEADER_BYTES)
+    while True:
+        data += repo.read(file, len(data), min(limit, max(_FIRST_READ_BYTES, 2 * len(data))))
+        try:
+            return parse_gguf(data, f"{repo.name}/{file}").header
+        except TruncatedHeaderError:
+            if len(data) == limit:
+                raise
+
+
+def safetensors_description(repo: Repo) -> tuple[Config, Shapes]:
+    files = _safetensors_files(repo)
+    text = repo.read("config.json", 0, min(repo.size("config.json"), _MAX_HEADER_BYTES))
+    config, shapes = parse_json(Config, text, f"{repo.name}/config.json"), {}
+    for file in files:
+        # A safetensors file starts with the length of a JSON header, and then that header.
+        length = int.from_bytes(repo.read(file, 0, 8), "little")
+        try:
+            entries = json.loads(repo.read(file, 8, 8 + length) if length < _MAX_HEADER_BYTES else b"")
+            shapes |= {name: tuple(map(int, entries[name]["shape"])) for name in entries if name != "__metadata__"}
+        except (ValueError, TypeError, LookupError):
+            raise ModelError(f"{repo.name}/{file} is not a safetensors file: use another repository") from None
+    return config, shapes
+
+
+def download_safetensors(repo: Repo, progress: Progress) -> Path:
+    """Into the Hugging Face cache, as its client lays it out where there are no links, so other tools share them."""
+    root = Path(constants.HF_HUB_CACHE) / f"models--{repo.name.replace('/', '--')}"
+    folder, newest = root / "snapshots" / repo.commit, root / "refs" / "main"
+    repo.download([*(file for file in _SMALL_FILES if file in repo.files), *_safetensors_files(repo)], folder, progress)
+    if cached_safetensors(repo.name) != folder:
+        with suppress(ModelError), replacing(newest) as scratch:  # a read-only cache that is complete will do
+            scratch.write_text(repo.commit)
+    return folder
+
+
+def cached_safetensors(repo_name: str) -> Path | None:
+    config = try_to_load_from_cache(repo_name, "config.json")
+    return Path(config).parent if isinstance(config, str) and any(Path(config).parent.glob(WEIGHT_FILES)) else None
+
+
+def _weight_files(repo: Repo) -> list[str]:
+    return [file for file in repo.files if "/" not in file and fnmatchcase(file, WEIGHT_FILES)]
+
+
+def _safetensors_files(repo: Repo) -> list[str]:
+    if "config.json" not in repo.files:
+        raise ModelError(f"{repo.name} has no config.json: name a repository with GGUF files or a whole model")
+    return _weight_files(repo)

@@ -1,0 +1,49 @@
+"""Which quantizations a repository offers, going by the names of its GGUF files."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import PurePosixPath
+
+from ..gguf.parts import common_stem
+
+# Of these, the first on offer is the default: about 4 bits a weight, and then ever more.
+PREFERRED_QUANTS = ("Q4_K_M", "Q4_K_S", "IQ4_XS", "Q4_0", "Q5_K_M", "Q5_K_S", "Q6_K", "Q8_0", "F16", "BF16")
+_QUANT = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d|I2_S|B?FP?(?:16|32)|(?:MX|NV)FP4)(?:_[A-Z0-9]+)*(?![A-Z0-9])")
+_DRAFT = "(?:mtp|dflash|eagle3|dspark)"  # heads for speculative decoding, which are published beside their model
+_NOT_A_MODEL = re.compile(rf"mmproj|^{_DRAFT}-|^imatrix|imatrix\.gguf$", re.IGNORECASE)  # of a file's name
+_DOUBTFUL = re.compile(rf"[._-]{_DRAFT}-|(?i:^{_DRAFT}/|imatrix[^/]*$)")  # of its path
+
+
+def may_be_model(name: str) -> bool:
+    return name.lower().endswith(".gguf") and not _NOT_A_MODEL.search(name)
+
+
+def quants_on_offer(files: Iterable[str]) -> dict[str, list[str]]:
+    """Label -> its files. Where a quant's name does not single a model out, the label is the model's whole name."""
+    models: dict[str, list[str]] = defaultdict(list)
+    candidates = sorted(file for file in files if may_be_model(file.rpartition("/")[2]))
+    # Some publishers put such a word in the name of every model, to say how it was made.
+    for file in [file for file in candidates if not _DOUBTFUL.search(file)] or candidates:
+        models[common_stem(file)].append(file)
+    quants = {stem: (_QUANT.findall(stem.upper()) or [None])[-1] for stem in models}
+    names = {stem: PurePosixPath(stem).name for stem in models}
+    offers = {}
+    for stem, parts in models.items():
+        label = quants[stem]
+        if label is None or list(quants.values()).count(label) > 1:
+            label = names[stem] if list(names.values()).count(names[stem]) == 1 else stem
+        whole = [part for part in parts if len(part) == len(stem + ".gguf")]  # some models come both whole and split
+        offers[re.sub(r"[^\w.-]", "-", label, flags=re.ASCII)] = whole[:1] or parts
+    return offers
+
+
+def choose_quant(offers: Mapping[str, list[str]], wanted: str | None) -> str | None:
+    """The label of the offer to take, in any case of letters, if there is one."""
+    labels = {label.upper(): label for label in offers}
+    if wanted is None and len(offers) == 1:
+        return next(iter(offers))
+    candidates = (
+        prefix + quant for quant in ([wanted.upper()] if wanted else PREFERRED_QUANTS) for prefix in ("", "UD-")
+    )
+    return next((labels[name] for name in candidates if name in labels), None)

@@ -1,0 +1,95 @@
+"""A model's file with what is built from its header: the family, the tokenizer and the chat template."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from .chat.sampling_defaults import sampling_defaults
+from .chat.template import ChatTemplate
+from .errors import ModelError
+from .features import Features
+from .files.gguf.file import GgufFile
+from .files.sources import resolve_model
+from .graph.tensors import Header, TensorSource
+from .models import Family, load_family
+from .models.key_bias import safe_cache_types
+from .progress import Progress, no_progress
+from .text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from .runtime.draft_model import DraftModel
+
+
+def family_of_header(header: Header, features: Features) -> Family:
+    """For planning, when the weights may not have been downloaded."""
+    return _family(header.with_tensors(_adapter_tensors(header, features)), features, None)
+
+
+def _family(header: Header, features: Features, weights: TensorSource | None) -> Family:
+    family = load_family(header, features)
+    family.cache_types = safe_cache_types(list(map(family.layer, range(family.layers))), features.kv_quant, weights)
+    return family
+
+
+def _adapter_tensors(header: Header, features: Features) -> dict[str, np.ndarray]:
+    if not features.lora:
+        return {}
+    from .files.lora.tensors import adapter_tensors
+
+    return adapter_tensors(load_family(header, features), features.lora)
+
+
+class StoredModel:
+    def __init__(self, path: Path, features: Features | None = None) -> None:
+        self.file, self.features = GgufFile(path), features or Features()
+        self.file.add_tensors(_adapter_tensors(self.file.header, self.features))
+        self.family = _family(self.file.header, self.features, self.file)
+        self.adapters = [adapter.served_name for adapter in self.features.lora]
+        self.draft: DraftModel | None = None
+
+    @classmethod
+    def open(
+        cls,
+        source: str,
+        cache_dir: Path | None = None,
+        progress: Progress = no_progress,
+        features: Features | None = None,
+    ) -> "StoredModel":
+        return cls(resolve_model(source, cache_dir, progress), features)
+
+    def adapter_number(self, name: str) -> int:
+        """As in a `Batch`. Any other name is the model's own."""
+        return self.adapters.index(name) + 1 if name in self.adapters else 0
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        tokenizer = Tokenizer(self.file.header)
+        if len(tokenizer.vocabulary) > self.family.vocabulary:
+            raise ModelError("the model has more tokens than its embedding has rows: download or convert it again")
+        return tokenizer
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.file.header, self.tokenizer)
+
+    @cached_property
+    def sampling_defaults(self) -> dict[str, float]:
+        return sampling_defaults(self.file.header)
+
+    @cached_property
+    def longest_token(self) -> int:
+        return max(map(len, self.tokenizer.vocabulary.spellings))
+
+    def token_bytes(self) -> list[bytes]:
+        """For every row of the logits."""
+        return list(map(self.tokenizer.vocabulary.bytes_of, range(self.family.vocabulary)))
+
+    def use_template(self, path: Path | None) -> None:
+        """Builds the tokenizer and the chat template now, so that a problem shows before the first request."""
+        try:
+            source = path.read_text(encoding="utf-8-sig") if path else None
+        except (OSError, UnicodeError) as error:
+            raise ModelError(f"cannot read the chat template {path} ({error}): give a Jinja file in UTF-8") from None
+        self.template = ChatTemplate(self.file.header, self.tokenizer, source)

@@ -1,0 +1,246 @@
+"""What a caller asks for, in a cluster or in one process."""
+
+import math
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, TypedDict
+
+from ..errors import PromptTooLongError, RequestError
+
+Message = dict[str, Any]  # in OpenAI's form: {"role": ..., "content": ...}
+
+MAX_LOGPROBS = 20
+MAX_CHOICES = 16
+MAX_STOPS, MAX_STOP_LENGTH = 32, 256
+MAX_TOOLS = 128
+_TOOL_NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+_MAX_INT = 2**31 - 1
+WHOLE_CONTEXT = _MAX_INT  # as a `repeat_window`
+
+
+class _UnsetFloat(float):
+    """A built-in default. Its type tells it from an equal value that a caller chose, and outlasts copying."""
+
+
+class _UnsetInt(int):
+    """Likewise."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """Applied in llama.cpp's order: bias, penalties, grammar, top-k, top-p, min-p, temperature.
+
+    A field that is left unset takes the model's own default, and the one below if the model has none.
+    """
+
+    temperature: float = _UnsetFloat(0.8)  # 0 is greedy
+    top_k: int = _UnsetInt(40)  # 0 keeps every token
+    top_p: float = _UnsetFloat(0.95)
+    min_p: float = _UnsetFloat(0.05)
+    repeat_penalty: float = _UnsetFloat(1.0)
+    repeat_window: int = _UnsetInt(64)  # how many of the latest tokens that penalty sees
+    seed: int | None = None
+    presence_penalty: float = 0.0  # these two count the answer's tokens only, as OpenAI's do
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = None  # report each token's log-probability, with this many of the likeliest
+
+    def __post_init__(self) -> None:
+        check_range("temperature", self.temperature, 0, 100)
+        check_range("top_k", self.top_k, 0, _MAX_INT)
+        check_range("top_p", self.top_p, 0, 1)
+        check_range("min_p", self.min_p, 0, 1)
+        check_range("repeat_penalty", self.repeat_penalty, 0.01, 100)
+        check_range("repeat_window", self.repeat_window, 0, _MAX_INT)
+        check_range("seed", self.seed or 0, -(2**63), 2**63 - 1)
+        check_range("presence_penalty", self.presence_penalty, -2, 2)
+        check_range("frequency_penalty", self.frequency_penalty, -2, 2)
+        check_range("the number of logprobs", self.logprobs or 0, 0, MAX_LOGPROBS)
+        if biases := self.logit_bias.values():  # there may be one for every token
+            for bias in min(biases), max(biases), 0 * sum(biases):  # the last is NaN if any is
+                check_range("a logit_bias", bias, -100, 100)
+
+    @classmethod
+    def of(cls, **settings: Any) -> "Sampling":
+        """None leaves a field unset."""
+        return cls(**{name: value for name, value in settings.items() if value is not None})
+
+    def chosen(self) -> dict[str, Any]:
+        """The fields, but for those that are left to the model."""
+        return {name: value for name, value in vars(self).items() if not isinstance(value, _UnsetFloat | _UnsetInt)}
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> "Sampling":
+        return Sampling(**{**defaults, **self.chosen()}) if defaults else self
+
+    def seeded(self, choice: int = 0) -> "Sampling":
+        """With a definite seed, which differs for each of a request's choices."""
+        return replace(self, seed=secrets.randbits(63) if self.seed is None else self.seed ^ choice << 48)
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str
+    parameters: dict[str, Any]  # a JSON schema
+    is_closed: bool  # takes only the arguments that it names, unless its schema says otherwise: models invent others
+
+    @property
+    def enforced_schema(self) -> dict[str, Any]:
+        return {"additionalProperties": not self.is_closed} | self.parameters
+
+    @classmethod
+    def from_openai(cls, tool: Any) -> "Tool":
+        function = tool.get("function") if isinstance(tool, dict) else None
+        if not isinstance(function, dict) or not _TOOL_NAME.fullmatch(str(function.get("name") or "")):
+            raise RequestError('a tool is malformed: write {"type": "function", "function": {"name": "a_name", ...}}')
+        given = function.get("parameters") or {}
+        schema = {"type": "object", "properties": {}} | given if isinstance(given, dict) else {}
+        if schema.get("type") != "object" or not (
+            isinstance(schema["properties"], dict) and isinstance(schema.get("required", []), list)
+        ):
+            raise RequestError(f"the parameters of {function['name']} are not the schema of an object: correct them")
+        return cls(
+            str(function["name"]),
+            str(function.get("description") or ""),
+            schema,
+            is_closed=not given or "properties" in given,
+        )
+
+    def as_openai(self) -> dict[str, Any]:
+        return {
+            "type": "function",
+            "function": {"name": self.name, "description": self.description, "parameters": self.parameters},
+        }
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: Sequence[Message]
+    tools: Sequence[Any] = ()  # in OpenAI's form
+    tool_choice: Any = "auto"  # "auto", "none", "required" or {"type": "function", "function": {"name": ...}}
+    parallel_tool_calls: bool = True
+    template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        check_range("the number of tools", len(self.tools), 0, MAX_TOOLS)
+        names = [tool.name for tool in self.offered_tools]
+        if self.tool_choice not in ("auto", "none", "required") and self.forced_tool not in names:
+            raise RequestError("tool_choice is not valid: use auto, none, required, or a function that is in tools")
+        if self.must_call and not names:
+            raise RequestError("tool_choice is required, but there are no tools: add some")
+
+    @cached_property
+    def offered_tools(self) -> list[Tool]:
+        return [] if self.tool_choice == "none" else [Tool.from_openai(tool) for tool in self.tools]
+
+    @property
+    def forced_tool(self) -> str | None:
+        function = self.tool_choice.get("function") if isinstance(self.tool_choice, dict) else None
+        return function.get("name") if isinstance(function, dict) else None
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What every front end turns its own requests into."""
+
+    prompt: Chat | str | Sequence[int]  # text is continued as it is
+    sampling: Sampling = field(default_factory=Sampling)
+    max_tokens: int | None = None
+    stop: Sequence[str] = ()
+    ignore_end: bool = False
+    grammar: str | None = None  # GBNF
+    json_schema: Any = None
+    n: int = 1
+    model: str = ""  # if it names one of the model's adapters, that one applies
+
+    def __post_init__(self) -> None:
+        check_range("max_tokens", 1 if self.max_tokens is None else self.max_tokens, 1, _MAX_INT)
+        check_range("n", self.n, 1, MAX_CHOICES)
+        check_range("the number of stop strings", len(self.stop), 0, MAX_STOPS)
+        for stop in self.stop:
+            check_range("the length of a stop string", len(stop), 1, MAX_STOP_LENGTH)
+        if self.grammar is not None and self.json_schema is not None:
+            raise RequestError("there is both a grammar and a JSON schema: give one of them")
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of `Client` and `Model`."""
+
+    system: str | None
+    raw: bool  # continue the text as it is, with no chat template
+    max_tokens: int | None
+    stop: Sequence[str]
+    ignore_end: bool  # go on past end-of-turn tokens
+    grammar: str | None
+    json_schema: Any
+    tools: Sequence[Any]
+    tool_choice: Any
+    parallel_tool_calls: bool
+    chat_template_kwargs: Mapping[str, Any]
+
+
+Prompt = str | Sequence[Message] | Sequence[int]
+
+
+def request_of(prompt: Prompt, sampling: Sampling | None, options: Options, n: int = 1) -> Request:
+    """`prompt` is a user's message (or with `raw`, text to continue), a list of messages, or token ids."""
+    if unknown := options.keys() - Options.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}; sampling settings go in Sampling(...)")
+    given: Any = prompt
+    if isinstance(given, str) and not options.get("raw"):
+        given = [{"role": "user", "content": given}]
+    if not isinstance(given, str) and len(given) and isinstance(given[0], dict):
+        if options.get("raw"):
+            raise RequestError("raw uses no chat template, so messages have no place: give text, or leave raw out")
+        system = options.get("system")
+        given = Chat(
+            [*([] if system is None else [{"role": "system", "content": system}]), *given],
+            options.get("tools", ()),
+            options.get("tool_choice", "auto"),
+            options.get("parallel_tool_calls", True),
+            options.get("chat_template_kwargs", {}),
+        )
+    elif unused := _chat_options(options):
+        kind = "raw" if isinstance(given, str) else "a prompt of token ids"
+        raise RequestError(f"{kind} uses no chat template, so {unused[0]} has no place: leave it out, or send messages")
+    stop = options.get("stop", ())
+    return Request(
+        prompt=given,
+        sampling=sampling or Sampling(),
+        max_tokens=options.get("max_tokens"),
+        stop=[stop] if isinstance(stop, str) else stop,
+        ignore_end=options.get("ignore_end", False),
+        grammar=options.get("grammar"),
+        json_schema=options.get("json_schema"),
+        n=n,
+    )
+
+
+def _chat_options(options: Options) -> list[str]:
+    """Those that are set, and that only a chat template can obey."""
+    names = [name for name in ("system", "tools", "chat_template_kwargs") if options.get(name)]
+    return names + ["tool_choice"] * (options.get("tool_choice") not in (None, "auto", "none"))
+
+
+def check_range(name: str, value: float, low: float, high: float) -> None:
+    if (isinstance(value, float) and math.isnan(value)) or not low <= value <= high:
+        raise RequestError(f"{name} is {value}: use a value from {low} to {high}")
+
+
+def answer_budget(prompt_length: int, max_tokens: int | None, context: int) -> int:
+    """How many tokens an answer may have."""
+    if prompt_length == 0:
+        raise RequestError("the prompt is empty: give some text to continue")
+    if prompt_length >= context:
+        raise PromptTooLongError(
+            f"the prompt has {prompt_length} tokens, but the context holds {context} with the answer: "
+            "shorten the prompt or raise the context"
+        )
+    return min(max_tokens or context, context - prompt_length)

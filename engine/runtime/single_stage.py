@@ -1,0 +1,45 @@
+"""A whole model as one stage, for one sequence at a time."""
+
+from collections.abc import Sequence
+
+from ..backends.base import Backend
+from ..graph.batch import PAGE_TOKENS, Batch, Chunk, Limits, Purpose, pages_for
+from ..graph.footprint import fit_context, footprint
+from ..graph.tensors import Floats
+from ..kv_cache.sliding_window import window_pool_pages, window_span
+from ..kv_cache.streaming import ENDLESS, STEP_ROWS
+from ..loaded_model import StoredModel
+from ..sampling.verify import sample_batch
+from .stage import Stage
+
+
+class LoneStage(Stage):
+    def __init__(self, model: StoredModel, backend: Backend, context: int | None) -> None:
+        family, layers = model.family, range(model.family.layers)
+        rows = min(backend.max_rows, STEP_ROWS) if family.sinks else backend.max_rows
+        needs = footprint(family.program(layers), rows)
+        uncached = max(0, needs.experts - (model.features.expert_cache or needs.experts))
+        room = needs.tokens_within(backend.device.memory + uncached)
+        held = fit_context(family.most_cache_tokens, family.sinks.cache_tokens if family.sinks else context, room)
+        self.context = context or ENDLESS if family.sinks else held
+        self.adapter = 1 if model.adapters else 0
+        # The sliding-window pool is used as a ring buffer, which must hold a window and a step's rows.
+        pages, window_pages = pages_for(held), min(window_pool_pages(needs.window), pages_for(held))
+        if 0 < window_pages < pages:
+            rows = min(rows, PAGE_TOKENS * (window_pages - window_span(needs.window)))
+        limits = Limits(pages, held, rows, states=1, window_pages=window_pages if window_pages < pages else 0)
+        super().__init__(family, layers, backend, model.file, limits)
+
+    def feed(self, tokens: Sequence[int], position: int, outputs: int) -> Floats:
+        """Gives logits. A text starts at position 0, and goes on where the last call ended."""
+        return self.forward(Batch.of([self._chunk(tokens, position, outputs)]))
+
+    def score(self, tokens: Sequence[int], position: int, next_token: int) -> list[float]:
+        """As `feed`, but gives the log-probability of the token that follows each of these."""
+        chunk = self._chunk(tokens, position, len(tokens))._replace(purpose=Purpose.SCORE, next_token=next_token)
+        batch = Batch.of([chunk])
+        return sample_batch({}, batch, self.forward(batch)).logprobs[chunk.sequence]
+
+    def _chunk(self, tokens: Sequence[int], position: int, outputs: int) -> Chunk:
+        pages, ring = range(min(self.limits.pages, pages_for(position + len(tokens)))), self.limits.window_pages
+        return Chunk(0, tokens, position, pages, outputs, 0, self.adapter, [page % ring for page in pages if ring])

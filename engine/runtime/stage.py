@@ -1,0 +1,94 @@
+"""A layer range on a backend, with its caches."""
+
+import logging
+import math
+
+import numpy as np
+
+from ..backends.base import Backend, Executable
+from ..errors import BackendError, NumericError, RequestError
+from ..graph.batch import Batch, Limits
+from ..graph.footprint import footprint
+from ..graph.tensors import Floats, TensorSource
+from ..kv_cache.streaming import ENDLESS, STEP_ROWS
+from ..models import Family
+from ..sampling.top_k import Shortlister, Shortlists
+from .expert_cache import CachedExperts
+
+log = logging.getLogger(__name__)
+
+
+class Stage:
+    """Reads only the tensors of its own layers. One thread uses it at a time."""
+
+    def __init__(self, family: Family, layers: range, backend: Backend, source: TensorSource, limits: Limits) -> None:
+        family.check_range(layers)
+        self.layers = layers
+        self.limits = limits
+        self.vocabulary = family.vocabulary
+        self._program = family.program(layers)
+        self._ring_reach = ENDLESS if family.sinks else 0
+        if family.sinks and (limits.context != family.sinks.cache_tokens or limits.rows > STEP_ROWS):
+            raise BackendError("a stage's limits do not suit its sinks")
+        self.executable: Executable
+        if 0 < family.features.expert_cache < footprint(self._program, 0).experts:
+            self.executable = CachedExperts(backend, self._program, source, limits, family.features.expert_cache)
+        else:
+            self.executable = backend.compile(self._program, source, limits)
+        self._shortlister = self.executable if isinstance(self.executable, Shortlister) else None
+        self._lists_to_check = 3
+        self._expected: Batch | None = None
+
+    @property
+    def is_last(self) -> bool:
+        return self._program.gives_logits
+
+    def expect(self, batch: Batch) -> None:
+        """Checks a batch that is likely to run next, and works out its rows. Only its tokens may change until then."""
+        self._check(batch)
+        _ = batch.first_rows, batch.row_sequences, batch.row_positions, batch.output_rows
+        self._expected = batch
+
+    def forward(self, batch: Batch, hidden: Floats | None = None) -> Floats:
+        """Hidden states [rows, width] or, on the last stage, logits [outputs, vocabulary].
+
+        The result is valid until the next call.
+        """
+        values = self.executable.run(batch, self._checked(batch, hidden))
+        # Checked where they arise, so that the right stage is blamed. Logits are checked as they are sampled.
+        if not self.is_last and not math.isfinite(np.vdot(values, values)):
+            is_bad = ~np.isfinite(values).all(axis=1)
+            if is_bad.any():
+                raise NumericError(np.unique(batch.sequences[batch.row_sequences[is_bad]]).tolist())
+        return values
+
+    def logits(self, batch: Batch, hidden: Floats | None = None) -> Floats | Shortlists:
+        """On the last stage: as `forward`, but a GPU keeps all but the best logits until they are asked for."""
+        if not self._shortlister:
+            return self.forward(batch, hidden)
+        lists = self._shortlister.run_shortlisted(batch, self._checked(batch, hidden))
+        if len(lists) and self._lists_to_check:  # the self-test's vocabulary is too small for them
+            self._lists_to_check -= 1
+            if not lists.is_right(0):
+                log.warning("The GPU's choice of the best logits is wrong, so all are fetched: please report it")
+                self._shortlister = None
+                return np.stack([lists.whole_row(row).copy() for row in range(len(lists))])
+        return lists
+
+    def close(self) -> None:
+        self.executable.close()
+
+    def _check(self, batch: Batch) -> None:
+        batch.check(self.limits, self.vocabulary, bool(self._program.states), self._ring_reach)
+
+    def _checked(self, batch: Batch, hidden: Floats | None) -> Floats | None:
+        expected, self._expected = self._expected, None
+        if batch is expected:
+            batch.check_tokens(self.vocabulary)
+        else:
+            self._check(batch)
+        if self._program.input is None:
+            return None
+        if hidden is None or hidden.dtype != np.float32 or hidden.size != batch.rows * self._program.input.width:
+            raise RequestError("a step's hidden states do not match its rows")
+        return hidden.reshape(batch.rows, -1)

@@ -1,0 +1,1 @@
+"""Tokens, keys, and finding the CA that they name."""

@@ -1,0 +1,1 @@
+"""Addresses, gRPC channels, discovery, and delivery across broken connections."""

@@ -1,0 +1,226 @@
+import math
+import random
+import socket
+from collections import Counter
+from dataclasses import replace
+from itertools import combinations, pairwise, permutations
+
+import pytest
+from layerline.coordinator.clock import Clock
+from layerline.coordinator.cluster import Cluster
+from layerline.coordinator.config.schema import ModelPolicy, Policy
+from layerline.coordinator.fleet.fleet import Fleet
+from layerline.coordinator.planning.demand import Demand
+from layerline.coordinator.planning.placement import NotYetError, place
+from layerline.coordinator.planning.preview import reported_supply
+from layerline.coordinator.planning.search import STEP_SECONDS, Search
+from layerline.coordinator.planning.sharing import share_of
+from layerline.coordinator.planning.supply import Link, Node, Speed, Supply, worker_nodes
+from layerline.coordinator.telemetry.status import fleet_status
+from layerline.engine import Features
+from layerline.engine.graph.footprint import footprint
+from layerline.engine.graph.program import Program
+from layerline.engine.loaded_model import StoredModel
+from layerline.proto import worker_pb2 as pb
+from layerline.proto.convert import status_dict
+
+ROWS = 64
+AMPLE = 10**9
+
+
+@pytest.fixture(scope="module")
+def family(tiny_model):
+    return StoredModel(tiny_model).family
+
+
+def node(name, memory=AMPLE, speed=1e6, backend="cpu", slot=0):
+    return Node(name, slot, backend, "", memory, Speed(speed, speed), ROWS)
+
+
+def plan(family, nodes, links=None, use_all=False, **settings):
+    result = place(Demand(family), ModelPolicy(source="m", **settings), Supply(tuple(nodes), links or {}), use_all)
+    for replica in result.replicas:
+        assert [layer for _, layers in replica.stages for layer in layers] == list(range(family.layers))
+        assert replica.pages * 32 >= result.context
+        for holder, layers in replica.stages:
+            assert holder.overrides or footprint(family.program(layers), ROWS).total(replica.pages) <= holder.memory
+    return result
+
+
+def layout(result, replica=0):
+    return [(holder.worker, len(layers)) for holder, layers in result.replicas[replica].stages]
+
+
+def brute_force(family, supply, pages, level):
+    """The cost of every ring that fits, worked out from the programs themselves."""
+    scratch, costs = footprint(family.program(range(family.layers)), ROWS).scratch, {}
+    layer, head = (
+        footprint(Program(tuple(ops), None, family.hidden), 0).weights for ops in (family.layer(0), family.head())
+    )
+    needs = {ends: footprint(family.program(range(*ends)), 0) for ends in combinations(range(family.layers + 1), 2)}
+    for count in range(1, len(supply.nodes) + 1):
+        for nodes in permutations(supply.nodes, count):
+            hops = [supply.hop_seconds(a, b, 4 * family.width * (8 if level else 1)) for a, b in pairwise(nodes)]
+            hops.append(supply.hop_seconds(nodes[-1], nodes[0], 0))
+            for cuts in combinations(range(1, family.layers), count - 1):
+                stages = list(zip(nodes, pairwise([0, *cuts, family.layers]), strict=True))
+                if all(needs[e].weights + pages * needs[e].page + scratch <= holder.memory for holder, e in stages):
+                    reads = [
+                        (e[1] - e[0]) * layer + (e[1] == family.layers) * head * (0.5 if level else 1)
+                        for _, e in stages
+                    ]
+                    times = [
+                        read / holder.speed.single + STEP_SECONDS for read, holder in zip(reads, nodes, strict=True)
+                    ]
+                    costs[tuple((holder, range(*e)) for holder, e in stages)] = (max if level else sum)(times + hops)
+    return costs
+
+
+@pytest.mark.parametrize("level", [False, True], ids=["latency", "throughput"])
+@pytest.mark.parametrize("seed", range(40))
+def test_the_search_matches_brute_force(family, seed, level):
+    chance = random.Random(seed)
+    nodes = [
+        node(f"w{i}", chance.randint(900_000, 1_700_000), chance.uniform(1e7, 2e8)) for i in range(chance.randint(1, 5))
+    ]
+    links = {
+        (a.worker, b.worker): None
+        if chance.random() < 0.2
+        else Link(chance.uniform(1e-4, 5e-3), chance.uniform(1e6, 1e8))
+        for a, b in permutations(nodes, 2)
+    }
+    supply = Supply(tuple(nodes), links)
+    costs, found = brute_force(family, supply, 8, level), Search(Demand(family), supply, level).best(8)
+    assert (costs[found] if found else math.inf) == pytest.approx(min(costs.values(), default=math.inf))
+
+
+def test_a_large_fleet_gets_a_ring_around_its_blocked_links(family):
+    nodes = [node(f"w{i}", 1_300_000, 1e8 - i) for i in range(12)]
+    links = {
+        (a.worker, b.worker): None for a, b in permutations(nodes, 2) if int(a.worker[1:]) % 2 != int(b.worker[1:]) % 2
+    }
+    used = [int(worker[1:]) % 2 for worker, _ in layout(plan(family, nodes, links, context=256))]
+    assert len(used) > 1
+    assert len(set(used)) == 1
+
+
+def test_latency_uses_only_the_fastest_worker_that_holds_the_model_and_says_why(family):
+    result = plan(family, [node("a"), node("b", speed=4e6), node("c", 1000)])
+    assert layout(result) == [("b", 6)]
+    assert "25% of the speed" in result.spares["a"]
+    assert "do not hold one layer" in result.spares["c"]
+
+
+def test_throughput_levels_the_stages_and_leaves_a_slow_worker_out(family):
+    nodes = [node("a", 3_700_000, 2e6), node("b", 3_100_000), node("slow", 2_000_000, 1e5)]
+    result = plan(family, nodes, goal="throughput")
+    assert sorted(layout(result)) == [("a", 4), ("b", 2)]
+    assert "slow the model down" in result.spares["slow"]
+
+
+def test_throughput_runs_replicas_when_the_fleet_holds_several_copies(family):
+    nodes = [node("big"), node("a", 3_100_000), node("b", 3_100_000)]
+    result = plan(family, nodes, goal="throughput")
+    assert sorted(len(replica.stages) for replica in result.replicas) == [1, 2]
+    assert len(plan(family, nodes).replicas) == 1
+
+
+def test_an_exact_count_gives_even_a_slow_worker_a_layer(family):
+    assert layout(plan(family, [node("a", speed=1e9), node("b", speed=1)], use_all=True)) == [("a", 5), ("b", 1)]
+
+
+def test_the_context_is_the_largest_that_fits(family):
+    nodes = [node("a", 1_900_000), node("b", 1_900_000)]
+    context = plan(family, nodes).context
+    assert 256 < context < 2048
+    with pytest.raises(NotYetError, match=f"context of {context} or less"):
+        plan(family, nodes, context=context + 1)
+
+
+def test_a_longer_context_is_not_bought_with_speed(family, monkeypatch):
+    monkeypatch.setattr(family, "trained_context", 32768)
+    fast, slow = node("fast", 12_000_000, 1e8), node("slow")
+    alone = plan(family, [fast])
+    assert 4096 < alone.context < 32768
+    assert plan(family, [fast, slow]).replicas == alone.replicas
+    assert "slow" in dict(layout(plan(family, [fast, slow], context=32768)))
+
+
+def test_a_model_that_does_not_fit_names_the_shortfall_and_what_would(family):
+    with pytest.raises(NotYetError, match=r"offer 1 MiB, \d+ KiB too little: .* quantization of \d+ KiB or less"):
+        plan(family, [node("a", 1_300_000)])
+
+
+def test_pins_are_followed_or_waited_for(family):
+    stages = [{"worker": "b", "layers": "0-0"}, {"worker": "a", "layers": "1-5"}]
+    assert layout(plan(family, [node("a"), node("b")], stages=stages)) == [("b", 1), ("a", 5)]
+    with pytest.raises(NotYetError, match="b has not joined"):
+        plan(family, [node("a")], stages=stages)
+    with pytest.raises(NotYetError, match="a cannot reach b"):
+        plan(family, [node("a"), node("b")], {("a", "b"): None}, stages=stages)
+
+
+@pytest.mark.parametrize("stages", [[], [{"worker": "a", "layers": "0-5"}]], ids=["automatic", "pinned"])
+def test_a_gpu_worker_runs_on_its_cpu_what_its_gpu_cannot_or_may_not_hold(family, stages):
+    gpu, cpu = node("a", speed=1e8, backend="cuda13"), node("a", slot=1)
+
+    def on_gpu(gpu, gpu_layers=None, **settings):
+        result = plan(family, worker_nodes([gpu, cpu], gpu_layers, ()), stages=stages, **settings)
+        return sum(len(layers) for holder, layers in result.replicas[0].stages if holder.slot == 0)
+
+    assert on_gpu(gpu) == on_gpu(gpu, goal="throughput") == 6
+    assert 0 < on_gpu(replace(gpu, memory=2_500_000)) < 6
+    assert (on_gpu(gpu, 2), on_gpu(gpu, 0)) == (2, 0)
+
+
+def test_overrides_move_their_bytes_to_the_hosts_budget(family):
+    gpu, overrides = node("a", 1_400_000, backend="cuda13"), (("*.ffn_*", "cpu"), ("token_embd*", "cpu"))
+    with pytest.raises(NotYetError):
+        plan(family, [gpu], context=32)
+    assert layout(plan(family, worker_nodes([gpu, node("a", slot=1)], None, overrides), context=32)) == [("a", 6)]
+    with pytest.raises(NotYetError):
+        plan(family, worker_nodes([gpu, node("a", 900_000, slot=1)], None, overrides), context=32)
+
+
+def test_models_share_only_the_workers_that_they_may_both_use(family):
+    def claim(*workers):
+        return ModelPolicy(source="m", stages=[{"worker": name, "layers": "0-5"} for name in workers]), Demand(family)
+
+    def memories(own, other):
+        return [holder.memory for holder in share_of(Supply((node("a", 600), node("b", 600))), own, [other]).nodes]
+
+    assert memories(claim("a"), claim("b")) == [600, 0]
+    assert memories(claim(), claim()) == [300, 300]
+    assert memories(claim(), claim("a")) == [200, 600]
+
+
+def test_a_host_fills_its_second_gpu_before_its_cpu(family):
+    gpus = [node("a", 3_100_000, 1e8, "cuda13", slot) for slot in range(2)]
+    (replica,) = plan(family, worker_nodes([*gpus, node("a", slot=2)], None, ())).replicas
+    assert sorted(holder.slot for holder, _ in replica.stages) == [0, 1]
+
+
+def test_a_gpu_offloads_no_more_than_its_host_has_room_for(tiny_model):
+    family = StoredModel(tiny_model, Features(kv_offload=1 << 20)).family
+    page = footprint(family.program(range(family.layers)), 0).page
+    for host_memory, expected in (None, (1 << 20) // page), (AMPLE, (1 << 20) // page), (3 * page + 5, 3), (0, 0):
+        gpu = replace(node("a", backend="cuda"), host_memory=host_memory)
+        assert plan(family, [gpu], kv_offload="1MiB").replicas[0].host_pages == expected
+
+
+def test_a_plan_for_a_live_fleet_knows_what_each_gpus_host_has_free():
+    cluster, offers = Cluster(Policy(), []), [pb.DeviceOffer(memory_pool="GPU 0", free_memory=1000)]
+    for name, free in ("a", 800), ("b", 0):
+        cluster.fleet.join(pb.Hello(name=name, instance=name, machine=name, devices=offers, host_memory=free), "")
+    supply = reported_supply(status_dict(fleet_status(cluster)))
+    assert [one.host_memory for one in supply.nodes] == [800, 0]
+
+
+def test_what_the_coordinator_takes_counts_against_workers_on_its_machine():
+    fleet = Fleet(lambda: None, 5, Clock())
+    fleet.own_memory = lambda: Counter({"GPU 0": 300})
+    offers = [pb.DeviceOffer(memory_pool=pool, free_memory=1000) for pool in ("GPU 0", "host")]
+    for name, host in ("here", socket.gethostname()), ("there", "another"):
+        fleet.join(pb.Hello(name=name, instance=name, machine=f"{host} 10.0.0.1", devices=offers, host_memory=800), "")
+    found = [(one.worker, one.memory, one.host_memory) for one in fleet.supply("m", measured=False).nodes]
+    assert found == [("here", 700, 800), ("here", 1000, None), ("there", 1000, 800), ("there", 1000, None)]

@@ -1,0 +1,54 @@
+"""Each of the ways in which CUDA multiplies many rows. Left to itself, one card would take only some of them."""
+
+from importlib import import_module
+
+import numpy as np
+import pytest
+from layerline.engine.graph import ops
+from layerline.engine.graph.batch import Limits
+from layerline.engine.graph.formats import NATIVE_FORMATS, Q4_K, Q6_K, Q8_0
+from layerline.engine.graph.program import Program
+
+from support.numbers import RandomTensors, backend, needs_cuda, prompt, squared_error
+
+pytestmark = needs_cuda
+LIMITS = Limits(pages=20, context=640, rows=640)
+
+
+def assert_a_gated_block_conforms(formats, width, inner):
+    tensors, x = RandomTensors(), ops.Buffer("x", width)
+    normed, gated = ops.Buffer("normed", width), ops.Buffer("gated", inner)
+    gate, up = (ops.Projection(tensors.matrix(width, inner, formats[0]), tensors.vector(inner)) for _ in range(2))
+    down = tuple(
+        ops.Projection(tensors.matrix(inner, rows, fmt)) for rows, fmt in zip((width - 37, 37), formats, strict=True)
+    )
+    norm = ops.Norm(x, tensors.floats(300, 600, width), 1.0, normed)  # so that all but the small rows overflow F16
+    program = Program((norm, ops.GatedMatmul(normed, gate, up, gated), ops.Matmul(gated, down, x, True)), x, x)
+    tested, reference = (backend(which).compile(program, tensors, LIMITS) for which in ("cuda", "reference"))
+    for rows in 640, 65, 300, 448:
+        batch = prompt(rows)
+        hidden = tensors.random.standard_normal((rows, width), np.float32)
+        hidden[::3] /= 400
+        assert max(map(squared_error, tested.run(batch, hidden), reference.run(batch, hidden))) < 4e-6
+    tested.close()
+
+
+@pytest.fixture
+def hopper():
+    return import_module("layerline.engine.backends.cuda.hopper")
+
+
+@pytest.mark.parametrize("shape", range(4))
+@pytest.mark.parametrize(("formats", "width", "inner"), [((Q8_0, Q8_0), 288, 2080), ((Q4_K, Q6_K), 2304, 512)])
+def test_each_shape_of_block_on_hopper(hopper, shape, formats, width, inner, monkeypatch):
+    if import_module("cupy").cuda.Device().compute_capability != "90":
+        pytest.skip("no H100 or H200")
+    assert len(hopper._SHAPES) == 4
+    monkeypatch.setattr(hopper, "_SHAPES", [hopper._SHAPES[shape]])
+    assert_a_gated_block_conforms(formats, width, inner)
+
+
+@pytest.mark.parametrize("fmt", NATIVE_FORMATS, ids=lambda fmt: fmt.name)
+def test_weights_expanded_for_cublas(hopper, fmt, monkeypatch):
+    monkeypatch.setattr(hopper.HopperMatmuls, "takes", lambda self, matrix: False)
+    assert_a_gated_block_conforms((fmt, fmt), 256, 512)

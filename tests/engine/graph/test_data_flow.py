@@ -1,0 +1,92 @@
+"""What ops and families declare about their data."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from layerline.coordinator.config.schema import ModelPolicy
+from layerline.coordinator.planning.demand import Demand
+from layerline.coordinator.planning.placement import check_policy, place
+from layerline.coordinator.planning.supply import Node, Speed, Supply
+from layerline.engine import Features, Lora
+from layerline.engine.errors import ModelError
+from layerline.engine.files.synthetic.model import write_synthetic
+from layerline.engine.graph import ops
+from layerline.engine.graph.batch import Batch, Chunk, Limits
+from layerline.engine.graph.formats import Q8_0
+from layerline.engine.loaded_model import StoredModel
+from layerline.engine.models import load_family
+from layerline.engine.models.qwen import Qwen3
+from layerline.engine.runtime.stage import Stage
+
+from conftest import TINY_WINDOWS
+from support.adapters import write_adapter
+from support.numbers import backend
+
+
+class Watched(dict):
+    """Buffers' values, and a note of which are read."""
+
+    def __getitem__(self, buffer):
+        self.read.add(buffer)
+        return super().__getitem__(buffer)
+
+
+def test_every_op_reads_and_writes_just_what_it_declares(every_layer_model, converted, tmp_path):
+    write_synthetic(tmp_path / "gemma.gguf", TINY_WINDOWS, Q8_0)
+    gemma = StoredModel(tmp_path / "gemma.gguf")
+    gemma.family.header.metadata["gemma3.final_logit_softcapping"] = 30.0
+    adapted = StoredModel(converted("llama-biased"), Features(lora=Lora(write_adapter("everything", tmp_path))))
+    batch, seen = Batch.of([Chunk(0, [1, 2, 3], 0, [0], 1, 0)]), set()
+    for model in StoredModel(every_layer_model, Features(attention="sinks:4,20")), gemma, adapted:
+        program = model.family.program(range(model.family.layers))
+        reference, values = backend("reference").compile(program, model.file, Limits(30, 960, states=1)), Watched()
+        for op in program.ops:
+            values.read, before = set(), {buffer: (value, value.copy()) for buffer, value in values.items()}
+            reference._apply(op, batch, values)
+            assert values.read == set(op.flow.inputs), op
+            kept = {b for b, (old, copy) in before.items() if values[b] is old and np.array_equal(old, copy)}
+            assert op.flow.writes[0] in values.keys() - kept <= set(op.flow.writes), op
+            seen.add(type(op))
+    assert seen == set(ops.Op.__args__)
+
+
+class SharedCaches(Qwen3):
+    """Its odd layers attend to the keys and values of the layer before."""
+
+    def attention(self, index, rope=None, window=0):
+        steps = super().attention(index)
+        return [
+            replace(op, cache=replace(op.cache, layer=index // 2 * 2)) if isinstance(op, ops.Attention) else op
+            for op in steps
+        ]
+
+
+def test_layers_that_share_a_cache_are_never_cut_apart(tiny_model):
+    model = StoredModel(tiny_model)
+    family = SharedCaches(model.file.header, Features())
+    assert (family.legal_cuts, model.family.legal_cuts) == ({0, 2, 4, 6}, set(range(7)))
+    supply = Supply(tuple(Node(name, 0, "cpu", "", 10**9, Speed(1e6, 1e6), 64) for name in "ab"))
+
+    def cut(one):
+        return place(Demand(one), ModelPolicy(source="m"), supply, use_all=True).replicas[0].stages[0].layers.stop
+
+    assert cut(model.family) == 3 and cut(family) in (2, 4)
+    pins = [{"worker": "a", "layers": "0-2"}, {"worker": "b", "layers": "3-5"}]
+    with pytest.raises(ModelError, match=r"cannot start at layer 3.*cut before layer [24]"):
+        check_policy(Demand(family), ModelPolicy(source="m", stages=pins))
+    with pytest.raises(ModelError, match="cannot start at layer 3"):
+        Stage(family, range(3, 6), backend("cpu"), model.file, Limits(1, 32))
+
+
+def test_heads_may_be_given_for_each_layer(tiny_hybrid):
+    header = StoredModel(tiny_hybrid).file.header
+
+    def program(kv_heads):
+        metadata = {**header.metadata, "qwen35.attention.head_count_kv": kv_heads}
+        return load_family(replace(header, metadata=metadata)).program(range(6))
+
+    assert program(np.array([0, 0, 0, 2, 0, 0], np.int32)) == program(2)
+    for wrong, phrase in ([2, 2, 2, 0, 2, 2], "do not share 0"), ([2, 2], "count for each layer"):
+        with pytest.raises(ModelError, match=phrase):
+            program(np.array(wrong))

@@ -1,0 +1,24 @@
+import numpy as np
+import pytest
+from layerline.engine.errors import RequestError
+from layerline.proto import worker_pb2 as pb
+from layerline.proto.net.channels import MAX_HIDDEN_BYTES
+from layerline.worker.transport.chunking import PART_BYTES, Outgoing, gathered
+from layerline.worker.transport.wire import hidden_of
+
+
+def test_hidden_states_of_any_size_arrive_whole():
+    sizes = [1, PART_BYTES // 4, PART_BYTES // 4 + 1, 5, 3 * PART_BYTES // 4 - 7]
+    states = [np.random.default_rng(size).standard_normal((size, 1), np.float32) for size in sizes]
+    parcels = [Outgoing.of(pb.Step(id=number, hidden=b"the input"), one) for number, one in enumerate(states)]
+    for _ in range(2):  # a link may send them again
+        messages = [message for parcel in parcels for message in parcel.messages()]
+        assert len(messages) == len(sizes) + 5
+        arrived = [(parcel.step.id, hidden_of(parcel).tobytes()) for parcel in gathered(messages)]
+        assert arrived == [(number, one.tobytes()) for number, one in enumerate(states)]
+
+
+@pytest.mark.parametrize("announced", [8, 2**32 - 1])
+def test_parts_cannot_pile_up(announced):
+    with pytest.raises(RequestError, match="too large"):
+        list(gathered([pb.Step(hidden=bytes(PART_BYTES), part_of=announced)] * (MAX_HIDDEN_BYTES // PART_BYTES + 1)))

@@ -1,0 +1,1 @@
+"""Loads the stages that a worker is given, and runs their steps."""

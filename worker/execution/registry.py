@@ -1,0 +1,108 @@
+"""The stages that a worker hosts, by (pipeline, epoch, stage), and those that it keeps for the next plan."""
+
+import threading
+from collections.abc import Callable
+
+from ...engine.graph.tensors import Bytes
+from ...proto import worker_pb2 as pb
+from ..profiling import take_survey
+from ..services import Host
+from ..transport.chunking import Incoming
+from .assignment import Assignment
+from .runner import StageRunner
+
+_EXIT_SECONDS = 10.0  # a stage that is stuck in its device never gives its memory back
+
+
+class Stages:
+    """Only the session's thread loads and unloads. Any thread delivers."""
+
+    def __init__(self) -> None:
+        self._runners: dict[tuple[str, int, int], StageRunner] = {}
+        self._kept: list[StageRunner] = []
+        self._leaving: list[StageRunner] = []
+
+    def obey(self, order: pb.WorkerOrder, host: Host) -> None:
+        match order.WhichOneof("order"):
+            case "step":
+                self.deliver(order.step)
+            case "end_iterations":
+                if assignment := self._at(order.end_iterations.address):
+                    assignment.end_iterations(order.end_iterations.step)
+            case "relink":
+                if (assignment := self._at(order.relink.address)) and assignment.link:
+                    assignment.link.redirect(order.relink.next_address)
+            case "load":
+                self._load(Assignment(order.load, host), host)
+            case "survey":
+                threading.Thread(target=_answer, args=(order.survey, host), name="survey", daemon=True).start()
+            case "unload":
+                unload = order.unload
+                self._unload([key for key in self._runners if key[:2] == (unload.pipeline, unload.epoch)], unload.keep)
+            case "release":
+                self._release(lambda runner: True)
+
+    def deliver(self, step: pb.Step) -> None:
+        """A step of an older plan finds no stage, and is dropped."""
+        if assignment := self._at(step.address):
+            assignment.inbox.put(Incoming(step))
+
+    def receive(self, step: pb.Step, sender: str, hidden: Bytes | None = None) -> None:
+        if assignment := self._at(step.address):
+            assignment.receive(Incoming(step, hidden), sender)
+
+    def set_aside(self) -> list[pb.Holding]:
+        """Ends every plan, and returns what stays loaded."""
+        self._unload(list(self._runners), keep=True)
+        self._release(lambda runner: not runner.is_loaded)  # it would ask for weights under a name that is gone
+        return [
+            pb.Holding(
+                file_identity=load.model.file_identity,
+                epoch=load.address.epoch,
+                first_layer=load.first_layer,
+                last_layer=load.last_layer,
+                goal=load.goal,
+            )
+            for load in (runner.assignment.load for runner in self._kept)
+        ]
+
+    def free_all(self) -> None:
+        self._unload(list(self._runners), keep=False)
+        self._release(lambda runner: True)
+        while self._leaving:
+            self._leaving.pop().thread.join(_EXIT_SECONDS)
+
+    def _at(self, address: pb.StageAddress) -> Assignment | None:
+        runner = self._runners.get(_key(address))
+        return runner.assignment if runner else None
+
+    def _load(self, assignment: Assignment, host: Host) -> None:
+        runner = next((runner for runner in self._kept if runner.take(assignment)), None)
+        if runner:
+            self._kept.remove(runner)
+        else:
+            self._release(lambda kept: kept.assignment.load.slot == assignment.load.slot)
+            runner = StageRunner(assignment, host, list(self._leaving))
+        self._runners[_key(assignment.load.address)] = runner
+
+    def _unload(self, keys: list[tuple[str, int, int]], keep: bool) -> None:
+        runners = [self._runners.pop(key) for key in keys]
+        for runner in runners:
+            runner.assignment.end()
+        self._kept += runners
+        self._release(lambda runner: runner in runners and not keep)
+
+    def _release(self, is_meant: Callable[[StageRunner], bool]) -> None:
+        self._leaving = [runner for runner in self._leaving if runner.thread.is_alive()]
+        for runner in list(filter(is_meant, self._kept)):
+            self._kept.remove(runner)
+            self._leaving.append(runner)
+            runner.stop()
+
+
+def _answer(survey: pb.Survey, host: Host) -> None:
+    host.tell_coordinator(pb.WorkerEvent(findings=take_survey(survey, host)))
+
+
+def _key(address: pb.StageAddress) -> tuple[str, int, int]:
+    return address.pipeline, address.epoch, address.stage

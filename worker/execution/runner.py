@@ -1,0 +1,114 @@
+"""One stage's thread: it loads the stage, serves one plan after another with it, and reports a failure."""
+
+import logging
+import threading
+import time
+from contextlib import closing
+from queue import SimpleQueue
+
+from ...engine.errors import BackendError, LayerlineError, NumericError, internal_problem
+from ...engine.runtime.stage import Stage
+from ...engine.units import format_size
+from ...proto import worker_pb2 as pb
+from ...proto.net.allocator import expect_messages_of
+from ..services import Host
+from ..transport import wire
+from ..weights.store import Watched
+from .assignment import Assignment
+from .samplers import StepSampler
+from .step_loop import StepLoop
+
+log = logging.getLogger(__name__)
+
+_PROGRESS_SECONDS = 0.25
+
+
+class _Stopped(Exception):
+    pass
+
+
+class StageRunner:
+    def __init__(self, assignment: Assignment, host: Host, after: list["StageRunner"]) -> None:
+        """Loading starts once the runners in `after` have given back their memory."""
+        self.assignment = assignment  # the latest
+        self.is_loaded = False
+        self._load, self._host = assignment.load, host
+        self._assignments: SimpleQueue[Assignment | None] = SimpleQueue()
+        self._assignments.put(assignment)
+        self._lock, self._is_stopping = threading.Lock(), False
+        self._loop: StepLoop | None = None  # of the latest plan that it has served
+        self._on_cpu, self._last_progress = "", 0.0
+        self.thread = threading.Thread(target=self._run, args=(after,), name="stage", daemon=True)
+        self.thread.start()
+
+    def take(self, assignment: Assignment) -> bool:
+        """Serves a new plan with the weights that it has, if they are the ones needed."""
+        with self._lock:
+            if self._is_stopping or not wire.can_serve(self._load, assignment.load):
+                return False
+            self.assignment = assignment
+            self._assignments.put(assignment)
+        log.info("Keeping layers %d-%d of %s", self._load.first_layer, self._load.last_layer, self._load.model.name)
+        return True
+
+    def stop(self) -> None:
+        self._is_stopping = True
+        self.assignment.end()
+        self._assignments.put(None)
+
+    def _run(self, after: list["StageRunner"]) -> None:
+        while after:
+            after.pop().thread.join()
+        try:
+            with closing(self._open_stage()) as stage:
+                self.is_loaded = True
+                sampler = StepSampler(
+                    stage.vocabulary, lambda: self._host.weights.vocabulary(self.assignment.load.model)
+                )
+                while assignment := self._assignments.get():
+                    self._loop = StepLoop(stage, sampler, assignment, self._host)
+                    assignment.report(loaded=pb.Loaded(on_cpu=self._on_cpu))
+                    self._loop.run()
+            log.info("Freed layers %d-%d of %s", self._load.first_layer, self._load.last_layer, self._load.model.name)
+        except _Stopped:
+            pass
+        except LayerlineError as error:
+            self._fail(str(error), error)
+        except Exception as error:  # the coordinator must hear of a bug too, or its requests would hang
+            log.exception("A stage failed")
+            self._fail(internal_problem(error), error)
+
+    def _open_stage(self) -> Stage:
+        load = self._load
+        family = wire.family_of(load.model)
+        layers, limits = wire.layers_of(load, family), wire.limits_of(load)
+        backend, program = self._host.devices.for_stage(load.slot), family.program(layers)
+        tensors, self._on_cpu = program.tensors, backend.describe_fallback(program)
+        source = self._host.weights.source_for(load.model, tensors, self._report_progress)
+        self.assignment.report(progress="loading weights")
+        stage = Stage(family, layers, backend, Watched(source, tensors, self._report_progress), limits)
+        if len(layers) < family.layers:
+            expect_messages_of(4 * limits.rows * family.carried.width)
+        log.info("Holding layers %d-%d of %s", load.first_layer, load.last_layer, load.model.name)
+        if self._on_cpu:
+            log.warning("Running on the CPU: %s", self._on_cpu)
+        return stage
+
+    def _report_progress(self, what: str, done: int, total: int) -> None:
+        if self._is_stopping:
+            raise _Stopped
+        if time.monotonic() - self._last_progress > _PROGRESS_SECONDS:
+            self._last_progress = time.monotonic()
+            self.assignment.report(progress=f"{what}: {format_size(done)} of {format_size(total)}" if total else what)
+
+    def _fail(self, failure: str, error: Exception) -> None:
+        with self._lock:
+            was_stopping, self._is_stopping = self._is_stopping, True
+        if was_stopping:
+            return
+        log.error("Layers %d-%d: %s", self._load.first_layer, self._load.last_layer, failure)
+        step = self._loop.step_id if self._loop and self._loop.assignment is self.assignment else 0
+        sequences = error.sequences if isinstance(error, NumericError) else ()
+        self.assignment.report(failure=failure, step=step, sequences=sequences)
+        if self.is_loaded or isinstance(error, BackendError):
+            self._host.check_device(self._load.slot)

@@ -1,0 +1,76 @@
+"""The last stage's part of a step: set samplers up, sample, and say what came of it."""
+
+import time
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ...engine.errors import LayerlineError, RequestError
+from ...engine.graph.batch import Batch
+from ...engine.graph.tensors import Floats
+from ...engine.requests.request import Sampling
+from ...engine.sampling.sampler import Constraint, LogitBias, Sampler
+from ...engine.sampling.top_k import Shortlists
+from ...engine.sampling.verify import sample_batch
+from ...proto import worker_pb2 as pb
+from ...proto.fields import set_fields
+from ...proto.scores import pack_scores
+from ..transport.wire import ints_of
+
+if TYPE_CHECKING:
+    from ...engine.grammar.matcher import TokenTable
+
+
+_MAX_REASON_LETTERS = 2000  # it may quote a grammar, and a result must fit in a message
+
+
+class StepSampler:
+    def __init__(self, vocabulary: int, fetch_vocabulary: Callable[[], pb.Vocabulary]) -> None:
+        self.samplers: dict[int, Sampler] = {}  # by sequence
+        self._vocabulary, self._fetch_vocabulary = vocabulary, fetch_vocabulary
+
+    def sample(self, step: pb.Step, batch: Batch, logits: Floats | Shortlists) -> pb.StepResult:
+        started = time.perf_counter()
+        samplers, unfit = self.samplers, {}
+        for sequence in step.end_sampling:
+            samplers.pop(sequence, None)
+        for setup in step.begin_sampling:
+            try:
+                samplers[setup.sequence] = self._sampler(setup)
+            except LayerlineError as error:
+                unfit[setup.sequence] = error
+        sampled = sample_batch(samplers, batch, logits)
+        result = pb.StepResult(address=step.address, step=step.id, tokens=sampled.tokens, is_final=sampled.should_pause)
+        for sequence, error in (sampled.failures | unfit).items():
+            result.failures[sequence].CopyFrom(
+                pb.Failure(reason=str(error)[:_MAX_REASON_LETTERS], blames_request=isinstance(error, RequestError))
+            )
+        for sequence, scores in sampled.scores.items():
+            result.scores[sequence].CopyFrom(pack_scores(*scores))
+        result.sampling_seconds = time.perf_counter() - started
+        return result
+
+    def _sampler(self, setup: pb.SamplerSetup) -> Sampler:
+        history = ints_of(setup.history)
+        bias = LogitBias(ints_of(setup.biased_tokens), ints_of(setup.biases).view(np.float32))
+        named = np.concatenate([history, bias.tokens, np.array(setup.pause_tokens, np.int32)])
+        is_whole = len(history) > 0 and len(bias.tokens) == len(bias.values)
+        if not (is_whole and 0 <= named.min() <= named.max() < self._vocabulary):
+            raise RequestError("a sampler names a token outside the vocabulary")
+        prompt, answered = history[: setup.prompt_length].tolist(), history[setup.prompt_length :].tolist()
+        matcher = self._matcher(setup.grammar) if setup.grammar else None
+        return Sampler(Sampling(**set_fields(setup.sampling)), prompt, answered, setup.pause_tokens, matcher, bias)
+
+    def _matcher(self, grammar: str) -> Constraint:
+        from ...engine.grammar.matcher import Matcher
+
+        return Matcher(self._token_table, grammar)
+
+    @cached_property
+    def _token_table(self) -> "TokenTable":
+        from ...engine.grammar.matcher import TokenTable
+
+        vocabulary = self._fetch_vocabulary()
+        return TokenTable(vocabulary.tokens, vocabulary.end_tokens)

@@ -1,0 +1,68 @@
+"""Runs a stage's steps in the order they arrive, for as long as one plan lasts."""
+
+import time
+from contextlib import closing
+
+from ...engine.backends.names import family_of
+from ...engine.graph.batch import Batch
+from ...engine.runtime.expert_cache import CachedExperts
+from ...engine.runtime.offload import SplitExecutable
+from ...engine.runtime.stage import Stage
+from ...proto import worker_pb2 as pb
+from ..devices import Devices
+from ..services import Host
+from ..transport import wire
+from ..transport.chunking import Incoming
+from .assignment import Assignment
+from .cpu_affinity import Huddle
+from .next_batch import Lookahead
+from .samplers import StepSampler
+
+
+def may_huddle(stage: Stage, devices: Devices, slot: int) -> bool:
+    """Not if it needs the other cores, to compute or to read experts."""
+    is_on_gpu = family_of(devices.backends[slot].device.backend) not in ("cpu", "reference")
+    return is_on_gpu and not isinstance(stage.executable, CachedExperts | SplitExecutable)
+
+
+class StepLoop:
+    def __init__(self, stage: Stage, sampler: StepSampler, assignment: Assignment, host: Host) -> None:
+        self.assignment = assignment
+        self.step_id = 0  # of the latest step
+        self._stage, self._sampler, self._host = stage, sampler, host
+        self._busy_seconds = 0.0
+        sampler.samplers.clear()
+
+    def run(self) -> None:
+        assignment, link, lookahead = self.assignment, self.assignment.link, Lookahead(self._stage)
+        with closing(
+            Huddle(bool(link) and may_huddle(self._stage, self._host.devices, assignment.load.slot))
+        ) as huddle:
+            while (incoming := assignment.inbox.get()) is not None and not assignment.is_over:
+                self.step_id, started = incoming.step.id, time.perf_counter()
+                batch = lookahead.batch_of(incoming.step)
+                with huddle.around(batch.rows):
+                    if (result := self._run_step(incoming, batch, started)) is not None:
+                        huddle.let_step_leave()  # the next iteration first: it is what the next token waits for
+                        result.busy_seconds.extend(incoming.step.busy_seconds)
+                        self._host.tell_coordinator(pb.WorkerEvent(result=result))
+                if link:
+                    link.keeps_warm = huddle.is_gathered
+                huddle.poll(assignment.inbox.empty, lookahead.prepare)
+
+    def _run_step(self, incoming: Incoming, batch: Batch, started: float) -> pb.StepResult | None:
+        """Sends the step on. Only the last stage has a result."""
+        step, hidden = incoming.step, wire.hidden_of(incoming)
+        if self._stage.is_last:
+            result = self._sampler.sample(step, batch, self._stage.logits(batch, hidden))
+            result.is_final |= step.iterations <= 1 or step.id in self.assignment.ended_early
+        else:
+            result, hidden = None, self._stage.forward(batch, hidden)
+            step.address.stage += 1
+        self._busy_seconds += time.perf_counter() - started
+        step.busy_seconds.append(self._busy_seconds)
+        if result is None:
+            self.assignment.send(step, hidden)
+        elif not result.is_final:
+            self.assignment.send(wire.next_iteration(step, batch, list(result.tokens)))
+        return result

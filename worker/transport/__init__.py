@@ -1,0 +1,1 @@
+"""Carries steps and their hidden states from worker to worker."""

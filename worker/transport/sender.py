@@ -1,0 +1,110 @@
+"""A long-lived gRPC stream that carries steps to the next worker, and mends itself."""
+
+import threading
+from collections.abc import Callable, Iterator
+from itertools import count
+from queue import Empty, SimpleQueue
+
+import grpc
+
+from ...proto import worker_pb2 as pb
+from ...proto.net.channels import status_of
+from ...proto.worker_pb2_grpc import PeerStub
+from ..rhythm import Rhythm
+from .chunking import Outgoing
+
+_CONNECT_SECONDS = 3.0
+_RETRY_SECONDS = 0.2
+
+
+class Link:
+    """`send` returns at once: a thread of gRPC's does the sending while the stage computes.
+
+    A step's latest message is kept for as long as the step may be in flight, and sent again after a break. The
+    receiver knows by its number whether it has had it.
+    """
+
+    def __init__(self, address: str, dial: Callable[[str], grpc.Channel], on_change: Callable[[str], None]) -> None:
+        """`on_change` gets the problem when the link goes down, and an empty string when it is up again."""
+        self._address, self._dial, self._on_change = address, dial, on_change
+        self._lock, self._closed = threading.Lock(), threading.Event()
+        self._numbers = count(1)
+        self._kept: dict[int, Outgoing] = {}  # by id, in the order sent
+        self._outbox: SimpleQueue[Outgoing | None] | None = None
+        self._channel: grpc.Channel | None = None
+        self._is_down = False
+        self.keeps_warm = False
+        threading.Thread(target=self._run, name="link", daemon=True).start()
+
+    def send(self, parcel: Outgoing) -> None:
+        step = parcel.step
+        with self._lock:
+            step.number = next(self._numbers)
+            self._kept = {id: old for id, old in self._kept.items() if id >= step.oldest_in_flight and id != step.id}
+            self._kept[step.id] = parcel
+            if self._outbox:
+                self._outbox.put(parcel)
+
+    def redirect(self, address: str) -> None:
+        self._address = address
+        self._disconnect()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._disconnect()
+
+    def _run(self) -> None:
+        while not self._closed.is_set():
+            problem = self._stream()
+            self._disconnect()
+            if not (self._is_down or self._closed.is_set()):
+                self._is_down = True
+                self._on_change(problem)
+            self._closed.wait(_RETRY_SECONDS)
+
+    def _stream(self) -> str:
+        """Returns why it ended."""
+        problem = "no connection"
+        try:
+            with self._lock:
+                if self._closed.is_set():
+                    return problem
+                self._channel = self._dial(self._address)
+                peer = PeerStub(self._channel)
+            peer.Echo(pb.Ping(), timeout=_CONNECT_SECONDS)
+            with self._lock:
+                self._outbox = outbox = SimpleQueue()
+                for parcel in self._kept.values():
+                    outbox.put(parcel)
+            if self._is_down:
+                self._is_down = False
+                self._on_change("")
+            problem = "the connection broke"
+            peer.Forward(self._messages(outbox))
+        except grpc.RpcError as error:
+            code, details = status_of(error)
+            return details if code == grpc.StatusCode.UNAUTHENTICATED else problem
+        except ValueError:  # the channel was closed between two calls
+            pass
+        return problem
+
+    def _messages(self, outbox: SimpleQueue[Outgoing | None]) -> Iterator[pb.Step]:
+        rhythm = Rhythm()
+        while True:
+            try:
+                parcel = outbox.get(timeout=rhythm.seconds_to_warm_up() if self.keeps_warm else None)
+            except Empty:
+                yield pb.Step()  # addressed to no stage, so the receiver drops it
+                parcel = outbox.get()
+            if parcel is None:
+                return
+            rhythm.beat(parcel.step.id)
+            yield from parcel.messages()
+
+    def _disconnect(self) -> None:
+        with self._lock:
+            outbox, channel, self._outbox, self._channel = self._outbox, self._channel, None, None
+        if outbox:
+            outbox.put(None)
+        if channel:
+            channel.close()

@@ -1,0 +1,1 @@
+"""Gets a stage its tensors, and keeps them on disk."""
