@@ -11,8 +11,8 @@ from pathlib import Path
 
 import yaml
 from layerline.client import Sampling
-from layerline.engine.graph.batch import pages_for
 from layerline.engine.graph.footprint import footprint
+from layerline.engine.kv_cache.pages import pages_for
 from layerline.engine.loaded_model import StoredModel
 
 from harness import Cluster, decode_rate, random_prompt

@@ -5,8 +5,8 @@ import subprocess
 import time
 from statistics import median
 
-from layerline.engine.graph.batch import pages_for
 from layerline.engine.graph.footprint import footprint
+from layerline.engine.kv_cache.pages import pages_for
 from layerline.engine.loaded_model import StoredModel
 
 from harness import LAYERLINE, cluster, prefill_rate

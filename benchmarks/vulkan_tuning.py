@@ -13,8 +13,9 @@ from layerline.engine.backends.vulkan.loader import BACKEND_NAME
 from layerline.engine.backends.vulkan.tuning import VARIABLE
 from layerline.engine.errors import BackendError
 from layerline.engine.files.sources import resolve_model
-from layerline.engine.graph.batch import Batch, Chunk, Limits, pages_for
+from layerline.engine.graph.batch import Batch, Chunk, Limits
 from layerline.engine.graph.program import Program
+from layerline.engine.kv_cache.pages import pages_for
 from layerline.engine.loaded_model import StoredModel
 
 CANDIDATES = {

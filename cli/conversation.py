@@ -15,7 +15,7 @@ from typing import TextIO
 from ..client import Client, Completion, Piece
 from ..engine.errors import LayerlineError, RequestError, UnavailableError
 from ..engine.requests.request import Message, Prompt
-from .flags.common import AnswerFlags
+from .flags.answer import AnswerFlags
 from .output import note, print_json, printable
 
 _POLL_SECONDS = 0.02

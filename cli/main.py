@@ -9,10 +9,31 @@ import typer
 
 from ..engine.errors import LayerlineError
 from ..proto.net.addresses import AddressError
-from .commands import cache, health, keys, perplexity, plan, run, status, worker
-from .commands.bench import command as benchmarking
-from .commands.doctor import command as diagnosing
-from .commands.ray import command as on_ray
+from .commands import (
+    ask,
+    cache,
+    chat,
+    convert,
+    coordinator,
+    devices,
+    drain,
+    health,
+    inspect,
+    keys,
+    perplexity,
+    plan,
+    pull,
+    resume,
+    revoke,
+    run,
+    status,
+    token,
+    tokenize,
+    worker,
+)
+from .commands.bench.command import bench
+from .commands.doctor.command import doctor
+from .commands.ray import command as ray
 from .output import printable
 
 app = typer.Typer(
@@ -21,11 +42,14 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-_FOR_CLUSTERS = run, worker, keys, status, diagnosing, health, plan, cache
-for group in (*_FOR_CLUSTERS, perplexity, benchmarking):
-    for command in group.COMMANDS:
-        app.command()(command)
-app.add_typer(on_ray.app, name="ray")
+for command in (
+    *(run.run, ask.ask, chat.chat, coordinator.coordinator, worker.worker),
+    *(drain.drain, resume.resume, revoke.revoke, token.token, keys.keys),
+    *(status.status, devices.devices, doctor, health.health, plan.plan, cache.cache),
+    *(pull.pull, inspect.inspect, convert.convert, tokenize.tokenize, perplexity.perplexity, bench),
+):
+    app.command()(command)
+app.add_typer(ray.app, name="ray")
 
 
 def _print_version(is_asked: bool) -> None:

@@ -10,7 +10,7 @@ with Client("127.0.0.1:7470") as client:
 from .. import proto as _proto  # noqa: F401  (sets gRPC up, so it comes before gRPC loads)
 from ..engine.errors import AccessError, LayerlineError, OverloadedError, RequestError, UnavailableError
 from ..engine.requests.outputs import Completion, Piece, ToolCall
-from ..engine.requests.request import Sampling
+from ..engine.sampling.params import Sampling
 from .admin import Admin
 from .asynchronous import AsyncClient
 from .blocking import Client

@@ -9,7 +9,8 @@ import grpc
 
 from ..engine.errors import UnavailableError
 from ..engine.requests.outputs import Completion, Piece
-from ..engine.requests.request import Options, Prompt, Sampling, request_of
+from ..engine.requests.request import Options, Prompt, request_of
+from ..engine.sampling.params import Sampling
 from ..proto.convert import status_dict
 from ..proto.coordinator_pb2 import StatusRequest
 from ..proto.coordinator_pb2_grpc import CoordinatorStub

@@ -5,10 +5,11 @@ from collections import defaultdict
 from typing import Any
 
 from ..engine import errors
-from ..engine.requests.outputs import Piece, Scores, StageInfo, ToolCall
+from ..engine.requests.outputs import Piece, StageInfo, ToolCall
 from ..engine.requests.request import Chat, Request
+from ..engine.sampling.params import Scores
 from ..proto import coordinator_pb2 as pb
-from ..proto.scores import unpack_scores
+from ..proto.convert import unpack_scores
 
 STATUS_SECONDS = 5.0
 

@@ -1,9 +1,14 @@
-"""Puts a cluster on its ports."""
+"""Puts a cluster on its ports, and keeps it there until it is told to stop."""
 
 import asyncio
+import gc
 import logging
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import signal
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from importlib import import_module
+from pathlib import Path
+from typing import NamedTuple
 
 import grpc
 
@@ -11,6 +16,7 @@ from ..proto.coordinator_pb2_grpc import add_AdminServicer_to_server, add_Coordi
 from ..proto.net.addresses import Address
 from ..proto.net.allocator import keep_message_buffers
 from ..proto.net.channels import listen, renewing_credentials, server_options
+from ..proto.net.discovery import announcing
 from ..proto.worker_pb2_grpc import add_ControlServicer_to_server, add_WeightsServicer_to_server
 from .cluster import Cluster
 from .rpc.admin import AdminService
@@ -27,6 +33,49 @@ log = logging.getLogger(__name__)
 
 _TICK_SECONDS = 0.1
 _GRACE_SECONDS = 0.5  # for open requests to hear why they end
+
+
+class Ports(NamedTuple):
+    listen: Address  # for clients, and the enrolment of workers
+    control: int  # for workers' sessions, on the same host. 0 picks one
+    http: Address | None
+    announces: bool  # on the LAN, with multicast DNS
+
+    def import_front_ends(self) -> None:
+        """Call it before any model is opened: models must stay collectable."""
+        if self.http:
+            import_module(".http.server", __package__)
+        gc.freeze()  # or each full collection would stall the event loop to walk these modules
+
+
+async def serve_until_stopped(
+    cluster: Cluster,
+    ports: Ports,
+    access: Access,
+    cache_dir: Path | None,
+    drain_seconds: float,
+    meanwhile: Callable[[Address], Coroutine[None, None, None]],
+) -> None:
+    """`meanwhile` gets the address that was bound. After SIGTERM, open requests have `drain_seconds` to finish."""
+    stopping = asyncio.Event()
+    with suppress(NotImplementedError):  # on Windows
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
+    async with AsyncExitStack() as servers:
+        bound = await servers.enter_async_context(serving(cluster, ports.listen, ports.control, access))
+        if ports.http:
+            from .http.server import serving_http
+
+            await servers.enter_async_context(serving_http(cluster, ports.http, access, bound, cache_dir))
+        if ports.announces:
+            servers.enter_context(announcing(bound, access.keyring.authority.pin))
+        background = asyncio.create_task(meanwhile(bound))
+        servers.callback(background.cancel)
+        await asyncio.wait([background, asyncio.create_task(stopping.wait())], return_when=asyncio.FIRST_COMPLETED)
+        if background.done():
+            return background.result()
+        stopping.clear()
+        endings = [asyncio.create_task(_finish_requests(cluster)), asyncio.create_task(stopping.wait())]
+        await asyncio.wait(endings, timeout=drain_seconds, return_when=asyncio.FIRST_COMPLETED)
 
 
 @asynccontextmanager
@@ -71,7 +120,7 @@ async def serving(
         await asyncio.sleep(0.02)  # gRPC prints a traceback for each call that has yet to wind up when the loop ends
 
 
-async def finish_requests(cluster: Cluster) -> None:
+async def _finish_requests(cluster: Cluster) -> None:
     """Refuses new requests, and waits until the open ones have been answered and read."""
     cluster.refuse_requests("the coordinator is stopping")
     if cluster.open_requests:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from .errors import LayerlineError
 from .requests.outputs import Completion
-from .requests.request import Sampling
+from .sampling.params import Sampling
 
 if TYPE_CHECKING:
     from .backends.detect import list_devices

@@ -1,8 +1,10 @@
 """A model's file with what is built from its header: the family, the tokenizer and the chat template."""
 
+from collections import Counter
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
@@ -16,10 +18,16 @@ from .graph.tensors import Header, TensorSource
 from .models import Family, load_family
 from .models.key_bias import safe_cache_types
 from .progress import Progress, no_progress
+from .sampling.params import Sampling
 from .text.tokenizer import Tokenizer
 
-if TYPE_CHECKING:
-    from .runtime.draft_model import DraftModel
+
+class DraftSource(Protocol):
+    """A small model that makes draft tokens for this one: see runtime/draft_model.py."""
+
+    memory: Counter[str]  # that it takes, by memory pool
+
+    def draft(self, tokens: Sequence[int], sampling: Sampling, count: int, tenant: str) -> list[int]: ...
 
 
 def family_of_header(header: Header, features: Features) -> Family:
@@ -47,7 +55,7 @@ class StoredModel:
         self.file.add_tensors(_adapter_tensors(self.file.header, self.features))
         self.family = _family(self.file.header, self.features, self.file)
         self.adapters = [adapter.served_name for adapter in self.features.lora]
-        self.draft: DraftModel | None = None
+        self.draft: DraftSource | None = None
 
     @classmethod
     def open(

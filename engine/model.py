@@ -10,18 +10,19 @@ from typing import Self, Unpack
 
 import numpy as np
 
+from .arrays import Floats
 from .backends.detect import Choice
 from .backends.names import backend_name
 from .errors import BackendError, ModelError, RequestError
 from .features import Features
 from .grammar.matcher import Matcher, TokenTable
-from .graph.tensors import Floats
 from .loaded_model import StoredModel
 from .prepare import checked_tokens, prepare
 from .requests.outputs import Completion, StageInfo
-from .requests.request import Options, Prompt, Sampling, check_range, request_of
+from .requests.request import Options, Prompt, request_of
 from .runtime.offload import open_with_fallback
 from .runtime.single_stage import LoneStage
+from .sampling.params import Sampling, check_range
 from .sampling.sampler import Sampler
 
 

@@ -1,8 +1,12 @@
-"""A fleet's status as plain data, for the client and the dashboard."""
+"""Between messages and plain data: a fleet's status, records with the same field names, and log-probabilities."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from google.protobuf.message import Message
+
 from . import coordinator_pb2 as pb
+from .coordinator_pb2 import Scores
 
 
 def status_dict(status: pb.FleetStatus) -> dict[str, Any]:
@@ -25,3 +29,16 @@ def _value_of(field: Any, message: Any) -> Any:
     if field.is_repeated:
         return list(map(_as_dict, value))
     return None if field.has_presence and not message.HasField(field.name) else _as_dict(value)
+
+
+def set_fields(message: Message) -> dict[str, Any]:
+    """Only what the sender has set, so that a record's own defaults fill the rest."""
+    return {field.name: dict(value) if isinstance(value, Mapping) else value for field, value in message.ListFields()}
+
+
+def pack_scores(logprob: float, top: Sequence[tuple[int, float]]) -> Scores:
+    return Scores(logprob=logprob, top_tokens=[token for token, _ in top], top_logprobs=[value for _, value in top])
+
+
+def unpack_scores(scores: Scores) -> tuple[float, list[tuple[int, float]]]:
+    return scores.logprob, list(zip(scores.top_tokens, scores.top_logprobs, strict=True))

@@ -1,4 +1,4 @@
-"""The command that lists and prunes workers' weights."""
+"""`layerline cache`: lists and prunes the weights that workers have fetched."""
 
 from dataclasses import asdict
 from datetime import datetime
@@ -41,6 +41,3 @@ def cache(
             for entry in usage
         ]
         print_table([("MODEL", "TENSORS", "SIZE", "LAST USED"), *rows])
-
-
-COMMANDS = (cache,)

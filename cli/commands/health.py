@@ -1,4 +1,4 @@
-"""The command for containers' health checks."""
+"""`layerline health`: for containers' health checks."""
 
 from typing import Annotated
 
@@ -24,6 +24,3 @@ def health(
     if not (is_ready or alive):
         raise UnavailableError(f"{target} is not ready: see its log, or `layerline status`")
     print("ready" if is_ready else "alive, but not ready")
-
-
-COMMANDS = (health,)

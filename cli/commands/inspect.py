@@ -1,17 +1,37 @@
-"""What `inspect` prints for people."""
+"""`layerline inspect`: shows a model's shapes, weight types and memory needs."""
 
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
+
+from typer import Option
 
 from ...engine.units import format_size
-from ..output import print_table, printable
+from ..flags.common import CacheDirFlag, JsonFlag, ModelArgument
+from ..output import print_json, print_table, printable
 
 _LAYER_NUMBER = re.compile(r"^blk\.\d+\.")
 
 
-def print_summary(summary: dict[str, Any], every_tensor: bool) -> None:
+def inspect(
+    model: ModelArgument,
+    tensors: Annotated[bool, Option("--tensors", help="List every tensor, not one line for all layers.")] = False,
+    cache_dir: CacheDirFlag = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show a model's shapes, weight types and memory needs, without downloading its weights."""
+    from ...engine.files.sources import model_name, read_header
+    from ...engine.files.summary import summarize
+
+    summary = {"name": model_name(model), **summarize(read_header(model, cache_dir))}
+    if as_json:
+        print_json(summary)
+    else:
+        _print_summary(summary, tensors)
+
+
+def _print_summary(summary: dict[str, Any], every_tensor: bool) -> None:
     size = f"{summary['parameters'] / 1e6:,.0f}M parameters, {format_size(summary['bytes'])}"
     print(printable(f"{summary['name']}: {summary['architecture']}, {size}"))
     _section("Settings", _settings(summary))

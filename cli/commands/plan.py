@@ -1,4 +1,4 @@
-"""The command that shows a split without loading it."""
+"""`layerline plan`: shows a split without loading it."""
 
 import sys
 from typing import Annotated, Any
@@ -64,6 +64,3 @@ def _print_plan(model: dict[str, Any]) -> None:
         print(printable(f"  {worker} is a spare: {reason}"))
     rates = model["predicted_tokens_per_s"], model["predicted_total_tokens_per_s"]
     print("  predicted: {:.1f} tokens/s for one stream, {:.0f} in all under load".format(*rates))
-
-
-COMMANDS = (plan,)

@@ -1,4 +1,4 @@
-"""The commands that get answers: run, ask and chat."""
+"""`layerline run`: answers with a cluster on this machine."""
 
 import logging
 import sys
@@ -9,20 +9,18 @@ from typer import Option
 from ...engine.backends.names import backend_name
 from ...engine.errors import LayerlineError
 from ...engine.requests.request import request_of
-from ..flags.client import ClientFlags
+from ..flags.answer import AnswerFlags
 from ..flags.common import (
-    AnswerFlags,
     ChatTemplateFlag,
     ConfigFlag,
     ContextFlag,
-    FeatureFlags,
     ModelArgument,
     PromptArgument,
-    ServedModelFlag,
     backend_names,
     parsed,
     with_flag_groups,
 )
+from ..flags.features import FeatureFlags
 from ..output import print_model, progress_bars, start_logging
 
 
@@ -43,7 +41,7 @@ def run(
     chat_template: ChatTemplateFlag = None,
 ) -> None:
     """Answer a prompt with a cluster on this machine."""
-    from ...coordinator.opening import open_model
+    from ...coordinator.config.load import open_model
     from ...engine.chat.sandbox import warm_up
     from ...engine.prepare import prepare
     from ..conversation import converse, read_prompt
@@ -76,27 +74,3 @@ def run(
             prepare(stored, request_of(text, None, flags.options), served["context"])
         print_model(served, sys.stderr)
         converse(client, stored.adapters[0] if features.lora else "", text, flags)
-
-
-@with_flag_groups
-def ask(
-    flags: AnswerFlags,
-    server: ClientFlags,
-    prompt: PromptArgument = None,
-    model: ServedModelFlag = "",
-) -> None:
-    """Send a prompt to a coordinator."""
-    from ..conversation import converse_with, read_prompt
-
-    converse_with(server.connect(), model, read_prompt(prompt), flags)
-
-
-@with_flag_groups
-def chat(flags: AnswerFlags, server: ClientFlags, model: ServedModelFlag = "") -> None:
-    """Chat with a coordinator's model."""
-    from ..conversation import converse_with
-
-    converse_with(server.connect(), model, None, flags)
-
-
-COMMANDS = (run, ask, chat)

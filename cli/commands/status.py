@@ -1,8 +1,7 @@
-"""The commands that describe machines: status and devices."""
+"""`layerline status`: shows a coordinator's workers and models."""
 
 import sys
 import time
-from dataclasses import asdict
 from typing import Annotated, Any
 
 from typer import Option
@@ -57,24 +56,3 @@ def _print_status(fleet: dict[str, Any]) -> None:
     for model in fleet["models"]:
         print()
         print_model(model)
-
-
-def devices(json: JsonFlag = False) -> None:
-    """List this machine's devices, best first."""
-    from ...engine.backends.detect import list_devices
-
-    found = list_devices()
-    chosen = next(device for device in found if device.usable)
-    if json:
-        print_json(
-            {"devices": [asdict(device) | {"usable": device.usable, "chosen": device is chosen} for device in found]}
-        )
-        return
-    rows = [("BACKEND", "DEVICE", "MEMORY", "STATE")]
-    for device in found:
-        state = device.problem or ("chosen" if device is chosen else "usable")
-        rows.append((device.backend, device.name, format_size(device.memory) if device.memory else "", state))
-    print_table(rows)
-
-
-COMMANDS = (status, devices)

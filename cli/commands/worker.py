@@ -1,29 +1,24 @@
-"""The long-running commands: coordinator and worker."""
+"""`layerline worker`: lends this machine to a coordinator."""
 
 import _thread
-import gc
-import importlib
 import logging
 import os
 import signal
 import sys
 import threading
-from contextlib import AsyncExitStack, ExitStack, suppress
-from functools import partial
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from ...engine.backends.names import backend_name
-from ...engine.errors import BackendError, LayerlineError
+from ...engine.errors import BackendError
 from ...engine.units import parse_size
-from ...proto.net.addresses import DEFAULT_COORDINATOR, Address, check_free, own_hosts
+from ...proto.net.addresses import Address
 from ..flags.common import (
     CacheDirFlag,
-    ChatTemplateFlag,
-    ConfigFlag,
-    ContextFlag,
+    DrainTimeoutFlag,
     StateDirFlag,
     backend_names,
     env_flag,
@@ -31,96 +26,9 @@ from ..flags.common import (
     with_flag_groups,
 )
 from ..flags.join import JoinFlags, default_worker_name
-from ..flags.security import SecurityFlags
-from ..output import progress_bars, start_logging
+from ..output import start_logging
 
 _HEALTH_PORT = 7473
-
-DrainTimeoutFlag = Annotated[
-    float, env_flag("DRAIN_TIMEOUT", "The most seconds to go on after SIGTERM.", min=0, max=1e6)
-]
-
-
-@with_flag_groups
-def coordinator(
-    security: SecurityFlags,
-    config: ConfigFlag = None,
-    model: Annotated[
-        str | None, env_flag("MODEL", "A GGUF file, a Hugging Face folder, or owner/repo[:QUANT].")
-    ] = None,
-    listen: Annotated[str, env_flag("LISTEN", "For clients and workers.", metavar="HOST:PORT")] = DEFAULT_COORDINATOR,
-    http: Annotated[str | None, env_flag("HTTP", "Serve the API and dashboard here.", metavar="HOST:PORT")] = None,
-    control_port: Annotated[
-        int, env_flag("CONTROL_PORT", "The workers' second port; 0 picks one.", min=0, max=65535)
-    ] = 0,
-    announce: Annotated[
-        bool, env_flag("ANNOUNCE", "Let workers on the LAN find it with the token alone.", "--announce")
-    ] = False,
-    context: ContextFlag = None,
-    chat_template: ChatTemplateFlag = None,
-    cache_dir: CacheDirFlag = None,
-    silence: Annotated[
-        float, env_flag("SILENCE", "Seconds after which a silent worker counts as away.", min=0.5, max=3600)
-    ] = 5,
-    drain_timeout: DrainTimeoutFlag = 60,
-) -> None:
-    """Split models over the workers that join, and answer clients."""
-    import asyncio
-
-    from ...coordinator.cluster import Cluster
-    from ...coordinator.config.schema import ModelPolicy
-    from ...coordinator.config.watch import PolicyWatcher, content_of, open_models
-    from ...coordinator.opening import open_model
-    from ...coordinator.server import finish_requests, serving
-    from ...engine.loaded_model import StoredModel
-    from ...proto.net.discovery import announcing
-    from ..flags.policy import policy_for
-
-    load_policy = partial(policy_for, config, model, context, chat_template)
-    first_content = content_of(config)
-    policy, address = load_policy(), Address.parse(listen)
-    http_address = Address.parse(http, default_port=8080) if http else None
-    for wanted in filter(None, (address, http_address)):
-        check_free(wanted)  # before a download that may take long
-    access = security.access(address, http_address)
-    if announce:
-        _check_can_announce(address, access.uses_tls)
-
-    def open_ready(entry: ModelPolicy) -> StoredModel:
-        with progress_bars() as progress:
-            stored = open_model(entry, cache_dir, progress)
-        stored.use_template(entry.chat_template)
-        return stored
-
-    if http_address:
-        importlib.import_module("...coordinator.http.server", __package__)
-    gc.freeze()  # each full collection would stall the loop to walk these modules; models must stay collectable
-    cluster = Cluster(policy, open_models(policy.models, open_ready), silence=silence)
-    start_logging(logging.INFO)
-
-    async def serve() -> None:
-        stopping = asyncio.Event()
-        with suppress(NotImplementedError):  # on Windows
-            asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
-        async with AsyncExitStack() as servers:
-            bound = await servers.enter_async_context(serving(cluster, address, control_port, access))
-            if http_address:
-                from ...coordinator.http.server import serving_http
-
-                await servers.enter_async_context(serving_http(cluster, http_address, access, bound, cache_dir))
-            if announce:
-                servers.enter_context(announcing(bound, access.keyring.authority.pin))
-            if security.write_token:
-                servers.callback(asyncio.create_task(security.keep_token_written(access)).cancel)
-            security.print_commands(access, bound, announce)
-            watcher = PolicyWatcher(cluster, config, load_policy, open_ready, first_content)
-            servers.callback(asyncio.create_task(watcher.run()).cancel)
-            await stopping.wait()
-            stopping.clear()
-            endings = [asyncio.create_task(finish_requests(cluster)), asyncio.create_task(stopping.wait())]
-            await asyncio.wait(endings, timeout=drain_timeout, return_when=asyncio.FIRST_COMPLETED)
-
-    asyncio.run(serve())
 
 
 @with_flag_groups
@@ -207,17 +115,6 @@ def worker(
         raise
 
 
-def _check_can_announce(address: Address, has_token: bool) -> None:
-    from ...proto.net.discovery import MISSING_EXTRA, can_discover
-
-    if not (address.is_wildcard or address.host in own_hosts()):
-        raise LayerlineError(f"--announce needs an IPv4 address on the LAN: add --listen 0.0.0.0:{address.port}")
-    if not has_token:
-        raise LayerlineError("workers find a coordinator by its token, and --insecure has none: leave one of them out")
-    if not can_discover():
-        raise LayerlineError(f"{MISSING_EXTRA}, or leave --announce out")
-
-
 def _label(text: str) -> tuple[str, str]:
     key, equals, value = text.partition("=")
     if not key or not equals:
@@ -237,6 +134,3 @@ def _exit_with_parent(pipe: int) -> None:
     while os.read(pipe, 1024):
         pass
     os._exit(0)
-
-
-COMMANDS = (coordinator, worker)

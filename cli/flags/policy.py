@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from ...coordinator.config.schema import ModelPolicy, Policy
 from ...engine.errors import LayerlineError
 from ...engine.files.sources import model_name
-from .common import CacheFlags
+from .features import CacheFlags
 
 
 def policy_for(

@@ -1,4 +1,4 @@
-"""Reads the fleet YAML, and says where it is wrong."""
+"""Reads the fleet file, says where it is wrong, and opens the models that it names."""
 
 import os
 from collections.abc import Sequence
@@ -12,6 +12,8 @@ from pydantic_core import ErrorDetails
 from ...engine.errors import LayerlineError
 from ...engine.features import NGRAM
 from ...engine.files.sources import SYNTHETIC, is_repo_name
+from ...engine.loaded_model import StoredModel
+from ...engine.progress import Progress, no_progress
 from .schema import ModelPolicy, Policy, plain_key
 
 
@@ -103,3 +105,12 @@ def _explain(error: ErrorDetails) -> str:
         return f"{key} is missing: add it"
     shapes = {"tuple_type": "write a list here", "model_type": "write `key: value` lines here"}
     return f"{key}: {shapes.get(error['type'], error['msg'].removeprefix('Value error, '))}"
+
+
+def open_model(entry: ModelPolicy, cache_dir: Path | None = None, progress: Progress = no_progress) -> StoredModel:
+    stored = StoredModel.open(entry.source, cache_dir, progress, entry.features)
+    if entry.draft not in ("", NGRAM):
+        from ...engine.runtime.draft_model import DraftModel
+
+        stored.draft = DraftModel(StoredModel.open(entry.draft, cache_dir, progress), stored)
+    return stored

@@ -9,7 +9,8 @@ from starlette.requests import Request as HttpRequest
 
 from ...engine.errors import RequestError
 from ...engine.requests.json_input import JsonAllowance, load_json
-from ...engine.requests.request import MAX_CHOICES, WHOLE_CONTEXT, Chat, Request, Sampling, check_range
+from ...engine.requests.request import MAX_CHOICES, Chat, Request
+from ...engine.sampling.params import WHOLE_CONTEXT, Sampling, check_range
 from ..request_limits import MAX_REQUEST_BYTES, aside
 
 T = TypeVar("T")

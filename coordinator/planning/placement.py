@@ -6,8 +6,8 @@ from functools import partial
 
 from ...engine.backends.names import members
 from ...engine.errors import LayerlineError, ModelError
-from ...engine.graph.batch import PAGE_TOKENS, pages_for
 from ...engine.graph.footprint import DEFAULT_CONTEXT_CAP, MIN_CONTEXT, fit_context
+from ...engine.kv_cache.pages import PAGE_TOKENS, pages_for
 from ...engine.kv_cache.sliding_window import LEAST_WINDOWS, window_pool_pages
 from ..config.schema import ModelPolicy
 from .demand import Demand

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...engine.backends.names import family_of, members
 from ...engine.errors import LayerlineError
-from ...engine.graph.batch import PAGE_TOKENS
+from ...engine.kv_cache.pages import PAGE_TOKENS
 from ..config.schema import DescribedWorker, ModelPolicy, Policy
 from .demand import Demand
 from .placement import check_policy, place

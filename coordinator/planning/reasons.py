@@ -1,7 +1,7 @@
 """Says why a plan is as it is, or why there is none."""
 
-from ...engine.graph.batch import PAGE_TOKENS, pages_for
 from ...engine.graph.footprint import MIN_CONTEXT
+from ...engine.kv_cache.pages import PAGE_TOKENS, pages_for
 from ...engine.units import format_size
 from ..config.schema import ModelPolicy
 from .demand import Demand

@@ -7,7 +7,7 @@ from itertools import groupby, islice, product
 from typing import NamedTuple
 
 from ...engine.errors import LayerlineError
-from ...engine.graph.batch import PAGE_TOKENS
+from ...engine.kv_cache.pages import PAGE_TOKENS
 from ..config.schema import ModelPolicy, PinnedStage
 from .demand import Demand
 from .placement import NEARLY_AS_FAST, USABLE_CONTEXT, place

@@ -6,11 +6,11 @@ from typing import Any
 from ...engine import errors
 from ...engine.requests.json_input import MAX_TOKEN_VALUES, MAX_VALUES, JsonAllowance, TooManyValuesError
 from ...engine.requests.outputs import Piece
-from ...engine.requests.request import Chat, Request, Sampling
+from ...engine.requests.request import Chat, Request
+from ...engine.sampling.params import Sampling
 from ...proto import coordinator_pb2 as pb
+from ...proto.convert import pack_scores, set_fields
 from ...proto.coordinator_pb2_grpc import CoordinatorServicer
-from ...proto.fields import set_fields
-from ...proto.scores import pack_scores
 from ..cluster import Cluster
 from ..request_limits import FEW_SCORES
 from ..security.access import Access

@@ -3,7 +3,8 @@
 from collections.abc import Collection
 from enum import Enum, auto
 
-from ...engine.graph.batch import PAGE_TOKENS, CacheGroup, Copy, Limits
+from ...engine.graph.batch import Limits
+from ...engine.kv_cache.pages import PAGE_TOKENS, CacheGroup, Copy
 from ...engine.kv_cache.streaming import Sinks
 from .page_pool import Lease, PagePool
 from .ring_pool import RingPool

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...engine.graph.batch import PAGE_TOKENS, common_length, pages_for
-from ...engine.graph.tensors import Ints
+from ...engine.arrays import Ints
+from ...engine.graph.batch import common_length
+from ...engine.kv_cache.pages import PAGE_TOKENS, pages_for
 from ...engine.kv_cache.streaming import ENDLESS, STEP_ROWS, Sinks
 from .page_pool import Lease
 

@@ -3,8 +3,9 @@
 import hashlib
 from dataclasses import dataclass, field
 
-from ...engine.graph.batch import Chunk, Copy
-from ...engine.requests.request import Sampling
+from ...engine.graph.batch import Chunk
+from ...engine.kv_cache.pages import Copy
+from ...engine.sampling.params import Sampling
 from .page_pool import Lease
 
 

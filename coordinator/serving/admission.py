@@ -9,7 +9,7 @@ from ...engine.errors import OverloadedError, UnavailableError
 from ...engine.graph.batch import Limits
 from ...engine.prepare import prepare
 from ...engine.requests.request import Request
-from ..tally import count_ended
+from .counters import count_ended
 from .deployment import Deployment
 from .generation import Reply
 
@@ -36,7 +36,8 @@ async def generate(
         yield reply
     finally:
         for generation in reply.generations:
-            count_ended(deployment.name, generation)
+            outcome = "error" if generation.error else generation.answer.finish_reason or "cancelled"
+            count_ended(deployment.name, outcome, generation.answer.completion([], generation.sequence.reused or 0))
             deployment.close_request(generation)
 
 

@@ -6,7 +6,8 @@ from collections.abc import AsyncIterator, Callable, Sequence
 
 from ...engine.errors import LayerlineError
 from ...engine.prepare import Prepared
-from ...engine.requests.outputs import Piece, Scores, StageInfo
+from ...engine.requests.outputs import Piece, StageInfo
+from ...engine.sampling.params import Scores
 from ...engine.sampling.sampler import LogitBias
 from ..scheduling.sequence import Sequence as ScheduledSequence
 from .counters import Traffic

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from struct import Struct
 from typing import Any
 
-from ...engine.requests.outputs import Scores
+from ...engine.sampling.params import Scores
 
 _ENTRY = Struct("if")  # a token and its log-probability, as precise as a worker sends it
 

@@ -9,12 +9,13 @@ from dataclasses import asdict
 from enum import Enum, auto
 from typing import NamedTuple
 
-from ...engine.graph.batch import PAGE_TOKENS
+from ...engine.kv_cache.pages import PAGE_TOKENS
 from ...engine.kv_cache.streaming import STEP_ROWS
 from ...engine.loaded_model import StoredModel
 from ...engine.prepare import prepare
 from ...engine.requests.outputs import StageInfo
-from ...engine.requests.request import Request, Sampling
+from ...engine.requests.request import Request
+from ...engine.sampling.params import Sampling
 from ...proto import worker_pb2 as pb
 from ...proto.coordinator_pb2 import LinkStatus
 from ...proto.net.channels import MAX_HIDDEN_BYTES

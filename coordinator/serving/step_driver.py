@@ -10,9 +10,9 @@ from ...engine.errors import BackendError, RequestError
 from ...engine.features import NGRAM
 from ...engine.graph.batch import NO_TOKEN
 from ...engine.loaded_model import StoredModel
-from ...engine.requests.outputs import Scores
+from ...engine.sampling.params import Scores
 from ...proto import worker_pb2 as pb
-from ...proto.scores import unpack_scores
+from ...proto.convert import unpack_scores
 from ..fleet.member import Member
 from ..scheduling.scheduler import Drafter, PipelineShape, Scheduler
 from ..scheduling.sequence import ScheduledStep, Sequence

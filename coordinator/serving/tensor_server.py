@@ -3,10 +3,9 @@
 import asyncio
 import logging
 
-from ...engine.digest import tensor_digest
 from ...engine.errors import ModelError, UnavailableError
 from ...engine.files.gguf.file import GgufFile
-from ...engine.graph.tensors import Tensor
+from ...engine.graph.tensors import Tensor, tensor_digest
 from ...engine.loaded_model import StoredModel
 from ...engine.models.lora import is_adapters
 

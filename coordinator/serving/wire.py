@@ -6,10 +6,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from ...engine.digest import tensor_digest
 from ...engine.errors import ModelError
 from ...engine.files.gguf.parser import StringArray
 from ...engine.graph.batch import Batch
+from ...engine.graph.tensors import tensor_digest
 from ...engine.loaded_model import StoredModel
 from ...engine.models.lora import is_adapters
 from ...proto import worker_pb2 as pb

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from prometheus_client import REGISTRY, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from ...engine.graph.batch import PAGE_TOKENS
+from ...engine.kv_cache.pages import PAGE_TOKENS
 from ..cluster import Cluster
 from .status import fleet_status
 

@@ -1,6 +1,6 @@
 """Describes the cluster for `layerline status`."""
 
-from ...engine.graph.batch import PAGE_TOKENS
+from ...engine.kv_cache.pages import PAGE_TOKENS
 from ...engine.requests.outputs import StageInfo
 from ...proto import coordinator_pb2 as pb
 from ..cluster import Cluster

@@ -2,10 +2,11 @@
 
 from typing import Protocol
 
+from ..arrays import Floats
 from ..graph.batch import Batch, Limits
 from ..graph.ops import Op
 from ..graph.program import Program
-from ..graph.tensors import Floats, Tensor, TensorSource
+from ..graph.tensors import Tensor, TensorSource
 from .device import Device
 
 

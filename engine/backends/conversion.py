@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
+from ..arrays import Bytes
 from ..graph.formats import CONVERTED_FORMATS, I2_S
-from ..graph.tensors import Bytes, Tensor, TensorSource, dequantize
+from ..graph.tensors import Tensor, TensorSource, dequantize
 from ..units import format_size
 
 log = logging.getLogger(__name__)

@@ -2,7 +2,7 @@
 
 from typing import Protocol, runtime_checkable
 
-from ..graph.tensors import Bytes
+from ..arrays import Bytes
 
 
 @runtime_checkable

@@ -4,11 +4,13 @@ from typing import assert_never
 
 import numpy as np
 
+from ..arrays import Floats, Ints
 from ..graph import ops
-from ..graph.batch import PAGE_TOKENS, Batch, Limits
+from ..graph.batch import Batch, Limits
 from ..graph.program import Program
 from ..graph.rope import Rope
-from ..graph.tensors import Floats, Ints, Tensor, TensorSource, dequantize, read_floats
+from ..graph.tensors import Tensor, TensorSource, dequantize, read_floats
+from ..kv_cache.pages import PAGE_TOKENS
 from .base import Device
 
 

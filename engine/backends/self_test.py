@@ -5,13 +5,14 @@ from contextlib import closing
 
 import numpy as np
 
+from ..arrays import Bytes
 from ..errors import BackendError
 from ..graph import ops
 from ..graph.batch import Batch, Chunk, Limits
 from ..graph.formats import F32, Q8_0
 from ..graph.program import Program
 from ..graph.rope import Rope
-from ..graph.tensors import Bytes, Tensor
+from ..graph.tensors import Tensor
 from .base import Backend
 from .reference import ReferenceExecutable
 

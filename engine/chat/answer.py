@@ -4,7 +4,8 @@ import codecs
 import time
 from collections.abc import Sequence
 
-from ..requests.outputs import Completion, Piece, Scores, StageInfo
+from ..requests.outputs import Completion, Piece, StageInfo
+from ..sampling.params import Scores
 from ..text.markers import unfinished_match
 from ..text.vocabulary import Vocabulary
 from .splitter import Expectation, Splitter

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 from ..errors import ModelError, RequestError
 from ..graph.tensors import Header
-from ..requests.request import WHOLE_CONTEXT, Sampling
+from ..sampling.params import WHOLE_CONTEXT, Sampling
 
 _KEYS = {  # by the field of `Sampling`. The keys for XTC, Mirostat and the samplers' order have no counterpart here.
     "temperature": "general.sampling.temp",

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from ..errors import ModelError
-from ..graph.batch import PAGE_TOKENS, Limits, pages_for
+from ..graph.batch import Limits
 from ..graph.footprint import DEFAULT_CONTEXT_CAP, footprint
 from ..graph.tensors import Header
+from ..kv_cache.pages import PAGE_TOKENS, pages_for
 from ..models import load_family
 from .gguf.parser import StringArray
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
+from ..arrays import Floats
 from ..errors import RequestError
-from ..graph.tensors import Floats
 from ..sampling.sampler import top_tokens
 from .budget import TOO_COSTLY, Budget
 from .deep_stack import on_deep_stack

@@ -9,38 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..arrays import Ints
 from ..errors import RequestError
-from ..units import ceil_div
-from .tensors import Ints
+from ..kv_cache.pages import PAGE_TOKENS, CacheGroup, Copy, pages_for
 
-PAGE_TOKENS = 32  # the kernels are written for this size
 NO_TOKEN = -1
-
-
-def pages_for(tokens: int) -> int:
-    return ceil_div(tokens, PAGE_TOKENS)
 
 
 def common_length(first: Ints, second: Ints) -> int:
     """Of the beginning that two texts share."""
     length = min(len(first), len(second))
     return int(np.append(first[:length] != second[:length], True).argmax())
-
-
-class CacheGroup(IntEnum):
-    """Layers whose caches have the same lifetime share a pool, and a block table in each sequence."""
-
-    FULL = 0  # keys and values of every token
-    WINDOW = 1  # of a sliding window's tokens alone
-    STATE = 2  # recurrent state: one slot, in place of a block table
-
-
-class Copy(NamedTuple):
-    """Of a page or a slot, in every layer of the group."""
-
-    group: CacheGroup
-    source: int
-    target: int
 
 
 @dataclass(frozen=True)

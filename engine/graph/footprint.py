@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 
 from ..errors import ModelError
+from ..kv_cache.pages import PAGE_TOKENS, CacheGroup
 from ..kv_cache.sliding_window import window_pool_pages
-from ..runtime.expert_cache import expert_bytes
-from .batch import PAGE_TOKENS, CacheGroup, Limits
+from .batch import Limits
 from .ops import Attention, ExpertFfn
 from .program import Program
+from .tensors import Tensor
 
 DEFAULT_CONTEXT_CAP = 32768
 MIN_CONTEXT = 256  # a model that leaves room for less than this does not fit
@@ -66,3 +67,12 @@ def fit_context(trained: int, wanted: int | None, room: int) -> int:
             raise ModelError(f"a context of {wanted} does not fit in memory: use {room} or less, or add a worker")
         raise ModelError("the model does not fit in memory: use a smaller quantization, or add a worker")
     return wanted or min(trained, DEFAULT_CONTEXT_CAP, room)
+
+
+def expert_tensors(op: ExpertFfn) -> tuple[Tensor, ...]:
+    return *op.gate_and_up, op.down
+
+
+def expert_bytes(op: ExpertFfn) -> int:
+    """Of one expert."""
+    return sum(tensor.held.nbytes for tensor in expert_tensors(op)) // op.count

@@ -7,9 +7,9 @@ follow from that.
 from dataclasses import dataclass
 from enum import IntEnum
 
+from ..kv_cache.pages import PAGE_TOKENS, CacheGroup
 from ..kv_cache.quantization import Codec
 from ..kv_cache.streaming import Sinks
-from .batch import PAGE_TOKENS, CacheGroup
 from .rope import Rope
 from .tensors import Tensor
 

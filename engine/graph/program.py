@@ -5,7 +5,8 @@ from dataclasses import dataclass, fields, is_dataclass
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
-from .batch import CacheGroup, Limits
+from ..kv_cache.pages import CacheGroup
+from .batch import Limits
 from .ops import Buffer, DeltaNet, KvCache, Op, Projection, RecurrentState
 from .tensors import Tensor
 

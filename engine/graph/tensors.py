@@ -6,14 +6,11 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
+import xxhash
 
+from ..arrays import Bytes, Floats
 from ..errors import ModelError
 from .formats import F16, F32, I2_S, Q1_0, WeightFormat
-
-Bytes = NDArray[np.uint8]
-Floats = NDArray[np.float32]
-Ints = NDArray[np.int32]
 
 T = TypeVar("T", int, float, str, bool)
 
@@ -101,3 +98,10 @@ def dequantize(rows: Bytes, fmt: WeightFormat) -> Floats:
     import gguf
 
     return gguf.dequantize(rows, gguf.GGMLQuantizationType(fmt.type_id))
+
+
+def tensor_digest(source: TensorSource, tensor: Tensor) -> str:
+    digest = xxhash.xxh3_128()
+    for _, piece in source.read_rows(tensor):
+        digest.update(piece.data)
+    return digest.hexdigest()

@@ -13,8 +13,8 @@ from functools import cache
 
 import numpy as np
 
-from ..graph.batch import PAGE_TOKENS
-from ..graph.tensors import Floats
+from ..arrays import Floats
+from .pages import PAGE_TOKENS
 
 HEAD_SIZE_STEP = 32
 # Multiples of the nominal step that are tried. The best fit has a fifth less squared error than the first alone.

@@ -1,6 +1,6 @@
 """How many pages the layers with a sliding window need. They keep each sequence's window, not its whole text."""
 
-from ..graph.batch import PAGE_TOKENS, pages_for
+from .pages import PAGE_TOKENS, pages_for
 
 # A pool holds at least this many windows, for running requests and cached conversations, and a chunk of a prompt.
 LEAST_WINDOWS = 4

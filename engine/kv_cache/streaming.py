@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..graph.batch import PAGE_TOKENS, pages_for
-from ..graph.tensors import Ints
+from ..arrays import Ints
+from .pages import PAGE_TOKENS, pages_for
 
 ENDLESS = 2**30  # tokens in one request
 STEP_ROWS = 512  # the most in a step: its first row must still find its window after its last is written

@@ -6,13 +6,19 @@ keeps only its own adapter's ranks, so adapters mix within a batch, and a row wi
 """
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from ..graph.ops import Buffer, Embed, Gate, GatedMatmul, KeepOwnRanks, Matmul, Op, Projection
-from ..graph.tensors import Tensor
+from ..graph.tensors import Header, Tensor
 
-if TYPE_CHECKING:
-    from .family import Family
+
+class _Model(Protocol):
+    """What the rewrite needs of a family."""
+
+    header: Header
+    vocabulary: int
+
+    def tensor(self, name: str, *shape: int | None) -> Tensor: ...
 
 
 def adaptable_weights(op: Op) -> tuple[Tensor, ...]:
@@ -37,11 +43,11 @@ def is_adapters(tensor: Tensor) -> bool:
     return ".lora_" in tensor.name
 
 
-def adapted(family: "Family", ops: list[Op]) -> list[Op]:
+def adapted(family: _Model, ops: list[Op]) -> list[Op]:
     return [new for op in ops for new in _adapted(family, op)]
 
 
-def _adapted(family: "Family", op: Op) -> Iterator[Op]:
+def _adapted(family: _Model, op: Op) -> Iterator[Op]:
     prefix = lora_prefix(op) if adaptable_weights(op) else ""
     if not isinstance(op, Matmul | GatedMatmul | Embed) or f"{prefix}owners" not in family.header.tensors:
         yield op

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from ..errors import ModelError
 from ..features import Features
-from ..graph.batch import CacheGroup
 from ..graph.ops import (
     Activation,
     Attention,
@@ -22,6 +21,7 @@ from ..graph.ops import (
 from ..graph.rope import Rope, yarn_magnitude
 from ..graph.tensors import Header
 from ..kv_cache import quantization
+from ..kv_cache.pages import CacheGroup
 from .family import Family
 from .moe import mixture_of_experts
 from .unsupported import FOR_ALL, FOR_EXPERTS, FOR_YARN, Neutral

@@ -1,8 +1,9 @@
 """What a caller gets back."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
+
+from ..sampling.params import Scores
 
 
 @dataclass(frozen=True)
@@ -18,13 +19,6 @@ class ToolCall:
     id: str
     name: str
     arguments: str  # a JSON object
-
-
-class Scores(NamedTuple):
-    """Log-probabilities at one position, from the model's own logits: before bias, penalties and grammar."""
-
-    logprob: float  # of the token that was drawn
-    top: Sequence[tuple[int, float]]  # the likeliest tokens, best first
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,13 +8,14 @@ from itertools import islice
 
 import numpy as np
 
+from ..arrays import Floats, Ints
 from ..backends.detect import Choice
 from ..errors import ModelError
-from ..graph.batch import Batch, Chunk, Limits, common_length, pages_for
+from ..graph.batch import Batch, Chunk, Limits, common_length
 from ..graph.footprint import DEFAULT_CONTEXT_CAP, MIN_CONTEXT, fit_context, footprint
-from ..graph.tensors import Floats, Ints
+from ..kv_cache.pages import pages_for
 from ..loaded_model import StoredModel
-from ..requests.request import Sampling
+from ..sampling.params import Sampling
 from ..sampling.sampler import Sampler
 from .offload import open_with_fallback
 from .stage import Stage
@@ -47,7 +48,7 @@ class DraftModel:
         }  # the longest unused first
         self._tenants = [""] * LANES  # whose text each lane holds: reusing another's would show in the timing
 
-    def guess(self, tokens: Sequence[int], sampling: Sampling, count: int, tenant: str) -> list[int]:
+    def draft(self, tokens: Sequence[int], sampling: Sampling, count: int, tenant: str) -> list[int]:
         """Draws with the target's own random numbers, so that where the two models agree, their tokens do too."""
         text = np.array(tokens, np.int32)
         if len(text) + count > self._context or text.max() >= self._vocabulary:

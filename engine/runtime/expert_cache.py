@@ -13,14 +13,16 @@ from itertools import chain, pairwise
 
 import numpy as np
 
+from ..arrays import Bytes, Floats
 from ..backends.base import Backend
 from ..backends.pinned_staging import HasDock
 from ..errors import ModelError
 from ..graph.batch import Batch, Limits
+from ..graph.footprint import expert_bytes, expert_tensors
 from ..graph.formats import I2_S
 from ..graph.ops import Buffer, ExpertFfn, Op
 from ..graph.program import Program
-from ..graph.tensors import Bytes, Floats, Tensor, TensorSource
+from ..graph.tensors import Tensor, TensorSource
 from ..units import ceil_div
 
 _MOST_SLOTS = 1024  # in a pool: grouping the jobs looks at every one
@@ -28,15 +30,6 @@ _READERS, _DOCK_READERS = 8, 4  # beside a GPU's uploads, more would only queue 
 _BYTES_AHEAD = 32 << 20
 
 Pieces = list[tuple[int, Bytes]]
-
-
-def expert_tensors(op: ExpertFfn) -> tuple[Tensor, ...]:
-    return *op.gate_and_up, op.down
-
-
-def expert_bytes(op: ExpertFfn) -> int:
-    """Of one expert."""
-    return sum(tensor.held.nbytes for tensor in expert_tensors(op)) // op.count
 
 
 def _stored_bytes(op: ExpertFfn) -> int:

@@ -10,13 +10,14 @@ from fnmatch import fnmatchcase
 from functools import cache
 from itertools import groupby
 
+from ..arrays import Floats
 from ..backends.base import Backend, Executable
 from ..backends.detect import Choice, open_backend
 from ..errors import BackendError
 from ..graph.batch import Batch, Limits
 from ..graph.ops import Buffer, Embed, Op
 from ..graph.program import Program, live_after
-from ..graph.tensors import Floats, Tensor, TensorSource
+from ..graph.tensors import Tensor, TensorSource
 
 Overrides = tuple[tuple[str, str], ...]  # (a shell pattern for tensor names, "cpu" or "gpu"); the first match applies
 Block = tuple[Op, ...]

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
+from ..arrays import Floats
 from ..backends.base import Backend
-from ..graph.batch import PAGE_TOKENS, Batch, Chunk, Limits, Purpose, pages_for
+from ..graph.batch import Batch, Chunk, Limits, Purpose
 from ..graph.footprint import fit_context, footprint
-from ..graph.tensors import Floats
+from ..kv_cache.pages import PAGE_TOKENS, pages_for
 from ..kv_cache.sliding_window import window_pool_pages, window_span
 from ..kv_cache.streaming import ENDLESS, STEP_ROWS
 from ..loaded_model import StoredModel

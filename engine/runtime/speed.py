@@ -6,12 +6,13 @@ from contextlib import closing
 
 import numpy as np
 
+from ..arrays import Bytes
 from ..backends.base import Backend, Executable
 from ..graph.batch import Batch, Chunk, Limits
 from ..graph.footprint import footprint
 from ..graph.formats import F32
 from ..graph.program import Program
-from ..graph.tensors import Bytes, Tensor
+from ..graph.tensors import Tensor
 from ..models import Family
 
 GROUP_ROWS = 8  # a typical decode group

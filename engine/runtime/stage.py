@@ -5,11 +5,12 @@ import math
 
 import numpy as np
 
+from ..arrays import Floats
 from ..backends.base import Backend, Executable
 from ..errors import BackendError, NumericError, RequestError
 from ..graph.batch import Batch, Limits
 from ..graph.footprint import footprint
-from ..graph.tensors import Floats, TensorSource
+from ..graph.tensors import TensorSource
 from ..kv_cache.streaming import ENDLESS, STEP_ROWS
 from ..models import Family
 from ..sampling.top_k import Shortlister, Shortlists

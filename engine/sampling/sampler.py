@@ -8,10 +8,9 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from ..arrays import Floats, Ints
 from ..errors import NumericError, RequestError
-from ..graph.tensors import Floats, Ints
-from ..requests.outputs import Scores
-from ..requests.request import Sampling
+from .params import Sampling, Scores
 
 Tokens = NDArray[np.integer]
 Gaps = NDArray[np.float64]  # logits, less the best one

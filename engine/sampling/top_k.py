@@ -6,9 +6,9 @@ from typing import Protocol, runtime_checkable
 
 import numpy as np
 
+from ..arrays import Floats, Ints
 from ..graph.batch import Batch
 from ..graph.ops import Buffer
-from ..graph.tensors import Floats, Ints
 
 SHORTLIST_LEAST = 80  # leaves the usual top-k of 40 after most penalties
 SHORTLIST_MOST = 127

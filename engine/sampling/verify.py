@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ..arrays import Floats
 from ..errors import BackendError, LayerlineError, NumericError, RequestError
 from ..graph.batch import NO_TOKEN, Batch, Purpose
-from ..graph.tensors import Floats
-from ..requests.outputs import Scores
+from .params import Scores
 from .sampler import Sampler, log_softmax
 from .top_k import Shortlists
 

@@ -190,6 +190,8 @@ def nested(depth):
 
 
 BAD_CHATS = [
+    ({"guided_choice": ["yes", "no"]}, 400, "guided_choice is not supported: use grammar"),
+    ({"functions": [{"name": "f"}]}, 400, "use tools"),
     (b"{not json", 400, "not valid JSON"),
     (b"\xff\xfe\x00", 400, "not valid JSON"),
     (b"[]", 400, "not a JSON object"),

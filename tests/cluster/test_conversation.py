@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from layerline.cli import conversation
 from layerline.cli.conversation import converse, read_prompt
-from layerline.cli.flags.common import AnswerFlags
+from layerline.cli.flags.answer import AnswerFlags
 from layerline.engine import LayerlineError, Model, Sampling
 from layerline.engine.requests.outputs import Piece
 

@@ -16,7 +16,7 @@ from layerline.client import Client, RequestError, Sampling
 from layerline.engine import Model
 from layerline.engine.chat.sampling_defaults import sampling_defaults
 from layerline.engine.graph.tensors import Header
-from layerline.engine.requests.request import WHOLE_CONTEXT
+from layerline.engine.sampling.params import WHOLE_CONTEXT
 from layerline.proto import coordinator_pb2 as pb
 from layerline.proto.auth.tokens import bearer
 from layerline.proto.coordinator_pb2_grpc import CoordinatorStub

@@ -10,9 +10,10 @@ from layerline.engine import list_devices
 from layerline.engine.backends.detect import Choice, open_backend
 from layerline.engine.backends.names import family_of
 from layerline.engine.files.synthetic.random_blocks import random_blocks, trailer
-from layerline.engine.graph.batch import Batch, Chunk, pages_for
+from layerline.engine.graph.batch import Batch, Chunk
 from layerline.engine.graph.formats import F32
 from layerline.engine.graph.tensors import Tensor
+from layerline.engine.kv_cache.pages import pages_for
 
 from .emulated_cpus import EmulatedBackend, emulator
 

@@ -9,9 +9,9 @@ PROGRAM = [sys.executable, "-P", __file__]
 def _main():
     from layerline.cli.main import main
     from layerline.engine.runtime.stage import Stage
-    from layerline.worker import rhythm
     from layerline.worker.execution import cpu_affinity, step_loop
     from layerline.worker.execution.registry import Stages
+    from layerline.worker.transport import sender
 
     checked, receive = Stage._checked, Stages.receive
 
@@ -28,7 +28,7 @@ def _main():
 
     Stage._checked, Stages.receive = reporting_checked, reporting_receive
     step_loop.may_huddle = lambda *_: True
-    cpu_affinity._LEAST_CORES, cpu_affinity._LEAST_SHARE, cpu_affinity._POLL_SECONDS, rhythm._LONGEST_LAP_SECONDS = (
+    cpu_affinity._LEAST_CORES, cpu_affinity._LEAST_SHARE, cpu_affinity._POLL_SECONDS, sender._LONGEST_LAP_SECONDS = (
         1,
         0,
         1,

@@ -12,9 +12,11 @@ from layerline.coordinator.clock import Clock
 from layerline.coordinator.cluster import Cluster
 from layerline.coordinator.serving.admission import check_capacity
 from layerline.coordinator.serving.generation import Reply
-from layerline.engine.graph.batch import PAGE_TOKENS, Batch
+from layerline.engine.graph.batch import Batch
+from layerline.engine.kv_cache.pages import PAGE_TOKENS
 from layerline.engine.prepare import prepare
-from layerline.engine.requests.request import Request, Sampling
+from layerline.engine.requests.request import Request
+from layerline.engine.sampling.params import Sampling
 from layerline.proto import worker_pb2 as pb
 from layerline.proto.coordinator_pb2 import LinkStatus
 

@@ -9,8 +9,8 @@ from layerline.engine.graph.batch import Batch, Chunk, Limits
 from layerline.engine.loaded_model import StoredModel
 from layerline.engine.runtime.stage import Stage
 from layerline.proto import worker_pb2 as pb
-from layerline.worker import rhythm
 from layerline.worker.execution.next_batch import Lookahead
+from layerline.worker.transport import sender
 
 from support.numbers import backend
 
@@ -85,8 +85,8 @@ def test_an_iteration_beyond_its_pages_is_refused_when_it_comes(waiting):
     ids=["steady", "one late", "too few", "two steps", "no time", "slow"],
 )
 def test_a_link_is_warmed_just_before_a_lone_step_is_due(beats, wait, monkeypatch):
-    tested = rhythm.Rhythm()
+    tested = sender.Rhythm()
     for step, milliseconds in beats:
-        monkeypatch.setattr(rhythm, "time", SimpleNamespace(monotonic=lambda now=milliseconds: now / 1000))
+        monkeypatch.setattr(sender, "time", SimpleNamespace(monotonic=lambda now=milliseconds: now / 1000))
         tested.beat(step)
     assert tested.seconds_to_warm_up() == (wait and pytest.approx(wait / 1000))

@@ -5,8 +5,8 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
+from ...engine.arrays import Floats
 from ...engine.errors import AccessError
-from ...engine.graph.tensors import Floats
 from ...proto import worker_pb2 as pb
 from ..services import Host
 from ..transport.chunking import Incoming, Outgoing

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 
-from ...engine.graph.tensors import Bytes
+from ...engine.arrays import Bytes
 from ...proto import worker_pb2 as pb
 from ..profiling import take_survey
 from ..services import Host

@@ -7,16 +7,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ...engine.arrays import Floats
 from ...engine.errors import LayerlineError, RequestError
 from ...engine.graph.batch import Batch
-from ...engine.graph.tensors import Floats
-from ...engine.requests.request import Sampling
+from ...engine.sampling.params import Sampling
 from ...engine.sampling.sampler import Constraint, LogitBias, Sampler
 from ...engine.sampling.top_k import Shortlists
 from ...engine.sampling.verify import sample_batch
 from ...proto import worker_pb2 as pb
-from ...proto.fields import set_fields
-from ...proto.scores import pack_scores
+from ...proto.convert import pack_scores, set_fields
 from ..transport.wire import ints_of
 
 if TYPE_CHECKING:

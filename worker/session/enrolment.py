@@ -5,6 +5,7 @@ import logging
 import math
 import threading
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
@@ -17,16 +18,17 @@ from ...proto.auth.tokens import Token, bearer
 from ...proto.auth.trust import TrustError, belongs_to, offered_chain, pinned
 from ...proto.coordinator_pb2 import Enrolment, EnrolRequest
 from ...proto.coordinator_pb2_grpc import CoordinatorStub
-from ...proto.net.addresses import DEFAULT_COORDINATOR, Address, unknown_host
+from ...proto.net.addresses import DEFAULT_COORDINATOR, DEFAULT_PORT, Address, own_hosts, unknown_host
 from ...proto.net.channels import Tls, is_unreachable, open_channel, status_of
+from ...proto.net.discovery import MISSING_EXTRA, announced, can_discover
 from ...proto.worker_pb2 import TensorNames
 from ...proto.worker_pb2_grpc import WeightsStub
-from ..locating import locate, not_found
 from ..settings import WorkerSettings
 
 log = logging.getLogger(__name__)
 
 _CALL_SECONDS = 3.0
+_BROWSE_SECONDS = 3.0
 _RENEWAL_POLL_SECONDS = 1.0
 _FOLDER = "worker-v1"
 _GET_A_TOKEN = "copy the command that `layerline token` prints on the coordinator"
@@ -54,13 +56,13 @@ class Enroller:
         """False if the coordinator has to be looked for, and is not found."""
         if self._sought_pin is None or (self.tls and belongs_to(self.coordinator, self._sought_pin)):
             return True
-        found = locate(self._sought_pin)
+        found = _find_coordinator(self._sought_pin)
         self.coordinator = found or self.coordinator
         return found is not None
 
     def absence(self) -> str:
         if self._sought_pin:
-            return not_found()
+            return _why_not_found()
         silence = f"no coordinator answers at {self.coordinator}: start one there, or check --coordinator"
         return unknown_host(self.coordinator) or silence
 
@@ -172,3 +174,23 @@ def _new_key() -> tuple[bytes, bytes]:
     return key.private_bytes(
         pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     ), request.public_bytes(pem)
+
+
+def _find_coordinator(pin: str) -> Address | None:
+    """The one that a token belongs to, when no address is given."""
+    return next((address for address in _candidates(pin) if belongs_to(address, pin)), None)
+
+
+def _why_not_found() -> str:
+    if can_discover():
+        return (
+            "the token's coordinator is not announced on this network: start it with --announce, or give --coordinator"
+        )
+    return f"the token's coordinator is not at {DEFAULT_COORDINATOR}, and {MISSING_EXTRA}, or give --coordinator"
+
+
+def _candidates(pin: str) -> Iterator[Address]:
+    """Loopback only after this machine's own address: a worker listens where it reaches its coordinator."""
+    yield from (Address(host, DEFAULT_PORT) for host in [*own_hosts()[:1], "127.0.0.1"])
+    if can_discover():
+        yield from announced(pin, _BROWSE_SECONDS)

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...engine.arrays import Bytes, Floats
 from ...engine.errors import RequestError
-from ...engine.graph.tensors import Bytes, Floats
 from ...proto import worker_pb2 as pb
 from ...proto.net.channels import MAX_HIDDEN_BYTES
 

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
+from ...engine.arrays import Bytes
 from ...engine.errors import AccessError, RequestError
-from ...engine.graph.tensors import Bytes
 from ...proto import worker_pb2 as pb
 from ...proto import worker_pb2_grpc as rpc
 from ...proto.auth.trust import peer_identity

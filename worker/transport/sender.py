@@ -1,6 +1,8 @@
 """A long-lived gRPC stream that carries steps to the next worker, and mends itself."""
 
 import threading
+import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import count
 from queue import Empty, SimpleQueue
@@ -10,11 +12,12 @@ import grpc
 from ...proto import worker_pb2 as pb
 from ...proto.net.channels import status_of
 from ...proto.worker_pb2_grpc import PeerStub
-from ..rhythm import Rhythm
 from .chunking import Outgoing
 
 _CONNECT_SECONDS = 3.0
 _RETRY_SECONDS = 0.2
+_LEAD_SECONDS = 0.0007  # long enough for the empty message to be out of the way
+_LONGEST_LAP_SECONDS = 0.025  # of a longer one, less than a hundredth could be saved
 
 
 class Link:
@@ -108,3 +111,29 @@ class Link:
             outbox.put(None)
         if channel:
             channel.close()
+
+
+class Rhythm:
+    """Foresees when a multi-step decode will next leave, so that an empty message can be sent just before it.
+
+    Between two iterations, whatever shares a core's caches pushes gRPC's code out of them, at both ends of the link.
+    The empty message brings it back. In a virtual machine, the step then crosses in little over half the time.
+    """
+
+    def __init__(self) -> None:
+        self._step, self._beats = 0, deque[float](maxlen=3)
+
+    def beat(self, step: int) -> None:
+        if step != self._step:
+            self._step = step
+            self._beats.clear()
+        self._beats.append(time.monotonic())
+
+    def seconds_to_warm_up(self) -> float | None:
+        """None if there is no call for it, or no time."""
+        if len(self._beats) < 3:
+            return None
+        first, second, latest = self._beats
+        lap = min(second - first, latest - second)
+        wait = latest + lap - _LEAD_SECONDS - time.monotonic()
+        return wait if wait > 0 and lap < _LONGEST_LAP_SECONDS else None

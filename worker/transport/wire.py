@@ -5,11 +5,12 @@ from dataclasses import astuple, fields
 
 import numpy as np
 
+from ...engine.arrays import Bytes, Floats, Ints
 from ...engine.errors import ModelError, RequestError
 from ...engine.features import Features
 from ...engine.graph.batch import Batch, Limits
 from ...engine.graph.formats import FORMATS_BY_ID, type_name
-from ...engine.graph.tensors import Bytes, Floats, Header, Ints, Tensor
+from ...engine.graph.tensors import Header, Tensor
 from ...engine.kv_cache.quantization import codec_name
 from ...engine.models import Family, load_family
 from ...proto import worker_pb2 as pb

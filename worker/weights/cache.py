@@ -11,10 +11,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from ...engine.digest import tensor_digest
+from ...engine.arrays import Bytes
 from ...engine.errors import ModelError
 from ...engine.files.gguf.mapping import copied_rows, map_file, mapped_rows
-from ...engine.graph.tensors import Bytes, Tensor
+from ...engine.graph.tensors import Tensor, tensor_digest
 from ...engine.progress import Progress, no_progress
 from ...engine.units import format_size
 

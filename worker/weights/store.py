@@ -8,10 +8,10 @@ from typing import TypeVar
 
 import grpc
 
-from ...engine.digest import tensor_digest
+from ...engine.arrays import Bytes
 from ...engine.errors import ModelError
 from ...engine.files.gguf.file import GgufFile
-from ...engine.graph.tensors import Bytes, Tensor, TensorSource
+from ...engine.graph.tensors import Tensor, TensorSource, tensor_digest
 from ...engine.models.lora import is_adapters
 from ...engine.progress import Progress, no_progress
 from ...engine.units import format_size

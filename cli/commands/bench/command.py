@@ -10,8 +10,9 @@ from typer import Argument, Option
 
 from ....engine.backends.names import backend_name
 from ....engine.errors import LayerlineError
-from ....engine.requests.request import Sampling
-from ...flags.common import CacheDirFlag, ConfigFlag, FeatureFlags, JsonFlag, parsed, with_flag_groups
+from ....engine.sampling.params import Sampling
+from ...flags.common import CacheDirFlag, ConfigFlag, JsonFlag, parsed, with_flag_groups
+from ...flags.features import FeatureFlags
 from ...output import note, print_json, progress_bars, start_logging
 
 
@@ -34,8 +35,8 @@ def bench(
     cache_dir: CacheDirFlag = None,
 ) -> None:
     """Measure a model's speed on this machine, at the client, for every combination of the lists."""
+    from ....coordinator.config.load import open_model
     from ....coordinator.dashboard.benchmarks import FORMAT_VERSION
-    from ....coordinator.opening import open_model
     from ....engine.graph.batch import Limits
     from ...flags.policy import policy_for, with_features
     from . import report
@@ -84,6 +85,3 @@ def _counts(flag: str, text: str, most: int) -> list[int]:
     if not all(part.isascii() and part.isdigit() and len(part) < 11 and 0 < int(part) <= most for part in parts):
         raise LayerlineError(f"{flag} is {text!r}: give whole numbers from 1 to {most}, separated by commas")
     return list(dict.fromkeys(map(int, parts)))
-
-
-COMMANDS = (bench,)

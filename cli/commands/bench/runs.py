@@ -8,10 +8,10 @@ from dataclasses import asdict
 
 from ....coordinator.config.schema import Policy
 from ....engine.errors import LayerlineError
-from ....engine.graph.batch import PAGE_TOKENS, pages_for
 from ....engine.graph.footprint import footprint
 from ....engine.graph.ops import Embed
 from ....engine.graph.program import Program
+from ....engine.kv_cache.pages import PAGE_TOKENS, pages_for
 from ....engine.loaded_model import StoredModel
 from ...local_cluster import OWN_PROCESS_GROUP, local_cluster
 from . import load

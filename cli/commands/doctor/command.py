@@ -91,6 +91,3 @@ def _survived(title: str, section: Section) -> Iterator[Check]:
         yield from section()
     except Exception as error:  # a broken install is when the rest of the report is needed most
         yield Check("failed", title, f"the check broke off with {error!r}: please report this")
-
-
-COMMANDS = (doctor,)

@@ -13,7 +13,8 @@ from ....engine.errors import RequestError
 from ....engine.kv_cache.streaming import ENDLESS
 from ....engine.prepare import prepare
 from ....engine.requests.outputs import Completion, Piece
-from ....engine.requests.request import Chat, Message, Request, Sampling
+from ....engine.requests.request import Chat, Message, Request
+from ....engine.sampling.params import Sampling
 from ....engine.text.vocabulary import Vocabulary
 from ..framing import Json
 from ..responses import json_response

@@ -13,7 +13,8 @@ from pydantic import Field
 
 from ....engine.errors import RequestError
 from ....engine.requests.outputs import Completion, Piece
-from ....engine.requests.request import WHOLE_CONTEXT, Chat, Message, Request, Sampling
+from ....engine.requests.request import Chat, Message, Request
+from ....engine.sampling.params import WHOLE_CONTEXT, Sampling
 from ...cluster import Cluster
 from ..framing import Json
 from ..responses import json_response

@@ -12,7 +12,8 @@ from pydantic import Field
 
 from ....engine.errors import RequestError
 from ....engine.requests.outputs import Completion, Piece, ToolCall
-from ....engine.requests.request import Chat, Message, Request, Sampling
+from ....engine.requests.request import Chat, Message, Request
+from ....engine.sampling.params import Sampling
 from ..framing import Json
 from ..schemas import Body, List, ResponseFormat, body_of
 from .common import Kind, call, function, parts_of, respond, thinking, unsupported

@@ -9,7 +9,8 @@ from itertools import repeat
 from weakref import WeakKeyDictionary, WeakSet
 
 from ....engine.errors import LayerlineError
-from ....engine.runtime.draft_model import LANES, DraftModel
+from ....engine.loaded_model import DraftSource
+from ....engine.runtime.draft_model import LANES
 from ..sequence import Sequence
 from .cost_model import Economy, Odds
 
@@ -17,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 class ModelDrafter:
-    def __init__(self, model: DraftModel, economy: Economy, on_ready: Callable[[], None]) -> None:
+    def __init__(self, model: DraftSource, economy: Economy, on_ready: Callable[[], None]) -> None:
         self._model, self._economy, self._on_ready = model, economy, on_ready
         self._odds: defaultdict[str, Odds] = defaultdict(lambda: Odds(0.75))  # by tenant
         self._has_failed = False
@@ -63,7 +64,7 @@ class ModelDrafter:
         started = time.perf_counter()
         try:
             guesses = await asyncio.to_thread(
-                self._model.guess, sequence.tokens[:], sequence.sampling, count, sequence.tenant
+                self._model.draft, sequence.tokens[:], sequence.sampling, count, sequence.tenant
             )
         except LayerlineError as error:
             log.error("Going on without the draft model: %s", error)

@@ -5,11 +5,12 @@ import weakref
 
 import numpy as np
 
+from ...arrays import Floats
 from ...errors import BackendError
 from ...graph.batch import Batch, Limits
 from ...graph.ops import Op
 from ...graph.program import Program
-from ...graph.tensors import Floats, Tensor, TensorSource
+from ...graph.tensors import Tensor, TensorSource
 from ..base import Device
 from ..conversion import warn_of_conversions
 from . import abi

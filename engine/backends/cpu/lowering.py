@@ -6,11 +6,12 @@ from typing import Any, assert_never
 
 import numpy as np
 
+from ...arrays import Floats
 from ...graph import ops
 from ...graph.batch import Limits
 from ...graph.program import Program
 from ...graph.rope import Rope
-from ...graph.tensors import Floats, Tensor, TensorSource
+from ...graph.tensors import Tensor, TensorSource
 from . import abi
 from .library import symbol_address
 from .memory import allocate

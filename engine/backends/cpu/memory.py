@@ -5,8 +5,8 @@ from contextlib import suppress
 
 import numpy as np
 
+from ...arrays import Bytes
 from ...errors import BackendError
-from ...graph.tensors import Bytes
 from ...units import format_size, round_up
 
 

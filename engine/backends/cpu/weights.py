@@ -4,9 +4,10 @@ import ctypes
 
 import numpy as np
 
+from ...arrays import Floats
 from ...graph.ops import Projection
 from ...graph.program import Program
-from ...graph.tensors import Floats, Tensor, TensorSource, read_floats
+from ...graph.tensors import Tensor, TensorSource, read_floats
 from ...units import round_up
 from ..conversion import held_rows
 from . import abi

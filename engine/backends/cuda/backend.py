@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from ...arrays import Bytes, Floats
 from ...errors import BackendError
 from ...graph.batch import Batch, Limits
 from ...graph.ops import Buffer, Op, head_size_of
 from ...graph.program import Program
-from ...graph.tensors import Bytes, Floats, Tensor, TensorSource
+from ...graph.tensors import Tensor, TensorSource
 from ...sampling.top_k import SHORTLISTS
 from ..base import Device
 from ..conversion import warn_of_conversions

@@ -9,9 +9,10 @@ import cupyx  # pyright: ignore[reportMissingImports]
 import numpy as np
 
 from ...graph import ops
-from ...graph.batch import Batch, CacheGroup, Limits
+from ...graph.batch import Batch, Limits
 from ...graph.program import Program
 from ...graph.tensors import TensorSource
+from ...kv_cache.pages import CacheGroup
 from ...sampling.top_k import SHORTLIST_LEAST, SHORTLIST_MOST, SHORTLISTS
 from ...units import ceil_div, round_up
 from ..gpu.recording import Bucket

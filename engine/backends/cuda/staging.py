@@ -6,7 +6,7 @@ import cupy  # pyright: ignore[reportMissingImports]
 import cupyx  # pyright: ignore[reportMissingImports]
 import numpy as np
 
-from ...graph.tensors import Bytes
+from ...arrays import Bytes
 from ..pinned_staging import offset_in
 
 _RING_BYTES = 16 << 20

@@ -4,8 +4,8 @@ from functools import cache
 
 import numpy as np
 
+from ...arrays import Ints
 from ...graph.formats import Field, WeightFormat
-from ...graph.tensors import Ints
 
 TILE_ROWS = 16
 SPAN = 256  # values of a row in one tile; a quarter of them belongs to one thread

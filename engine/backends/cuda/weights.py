@@ -9,10 +9,11 @@ from typing import Any
 import cupy  # pyright: ignore[reportMissingImports]
 import numpy as np
 
+from ...arrays import Bytes
 from ...graph.formats import WeightFormat
 from ...graph.ops import Projection
 from ...graph.rope import Rope
-from ...graph.tensors import Bytes, Tensor, TensorSource, read_floats
+from ...graph.tensors import Tensor, TensorSource, read_floats
 from ...units import ceil_div, round_up
 from ..conversion import held_rows
 from .compiler import kernel

@@ -6,11 +6,11 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from ...arrays import Floats
 from ...errors import BackendError
 from ...graph.batch import Batch, Limits
 from ...graph.ops import Buffer
 from ...graph.program import Program
-from ...graph.tensors import Floats
 from ...sampling.top_k import SHORTLISTS, Shortlists
 from ...units import round_up
 

@@ -15,8 +15,9 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
-from ...graph.batch import Batch, Limits, pages_for
-from ...graph.tensors import Ints
+from ...arrays import Ints
+from ...graph.batch import Batch, Limits
+from ...kv_cache.pages import pages_for
 from ...units import ceil_div, round_up
 from .recording import Bucket
 

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from ...graph.batch import PAGE_TOKENS
 from ...graph.ops import Attention, KvCache
+from ...kv_cache.pages import PAGE_TOKENS
 from ...units import ceil_div
 from .gpu import Gpu, Kernel, power_of_two_from
 from .products import is_few

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...arrays import Bytes, Floats
 from ...graph.batch import Batch, Limits
 from ...graph.ops import Attention, Buffer
 from ...graph.program import Program
-from ...graph.tensors import Bytes, Floats, Tensor, TensorSource
+from ...graph.tensors import Tensor, TensorSource
 from ...sampling.top_k import SHORTLISTS
 from ..gpu.recording import RecordingExecutable, Task
 from .api import explained

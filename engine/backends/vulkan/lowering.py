@@ -6,10 +6,11 @@ from typing import assert_never
 
 import numpy as np
 
+from ...arrays import Ints
 from ...graph import ops
 from ...graph.batch import Batch, Limits
 from ...graph.program import Program
-from ...graph.tensors import Ints, TensorSource
+from ...graph.tensors import TensorSource
 from ...sampling.top_k import SHORTLIST_LEAST, SHORTLIST_MOST, SHORTLISTS
 from ...units import ceil_div, round_up
 from ..gpu.recording import Bucket

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...arrays import Bytes
 from ...errors import BackendError
-from ...graph.tensors import Bytes
 from ...units import format_size, round_up
 from .api import OUT_OF_MEMORY, ffi, lib, vk
 from .commands import Clear, Commands, Copy, Region

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from ...arrays import Bytes
 from ...graph.ops import Projection
 from ...graph.rope import Rope
-from ...graph.tensors import Bytes, Tensor, TensorSource, read_floats
+from ...graph.tensors import Tensor, TensorSource, read_floats
 from ...kv_cache.quantization import Codec
 from ...units import ceil_div, round_up
 from ..conversion import held_rows

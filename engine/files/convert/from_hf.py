@@ -7,8 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
+from ...arrays import Floats
 from ...graph.formats import WeightFormat
-from ...graph.tensors import Floats, Header, Tensor
+from ...graph.tensors import Header, Tensor
 from ...models import load_family
 from ...progress import Progress, no_progress
 from ..gguf.writing import converted_tensor, format_keys, quantize, write_gguf

@@ -7,8 +7,8 @@ import numpy as np
 from pydantic import BaseModel
 from safetensors import SafetensorError, safe_open
 
+from ...arrays import Floats
 from ...errors import ModelError
-from ...graph.tensors import Floats
 from .hf_config import Config, Settings, parse_json
 
 WEIGHT_FILES = "model*.safetensors"

@@ -11,8 +11,8 @@ from typing import cast
 import gguf
 import numpy as np
 
+from ...arrays import Floats
 from ...errors import ModelError
-from ...graph.tensors import Floats
 from ..gguf.writing import PIECE_VALUES
 from .hf_config import ARCHITECTURES, Config, Ternary
 from .hf_folder import HfFolder, Shapes

@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+from ...arrays import Bytes
 from ...errors import ModelError
-from ...graph.tensors import Bytes, Tensor
+from ...graph.tensors import Tensor
 from .mapping import copied_rows, map_file, mapped_rows
 from .parser import EncodedValue, parse_gguf
 from .parts import joined_header, part_names

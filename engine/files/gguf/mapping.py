@@ -9,8 +9,9 @@ from typing import BinaryIO
 
 import numpy as np
 
+from ...arrays import Bytes
 from ...errors import ModelError
-from ...graph.tensors import Bytes, Tensor
+from ...graph.tensors import Tensor
 
 _PIECE_BYTES = 8 << 20
 _SEEKING = threading.Lock()

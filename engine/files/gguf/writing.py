@@ -9,9 +9,10 @@ from typing import Any
 import gguf
 import numpy as np
 
+from ...arrays import Floats
 from ...errors import ModelError
 from ...graph.formats import F16, F32, FORMATS, Q8_0, WeightFormat
-from ...graph.tensors import Floats, Tensor
+from ...graph.tensors import Tensor
 from ..atomic import replacing
 from .parser import EncodedValue
 

@@ -8,8 +8,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 from pydantic import BaseModel
 
+from ...arrays import Floats
 from ...errors import ModelError
-from ...graph.tensors import Floats, read_floats
+from ...graph.tensors import read_floats
 from ...models import Family
 from ..convert.hf_config import ARCHITECTURES, Config, Positive, parse_json
 from ..convert.hf_folder import read_safetensors

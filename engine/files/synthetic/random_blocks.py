@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from ...arrays import Bytes
 from ...graph.formats import I2_S, WeightFormat
-from ...graph.tensors import Bytes, dequantize
+from ...graph.tensors import dequantize
 from ..gguf.writing import quantize
 
 # Any bytes make a valid block, apart from its factors. This is where the F16 scale is.

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 from layerline.engine.graph import ops
-from layerline.engine.graph.batch import Batch, CacheGroup, Chunk, Copy, Limits, pages_for
+from layerline.engine.graph.batch import Batch, Chunk, Limits
 from layerline.engine.graph.formats import F32
 from layerline.engine.graph.program import Program
 from layerline.engine.graph.rope import Rope
+from layerline.engine.kv_cache.pages import CacheGroup, Copy, pages_for
 from layerline.engine.kv_cache.quantization import CODECS, rotation
 from layerline.engine.kv_cache.streaming import ENDLESS, Sinks
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from layerline.engine.graph import ops
-from layerline.engine.graph.batch import Batch, CacheGroup, Chunk, Copy, Limits, pages_for
+from layerline.engine.graph.batch import Batch, Chunk, Limits
 from layerline.engine.graph.formats import (
     CONVERTED_FORMATS,
     F16,
@@ -20,6 +20,7 @@ from layerline.engine.graph.formats import (
 )
 from layerline.engine.graph.program import Program
 from layerline.engine.graph.rope import Rope
+from layerline.engine.kv_cache.pages import CacheGroup, Copy, pages_for
 from layerline.engine.kv_cache.quantization import CODECS
 from layerline.engine.units import round_up
 

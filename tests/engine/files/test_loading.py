@@ -19,7 +19,8 @@ from layerline.engine.files.gguf.file import GgufFile
 from layerline.engine.files.gguf.parser import parse_gguf
 from layerline.engine.files.sources import convert_model
 from layerline.engine.files.summary import summarize
-from layerline.engine.graph.batch import Batch, CacheGroup, Chunk, Copy, Limits
+from layerline.engine.graph.batch import Batch, Chunk, Limits
+from layerline.engine.kv_cache.pages import CacheGroup, Copy
 from layerline.engine.loaded_model import StoredModel
 from layerline.engine.runtime.stage import Stage
 

@@ -3,9 +3,9 @@ import shutil
 
 import pytest
 from layerline.engine import LayerlineError, Model, Sampling
-from layerline.engine.digest import tensor_digest
 from layerline.engine.files.gguf.file import GgufFile
 from layerline.engine.files.sources import convert_model, model_name
+from layerline.engine.graph.tensors import tensor_digest
 
 from support import llama_cpp
 from support.processes import layerline_json, pinned

@@ -7,11 +7,11 @@ from layerline.engine import Features, LayerlineError
 from layerline.engine.errors import ModelError
 from layerline.engine.files.gguf import mapping
 from layerline.engine.files.synthetic.model import QUANTS, named_synthetic, synthetic_header, write_synthetic
-from layerline.engine.graph.footprint import footprint
+from layerline.engine.graph.footprint import expert_bytes, footprint
 from layerline.engine.loaded_model import StoredModel
 from layerline.engine.models import load_family
 from layerline.engine.runtime import expert_cache
-from layerline.engine.runtime.expert_cache import expert_bytes, pool_sizes
+from layerline.engine.runtime.expert_cache import pool_sizes
 from layerline.engine.runtime.single_stage import LoneStage
 from layerline.engine.units import parse_size
 
