@@ -14,7 +14,7 @@ from layerline.coordinator.config.schema import Policy
 from layerline.engine import Model, Sampling
 from layerline.engine.files.synthetic.model import Shapes, write_synthetic
 from layerline.engine.graph.formats import Q8_0
-from layerline.engine.loaded_model import StoredModel
+from layerline.engine.loaded_model import LoadedModel
 
 TINY = Shapes(
     "qwen3", layers=4, width=96, heads=4, kv_heads=2, head_size=32, ffn_width=160, vocabulary=1100, context=512
@@ -44,7 +44,7 @@ def answer_after_ctrl_c(model: Path) -> str:
     heard = []
     signal.signal(signal.SIGINT, lambda *_: heard.append(True))
     policy = Policy.model_validate({"models": [{"source": str(model)}]})
-    with local_cluster(policy, StoredModel(model), {"a": "cpu", "b": "cpu"}, {"threads": 1}) as client:
+    with local_cluster(policy, LoadedModel(model), {"a": "cpu", "b": "cpu"}, {"threads": 1}) as client:
         os.kill(0, signal.CTRL_C_EVENT)
         time.sleep(3)  # for a worker that heard it to end
         assert heard

@@ -14,16 +14,16 @@ from layerline.engine.backends.detect import Choice, open_backend
 from layerline.engine.files.sources import resolve_model
 from layerline.engine.graph.footprint import footprint
 from layerline.engine.kv_cache.quantization import CODECS
-from layerline.engine.loaded_model import StoredModel
+from layerline.engine.loaded_model import LoadedModel
 from layerline.engine.runtime.perplexity import losses_from, measure_perplexity
-from layerline.engine.runtime.single_stage import LoneStage
+from layerline.engine.runtime.single_stage import SingleStage
 
 
 def compression(options: argparse.Namespace, path: Path, text: str) -> None:
     print("| Cache | Size | Perplexity | Against F16 | Seconds |\n|---|---|---|---|---|")
     plain = None
     for name in CODECS:
-        model, started = StoredModel(path, Features(kv_quant=name)), time.perf_counter()
+        model, started = LoadedModel(path, Features(kv_quant=name)), time.perf_counter()
         size = footprint(model.family.program(range(1)), 0).cache_bytes(1)
         perplexity = measure_perplexity(model, text, Choice(pin=options.backend)).perplexity
         plain = plain or (size, perplexity)
@@ -39,10 +39,10 @@ def compression(options: argparse.Namespace, path: Path, text: str) -> None:
 
 def streaming(options: argparse.Namespace, path: Path, text: str) -> None:
     """Repeats one passage, which is longer than the window, so that every turn is equally hard."""
-    model = StoredModel(path, Features(attention=options.sinks))
+    model = LoadedModel(path, Features(attention=options.sinks))
     length = model.family.trained_context
     passage = model.tokenizer.encode(text)[:length]
-    stage = LoneStage(model, open_backend(Choice(pin=options.backend))[0], None)
+    stage = SingleStage(model, open_backend(Choice(pin=options.backend))[0], None)
     losses = losses_from(0, stage, [*passage * 5, passage[0]])
     print("| Up to token | Perplexity | Resident, MB |\n|---|---|---|")
     for turn in range(1, 6):

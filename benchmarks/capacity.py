@@ -13,7 +13,7 @@ import yaml
 from layerline.client import Sampling
 from layerline.engine.graph.footprint import footprint
 from layerline.engine.kv_cache.pages import pages_for
-from layerline.engine.loaded_model import StoredModel
+from layerline.engine.loaded_model import LoadedModel
 
 from harness import Cluster, decode_rate, random_prompt
 
@@ -61,7 +61,7 @@ def main() -> None:
     parser.add_argument("--fetch", action="store_true", help="the workers start without the weights")
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE", help="the model's keys in the policy")
     options = parser.parse_args()
-    model = StoredModel.open(options.model)
+    model = LoadedModel.open(options.model)
     path, context = model.file.path, options.prompt + 256 * options.turns
     entry = {"source": str(path), "context": context, "cache_tokens": context}
     entry |= {key: yaml.safe_load(value) for key, value in (setting.split("=") for setting in options.set)}

@@ -19,9 +19,9 @@ from layerline.engine.backends.detect import Choice, open_backend
 from layerline.engine.backends.host import default_threads
 from layerline.engine.files.synthetic.model import named_synthetic, write_synthetic
 from layerline.engine.graph.footprint import footprint
-from layerline.engine.loaded_model import StoredModel
+from layerline.engine.loaded_model import LoadedModel
 from layerline.engine.runtime.expert_cache import CachedExperts
-from layerline.engine.runtime.single_stage import LoneStage
+from layerline.engine.runtime.single_stage import SingleStage
 
 WARM_UP, TIMED = 48, 48  # tokens
 # How many different tokens there are. In a synthetic model, a token mostly decides its experts.
@@ -41,13 +41,13 @@ def rate(feed: Callable[[int, int], object], kinds: int, on_warm: Callable[[], N
 
 
 def ours(path: Path, name: str, cap: int) -> list[str]:
-    backend, family = open_backend(Choice(pin=name))[0], StoredModel(path).family
+    backend, family = open_backend(Choice(pin=name))[0], LoadedModel(path).family
     needs = footprint(family.program(range(family.layers)), backend.max_rows)
     room = min(cap - PROCESS_BYTES, backend.device.memory)  # in a cgroup, a worker offers less than the cap
     size = room - (needs.total(8) - needs.experts) if cap else 0
     if cap and name == "cuda":
         import_module("cupy").get_default_memory_pool().set_limit(cap)
-    with closing(LoneStage(StoredModel(path, Features(expert_cache=size)), backend, 256)) as stage:
+    with closing(SingleStage(LoadedModel(path, Features(expert_cache=size)), backend, 256)) as stage:
         cache, cells = stage.executable if isinstance(stage.executable, CachedExperts) else None, []
 
         def count_afresh() -> None:

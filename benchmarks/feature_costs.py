@@ -8,14 +8,14 @@ from pathlib import Path
 
 import gguf
 import numpy as np
-from layerline.engine.loaded_model import StoredModel
+from layerline.engine.loaded_model import LoadedModel
 
 from harness import LAYERLINE
 
 RANK = 16
 
 
-def write_adapter(model: StoredModel, path: Path) -> None:
+def write_adapter(model: LoadedModel, path: Path) -> None:
     """Random, on every matrix of every layer."""
     writer, random = gguf.GGUFWriter(path, model.family.architecture), np.random.default_rng(0)
     writer.add_type("adapter")
@@ -41,7 +41,7 @@ def main() -> None:
     options = parser.parse_args()
     common = [f"--{name}={getattr(options, name)}" for name in ("backend", "depth", "rounds")]
     with tempfile.TemporaryDirectory() as folder:
-        write_adapter(StoredModel.open(options.model), adapter := Path(folder, "adapter.gguf"))
+        write_adapter(LoadedModel.open(options.model), adapter := Path(folder, "adapter.gguf"))
         for label, flags in {
             "None": [],
             "`q8_0` cache": ["--kv-quant=q8_0"],

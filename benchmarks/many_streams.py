@@ -7,7 +7,7 @@ from itertools import pairwise
 from statistics import median
 
 from layerline.engine.files.sources import resolve_model
-from layerline.engine.loaded_model import StoredModel
+from layerline.engine.loaded_model import LoadedModel
 
 from harness import Cluster, cluster, pinned_cuts, prefill_rate, random_prompt
 from load import Load, run, throughput
@@ -37,7 +37,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
     model = resolve_model(options.model)
-    layers = StoredModel(model).family.layers
+    layers = LoadedModel(model).family.layers
     cut = options.cut or layers // 2 + 1  # the last stage also has the output head
     stages = pinned_cuts(cut, layers)
 

@@ -11,7 +11,7 @@ from threading import Barrier
 
 from layerline.engine import Model, Sampling
 from layerline.engine.files.sources import resolve_model
-from layerline.engine.loaded_model import StoredModel
+from layerline.engine.loaded_model import LoadedModel
 
 from harness import Cluster, cluster, free_address, pinned_cuts
 
@@ -43,7 +43,7 @@ def main() -> None:
     model, address = resolve_model(parser.parse_args().model), free_address()
     with Model(model, backend="cpu") as local:
         expected = [local.generate(text, Sampling(temperature=0), raw=True, max_tokens=TOKENS).text for text in PROMPTS]
-    layers = StoredModel(model).family.layers
+    layers = LoadedModel(model).family.layers
     stages = pinned_cuts(layers // 2 + 1, layers)
     keys = {"stages": stages, "context": 2048, "cache_tokens": 2048, "prefix_cache": True, "max_queue": 64}
     with cluster(model, 2, "cpu", 1, own_cores=True, flags=["--http", address], **keys) as running:

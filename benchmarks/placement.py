@@ -20,7 +20,7 @@ from layerline.coordinator.planning.supply import Link, Node, Speed, Supply
 from layerline.engine.files.sources import resolve_model
 from layerline.engine.files.synthetic.model import Shapes, write_synthetic
 from layerline.engine.graph.formats import Q8_0
-from layerline.engine.loaded_model import StoredModel
+from layerline.engine.loaded_model import LoadedModel
 
 from harness import Cluster, cluster, decode_rate, pinned_cuts
 from load import run, throughput
@@ -57,7 +57,7 @@ def rate(running: Cluster, goal: str) -> float:
 
 
 def compare_cuts(model: Path, goal: str, memory: str) -> None:
-    layers = StoredModel(model).family.layers
+    layers = LoadedModel(model).family.layers
     with unequal_pair(model, goal, memory) as running:
         planned, measured = running.model(), rate(running, goal)
         predicted = planned["predicted_tokens_per_s" if goal == "latency" else "predicted_total_tokens_per_s"]
@@ -81,7 +81,7 @@ def compare_cuts(model: Path, goal: str, memory: str) -> None:
 def planning_time() -> None:
     with tempfile.TemporaryDirectory() as folder:  # narrow layers: the planner's work does not depend on their size
         write_synthetic(Path(folder) / "deep.gguf", Shapes("llama", 126, 1024, 8, 1, 16, 256, 1000), Q8_0)
-        family = StoredModel(Path(folder) / "deep.gguf").family
+        family = LoadedModel(Path(folder) / "deep.gguf").family
     chance = random.Random(0)
     for goal in ("latency", "throughput"):
         for low, high in ((17, 20), (20, 120)):

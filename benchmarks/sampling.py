@@ -4,7 +4,7 @@ import argparse
 from statistics import median
 
 from layerline.client import Sampling
-from layerline.engine.loaded_model import StoredModel
+from layerline.engine.loaded_model import LoadedModel
 
 from harness import cluster, decode_rate
 
@@ -22,7 +22,7 @@ def main() -> None:
     parser.add_argument("--backend", default="cpu")
     parser.add_argument("--rounds", type=int, default=7, help="after one that warms up")
     options = parser.parse_args()
-    with cluster(StoredModel.open(options.model).file.path, 1, options.backend, 2, context=2048) as running:
+    with cluster(LoadedModel.open(options.model).file.path, 1, options.backend, 2, context=2048) as running:
         _, *rounds = (
             {name: decode_rate(running.client, TOKENS, sampling) for name, sampling in SETTINGS.items()}
             for _ in range(1 + options.rounds)

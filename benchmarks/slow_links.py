@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from statistics import median
 
 from layerline.client import Client, Sampling
-from layerline.engine.loaded_model import StoredModel
+from layerline.engine.loaded_model import LoadedModel
 
 from harness import Cluster, cluster, even_stages, free_address
 
@@ -55,7 +55,7 @@ def delayed(address: str, delay: float, loop: asyncio.AbstractEventLoop) -> str:
     return f"{DELAYED_HOST}:{port}"
 
 
-def start(cleanup: ExitStack, model: StoredModel, delay: float, **keys: object) -> Cluster:
+def start(cleanup: ExitStack, model: LoadedModel, delay: float, **keys: object) -> Cluster:
     loop, control = asyncio.new_event_loop(), free_address()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     flags, stages = ("--control-port", control.split(":")[1]), even_stages(model.family, 3)
@@ -84,17 +84,17 @@ def main() -> None:
     parser.add_argument("--draft", default="ngram")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    model = StoredModel.open(options.model)
-    print("| Delay, ms | Prompt | Plain | With guesses | Ratio |\n|---|---|---|---|---|")
+    model = LoadedModel.open(options.model)
+    print("| Delay, ms | Prompt | Plain | With drafts | Ratio |\n|---|---|---|---|---|")
     for delay in options.delays:
         with ExitStack() as cleanup:
             clusters = [start(cleanup, model, delay / 1000, **keys) for keys in ({}, {"draft": options.draft})]
             for name in PROMPTS:
                 rounds = [[timed(one.client, name) for one in clusters] for _ in range(options.rounds)]
-                assert all(plain[1] == guessing[1] for plain, guessing in rounds), "guessing changed an answer"
-                plain, guessing = (median(rate for rate, _ in column) for column in zip(*rounds, strict=True))
+                assert all(plain[1] == drafting[1] for plain, drafting in rounds), "drafting changed an answer"
+                plain, drafting = (median(rate for rate, _ in column) for column in zip(*rounds, strict=True))
                 ratio = median(second[0] / first[0] for first, second in rounds)
-                print(f"| {delay:g} | {name} | {plain:.1f} | {guessing:.1f} | {ratio:.2f} |", flush=True)
+                print(f"| {delay:g} | {name} | {plain:.1f} | {drafting:.1f} | {ratio:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -7,12 +7,12 @@ from statistics import median
 
 from layerline.engine.graph.footprint import footprint
 from layerline.engine.kv_cache.pages import pages_for
-from layerline.engine.loaded_model import StoredModel
+from layerline.engine.loaded_model import LoadedModel
 
 from harness import LAYERLINE, cluster, prefill_rate
 
 
-def seconds_to_first_token(model: StoredModel, backend: str) -> float:
+def seconds_to_first_token(model: LoadedModel, backend: str) -> float:
     command = [*LAYERLINE, "run", str(model.file.path), "Why is the sky blue?", "--max-tokens=4", "--backend", backend]
     started = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as run:
@@ -23,7 +23,7 @@ def seconds_to_first_token(model: StoredModel, backend: str) -> float:
     return seconds
 
 
-def report_memory(model: StoredModel, context: int) -> None:
+def report_memory(model: LoadedModel, context: int) -> None:
     with cluster(model.file.path, 1, "cpu", 2, context=context, cache_tokens=context) as running:
         prefill_rate(running.client, context - 8)
         resident = running.workers[0].memory_info().rss
@@ -38,7 +38,7 @@ def main() -> None:
     parser.add_argument("--backend", default="cpu")
     parser.add_argument("--context", type=int, default=2048)
     options = parser.parse_args()
-    model = StoredModel.open(options.model)
+    model = LoadedModel.open(options.model)
     print(f"command to first token: {median(seconds_to_first_token(model, options.backend) for _ in range(3)):.2f} s")
     if options.backend == "cpu":
         report_memory(model, options.context)

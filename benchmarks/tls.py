@@ -9,7 +9,7 @@ from statistics import median
 
 from layerline.client import Client, Sampling
 from layerline.engine.files.sources import resolve_model
-from layerline.engine.loaded_model import StoredModel
+from layerline.engine.loaded_model import LoadedModel
 
 from harness import decode_rate, pinned_cuts, prefill_rate
 
@@ -19,7 +19,7 @@ from support.processes import Processes
 
 
 def start(cleanup: ExitStack, model: Path, backend: str, is_secure: bool) -> Client:
-    folder, layers = Path(cleanup.enter_context(tempfile.TemporaryDirectory())), StoredModel(model).family.layers
+    folder, layers = Path(cleanup.enter_context(tempfile.TemporaryDirectory())), LoadedModel(model).family.layers
     processes = cleanup.enter_context(Processes(folder, shows_logs=False))
     settings = {"stages": pinned_cuts(layers // 2, layers), "context": 1024, "prefix_cache": False}
     processes.coordinator(model, *["--secure"] * is_secure, **settings)

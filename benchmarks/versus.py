@@ -13,7 +13,7 @@ from statistics import median
 
 from layerline.cli.commands.bench.load import Case, measure
 from layerline.client import AsyncClient
-from layerline.engine.loaded_model import StoredModel
+from layerline.engine.loaded_model import LoadedModel
 from layerline.proto.net.addresses import Address
 
 from harness import cluster, even_stages, free_address
@@ -86,7 +86,7 @@ def main() -> None:
     parser.add_argument("--streams", type=int, nargs="*", default=[8])
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    model = StoredModel.open(options.model)
+    model = LoadedModel.open(options.model)
     path, family = model.file.path, model.family
     works = [(work, size) for work in ("prefill", "decode", "streams") for size in getattr(options, work)]
     context = min(family.trained_context, max([*options.prefill, *options.decode]) + 512)

@@ -16,7 +16,7 @@ from layerline.engine.files.sources import resolve_model
 from layerline.engine.graph.batch import Batch, Chunk, Limits
 from layerline.engine.graph.program import Program
 from layerline.engine.kv_cache.pages import pages_for
-from layerline.engine.loaded_model import StoredModel
+from layerline.engine.loaded_model import LoadedModel
 
 CANDIDATES = {
     "decode": {
@@ -38,7 +38,7 @@ CANDIDATES = {
 LEAST_GAIN = 1.02
 
 
-def step_seconds(backend: VulkanBackend, model: StoredModel, options: argparse.Namespace, rows: int) -> float:
+def step_seconds(backend: VulkanBackend, model: LoadedModel, options: argparse.Namespace, rows: int) -> float:
     family, context = model.family, options.position + rows
     layers = tuple(op for index in range(options.layers) for op in family.layer(index))
     limits = Limits(pages_for(context), context, rows, states=1)
@@ -62,7 +62,7 @@ def main() -> None:
     parser.add_argument("--position", type=int, default=256, help="the tokens that are cached already")
     parser.add_argument("--only", choices=CANDIDATES)
     options = parser.parse_args()
-    model, best = StoredModel(resolve_model(options.model)), open_backend(Choice(pin=BACKEND_NAME))[0]
+    model, best = LoadedModel(resolve_model(options.model)), open_backend(Choice(pin=BACKEND_NAME))[0]
     assert isinstance(best, VulkanBackend)
     print(best.device.name, best.gpu.tuning, sep="\n")
     kept = {}

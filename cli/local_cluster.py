@@ -15,7 +15,7 @@ from ..coordinator.cluster import Cluster
 from ..coordinator.config.schema import Policy
 from ..coordinator.server import serving
 from ..engine.errors import LayerlineError
-from ..engine.loaded_model import StoredModel
+from ..engine.loaded_model import LoadedModel
 from ..proto.net.addresses import Address
 from .conversation import wait_until_ready
 
@@ -28,7 +28,7 @@ OWN_PROCESS_GROUP: dict[str, Any] = {
 
 @contextmanager
 def local_cluster(
-    policy: Policy, model: StoredModel, workers: Mapping[str, str | None], flags: Mapping[str, object]
+    policy: Policy, model: LoadedModel, workers: Mapping[str, str | None], flags: Mapping[str, object]
 ) -> Iterator[Client]:
     """Yields once the policy's one model is ready. `workers` maps each name to its backend, or None for the best."""
     # Nobody restarts these workers, but Ctrl-Z may pause us.

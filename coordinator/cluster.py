@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..engine.errors import LayerlineError, UnavailableError, UnknownModelError
-from ..engine.loaded_model import StoredModel
+from ..engine.loaded_model import LoadedModel
 from ..proto import worker_pb2 as pb
 from ..proto.net.channels import DEFAULT_SILENCE_SECONDS
 from .clock import Clock
@@ -36,7 +36,7 @@ class Cluster:
     def __init__(
         self,
         policy: Policy,
-        models: Sequence[StoredModel | LayerlineError],
+        models: Sequence[LoadedModel | LayerlineError],
         exact_workers: int | None = None,
         silence: float = DEFAULT_SILENCE_SECONDS,
         clock: Clock | None = None,
@@ -50,7 +50,7 @@ class Cluster:
         self.deployments = {
             entry.served_name: Deployment(entry, model, self.fleet)
             for entry, model in zip(policy.models, models, strict=True)
-            if isinstance(model, StoredModel)
+            if isinstance(model, LoadedModel)
         }
         self.unopened = _unopened(policy, models)  # by name
         self.fleet.own_memory = self._drafts_memory
@@ -140,12 +140,12 @@ class Cluster:
                 member.is_leaving = True
                 self._fleet_changed()
 
-    def change_policy(self, policy: Policy, models: Sequence[StoredModel | LayerlineError]) -> None:
-        """Changes nothing if it raises. A model whose `StoredModel` is the one in use goes on serving."""
+    def change_policy(self, policy: Policy, models: Sequence[LoadedModel | LayerlineError]) -> None:
+        """Changes nothing if it raises. A model whose `LoadedModel` is the one in use goes on serving."""
         now = self.fleet.clock.now()
         deployments = {}
         for entry, model in zip(policy.models, models, strict=True):
-            if not isinstance(model, StoredModel):
+            if not isinstance(model, LoadedModel):
                 continue
             old = self.deployments.get(entry.served_name)
             is_kept = old is not None and old.model is model
@@ -270,6 +270,6 @@ class Cluster:
         return share_of(supply, (deployment.policy, deployment.demand), others)
 
 
-def _unopened(policy: Policy, models: Sequence[StoredModel | LayerlineError]) -> dict[str, LayerlineError]:
+def _unopened(policy: Policy, models: Sequence[LoadedModel | LayerlineError]) -> dict[str, LayerlineError]:
     pairs = zip(policy.models, models, strict=True)
     return {entry.served_name: model for entry, model in pairs if isinstance(model, LayerlineError)}

@@ -26,7 +26,7 @@ from .rpc.health import add_standard_services
 from .rpc.size_guard import SizeGuard
 from .rpc.weights import WeightsService
 from .security.access import Access, SecuritySettings
-from .security.gate import Gate
+from .security.gate import AccessInterceptor
 from .stalls import IDLE_SECONDS, StallGuard
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ class Ports(NamedTuple):
     def import_front_ends(self) -> None:
         """Call it before any model is opened: models must stay collectable."""
         if self.http:
-            import_module(".http.server", __package__)
+            import_module(".http_server", __package__)
         gc.freeze()  # or each full collection would stall the event loop to walk these modules
 
 
@@ -63,7 +63,7 @@ async def serve_until_stopped(
     async with AsyncExitStack() as servers:
         bound = await servers.enter_async_context(serving(cluster, ports.listen, ports.control, access))
         if ports.http:
-            from .http.server import serving_http
+            from .http_server import serving_http
 
             await servers.enter_async_context(serving_http(cluster, ports.http, access, bound, cache_dir))
         if ports.announces:
@@ -86,7 +86,7 @@ async def serving(
     keep_message_buffers()
     access = access or Access(SecuritySettings(), address)
     front_options = [*server_options(), ("grpc.max_connection_idle_ms", int(1000 * IDLE_SECONDS))]
-    front = grpc.aio.server(options=front_options, interceptors=[Gate(access), StallGuard(), SizeGuard()])
+    front = grpc.aio.server(options=front_options, interceptors=[AccessInterceptor(access), StallGuard(), SizeGuard()])
     control = grpc.aio.server(options=server_options(cluster.fleet.silence))
     one_way = mutual = None
     if access.uses_tls:

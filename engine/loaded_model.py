@@ -49,7 +49,7 @@ def _adapter_tensors(header: Header, features: Features) -> dict[str, np.ndarray
     return adapter_tensors(load_family(header, features), features.lora)
 
 
-class StoredModel:
+class LoadedModel:
     def __init__(self, path: Path, features: Features | None = None) -> None:
         self.file, self.features = GgufFile(path), features or Features()
         self.file.add_tensors(_adapter_tensors(self.file.header, self.features))
@@ -64,7 +64,7 @@ class StoredModel:
         cache_dir: Path | None = None,
         progress: Progress = no_progress,
         features: Features | None = None,
-    ) -> "StoredModel":
+    ) -> "LoadedModel":
         return cls(resolve_model(source, cache_dir, progress), features)
 
     def adapter_number(self, name: str) -> int:

@@ -16,12 +16,12 @@ from .backends.names import backend_name
 from .errors import BackendError, ModelError, RequestError
 from .features import Features
 from .grammar.matcher import Matcher, TokenTable
-from .loaded_model import StoredModel
+from .loaded_model import LoadedModel
 from .prepare import checked_tokens, prepare
 from .requests.outputs import Completion, StageInfo
 from .requests.request import Options, Prompt, request_of
 from .runtime.offload import open_with_fallback
-from .runtime.single_stage import LoneStage
+from .runtime.single_stage import SingleStage
 from .sampling.params import Sampling, check_range
 from .sampling.sampler import Sampler
 
@@ -49,14 +49,14 @@ class Model:
         for name, value in (("context", context), ("threads", threads)):
             check_range(name, 1 if value is None else value, 1, 2**31 - 1)
         folder = Path(cache_dir).expanduser() if cache_dir else None
-        self._stored = StoredModel.open(os.fspath(source), folder, features=features)
+        self._stored = LoadedModel.open(os.fspath(source), folder, features=features)
         try:
             pin = backend_name(backend) if backend else None
         except ValueError as error:
             raise BackendError(str(error)) from None
         opened = open_with_fallback(Choice(pin=pin, device=device, threads=threads))
         self.device = opened.device
-        self._stage = LoneStage(self._stored, opened, context)
+        self._stage = SingleStage(self._stored, opened, context)
         self.context = self._stage.context
         self._lock, self._is_closed = threading.Lock(), False
 

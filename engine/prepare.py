@@ -10,7 +10,7 @@ from .chat.splitter import END_THINK, THINK, Expectation, Splitter
 from .chat.tool_formats import Generic, ToolFormat, tool_format_of
 from .errors import PromptTooLongError, RequestError
 from .grammar.lark import ANY_TEXT, Lark
-from .loaded_model import StoredModel
+from .loaded_model import LoadedModel
 from .requests.request import Chat, Request, Tool, answer_budget
 
 _SPACE = r"/[ \n]{1,4}/?"
@@ -19,7 +19,7 @@ _SPACE = r"/[ \n]{1,4}/?"
 @dataclass(frozen=True)
 class Prepared:
     request: Request  # its sampling has the model's defaults
-    model: StoredModel
+    model: LoadedModel
     tokens: list[int]
     budget: int  # the most tokens that the answer may have
     grammar: str
@@ -30,7 +30,7 @@ class Prepared:
         return Answer(vocabulary, self.tokens, self.budget, request.stop, request.ignore_end, Splitter(self.expected))
 
 
-def prepare(model: StoredModel, request: Request, context: int) -> Prepared:
+def prepare(model: LoadedModel, request: Request, context: int) -> Prepared:
     request = replace(request, sampling=request.sampling.with_defaults(model.sampling_defaults))
     prompt, expected = request.prompt, Expectation()
     if isinstance(prompt, Chat):
@@ -49,14 +49,14 @@ def prepare(model: StoredModel, request: Request, context: int) -> Prepared:
     return Prepared(request, model, tokens, budget, _grammar(request, expected), expected)
 
 
-def checked_tokens(model: StoredModel, tokens: Iterable[int], what: str) -> list[int]:
+def checked_tokens(model: LoadedModel, tokens: Iterable[int], what: str) -> list[int]:
     size = model.family.vocabulary
     if not all(isinstance(token, (int, Integral)) and 0 <= token < size for token in tokens):
         raise RequestError(f"{what} has an unknown token: use ids from 0 to {size - 1}")
     return [int(token) for token in tokens]
 
 
-def _render(model: StoredModel, chat: Chat) -> tuple[str, Expectation]:
+def _render(model: LoadedModel, chat: Chat) -> tuple[str, Expectation]:
     template, messages = model.template, template_messages(chat.messages)
     tool_format, tools = tool_format_of(template.source), chat.offered_tools
     variables = dict(chat.template_kwargs)

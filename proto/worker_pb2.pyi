@@ -249,10 +249,10 @@ class Features(_message.Message):
     def __init__(self, kv_quant: _Optional[str] = ..., cache_types: _Optional[_Mapping[int, str]] = ..., attention: _Optional[str] = ..., expert_cache: _Optional[int] = ...) -> None: ...
 
 class LoadStage(_message.Message):
-    __slots__ = ("address", "model", "slot", "first_layer", "last_layer", "limits", "next_worker", "next_address", "next_identity", "previous_identity", "allows_larger", "goal")
+    __slots__ = ("address", "model", "device_index", "first_layer", "last_layer", "limits", "next_worker", "next_address", "next_identity", "previous_identity", "allows_larger", "goal")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
-    SLOT_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_INDEX_FIELD_NUMBER: _ClassVar[int]
     FIRST_LAYER_FIELD_NUMBER: _ClassVar[int]
     LAST_LAYER_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
@@ -264,7 +264,7 @@ class LoadStage(_message.Message):
     GOAL_FIELD_NUMBER: _ClassVar[int]
     address: StageAddress
     model: Model
-    slot: int
+    device_index: int
     first_layer: int
     last_layer: int
     limits: Limits
@@ -274,7 +274,7 @@ class LoadStage(_message.Message):
     previous_identity: str
     allows_larger: bool
     goal: str
-    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., slot: _Optional[int] = ..., first_layer: _Optional[int] = ..., last_layer: _Optional[int] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., next_worker: _Optional[str] = ..., next_address: _Optional[str] = ..., next_identity: _Optional[str] = ..., previous_identity: _Optional[str] = ..., allows_larger: _Optional[bool] = ..., goal: _Optional[str] = ...) -> None: ...
+    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., device_index: _Optional[int] = ..., first_layer: _Optional[int] = ..., last_layer: _Optional[int] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., next_worker: _Optional[str] = ..., next_address: _Optional[str] = ..., next_identity: _Optional[str] = ..., previous_identity: _Optional[str] = ..., allows_larger: _Optional[bool] = ..., goal: _Optional[str] = ...) -> None: ...
 
 class Limits(_message.Message):
     __slots__ = ("pages", "context", "rows", "sequences", "states", "host_pages", "window_pages", "host_window_pages")

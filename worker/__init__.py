@@ -1,1 +1,1 @@
-"""A worker joins a coordinator, fetches its layers, runs Stages and forwards hidden states."""
+"""A worker joins a coordinator, fetches its layers, runs StageRegistry and forwards hidden states."""

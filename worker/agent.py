@@ -19,12 +19,12 @@ from ..proto.net.allocator import keep_message_buffers
 from ..proto.net.channels import BEATS_PER_SILENCE, open_channel, status_of
 from ..proto.worker_pb2_grpc import ControlStub
 from .devices import Devices
-from .execution.registry import Stages
-from .services import Host
-from .session.control_stream import Uplink
+from .execution.registry import StageRegistry
+from .services import Services
+from .session.control_stream import ControlStream
 from .session.enrolment import Enroller, check_control_port
 from .settings import WorkerSettings
-from .transport.receiver import RingServer
+from .transport.receiver import Receiver
 from .weights.cache import TensorCache
 from .weights.store import WeightStore
 
@@ -45,11 +45,11 @@ class Worker:
             TensorCache(settings.cache_dir, settings.cache_size),
             local_copies,
         )
-        self._stages, self._uplink = Stages(), Uplink()
+        self._stages, self._control = StageRegistry(), ControlStream()
         self._instance = secrets.token_hex(16)
         self._policy = Enrolment()  # of the latest session
         self._devices: Devices | None = None
-        self._ring: RingServer | None = None
+        self._receiver: Receiver | None = None
         self._is_returning = self._is_drained = self._is_leaving = False
         if settings.listen:
             check_free(settings.listen)
@@ -70,19 +70,19 @@ class Worker:
                         log.error("Staying out: %s", error)
                     refusal = str(error)
         finally:
-            if self._ring:
-                self._ring.close()
+            if self._receiver:
+                self._receiver.close()
 
     def leave(self) -> bool:
         """For a signal handler: has the layers taken over. False if there is nothing to wait for."""
-        if self._is_leaving or not self._uplink.is_connected:
+        if self._is_leaving or not self._control.is_connected:
             return False
         self._is_leaving = True
         threading.Thread(target=self._ask_to_leave, daemon=True).start()
         return True
 
     def has_joined(self) -> bool:
-        return self._uplink.is_connected
+        return self._control.is_connected
 
     @property
     def _control_address(self) -> Address:
@@ -94,7 +94,7 @@ class Worker:
 
     def _ask_to_leave(self) -> None:
         log.info("Handing this worker's layers over; a second signal stops it at once")
-        self._uplink.tell(pb.WorkerEvent(leaving=True))
+        self._control.tell(pb.WorkerEvent(leaving=True))
 
     def _enrol(self, patience: float) -> Enrolment:
         enroller, started, has_warned = self._enroller, time.monotonic(), False
@@ -119,44 +119,46 @@ class Worker:
         earlier, self._policy = self._policy, policy
         if policy.rule_id != earlier.rule_id:
             self._devices = None
-        if self._ring and policy.silence_seconds != earlier.silence_seconds:
-            self._ring.close()
-            self._ring = None
+        if self._receiver and policy.silence_seconds != earlier.silence_seconds:
+            self._receiver.close()
+            self._receiver = None
         resumes = policy.may_resume and self._devices is not None
         with open_channel(self._control_address, self._enroller.tls, self._silence) as channel:
             check_control_port(channel, self._control_address)
             devices = self._devices = self._devices or self._open_devices(channel)
             own_host = self._own_host()
-            ring = self._open_ring(own_host)
-            ring.revoked = set(policy.revoked)
-            hello = self._hello(resumes, ring.announced)
+            receiver = self._open_receiver(own_host)
+            receiver.revoked = set(policy.revoked)
+            hello = self._hello(resumes, receiver.announced)
             devices.describe(hello, own_host)
-            host = Host(devices, self._weights, self._uplink.tell, self._stages.deliver, self._dial, self._check_device)
+            host = Services(
+                devices, self._weights, self._control.tell, self._stages.deliver, self._dial, self._check_device
+            )
             verb = "Resuming with" if resumes else "Joining"
             log.info("%s %s, on %s", verb, self._enroller.coordinator, hello.devices[0].backend)
-            if not (self._enroller.tls or ring.address.is_loopback):
+            if not (self._enroller.tls or receiver.address.is_loopback):
                 log.warning(
-                    "INSECURE: anyone who can reach %s can send it steps, and its links can be read", ring.address
+                    "INSECURE: anyone who can reach %s can send it steps, and its links can be read", receiver.address
                 )
             self._is_returning = True
             try:
-                with closing(self._uplink.session(channel, hello, self._silence / BEATS_PER_SILENCE)) as orders:
+                with closing(self._control.session(channel, hello, self._silence / BEATS_PER_SILENCE)) as orders:
                     for order in orders:
                         if order.farewell:
                             return
-                        self._obey(order, host, ring)
+                        self._obey(order, host, receiver)
             except grpc.RpcError as error:
                 code, details = status_of(error)
                 if code in (grpc.StatusCode.ALREADY_EXISTS, grpc.StatusCode.UNAUTHENTICATED):
                     raise LayerlineError(details) from None
                 log.warning("Lost the coordinator at %s", self._enroller.coordinator)
 
-    def _obey(self, order: pb.WorkerOrder, host: Host, ring: RingServer) -> None:
+    def _obey(self, order: pb.WorkerOrder, host: Services, receiver: Receiver) -> None:
         match order.WhichOneof("order"):
             case "drained":
                 self._is_drained = order.drained
             case "revoked":
-                ring.revoked = set(order.revoked.identities)
+                receiver.revoked = set(order.revoked.identities)
             case _:
                 self._stages.obey(order, host)
 
@@ -191,28 +193,30 @@ class Worker:
         is_by_own_name = Address(host, 0).is_loopback and not coordinator.is_loopback
         return next(iter(own_hosts()), host) if is_by_own_name and self._enroller.tls else host
 
-    def _open_ring(self, own_host: str) -> RingServer:
+    def _open_receiver(self, own_host: str) -> Receiver:
         """The port stays open between sessions, unless this machine's address has changed."""
         listen, advertise = self._settings.listen, self._settings.advertise
-        if self._ring and not listen and self._ring.address.host != own_host:
-            self._ring.close()
-            self._ring = None
-        if self._ring is None:
+        if self._receiver and not listen and self._receiver.address.host != own_host:
+            self._receiver.close()
+            self._receiver = None
+        if self._receiver is None:
             wanted = listen or Address(own_host, 0)
-            self._ring = RingServer(wanted, self._stages.receive, lambda: self._enroller.tls, self._silence)
-        address = self._ring.address
+            self._receiver = Receiver(wanted, self._stages.receive, lambda: self._enroller.tls, self._silence)
+        address = self._receiver.address
         if address.is_wildcard:
             address = Address(own_host, address.port)
-        self._ring.announced = str(Address(advertise.host, advertise.port or address.port) if advertise else address)
-        return self._ring
+        self._receiver.announced = str(
+            Address(advertise.host, advertise.port or address.port) if advertise else address
+        )
+        return self._receiver
 
     def _dial(self, identity: str, address: str) -> grpc.Channel:
         tls = self._enroller.tls
         return open_channel(Address.parse(address), tls and tls.expecting(worker_name(identity)), self._silence)
 
-    def _check_device(self, slot: int) -> None:
+    def _check_device(self, device_index: int) -> None:
         """A worker that has lost a device joins afresh, with what it has left."""
-        if self._devices and (problem := self._devices.problem(slot)):
+        if self._devices and (problem := self._devices.problem(device_index)):
             log.error("A device has stopped working: %s", problem)
             self._devices = None
-            self._uplink.hang_up()
+            self._control.hang_up()

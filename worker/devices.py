@@ -11,7 +11,7 @@ from ..engine.backends.base import Backend
 from ..engine.backends.detect import open_backends
 from ..engine.backends.device import Device
 from ..engine.backends.host import available_memory
-from ..engine.backends.names import family_of
+from ..engine.backends.names import backend_kind
 from ..engine.backends.self_test import self_test
 from ..engine.errors import BackendError, ModelError
 from ..engine.runtime.offload import OffloadingBackend, Overrides, cpu_opener
@@ -24,23 +24,23 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Devices:
-    backends: list[Backend]  # by slot
+    backends: list[Backend]  # by device
     passed_over: list[Device]
     memory_limit: int | None  # for each
     gpu_layers: int | None
     overrides: Overrides
     open_cpu: Callable[[], Backend]  # for what a GPU's stage leaves to the CPU
     host_memory: int = field(default_factory=available_memory)
-    speeds: dict[str, list[tuple[float, float]]] = field(default_factory=dict)  # by a model's file, then by slot
+    speeds: dict[str, list[tuple[float, float]]] = field(default_factory=dict)  # by a model's file, then by device
 
     @classmethod
     def open(cls, settings: WorkerSettings, policy: Enrolment) -> "Devices":
         choice, (gpu_layers, overrides) = settings.choice(policy), settings.hybrid(policy)
         backends, passed_over = open_backends(choice)
         for device in passed_over:
-            if device.name and family_of(device.backend) != "cpu":  # a GPU that is there, and stays unused
+            if device.name and backend_kind(device.backend) != "cpu":  # a GPU that is there, and stays unused
                 log.warning("Not using %s: %s", device.name, device.problem)
-        if family_of(backends[0].device.backend) == "cpu":
+        if backend_kind(backends[0].device.backend) == "cpu":
             return cls(backends, passed_over, settings.memory_limit(policy), None, (), cpu_opener(choice))
         host = replace(choice, pin="cpu")
         if gpu_layers is not None or overrides:
@@ -50,21 +50,21 @@ class Devices:
                 backends += open_backends(host)[0]
         return cls(backends, passed_over, settings.memory_limit(policy), gpu_layers, overrides, cpu_opener(choice))
 
-    def for_stage(self, slot: int) -> OffloadingBackend:
-        if not 0 <= slot < len(self.backends):
+    def for_stage(self, device_index: int) -> OffloadingBackend:
+        if not 0 <= device_index < len(self.backends):
             raise ModelError("a stage names a device that this worker does not have")
-        return OffloadingBackend(self.backends[slot], self.open_cpu, self.overrides)
+        return OffloadingBackend(self.backends[device_index], self.open_cpu, self.overrides)
 
-    def problem(self, slot: int) -> str:
+    def problem(self, device_index: int) -> str:
         """Why a device no longer works, if it does not."""
         try:
-            self_test(self.backends[slot])
+            self_test(self.backends[device_index])
         except Exception as error:  # a driver that has lost its device can fail in any way
             return str(error) or repr(error)
         return ""
 
-    def memory(self, slot: int) -> int:
-        return min(self.backends[slot].device.memory, self.memory_limit or 2**63)
+    def memory(self, device_index: int) -> int:
+        return min(self.backends[device_index].device.memory, self.memory_limit or 2**63)
 
     def describe(self, hello: pb.Hello, host: str) -> None:
         hello.machine = f"{socket.gethostname()} {host}"

@@ -15,7 +15,7 @@ from ..proto.coordinator_pb2 import LinkStatus
 from ..proto.net.addresses import Address, resolved
 from ..proto.net.channels import status_of
 from ..proto.worker_pb2_grpc import PeerStub
-from .services import Host
+from .services import Services
 from .transport.wire import family_of
 
 log = logging.getLogger(__name__)
@@ -26,14 +26,14 @@ _LARGE_PING = pb.Ping(padding=bytes(256 << 10))
 _FASTEST_LINK = 10e9
 
 
-def take_survey(survey: pb.Survey, host: Host) -> pb.Findings:
+def take_survey(survey: pb.Survey, services: Services) -> pb.Findings:
     findings, peers = pb.Findings(id=survey.id), survey.peers
     try:
         if survey.HasField("model"):
-            _survey_model(survey, host, findings)
+            _survey_model(survey, services, findings)
         with ThreadPoolExecutor(8) as pool:
             findings.links.extend(
-                pool.map(lambda name: probe_link(host.dial("", peers[name]), name, peers[name]), peers)
+                pool.map(lambda name: probe_link(services.dial("", peers[name]), name, peers[name]), peers)
             )
     except LayerlineError as error:
         findings.problem = str(error)
@@ -43,33 +43,33 @@ def take_survey(survey: pb.Survey, host: Host) -> pb.Findings:
     return findings
 
 
-def _survey_model(survey: pb.Survey, host: Host, findings: pb.Findings) -> None:
-    model, devices = survey.model, host.devices
+def _survey_model(survey: pb.Survey, services: Services, findings: pb.Findings) -> None:
+    model, devices = survey.model, services.devices
     family = family_of(model)
     layers = [family.program(range(index, index + 1)).tensors for index in range(family.layers)]
     if survey.fetch_layers:
         wanted = (tensor for index, tensors in enumerate(layers) if index in survey.fetch_layers for tensor in tensors)
-        host.weights.source_for(model, list(dict.fromkeys(wanted)), no_progress)
+        services.weights.source_for(model, list(dict.fromkeys(wanted)), no_progress)
     else:
         if model.file_identity not in devices.speeds:  # kept, since by the next time the memory may hold layers
             devices.speeds[model.file_identity] = [
-                measure_speed(OffloadingBackend(backend, devices.open_cpu), family, devices.memory(slot))
-                for slot, backend in enumerate(devices.backends)
+                measure_speed(OffloadingBackend(backend, devices.open_cpu), family, devices.memory(device_index))
+                for device_index, backend in enumerate(devices.backends)
             ]
         for single, batched in devices.speeds[model.file_identity]:
             findings.speeds.add(single=single, batched=batched)
-    stored = host.weights.stored(model, [tensor for tensors in layers for tensor in tensors])
+    stored = services.weights.stored(model, [tensor for tensors in layers for tensor in tensors])
     findings.stored_layers.extend(index for index, tensors in enumerate(layers) if stored.issuperset(tensors))
 
 
 def probe_link(channel: grpc.Channel, name: str, address: str) -> LinkStatus:
     """Closes the channel."""
     with channel:
-        ring = PeerStub(channel)
+        peer = PeerStub(channel)
 
         def round_trip(ping: pb.Ping) -> float:
             started = time.perf_counter()
-            if ring.Echo(ping, timeout=_CONNECT_SECONDS).address != address:
+            if peer.Echo(ping, timeout=_CONNECT_SECONDS).address != address:
                 raise LookupError
             return time.perf_counter() - started
 
@@ -79,7 +79,7 @@ def probe_link(channel: grpc.Channel, name: str, address: str) -> LinkStatus:
         except grpc.RpcError as error:
             is_silent = status_of(error)[0] == grpc.StatusCode.DEADLINE_EXCEEDED
             if not resolved(Address.parse(address)):
-                return LinkStatus(target=name, problem="its host is unknown")
+                return LinkStatus(target=name, problem="its services is unknown")
             return LinkStatus(target=name, problem="no answer" if is_silent else "no connection")
         except LookupError:
             return LinkStatus(target=name, problem="another worker answers there")

@@ -1,4 +1,4 @@
-"""What a worker lends to its stages and surveys."""
+"""The parts of a worker that its stages and its profiling use: devices, weights and connections."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,10 +11,10 @@ from .weights.store import WeightStore
 
 
 @dataclass(frozen=True)
-class Host:
+class Services:
     devices: Devices
     weights: WeightStore
     tell_coordinator: Callable[[pb.WorkerEvent], None]
     deliver_here: Callable[[pb.Step], None]
     dial: Callable[[str, str], grpc.Channel]  # (an identity or none, an address) of another worker
-    check_device: Callable[[int], None]  # by slot, after a failure on it
+    check_device: Callable[[int], None]  # by device, after a failure on it

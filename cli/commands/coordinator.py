@@ -48,9 +48,9 @@ def coordinator(
     from ...coordinator.cluster import Cluster
     from ...coordinator.config.load import open_model
     from ...coordinator.config.schema import ModelPolicy
-    from ...coordinator.config.watch import PolicyWatcher, content_of, open_models
+    from ...coordinator.reload import PolicyWatcher, content_of, open_models
     from ...coordinator.server import Ports, serve_until_stopped
-    from ...engine.loaded_model import StoredModel
+    from ...engine.loaded_model import LoadedModel
     from ..flags.policy import policy_for
 
     load_policy = partial(policy_for, config, model, context, chat_template)
@@ -63,7 +63,7 @@ def coordinator(
     if announce:
         _check_can_announce(address, access.uses_tls)
 
-    def open_ready(entry: ModelPolicy) -> StoredModel:
+    def open_ready(entry: ModelPolicy) -> LoadedModel:
         with progress_bars() as progress:
             stored = open_model(entry, cache_dir, progress)
         stored.use_template(entry.chat_template)

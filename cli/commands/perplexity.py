@@ -27,7 +27,7 @@ def perplexity(
     """Measure how well a model predicts a text, by llama-perplexity's method."""
     from ...engine.backends.detect import Choice
     from ...engine.backends.names import backend_name
-    from ...engine.loaded_model import StoredModel
+    from ...engine.loaded_model import LoadedModel
     from ...engine.runtime.perplexity import measure_perplexity
     from ..flags.policy import policy_for, with_features
 
@@ -40,7 +40,7 @@ def perplexity(
     except OSError as error:
         raise LayerlineError(f"cannot read {file} ({error.strerror}): check the path and its permissions") from None
     with progress_bars() as progress:
-        stored = StoredModel.open(model, progress=progress, features=entry.features)
+        stored = LoadedModel.open(model, progress=progress, features=entry.features)
         shown = progress if sys.stderr.isatty() else no_progress
         result = measure_perplexity(stored, text, choice, context, shown)
     if as_json:

@@ -23,5 +23,7 @@ class FeatureFlags(CacheFlags):
     kv_offload: Annotated[str | None, Option(metavar="SIZE", help="Host memory in each stage, for cached pages.")] = (
         None
     )
-    draft: Annotated[str | None, Option(metavar="ngram|MODEL", help="Guess several tokens for each lap.")] = None
+    draft: Annotated[
+        str | None, Option(metavar="ngram|MODEL", help="Speculative decoding: where draft tokens come from.")
+    ] = None
     draft_backend: Annotated[str | None, Option(help="For a draft model. Default: the best.")] = None

@@ -12,7 +12,7 @@ from pydantic_core import ErrorDetails
 from ...engine.errors import LayerlineError
 from ...engine.features import NGRAM
 from ...engine.files.sources import SYNTHETIC, is_repo_name
-from ...engine.loaded_model import StoredModel
+from ...engine.loaded_model import LoadedModel
 from ...engine.progress import Progress, no_progress
 from .schema import ModelPolicy, Policy, plain_key
 
@@ -107,10 +107,10 @@ def _explain(error: ErrorDetails) -> str:
     return f"{key}: {shapes.get(error['type'], error['msg'].removeprefix('Value error, '))}"
 
 
-def open_model(entry: ModelPolicy, cache_dir: Path | None = None, progress: Progress = no_progress) -> StoredModel:
-    stored = StoredModel.open(entry.source, cache_dir, progress, entry.features)
+def open_model(entry: ModelPolicy, cache_dir: Path | None = None, progress: Progress = no_progress) -> LoadedModel:
+    stored = LoadedModel.open(entry.source, cache_dir, progress, entry.features)
     if entry.draft not in ("", NGRAM):
         from ...engine.runtime.draft_model import DraftModel
 
-        stored.draft = DraftModel(StoredModel.open(entry.draft, cache_dir, progress), stored)
+        stored.draft = DraftModel(LoadedModel.open(entry.draft, cache_dir, progress), stored)
     return stored

@@ -169,11 +169,11 @@ class Fleet:
         gpus = max(1, len(nearby) - sharers[HOST_POOL])
         host_memory = member.hello.host_memory // gpus
         nodes = []
-        for slot, (device, speed) in enumerate(zip(member.hello.devices, speeds, strict=True)):
+        for device_index, (device, speed) in enumerate(zip(member.hello.devices, speeds, strict=True)):
             pool = device.memory_pool
             free = max(0, max(other.free_memory for other in nearby if other.memory_pool == pool) - taken[pool])
             share = min(device.memory_limit or free // sharers[pool], device.free_memory, free)
-            node = Node(member.name, slot, device.backend, device.name, share, speed, device.max_rows)
+            node = Node(member.name, device_index, device.backend, device.name, share, speed, device.max_rows)
             nodes.append(node if pool == HOST_POOL else replace(node, host_memory=host_memory))
         return nodes
 

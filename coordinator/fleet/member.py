@@ -17,7 +17,7 @@ class Member:
     name: str  # the hello's, or that with a number
     identity: str = ""  # in its certificate
     number: int = 0  # counts the fleet's joins: a worker that has enrolled again is another member
-    speeds: dict[str, list[Speed]] = field(default_factory=dict)  # by model key, then by slot
+    speeds: dict[str, list[Speed]] = field(default_factory=dict)  # by model key, then by device
     stored: dict[str, set[int]] = field(default_factory=dict)  # by model key: layers that it need not fetch
     problems: dict[str, str] = field(default_factory=dict)  # by model key: why it cannot run that model
     links: dict["Member", LinkStatus] = field(default_factory=dict)  # to others

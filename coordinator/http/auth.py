@@ -1,5 +1,7 @@
 """Keeps out callers with no key, and web pages that a user's browser happens to have open."""
 
+from collections.abc import Collection
+
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import Response
@@ -7,26 +9,30 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ...engine.errors import AccessError
 from ...proto.net.addresses import Address, host_of
-from ..dashboard.files import PUBLIC_FILES
 from ..security.access import Access
 from ..security.gate import secret_in
 from .proxies import is_forwarded
 from .responses import refusal
 
-# Probes learn only whether all is well, and the dashboard's files hold nothing of the cluster.
-_OPEN_PATHS = {"/health", "/v1/health", *PUBLIC_FILES}
+_PROBES = {"/health", "/v1/health"}  # they learn only whether all is well
 
 
-def guarded(app: ASGIApp, access: Access, address: Address) -> ASGIApp:
+def guarded(app: ASGIApp, access: Access, address: Address, public_paths: Collection[str] = ()) -> ASGIApp:
+    """`public_paths` hold nothing of the cluster, and need no key."""
     origins = [origin.lower().rstrip("/") for origin in access.settings.allowed_origins]
-    guard = _Guard(app, access, origins, checks_host=address.is_loopback and not access.http_needs_key)
+    guard = _Guard(
+        app, access, origins, {*_PROBES, *public_paths}, checks_host=address.is_loopback and not access.http_needs_key
+    )
     if not origins:
         return guard
     return CORSMiddleware(guard, origins, allow_methods=["*"], allow_headers=["*"], allow_private_network=True)
 
 
 class _Guard:
-    def __init__(self, app: ASGIApp, access: Access, origins: list[str], checks_host: bool) -> None:
+    def __init__(
+        self, app: ASGIApp, access: Access, origins: list[str], open_paths: set[str], checks_host: bool
+    ) -> None:
+        self._open_paths = open_paths
         self._app, self._access, self._origins, self._checks_host = app, access, origins, checks_host
         self._hosts = {host_of(host) for host in access.settings.allowed_hosts} - {""}
 
@@ -53,7 +59,7 @@ class _Guard:
                 access.check_client(key)
         except AccessError as error:
             scope["is_stranger"] = True
-            if scope["path"] not in _OPEN_PATHS:
+            if scope["path"] not in self._open_paths:
                 return refusal(scope, str(error), 401, "invalid_api_key")
         return None
 

@@ -17,7 +17,7 @@ from .framing import Json
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 
-class Shape(ABC):
+class AnswerFormat(ABC):
     id_prefix: str
     whole_object: str
     chunk_object: str
@@ -70,7 +70,7 @@ class Shape(ABC):
         return {"token": text, "logprob": max(logprob, _LEAST_LOGPROB), "bytes": data}
 
 
-class ChatShape(Shape):
+class ChatFormat(AnswerFormat):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, model: str, vocabulary: Vocabulary, n: int) -> None:
@@ -99,7 +99,7 @@ class ChatShape(Shape):
         return {"delta" if is_chunk else "message": message, "logprobs": logprobs}
 
 
-class CompletionShape(Shape):
+class CompletionFormat(AnswerFormat):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, model: str, vocabulary: Vocabulary, n: int) -> None:

@@ -17,13 +17,12 @@ from ...engine.prepare import checked_tokens
 from ...engine.requests.outputs import Completion
 from ...engine.requests.request import Request as ModelRequest
 from ..cluster import Cluster
-from ..dashboard.routes import Dashboard
 from ..request_limits import FEW_SCORES, MAX_REQUEST_BYTES
 from ..serving.admission import generate
 from ..telemetry.metrics import exposition
 from .dialects import anthropic, ollama, openai_responses
 from .long_json import long_json_response
-from .openai import ChatShape, CompletionShape, Shape, spelt
+from .openai import AnswerFormat, ChatFormat, CompletionFormat, spelt
 from .responses import Deferred, EventStream, error_response, json_response, refusal
 from .schemas import ChatBody, CompletionBody, DetokenizeBody, GenerationBody, TokenizeBody, body_of
 
@@ -31,11 +30,11 @@ router = APIRouter()
 _STARTED = int(time.time())
 
 
-def create_app(cluster: Cluster, dashboard: Dashboard) -> FastAPI:
+def create_app(cluster: Cluster, dashboard: APIRouter) -> FastAPI:
     handlers: Any = {LayerlineError: _refused, HTTPException: _no_such_route, ClientDisconnect: _gone}
     app = FastAPI(openapi_url=None, exception_handlers=handlers)
     app.state.cluster = cluster
-    for routes in router, openai_responses.router, anthropic.router, ollama.router, dashboard.router:
+    for routes in router, openai_responses.router, anthropic.router, ollama.router, dashboard:
         app.include_router(routes)
     return app
 
@@ -43,12 +42,12 @@ def create_app(cluster: Cluster, dashboard: Dashboard) -> FastAPI:
 @router.post("/v1/chat/completions")
 @router.post("/chat/completions")
 async def chat_completions(request: Request) -> Response:
-    return _generate(request, *await body_of(request, ChatBody, ChatBody.requests), ChatShape)
+    return _generate(request, *await body_of(request, ChatBody, ChatBody.requests), ChatFormat)
 
 
 @router.post("/v1/completions")
 async def completions(request: Request) -> Response:
-    return _generate(request, *await body_of(request, CompletionBody, CompletionBody.requests), CompletionShape)
+    return _generate(request, *await body_of(request, CompletionBody, CompletionBody.requests), CompletionFormat)
 
 
 @router.get("/v1/models")
@@ -116,10 +115,10 @@ def _detokenize(cluster: Cluster, body: DetokenizeBody) -> str:
 
 
 def _generate(
-    request: Request, body: GenerationBody, requests: list[ModelRequest], shape_class: type[Shape]
+    request: Request, body: GenerationBody, requests: list[ModelRequest], format_class: type[AnswerFormat]
 ) -> Response:
     deployment = _cluster(request).deployment(body.model)
-    shape = shape_class(body.model or deployment.name, deployment.model.tokenizer.vocabulary, body.n)
+    answer_format = format_class(body.model or deployment.name, deployment.model.tokenizer.vocabulary, body.n)
 
     async def work(stream: EventStream) -> Response | None:
         finished: dict[int, Completion] = {}
@@ -129,15 +128,15 @@ def _generate(
             async for piece in reply.pieces():
                 if piece.completion:
                     finished[piece.index] = piece.completion
-                if body.stream and (chunk := shape.chunk(piece)):
+                if body.stream and (chunk := answer_format.chunk(piece)):
                     await (stream.long_event if len(piece.logprobs) > FEW_SCORES else stream.event)(chunk)
         wholes = [finished[index] for index in sorted(finished)]
         if not body.stream:
             if sum(len(whole.logprobs) for whole in wholes) > FEW_SCORES:
-                return long_json_response(await asyncio.to_thread(shape.whole, wholes))
-            return json_response(shape.whole(wholes))
+                return long_json_response(await asyncio.to_thread(answer_format.whole, wholes))
+            return json_response(answer_format.whole(wholes))
         if body.stream_options.include_usage:
-            await stream.event(shape.usage_chunk(wholes))
+            await stream.event(answer_format.usage_chunk(wholes))
         return None
 
     return Deferred(work)

@@ -16,7 +16,7 @@ class Failure(NamedTuple):
     ends_at: float
 
 
-class Backoff:
+class WorkerBackoff:
     def __init__(self) -> None:
         self.failures: dict[str, Failure] = {}  # by worker
 

@@ -13,7 +13,7 @@ from ..config.schema import ModelPolicy
 from .demand import Demand
 from .plan import Plan, Replica, share_a_device
 from .reasons import why_it_does_not_fit, why_spare
-from .search import Search, Stage, Stages, room
+from .search import PlannedStage, Search, Stages, room
 from .supply import Node, Supply
 
 NEARLY_AS_FAST = 0.96
@@ -149,7 +149,7 @@ def _pinned_stages(demand: Demand, model: ModelPolicy, supply: Supply, pages: in
         for node in supply.only([pin.worker]).nodes:
             fitting = (room(demand, _less(demand, node, stages, pages))[start, : stop + 1] >= pages).nonzero()[0]
             if len(fitting):
-                stages += (Stage(node, range(start, int(fitting[-1]))),)
+                stages += (PlannedStage(node, range(start, int(fitting[-1]))),)
                 start = int(fitting[-1])
         if start < stop:
             return None

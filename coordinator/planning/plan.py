@@ -8,7 +8,7 @@ from operator import attrgetter
 from ...engine.graph.batch import Limits
 from ...engine.runtime.speed import GROUP_ROWS
 from .demand import LEAST_STATES, Demand, Needs, Table
-from .search import Stage, Stages, hop_bytes, stage_seconds
+from .search import PlannedStage, Stages, hop_bytes, stage_seconds
 from .supply import Supply
 
 _MOST_HOST_PAGES = 1 << 20
@@ -52,7 +52,7 @@ class Replica:
 
     @property
     def layout(self) -> list[tuple[str, int, range]]:
-        return [(node.worker, node.slot, layers) for node, layers in self.stages]
+        return [(node.worker, node.device_index, layers) for node, layers in self.stages]
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Plan:
         return self.replicas[0].single_rate if goal == "latency" else sum(copy.total_rate for copy in self.replicas)
 
 
-def stage_bytes(demand: Demand, stage: Stage, replica: Replica) -> dict[str, int]:
+def stage_bytes(demand: Demand, stage: PlannedStage, replica: Replica) -> dict[str, int]:
     """On the stage's own device."""
     needs, ends = demand.needs(stage.node.overrides, False), (stage.layers.start, stage.layers.stop)
     return {
@@ -79,7 +79,7 @@ def stage_bytes(demand: Demand, stage: Stage, replica: Replica) -> dict[str, int
 
 def share_a_device(stages: Stages) -> bool:
     """Such stages cannot be given its free memory, for each would count it."""
-    return len({(node.worker, node.slot) for node, _ in stages}) < len(stages)
+    return len({(node.worker, node.device_index) for node, _ in stages}) < len(stages)
 
 
 def _more_that_fit(

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ...engine.backends.names import family_of, members
+from ...engine.backends.names import backend_kind, members
 from ...engine.errors import LayerlineError
 from ...engine.kv_cache.pages import PAGE_TOKENS
 from ..config.schema import DescribedWorker, ModelPolicy, Policy
@@ -37,7 +37,7 @@ def reported_supply(status: Mapping[str, Any]) -> Supply:
         devices = [
             Node(
                 worker["name"],
-                slot,
+                device_index,
                 d["backend"],
                 d["name"],
                 d["memory"],
@@ -45,7 +45,7 @@ def reported_supply(status: Mapping[str, Any]) -> Supply:
                 d["rows"],
                 host_memory=d.get("host_memory"),
             )
-            for slot, d in enumerate(worker["devices"])
+            for device_index, d in enumerate(worker["devices"])
         ]
         overrides = tuple((entry["pattern"], entry["device"]) for entry in worker["overrides"])
         nodes += worker_nodes(devices, worker["gpu_layers"] if worker["gpu_layers"] >= 0 else None, overrides)
@@ -96,15 +96,15 @@ def _described_nodes(policy: Policy, worker: DescribedWorker) -> list[Node]:
     backend = rule.backend or worker.backend
     if set(members(backend)) <= set(members(*rule.forbid)):
         backend = "cpu"
-    family = family_of(members(backend)[0])
-    speed, rows = _TYPICAL.get(family, _TYPICAL_GPU)
-    is_as_described = family == family_of(members(worker.backend)[0])
+    kind = backend_kind(members(backend)[0])
+    speed, rows = _TYPICAL.get(kind, _TYPICAL_GPU)
+    is_as_described = kind == backend_kind(members(worker.backend)[0])
     speed = worker.speed if worker.speed and is_as_described else speed
     memory = worker.memory if is_as_described else worker.host_memory or worker.memory
     device = Node(worker.name, 0, backend, "", min(memory, rule.memory or memory), Speed(speed, speed / 1.5), rows)
     devices = [replace(device, host_memory=worker.host_memory or None)]
-    if worker.host_memory and family != "cpu":
+    if worker.host_memory and kind != "cpu":
         speed, rows = _TYPICAL["cpu"]
         host = {"memory": worker.host_memory, "speed": Speed(speed, speed / 1.5), "rows": rows}
-        devices.append(replace(device, slot=1, backend="cpu", **host))
+        devices.append(replace(device, device_index=1, backend="cpu", **host))
     return worker_nodes(devices, rule.gpu_layers, tuple(rule.overrides.items()))

@@ -1,4 +1,4 @@
-"""Finds the best ring of stages: which nodes, in which order, cut where."""
+"""Finds the best pipeline: which nodes, in which order, cut where."""
 
 from collections.abc import Iterator, Sequence
 from itertools import permutations
@@ -17,16 +17,16 @@ _LEVELLED_HEAD_SHARE = 0.5  # the output head works for every decoded token, but
 _STARTS = 3  # beyond EXACT_NODES, how many nodes get a turn as the first stage
 
 
-class Stage(NamedTuple):
+class PlannedStage(NamedTuple):
     node: Node
     layers: range
 
 
-Stages = tuple[Stage, ...]
+Stages = tuple[PlannedStage, ...]
 
 
 class Search:
-    """With `level`, a ring costs what its slowest stage or hop does; otherwise the sum of them all."""
+    """With `level`, a pipeline costs what its slowest stage or hop does; otherwise the sum of them all."""
 
     def __init__(self, demand: Demand, supply: Supply, level: bool, use_all: bool = False) -> None:
         self._demand, self._nodes, self._use_all = demand, supply.nodes, use_all
@@ -87,13 +87,13 @@ class Search:
             best[place] = totals[starts[place], np.arange(layers + 1)]
             if self._use_all and self._nodes[order[place]].worker != self._nodes[order[place - 1]].worker:
                 earliest = place
-        rings = self._join(best[earliest:, layers], self._token_hops[order[earliest:], order[0]])
-        place, end, stages = int(rings.argmin()) + earliest, layers, []
-        while end and rings.min() < np.inf:
+        round_trips = self._join(best[earliest:, layers], self._token_hops[order[earliest:], order[0]])
+        place, end, stages = int(round_trips.argmin()) + earliest, layers, []
+        while end and round_trips.min() < np.inf:
             start = int(starts[place, end])
-            stages.insert(0, Stage(self._nodes[order[place]], range(start, end)))
+            stages.insert(0, PlannedStage(self._nodes[order[place]], range(start, end)))
             place, end = sources[place, start], start
-        return float(rings.min()), tuple(stages)
+        return float(round_trips.min()), tuple(stages)
 
 
 def stage_seconds(demand: Demand, node: Node, batched: bool, head_share: float = 1) -> Table:

@@ -22,7 +22,7 @@ class Node:
     """One device of one worker."""
 
     worker: str
-    slot: int  # among the worker's devices
+    device_index: int  # among the worker's devices
     backend: str
     device: str
     memory: int

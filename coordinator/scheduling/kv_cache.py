@@ -4,7 +4,7 @@ from collections.abc import Collection
 from enum import Enum, auto
 
 from ...engine.graph.batch import Limits
-from ...engine.kv_cache.pages import PAGE_TOKENS, CacheGroup, Copy
+from ...engine.kv_cache.pages import PAGE_TOKENS, CacheCopy, CacheGroup
 from ...engine.kv_cache.streaming import Sinks
 from .page_pool import Lease, PagePool
 from .ring_pool import RingPool
@@ -35,7 +35,7 @@ class KvCacheManager:
             self.windows = WindowPool(limits.window_pages, window, keeps_prefixes, limits.host_window_pages)
         self.states = StatePool(limits.states, keeps_prefixes) if limits.states else None
         self._keeps_prefixes, self._is_ring = keeps_prefixes, sinks is not None
-        self._state_copies: list[Copy] = []
+        self._state_copies: list[CacheCopy] = []
 
     @property
     def can_take_back_drafts(self) -> bool:
@@ -68,7 +68,7 @@ class KvCacheManager:
         if self.states:
             sequence.state, sequence.has_overrun = self.states.take(), False
             if snapshot is not None and reused and snapshot != sequence.state:
-                self._state_copies.append(Copy(CacheGroup.STATE, snapshot, sequence.state))
+                self._state_copies.append(CacheCopy(CacheGroup.STATE, snapshot, sequence.state))
             points = {at // PAGE_TOKENS * PAGE_TOKENS for at in sequence.resume_points[:2]}
             sequence.checkpoints = sorted(at for at in points if at > reused and self._keeps_prefixes)
         return Admission.ADMITTED
@@ -78,7 +78,7 @@ class KvCacheManager:
         if self.states and sequence.state is not None and sequence.checkpoints[:1] == [sequence.sent]:
             slot = self.states.snapshot(sequence.tokens[: sequence.checkpoints.pop(0)], sequence.cache_salt)
             if slot is not None:
-                self._state_copies.append(Copy(CacheGroup.STATE, sequence.state, slot))
+                self._state_copies.append(CacheCopy(CacheGroup.STATE, sequence.state, slot))
         end = min(sequence.sent + rows, len(sequence.tokens), *sequence.checkpoints)
         if self.windows:
             lease = sequence.window_lease
@@ -112,7 +112,7 @@ class KvCacheManager:
         """Before its draft tokens are verified."""
         if self.states and sequence.state is not None:
             sequence.backup = self.states.take()
-            self._state_copies.append(Copy(CacheGroup.STATE, sequence.state, sequence.backup))
+            self._state_copies.append(CacheCopy(CacheGroup.STATE, sequence.state, sequence.backup))
 
     def end_drafts(self, sequence: Sequence, start: int, end: int) -> None:
         """After a chunk from `start` to `end`. If a draft token was wrong, a state goes back to before the chunk."""
@@ -122,10 +122,10 @@ class KvCacheManager:
             self.states.release(sequence.backup)
             sequence.backup = None
 
-    def take_copies(self) -> list[Copy]:
+    def take_copies(self) -> list[CacheCopy]:
         """They must reach the stages, in this order, before any more pages are used."""
         copies = [
-            Copy(CacheGroup(group), *ends) for group, pool in enumerate(self._pools) for ends in pool.take_copies()
+            CacheCopy(CacheGroup(group), *ends) for group, pool in enumerate(self._pools) for ends in pool.take_copies()
         ]
         copies, self._state_copies = copies + self._state_copies, []
         return copies

@@ -1,4 +1,4 @@
-"""The pool of cache pages, and the prefix cache over it. Every stage holds the same pages for its own layers."""
+"""The pool of KV cache pages, and the prefix cache over it. Every stage holds the same pages for its own layers."""
 
 import hashlib
 from array import array
@@ -30,7 +30,7 @@ class Lease:
     reused: int = 0  # tokens that the cache already held
     published: int = 0  # full pages that the cache knows of
     digest: bytes = b""  # of the salt and those pages' tokens
-    high_water: int = 0  # in a ring: no later position has been written
+    high_water: int = 0  # in a ring buffer: no later position has been written
 
 
 class PagePool:

@@ -1,4 +1,4 @@
-"""The pool of cache pages for a model with sinks. Each sequence overwrites its own pages, so none are shared."""
+"""The pool of KV cache pages with attention sinks. A sequence's pages are a ring buffer, so none are shared."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from ...engine.kv_cache.pages import PAGE_TOKENS, pages_for
 from ...engine.kv_cache.streaming import ENDLESS, STEP_ROWS, Sinks
 from .page_pool import Lease
 
-_OVERRUN = 96  # tokens that laps or guesses may have written past those that were kept
+_OVERRUN = 96  # tokens that a multi-step decode or draft tokens may have written past those that were kept
 
 
 @dataclass(eq=False)

@@ -4,7 +4,7 @@ import hashlib
 from dataclasses import dataclass, field
 
 from ...engine.graph.batch import Chunk
-from ...engine.kv_cache.pages import Copy
+from ...engine.kv_cache.pages import CacheCopy
 from ...engine.sampling.params import Sampling
 from .page_pool import Lease
 
@@ -59,7 +59,7 @@ class ScheduledStep:
     id: int
     members: list[Sequence] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
-    copies: list[Copy] = field(default_factory=list)
+    copies: list[CacheCopy] = field(default_factory=list)
     begin_sampling: list[Sequence] = field(default_factory=list)
     end_sampling: list[int] = field(default_factory=list)
     iterations: int = 1  # above 1, it is a multi-step decode

@@ -30,7 +30,7 @@ async def explained(context: Context) -> AsyncIterator[None]:
         await context.abort(grpc.StatusCode[error.code], str(error)[:_MAX_ERROR_LETTERS])
 
 
-class Gate(grpc.aio.ServerInterceptor):
+class AccessInterceptor(grpc.aio.ServerInterceptor):
     def __init__(self, access: Access) -> None:
         self._access = access
 

@@ -12,13 +12,13 @@ from enum import IntEnum
 from typing import assert_never
 
 from ...engine.errors import LayerlineError
-from ...engine.loaded_model import StoredModel
+from ...engine.loaded_model import LoadedModel
 from ...proto import worker_pb2 as pb
 from ..config.schema import ModelPolicy
 from ..fleet.fleet import Fleet
 from ..fleet.member import Member
 from ..planning import decisions
-from ..planning.backoff import RETRY_SECONDS, Backoff
+from ..planning.backoff import RETRY_SECONDS, WorkerBackoff
 from ..planning.decisions import ModelState, ModelStatus, PipelineState
 from ..planning.demand import Demand
 from ..planning.placement import check_policy
@@ -29,7 +29,7 @@ from ..planning.supply import Supply
 from .blame import DEATH, FAILURE
 from .generation import Generation
 from .open_requests import OpenRequests
-from .pipeline import Change, Fault, Outcome, Pipeline, PipelineSettings
+from .pipeline import Fault, Outcome, Pipeline, PipelineChange, PipelineSettings
 from .prefetch import Prefetcher
 from .tensor_server import TensorServer
 from .wire import model_message
@@ -44,7 +44,7 @@ class Replan(IntEnum):
 
 
 class Deployment:
-    def __init__(self, policy: ModelPolicy, model: StoredModel, fleet: Fleet) -> None:
+    def __init__(self, policy: ModelPolicy, model: LoadedModel, fleet: Fleet) -> None:
         self.policy, self.name, self.model = policy, policy.served_name, model
         self.key = secrets.token_hex(8)  # workers know the model by this, since a name can pass to another file
         self.message = model_message(self.key, self.name, model)
@@ -58,7 +58,7 @@ class Deployment:
         self.recoveries = 0
         self.requests, self.prefetcher = OpenRequests(), Prefetcher(self.message)
         self.problem = "no worker has joined: start one with `layerline worker`"  # why there is no plan
-        self._fleet, self._backoff = fleet, Backoff()
+        self._fleet, self._backoff = fleet, WorkerBackoff()
         self._status_without_plan: ModelStatus = "waiting"
         self._expected = self._warning = ""
         self._planned_for: object = None
@@ -253,12 +253,12 @@ class Deployment:
     def _follow(self, pipeline: Pipeline, outcome: Outcome, now: float) -> Replan:
         if isinstance(outcome, Fault):
             return self._fail(pipeline, outcome, now)
-        if outcome == Change.READY:
+        if outcome == PipelineChange.READY:
             log.info("%s is ready, with a context of %d", self.name, self.context)
             self._backoff.clear([member.name for member in pipeline.members])
             self._status_without_plan, self.problem = "loading", ""
             self._dispatch(now)
-        return Replan.IF_BROKEN if outcome == Change.LINK else Replan.NO
+        return Replan.IF_BROKEN if outcome == PipelineChange.LINK else Replan.NO
 
     def _fail(self, pipeline: Pipeline, fault: Fault, now: float) -> Replan:
         log.warning("%s: %s", self.name, fault.reason)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from ...engine.kv_cache.pages import PAGE_TOKENS
 from ...engine.kv_cache.streaming import STEP_ROWS
-from ...engine.loaded_model import StoredModel
+from ...engine.loaded_model import LoadedModel
 from ...engine.prepare import prepare
 from ...engine.requests.outputs import StageInfo
 from ...engine.requests.request import Request
@@ -34,12 +34,12 @@ class Fault(NamedTuple):
     suspects: Collection[Generation] = ()  # that may have caused it
 
 
-class Change(Enum):
+class PipelineChange(Enum):
     READY = auto()
     LINK = auto()  # one has broken, or is up again
 
 
-Outcome = Fault | Change | None
+Outcome = Fault | PipelineChange | None
 
 
 class PipelineSettings(NamedTuple):
@@ -54,7 +54,7 @@ class Pipeline:
     def __init__(
         self,
         message: pb.Model,
-        model: StoredModel,
+        model: LoadedModel,
         replica: Replica,
         members: list[Member],
         settings: PipelineSettings,
@@ -81,7 +81,8 @@ class Pipeline:
         rows = min(MAX_HIDDEN_BYTES // (4 * family.carried.width), *(node.rows for node in nodes))
         limits = replica.limits(settings.context, min(rows, STEP_ROWS) if family.sinks else rows)
         devices = (
-            member.hello.devices[(node.helper or node).slot] for member, node in zip(members, nodes, strict=True)
+            member.hello.devices[(node.helper or node).device_index]
+            for member, node in zip(members, nodes, strict=True)
         )
         shape = PipelineShape(
             len(members), limits, min(one.efficient_rows for one in devices), family.sinks, settings.window
@@ -165,7 +166,7 @@ class Pipeline:
                 self.broken_links.pop(stage, None)
                 if report.link_problem:
                     self.broken_links[stage] = member.cannot_reach(following, report.link_problem)
-                return Change.LINK
+                return PipelineChange.LINK
             case "progress":
                 self.progress[stage] = report.progress
             case "loaded":
@@ -186,7 +187,7 @@ class Pipeline:
             return Fault(str(trial.error))
         self.steps.remove(trial)
         self.is_ready = True
-        return Change.READY
+        return PipelineChange.READY
 
     def close(self, keepers: Collection[Member]) -> None:
         """Those in `keepers` hold on to their layers, for the next plan."""
@@ -205,7 +206,7 @@ class Pipeline:
         for index, (member, stage) in enumerate(zip(self.members, self.stages, strict=True)):
             load = pb.LoadStage(address=self._address(index), first_layer=stage.layers[0], last_layer=stage.layers[1])
             load.MergeFrom(common)
-            load.slot = self.replica.stages[index].node.slot
+            load.device_index = self.replica.stages[index].node.device_index
             following = self.members[(index + 1) % len(self.members)]
             if following is not member:
                 load.next_worker, load.next_address = following.name, following.hello.address

@@ -9,14 +9,14 @@ from itertools import accumulate
 from ...engine.errors import BackendError, RequestError
 from ...engine.features import NGRAM
 from ...engine.graph.batch import NO_TOKEN
-from ...engine.loaded_model import StoredModel
+from ...engine.loaded_model import LoadedModel
 from ...engine.sampling.params import Scores
 from ...proto import worker_pb2 as pb
 from ...proto.convert import unpack_scores
 from ..fleet.member import Member
 from ..scheduling.scheduler import Drafter, PipelineShape, Scheduler
 from ..scheduling.sequence import ScheduledStep, Sequence
-from ..scheduling.speculation.cost_model import Economy
+from ..scheduling.speculation.cost_model import CostModel
 from ..scheduling.speculation.draft_model import ModelDrafter
 from ..scheduling.speculation.ngram import NgramDrafter
 from .generation import Generation
@@ -26,7 +26,7 @@ from .wire import step_message
 class StepDriver:
     def __init__(
         self,
-        model: StoredModel,
+        model: LoadedModel,
         shape: PipelineShape,
         keeps_prefixes: bool,
         stages: list[tuple[Member, pb.StageAddress]],
@@ -36,7 +36,7 @@ class StepDriver:
         self.busy_seconds = [0.0] * len(stages)
         self.sampling_seconds = self.scheduling_seconds = 0.0
         self.row_seconds = math.inf  # the least that the slowest stage has taken for a row
-        self._model, self._stages, self._economy = model, stages, Economy()
+        self._model, self._stages, self._costs = model, stages, CostModel()
         self._sent_at: dict[int, float] = {}  # by step: when its present iteration began
         self.scheduler = Scheduler(shape, keeps_prefixes, self._drafter())
 
@@ -106,9 +106,9 @@ class StepDriver:
         if not result.is_final:
             self._sent_at[step.id] = arrived_at
         if not step.begin_sampling and all(chunk.outputs for chunk in step.chunks):  # it only decodes
-            self._economy.record_lap(arrived_at - sent_at, step.draft_tokens)
+            self._costs.record_step(arrived_at - sent_at, step.draft_tokens)
 
     def _drafter(self) -> Drafter | None:
         if self._model.draft:
-            return ModelDrafter(self._model.draft, self._economy, self._send_steps)
-        return NgramDrafter(self._economy) if self._model.features.draft == NGRAM else None
+            return ModelDrafter(self._model.draft, self._costs, self._send_steps)
+        return NgramDrafter(self._costs) if self._model.features.draft == NGRAM else None

@@ -6,7 +6,7 @@ import logging
 from ...engine.errors import ModelError, UnavailableError
 from ...engine.files.gguf.file import GgufFile
 from ...engine.graph.tensors import Tensor, tensor_digest
-from ...engine.loaded_model import StoredModel
+from ...engine.loaded_model import LoadedModel
 from ...engine.models.lora import is_adapters
 
 log = logging.getLogger(__name__)
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 class TensorServer:
     """A file whose time stamp has changed is served on if it still has every digest that workers were given."""
 
-    def __init__(self, model: StoredModel) -> None:
+    def __init__(self, model: LoadedModel) -> None:
         self._model, self._file = model, model.file
         self._digests: dict[Tensor, str] = {}
         self._checking = asyncio.Lock()

@@ -7,10 +7,9 @@ from collections.abc import Iterable
 import numpy as np
 
 from ...engine.errors import ModelError
-from ...engine.files.gguf.parser import StringArray
 from ...engine.graph.batch import Batch
-from ...engine.graph.tensors import tensor_digest
-from ...engine.loaded_model import StoredModel
+from ...engine.graph.tensors import StringArray, tensor_digest
+from ...engine.loaded_model import LoadedModel
 from ...engine.models.lora import is_adapters
 from ...proto import worker_pb2 as pb
 from ...proto.coordinator_pb2 import Sampling
@@ -21,7 +20,7 @@ from .generation import Generation
 _SAMPLING_FIELDS = set(Sampling.DESCRIPTOR.fields_by_name) - {"logit_bias"}
 
 
-def model_message(key: str, name: str, model: StoredModel) -> pb.Model:
+def model_message(key: str, name: str, model: LoadedModel) -> pb.Model:
     file, features = model.file, model.features
     metadata = {
         key: value.tolist() if isinstance(value, np.ndarray) else value

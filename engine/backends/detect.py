@@ -8,7 +8,7 @@ from .base import Backend
 from .device import Device
 from .host import available_memory, default_threads, processor_name
 from .isolated import probe_isolated
-from .names import DEFAULT_PREFERENCE, family_of, members
+from .names import DEFAULT_PREFERENCE, backend_kind, members
 from .self_test import self_test
 
 
@@ -25,14 +25,14 @@ class Choice:
     def candidates(self) -> list[str]:
         return members(self.pin) if self.pin else members(*self.prefer, *DEFAULT_PREFERENCE)
 
-    def families(self) -> list[str]:
-        return list(dict.fromkeys(map(family_of, self.candidates())))
+    def kinds(self) -> list[str]:
+        return list(dict.fromkeys(map(backend_kind, self.candidates())))
 
 
 def list_devices() -> list[Device]:
     """Every device, best first. Those that cannot be used say why."""
     choice = Choice(prefer=(*DEFAULT_PREFERENCE, "reference"), threads=1)
-    found = [device for family in choice.families() for device, _ in _try_each(choice, family, is_listing=True)]
+    found = [device for kind in choice.kinds() for device, _ in _try_each(choice, kind, is_listing=True)]
     return sorted(found, key=lambda device: device.is_software)
 
 
@@ -46,7 +46,7 @@ def open_backends(choice: Choice, most: int = 256) -> tuple[list[Backend], list[
     """As `open_backend`, but with every GPU that the best backend can drive."""
     opened: list[Backend] = []
     passed_over: list[Device] = []
-    for name in choice.families():
+    for name in choice.kinds():
         for device, backend in _try_each(choice, name):
             if backend is None:
                 passed_over.append(device)
@@ -61,14 +61,14 @@ def open_backends(choice: Choice, most: int = 256) -> tuple[list[Backend], list[
     raise BackendError(f"{wanted} ({reason or 'it was not built here'}): see `layerline devices` and choose another")
 
 
-def _try_each(choice: Choice, family: str, is_listing: bool = False) -> Iterator[tuple[Device, Backend | None]]:
+def _try_each(choice: Choice, kind: str, is_listing: bool = False) -> Iterator[tuple[Device, Backend | None]]:
     """Lazy, so that nothing worse than the chosen backend is opened."""
-    wanted = [name for name in choice.candidates() if family_of(name) == family]
+    wanted = [name for name in choice.candidates() if backend_kind(name) == kind]
     names = [name for name in wanted if name not in members(*choice.forbid)]
     if not names:
         yield Device(wanted[0], 0, "", 0, "the policy forbids it"), None
         return
-    found = _probe(family, names)
+    found = _probe(kind, names)
     has_hardware = any(not device.is_software for device in found)
     for device in (device for name in names for device in found if device.backend == name):
         backend = None
@@ -78,7 +78,7 @@ def _try_each(choice: Choice, family: str, is_listing: bool = False) -> Iterator
             elif not has_hardware:
                 yield Device(device.backend, 0, "", 0, f"{device.name} is software, which only a pin chooses"), None
             continue
-        if device.usable and choice.device not in (None, device.index) and family not in ("cpu", "reference"):
+        if device.usable and choice.device not in (None, device.index) and kind not in ("cpu", "reference"):
             device = replace(device, problem=f"device {choice.device} was asked for, and this is {device.index}")
         elif device.usable:
             try:
@@ -88,40 +88,40 @@ def _try_each(choice: Choice, family: str, is_listing: bool = False) -> Iterator
         yield backend.device if backend else device, backend
 
 
-def _probe(family: str, names: Sequence[str]) -> list[Device]:
-    if family == "cuda":
+def _probe(kind: str, names: Sequence[str]) -> list[Device]:
+    if kind == "cuda":
         from .cuda.driver import is_installed
 
         if not is_installed():
             return [Device(names[0], 0, "", 0, "no NVIDIA driver found")]
         return probe_isolated(f"{__package__}.cuda.probe", names)
-    if family == "cpu":
+    if kind == "cpu":
         from .cpu.library import probe_cpu
 
         return probe_cpu()
-    if family == "reference":
+    if kind == "reference":
         return [Device("reference", 0, processor_name(), available_memory())]
     from .vulkan import loader
 
-    if family != loader.BACKEND_NAME:
+    if kind != loader.BACKEND_NAME:
         elsewhere = "on macOS it is called metal" if loader.IS_METAL else "it is Vulkan over MoltenVK, only for macOS"
-        return [Device(family, 0, "", 0, elsewhere)]
+        return [Device(kind, 0, "", 0, elsewhere)]
     if not loader.is_installed():
-        return [Device(family, 0, "", 0, loader.MISSING_LOADER)]
+        return [Device(kind, 0, "", 0, loader.MISSING_LOADER)]
     return probe_isolated(f"{__package__}.vulkan.probe", names)
 
 
 def _open(device: Device, threads: int) -> Backend:
-    family = family_of(device.backend)
-    if family == "reference":
+    kind = backend_kind(device.backend)
+    if kind == "reference":
         from .reference import ReferenceBackend
 
         return ReferenceBackend(device)
-    if family in ("vulkan", "metal"):
+    if kind in ("vulkan", "metal"):
         from .vulkan.backend import open_vulkan
 
         return open_vulkan(device)
-    if family == "cuda":
+    if kind == "cuda":
         from .cuda.backend import CudaBackend
 
         backend = CudaBackend(device)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from .names import family_of
+from .names import backend_kind
 
 HOST_POOL = "host"
 
@@ -24,5 +24,5 @@ class Device:
     @property
     def memory_pool(self) -> str:
         """Equal for those devices of a machine that draw on the same memory."""
-        is_host = family_of(self.backend) in ("cpu", "reference") or self.uses_host_memory
+        is_host = backend_kind(self.backend) in ("cpu", "reference") or self.uses_host_memory
         return HOST_POOL if is_host else f"GPU {self.index}"

@@ -1,4 +1,4 @@
-"""Backend names as users write them. A family name stands for its members, best first."""
+"""Backend names as users write them. A kind name stands for its members, best first."""
 
 from difflib import get_close_matches
 
@@ -10,9 +10,7 @@ BACKEND_FAMILIES = {
     "reference": ("reference",),
 }
 DEFAULT_PREFERENCE = ("cuda", "vulkan", "metal", "cpu")
-BACKEND_NAMES = tuple(
-    dict.fromkeys(name for family, members in BACKEND_FAMILIES.items() for name in (family, *members))
-)
+BACKEND_NAMES = tuple(dict.fromkeys(name for kind, members in BACKEND_FAMILIES.items() for name in (kind, *members)))
 
 
 def backend_name(text: str) -> str:
@@ -29,5 +27,5 @@ def members(*names: str) -> list[str]:
     return list(dict.fromkeys(member for name in names for member in BACKEND_FAMILIES.get(name, (name,))))
 
 
-def family_of(backend: str) -> str:
-    return next(family for family, names in BACKEND_FAMILIES.items() if backend in names)
+def backend_kind(backend: str) -> str:
+    return next(kind for kind, names in BACKEND_FAMILIES.items() if backend in names)

@@ -9,10 +9,9 @@ import numpy as np
 from ..errors import ModelError
 from ..graph.batch import Limits
 from ..graph.footprint import DEFAULT_CONTEXT_CAP, footprint
-from ..graph.tensors import Header
+from ..graph.tensors import Header, StringArray
 from ..kv_cache.pages import PAGE_TOKENS, pages_for
 from ..models import load_family
-from .gguf.parser import StringArray
 
 _SHORT_CONTEXT = 4096
 _LONGEST_LIST = 16  # longer ones are shown by their length

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..arrays import Ints
 from ..errors import RequestError
-from ..kv_cache.pages import PAGE_TOKENS, CacheGroup, Copy, pages_for
+from ..kv_cache.pages import PAGE_TOKENS, CacheCopy, CacheGroup, pages_for
 
 NO_TOKEN = -1
 
@@ -84,11 +84,11 @@ class Batch:
     adapters: Ints  # [S]
     states: Ints  # [S] slots, or none
     block_table: Ints = field(metadata={"dimensions": 3})  # [S, pages, cache groups], padded with zeros
-    copies: Ints = field(metadata={"dimensions": 2})  # a Copy each, made in this order before the step
+    copies: Ints = field(metadata={"dimensions": 2})  # a CacheCopy each, made in this order before the step
     tokens: Ints  # [rows]. Last, so that `encode` ends with them
 
     @classmethod
-    def of(cls, chunks: Sequence[Chunk], copies: Sequence[Copy] = ()) -> "Batch":
+    def of(cls, chunks: Sequence[Chunk], copies: Sequence[CacheCopy] = ()) -> "Batch":
         tables = 2 if any(chunk.window_pages for chunk in chunks) else 1
         block_table = np.zeros((len(chunks), max(len(chunk.pages) for chunk in chunks), tables), np.int32)
         for row, chunk in zip(block_table, chunks, strict=True):
@@ -108,7 +108,7 @@ class Batch:
             adapters,
             np.array([chunk.state for chunk in chunks if chunk.state is not None], np.int32),
             block_table,
-            np.array(copies, np.int32).reshape(-1, len(Copy._fields)),
+            np.array(copies, np.int32).reshape(-1, len(CacheCopy._fields)),
             np.array([token for chunk in chunks for token in chunk.tokens], np.int32),
         )
 
@@ -197,7 +197,7 @@ class Batch:
             raise RequestError("a step does not give each sequence a recurrent state of its own")
         if not _all_below(self.states, limits.states):
             raise RequestError("a step names a recurrent state outside the cache")
-        if self.copies.shape[1] != len(Copy._fields) or not all(
+        if self.copies.shape[1] != len(CacheCopy._fields) or not all(
             0 <= group < len(CacheGroup) and 0 <= min(ends) <= max(ends) < sum(limits.pool_size(group))
             for group, *ends in self.copies.tolist()
         ):

@@ -13,7 +13,7 @@ from .tensors import Tensor
 T = TypeVar("T")
 
 
-class Pool(NamedTuple):
+class PoolSize(NamedTuple):
     """One layer's pages or slots."""
 
     group: CacheGroup
@@ -61,13 +61,13 @@ class Program:
     def states(self) -> tuple[RecurrentState, ...]:
         return tuple(op.state for op in self.ops if isinstance(op, DeltaNet))
 
-    def pools(self, limits: Limits) -> dict[KvCache | RecurrentState, Pool]:
+    def pools(self, limits: Limits) -> dict[KvCache | RecurrentState, PoolSize]:
         """What a backend must allocate for each layer's cache or state."""
         sizes: dict[KvCache | RecurrentState, tuple[CacheGroup, int]] = {
             cache: (limits.group_for(cache.group), cache.page_bytes) for cache in self.caches
         }
         sizes |= {state: (CacheGroup.STATE, state.slot_bytes) for state in self.states}
-        return {owner: Pool(group, size, *limits.pool_size(group)) for owner, (group, size) in sizes.items()}
+        return {owner: PoolSize(group, size, *limits.pool_size(group)) for owner, (group, size) in sizes.items()}
 
     @property
     def gives_logits(self) -> bool:

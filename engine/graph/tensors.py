@@ -1,6 +1,8 @@
 """A model as the engine sees it: a header that describes tensors, and a source of their bytes."""
 
 import math
+import mmap
+import struct
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
@@ -105,3 +107,24 @@ def tensor_digest(source: TensorSource, tensor: Tensor) -> str:
     for _, piece in source.read_rows(tensor):
         digest.update(piece.data)
     return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class StringArray:
+    """Strings that stay in the file until asked for: only the tokenizer needs the vocabulary."""
+
+    data: bytes | mmap.mmap
+    start: int
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+    def decode(self) -> list[str]:
+        data, at, length_at = self.data, self.start, struct.Struct("<Q").unpack_from
+        strings = []
+        for _ in range(self.count):
+            end = at + 8 + length_at(data, at)[0]
+            strings.append(data[at + 8 : end].decode(errors="replace"))
+            at = end
+        return strings

@@ -20,7 +20,7 @@ class CacheGroup(IntEnum):
     STATE = 2  # recurrent state: one slot, in place of a block table
 
 
-class Copy(NamedTuple):
+class CacheCopy(NamedTuple):
     """Of a page or a slot, in every layer of the group."""
 
     group: CacheGroup

@@ -1,4 +1,4 @@
-"""Compressed keys and values. Every backend stores them as this module describes, and the reference runs its code.
+"""KV cache quantization. Every backend stores keys and values as described here; the reference runs this code.
 
 A head's vector is rotated, which spreads outliers over all its values. Each value then becomes a code, and stands for
 scale * level[code]. Queries are rotated too, so attention never leaves the rotated space until its result.

@@ -1,4 +1,4 @@
-"""Endless streaming: attention sees a text's first tokens, the sinks, and a window of its latest.
+"""Streaming with attention sinks: attention sees a text's first tokens, the sinks, and a window of its latest.
 
 Keys are rotated by their places in the text, and the window is scored as usual. The sinks are scored as if the query
 stood at the end of the cache, so no distance ever exceeds the cache's length.
@@ -20,7 +20,7 @@ _SINKS = re.compile(r"sinks:(\d{1,9}),(\d{1,9})", re.ASCII)
 
 @dataclass(frozen=True)
 class Sinks:
-    """A sequence's pages are those of the sinks, then a ring that the rest of the text goes round."""
+    """A sequence's pages are those of the sinks, then a ring buffer that the rest of the text goes round."""
 
     tokens: int
     window: int

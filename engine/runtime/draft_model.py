@@ -1,4 +1,4 @@
-"""A small model that guesses a large one's next tokens."""
+"""A draft model: a small one that proposes a large one's next tokens."""
 
 import threading
 from collections import Counter
@@ -14,7 +14,7 @@ from ..errors import ModelError
 from ..graph.batch import Batch, Chunk, Limits, common_length
 from ..graph.footprint import DEFAULT_CONTEXT_CAP, MIN_CONTEXT, fit_context, footprint
 from ..kv_cache.pages import pages_for
-from ..loaded_model import StoredModel
+from ..loaded_model import LoadedModel
 from ..sampling.params import Sampling
 from ..sampling.sampler import Sampler
 from .offload import open_with_fallback
@@ -25,7 +25,7 @@ _SPARE_TOKENS = 256  # at the end of a vocabulary, where models of one family di
 
 
 class DraftModel:
-    def __init__(self, draft: StoredModel, target: StoredModel) -> None:
+    def __init__(self, draft: LoadedModel, target: LoadedModel) -> None:
         family, layers = draft.family, range(draft.family.layers)
         ours, theirs = (model.tokenizer.vocabulary.spellings for model in (draft, target))
         pairs = islice(zip(ours, theirs, strict=False), max(0, max(len(ours), len(theirs)) - _SPARE_TOKENS))
@@ -33,7 +33,7 @@ class DraftModel:
             raise ModelError("the draft model has another vocabulary: use a smaller model of the same family, or ngram")
         program = family.program(layers)
         if program.states:
-            raise ModelError("a draft model with recurrent layers cannot take back a wrong guess: use ngram")
+            raise ModelError("a draft model with recurrent layers cannot take back a wrong draft token: use ngram")
         backend = open_with_fallback(Choice(pin=target.features.draft_backend))
         needs = footprint(program, backend.max_rows)
         room = needs.tokens_within(backend.device.memory // 4) // LANES
@@ -56,11 +56,11 @@ class DraftModel:
         sampler = Sampler(replace(sampling, logit_bias={}, logprobs=None), tokens)
         with self._lock:
             lane, known = self._best_lane(text[:-1], tenant)
-            guesses = [sampler.sample(self._feed(lane, text[known:].tolist(), known))]
-            while len(guesses) < count:
-                guesses.append(sampler.sample(self._feed(lane, guesses[-1:], len(text) + len(guesses) - 1)))
-            self._lanes[lane] = np.append(text, np.array(guesses[:-1], np.int32))
-        return guesses
+            drafts = [sampler.sample(self._feed(lane, text[known:].tolist(), known))]
+            while len(drafts) < count:
+                drafts.append(sampler.sample(self._feed(lane, drafts[-1:], len(text) + len(drafts) - 1)))
+            self._lanes[lane] = np.append(text, np.array(drafts[:-1], np.int32))
+        return drafts
 
     def _best_lane(self, text: Ints, tenant: str) -> tuple[int, int]:
         """(a lane, how much of the text it holds). It is emptied meanwhile, in case the backend fails."""

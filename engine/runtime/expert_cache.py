@@ -15,7 +15,7 @@ import numpy as np
 
 from ..arrays import Bytes, Floats
 from ..backends.base import Backend
-from ..backends.pinned_staging import HasDock
+from ..backends.pinned_staging import HasPinnedStaging
 from ..errors import ModelError
 from ..graph.batch import Batch, Limits
 from ..graph.footprint import expert_bytes, expert_tensors
@@ -26,7 +26,7 @@ from ..graph.tensors import Tensor, TensorSource
 from ..units import ceil_div
 
 _MOST_SLOTS = 1024  # in a pool: grouping the jobs looks at every one
-_READERS, _DOCK_READERS = 8, 4  # beside a GPU's uploads, more would only queue for the GIL
+_READERS, _GPU_READERS = 8, 4  # beside a GPU's uploads, more would only queue for the GIL
 _BYTES_AHEAD = 32 << 20
 
 Pieces = list[tuple[int, Bytes]]
@@ -99,8 +99,12 @@ class CachedExperts:
         parts = [Program(ops[slice(*span)], x, out) for span, x, out in zip(spans, inputs, results, strict=True)]
         self._executable = backend.compile(Program.joined(parts), self, limits)
         self._round_bytes = max(_BYTES_AHEAD, *(_stored_bytes(op) for _, op in routed))
-        self._dock = self._executable.open_dock(self._round_bytes) if isinstance(self._executable, HasDock) else None
-        self._readers = ThreadPoolExecutor(_READERS if self._dock is None else _DOCK_READERS, "experts")
+        self._pinned = (
+            self._executable.open_pinned_staging(self._round_bytes)
+            if isinstance(self._executable, HasPinnedStaging)
+            else None
+        )
+        self._readers = ThreadPoolExecutor(_READERS if self._pinned is None else _GPU_READERS, "experts")
 
     def run(self, batch: Batch, hidden: Floats | None, segment: int = 0) -> Floats:
         values = self._executable.run(batch, hidden)
@@ -136,16 +140,16 @@ class CachedExperts:
             try:
                 for tensor in pool.tensors:
                     self._executable.reload(tensor)
-            finally:  # after a failure, no read may go on writing to the dock
+            finally:  # after a failure, no read may go on writing to the pinned memory
                 self._arrivals = {}
                 wait(chain.from_iterable(arrivals.values()))
 
-    def _read(self, origin: Tensor, expert: int, slot: int, dock_offset: int) -> Pieces:
+    def _read(self, origin: Tensor, expert: int, slot: int, pinned_offset: int) -> Pieces:
         height = origin.shape[1]
         pieces = self._source.read_rows(origin, range(expert * height, (expert + 1) * height))
-        if self._dock is None:
+        if self._pinned is None:
             return [(first + (slot - expert) * height, piece) for first, piece in pieces]
-        rows = self._dock[dock_offset : dock_offset + height * origin.row_bytes].reshape(height, -1)
+        rows = self._pinned[pinned_offset : pinned_offset + height * origin.row_bytes].reshape(height, -1)
         for first, piece in pieces:
             rows[first - expert * height :][: len(piece)] = piece
         return [(slot * height, rows)]

@@ -9,10 +9,10 @@ import numpy as np
 
 from ..backends.detect import Choice
 from ..errors import ModelError, RequestError
-from ..loaded_model import StoredModel
+from ..loaded_model import LoadedModel
 from ..progress import Progress, no_progress
 from .offload import open_with_fallback
-from .single_stage import LoneStage
+from .single_stage import SingleStage
 
 DEFAULT_CONTEXT = 512
 
@@ -28,7 +28,7 @@ class Perplexity:
 
 
 def measure_perplexity(
-    model: StoredModel, text: str, choice: Choice, context: int | None = None, progress: Progress = no_progress
+    model: LoadedModel, text: str, choice: Choice, context: int | None = None, progress: Progress = no_progress
 ) -> Perplexity:
     """Cuts the text into windows of `context` tokens, runs each from an empty cache, and scores its second half."""
     family, tokenizer = model.family, model.tokenizer
@@ -45,7 +45,7 @@ def measure_perplexity(
         )
     backend = open_with_fallback(choice)
     losses: list[float] = []
-    with closing(LoneStage(model, backend, context)) as stage:
+    with closing(SingleStage(model, backend, context)) as stage:
         for window in range(windows):
             losses += losses_from(
                 context // 2, stage, start + tokens[window * context + len(start) : (window + 1) * context]
@@ -58,7 +58,7 @@ def measure_perplexity(
     return Perplexity(math.exp(mean), error, context, windows, len(losses), backend.device.backend)
 
 
-def losses_from(first: int, stage: LoneStage, tokens: Sequence[int]) -> Iterator[float]:
+def losses_from(first: int, stage: SingleStage, tokens: Sequence[int]) -> Iterator[float]:
     """Of each token after the one at `first`. Logits exist for one step at a time: all would outgrow the model."""
     last, rows = len(tokens) - 1, stage.limits.rows
     for start in range(0, first, rows):

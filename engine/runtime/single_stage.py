@@ -9,13 +9,13 @@ from ..graph.footprint import fit_context, footprint
 from ..kv_cache.pages import PAGE_TOKENS, pages_for
 from ..kv_cache.sliding_window import window_pool_pages, window_span
 from ..kv_cache.streaming import ENDLESS, STEP_ROWS
-from ..loaded_model import StoredModel
+from ..loaded_model import LoadedModel
 from ..sampling.verify import sample_batch
 from .stage import Stage
 
 
-class LoneStage(Stage):
-    def __init__(self, model: StoredModel, backend: Backend, context: int | None) -> None:
+class SingleStage(Stage):
+    def __init__(self, model: LoadedModel, backend: Backend, context: int | None) -> None:
         family, layers = model.family, range(model.family.layers)
         rows = min(backend.max_rows, STEP_ROWS) if family.sinks else backend.max_rows
         needs = footprint(family.program(layers), rows)

@@ -1,4 +1,4 @@
-"""A layer range on a backend, with its caches."""
+"""A pipeline stage: a range of layers on a backend, with their KV cache."""
 
 import logging
 import math
@@ -13,7 +13,7 @@ from ..graph.footprint import footprint
 from ..graph.tensors import TensorSource
 from ..kv_cache.streaming import ENDLESS, STEP_ROWS
 from ..models import Family
-from ..sampling.top_k import Shortlister, Shortlists
+from ..sampling.top_k import HasTopK, TopK
 from .expert_cache import CachedExperts
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ class Stage:
             self.executable = CachedExperts(backend, self._program, source, limits, family.features.expert_cache)
         else:
             self.executable = backend.compile(self._program, source, limits)
-        self._shortlister = self.executable if isinstance(self.executable, Shortlister) else None
+        self._top_k_source = self.executable if isinstance(self.executable, HasTopK) else None
         self._lists_to_check = 3
         self._expected: Batch | None = None
 
@@ -63,16 +63,16 @@ class Stage:
                 raise NumericError(np.unique(batch.sequences[batch.row_sequences[is_bad]]).tolist())
         return values
 
-    def logits(self, batch: Batch, hidden: Floats | None = None) -> Floats | Shortlists:
+    def logits(self, batch: Batch, hidden: Floats | None = None) -> Floats | TopK:
         """On the last stage: as `forward`, but a GPU keeps all but the best logits until they are asked for."""
-        if not self._shortlister:
+        if not self._top_k_source:
             return self.forward(batch, hidden)
-        lists = self._shortlister.run_shortlisted(batch, self._checked(batch, hidden))
+        lists = self._top_k_source.run_top_k(batch, self._checked(batch, hidden))
         if len(lists) and self._lists_to_check:  # the self-test's vocabulary is too small for them
             self._lists_to_check -= 1
             if not lists.is_right(0):
                 log.warning("The GPU's choice of the best logits is wrong, so all are fetched: please report it")
-                self._shortlister = None
+                self._top_k_source = None
                 return np.stack([lists.whole_row(row).copy() for row in range(len(lists))])
         return lists
 

@@ -10,7 +10,7 @@ from ..errors import BackendError, LayerlineError, NumericError, RequestError
 from ..graph.batch import NO_TOKEN, Batch, Purpose
 from .params import Scores
 from .sampler import Sampler, log_softmax
-from .top_k import Shortlists
+from .top_k import TopK
 
 
 @dataclass
@@ -22,7 +22,7 @@ class Sampled:
     should_pause: bool = False  # multi-step decode: a sequence has failed, or may have ended
 
 
-def sample_batch(samplers: Mapping[int, Sampler], batch: Batch, logits: Floats | Shortlists) -> Sampled:
+def sample_batch(samplers: Mapping[int, Sampler], batch: Batch, logits: Floats | TopK) -> Sampled:
     """One sequence's failure leaves the others alone, unless it is numeric."""
     sampled, inputs = Sampled(), batch.tokens.tolist()
     columns = batch.sequences, batch.purposes, batch.outputs, batch.first_rows + batch.counts, batch.next_tokens
@@ -40,9 +40,9 @@ def sample_batch(samplers: Mapping[int, Sampler], batch: Batch, logits: Floats |
     return sampled
 
 
-def _score(sampled: Sampled, token: int, logits: Floats | Shortlists) -> float:
+def _score(sampled: Sampled, token: int, logits: Floats | TopK) -> float:
     row = len(sampled.tokens)
-    values = logits.whole_row(row) if isinstance(logits, Shortlists) else logits[row]
+    values = logits.whole_row(row) if isinstance(logits, TopK) else logits[row]
     if not 0 <= token < len(values):
         raise RequestError("a step scores a token outside the vocabulary")
     sampled.tokens.append(token)
@@ -50,14 +50,14 @@ def _score(sampled: Sampled, token: int, logits: Floats | Shortlists) -> float:
         return float(log_softmax(values, values.max())[token])
 
 
-def _draw(sampled: Sampled, samplers: Mapping[int, Sampler], sequence: int, logits: Floats | Shortlists) -> bool:
+def _draw(sampled: Sampled, samplers: Mapping[int, Sampler], sequence: int, logits: Floats | TopK) -> bool:
     """Adds the next row's token. Returns whether the sequence goes on."""
     row = len(sampled.tokens)
     try:
         if sequence not in samplers:
             raise BackendError("a step asks for a token of a sequence that has no sampler")
         sampler = samplers[sequence]
-        if not isinstance(logits, Shortlists):
+        if not isinstance(logits, TopK):
             token = sampler.sample(logits[row])
         elif (token := sampler.sample_ranked(*logits.ranked(row))) is None:
             token = sampler.sample(logits.whole_row(row))

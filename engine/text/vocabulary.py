@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import ModelError
-from ..files.gguf.parser import StringArray
-from ..graph.tensors import Header
+from ..graph.tensors import Header, StringArray
 
 KEY = "tokenizer.ggml."
 SPACE_MARK = "\u2581"  # SentencePiece's space

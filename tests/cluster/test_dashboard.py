@@ -142,7 +142,7 @@ def test_the_picture_shows_stages_links_and_spares_and_names_stay_text(cluster, 
     expect(region(page, "Recent events")).to_contain_text(f"Worker {MARKUP} stays out")
     assert page.locator("main img").count() == page.get_by_text("bold", exact=True).count() == 0
 
-    region(page, "Add a worker").get_by_role("button", name="Copy").click()
+    region(page, "Add a worker").get_by_role("button", name="CacheCopy").click()
     expect(page.get_by_role("button", name="Copied")).to_be_visible()
     assert page.evaluate("navigator.clipboard.readText()") == f"layerline worker --coordinator {cluster.address}"
     assert_looks_right(page, "cluster")

@@ -10,7 +10,7 @@ import pytest
 from layerline.client import RequestError, Sampling
 from layerline.coordinator.http import schemas
 from layerline.coordinator.http.dialects import anthropic, ollama, openai_responses
-from layerline.engine.loaded_model import StoredModel
+from layerline.engine.loaded_model import LoadedModel
 from layerline.proto import coordinator_pb2 as pb
 from pydantic import ValidationError
 
@@ -105,7 +105,7 @@ def test_a_long_text_is_tokenized_and_spelt_again(served, tiny_model):
     text = "The quick brown fox, 12 times over. " * 5000
     tokens = json.loads(post(served, "/tokenize", {"content": text, "with_pieces": True})[1])["tokens"]
     ids = [token["id"] for token in tokens]
-    assert ids == StoredModel(tiny_model).tokenizer.encode(text)
+    assert ids == LoadedModel(tiny_model).tokenizer.encode(text)
     assert json.loads(post(served, "/detokenize", {"tokens": ids})[1]) == {"content": text}
 
 

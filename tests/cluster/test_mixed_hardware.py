@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from layerline.engine import Features, Model, Sampling
-from layerline.engine.backends.names import family_of
+from layerline.engine.backends.names import backend_kind
 from layerline.engine.files.synthetic.model import write_synthetic
 from layerline.engine.graph.formats import F16, Q8_0
 
@@ -38,13 +38,13 @@ if "worker" in sys.orig_argv:
 
 
 def serve(processes, folder, shapes, fmt, **settings):
-    has_cuda = "cuda" in map(family_of, USABLE)
+    has_cuda = "cuda" in map(backend_kind, USABLE)
     layers = {name: layers for name, layers in LAYERS.items() if has_cuda or name != "cuda"}
     write_synthetic(path := folder / "model.gguf", replace(shapes, layers=10 if has_cuda else 6), fmt)
     processes.coordinator(path, stages=pinned(**layers), **settings)
     for name in layers:
         processes.worker(name, backend=name)
-    assert [family_of(stage["backend"]) for stage in processes.ready(len(layers))["stages"]] == list(layers)
+    assert [backend_kind(stage["backend"]) for stage in processes.ready(len(layers))["stages"]] == list(layers)
     return path
 
 
@@ -100,7 +100,7 @@ def test_features_work_together_in_a_batch_on_mixed_hardware(processes, tmp_path
 
 def test_what_a_vulkan_gpu_declines_runs_on_its_cpu_and_shows_in_the_status(processes, tmp_path):
     path = serve(processes, tmp_path, replace(TINY, heads=2, kv_heads=1, head_size=320), F16, context=256)
-    notes = {family_of(stage["backend"]): stage["on_cpu"] for stage in processes.model()["stages"]}
+    notes = {backend_kind(stage["backend"]): stage["on_cpu"] for stage in processes.model()["stages"]}
     assert notes.pop("cpu") == ""
     assert all("4 RopeAndCache and 4 Attention ops" in note for note in notes.values())
     assert f"{VULKAN_NAME} runs on its CPU" in layerline("status", "--coordinator", processes.address).stdout

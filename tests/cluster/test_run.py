@@ -13,7 +13,7 @@ from layerline.cli.local_cluster import local_cluster
 from layerline.coordinator.fleet import profiling
 from layerline.coordinator.fleet.member import Member
 from layerline.engine import LayerlineError, Model, Sampling
-from layerline.engine.loaded_model import StoredModel
+from layerline.engine.loaded_model import LoadedModel
 
 from conftest import SMOLLM
 from support.processes import LAYERLINE, assert_one_line_error, eventually, free_address, layerline, layerline_json
@@ -24,7 +24,7 @@ def test_a_local_cluster_measures_no_speed_while_it_serves(tiny_model, monkeypat
     monkeypatch.setattr(profiling, "_RECHECK_SECONDS", 0.05)
     monkeypatch.setattr(Member, "ask", lambda member, asked, *rest: surveys.append(asked) or ask(member, asked, *rest))
     policy = policy_for(None, str(tiny_model), None, alone=True)
-    with local_cluster(policy, StoredModel(tiny_model), {"a": "cpu", "b": "cpu"}, {"threads": 1}) as client:
+    with local_cluster(policy, LoadedModel(tiny_model), {"a": "cpu", "b": "cpu"}, {"threads": 1}) as client:
         assert len(client.status()["models"][0]["stages"]) == 2
         eventually(lambda: any(asked.peers for asked in surveys))  # speeds would be measured before links
     assert not any(asked.HasField("model") for asked in surveys)

@@ -11,7 +11,7 @@ from layerline.cli.main import app
 from layerline.coordinator.http.auth import guarded
 from layerline.coordinator.http.proxies import is_private
 from layerline.coordinator.security.access import Access, SecuritySettings
-from layerline.coordinator.security.gate import Gate
+from layerline.coordinator.security.gate import AccessInterceptor
 from layerline.engine.errors import AccessError
 from layerline.proto.auth.tokens import Token
 from layerline.proto.net.addresses import Address
@@ -44,7 +44,7 @@ def status_of(access, headers):
 
 def test_an_open_loopback_port_does_not_hand_out_keys_to_a_public_one(tmp_path):
     access = started(tmp_path, LOCAL, PUBLIC)
-    gate = Gate(access)
+    gate = AccessInterceptor(access)
     gate._check("/layerline.v1.Coordinator/Status", "")
     gate._check("/layerline.v1.Admin/EditKeys", access.keyring.vault.current.admin_key)
     with pytest.raises(AccessError, match="admin key"):

@@ -7,6 +7,7 @@ import pytest
 from layerline.coordinator.cluster import Cluster
 from layerline.coordinator.config.schema import Policy
 from layerline.coordinator.dashboard.benchmarks import saved_results
+from layerline.coordinator.dashboard.files import PUBLIC_FILES
 from layerline.coordinator.dashboard.history import History
 from layerline.coordinator.dashboard.routes import Dashboard
 from layerline.coordinator.http.auth import guarded
@@ -73,7 +74,12 @@ def test_a_bad_file_is_named_and_hides_no_other(content, phrase, tmp_path):
 def worker_command(access, http, caller, key=""):
     """Calls the application itself, so that the caller may have any address."""
     cluster, sent = Cluster(Policy(), []), []
-    app = guarded(create_app(cluster, Dashboard(cluster, History(cluster), access, access.listen)), access, http)
+    app = guarded(
+        create_app(cluster, Dashboard(cluster, History(cluster), access, access.listen).router),
+        access,
+        http,
+        PUBLIC_FILES,
+    )
     scope = {"type": "http", "method": "GET", "path": "/dashboard/worker-command", "query_string": b""}
 
     async def send(message):

@@ -9,7 +9,7 @@ from layerline.coordinator.config.schema import ModelPolicy, Policy
 from layerline.coordinator.planning import planner, replanning
 from layerline.coordinator.planning.placement import place
 from layerline.engine.errors import BackendError, LayerlineError, UnavailableError
-from layerline.engine.loaded_model import StoredModel
+from layerline.engine.loaded_model import LoadedModel
 
 from support.simulation import POISON, World, expected_answer
 
@@ -42,7 +42,7 @@ def world(tiny_model, monkeypatch, caplog):
     monkeypatch.setattr(planner, "place", remembered_place)
     monkeypatch.setattr(replanning, "place", remembered_place)
     caplog.set_level(logging.CRITICAL)
-    world = World(StoredModel(tiny_model), POLICY, "abc")
+    world = World(LoadedModel(tiny_model), POLICY, "abc")
     world.run_until(lambda: world.deployment.state == "ready", 5)
     assert len(world.deployment.pipelines[0].members) == 2
     return world

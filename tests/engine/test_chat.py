@@ -13,7 +13,7 @@ from layerline.engine.chat.tool_formats import Hermes, Llama3, Qwen35
 from layerline.engine.errors import RequestError
 from layerline.engine.grammar.matcher import Matcher, TokenTable
 from layerline.engine.graph.tensors import Header
-from layerline.engine.loaded_model import StoredModel
+from layerline.engine.loaded_model import LoadedModel
 from layerline.engine.prepare import prepare
 from layerline.engine.requests.outputs import Piece
 from layerline.engine.requests.request import Tool, request_of
@@ -55,7 +55,7 @@ THINKING = "{# </think> #}" + TURNS + "{{ '<think></think>' if enable_thinking i
 
 @pytest.fixture
 def model(tiny_model):
-    return StoredModel(tiny_model)
+    return LoadedModel(tiny_model)
 
 
 def prepared(model, template, prompt="hi", **options):
@@ -211,7 +211,7 @@ def test_the_split_does_not_depend_on_how_the_text_arrives(text, tool_format, th
 @settings(derandomize=True, max_examples=300, deadline=None)
 @given(text=st.text("ab é日😀", min_size=1, max_size=20), stop=st.text("ab日", min_size=1, max_size=3))
 def test_streamed_text_is_whole_characters_up_to_the_stop(tiny_model, text, stop):
-    tokenizer = StoredModel(tiny_model).tokenizer
+    tokenizer = LoadedModel(tiny_model).tokenizer
     tokens = tokenizer.encode(text)  # one per byte
     answer, pieces = Answer(tokenizer.vocabulary, [0], len(tokens), [stop]), []
     for token in tokens:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from layerline.engine import list_devices
 from layerline.engine.backends.detect import Choice, open_backend
-from layerline.engine.backends.names import family_of
+from layerline.engine.backends.names import backend_kind
 from layerline.engine.files.synthetic.random_blocks import random_blocks, trailer
 from layerline.engine.graph.batch import Batch, Chunk
 from layerline.engine.graph.formats import F32
@@ -18,10 +18,10 @@ from layerline.engine.kv_cache.pages import pages_for
 from .emulated_cpus import EmulatedBackend, emulator
 
 USABLE = list(dict.fromkeys(device.backend for device in list_devices() if device.usable))
-CPU_BACKENDS = [name for name in USABLE if family_of(name) == "cpu"]
+CPU_BACKENDS = [name for name in USABLE if backend_kind(name) == "cpu"]
 if os.environ.get("EMULATE_CPUS"):
     CPU_BACKENDS += ["emulated avx", "emulated neon", "emulated neondot"]
-needs_cuda = pytest.mark.skipif("cuda" not in map(family_of, USABLE), reason="no CUDA device")
+needs_cuda = pytest.mark.skipif("cuda" not in map(backend_kind, USABLE), reason="no CUDA device")
 CUDA = pytest.param("cuda", marks=needs_cuda)
 VULKAN_NAME = "metal" if sys.platform == "darwin" else "vulkan"
 # Whoever sets the backend's knobs means to test it: then a missing device is a failure.

@@ -10,10 +10,10 @@ def _main():
     from layerline.cli.main import main
     from layerline.engine.runtime.stage import Stage
     from layerline.worker.execution import cpu_affinity, step_loop
-    from layerline.worker.execution.registry import Stages
+    from layerline.worker.execution.registry import StageRegistry
     from layerline.worker.transport import sender
 
-    checked, receive = Stage._checked, Stages.receive
+    checked, receive = Stage._checked, StageRegistry.receive
 
     def reporting_checked(self, batch, hidden):
         if batch is self._expected:
@@ -26,9 +26,14 @@ def _main():
             print("warmed", flush=True)
         receive(self, step, *rest)
 
-    Stage._checked, Stages.receive = reporting_checked, reporting_receive
-    step_loop.may_huddle = lambda *_: True
-    cpu_affinity._LEAST_CORES, cpu_affinity._LEAST_SHARE, cpu_affinity._POLL_SECONDS, sender._LONGEST_LAP_SECONDS = (
+    Stage._checked, StageRegistry.receive = reporting_checked, reporting_receive
+    step_loop.may_pin_threads = lambda *_: True
+    (
+        cpu_affinity._LEAST_CORES,
+        cpu_affinity._LEAST_SHARE,
+        cpu_affinity._POLL_SECONDS,
+        sender._LONGEST_ITERATION_SECONDS,
+    ) = (
         1,
         0,
         1,

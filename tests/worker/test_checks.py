@@ -9,11 +9,11 @@ from layerline.coordinator.serving.wire import model_message
 from layerline.engine.backends.detect import Choice, open_backend
 from layerline.engine.errors import AccessError
 from layerline.engine.graph.batch import Batch, Chunk
-from layerline.engine.loaded_model import StoredModel
+from layerline.engine.loaded_model import LoadedModel
 from layerline.proto import worker_pb2 as pb
 from layerline.worker.devices import Devices
-from layerline.worker.execution.registry import Stages
-from layerline.worker.services import Host
+from layerline.worker.execution.registry import StageRegistry
+from layerline.worker.services import Services
 from layerline.worker.weights.store import WeightStore
 
 from conftest import TINY
@@ -33,15 +33,17 @@ def step(encoded=None, **changes):
 
 class LastStage:
     def __init__(self, path, change=lambda load: None):
-        model, self.events, self.stages = StoredModel(path), SimpleQueue(), Stages()
+        model, self.events, self.stages = LoadedModel(path), SimpleQueue(), StageRegistry()
         devices = Devices([open_backend(Choice(pin="cpu", threads=1))[0]], [], None, None, (), None)
-        host = Host(devices, WeightStore(None, None, [model.file]), self.events.put, None, None, lambda slot: None)
+        services = Services(
+            devices, WeightStore(None, None, [model.file]), self.events.put, None, None, lambda device_index: None
+        )
         load = pb.LoadStage(address=ADDRESS, model=model_message("p", "m", model), first_layer=3, last_layer=5)
         load.MergeFrom(
             pb.LoadStage(limits=pb.Limits(pages=2, context=64, rows=4, sequences=2), previous_identity="before")
         )
         change(load)
-        self.stages.obey(pb.WorkerOrder(load=load), host)
+        self.stages.obey(pb.WorkerOrder(load=load), services)
 
     def next_outcome(self):
         """A failure's reason, or the id of a step that has succeeded."""
@@ -96,7 +98,7 @@ def test_a_malformed_step_is_reported_and_never_run(tiny_model, changes, phrase)
     ("change", "phrase"),
     [
         (lambda load: setattr(load, "last_layer", 6), "layers that the model does not have"),
-        (lambda load: setattr(load, "slot", -1), "device that this worker does not have"),
+        (lambda load: setattr(load, "device_index", -1), "device that this worker does not have"),
         (lambda load: setattr(load.limits, "pages", -1), "limits"),
         (lambda load: load.model.tensors[0].shape.insert(0, -32), "impossible shape"),
     ],

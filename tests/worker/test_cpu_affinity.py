@@ -7,15 +7,15 @@ import pytest
 from layerline.engine.runtime.expert_cache import CachedExperts
 from layerline.engine.runtime.offload import SplitExecutable
 from layerline.worker.execution import cpu_affinity
-from layerline.worker.execution.cpu_affinity import Huddle
-from layerline.worker.execution.step_loop import may_huddle
+from layerline.worker.execution.cpu_affinity import CpuAffinity
+from layerline.worker.execution.step_loop import may_pin_threads
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 
 
 @pytest.fixture
 def world(monkeypatch):
-    """A clock of the test's own, a thread like gRPC's, and a huddle."""
+    """A clock of the test's own, a thread like gRPC's, and a affinity."""
     clock, done = SimpleNamespace(wall=1.0, used=0.0), threading.Event()
     monkeypatch.setattr(
         cpu_affinity, "time", SimpleNamespace(monotonic=lambda: clock.wall, process_time=lambda: clock.used)
@@ -23,7 +23,7 @@ def world(monkeypatch):
     monkeypatch.setattr(cpu_affinity, "_LEAST_CORES", 2)
     monkeypatch.setattr(cpu_affinity, "_COMPUTING", ("computing",))  # other tests may have left stages behind
     (link := threading.Thread(target=done.wait)).start()
-    tested, everywhere = Huddle(True), os.sched_getaffinity(0)
+    tested, everywhere = CpuAffinity(True), os.sched_getaffinity(0)
 
     def step(rows=1, share=1.0):
         """Gives the core of both threads afterwards, or None if they are free."""
@@ -34,7 +34,7 @@ def world(monkeypatch):
         assert cores == everywhere or len(cores) == 1
         return None if cores == everywhere else min(cores)
 
-    yield SimpleNamespace(step=step, huddle=tested, clock=clock, done=done, everywhere=everywhere)
+    yield SimpleNamespace(step=step, affinity=tested, clock=clock, done=done, everywhere=everywhere)
     tested.close()
     done.set()
 
@@ -51,7 +51,7 @@ def test_polling_ends_when_no_step_comes(world):
         return True
 
     assert world.step() is not None
-    world.huddle.poll(is_empty)
+    world.affinity.poll(is_empty)
     assert os.sched_getaffinity(0) == world.everywhere
 
 
@@ -87,4 +87,4 @@ def test_a_process_with_two_stages_keeps_its_cores(world):
 )
 def test_only_a_stage_that_needs_no_other_cores_huddles(backend, executable, may):
     devices = SimpleNamespace(backends=[SimpleNamespace(device=SimpleNamespace(backend=backend))])
-    assert may_huddle(SimpleNamespace(executable=executable), devices, 0) == may
+    assert may_pin_threads(SimpleNamespace(executable=executable), devices, 0) == may

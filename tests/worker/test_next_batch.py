@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from layerline.engine.errors import RequestError
 from layerline.engine.graph.batch import Batch, Chunk, Limits
-from layerline.engine.loaded_model import StoredModel
+from layerline.engine.loaded_model import LoadedModel
 from layerline.engine.runtime.stage import Stage
 from layerline.proto import worker_pb2 as pb
-from layerline.worker.execution.next_batch import Lookahead
+from layerline.worker.execution.next_batch import NextBatch
 from layerline.worker.transport import sender
 
 from support.numbers import backend
@@ -23,14 +23,14 @@ def iteration(position, **changes):
 
 @pytest.fixture
 def waiting(tiny_model):
-    """(a stage, its lookahead), ready for the iteration at position 2"""
-    model = StoredModel(tiny_model)
+    """(a stage, its next_batch), ready for the iteration at position 2"""
+    model = LoadedModel(tiny_model)
     with closing(Stage(model.family, range(2), backend("cpu"), model.file, Limits(3, 64, 4))) as stage:
-        lookahead = Lookahead(stage)
+        next_batch = NextBatch(stage)
         for position in range(2):
-            stage.forward(lookahead.batch_of(iteration(position)))
-            lookahead.prepare()
-        yield stage, lookahead
+            stage.forward(next_batch.batch_of(iteration(position)))
+            next_batch.prepare()
+        yield stage, next_batch
 
 
 @pytest.mark.parametrize(
@@ -51,25 +51,25 @@ def waiting(tiny_model):
     ids=lambda changes: next(iter(changes), "as expected"),
 )
 def test_the_prepared_batch_is_used_only_for_the_very_iteration_that_it_was_made_for(waiting, changes):
-    stage, lookahead = waiting
-    batch, plain = lookahead.batch_of(iteration(2, **changes)), Batch.decode(iteration(2, **changes).batch)
+    stage, next_batch = waiting
+    batch, plain = next_batch.batch_of(iteration(2, **changes)), Batch.decode(iteration(2, **changes).batch)
     assert (batch is stage._expected) == (not changes)
     assert all(np.array_equal(getattr(batch, name), value) for name, value in vars(plain).items())
 
 
 @pytest.mark.parametrize("token", [-1, 1100])
 def test_an_expected_iteration_still_has_its_tokens_checked(waiting, token):
-    stage, lookahead = waiting
+    stage, next_batch = waiting
     with pytest.raises(RequestError, match="outside the vocabulary"):
-        stage.forward(lookahead.batch_of(iteration(2, tokens=[0, token])))
+        stage.forward(next_batch.batch_of(iteration(2, tokens=[0, token])))
 
 
 def test_an_iteration_beyond_its_pages_is_refused_when_it_comes(waiting):
-    stage, lookahead = waiting
-    stage.forward(lookahead.batch_of(iteration(28)))
-    lookahead.prepare()
+    stage, next_batch = waiting
+    stage.forward(next_batch.batch_of(iteration(28)))
+    next_batch.prepare()
     with pytest.raises(RequestError, match="outside its pages"):
-        stage.forward(lookahead.batch_of(iteration(29)))
+        stage.forward(next_batch.batch_of(iteration(29)))
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_an_iteration_beyond_its_pages_is_refused_when_it_comes(waiting):
     ids=["steady", "one late", "too few", "two steps", "no time", "slow"],
 )
 def test_a_link_is_warmed_just_before_a_lone_step_is_due(beats, wait, monkeypatch):
-    tested = sender.Rhythm()
+    tested = sender.WarmUpTimer()
     for step, milliseconds in beats:
         monkeypatch.setattr(sender, "time", SimpleNamespace(monotonic=lambda now=milliseconds: now / 1000))
         tested.beat(step)

@@ -8,42 +8,42 @@ from typing import Any
 from ...engine.arrays import Floats
 from ...engine.errors import AccessError
 from ...proto import worker_pb2 as pb
-from ..services import Host
+from ..services import Services
 from ..transport.chunking import Incoming, Outgoing
-from ..transport.sender import Link
+from ..transport.sender import Sender
 
 
 class Assignment:
-    def __init__(self, load: pb.LoadStage, host: Host) -> None:
-        self.load, self._host = load, host
+    def __init__(self, load: pb.LoadStage, services: Services) -> None:
+        self.load, self._services = load, services
         self.inbox: SimpleQueue[Incoming | None] = SimpleQueue()
         self.ended_early: set[int] = set()  # multi-step decodes, by the id of their step
         self.is_over = False
         self._lock, self._received = threading.Lock(), 0
-        self.link = None
+        self.sender = None
         if load.next_worker:
-            dial = partial(host.dial, load.next_identity)
-            self.link = Link(load.next_address, dial, lambda problem: self.report(link_problem=problem))
+            dial = partial(services.dial, load.next_identity)
+            self.sender = Sender(load.next_address, dial, lambda problem: self.report(link_problem=problem))
 
     def send(self, step: pb.Step, hidden: Floats | None = None) -> None:
-        if self.link:
-            self.link.send(Outgoing(step) if hidden is None else Outgoing.of(step, hidden))
+        if self.sender:
+            self.sender.send(Outgoing(step) if hidden is None else Outgoing.of(step, hidden))
             return
         if hidden is not None:
             step.hidden = hidden.tobytes()
-        self._host.deliver_here(step)
+        self._services.deliver_here(step)
 
-    def receive(self, parcel: Incoming, sender: str) -> None:
+    def receive(self, message: Incoming, sender: str) -> None:
         """From another worker, which sends a step again if it may have been lost."""
         if sender != self.load.previous_identity:
             raise AccessError("this stage takes steps only from the one before it")
-        step = parcel.step
+        step = message.step
         with self._lock:
             if step.number > self._received + 1:
                 self.report(failure="a step was lost on its way here", blames_link=True)
             elif step.number > self._received:
                 self._received = step.number
-                self.inbox.put(parcel)
+                self.inbox.put(message)
 
     def end_iterations(self, step: int) -> None:
         # An order that comes too late leaves its id behind; only the latest few can still matter.
@@ -51,10 +51,10 @@ class Assignment:
 
     def report(self, **fields: Any) -> None:
         if not self.is_over:
-            self._host.tell_coordinator(pb.WorkerEvent(report=pb.StageReport(address=self.load.address, **fields)))
+            self._services.tell_coordinator(pb.WorkerEvent(report=pb.StageReport(address=self.load.address, **fields)))
 
     def end(self) -> None:
         self.is_over = True
         self.inbox.put(None)
-        if self.link:
-            self.link.close()
+        if self.sender:
+            self.sender.close()

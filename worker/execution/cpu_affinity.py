@@ -1,4 +1,4 @@
-"""Keeps a GPU stage's core awake between decode steps, with gRPC's threads on that core.
+"""CPU affinity: keeps a GPU stage's core awake between decode steps, with gRPC's threads pinned to that core.
 
 A hop passes through six threads. Left alone, each wakes on a core that has gone to sleep, and runs with cold caches:
 in a virtual machine that takes over a millisecond. On one core that never sleeps, it takes a fraction of that.
@@ -26,17 +26,17 @@ _BUSY_SECONDS = 10.0
 _COMPUTING = "stage", "survey"  # names of threads
 
 
-class Huddle:
+class CpuAffinity:
     """For one stage's thread. It does nothing outside Linux, or while the process has another stage."""
 
     def __init__(self, is_wanted: bool) -> None:
         self._cores = os.sched_getaffinity(0) if sys.platform == "linux" and is_wanted else set[int]()
-        self._core: int | None = None  # while gathered
+        self._core: int | None = None  # while they are pinned
         self._next_check = self._checked = self._used = 0.0
         self._tries = 0
 
     @property
-    def is_gathered(self) -> bool:
+    def is_pinned(self) -> bool:
         return self._core is not None
 
     @contextmanager

@@ -11,7 +11,7 @@ from ...engine.runtime.stage import Stage
 from ...proto import worker_pb2 as pb
 
 
-class Lookahead:
+class NextBatch:
     def __init__(self, stage: Stage) -> None:
         self._stage = stage
         self._latest: tuple[pb.Step, Batch] | None = None

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from ...engine.arrays import Bytes
 from ...proto import worker_pb2 as pb
 from ..profiling import take_survey
-from ..services import Host
+from ..services import Services
 from ..transport.chunking import Incoming
 from .assignment import Assignment
 from .runner import StageRunner
@@ -14,7 +14,7 @@ from .runner import StageRunner
 _EXIT_SECONDS = 10.0  # a stage that is stuck in its device never gives its memory back
 
 
-class Stages:
+class StageRegistry:
     """Only the session's thread loads and unloads. Any thread delivers."""
 
     def __init__(self) -> None:
@@ -22,7 +22,7 @@ class Stages:
         self._kept: list[StageRunner] = []
         self._leaving: list[StageRunner] = []
 
-    def obey(self, order: pb.WorkerOrder, host: Host) -> None:
+    def obey(self, order: pb.WorkerOrder, services: Services) -> None:
         match order.WhichOneof("order"):
             case "step":
                 self.deliver(order.step)
@@ -30,12 +30,12 @@ class Stages:
                 if assignment := self._at(order.end_iterations.address):
                     assignment.end_iterations(order.end_iterations.step)
             case "relink":
-                if (assignment := self._at(order.relink.address)) and assignment.link:
-                    assignment.link.redirect(order.relink.next_address)
+                if (assignment := self._at(order.relink.address)) and assignment.sender:
+                    assignment.sender.redirect(order.relink.next_address)
             case "load":
-                self._load(Assignment(order.load, host), host)
+                self._load(Assignment(order.load, services), services)
             case "survey":
-                threading.Thread(target=_answer, args=(order.survey, host), name="survey", daemon=True).start()
+                threading.Thread(target=_answer, args=(order.survey, services), name="survey", daemon=True).start()
             case "unload":
                 unload = order.unload
                 self._unload([key for key in self._runners if key[:2] == (unload.pipeline, unload.epoch)], unload.keep)
@@ -76,13 +76,13 @@ class Stages:
         runner = self._runners.get(_key(address))
         return runner.assignment if runner else None
 
-    def _load(self, assignment: Assignment, host: Host) -> None:
+    def _load(self, assignment: Assignment, services: Services) -> None:
         runner = next((runner for runner in self._kept if runner.take(assignment)), None)
         if runner:
             self._kept.remove(runner)
         else:
-            self._release(lambda kept: kept.assignment.load.slot == assignment.load.slot)
-            runner = StageRunner(assignment, host, list(self._leaving))
+            self._release(lambda kept: kept.assignment.load.device_index == assignment.load.device_index)
+            runner = StageRunner(assignment, services, list(self._leaving))
         self._runners[_key(assignment.load.address)] = runner
 
     def _unload(self, keys: list[tuple[str, int, int]], keep: bool) -> None:
@@ -100,8 +100,8 @@ class Stages:
             runner.stop()
 
 
-def _answer(survey: pb.Survey, host: Host) -> None:
-    host.tell_coordinator(pb.WorkerEvent(findings=take_survey(survey, host)))
+def _answer(survey: pb.Survey, services: Services) -> None:
+    services.tell_coordinator(pb.WorkerEvent(findings=take_survey(survey, services)))
 
 
 def _key(address: pb.StageAddress) -> tuple[str, int, int]:

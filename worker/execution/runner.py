@@ -11,7 +11,7 @@ from ...engine.runtime.stage import Stage
 from ...engine.units import format_size
 from ...proto import worker_pb2 as pb
 from ...proto.net.allocator import expect_messages_of
-from ..services import Host
+from ..services import Services
 from ..transport import wire
 from ..weights.store import Watched
 from .assignment import Assignment
@@ -28,11 +28,11 @@ class _Stopped(Exception):
 
 
 class StageRunner:
-    def __init__(self, assignment: Assignment, host: Host, after: list["StageRunner"]) -> None:
+    def __init__(self, assignment: Assignment, services: Services, after: list["StageRunner"]) -> None:
         """Loading starts once the runners in `after` have given back their memory."""
         self.assignment = assignment  # the latest
         self.is_loaded = False
-        self._load, self._host = assignment.load, host
+        self._load, self._services = assignment.load, services
         self._assignments: SimpleQueue[Assignment | None] = SimpleQueue()
         self._assignments.put(assignment)
         self._lock, self._is_stopping = threading.Lock(), False
@@ -63,10 +63,10 @@ class StageRunner:
             with closing(self._open_stage()) as stage:
                 self.is_loaded = True
                 sampler = StepSampler(
-                    stage.vocabulary, lambda: self._host.weights.vocabulary(self.assignment.load.model)
+                    stage.vocabulary, lambda: self._services.weights.vocabulary(self.assignment.load.model)
                 )
                 while assignment := self._assignments.get():
-                    self._loop = StepLoop(stage, sampler, assignment, self._host)
+                    self._loop = StepLoop(stage, sampler, assignment, self._services)
                     assignment.report(loaded=pb.Loaded(on_cpu=self._on_cpu))
                     self._loop.run()
             log.info("Freed layers %d-%d of %s", self._load.first_layer, self._load.last_layer, self._load.model.name)
@@ -82,9 +82,9 @@ class StageRunner:
         load = self._load
         family = wire.family_of(load.model)
         layers, limits = wire.layers_of(load, family), wire.limits_of(load)
-        backend, program = self._host.devices.for_stage(load.slot), family.program(layers)
+        backend, program = self._services.devices.for_stage(load.device_index), family.program(layers)
         tensors, self._on_cpu = program.tensors, backend.describe_fallback(program)
-        source = self._host.weights.source_for(load.model, tensors, self._report_progress)
+        source = self._services.weights.source_for(load.model, tensors, self._report_progress)
         self.assignment.report(progress="loading weights")
         stage = Stage(family, layers, backend, Watched(source, tensors, self._report_progress), limits)
         if len(layers) < family.layers:
@@ -111,4 +111,4 @@ class StageRunner:
         sequences = error.sequences if isinstance(error, NumericError) else ()
         self.assignment.report(failure=failure, step=step, sequences=sequences)
         if self.is_loaded or isinstance(error, BackendError):
-            self._host.check_device(self._load.slot)
+            self._services.check_device(self._load.device_index)

@@ -12,7 +12,7 @@ from ...engine.errors import LayerlineError, RequestError
 from ...engine.graph.batch import Batch
 from ...engine.sampling.params import Sampling
 from ...engine.sampling.sampler import Constraint, LogitBias, Sampler
-from ...engine.sampling.top_k import Shortlists
+from ...engine.sampling.top_k import TopK
 from ...engine.sampling.verify import sample_batch
 from ...proto import worker_pb2 as pb
 from ...proto.convert import pack_scores, set_fields
@@ -30,7 +30,7 @@ class StepSampler:
         self.samplers: dict[int, Sampler] = {}  # by sequence
         self._vocabulary, self._fetch_vocabulary = vocabulary, fetch_vocabulary
 
-    def sample(self, step: pb.Step, batch: Batch, logits: Floats | Shortlists) -> pb.StepResult:
+    def sample(self, step: pb.Step, batch: Batch, logits: Floats | TopK) -> pb.StepResult:
         started = time.perf_counter()
         samplers, unfit = self.samplers, {}
         for sequence in step.end_sampling:

@@ -3,52 +3,54 @@
 import time
 from contextlib import closing
 
-from ...engine.backends.names import family_of
+from ...engine.backends.names import backend_kind
 from ...engine.graph.batch import Batch
 from ...engine.runtime.expert_cache import CachedExperts
 from ...engine.runtime.offload import SplitExecutable
 from ...engine.runtime.stage import Stage
 from ...proto import worker_pb2 as pb
 from ..devices import Devices
-from ..services import Host
+from ..services import Services
 from ..transport import wire
 from ..transport.chunking import Incoming
 from .assignment import Assignment
-from .cpu_affinity import Huddle
-from .next_batch import Lookahead
+from .cpu_affinity import CpuAffinity
+from .next_batch import NextBatch
 from .samplers import StepSampler
 
 
-def may_huddle(stage: Stage, devices: Devices, slot: int) -> bool:
+def may_pin_threads(stage: Stage, devices: Devices, device_index: int) -> bool:
     """Not if it needs the other cores, to compute or to read experts."""
-    is_on_gpu = family_of(devices.backends[slot].device.backend) not in ("cpu", "reference")
+    is_on_gpu = backend_kind(devices.backends[device_index].device.backend) not in ("cpu", "reference")
     return is_on_gpu and not isinstance(stage.executable, CachedExperts | SplitExecutable)
 
 
 class StepLoop:
-    def __init__(self, stage: Stage, sampler: StepSampler, assignment: Assignment, host: Host) -> None:
+    def __init__(self, stage: Stage, sampler: StepSampler, assignment: Assignment, services: Services) -> None:
         self.assignment = assignment
         self.step_id = 0  # of the latest step
-        self._stage, self._sampler, self._host = stage, sampler, host
+        self._stage, self._sampler, self._services = stage, sampler, services
         self._busy_seconds = 0.0
         sampler.samplers.clear()
 
     def run(self) -> None:
-        assignment, link, lookahead = self.assignment, self.assignment.link, Lookahead(self._stage)
+        assignment, sender, next_batch = self.assignment, self.assignment.sender, NextBatch(self._stage)
         with closing(
-            Huddle(bool(link) and may_huddle(self._stage, self._host.devices, assignment.load.slot))
-        ) as huddle:
+            CpuAffinity(
+                bool(sender) and may_pin_threads(self._stage, self._services.devices, assignment.load.device_index)
+            )
+        ) as affinity:
             while (incoming := assignment.inbox.get()) is not None and not assignment.is_over:
                 self.step_id, started = incoming.step.id, time.perf_counter()
-                batch = lookahead.batch_of(incoming.step)
-                with huddle.around(batch.rows):
+                batch = next_batch.batch_of(incoming.step)
+                with affinity.around(batch.rows):
                     if (result := self._run_step(incoming, batch, started)) is not None:
-                        huddle.let_step_leave()  # the next iteration first: it is what the next token waits for
+                        affinity.let_step_leave()  # the next iteration first: it is what the next token waits for
                         result.busy_seconds.extend(incoming.step.busy_seconds)
-                        self._host.tell_coordinator(pb.WorkerEvent(result=result))
-                if link:
-                    link.keeps_warm = huddle.is_gathered
-                huddle.poll(assignment.inbox.empty, lookahead.prepare)
+                        self._services.tell_coordinator(pb.WorkerEvent(result=result))
+                if sender:
+                    sender.keeps_warm = affinity.is_pinned
+                affinity.poll(assignment.inbox.empty, next_batch.prepare)
 
     def _run_step(self, incoming: Incoming, batch: Batch, started: float) -> pb.StepResult | None:
         """Sends the step on. Only the last stage has a result."""

@@ -1,4 +1,4 @@
-"""A worker's side of its sessions. What it tells the coordinator between two of them is sent by the next."""
+"""A worker's stream to its coordinator. What it says while that is broken is sent when the next one opens."""
 
 import threading
 from collections.abc import Generator, Iterator
@@ -11,7 +11,7 @@ from ...proto.net.ledger import Ledger
 from ...proto.worker_pb2_grpc import ControlStub
 
 
-class Uplink:
+class ControlStream:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._ledger: Ledger[pb.WorkerEvent] = Ledger()

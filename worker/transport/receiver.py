@@ -1,4 +1,4 @@
-"""The port on which a worker takes steps from the one before it."""
+"""The gRPC service on which a worker receives steps from the stage before its own."""
 
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -17,7 +17,7 @@ from .chunking import gathered
 _MAX_LINKS = 64  # each incoming stream holds a thread
 
 
-class RingServer(rpc.PeerServicer):
+class Receiver(rpc.PeerServicer):
     def __init__(
         self,
         address: Address,

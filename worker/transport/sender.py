@@ -17,10 +17,10 @@ from .chunking import Outgoing
 _CONNECT_SECONDS = 3.0
 _RETRY_SECONDS = 0.2
 _LEAD_SECONDS = 0.0007  # long enough for the empty message to be out of the way
-_LONGEST_LAP_SECONDS = 0.025  # of a longer one, less than a hundredth could be saved
+_LONGEST_ITERATION_SECONDS = 0.025  # of a longer one, less than a hundredth could be saved
 
 
-class Link:
+class Sender:
     """`send` returns at once: a thread of gRPC's does the sending while the stage computes.
 
     A step's latest message is kept for as long as the step may be in flight, and sent again after a break. The
@@ -39,14 +39,14 @@ class Link:
         self.keeps_warm = False
         threading.Thread(target=self._run, name="link", daemon=True).start()
 
-    def send(self, parcel: Outgoing) -> None:
-        step = parcel.step
+    def send(self, message: Outgoing) -> None:
+        step = message.step
         with self._lock:
             step.number = next(self._numbers)
             self._kept = {id: old for id, old in self._kept.items() if id >= step.oldest_in_flight and id != step.id}
-            self._kept[step.id] = parcel
+            self._kept[step.id] = message
             if self._outbox:
-                self._outbox.put(parcel)
+                self._outbox.put(message)
 
     def redirect(self, address: str) -> None:
         self._address = address
@@ -77,8 +77,8 @@ class Link:
             peer.Echo(pb.Ping(), timeout=_CONNECT_SECONDS)
             with self._lock:
                 self._outbox = outbox = SimpleQueue()
-                for parcel in self._kept.values():
-                    outbox.put(parcel)
+                for message in self._kept.values():
+                    outbox.put(message)
             if self._is_down:
                 self._is_down = False
                 self._on_change("")
@@ -92,17 +92,17 @@ class Link:
         return problem
 
     def _messages(self, outbox: SimpleQueue[Outgoing | None]) -> Iterator[pb.Step]:
-        rhythm = Rhythm()
+        timer = WarmUpTimer()
         while True:
             try:
-                parcel = outbox.get(timeout=rhythm.seconds_to_warm_up() if self.keeps_warm else None)
+                message = outbox.get(timeout=timer.seconds_to_warm_up() if self.keeps_warm else None)
             except Empty:
                 yield pb.Step()  # addressed to no stage, so the receiver drops it
-                parcel = outbox.get()
-            if parcel is None:
+                message = outbox.get()
+            if message is None:
                 return
-            rhythm.beat(parcel.step.id)
-            yield from parcel.messages()
+            timer.beat(message.step.id)
+            yield from message.messages()
 
     def _disconnect(self) -> None:
         with self._lock:
@@ -113,7 +113,7 @@ class Link:
             channel.close()
 
 
-class Rhythm:
+class WarmUpTimer:
     """Foresees when a multi-step decode will next leave, so that an empty message can be sent just before it.
 
     Between two iterations, whatever shares a core's caches pushes gRPC's code out of them, at both ends of the link.
@@ -134,6 +134,6 @@ class Rhythm:
         if len(self._beats) < 3:
             return None
         first, second, latest = self._beats
-        lap = min(second - first, latest - second)
-        wait = latest + lap - _LEAD_SECONDS - time.monotonic()
-        return wait if wait > 0 and lap < _LONGEST_LAP_SECONDS else None
+        period = min(second - first, latest - second)
+        wait = latest + period - _LEAD_SECONDS - time.monotonic()
+        return wait if wait > 0 and period < _LONGEST_ITERATION_SECONDS else None

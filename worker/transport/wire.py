@@ -71,8 +71,8 @@ def can_serve(held: pb.LoadStage, wanted: pb.LoadStage) -> bool:
     return is_enough and essence(held) == essence(wanted)
 
 
-def hidden_of(parcel: Incoming) -> Floats:
-    return ints_of(parcel.step.hidden if parcel.hidden is None else parcel.hidden).view(np.float32)
+def hidden_of(message: Incoming) -> Floats:
+    return ints_of(message.step.hidden if message.hidden is None else message.hidden).view(np.float32)
 
 
 def next_iteration(step: pb.Step, batch: Batch, tokens: list[int]) -> pb.Step:

@@ -100,7 +100,7 @@ def _rates(case: Case, sent: float, arrivals: list[list[float]]) -> Figures:
 
 
 def _breakdown(case: Case, decode_rate: float, first: tuple[float, Figures], last: tuple[float, Figures]) -> Figures:
-    """Of one lap. Each group of streams has laps of its own, so a lap gets its group's share of each counter."""
+    """Of one decode step. Each group of streams has its own steps, and gets its share of each counter."""
     (started, before), (ended, after) = first, last
     lap_ms, groups = 1000 / decode_rate, min(case.streams, len(after["stages"]))
     per_second = lap_ms / groups / (ended - started)

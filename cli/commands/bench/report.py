@@ -9,7 +9,7 @@ from typing import Any
 
 from ....coordinator.dashboard.benchmarks import results_folder
 from ....engine.files.atomic import replacing
-from ....engine.loaded_model import StoredModel
+from ....engine.loaded_model import LoadedModel
 from ...output import print_table
 
 _HEADINGS = (
@@ -22,7 +22,7 @@ def print_results(results: list[dict[str, Any]]) -> None:
     print_table([_HEADINGS, *map(_cells, results)])
 
 
-def weights_of(model: StoredModel) -> dict[str, Any]:
+def weights_of(model: LoadedModel) -> dict[str, Any]:
     """Two quantizations of a model have the same name. The type is the one that holds most of the weights."""
     tensors, values = model.file.header.tensors.values(), Counter[str]()
     for tensor in tensors:

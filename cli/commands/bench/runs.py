@@ -12,7 +12,7 @@ from ....engine.graph.footprint import footprint
 from ....engine.graph.ops import Embed
 from ....engine.graph.program import Program
 from ....engine.kv_cache.pages import PAGE_TOKENS, pages_for
-from ....engine.loaded_model import StoredModel
+from ....engine.loaded_model import LoadedModel
 from ...local_cluster import OWN_PROCESS_GROUP, local_cluster
 from . import load
 from .load import Case, Figures
@@ -20,7 +20,7 @@ from .load import Case, Figures
 
 def run_cases(
     policy: Policy,
-    model: StoredModel,
+    model: LoadedModel,
     workers: dict[str, str | None],
     threads: int | None,
     cases: Sequence[Case],
@@ -45,9 +45,9 @@ def run_cases(
             for stage in client.status()["models"][0]["stages"]
         ]
         for case, figures in zip(cases, _timed(client.address, cases, rounds), strict=True):
-            laps = figures["decode_tokens_per_s"] * min(case.streams, len(stages))
+            steps = figures["decode_tokens_per_s"] * min(case.streams, len(stages))
             weights, cached = _bytes_read(model, case)
-            speed = (laps * weights + figures["total_tokens_per_s"] * cached) / 1e9
+            speed = (steps * weights + figures["total_tokens_per_s"] * cached) / 1e9
             setting = {"backend": stages[0]["backend"], "workers": len(workers), "streams": case.streams}
             yield {**setting, "depth": case.depth, **figures, "decode_gb_per_s": speed, "stages": stages}
 
@@ -70,7 +70,7 @@ def _timed(address: str, cases: Sequence[Case], rounds: int) -> Iterator[Figures
             process.kill()
 
 
-def _bytes_read(model: StoredModel, case: Case) -> tuple[int, int]:
+def _bytes_read(model: LoadedModel, case: Case) -> tuple[int, int]:
     """(of weights by a step, with one token's experts; of cache and state by each token in it)"""
     whole = model.family.program(range(model.family.layers))
     needs = footprint(Program(tuple(op for op in whole.ops if not isinstance(op, Embed)), None, whole.result), 0)

@@ -14,7 +14,7 @@ import psutil
 from ....engine.backends.cuda import driver as nvidia
 from ....engine.backends.detect import list_devices
 from ....engine.backends.host import available_memory, default_threads, processor_name
-from ....engine.backends.names import family_of
+from ....engine.backends.names import backend_kind
 from ....engine.backends.vulkan import loader as vulkan
 from ....engine.units import format_size
 from ....proto import PROTOCOL
@@ -66,7 +66,7 @@ def check_backends() -> Iterator[Check]:
     for device in (device for device in devices if device.backend != "reference"):
         name = f"{device.backend} ({device.name})" if device.name else device.backend
         if device.problem:
-            is_expected = not device.name or (family_of(device.backend) == "cpu" and "lacks" in device.problem)
+            is_expected = not device.name or (backend_kind(device.backend) == "cpu" and "lacks" in device.problem)
             yield Check("info" if is_expected else "warning", name, device.problem)
         elif device.is_software:
             yield Check("info", name, "it is software, which only a pin chooses")

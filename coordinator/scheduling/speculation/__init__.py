@@ -1,4 +1,5 @@
-"""Speculative decoding: guess several tokens, and have one lap check them all.
+"""Speculative decoding: a cheap drafter proposes several tokens, and one step verifies them all.
 
-A guess is kept only if it is the very token that the model samples there, so answers are those of plain decoding.
+A draft token is accepted only if it is the very token that the model samples there, so answers are those of plain
+decoding.
 """

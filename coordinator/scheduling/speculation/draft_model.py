@@ -1,4 +1,4 @@
-"""Guesses by a draft model, which runs on a thread of the coordinator's."""
+"""Draft tokens from a draft model, which runs on a thread of the coordinator's."""
 
 import asyncio
 import logging
@@ -12,34 +12,34 @@ from ....engine.errors import LayerlineError
 from ....engine.loaded_model import DraftSource
 from ....engine.runtime.draft_model import LANES
 from ..sequence import Sequence
-from .cost_model import Economy, Odds
+from .cost_model import AcceptanceRate, CostModel
 
 log = logging.getLogger(__name__)
 
 
 class ModelDrafter:
-    def __init__(self, model: DraftSource, economy: Economy, on_ready: Callable[[], None]) -> None:
-        self._model, self._economy, self._on_ready = model, economy, on_ready
-        self._odds: defaultdict[str, Odds] = defaultdict(lambda: Odds(0.75))  # by tenant
+    def __init__(self, model: DraftSource, costs: CostModel, on_ready: Callable[[], None]) -> None:
+        self._model, self._costs, self._on_ready = model, costs, on_ready
+        self._rates: defaultdict[str, AcceptanceRate] = defaultdict(lambda: AcceptanceRate(0.75))  # by tenant
         self._has_failed = False
         self._read: WeakSet[Sequence] = WeakSet()  # whose prompts the draft model has been given
         self._reading: asyncio.Task[list[int]] | None = None
-        # How long the text was, and the guesses for what follows, once they are made.
+        # How long the text was, and the draft tokens for what follows, once they are made.
         self._latest: WeakKeyDictionary[Sequence, tuple[int, asyncio.Task[list[int]]]] = WeakKeyDictionary()
 
     def would_draft(self, sequence: Sequence, streams: int) -> int:
-        odds = self._odds[sequence.tenant]
-        odds.forget()
+        rates = self._rates[sequence.tenant]
+        rates.forget()
         length, task = self._latest.get(sequence, (0, None))
         if streams > LANES or self._has_failed or (task and task.done() and not task.result()):
             return 0
         if task and task.done() and length < len(sequence.tokens):
             del self._latest[sequence]
-            for guess, token in zip(task.result(), sequence.tokens[length:], strict=False):
-                odds.record(guess == token)
-                if guess != token:
+            for draft, token in zip(task.result(), sequence.tokens[length:], strict=False):
+                rates.record(draft == token)
+                if draft != token:
                     break
-        count = self._economy.best_count(repeat(odds.value), streams)
+        count = self._costs.best_count(repeat(rates.value), streams)
         # Reading a prompt takes long, and the draft model does one thing at a time: nobody waits for it meanwhile.
         if self._reading and not self._reading.done():
             return 0
@@ -63,13 +63,13 @@ class ModelDrafter:
     async def _make(self, sequence: Sequence, count: int, is_timed: bool = True) -> list[int]:
         started = time.perf_counter()
         try:
-            guesses = await asyncio.to_thread(
+            drafts = await asyncio.to_thread(
                 self._model.draft, sequence.tokens[:], sequence.sampling, count, sequence.tenant
             )
         except LayerlineError as error:
             log.error("Going on without the draft model: %s", error)
             self._has_failed = True
             return []
-        if guesses and is_timed:
-            self._economy.record_guessing((time.perf_counter() - started) / count)
-        return guesses
+        if drafts and is_timed:
+            self._costs.record_drafting((time.perf_counter() - started) / count)
+        return drafts

@@ -1,16 +1,16 @@
-"""Guesses that a text goes on as it did when its latest tokens last occurred."""
+"""N-gram drafts (prompt lookup): proposes that a text goes on as it did when its latest tokens last occurred."""
 
 from collections import defaultdict
 from weakref import WeakKeyDictionary
 
 from ..sequence import Sequence
-from .cost_model import MAX_GUESSES, Economy, Odds
+from .cost_model import MAX_DRAFT_TOKENS, AcceptanceRate, CostModel
 
 _KEY_TOKENS = 2
 _RUNS = 12  # matches this long, or longer, are equally good
 
 
-class _Echo:
+class _Match:
     """Follows an earlier passage for as long as the text repeats it."""
 
     def __init__(self) -> None:
@@ -32,26 +32,28 @@ class _Echo:
 
 
 class NgramDrafter:
-    """Its guesses cost nothing, so it scores them against the answer even while none are sent."""
+    """Its drafts cost nothing, so it scores them against the answer even while none are sent."""
 
-    def __init__(self, economy: Economy) -> None:
-        self._economy = economy
+    def __init__(self, costs: CostModel) -> None:
+        self._costs = costs
         # By tenant, then by the length of the match.
-        self._odds: defaultdict[str, list[Odds]] = defaultdict(lambda: [Odds(n / (n + 2)) for n in range(_RUNS + 1)])
-        self._echoes: WeakKeyDictionary[Sequence, _Echo] = WeakKeyDictionary()
+        self._rates: defaultdict[str, list[AcceptanceRate]] = defaultdict(
+            lambda: [AcceptanceRate(n / (n + 2)) for n in range(_RUNS + 1)]
+        )
+        self._matches: WeakKeyDictionary[Sequence, _Match] = WeakKeyDictionary()
 
     def would_draft(self, sequence: Sequence, streams: int) -> int:
-        echo, tokens = self._echoes.setdefault(sequence, _Echo()), sequence.tokens
-        odds = self._odds[sequence.tenant]
-        while echo.seen < len(tokens):
-            run, is_answer = echo.run, echo.seen >= sequence.prompt_length
-            was_right = echo.advance(tokens)
+        match, tokens = self._matches.setdefault(sequence, _Match()), sequence.tokens
+        rates = self._rates[sequence.tenant]
+        while match.seen < len(tokens):
+            run, is_answer = match.run, match.seen >= sequence.prompt_length
+            was_right = match.advance(tokens)
             if run and is_answer:
-                odds[min(run, _RUNS)].record(was_right)
-        chances = (odds[min(run, _RUNS)].value for run in range(echo.run, echo.run + MAX_GUESSES))
-        return self._economy.best_count(chances, streams) if echo.run else 0
+                rates[min(run, _RUNS)].record(was_right)
+        chances = (rates[min(run, _RUNS)].value for run in range(match.run, match.run + MAX_DRAFT_TOKENS))
+        return self._costs.best_count(chances, streams) if match.run else 0
 
     def draft(self, sequence: Sequence, streams: int) -> list[int] | None:
-        count, source = self.would_draft(sequence, streams), self._echoes[sequence].source
+        count, source = self.would_draft(sequence, streams), self._matches[sequence].source
         passage = sequence.tokens[source : source + count]
         return (passage * count)[:count]  # a short one is a loop

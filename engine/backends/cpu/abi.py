@@ -12,7 +12,7 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
     return [(name, kind) for name in names.split()]
 
 
-class Step(Structure):
+class StepData(Structure):
     _fields_ = (
         *_fields(c_int32, "rows sequences outputs table_width threads"),
         *_fields(

@@ -59,7 +59,7 @@ class CpuExecutable:
         arrays = [np.ascontiguousarray(array, np.int32) for array in arrays]
         outputs = len(batch.output_rows)
         sizes = batch.rows, len(batch.counts), outputs, batch.block_table.shape[1], 0
-        step = abi.Step(*sizes, *(array.ctypes.data if array.size else None for array in arrays))
+        step = abi.StepData(*sizes, *(array.ctypes.data if array.size else None for array in arrays))
         self._library.pool_run(self._pool, ctypes.byref(step), *table.segment_starts[segment : segment + 2])
         return table.buffers[program.result][: outputs if program.result.per_output else batch.rows]
 

@@ -12,7 +12,7 @@ from ...graph.tensors import TensorSource, read_floats
 from ...units import ceil_div, round_up
 from ..gpu.recording import Bucket
 from .compiler import kernel
-from .launch import Launch, Layout, Sink
+from .launch import BufferView, Launch, Layout
 from .tiling import SPAN
 
 FUSED_ROWS = 64  # up to here a product is bound by reading its weights, and matmul.cu does it
@@ -35,7 +35,7 @@ class Activations:
 
     def begin_segment(self) -> None:
         self._used_peaks = 0
-        self._operands: dict[ops.Buffer, Sink] = {}  # as last written, if they can overflow
+        self._operands: dict[ops.Buffer, BufferView] = {}  # as last written, if they can overflow
 
     def clear_peaks(self) -> list[Launch]:
         """What must come before the launches of the segment that has just been lowered."""
@@ -45,37 +45,37 @@ class Activations:
     def floats(self, buffer: ops.Buffer) -> Any:
         return self.array((buffer, Layout.FLOATS), self.largest.rows_of(buffer) * buffer.width * 4)
 
-    def sink(self, buffer: ops.Buffer, rows: int, may_overflow: bool = False) -> Sink:
+    def destination(self, buffer: ops.Buffer, rows: int, may_overflow: bool = False) -> BufferView:
         """Where an op writes `buffer`. The results of norms and of attention cannot overflow F16."""
         if buffer in self.halves:
             return self.operand(buffer, rows, may_overflow)
-        return Sink(self.floats(buffer).data.ptr, buffer.width, Layout.FLOATS)
+        return BufferView(self.floats(buffer).data.ptr, buffer.width, Layout.FLOATS)
 
-    def operand(self, buffer: ops.Buffer, rows: int, may_overflow: bool) -> Sink:
+    def operand(self, buffer: ops.Buffer, rows: int, may_overflow: bool) -> BufferView:
         """Where to write the F16 form of `buffer` that the next products read."""
         self._operands.pop(buffer, None)
         if may_overflow:
             self._operands[buffer] = self.guarded(self.matmul_input(buffer, rows), buffer, rows)
         return self.matmul_input(buffer, rows)
 
-    def matmul_input(self, buffer: ops.Buffer, rows: int) -> Sink:
+    def matmul_input(self, buffer: ops.Buffer, rows: int) -> BufferView:
         if buffer in self._operands:
             return self._operands[buffer]
         layout = Layout.FRAGMENTS if rows <= FUSED_ROWS else Layout.HALVES
-        return Sink(self.array((buffer, layout), self._half_bytes(buffer, layout)).data.ptr, buffer.width, layout)
+        return BufferView(self.array((buffer, layout), self._half_bytes(buffer, layout)).data.ptr, buffer.width, layout)
 
-    def guarded(self, halves: Sink, buffer: ops.Buffer, rows: int) -> Sink:
-        """`halves` with room to note overflow in each of its `rows`: see `Sink` in common.cuh."""
+    def guarded(self, halves: BufferView, buffer: ops.Buffer, rows: int) -> BufferView:
+        """`halves` with room to note overflow in each of its `rows`: see `BufferView` in common.cuh."""
         peaks, self._used_peaks = self._peaks.data.ptr + 4 * self._used_peaks, self._used_peaks + rows
         spare = None
         if halves.layout == Layout.FRAGMENTS or buffer in self._read_by_experts:
             spare = self.array((buffer, halves.layout, "spare"), self._half_bytes(buffer, halves.layout)).data.ptr
-        return Sink(halves.data, halves.width, halves.layout, peaks, self.floats(buffer).data.ptr, spare)
+        return BufferView(halves.data, halves.width, halves.layout, peaks, self.floats(buffer).data.ptr, spare)
 
     def note_rescaled(self, buffer: ops.Buffer) -> None:
         """The F16 form of `buffer` has been divided by its units in place."""
         x = self._operands[buffer]
-        self._operands[buffer] = Sink(x.data, x.width, x.layout, x.peaks)
+        self._operands[buffer] = BufferView(x.data, x.width, x.layout, x.peaks)
 
     def _half_bytes(self, buffer: ops.Buffer, layout: int) -> int:
         if layout == Layout.FRAGMENTS:  # the padding stays zero

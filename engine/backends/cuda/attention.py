@@ -8,7 +8,7 @@ from ...units import ceil_div
 from ..gpu.step_buffer import max_query_tiles
 from .activations import FUSED_ROWS, Activations
 from .compiler import kernel
-from .launch import Heads, Launch, Step
+from .launch import Heads, Launch, StepData
 from .sources import attention_defines
 from .weights import Weights
 
@@ -20,7 +20,12 @@ class AttentionLayer:
     """One op's view of a KV cache."""
 
     def __init__(
-        self, op: ops.RopeAndCache | ops.Attention, pages: Any, activations: Activations, step: Step, cache_groups: int
+        self,
+        op: ops.RopeAndCache | ops.Attention,
+        pages: Any,
+        activations: Activations,
+        step: StepData,
+        cache_groups: int,
     ) -> None:
         self._activations, self._step, self._defines = activations, step, attention_defines(op, cache_groups)
         sketches = ops.Buffer("sketches", 2 * op.heads * op.cache.head_size) if self._defines["HAS_SKETCH"] else None
@@ -39,7 +44,7 @@ class AttentionLayer:
     def attend(self, op: ops.Attention, rows: int, sequences: int) -> Iterator[Launch]:
         step, activations, size = self._step, self._activations, op.cache.head_size
         rotated = ops.Buffer("rotated", op.out.width) if op.cache.codec else None
-        out = activations.sink(rotated or op.out, rows)
+        out = activations.destination(rotated or op.out, rows)
         splits = max(_MIN_SPLITS, _SPLIT_ROWS // rows) if rows <= FUSED_ROWS else 1
         slots = max(_SPLIT_ROWS, FUSED_ROWS * _MIN_SPLITS) * op.heads
         partials = activations.array(("partials", op.heads, size), slots * (size + 2) * 4)
@@ -49,7 +54,7 @@ class AttentionLayer:
         if splits > 1:
             yield Launch(self._kernel("merge"), (op.heads, rows), 256, (partials, splits, step, out))
         if rotated:
-            arguments = activations.floats(rotated), activations.sink(op.out, rows)
+            arguments = activations.floats(rotated), activations.destination(op.out, rows)
             yield Launch(self._kernel("rotate_back"), (ceil_div(op.heads, 4), rows), 128, arguments)
 
     def _kernel(self, name: str) -> int:

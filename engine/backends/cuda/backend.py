@@ -13,7 +13,7 @@ from ...graph.batch import Batch, Limits
 from ...graph.ops import Buffer, Op, head_size_of
 from ...graph.program import Program
 from ...graph.tensors import Tensor, TensorSource
-from ...sampling.top_k import SHORTLISTS
+from ...sampling.top_k import TOP_K
 from ..base import Device
 from ..conversion import warn_of_conversions
 
@@ -78,7 +78,7 @@ class CudaExecutable(RecordingExecutable[Any]):
             buffer: cupyx.empty_pinned(
                 (limits.sequences if buffer.per_output else limits.rows, buffer.width), np.float32
             )
-            for buffer in {SHORTLISTS, *(segment.result for segment in program.segments)}
+            for buffer in {TOP_K, *(segment.result for segment in program.segments)}
         }
         self._stream.synchronize()
 
@@ -89,7 +89,7 @@ class CudaExecutable(RecordingExecutable[Any]):
 
     def record(self, task: Task) -> Any:
         work = self._lowering.work(task.bucket, task.segment)
-        if task.result == SHORTLISTS and task.bucket.outputs:
+        if task.result == TOP_K and task.bucket.outputs:
             work.append(self._lowering.top_k(task.bucket.outputs))
         # Overlap pays when kernels are short, and cuBLAS's do not take part in it.
         overlap = self._overlap and max(task.bucket) <= FUSED_ROWS
@@ -123,9 +123,9 @@ class CudaExecutable(RecordingExecutable[Any]):
             finally:
                 self._stream.synchronize()
 
-    def open_dock(self, size: int) -> Bytes:
+    def open_pinned_staging(self, size: int) -> Bytes:
         with self.on_device():
-            return self._lowering.open_dock(size)
+            return self._lowering.open_pinned_staging(size)
 
     def release(self) -> None:
         with self._gpu:

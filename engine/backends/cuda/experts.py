@@ -6,7 +6,7 @@ from ...graph import ops
 from ...units import ceil_div
 from .activations import Activations
 from .compiler import kernel
-from .launch import Epilogue, Launch, Layout, Sink, Step
+from .launch import BufferView, Epilogue, Launch, Layout, StepData
 from .tiling import TILE_ROWS
 from .weights import Matrix, Weights
 
@@ -15,7 +15,7 @@ _GROUPED_TOKEN_TILES, _MOST_TOKEN_TILES = 4, 8  # from the former on, grouped_ex
 FUSED_ROUTE_ROWS = 32  # up to here, the launch that groups the jobs can route them too
 
 
-def route_launch(op: ops.Route, rows: int, activations: Activations, step: Step) -> Launch:
+def route_launch(op: ops.Route, rows: int, activations: Activations, step: StepData) -> Launch:
     function = kernel("routing.cu", "route", EXPERTS=op.count, USED=op.used, GATES_SHARED=int(op.gates_shared))
     return Launch(
         function, (ceil_div(rows, 4),), 128, (activations.floats(op.scores), step, activations.floats(op.out))
@@ -23,7 +23,7 @@ def route_launch(op: ops.Route, rows: int, activations: Activations, step: Step)
 
 
 def expert_launches(
-    op: ops.ExpertFfn, route: ops.Route | None, rows: int, weights: Weights, activations: Activations, step: Step
+    op: ops.ExpertFfn, route: ops.Route | None, rows: int, weights: Weights, activations: Activations, step: StepData
 ) -> Iterator[Launch]:
     """`route` is the op that writes the routes, if it has been left to these launches."""
     jobs, most_jobs, width, floats = rows * op.used, activations.largest.rows * op.used, op.x.width, activations.floats
@@ -34,7 +34,9 @@ def expert_launches(
     groups, members = (activations.array((name, most_members), 4 * most_members) for name in ("groups", "members"))
     routing = {"EXPERTS": op.count, "USED": op.used, "GATES_SHARED": int(op.shared is not None)}
 
-    def multiply(matrix: Matrix, x: Sink, jobs_per_input: int, out: Sink, column: int, epilogue: Epilogue) -> Launch:
+    def multiply(
+        matrix: Matrix, x: BufferView, jobs_per_input: int, out: BufferView, column: int, epilogue: Epilogue
+    ) -> Launch:
         blocks = tiles = matrix.rows // op.count // TILE_ROWS
         arguments = matrix.tiles, matrix.spans, groups, members, x, jobs_per_input, out, column, epilogue
         file, warps = "experts.cu", min(_MOST_WARPS, matrix.spans)
@@ -50,7 +52,9 @@ def expert_launches(
     yield Launch(kernel("routing.cu", "group_jobs", **routing), (1,), threads, arguments)
 
     x = activations.matmul_input(op.x, rows)
-    gated = Sink(activations.array((op.gated, "jobs"), 2 * most_jobs * op.inner).data.ptr, op.inner, Layout.HALVES)
+    gated = BufferView(
+        activations.array((op.gated, "jobs"), 2 * most_jobs * op.inner).data.ptr, op.inner, Layout.HALVES
+    )
     gated = activations.guarded(gated, op.gated, jobs)
     parts = [ops.Projection(tensor) for tensor in op.gate_and_up]
     if len(parts) == 1:
@@ -60,12 +64,12 @@ def expert_launches(
     else:
         both = activations.array((op.gated, "gate_and_up"), 8 * most_jobs * op.inner)
         for half, matrix in enumerate(weights.stacked(parts)):
-            side_by_side = Sink(both.data.ptr, 2 * op.inner, Layout.FLOATS)
+            side_by_side = BufferView(both.data.ptr, 2 * op.inner, Layout.FLOATS)
             yield multiply(matrix, x, op.used, side_by_side, half * op.inner, Epilogue.STORE)
         arguments = both, 2 * op.inner, op.inner, gated, op.activation
         yield Launch(kernel("rowwise.cu", "gate"), (ceil_div(op.inner, 1024), jobs), 256, arguments)
 
     (down,) = weights.stacked([ops.Projection(op.down)])
-    yield multiply(down, gated, 1, Sink(floats(op.results).data.ptr, width, Layout.FLOATS), 0, Epilogue.STORE)
+    yield multiply(down, gated, 1, BufferView(floats(op.results).data.ptr, width, Layout.FLOATS), 0, Epilogue.STORE)
     arguments = floats(op.results), floats(op.routes), op.shared and floats(op.shared), step, floats(op.out)
     yield Launch(kernel("routing.cu", "mix", **routing), (ceil_div(width, 256), rows), 256, (*arguments, width))

@@ -7,7 +7,7 @@ import cupy  # pyright: ignore[reportMissingImports]
 from ...units import ceil_div
 from .activations import Activations
 from .compiler import kernel
-from .launch import Launch, Sink
+from .launch import BufferView, Launch
 from .tiling import SPAN, TILE_ROWS
 from .weights import Matrix
 
@@ -15,14 +15,14 @@ _CAPABILITY = "90"
 _TILE_TOKENS = 128
 
 
-class _Shape(NamedTuple):
+class _BlockShape(NamedTuple):
     token_tiles: int
     warps: int
     stages: int
     microseconds: int  # of a block, for 4,096 columns, as measured on an H100
 
 
-_SHAPES = [_Shape(1, 4, 3, 19), _Shape(1, 8, 6, 30), _Shape(1, 12, 6, 42), _Shape(2, 8, 3, 53)]
+_SHAPES = [_BlockShape(1, 4, 3, 19), _BlockShape(1, 8, 6, 30), _BlockShape(1, 12, 6, 42), _BlockShape(2, 8, 3, 53)]
 
 
 class HopperMatmuls:
@@ -33,16 +33,16 @@ class HopperMatmuls:
         """Dense weights would need too many registers."""
         return self._gpu.compute_capability == _CAPABILITY and matrix.format.block_values > 1
 
-    def arrange(self, matrix: Matrix, x: Sink, rows: int) -> Launch:
+    def arrange(self, matrix: Matrix, x: BufferView, rows: int) -> Launch:
         """Must come before the products of `x`."""
         arguments = x, self._slabs(matrix)
         return Launch(kernel("rowwise.cu", "arrange"), (matrix.spans, rows // 32), 256, arguments)
 
-    def multiply(self, matrix: Matrix, x: Sink, rows: int, out: Sink, column: int, epilogue: int) -> Launch:
-        def grid(shape: _Shape) -> tuple[int, int]:
+    def multiply(self, matrix: Matrix, x: BufferView, rows: int, out: BufferView, column: int, epilogue: int) -> Launch:
+        def grid(shape: _BlockShape) -> tuple[int, int]:
             return ceil_div(rows, shape.token_tiles * _TILE_TOKENS), ceil_div(matrix.rows, shape.warps * TILE_ROWS)
 
-        def duration(shape: _Shape) -> int:
+        def duration(shape: _BlockShape) -> int:
             across, down = grid(shape)
             return ceil_div(across * down, self._gpu.attributes["MultiProcessorCount"]) * shape.microseconds
 

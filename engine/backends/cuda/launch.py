@@ -25,7 +25,7 @@ class Epilogue(IntEnum):
     GATED = 2  # plus an Activation
 
 
-class Sink(Structure):
+class BufferView(Structure):
     _fields_ = (
         ("data", c_void_p),
         ("width", c_int),
@@ -36,7 +36,7 @@ class Sink(Structure):
     )
 
 
-class Step(Structure):
+class StepData(Structure):
     _fields_ = tuple(
         (name, c_void_p) for name in ("sizes", "rows", "output_rows", "first_rows", "query_tiles", "block_table")
     )

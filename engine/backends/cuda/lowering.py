@@ -13,7 +13,7 @@ from ...graph.batch import Batch, Limits
 from ...graph.program import Program
 from ...graph.tensors import TensorSource
 from ...kv_cache.pages import CacheGroup
-from ...sampling.top_k import SHORTLIST_LEAST, SHORTLIST_MOST, SHORTLISTS
+from ...sampling.top_k import TOP_K, TOP_K_LEAST, TOP_K_MOST
 from ...units import ceil_div, round_up
 from ..gpu.recording import Bucket
 from ..gpu.step_buffer import StepBuffer
@@ -22,7 +22,7 @@ from .attention import AttentionLayer
 from .compiler import kernel
 from .experts import FUSED_ROUTE_ROWS, expert_launches, route_launch
 from .fusion import fusable_norms, fusable_routes
-from .launch import Launch, Sink, Step
+from .launch import BufferView, Launch, StepData
 from .matmuls import Matmuls, Work
 from .pools import Pools
 from .weights import Weights
@@ -40,7 +40,7 @@ class Lowering:
         self._fusable_norms = {op for op in fusable_norms(program) if op.out in self._activations.halves}
         self._fusable_routes: dict[ops.Op | None, ops.Route] = dict(fusable_routes(program))
         self.floats, self.reload, self.close = self._activations.floats, self._weights.fill, self._matmuls.close
-        self.open_dock = self._weights.staging.open_dock
+        self.open_pinned_staging = self._weights.staging.open_pinned_staging
         self._pools = program.pools(limits)
         self._items = {owner: cupy.zeros(p.on_device * p.item_bytes, np.uint8) for owner, p in self._pools.items()}
         self.copiers = {
@@ -59,10 +59,10 @@ class Lowering:
     def top_k(self, outputs: int) -> Launch:
         """Of the program's logits."""
         function, logits = (
-            kernel("top_k.cu", "shortlist", LEAST=SHORTLIST_LEAST, MOST=SHORTLIST_MOST),
+            kernel("top_k.cu", "top_k", LEAST=TOP_K_LEAST, MOST=TOP_K_MOST),
             self._program.result,
         )
-        return Launch(function, (outputs,), 1024, (self.floats(logits), logits.width, self.floats(SHORTLISTS)))
+        return Launch(function, (outputs,), 1024, (self.floats(logits), logits.width, self.floats(TOP_K)))
 
     def work(self, bucket: Bucket, segment: int) -> list[Work]:
         """Uploads, allocates and compiles whatever is missing, so that recording the result does none of that."""
@@ -90,7 +90,7 @@ class Lowering:
             case ops.Norm() if rows == 1 and op in self._fusable_norms:
                 self._matmuls.owed_norms[op.out] = op
             case ops.Norm():
-                out = self._activations.sink(op.out, rows)
+                out = self._activations.destination(op.out, rows)
                 yield self._norm(op.x, self._weights.vector(op.weight), op.epsilon, out, rows, op.accumulate)
             case ops.Matmul():
                 yield from self._matmuls.plain(op, rows)
@@ -102,7 +102,7 @@ class Lowering:
             case ops.ExpertFfn():
                 yield from expert_launches(op, fused_routes.get(op), rows, self._weights, self._activations, step)
             case ops.Gate():
-                out = self._activations.sink(op.out, rows, may_overflow=True)
+                out = self._activations.destination(op.out, rows, may_overflow=True)
                 arguments = self.floats(op.x), op.x.width, op.out.width, out
                 grid = ceil_div(op.out.width, 1024), rows
                 yield Launch(kernel("rowwise.cu", "gate"), grid, 256, (*arguments, op.activation))
@@ -131,15 +131,17 @@ class Lowering:
     def _attention(self, op: ops.RopeAndCache | ops.Attention) -> AttentionLayer:
         return AttentionLayer(op, self._items[op.cache], self._activations, self._step_for(op), self._limits.tables)
 
-    def _step_for(self, op: ops.RopeAndCache | ops.Attention | None) -> Step:
+    def _step_for(self, op: ops.RopeAndCache | ops.Attention | None) -> StepData:
         at = {name: self._step_on_device.data.ptr + offset for name, offset in self._step_buffer.offsets.items()}
-        step = Step(at["sizes"], at["rows"], at["output_rows"], at["first_rows"])
+        step = StepData(at["sizes"], at["rows"], at["output_rows"], at["first_rows"])
         if op:
             step.query_tiles = at.get(op.heads // op.cache.kv_heads)
             step.block_table = at["block_table"] + 4 * self._pools[op.cache].group
         return step
 
-    def _norm(self, x: ops.Buffer, weight: Any, epsilon: float, out: Sink, rows: int, adds: bool = False) -> Launch:
+    def _norm(
+        self, x: ops.Buffer, weight: Any, epsilon: float, out: BufferView, rows: int, adds: bool = False
+    ) -> Launch:
         threads = min(1024, round_up(ceil_div(x.width, 8), 32))
         return Launch(kernel("rowwise.cu", "rms_norm"), (rows,), threads, (self.floats(x), weight, epsilon, out, adds))
 
@@ -162,7 +164,7 @@ class Lowering:
             (
                 "finish",
                 by_row,
-                (x, recalled, slots, step, norm, op.epsilon, activations.sink(op.out, rows, may_overflow=True)),
+                (x, recalled, slots, step, norm, op.epsilon, activations.destination(op.out, rows, may_overflow=True)),
             ),
         ):
             yield Launch(kernel("delta_net.cu", name, **shape), grid, 128, arguments)

@@ -11,7 +11,7 @@ from .activations import FUSED_ROWS, Activations
 from .compiler import kernel
 from .cublas import Cublas, Gemm
 from .hopper import HopperMatmuls
-from .launch import Epilogue, Launch, Layout, Sink
+from .launch import BufferView, Epilogue, Launch, Layout
 from .tiling import SPAN, TILE_ROWS
 from .weights import RUN_ROWS, Matrix, Weights
 
@@ -30,11 +30,14 @@ class Matmuls:
         self._hopper = HopperMatmuls(activations)
 
     def plain(self, op: ops.Matmul, rows: int) -> Iterator[Work]:
-        out, epilogue = self._activations.sink(op.out, rows), Epilogue.ACCUMULATE if op.accumulate else Epilogue.STORE
+        out, epilogue = (
+            self._activations.destination(op.out, rows),
+            Epilogue.ACCUMULATE if op.accumulate else Epilogue.STORE,
+        )
         yield from self._multiply(self._weights.stacked(op.projections), op.x, rows, out, epilogue)
 
     def gated(self, op: ops.GatedMatmul, rows: int) -> Iterator[Work]:
-        out = self._activations.sink(op.out, rows, may_overflow=True)
+        out = self._activations.destination(op.out, rows, may_overflow=True)
         if op.gate.weight.format == op.up.weight.format and not (op.gate.scale or op.up.scale):
             matrices, run = [self._weights.interleaved(op.gate, op.up)], RUN_ROWS
             if rows <= FUSED_ROWS or self._hopper.takes(matrices[0]):
@@ -43,7 +46,7 @@ class Matmuls:
         else:
             matrices, run = self._weights.stacked((op.gate, op.up)), op.out.width
         both = ops.Buffer("gate_and_up", sum(matrix.rows for matrix in matrices), op.out.per_output)
-        yield from self._multiply(matrices, op.x, rows, self._activations.sink(both, rows), Epilogue.STORE)
+        yield from self._multiply(matrices, op.x, rows, self._activations.destination(both, rows), Epilogue.STORE)
         grid = ceil_div(op.out.width, 1024), rows
         yield Launch(
             kernel("rowwise.cu", "gate"),
@@ -56,7 +59,9 @@ class Matmuls:
         if "_cublas" in vars(self):
             self._cublas.close()
 
-    def _multiply(self, matrices: list[Matrix], x: ops.Buffer, rows: int, out: Sink, epilogue: int) -> Iterator[Work]:
+    def _multiply(
+        self, matrices: list[Matrix], x: ops.Buffer, rows: int, out: BufferView, epilogue: int
+    ) -> Iterator[Work]:
         column, is_arranged = 0, False
         for matrix in matrices:
             inputs = self._activations.matmul_input(x, rows)
@@ -73,10 +78,10 @@ class Matmuls:
                 yield from self._expanded_matmul(matrix, x, rows, out, column, epilogue == Epilogue.ACCUMULATE)
             column += matrix.rows
 
-    def _matvec(self, matrix: Matrix, x: ops.Buffer, out: Sink, column: int, epilogue: int) -> Launch:
+    def _matvec(self, matrix: Matrix, x: ops.Buffer, out: BufferView, column: int, epilogue: int) -> Launch:
         inputs, norming = self._activations.matmul_input(x, 1), (None, 0.0)
         if norm := self.owed_norms.get(x):
-            inputs = Sink(self._activations.floats(norm.x).data.ptr, x.width, Layout.FLOATS)
+            inputs = BufferView(self._activations.floats(norm.x).data.ptr, x.width, Layout.FLOATS)
             norming = self._weights.vector(norm.weight), norm.epsilon
         kind = {"NORMS": int(bool(norm)), "MAY_OVERFLOW": int(bool(inputs.peaks))}
         function = kernel("matvec.cu", "matvec", FORMAT=matrix.format.name, **kind)
@@ -84,7 +89,9 @@ class Matmuls:
         warps = ceil_div(matrix.spans, ceil_div(matrix.spans, _MATVEC_WARPS))
         return Launch(function, (ceil_div(matrix.rows, TILE_ROWS),), 32 * warps, (*arguments, *norming))
 
-    def _fused_matmul(self, matrix: Matrix, x: Sink, rows: int, out: Sink, column: int, epilogue: int) -> Launch:
+    def _fused_matmul(
+        self, matrix: Matrix, x: BufferView, rows: int, out: BufferView, column: int, epilogue: int
+    ) -> Launch:
         row_tiles, warps = _MATMUL_SHAPES[ceil_div(rows, 8)]
         shape = {"TOKEN_TILES": ceil_div(rows, 8), "ROW_TILES": row_tiles, "WARPS": warps}
         kind = {"IS_GATED": int(epilogue >= Epilogue.GATED), "MAY_OVERFLOW": int(bool(x.peaks))}
@@ -94,7 +101,7 @@ class Matmuls:
         return Launch(function, (ceil_div(matrix.rows, row_tiles * TILE_ROWS),), 32 * warps, arguments)
 
     def _expanded_matmul(
-        self, matrix: Matrix, x: ops.Buffer, rows: int, out: Sink, column: int, accumulate: bool
+        self, matrix: Matrix, x: ops.Buffer, rows: int, out: BufferView, column: int, accumulate: bool
     ) -> Iterator[Work]:
         stride, row_bytes = matrix.spans * SPAN, matrix.tiles.size // matrix.padded_rows
         piece_rows = self._expanded_bytes // (2 * stride) // TILE_ROWS * TILE_ROWS

@@ -5,7 +5,7 @@ from typing import Any
 import cupy  # pyright: ignore[reportMissingImports]
 import numpy as np
 
-from ...graph.program import Pool
+from ...graph.program import PoolSize
 from .compiler import kernel
 from .launch import Launch
 
@@ -13,7 +13,7 @@ from .launch import Launch
 class Pools:
     """Those of one cache group."""
 
-    def __init__(self, pools: list[tuple[Any, Pool]]) -> None:
+    def __init__(self, pools: list[tuple[Any, PoolSize]]) -> None:
         """`pools` has each layer's array on the device. The pages in host memory are allocated here."""
         self._count, self._on_device = len(pools), pools[0][1].on_device if pools else 0
         self._pinned = [cupy.cuda.PinnedMemory(pool.on_host * pool.item_bytes) for _, pool in pools if pool.on_host]

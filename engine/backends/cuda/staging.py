@@ -13,20 +13,20 @@ _RING_BYTES = 16 << 20
 
 
 class Staging:
-    """A ring of pinned memory. The GPU drains it while the host fills it, and they meet only where it wraps round."""
+    """A ring buffer of pinned memory. The GPU drains it while the host fills it; they meet only where it wraps."""
 
     def __init__(self, stream: Any) -> None:
         self._stream, self._ring, self._used = stream, cupyx.empty_pinned(_RING_BYTES, np.uint8), 0
-        self._dock: Bytes = np.empty(0, np.uint8)
+        self._pinned: Bytes = np.empty(0, np.uint8)
 
-    def open_dock(self, size: int) -> Bytes:
-        self._dock = cupyx.empty_pinned(size, np.uint8)
-        return self._dock
+    def open_pinned_staging(self, size: int) -> Bytes:
+        self._pinned = cupyx.empty_pinned(size, np.uint8)
+        return self._pinned
 
     def upload(self, piece: Bytes) -> Any:
-        """Unless it is in the dock, `piece` may change as soon as this returns."""
+        """Unless it is in the pinned staging memory, `piece` may change as soon as this returns."""
         target, source = cupy.empty(piece.size, np.uint8), piece.reshape(-1)
-        if offset_in(self._dock, piece) is not None:
+        if offset_in(self._pinned, piece) is not None:
             target.data.copy_from_host_async(piece.ctypes.data, piece.size, self._stream)
             return target
         for start in range(0, piece.size, _RING_BYTES):

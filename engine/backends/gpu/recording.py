@@ -11,7 +11,7 @@ from ...errors import BackendError
 from ...graph.batch import Batch, Limits
 from ...graph.ops import Buffer
 from ...graph.program import Program
-from ...sampling.top_k import SHORTLISTS, Shortlists
+from ...sampling.top_k import TOP_K, TopK
 from ...units import round_up
 
 Recording = TypeVar("Recording")
@@ -72,12 +72,12 @@ class RecordingExecutable(ABC, Generic[Recording]):
     def run(self, batch: Batch, hidden: Floats | None, segment: int = 0) -> Floats:
         return self._step(batch, hidden, segment, self.program.segments[segment].result)
 
-    def run_shortlisted(self, batch: Batch, hidden: Floats | None) -> Shortlists:
+    def run_top_k(self, batch: Batch, hidden: Floats | None) -> TopK:
         def whole_row(row: int) -> Floats:
             with self.on_device():
                 return self.read_logits(row)
 
-        return Shortlists(self._step(batch, hidden, 0, SHORTLISTS).view(np.int32), whole_row)
+        return TopK(self._step(batch, hidden, 0, TOP_K).view(np.int32), whole_row)
 
     def record_single_rows(self) -> None:
         """That uploads every weight, so that serving starts with none missing."""

@@ -12,7 +12,7 @@ from ...graph.batch import Batch, Limits
 from ...graph.ops import Attention, Buffer
 from ...graph.program import Program
 from ...graph.tensors import Tensor, TensorSource
-from ...sampling.top_k import SHORTLISTS
+from ...sampling.top_k import TOP_K
 from ..gpu.recording import RecordingExecutable, Task
 from .api import explained
 from .commands import Commands, Copy, Work
@@ -44,7 +44,7 @@ class VulkanExecutable(RecordingExecutable[_Recording]):
         try:
             self._lowering = lowering = Lowering(program, source, limits, self._memory, self._commands)
             ends = {buffer for segment in program.segments for buffer in (segment.input, segment.result) if buffer}
-            ends |= {SHORTLISTS} if program.gives_logits else set()
+            ends |= {TOP_K} if program.gives_logits else set()
             self._mirrors = {buffer: self._memory.mapped(lowering.floats(buffer).size) for buffer in ends}
             for index in range(len(program.segments)):
                 lowering.work(lowering.largest, index)  # uploads and allocates, so that serving cannot run out
@@ -67,7 +67,7 @@ class VulkanExecutable(RecordingExecutable[_Recording]):
             work.append(Copy(source, lowering.floats(program.input), waits=False))
         work += dispatches
         if size := 4 * bucket.rows_of(result) * stride_of(result):
-            work += [lowering.shortlist(bucket.outputs)] if result == SHORTLISTS else []
+            work += [lowering.top_k(bucket.outputs)] if result == TOP_K else []
             work.append(Copy(lowering.floats(result).part(0, size), self._mirrors[result].region))
         recording = _Recording(work, sum(dispatch.operations for dispatch in dispatches), {})
         self._submits(recording, 0)
@@ -94,9 +94,9 @@ class VulkanExecutable(RecordingExecutable[_Recording]):
         with explained():
             self._lowering.reload(tensor)
 
-    def open_dock(self, size: int) -> Bytes:
+    def open_pinned_staging(self, size: int) -> Bytes:
         with explained():
-            return self._lowering.open_dock(size)
+            return self._lowering.open_pinned_staging(size)
 
     def release(self) -> None:
         self._release()

@@ -11,7 +11,7 @@ from ...graph import ops
 from ...graph.batch import Batch, Limits
 from ...graph.program import Program
 from ...graph.tensors import TensorSource
-from ...sampling.top_k import SHORTLIST_LEAST, SHORTLIST_MOST, SHORTLISTS
+from ...sampling.top_k import TOP_K, TOP_K_LEAST, TOP_K_MOST
 from ...units import ceil_div, round_up
 from ..gpu.recording import Bucket
 from ..gpu.step_buffer import StepBuffer
@@ -54,7 +54,7 @@ class Lowering:
         self._program, self._limits, self._memory, self._gpu = program, limits, memory, commands.gpu
         self.largest = Bucket.largest(limits)
         self._weights = Weights(source, memory, commands)
-        self.reload, self.open_dock = self._weights.reload, self._weights.open_dock
+        self.reload, self.open_pinned_staging = self._weights.reload, self._weights.open_pinned_staging
         self._scratch: dict[Hashable, Region] = {}
         self.step_buffer = StepBuffer(limits, self._allocate_step)
         self._step = {name: self._step_on_device.part(offset) for name, offset in self.step_buffer.offsets.items()}
@@ -82,11 +82,11 @@ class Lowering:
             for index, items in enumerate(pools if source != target else ()):
                 yield Copy(items.item(source), items.item(target), waits=index == 0)
 
-    def shortlist(self, outputs: int) -> Dispatch:
-        """Of the program's logits, into SHORTLISTS."""
+    def top_k(self, outputs: int) -> Dispatch:
+        """Of the program's logits, into TOP_K."""
         logits, threads = self._program.result, min(1024, power_of_two_within(self._gpu.hardware.max_threads))
-        kernel = Kernel("top_k", threads, ((1, SHORTLIST_LEAST), (2, SHORTLIST_MOST)))
-        return Dispatch(kernel, (outputs,), [self.floats(logits), self.floats(SHORTLISTS), logits.width])
+        kernel = Kernel("top_k", threads, ((1, TOP_K_LEAST), (2, TOP_K_MOST)))
+        return Dispatch(kernel, (outputs,), [self.floats(logits), self.floats(TOP_K), logits.width])
 
     def floats(self, buffer: ops.Buffer) -> Region:
         return self._region(buffer, self.largest.rows_of(buffer) * stride_of(buffer) * 4)
@@ -153,8 +153,8 @@ class Lowering:
             yield Dispatch(Kernel("embed", _THREADS, piece.tiling.constants), grid, arguments, index == 0)
 
     def _norm(self, op: ops.Norm) -> Dispatch:
-        threads, (operand, sink) = self._threads_for_a_row(op.x), self._sink(op.out)
-        arguments = [sink, self.floats(op.x), self._weights.floats(op.weight), float(op.epsilon), op.accumulate]
+        threads, (operand, target) = self._threads_for_a_row(op.x), self._output(op.out)
+        arguments = [target, self.floats(op.x), self._weights.floats(op.weight), float(op.epsilon), op.accumulate]
         return Dispatch(Kernel("norm", threads, ((1, operand),)), (self._bucket.rows_of(op.out),), arguments)
 
     def _multiply(
@@ -276,18 +276,18 @@ class Lowering:
         self, shader: str, out: ops.Buffer, arguments: list[Argument], *constants: tuple[int, int]
     ) -> Dispatch:
         """A thread for each quad of `out` or, to find a row's unit, a workgroup for each row."""
-        operand, sink = self._sink(out)
+        operand, target = self._output(out)
         threads, across = _THREADS, ceil_div(stride_of(out) // 4, _THREADS)
         if operand == Operand.HALVES and shader != "merge":
             threads, across = self._threads_for_a_row(out), 1
         kernel = Kernel(shader, threads, ((1, operand), *constants))
-        return Dispatch(kernel, (across, self._bucket.rows_of(out)), [sink, *arguments])
+        return Dispatch(kernel, (across, self._bucket.rows_of(out)), [target, *arguments])
 
     def _threads_for_a_row(self, buffer: ops.Buffer) -> int:
         most = min(_MOST_ROW_THREADS, power_of_two_within(self._gpu.hardware.max_threads))
         return min(most, max(_THREADS, power_of_two_from(stride_of(buffer) // 4)))
 
-    def _sink(self, buffer: ops.Buffer) -> tuple[Operand, list[Argument]]:
+    def _output(self, buffer: ops.Buffer) -> tuple[Operand, list[Argument]]:
         form = operand_for(self._gpu, self._bucket.rows_of(buffer)) if buffer in self._multiplied else Operand.FLOATS
         self._has_operand.add(buffer)
         operand = (None, None) if form == Operand.FLOATS else self._operand(buffer)

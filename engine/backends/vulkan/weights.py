@@ -44,7 +44,7 @@ class Weights:
         self._source, self._memory, self._commands = source, memory, commands
         self._uploaded: dict[Hashable, Any] = {}
         self._pools: dict[Tensor, Pool] = {}
-        self._dock: Mapped | None = None
+        self._pinned: Mapped | None = None
 
     def stacked(self, projections: tuple[Projection, ...], alignment: int = 1) -> list[Matrix]:
         """Each projection's rows are padded to a multiple of `alignment`. Neighbours of one format join."""
@@ -73,9 +73,9 @@ class Weights:
         table = np.concatenate([_padded(np.array(part.levels[:16], np.float32), 16) for part in codec.parts])
         return self._once(codec, lambda: self._memory.upload(table))
 
-    def open_dock(self, size: int) -> Bytes:
-        self._dock = self._memory.mapped(size)
-        return self._dock.bytes
+    def open_pinned_staging(self, size: int) -> Bytes:
+        self._pinned = self._memory.mapped(size)
+        return self._pinned.bytes
 
     def reload(self, experts: Tensor) -> None:
         """The source yields whole experts. Many go in one submit, through buffers that are kept."""
@@ -96,8 +96,8 @@ class Weights:
                 submit()
             start = at = len(repacks) * stride
             for _, piece in pieces:
-                if self._dock and (offset := offset_in(self._dock.bytes, piece)) is not None:
-                    source = self._dock.region.part(offset, piece.size)
+                if self._pinned and (offset := offset_in(self._pinned.bytes, piece)) is not None:
+                    source = self._pinned.region.part(offset, piece.size)
                 else:
                     source = staging.region.part(at, piece.size)
                     staging.bytes[at : at + piece.size] = piece.reshape(-1)

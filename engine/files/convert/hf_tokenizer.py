@@ -11,7 +11,7 @@ from ...text.splits import DIGIT_PATTERN, GPT2_PATTERN, WORD_SPLITS, chosen_spli
 from ...text.vocabulary import BYTE_SPELLING, KEY, SPACE_MARK, Kind, with_plain_spaces
 from .hf_config import AddedToken, GenerationConfig, TokenizerConfig
 from .hf_folder import HfFolder
-from .sentencepiece_model import Piece, read_sentencepiece
+from .sentencepiece_model import ScoredPiece, read_sentencepiece
 
 Json = dict[str, Any]
 _UNMERGED_SCORE = -1e9
@@ -28,10 +28,10 @@ def tokenizer_metadata(folder: HfFolder, size: int) -> Json:
     for token, added in _added_tokens(folder, tokenizer, settings).items():
         if token not in pieces or pieces[token].kind != Kind.UNKNOWN:
             is_control = added.special or added.content.startswith("<|")
-            pieces[token] = Piece(added.content, Kind.CONTROL if is_control else Kind.USER_DEFINED)
+            pieces[token] = ScoredPiece(added.content, Kind.CONTROL if is_control else Kind.USER_DEFINED)
     if any(token >= size and piece.kind == Kind.NORMAL for token, piece in pieces.items()):
         raise ModelError(f"the tokenizer in {folder.path} has more tokens than the model: download both again")
-    ordered = [pieces.get(token) or Piece(f"[PAD{token}]", Kind.UNUSED) for token in range(size)]
+    ordered = [pieces.get(token) or ScoredPiece(f"[PAD{token}]", Kind.UNUSED) for token in range(size)]
     keys["tokens"], keys["token_type"] = [piece.spelling for piece in ordered], [int(piece.kind) for piece in ordered]
     if keys["model"] == "llama":
         keys["tokens"] = [with_plain_spaces(piece.spelling, piece.kind) for piece in ordered]
@@ -49,7 +49,7 @@ def tokenizer_metadata(folder: HfFolder, size: int) -> Json:
     return metadata
 
 
-def _other_end_tokens(folder: HfFolder, eos: int | None, pieces: list[Piece]) -> dict[str, int]:
+def _other_end_tokens(folder: HfFolder, eos: int | None, pieces: list[ScoredPiece]) -> dict[str, int]:
     """transformers stops at every id in generation_config.json. GGUF has three keys for them."""
     listed = folder.settings(GenerationConfig, "generation_config.json").eos_token_id
     ids = dict.fromkeys([listed] if isinstance(listed, int) else listed or [])
@@ -80,11 +80,11 @@ def _steps(tokenizer: Json, stage: str) -> list[Json]:
     return root.get("pretokenizers", root.get("normalizers", [root])) if root else []
 
 
-def _byte_bpe(tokenizer: Json, folder: HfFolder) -> tuple[dict[int, Piece], Json]:
+def _byte_bpe(tokenizer: Json, folder: HfFolder) -> tuple[dict[int, ScoredPiece], Json]:
     patterns = _patterns(_steps(tokenizer, "pre_tokenizer"))
     split = next((name for name, split in WORD_SPLITS.items() if split.patterns == patterns), None)
     split = split or chosen_split(f"the split pattern in {folder.path / 'tokenizer.json'} is not known")
-    pieces = {token: Piece(spelling, Kind.NORMAL) for spelling, token in tokenizer["model"]["vocab"].items()}
+    pieces = {token: ScoredPiece(spelling, Kind.NORMAL) for spelling, token in tokenizer["model"]["vocab"].items()}
     merges = [" ".join(merge) for merge in tokenizer["model"]["merges"]]
     return pieces, {"model": "gpt2", "pre": split, "merges": merges, "add_bos_token": WORD_SPLITS[split].adds_bos}
 
@@ -103,7 +103,7 @@ def _patterns(steps: list[Json]) -> tuple[str, ...] | None:
     return tuple(patterns)
 
 
-def _sentencepiece(tokenizer: Json | None, folder: HfFolder) -> tuple[dict[int, Piece], bool]:
+def _sentencepiece(tokenizer: Json | None, folder: HfFolder) -> tuple[dict[int, ScoredPiece], bool]:
     """The pieces by id, and whether a space goes before the text."""
     if (original := folder.read("tokenizer.model")) is not None:
         pieces, adds_space = read_sentencepiece(original, str(folder.path / "tokenizer.model"))
@@ -119,7 +119,7 @@ def _sentencepiece(tokenizer: Json | None, folder: HfFolder) -> tuple[dict[int, 
     for spelling, token in model["vocab"].items():
         kind = Kind.BYTE if BYTE_SPELLING.fullmatch(spelling) else Kind.NORMAL
         kind = Kind.UNKNOWN if spelling == model["unk_token"] else kind
-        by_id[token] = Piece(spelling, kind, scores.get(spelling, _UNMERGED_SCORE))
+        by_id[token] = ScoredPiece(spelling, kind, scores.get(spelling, _UNMERGED_SCORE))
     return by_id, any(step["type"] == "Prepend" or step.get("prepend_scheme", "never") != "never" for step in steps)
 
 

@@ -17,13 +17,13 @@ _ALGORITHM, _BPE = 3, 2  # of the trainer, and its value
 _CHARACTER_MAP, _ADDS_SPACE, _SQUEEZES_SPACES = 2, 3, 4  # of the normalizer
 
 
-class Piece(NamedTuple):
+class ScoredPiece(NamedTuple):
     spelling: str
     kind: Kind
     score: float = 0.0
 
 
-def read_sentencepiece(data: bytes, name: str) -> tuple[list[Piece], bool]:
+def read_sentencepiece(data: bytes, name: str) -> tuple[list[ScoredPiece], bool]:
     """The pieces in order of id, and whether a space goes before the text."""
     try:
         model = _fields(data)
@@ -36,9 +36,9 @@ def read_sentencepiece(data: bytes, name: str) -> tuple[list[Piece], bool]:
     return pieces, normalizer[_ADDS_SPACE] != [0]
 
 
-def _piece(fields: dict[int, list[Any]]) -> Piece:
+def _piece(fields: dict[int, list[Any]]) -> ScoredPiece:
     (score,) = struct.unpack("<f", struct.pack("<I", (fields[_SCORE] or [0])[0]))
-    return Piece(fields[_SPELLING][0].decode(), Kind((fields[_KIND] or [Kind.NORMAL])[0]), score)
+    return ScoredPiece(fields[_SPELLING][0].decode(), Kind((fields[_KIND] or [Kind.NORMAL])[0]), score)
 
 
 def _fields(message: bytes) -> dict[int, list[Any]]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from ...errors import ModelError
 from ...graph.formats import FORMATS, FORMATS_BY_ID, type_name
-from ...graph.tensors import Header, Tensor
+from ...graph.tensors import Header, StringArray, Tensor
 from ...units import round_up
 
 _SCALAR_CODES = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
@@ -29,27 +29,6 @@ class EncodedValue:
     """A metadata value as a file stores it, type included."""
 
     data: bytes
-
-
-@dataclass(frozen=True)
-class StringArray:
-    """Strings that stay in the file until asked for: only the tokenizer needs the vocabulary."""
-
-    data: bytes | mmap.mmap
-    start: int
-    count: int
-
-    def __len__(self) -> int:
-        return self.count
-
-    def decode(self) -> list[str]:
-        data, at, length_at = self.data, self.start, _LENGTH.unpack_from
-        strings = []
-        for _ in range(self.count):
-            end = at + 8 + length_at(data, at)[0]
-            strings.append(data[at + 8 : end].decode(errors="replace"))
-            at = end
-        return strings
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Joins all of a model's adapters into the tensors that `models/adapting.py` describes."""
+"""Joins all of a model's adapters into the tensors that `models/lora.py` describes."""
 
 from collections.abc import Iterator, Sequence
 

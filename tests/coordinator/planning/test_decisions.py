@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import pytest
 from layerline.coordinator.config.schema import ModelPolicy
-from layerline.coordinator.planning.backoff import RETRY_SECONDS, Backoff
+from layerline.coordinator.planning.backoff import RETRY_SECONDS, WorkerBackoff
 from layerline.coordinator.planning.decisions import (
     DecideAgain,
     Deploy,
@@ -24,7 +24,7 @@ from layerline.coordinator.planning.replanning import Past, layouts_of
 from layerline.coordinator.planning.supply import Node, Speed, Supply
 from layerline.coordinator.serving.blame import DEATH, FAILURE, Blame
 from layerline.coordinator.serving.outage import Outage
-from layerline.engine.loaded_model import StoredModel
+from layerline.engine.loaded_model import LoadedModel
 
 POLICY = ModelPolicy(source="m", context=1024, cache_tokens=1024)
 NOW = 1000.0
@@ -39,7 +39,7 @@ def supply(names, memory=2_200_000, **speeds):
 @pytest.fixture(scope="module")
 def serving(tiny_model):
     """On a and b, with c as a spare that has every layer on its disk."""
-    demand = Demand(StoredModel(tiny_model).family)
+    demand = Demand(LoadedModel(tiny_model).family)
     plan = place(demand, POLICY, supply("ab"))
     past = Past(layouts_of(plan), dict.fromkeys("abc", ALL_LAYERS), plan)
     return ModelState(demand=demand, policy=POLICY, supply=supply("abc"), past=past, pipelines=(PipelineState(),))
@@ -112,7 +112,7 @@ def test_doubtful_workers_are_used_only_where_nothing_else_will_do(serving):
 
 
 def test_a_failed_load_is_tried_again_only_after_a_rest(serving):
-    backoff = Backoff()
+    backoff = WorkerBackoff()
     backoff.add("b", 1, "b is out of memory", in_step=False, now=NOW)
     state = replace(serving, supply=supply("ab"), pipelines=(), failures=backoff.failures)
     assert decide(state, NOW)[1:] == [Wait("failed", "b is out of memory"), DecideAgain(NOW + RETRY_SECONDS)]
@@ -120,7 +120,7 @@ def test_a_failed_load_is_tried_again_only_after_a_rest(serving):
 
 
 def test_failures_are_forgotten_with_age_with_a_new_enrolment_or_when_a_request_was_the_cause():
-    backoff, members = Backoff(), {"load": 1, "step": 2, "restarted": 3}
+    backoff, members = WorkerBackoff(), {"load": 1, "step": 2, "restarted": 3}
     for name, number in members.items():
         backoff.add(name, number, "", in_step=name == "step", now=NOW)
     assert not backoff.expire(members | {"restarted": 4}, NOW + 599)

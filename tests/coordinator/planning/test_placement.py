@@ -20,7 +20,7 @@ from layerline.coordinator.telemetry.status import fleet_status
 from layerline.engine import Features
 from layerline.engine.graph.footprint import footprint
 from layerline.engine.graph.program import Program
-from layerline.engine.loaded_model import StoredModel
+from layerline.engine.loaded_model import LoadedModel
 from layerline.proto import worker_pb2 as pb
 from layerline.proto.convert import status_dict
 
@@ -30,11 +30,11 @@ AMPLE = 10**9
 
 @pytest.fixture(scope="module")
 def family(tiny_model):
-    return StoredModel(tiny_model).family
+    return LoadedModel(tiny_model).family
 
 
-def node(name, memory=AMPLE, speed=1e6, backend="cpu", slot=0):
-    return Node(name, slot, backend, "", memory, Speed(speed, speed), ROWS)
+def node(name, memory=AMPLE, speed=1e6, backend="cpu", device_index=0):
+    return Node(name, device_index, backend, "", memory, Speed(speed, speed), ROWS)
 
 
 def plan(family, nodes, links=None, use_all=False, **settings):
@@ -162,11 +162,11 @@ def test_pins_are_followed_or_waited_for(family):
 
 @pytest.mark.parametrize("stages", [[], [{"worker": "a", "layers": "0-5"}]], ids=["automatic", "pinned"])
 def test_a_gpu_worker_runs_on_its_cpu_what_its_gpu_cannot_or_may_not_hold(family, stages):
-    gpu, cpu = node("a", speed=1e8, backend="cuda13"), node("a", slot=1)
+    gpu, cpu = node("a", speed=1e8, backend="cuda13"), node("a", device_index=1)
 
     def on_gpu(gpu, gpu_layers=None, **settings):
         result = plan(family, worker_nodes([gpu, cpu], gpu_layers, ()), stages=stages, **settings)
-        return sum(len(layers) for holder, layers in result.replicas[0].stages if holder.slot == 0)
+        return sum(len(layers) for holder, layers in result.replicas[0].stages if holder.device_index == 0)
 
     assert on_gpu(gpu) == on_gpu(gpu, goal="throughput") == 6
     assert 0 < on_gpu(replace(gpu, memory=2_500_000)) < 6
@@ -177,9 +177,11 @@ def test_overrides_move_their_bytes_to_the_hosts_budget(family):
     gpu, overrides = node("a", 1_400_000, backend="cuda13"), (("*.ffn_*", "cpu"), ("token_embd*", "cpu"))
     with pytest.raises(NotYetError):
         plan(family, [gpu], context=32)
-    assert layout(plan(family, worker_nodes([gpu, node("a", slot=1)], None, overrides), context=32)) == [("a", 6)]
+    assert layout(plan(family, worker_nodes([gpu, node("a", device_index=1)], None, overrides), context=32)) == [
+        ("a", 6)
+    ]
     with pytest.raises(NotYetError):
-        plan(family, worker_nodes([gpu, node("a", 900_000, slot=1)], None, overrides), context=32)
+        plan(family, worker_nodes([gpu, node("a", 900_000, device_index=1)], None, overrides), context=32)
 
 
 def test_models_share_only_the_workers_that_they_may_both_use(family):
@@ -195,13 +197,13 @@ def test_models_share_only_the_workers_that_they_may_both_use(family):
 
 
 def test_a_host_fills_its_second_gpu_before_its_cpu(family):
-    gpus = [node("a", 3_100_000, 1e8, "cuda13", slot) for slot in range(2)]
-    (replica,) = plan(family, worker_nodes([*gpus, node("a", slot=2)], None, ())).replicas
-    assert sorted(holder.slot for holder, _ in replica.stages) == [0, 1]
+    gpus = [node("a", 3_100_000, 1e8, "cuda13", device_index) for device_index in range(2)]
+    (replica,) = plan(family, worker_nodes([*gpus, node("a", device_index=2)], None, ())).replicas
+    assert sorted(holder.device_index for holder, _ in replica.stages) == [0, 1]
 
 
 def test_a_gpu_offloads_no_more_than_its_host_has_room_for(tiny_model):
-    family = StoredModel(tiny_model, Features(kv_offload=1 << 20)).family
+    family = LoadedModel(tiny_model, Features(kv_offload=1 << 20)).family
     page = footprint(family.program(range(family.layers)), 0).page
     for host_memory, expected in (None, (1 << 20) // page), (AMPLE, (1 << 20) // page), (3 * page + 5, 3), (0, 0):
         gpu = replace(node("a", backend="cuda"), host_memory=host_memory)

@@ -7,7 +7,7 @@ from layerline.coordinator.planning.demand import Demand
 from layerline.coordinator.planning.placement import place
 from layerline.coordinator.planning.replanning import Past, gentlest, layouts_of, loading_seconds
 from layerline.coordinator.planning.supply import Link, Node, Speed, Supply
-from layerline.engine.loaded_model import StoredModel
+from layerline.engine.loaded_model import LoadedModel
 from layerline.proto.net.ledger import Ledger
 from layerline.proto.worker_pb2 import WorkerEvent, WorkerOrder
 
@@ -16,7 +16,7 @@ POLICY = ModelPolicy(source="m", context=1024)
 
 @pytest.fixture(scope="module")
 def demand(tiny_model):
-    return Demand(StoredModel(tiny_model).family)
+    return Demand(LoadedModel(tiny_model).family)
 
 
 def supply(memory=2_200_000, **speeds):

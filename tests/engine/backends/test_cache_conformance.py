@@ -7,7 +7,7 @@ from layerline.engine.graph.batch import Batch, Chunk, Limits
 from layerline.engine.graph.formats import F32
 from layerline.engine.graph.program import Program
 from layerline.engine.graph.rope import Rope
-from layerline.engine.kv_cache.pages import CacheGroup, Copy, pages_for
+from layerline.engine.kv_cache.pages import CacheCopy, CacheGroup, pages_for
 from layerline.engine.kv_cache.quantization import CODECS, rotation
 from layerline.engine.kv_cache.streaming import ENDLESS, Sinks
 
@@ -119,7 +119,7 @@ def test_pages_come_back_from_host_memory(name, codec):
 
     def run(rows, position, pages, copies=()):
         batch = Batch.of(
-            [Chunk(0, [0] * len(rows), position, pages)], [Copy(CacheGroup.FULL, *ends) for ends in copies]
+            [Chunk(0, [0] * len(rows), position, pages)], [CacheCopy(CacheGroup.FULL, *ends) for ends in copies]
         )
         batch.check(limits, 1)
         return executable.run(batch, rows).copy()

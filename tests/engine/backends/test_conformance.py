@@ -20,7 +20,7 @@ from layerline.engine.graph.formats import (
 )
 from layerline.engine.graph.program import Program
 from layerline.engine.graph.rope import Rope
-from layerline.engine.kv_cache.pages import CacheGroup, Copy, pages_for
+from layerline.engine.kv_cache.pages import CacheCopy, CacheGroup, pages_for
 from layerline.engine.kv_cache.quantization import CODECS
 from layerline.engine.units import round_up
 
@@ -192,7 +192,8 @@ def interleaved_sequences(random):
         lengths = [length + count for length, count in zip(lengths, counts, strict=True)]
     fork = [tables[0][0], free.pop()]
     yield Batch.of(
-        [Chunk(3, [0, 0], 45, fork, state=0)], [Copy(FULL, tables[0][1], fork[1]), Copy(STATE, 3, 2), Copy(STATE, 2, 0)]
+        [Chunk(3, [0, 0], 45, fork, state=0)],
+        [CacheCopy(FULL, tables[0][1], fork[1]), CacheCopy(STATE, 3, 2), CacheCopy(STATE, 2, 0)],
     )
     yield Batch.of([Chunk(4, [0, 0], 0, tables[2], state=5)])
 
@@ -365,7 +366,7 @@ def test_layers_differ_in_their_heads_and_cache_groups_and_may_share_a_cache(nam
         pages = pages_for(position + rows)
         own = Chunk(0, [0] * rows, position, range(20, 20 + pages), window_pages=(ring * 2)[:pages])
         other = Chunk(1, [0] * 9, 9 * step, [7, 3], window_pages=[4 if step < 2 else 2, 4])
-        batch = Batch.of([own, other], [Copy(WINDOW, 4, 7), Copy(WINDOW, 7, 2)] * (step == 2))
+        batch = Batch.of([own, other], [CacheCopy(WINDOW, 4, 7), CacheCopy(WINDOW, 7, 2)] * (step == 2))
         batch.check(limits, 1)
         hidden, position = tensors.random.standard_normal((batch.rows, 128), np.float32), position + rows
         errors = map(squared_error, tested.run(batch, hidden), reference.run(batch, hidden))

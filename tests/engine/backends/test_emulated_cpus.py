@@ -9,7 +9,7 @@ from layerline.engine.graph import ops
 from layerline.engine.graph.batch import Batch, Chunk, Limits
 from layerline.engine.graph.formats import NATIVE_FORMATS
 from layerline.engine.graph.program import Program
-from layerline.engine.loaded_model import StoredModel
+from layerline.engine.loaded_model import LoadedModel
 from layerline.engine.runtime.stage import Stage
 
 from conftest import TINY_HYBRID
@@ -29,7 +29,7 @@ def name(request):
 
 @pytest.fixture(scope="module")
 def model(every_layer_model):
-    return StoredModel(every_layer_model)
+    return LoadedModel(every_layer_model)
 
 
 def test_the_best_that_the_processor_has_is_chosen_and_a_better_pin_is_refused(name):

@@ -15,7 +15,7 @@ from layerline.engine.graph.batch import Batch, Chunk, Limits
 from layerline.engine.graph.formats import F32, Q4_K, Q8_0
 from layerline.engine.graph.program import Program
 from layerline.engine.graph.rope import Rope
-from layerline.engine.loaded_model import StoredModel
+from layerline.engine.loaded_model import LoadedModel
 from layerline.engine.runtime.stage import Stage
 
 from conftest import TINY_HYBRID
@@ -29,7 +29,7 @@ TOLERANCE = 2e-3  # squared error of the logits, relative to their size
 
 @pytest.fixture(scope="module")
 def model(every_layer_model):
-    return StoredModel(every_layer_model)
+    return LoadedModel(every_layer_model)
 
 
 def tuned(base=None, **changes):

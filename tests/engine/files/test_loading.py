@@ -20,8 +20,8 @@ from layerline.engine.files.gguf.parser import parse_gguf
 from layerline.engine.files.sources import convert_model
 from layerline.engine.files.summary import summarize
 from layerline.engine.graph.batch import Batch, Chunk, Limits
-from layerline.engine.kv_cache.pages import CacheGroup, Copy
-from layerline.engine.loaded_model import StoredModel
+from layerline.engine.kv_cache.pages import CacheCopy, CacheGroup
+from layerline.engine.loaded_model import LoadedModel
 from layerline.engine.runtime.stage import Stage
 
 from support import hf_models
@@ -110,7 +110,7 @@ def test_tensors_that_share_bytes_are_refused(tiny_model):
 
 
 def test_a_stage_reads_only_its_own_layers(tiny_model):
-    model, read = StoredModel(tiny_model), set()
+    model, read = LoadedModel(tiny_model), set()
 
     class Watched:
         def read_rows(self, tensor):
@@ -151,7 +151,7 @@ def test_a_bad_batch_is_refused(change):
 def test_bad_recurrent_states_are_refused(states, copies):
     def check(states, copies):
         chunks = [Chunk(index, [1], 0, [index], state=state) for index, state in enumerate(states)]
-        Batch.of(chunks, [Copy(CacheGroup.STATE, *ends) for ends in copies]).check(
+        Batch.of(chunks, [CacheCopy(CacheGroup.STATE, *ends) for ends in copies]).check(
             Limits(4, 128, states=3), 1100, is_recurrent=True
         )
 

@@ -14,7 +14,7 @@ from layerline.engine.files.synthetic.model import write_synthetic
 from layerline.engine.graph import ops
 from layerline.engine.graph.batch import Batch, Chunk, Limits
 from layerline.engine.graph.formats import Q8_0
-from layerline.engine.loaded_model import StoredModel
+from layerline.engine.loaded_model import LoadedModel
 from layerline.engine.models import load_family
 from layerline.engine.models.qwen import Qwen3
 from layerline.engine.runtime.stage import Stage
@@ -34,11 +34,11 @@ class Watched(dict):
 
 def test_every_op_reads_and_writes_just_what_it_declares(every_layer_model, converted, tmp_path):
     write_synthetic(tmp_path / "gemma.gguf", TINY_WINDOWS, Q8_0)
-    gemma = StoredModel(tmp_path / "gemma.gguf")
+    gemma = LoadedModel(tmp_path / "gemma.gguf")
     gemma.family.header.metadata["gemma3.final_logit_softcapping"] = 30.0
-    adapted = StoredModel(converted("llama-biased"), Features(lora=Lora(write_adapter("everything", tmp_path))))
+    adapted = LoadedModel(converted("llama-biased"), Features(lora=Lora(write_adapter("everything", tmp_path))))
     batch, seen = Batch.of([Chunk(0, [1, 2, 3], 0, [0], 1, 0)]), set()
-    for model in StoredModel(every_layer_model, Features(attention="sinks:4,20")), gemma, adapted:
+    for model in LoadedModel(every_layer_model, Features(attention="sinks:4,20")), gemma, adapted:
         program = model.family.program(range(model.family.layers))
         reference, values = backend("reference").compile(program, model.file, Limits(30, 960, states=1)), Watched()
         for op in program.ops:
@@ -63,7 +63,7 @@ class SharedCaches(Qwen3):
 
 
 def test_layers_that_share_a_cache_are_never_cut_apart(tiny_model):
-    model = StoredModel(tiny_model)
+    model = LoadedModel(tiny_model)
     family = SharedCaches(model.file.header, Features())
     assert (family.legal_cuts, model.family.legal_cuts) == ({0, 2, 4, 6}, set(range(7)))
     supply = Supply(tuple(Node(name, 0, "cpu", "", 10**9, Speed(1e6, 1e6), 64) for name in "ab"))
@@ -80,7 +80,7 @@ def test_layers_that_share_a_cache_are_never_cut_apart(tiny_model):
 
 
 def test_heads_may_be_given_for_each_layer(tiny_hybrid):
-    header = StoredModel(tiny_hybrid).file.header
+    header = LoadedModel(tiny_hybrid).file.header
 
     def program(kv_heads):
         metadata = {**header.metadata, "qwen35.attention.head_count_kv": kv_heads}

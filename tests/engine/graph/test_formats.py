@@ -18,7 +18,7 @@ from layerline.engine.graph.footprint import footprint
 from layerline.engine.graph.formats import CONVERTED_FORMATS, FORMATS, I2_S, MXFP4, Q1_0, Q4_K, Q6_K
 from layerline.engine.graph.program import Program
 from layerline.engine.graph.tensors import read_floats
-from layerline.engine.loaded_model import StoredModel
+from layerline.engine.loaded_model import LoadedModel
 
 from support.numbers import NATIVE_BACKENDS, RandomTensors, backend, squared_error
 from support.processes import pinned
@@ -100,7 +100,7 @@ def test_synthetic_files_hold_their_format_and_run(quant, tmp_path):
 def test_a_converted_format_warns_and_counts_its_size_in_memory(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("layerline"), "propagate", True)
     paths = [synthetic(tmp_path, quant) for quant in ("Q8_0", "IQ2_XS")]
-    native, converted = (footprint(StoredModel(path).family.program(range(WIDE.layers)), 1) for path in paths)
+    native, converted = (footprint(LoadedModel(path).family.program(range(WIDE.layers)), 1) for path in paths)
     assert converted == native
     assert converted.weights > 3 * paths[1].stat().st_size
     logits(paths[0], "cpu")

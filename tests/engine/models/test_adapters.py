@@ -11,7 +11,7 @@ from layerline.engine.files.lora.reading import EMBEDDING, read_adapter
 from layerline.engine.graph.batch import Batch, Chunk, Limits
 from layerline.engine.graph.formats import F32
 from layerline.engine.graph.tensors import Tensor
-from layerline.engine.loaded_model import StoredModel
+from layerline.engine.loaded_model import LoadedModel
 from layerline.engine.runtime.stage import Stage
 
 from conftest import GOLDEN
@@ -39,7 +39,7 @@ def logits_in_one_batch(model, backend_name, adapters):
 def test_adapters_mix_in_a_batch_and_match_peft(names, backend_name, converted, tmp_path):
     base = ADAPTERS[names[0]][0]
     features = Features(lora=tuple(Lora(write_adapter(name, tmp_path / name)) for name in names))
-    plain, *adapted = logits_in_one_batch(StoredModel(converted(base), features), backend_name, range(len(names) + 1))
+    plain, *adapted = logits_in_one_batch(LoadedModel(converted(base), features), backend_name, range(len(names) + 1))
     assert squared_error(plain, PLAIN[base]) < TOLERANCE
     for name, logits in zip(names, adapted, strict=True):
         assert squared_error(logits, PEFT[name]) < TOLERANCE < squared_error(PEFT[name], PLAIN[base]) / 100
@@ -47,14 +47,14 @@ def test_adapters_mix_in_a_batch_and_match_peft(names, backend_name, converted, 
 
 def test_on_the_cpu_an_unused_adapter_changes_no_bit(converted, tmp_path):
     path, features = converted("llama-biased", "Q8_0"), Features(lora=(Lora(write_adapter("everything", tmp_path)),))
-    beside, alone = (logits_in_one_batch(StoredModel(path, one), "cpu", [0, 1])[0] for one in (features, None))
+    beside, alone = (logits_in_one_batch(LoadedModel(path, one), "cpu", [0, 1])[0] for one in (features, None))
     assert np.array_equal(beside, alone)
 
 
 def as_gguf(name, converted, folder, architecture="llama"):
     """With an alpha of twice the rank, and B halved to match."""
     arrays, (base, settings) = {}, ADAPTERS[name]
-    for weight, (a, b) in read_adapter(write_adapter(name, folder), StoredModel(converted(base)).family).items():
+    for weight, (a, b) in read_adapter(write_adapter(name, folder), LoadedModel(converted(base)).family).items():
         arrays |= {f"{weight}.lora_a": a.T if weight == EMBEDDING else a, f"{weight}.lora_b": b / 2}
     keys = {"general.architecture": architecture, "general.type": "adapter", "adapter.type": "lora"}
     tensors = [Tensor(key, F32, values.shape[::-1]) for key, values in arrays.items()]
@@ -88,13 +88,13 @@ def test_llama_cpp_agrees_on_a_scaled_gguf_adapter(converted, tmp_path):
 )
 def test_an_adapter_for_another_model_is_refused(adapter, model, phrase, converted, tmp_path):
     with pytest.raises(LayerlineError, match=phrase):
-        StoredModel(converted(model), Features(lora=(Lora(write_adapter(adapter, tmp_path)),)))
+        LoadedModel(converted(model), Features(lora=(Lora(write_adapter(adapter, tmp_path)),)))
 
 
 def test_what_is_no_plain_lora_is_refused(converted, tmp_path):
     def refuses(path, phrase):
         with pytest.raises(LayerlineError, match=phrase):
-            StoredModel(converted("llama-biased"), Features(lora=(Lora(path),)))
+            LoadedModel(converted("llama-biased"), Features(lora=(Lora(path),)))
 
     refuses(tmp_path, "adapter_config.json")
     refuses(tmp_path / "missing.gguf", "cannot read")

@@ -14,7 +14,7 @@ from layerline.engine.files.synthetic.model import write_synthetic
 from layerline.engine.graph.batch import Batch, Chunk, Limits
 from layerline.engine.graph.formats import F16, F32
 from layerline.engine.graph.tensors import Tensor, read_floats
-from layerline.engine.loaded_model import StoredModel
+from layerline.engine.loaded_model import LoadedModel
 from layerline.engine.runtime.stage import Stage
 from safetensors.numpy import load_file, save_file
 
@@ -36,7 +36,7 @@ def tolerance_of(backend_name):
 
 
 def error_against_transformers(name, path, backend_name="cpu", cuts=()):
-    model = StoredModel(path)
+    model = LoadedModel(path)
     ranges = [range(*ends) for ends in pairwise([0, *cuts, model.family.layers])]
     stages = [Stage(model.family, layers, backend(backend_name, 1), model.file, LIMITS) for layers in ranges]
     logits = []
@@ -157,7 +157,7 @@ def with_keys(path, out, keys):
 )
 def test_a_key_that_would_change_the_maths_is_refused_by_name(name, key, value, converted, tmp_path):
     with pytest.raises(LayerlineError, match=f"does not support {key} = "):
-        StoredModel(with_keys(converted(name), tmp_path / "model.gguf", {key: value}))
+        LoadedModel(with_keys(converted(name), tmp_path / "model.gguf", {key: value}))
 
 
 @pytest.mark.parametrize(
@@ -197,7 +197,7 @@ def test_rope_scaling_keys_are_obeyed(name, keys, flags, converted, tmp_path):
 
 def test_a_sliding_window_limits_the_context_of_a_family_that_has_none(converted, tmp_path):
     path = with_keys(converted("qwen2"), tmp_path / "model.gguf", {"attention.sliding_window": 100})
-    assert StoredModel(path).family.trained_context == 100
+    assert LoadedModel(path).family.trained_context == 100
 
 
 def test_bitnet_scale_tensors(converted, tmp_path):

@@ -7,7 +7,7 @@ import pytest
 from layerline.engine import Features, Model
 from layerline.engine.files.gguf.file import GgufFile
 from layerline.engine.files.gguf.writing import write_gguf
-from layerline.engine.loaded_model import StoredModel, family_of_header
+from layerline.engine.loaded_model import LoadedModel, family_of_header
 
 BIAS_LENGTHS = {0: 900, 1: 900, 3: 50, 7: 1}  # by layer
 
@@ -40,11 +40,11 @@ def test_large_key_biases_do_not_make_a_small_cache_worse(biased, smollm, kv_qua
 
 
 def test_only_the_layers_that_need_it_get_more_bits(biased, smollm):
-    assert StoredModel(biased, Features(kv_quant="q4_0")).family.cache_types == {0: "f16", 1: "f16", 3: "q8_0"}
-    assert StoredModel(biased, Features(kv_quant="q8_0")).family.cache_types == {0: "f16", 1: "f16"}
+    assert LoadedModel(biased, Features(kv_quant="q4_0")).family.cache_types == {0: "f16", 1: "f16", 3: "q8_0"}
+    assert LoadedModel(biased, Features(kv_quant="q8_0")).family.cache_types == {0: "f16", 1: "f16"}
     assert (
-        StoredModel(biased).family.cache_types
-        == StoredModel(smollm, Features(kv_quant="q4_0")).family.cache_types
+        LoadedModel(biased).family.cache_types
+        == LoadedModel(smollm, Features(kv_quant="q4_0")).family.cache_types
         == {}
     )
     planned = family_of_header(GgufFile(biased).header, Features(kv_quant="q4_0"))

@@ -8,11 +8,11 @@ from layerline.engine.errors import ModelError
 from layerline.engine.files.gguf import mapping
 from layerline.engine.files.synthetic.model import QUANTS, named_synthetic, synthetic_header, write_synthetic
 from layerline.engine.graph.footprint import expert_bytes, footprint
-from layerline.engine.loaded_model import StoredModel
+from layerline.engine.loaded_model import LoadedModel
 from layerline.engine.models import load_family
 from layerline.engine.runtime import expert_cache
 from layerline.engine.runtime.expert_cache import pool_sizes
-from layerline.engine.runtime.single_stage import LoneStage
+from layerline.engine.runtime.single_stage import SingleStage
 from layerline.engine.units import parse_size
 
 from conftest import TINY_EXPERTS, TINY_HYBRID
@@ -34,9 +34,9 @@ def test_output_is_unchanged_with_less_than_half_the_experts_held(name, shapes, 
     monkeypatch.setattr(expert_cache, "_BYTES_AHEAD", 250_000)  # a prompt's experts come in several rounds
     monkeypatch.setattr(mapping, "_PIECE_BYTES", 12_000)  # and each in several pieces
     write_synthetic(tmp_path / "model.gguf", shapes, QUANTS[quant])
-    size = int(0.45 * footprint(StoredModel(tmp_path / "model.gguf").family.program(range(shapes.layers)), 0).experts)
+    size = int(0.45 * footprint(LoadedModel(tmp_path / "model.gguf").family.program(range(shapes.layers)), 0).experts)
     whole, cached = (
-        LoneStage(StoredModel(tmp_path / "model.gguf", Features(expert_cache=held)), backend(name), 64)
+        SingleStage(LoadedModel(tmp_path / "model.gguf", Features(expert_cache=held)), backend(name), 64)
         for held in (0, size)
     )
     for start, stop in [(0, 40), *((at, at + 1) for at in range(40, 50))]:
@@ -51,9 +51,9 @@ def half_cached(tmp_path):
     """(a file, a stage that holds all its experts, one that holds half, the same model with other weights)"""
     shapes, quant = MODELS["a shared expert"]
     write_synthetic(path := tmp_path / "model.gguf", shapes, QUANTS[quant])
-    size = footprint(StoredModel(path).family.program(range(shapes.layers)), 0).experts // 2
+    size = footprint(LoadedModel(path).family.program(range(shapes.layers)), 0).experts // 2
     whole, cached = (
-        LoneStage(StoredModel(path, Features(expert_cache=held)), backend("reference"), 64) for held in (0, size)
+        SingleStage(LoadedModel(path, Features(expert_cache=held)), backend("reference"), 64) for held in (0, size)
     )
     size = path.stat().st_size
     return path, whole, cached, path.read_bytes()[: size // 2].ljust(size, b"\0")

@@ -14,7 +14,7 @@ from layerline.engine.graph import ops
 from layerline.engine.graph.batch import Batch, Chunk, Limits
 from layerline.engine.graph.formats import FORMATS, NATIVE_FORMATS
 from layerline.engine.graph.program import Program
-from layerline.engine.loaded_model import StoredModel
+from layerline.engine.loaded_model import LoadedModel
 from layerline.engine.models.transformer import Transformer
 from layerline.engine.runtime.offload import OffloadingBackend
 from layerline.engine.runtime.stage import Stage
@@ -36,7 +36,7 @@ MODELS = {
 def model(request, tmp_path_factory):
     path = tmp_path_factory.mktemp("models") / "model.gguf"
     write_synthetic(path, *MODELS[request.param])
-    return StoredModel(path)
+    return LoadedModel(path)
 
 
 def all_logits(model, backends, cuts=(), next_counts=None):
@@ -68,7 +68,7 @@ def test_cpu_logits_are_bit_identical_for_any_split_batch_and_threads(model, nam
 def test_so_are_those_of_quantized_experts_and_of_a_sliding_window(name, tmp_path, monkeypatch):
     write_synthetic(tmp_path / "model.gguf", replace(TINY_HYBRID, experts=(10, 3)), FORMATS["Q8_0"])
     monkeypatch.setattr(Transformer, "attention", partialmethod(Transformer.attention, window=30))
-    assert_bit_identical(StoredModel(tmp_path / "model.gguf"), name)
+    assert_bit_identical(LoadedModel(tmp_path / "model.gguf"), name)
 
 
 def assert_bit_identical(model, name):
@@ -122,7 +122,7 @@ def test_a_cuda_stage_and_a_cpu_stage_agree_with_the_reference(model):
 @pytest.mark.parametrize("pattern", ["*.ffn_up.*", "*attn*", "token_embd*", "output*", "*"])
 @pytest.mark.parametrize("name", ["cpu", CUDA])
 def test_overrides_change_where_blocks_run_and_not_what_they_give(tiny_model, name, pattern):
-    model, offloaded = StoredModel(tiny_model), set()
+    model, offloaded = LoadedModel(tiny_model), set()
 
     class Watched(type(backend("cpu"))):
         def compile(self, program, *arguments):
@@ -146,7 +146,7 @@ def test_an_op_that_a_backend_declines_runs_on_the_cpu(tiny_model, declined):
             assert all(map(self.supports, program.ops))
             return super().compile(program, *arguments)
 
-    model, mixed = StoredModel(tiny_model), OffloadingBackend(Picky(backend("cpu").device, 1), lambda: backend("cpu"))
+    model, mixed = LoadedModel(tiny_model), OffloadingBackend(Picky(backend("cpu").device, 1), lambda: backend("cpu"))
     assert all_logits(model, [mixed] * 2, [4]).tobytes() == all_logits(model, [backend("cpu")]).tobytes()
     assert declined.__name__ in mixed.describe_fallback(model.family.program(range(4)))
 

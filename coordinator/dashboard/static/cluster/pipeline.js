@@ -1,4 +1,4 @@
-// A model, and the ring of stages that serves it.
+// A model, and the pipeline of stages that serves it.
 
 import { count, figure, layerRange, milliseconds, percent, size } from "../format.js";
 import { html } from "../libraries.js";
@@ -43,7 +43,7 @@ function Facts({ model }) {
     [`Cache (${kind})`, model.cache_tokens && `${count(inUse)} of ${count(model.cache_tokens)} tokens`],
     ["Context", model.context && (model.attention === "full" ? count(model.context) : "endless")],
     ["Predicted, one stream", model.predicted_tokens_per_s && `${figure(model.predicted_tokens_per_s)} tokens/s`],
-    ["Guesses accepted", model.guessed_tokens && percent(model.accepted_guesses / model.guessed_tokens)],
+    ["Draft acceptance rate", model.guessed_tokens && percent(model.accepted_guesses / model.guessed_tokens)],
     ["Recoveries", model.recoveries],
   ];
   return html`<dl class="facts">

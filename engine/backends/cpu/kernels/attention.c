@@ -98,18 +98,18 @@ static void set_query(Tile *tile, int query, const float *values, float scale) {
 }
 
 // A sequence's queries for one KV head are numbered token by token, then head by head within the group.
-static int tiles_of(const Heads *heads, const Step *step, int sequence) {
+static int tiles_of(const Heads *heads, const StepData *step, int sequence) {
     return ceil_div(step->counts[sequence] * (heads->heads / heads->kv_heads), TILE_QUERIES);
 }
 
-static int attention_items(const void *untyped, const Step *step) {
+static int attention_items(const void *untyped, const StepData *step) {
     const Heads *heads = &((const AttentionOp *)untyped)->heads;
     int tiles = 0;
     for (int sequence = 0; sequence < step->sequences; sequence++) tiles += tiles_of(heads, step, sequence);
     return tiles * heads->kv_heads;
 }
 
-static void run_attention(const void *untyped, const Step *step, int item, int items) {
+static void run_attention(const void *untyped, const StepData *step, int item, int items) {
     const AttentionOp *op = untyped;
     const Heads *heads = &op->heads;
     const int size = heads->head_size, group = heads->heads / heads->kv_heads, tiles = items / heads->kv_heads;

@@ -8,7 +8,7 @@ enum { STRIP = 4 };  // vectors of sums per query that are kept in registers
 
 typedef struct {
     const Heads *heads;
-    const Step *step;
+    const StepData *step;
     int sequence, kv_head;
     float queries[TILE_QUERIES][MAX_HEAD_SIZE], sums[TILE_QUERIES][MAX_HEAD_SIZE];
     float sketches[TILE_QUERIES][MAX_HEAD_SIZE];  // the queries, rotated once more

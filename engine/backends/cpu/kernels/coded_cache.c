@@ -1,4 +1,4 @@
-// Compressed keys and values, laid out as cache_codec.py says. A lane is a token, for values as well as keys.
+// Compressed keys and values, laid out as kv_cache/quantization.py says. A lane is a token, for values as well as keys.
 #include "attention.h"
 
 enum { RUN = 32, LEVEL_UNIT = 46 };  // RUN codes fill whole words

@@ -16,7 +16,7 @@ typedef struct {
 
 static int conv_heads(const DeltaNetOp *op) { return 2 * op->key_heads + op->value_heads; }
 
-static Sequence sequence_of(const DeltaNetOp *op, const Step *step, int index) {
+static Sequence sequence_of(const DeltaNetOp *op, const StepData *step, int index) {
     const size_t size = op->head_size, channels = conv_heads(op) * size, out_width = op->value_heads * size;
     const size_t x_width = channels + out_width + 2 * op->value_heads, row = step->first_rows[index];
     return (Sequence){
@@ -26,7 +26,7 @@ static Sequence sequence_of(const DeltaNetOp *op, const Step *step, int index) {
     };
 }
 
-static int convolve_items(const void *untyped, const Step *step) {
+static int convolve_items(const void *untyped, const StepData *step) {
     const int heads = conv_heads(untyped);
     return step->sequences * (step->rows == step->sequences ? smaller(heads, 4) : heads);
 }
@@ -54,7 +54,7 @@ static void convolve_head(const DeltaNetOp *op, const Sequence *sequence, int he
     }
 }
 
-static void run_convolve(const void *op, const Step *step, int item, int items) {
+static void run_convolve(const void *op, const StepData *step, int item, int items) {
     items /= step->sequences;
     const Sequence sequence = sequence_of(op, step, item / items);
     item %= items;
@@ -93,11 +93,11 @@ INLINE void update_strip(const DeltaNetOp *op, const Sequence *sequence, int hea
     }
 }
 
-static int delta_items(const void *op, const Step *step) {
+static int delta_items(const void *op, const StepData *step) {
     return step->sequences * ((const DeltaNetOp *)op)->value_heads;
 }
 
-static void run_delta_rule(const void *untyped, const Step *step, int item, int items) {
+static void run_delta_rule(const void *untyped, const StepData *step, int item, int items) {
     (void)items;
     const DeltaNetOp *op = untyped;
     const Sequence sequence = sequence_of(op, step, item / op->value_heads);

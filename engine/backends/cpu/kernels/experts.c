@@ -1,7 +1,7 @@
 // A mixture of experts: route rows to jobs, multiply each expert's jobs together, and add the results up by rank.
 #include "kernels.h"
 
-static int one_item(const void *op, const Step *step) {
+static int one_item(const void *op, const StepData *step) {
     (void)op, (void)step;
     return 1;
 }
@@ -20,7 +20,7 @@ static void choose_experts(const float *scores, int experts, int used, int32_t *
     for (int rank = 0; rank < used; rank++) shares[rank] /= total;
 }
 
-static void run_route(const void *untyped, const Step *step, int item, int items) {
+static void run_route(const void *untyped, const StepData *step, int item, int items) {
     const RouteOp *op = untyped;
     FOR_SHARE(row, step->rows) {
         const float *scores = op->scores + (size_t)row * (op->experts + op->gates_shared);
@@ -38,7 +38,7 @@ static const float *routes_of(const ExpertsOp *op, int row) {
     return op->routes + (size_t)row * (2 * op->routing->used + (op->shared != NULL));
 }
 
-static void run_sort_jobs(const void *untyped, const Step *step, int item, int items) {
+static void run_sort_jobs(const void *untyped, const StepData *step, int item, int items) {
     (void)item, (void)items;
     const ExpertsOp *op = untyped;
     Routing *routing = op->routing;
@@ -57,7 +57,7 @@ static void run_sort_jobs(const void *untyped, const Step *step, int item, int i
 
 EXPORT const Kernel kernel_sort_jobs = {one_item, run_sort_jobs};
 
-static void run_deal(const void *untyped, const Step *step, int item, int items) {
+static void run_deal(const void *untyped, const StepData *step, int item, int items) {
     const DealOp *op = untyped;
     const size_t size = op->row_bytes;
     FOR_SHARE(index, step->rows * op->routing->used)
@@ -67,12 +67,12 @@ static void run_deal(const void *untyped, const Step *step, int item, int items)
 EXPORT const Kernel kernel_deal = {row_items, run_deal};
 
 // Items are counted before the routing is known, so each is a share of whatever panels turn out to be needed.
-static int expert_items(const void *op, const Step *step) {
+static int expert_items(const void *op, const StepData *step) {
     (void)op;
     return step->threads == 1 ? 1 : step->threads * (step->rows == 1 ? 4 : 16);
 }
 
-static void run_expert_matmul(const void *untyped, const Step *step, int item, int items) {
+static void run_expert_matmul(const void *untyped, const StepData *step, int item, int items) {
     (void)step;
     const ExpertMatmulOp *op = untyped;
     const Routing *routing = op->routing;
@@ -89,7 +89,7 @@ static void run_expert_matmul(const void *untyped, const Step *step, int item, i
 
 EXPORT const Kernel kernel_expert_matmul = {expert_items, run_expert_matmul};
 
-static void run_mix(const void *untyped, const Step *step, int item, int items) {
+static void run_mix(const void *untyped, const StepData *step, int item, int items) {
     const ExpertsOp *op = untyped;
     const Routing *routing = op->routing;
     const size_t width = op->width;

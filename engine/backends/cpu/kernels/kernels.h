@@ -38,12 +38,12 @@ typedef struct {
     const int32_t *block_table;                             // [sequences, table_width, cache groups]
     const int32_t *states;                                  // [sequences], if the model has any
     const int32_t *adapters;                                // [sequences]
-} Step;
+} StepData;
 
 // A kernel cuts its op into items, which threads run in any order.
 typedef struct {
-    int (*count_items)(const void *op, const Step *step);
-    void (*run_item)(const void *op, const Step *step, int item, int items);
+    int (*count_items)(const void *op, const StepData *step);
+    void (*run_item)(const void *op, const StepData *step, int item, int items);
 } Kernel;
 
 typedef struct {
@@ -127,7 +127,7 @@ typedef struct {
     int32_t last_place;  // later positions turn as this one does
 } AnglesOp;
 
-// One part of a compressed page (see cache_codec.py). With no bits, there is no such part.
+// One part of a compressed page (see kv_cache/quantization.py). With no bits, there is no such part.
 typedef struct {
     int32_t bits, is_turbo, offset;
     int8_t levels[16];
@@ -140,7 +140,7 @@ typedef struct {
     float *qkv;
     int32_t heads, kv_heads, head_size, head_halves;
     int32_t cache_group, cache_groups;
-    int32_t sink_pages, ring_pages;  // see sinks.py
+    int32_t sink_pages, ring_pages;  // see kv_cache/streaming.py
     float *sink_queries;
     Coding codings[3];  // keys, values, sketch
 } Heads;
@@ -205,7 +205,7 @@ INLINE int share_start(int total, int item, int items) { return (int)((int64_t)t
 
 enum { ITEM_ROWS = 4 };
 
-INLINE int row_items(const void *op, const Step *step) {
+INLINE int row_items(const void *op, const StepData *step) {
     (void)op;
     return ceil_div(step->rows, ITEM_ROWS);
 }
@@ -228,7 +228,7 @@ INLINE float *head_of(const Heads *heads, int row, int head) {
     return heads->qkv + ((size_t)row * (heads->heads + 2 * heads->kv_heads) + head) * heads->head_size;
 }
 
-INLINE uint16_t *keys_of(const Heads *heads, const Step *step, int sequence, int position, int kv_head) {
+INLINE uint16_t *keys_of(const Heads *heads, const StepData *step, int sequence, int position, int kv_head) {
     int column = position / PAGE_TOKENS;
     if (heads->ring_pages && column >= heads->sink_pages)
         column = heads->sink_pages + (column - heads->sink_pages) % heads->ring_pages;

@@ -222,9 +222,9 @@ int count_panels(const MatmulOp *op) {
     return panels;
 }
 
-static int count_tokens(const MatmulOp *op, const Step *step) { return op->per_output ? step->outputs : step->rows; }
+static int count_tokens(const MatmulOp *op, const StepData *step) { return op->per_output ? step->outputs : step->rows; }
 
-static int matmul_items(const void *op, const Step *step) {
+static int matmul_items(const void *op, const StepData *step) {
     int shares = step->threads == 1 ? 1 : 3 * step->threads;
     return count_tokens(op, step) ? smaller(count_panels(op), shares) : 0;
 }
@@ -243,19 +243,19 @@ void multiply_panels(const MatmulOp *op, int begin, int end, int first_token, in
     }
 }
 
-static void run_matmul(const void *op, const Step *step, int item, int items) {
+static void run_matmul(const void *op, const StepData *step, int item, int items) {
     const int panels = count_panels(op), tokens = count_tokens(op, step);
     multiply_panels(op, tapered_start(panels, item, items), tapered_start(panels, item + 1, items), 0, tokens);
 }
 
 EXPORT const Kernel kernel_matmul = {matmul_items, run_matmul};
 
-static int embed_items(const void *op, const Step *step) {
+static int embed_items(const void *op, const StepData *step) {
     (void)op;
     return step->rows;
 }
 
-static void run_embed(const void *untyped, const Step *step, int row, int rows) {
+static void run_embed(const void *untyped, const StepData *step, int row, int rows) {
     (void)rows;
     const EmbedOp *op = untyped;
     const Matrix *table = &op->table;

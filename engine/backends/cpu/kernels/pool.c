@@ -24,7 +24,7 @@ typedef struct {
     Progress *progress;
     int helper_count;
     int first_phase, end_phase;  // of the open step
-    const Step *step;
+    const StepData *step;
     Thread *helpers;
     Monitor news;
     atomic_uint generation;  // odd while a step is open
@@ -101,7 +101,7 @@ EXPORT Pool *pool_create(const Phase *phases, int32_t phase_count, int32_t threa
     return pool;
 }
 
-EXPORT void pool_run(Pool *pool, Step *step, int32_t first_phase, int32_t end_phase) {
+EXPORT void pool_run(Pool *pool, StepData *step, int32_t first_phase, int32_t end_phase) {
     step->threads = pool->helper_count + 1;
     pool->step = step, pool->first_phase = first_phase, pool->end_phase = end_phase;
     for (int index = pool->first_phase; index < pool->end_phase; index++) {

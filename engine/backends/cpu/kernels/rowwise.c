@@ -43,11 +43,11 @@ static void quantize(const float *x, int width, InputBlock *out) {
     }
 }
 
-static int norm_rows(const NormOp *op, const Step *step) { return op->per_output ? step->outputs : step->rows; }
+static int norm_rows(const NormOp *op, const StepData *step) { return op->per_output ? step->outputs : step->rows; }
 
-static int norm_items(const void *op, const Step *step) { return ceil_div(norm_rows(op, step), ITEM_ROWS); }
+static int norm_items(const void *op, const StepData *step) { return ceil_div(norm_rows(op, step), ITEM_ROWS); }
 
-static void run_norm(const void *untyped, const Step *step, int item, int items) {
+static void run_norm(const void *untyped, const StepData *step, int item, int items) {
     const NormOp *op = untyped;
     FOR_SHARE(row, norm_rows(op, step)) {
         size_t offset = (size_t)row * op->width;
@@ -59,7 +59,7 @@ static void run_norm(const void *untyped, const Step *step, int item, int items)
 
 EXPORT const Kernel kernel_norm = {norm_items, run_norm};
 
-static void run_angles(const void *untyped, const Step *step, int item, int items) {
+static void run_angles(const void *untyped, const StepData *step, int item, int items) {
     const AnglesOp *op = untyped;
     FOR_SHARE(row, step->rows) {
         float *out = op->cos_sin + (size_t)row * op->pairs * 2;
@@ -89,11 +89,11 @@ static void norm_and_rotate(const RopeOp *op, const float *cos_sin, int row, flo
 }
 
 // Items are KV heads, not rows: neighbouring rows' keys share cache lines.
-static int rope_items(const void *op, const Step *step) {
+static int rope_items(const void *op, const StepData *step) {
     return step->rows < ITEM_ROWS ? 1 : ((const RopeOp *)op)->heads.kv_heads;
 }
 
-static void run_rope(const void *untyped, const Step *step, int item, int items) {
+static void run_rope(const void *untyped, const StepData *step, int item, int items) {
     const RopeOp *op = untyped;
     const Heads *heads = &op->heads;
     const int size = heads->head_size, group = heads->heads / heads->kv_heads;
@@ -125,7 +125,7 @@ static void run_rope(const void *untyped, const Step *step, int item, int items)
 
 EXPORT const Kernel kernel_rope = {rope_items, run_rope};
 
-static void run_drop_gates(const void *untyped, const Step *step, int item, int items) {
+static void run_drop_gates(const void *untyped, const StepData *step, int item, int items) {
     const GatesOp *op = untyped;
     const int size = op->head_size, queries = op->heads * size;
     FOR_SHARE(row, step->rows) {
@@ -138,7 +138,7 @@ static void run_drop_gates(const void *untyped, const Step *step, int item, int 
 
 EXPORT const Kernel kernel_drop_gates = {row_items, run_drop_gates};
 
-static void run_gate_heads(const void *untyped, const Step *step, int item, int items) {
+static void run_gate_heads(const void *untyped, const StepData *step, int item, int items) {
     const GatesOp *op = untyped;
     const int size = op->head_size, width = op->heads * size;
     FOR_SHARE(row, step->rows)
@@ -151,11 +151,11 @@ static void run_gate_heads(const void *untyped, const Step *step, int item, int 
 
 EXPORT const Kernel kernel_gate_heads = {row_items, run_gate_heads};
 
-static int soft_cap_items(const void *op, const Step *step) {
+static int soft_cap_items(const void *op, const StepData *step) {
     return ((const SoftCapOp *)op)->per_output ? step->outputs : step->rows;
 }
 
-static void run_soft_cap(const void *untyped, const Step *step, int row, int rows) {
+static void run_soft_cap(const void *untyped, const StepData *step, int row, int rows) {
     (void)step, (void)rows;
     const SoftCapOp *op = untyped;
     float *out = op->out + (size_t)row * op->width;
@@ -167,11 +167,11 @@ static void run_soft_cap(const void *untyped, const Step *step, int row, int row
 
 EXPORT const Kernel kernel_soft_cap = {soft_cap_items, run_soft_cap};
 
-static int adapter_rows(const AdapterOp *op, const Step *step) { return op->per_output ? step->outputs : step->rows; }
+static int adapter_rows(const AdapterOp *op, const StepData *step) { return op->per_output ? step->outputs : step->rows; }
 
-static int adapter_items(const void *op, const Step *step) { return ceil_div(adapter_rows(op, step), ITEM_ROWS); }
+static int adapter_items(const void *op, const StepData *step) { return ceil_div(adapter_rows(op, step), ITEM_ROWS); }
 
-static void run_keep_own_ranks(const void *untyped, const Step *step, int item, int items) {
+static void run_keep_own_ranks(const void *untyped, const StepData *step, int item, int items) {
     const AdapterOp *op = untyped;
     FOR_SHARE(row, adapter_rows(op, step)) {
         const int sequence = step->row_sequences[op->per_output ? step->output_rows[row] : row];
@@ -183,7 +183,7 @@ static void run_keep_own_ranks(const void *untyped, const Step *step, int item, 
 
 EXPORT const Kernel kernel_keep_own_ranks = {adapter_items, run_keep_own_ranks};
 
-static void run_gate(const void *untyped, const Step *step, int item, int items) {
+static void run_gate(const void *untyped, const StepData *step, int item, int items) {
     const AdapterOp *op = untyped;
     FOR_SHARE(row, adapter_rows(op, step))
         for (int at = 0, left = op->width; left > 0; at += LANES, left -= LANES) {
@@ -195,12 +195,12 @@ static void run_gate(const void *untyped, const Step *step, int item, int items)
 
 EXPORT const Kernel kernel_gate = {adapter_items, run_gate};
 
-static int select_items(const void *op, const Step *step) {
+static int select_items(const void *op, const StepData *step) {
     (void)op;
     return ceil_div(step->outputs, ITEM_ROWS);
 }
 
-static void run_select(const void *untyped, const Step *step, int item, int items) {
+static void run_select(const void *untyped, const StepData *step, int item, int items) {
     const SelectOp *op = untyped;
     FOR_SHARE(row, step->outputs)
         memcpy(op->out + (size_t)row * op->width, op->x + (size_t)step->output_rows[row] * op->width,

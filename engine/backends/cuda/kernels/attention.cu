@@ -27,7 +27,7 @@ struct Heads {
     }
 };
 
-// Where a sequence's block table has its index-th page. With sinks it is a ring buffer: see sinks.py.
+// Where a sequence's block table has its index-th page. With sinks it is a ring buffer: see kv_cache/streaming.py.
 DEVICE int table_column(int index) {
 #if RING_PAGES
     if (index >= SINK_PAGES) index = SINK_PAGES + (index - SINK_PAGES) % RING_PAGES;
@@ -45,7 +45,7 @@ DEVICE int value_index(int token, int dimension) {
 
 // Grid: (heads of Q, K and V in fours, rows). A warp does a head. `turns` is each pair's revolutions per position.
 // With `for_sinks`, it only writes the sinks' queries. A compressed cache is left to `encode`.
-KERNEL(128) rope(Heads heads, Step step, const double *turns, int pairs, int half_split, float magnitude,
+KERNEL(128) rope(Heads heads, StepData step, const double *turns, int pairs, int half_split, float magnitude,
                  const float *query_norm, const float *key_norm, float epsilon, int for_sinks) {
     let_next_kernel_start();
     constexpr int PARTS = (HEAD_SIZE / 2 + 31) / 32;
@@ -106,7 +106,7 @@ KERNEL(128) rope(Heads heads, Step step, const double *turns, int pairs, int hal
 
 #if KEY_BITS
 // Rotates each head. Queries stay where they are; keys and values go into the cache. Grid: as for `rope`.
-KERNEL(128) encode(Heads heads, Step step) {
+KERNEL(128) encode(Heads heads, StepData step) {
     let_next_kernel_start();
     wait_for_inputs();
     const int row = blockIdx.y, index = blockIdx.x * 4 + threadIdx.x / 32, lane = threadIdx.x % 32;
@@ -134,7 +134,7 @@ KERNEL(128) encode(Heads heads, Step step) {
 }
 
 // Turns attention's result back out of the rotated space. A warp does a head. Grid: (heads in fours, rows).
-KERNEL(128) rotate_back(const float *rotated, Sink out) {
+KERNEL(128) rotate_back(const float *rotated, BufferView out) {
     let_next_kernel_start();
     wait_for_inputs();
     const int start = (blockIdx.x * 4 + threadIdx.x / 32) * HEAD_SIZE + threadIdx.x % 32;
@@ -170,7 +170,7 @@ constexpr bool IS_HELD = HEAD_SIZE <= 128 && !KEY_BITS;
 // token by token, then head by head within the group; a tile is 16 of them (see gpu/step_buffer.py).
 // With one split the result goes to `out`, otherwise to `merge`.
 // Grid: (tiles * splits in fours, KV heads).
-KERNEL(128) attend(Heads heads, Step step, float scale, int splits, Partial *partials, Sink out) {
+KERNEL(128) attend(Heads heads, StepData step, float scale, int splits, Partial *partials, BufferView out) {
     let_next_kernel_start();
     const int item = blockIdx.x * 4 + threadIdx.x / 32, lane = threadIdx.x % 32, quarter = lane % 4;
     const int split = item % splits, kv_head = blockIdx.y, group = heads.heads / heads.kv_heads;
@@ -295,7 +295,7 @@ KERNEL(128) attend(Heads heads, Step step, float scale, int splits, Partial *par
 
 // Joins the splits of one head of one row. Each warp joins its share, then the first joins theirs. Grid: (heads, rows).
 constexpr int MERGE_WARPS = 8;
-KERNEL(MERGE_WARPS * 32) merge(const Partial *partials, int splits, Step step, Sink out) {
+KERNEL(MERGE_WARPS * 32) merge(const Partial *partials, int splits, StepData step, BufferView out) {
     let_next_kernel_start();
     constexpr int PARTS = (HEAD_SIZE + 31) / 32;
     const int row = blockIdx.y, warp = threadIdx.x / 32, lane = threadIdx.x % 32;

@@ -1,4 +1,4 @@
-// Compressed keys and values, laid out as cache_codec.py says. Part of attention.cu.
+// Compressed keys and values, laid out as kv_cache/quantization.py says. Part of attention.cu.
 // KEY_BITS is 0 for an F16 cache. The LEVELS of a part are 16 bytes, as two 64-bit numbers.
 
 #if KEY_BITS

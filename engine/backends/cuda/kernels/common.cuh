@@ -21,7 +21,7 @@ struct StepSizes {
 struct Row {
     int token, position, table, state, before, after, adapter;
 };
-struct Step {
+struct StepData {
     const StepSizes *sizes;
     const Row *rows;
     const int *output_rows, *first_rows;
@@ -160,7 +160,7 @@ enum Epilogue { STORE, ACCUMULATE, GATED };  // GATED + an Activation
 enum Layout { FLOATS, HALVES, FRAGMENTS };
 // An F16 operand whose values may pass F16's range has `peaks`. Its writer notes the rows that overflow. A product
 // divides those by a power of two, their `unit`, and multiplies its sums by that again.
-struct Sink {
+struct BufferView {
     void *data;
     int width, layout;
     u32 *peaks;        // [rows]: the bits of the largest size that has overflowed, or zero
@@ -174,7 +174,7 @@ struct Sink {
     }
 
     // A copy with a layout that the compiler knows, which makes for less code.
-    MEMBER Sink as(int known_layout) const { return {data, width, known_layout, peaks, originals, spare}; }
+    MEMBER BufferView as(int known_layout) const { return {data, width, known_layout, peaks, originals, spare}; }
 
     // Stores what `each` gives to its argument as (row, column, value). Testing once for all keeps branches out of the way.
     template <typename Each> MEMBER void store_all(Each each) const {

@@ -11,7 +11,7 @@ constexpr int PARTS = (HEAD_SIZE + 31) / 32;  // of a head, in each lane
     UNROLL for (int part = 0; part < PARTS; part++) if (const int at = part * 32 + threadIdx.x % 32; at < HEAD_SIZE)
 
 // (first row, rows, state slot, whether it starts in this step) of the sequence that a row belongs to.
-DEVICE int4 sequence_of(Step step, int row) {
+DEVICE int4 sequence_of(StepData step, int row) {
     const Row own = step.rows[row];
     return {row - own.before, own.before + 1 + own.after, own.state, own.position == own.before};
 }
@@ -23,7 +23,7 @@ DEVICE float input_at(const float *x, const float *slots, int4 sequence, int row
 }
 
 // A warp does a head of a row, and works out a value head's (share kept, rate of change). Grid: (heads in fours, rows).
-KERNEL(128) convolve(const float *x, const float *slots, Step step, const float4 *taps, const float *decay,
+KERNEL(128) convolve(const float *x, const float *slots, StepData step, const float4 *taps, const float *decay,
                      const float *bias, float epsilon, float *convolved, float2 *gates) {
     let_next_kernel_start();
     const int row = blockIdx.y, head = blockIdx.x * 4 + threadIdx.x / 32, value_head = head - 2 * KEY_HEADS;
@@ -52,7 +52,7 @@ KERNEL(128) convolve(const float *x, const float *slots, Step step, const float4
 // A warp keeps COLUMNS values' rows of one matrix in registers while a sequence's tokens go by.
 // Grid: (OUT_WIDTH / COLUMNS in fours, sequences).
 constexpr int COLUMNS = 4;
-KERNEL(128) delta_rule(const float *convolved, const float2 *gates, float *slots, Step step, float *recalled) {
+KERNEL(128) delta_rule(const float *convolved, const float2 *gates, float *slots, StepData step, float *recalled) {
     let_next_kernel_start();
     if (blockIdx.y >= step.sizes->sequences) return wait_for_inputs();
     const int4 sequence = sequence_of(step, step.first_rows[blockIdx.y]);
@@ -99,8 +99,8 @@ KERNEL(128) delta_rule(const float *convolved, const float2 *gates, float *slots
 
 // Norms and gates the result. Also stores the convolution's last inputs, now that no row needs the old ones.
 // Grid: as for `convolve`.
-KERNEL(128) finish(const float *x, const float *recalled, float *slots, Step step, const float *norm, float epsilon,
-                   Sink out) {
+KERNEL(128) finish(const float *x, const float *recalled, float *slots, StepData step, const float *norm, float epsilon,
+                   BufferView out) {
     let_next_kernel_start();
     wait_for_inputs();
     const int row = blockIdx.y, head = blockIdx.x * 4 + threadIdx.x / 32;

@@ -2,8 +2,8 @@
 // Compiled for each FORMAT, ACTIVATION, TOKEN_TILES (of 8 jobs, in a group) and WARPS (that share out the spans).
 
 // Row job / jobs_per_input of x is a job's input, and row `job` of `out` its result. Grid: (an expert's tiles, groups).
-KERNEL(WARPS * 32) multiply_experts(const u8 *weights, int spans, const int *groups, const int *members, Sink x,
-                                    int jobs_per_input, Sink out, int first_column, int epilogue) {
+KERNEL(WARPS * 32) multiply_experts(const u8 *weights, int spans, const int *groups, const int *members, BufferView x,
+                                    int jobs_per_input, BufferView out, int first_column, int epilogue) {
     let_next_kernel_start();
     wait_for_inputs();
     if (blockIdx.y >= groups[0]) return;

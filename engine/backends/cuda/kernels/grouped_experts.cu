@@ -4,8 +4,8 @@
 constexpr int GROUP_SIZE = 8 * TOKEN_TILES;
 
 // Grid: (an expert's tiles in blocks, groups).
-KERNEL(WARPS * 32) multiply_experts(const u8 *weights, int spans, const int *groups, const int *members, Sink x,
-                                    int jobs_per_input, Sink out, int first_column, int epilogue, int tiles) {
+KERNEL(WARPS * 32) multiply_experts(const u8 *weights, int spans, const int *groups, const int *members, BufferView x,
+                                    int jobs_per_input, BufferView out, int first_column, int epilogue, int tiles) {
     let_next_kernel_start();
     wait_for_inputs();
     if (blockIdx.y >= groups[0]) return;

@@ -42,7 +42,7 @@ template <int RUNNING> DEVICE void finish_all_but() { asm volatile("wgmma.wait_g
 // `tokens` is a multiple of 64. Shared memory holds STAGES slabs of the block's tokens. `x` gives the slabs' units.
 // Grid: (tokens, rows).
 KERNEL(WARPS * 32, 1) multiply(const u8 *weights, const float *bias, int rows, int spans, const u8 *slabs, int tokens,
-                               Sink x, Sink out, int first_column, int epilogue, float scale) {
+                               BufferView x, BufferView out, int first_column, int epilogue, float scale) {
     let_next_kernel_start();
     constexpr int BLOCK_TOKENS = TOKEN_TILES * TILE_TOKENS, STAGE_BYTES = BLOCK_TOKENS * SLAB_TOKEN_BYTES;
     extern __shared__ __align__(128) u8 stages[];

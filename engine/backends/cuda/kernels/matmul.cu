@@ -5,8 +5,8 @@
 // Decoding is 15% slower if registers keep a second block off a multiprocessor. Dense weights need them, though.
 constexpr int MIN_BLOCKS = TOKEN_TILES == 1 && sizeof(FORMAT) < sizeof(F16) ? 2 : 0;
 
-KERNEL(WARPS * 32, MIN_BLOCKS) matmul(const u8 *weights, const float *bias, int rows, int spans, Sink x,
-                                      int tokens, Sink out, int first_column, int epilogue, float scale) {
+KERNEL(WARPS * 32, MIN_BLOCKS) matmul(const u8 *weights, const float *bias, int rows, int spans, BufferView x,
+                                      int tokens, BufferView out, int first_column, int epilogue, float scale) {
     let_next_kernel_start();
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     weights += (u64)blockIdx.x * ROW_TILES * spans * FORMAT::TILE_BYTES;

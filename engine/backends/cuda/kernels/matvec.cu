@@ -23,7 +23,7 @@ DEVICE uint2 weighted(float4 x, float4 weight, float scale) {
                       to_halves(x.z * scale * weight.z, x.w * scale * weight.w));
 }
 
-KERNEL(MOST_WARPS * 32, MIN_BLOCKS) matvec(const u8 *weights, const float *bias, int rows, int spans, Sink x, Sink out,
+KERNEL(MOST_WARPS * 32, MIN_BLOCKS) matvec(const u8 *weights, const float *bias, int rows, int spans, BufferView x, BufferView out,
                                            int first_column, int epilogue, float scale, const float *norm,
                                            float epsilon) {
     let_next_kernel_start();

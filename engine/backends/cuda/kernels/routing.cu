@@ -40,7 +40,7 @@ DEVICE void route_row(const float *all_scores, u64 row, float *routes) {
 }
 
 // A warp does a row.
-KERNEL(128) route(const float *scores, Step step, float *routes) {
+KERNEL(128) route(const float *scores, StepData step, float *routes) {
     let_next_kernel_start();
     wait_for_inputs();
     const int row = blockIdx.x * 4 + threadIdx.x / 32;
@@ -49,7 +49,7 @@ KERNEL(128) route(const float *scores, Step step, float *routes) {
 
 // One block. With `scores`, it first does what `route` does, which spares a launch; it then needs a warp for each row.
 // `groups` becomes their count, then each one's expert. `members` is [groups][group_size] jobs, or -1.
-KERNEL(ROUTE_THREADS) group_jobs(const float *scores, Step step, float *routes, int group_size, int *groups, int *members) {
+KERNEL(ROUTE_THREADS) group_jobs(const float *scores, StepData step, float *routes, int group_size, int *groups, int *members) {
     let_next_kernel_start();
     __shared__ int counts[EXPERTS], group_count;
     const int rows = step.sizes->rows;
@@ -75,7 +75,7 @@ KERNEL(ROUTE_THREADS) group_jobs(const float *scores, Step step, float *routes, 
 }
 
 // Grid: (columns, rows).
-KERNEL(256) mix(const float *results, const float *routes, const float *shared, Step step, float *out, int width) {
+KERNEL(256) mix(const float *results, const float *routes, const float *shared, StepData step, float *out, int width) {
     let_next_kernel_start();
     wait_for_inputs();
     const u64 row = blockIdx.y, column = blockIdx.x * 256 + threadIdx.x;

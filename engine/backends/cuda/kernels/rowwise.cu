@@ -27,7 +27,7 @@ KERNEL(256) repack(const u8 *rows, int row_bytes, int first_row, int row_offset,
 
 // A block does a row. With no weight, this only changes the layout. To accumulate, `out` must be FLOATS.
 constexpr int NORM_THREADS = 1024, NORM_HELD = 8;
-KERNEL(NORM_THREADS) rms_norm(const float *x, const float *weight, float epsilon, Sink out, int accumulate) {
+KERNEL(NORM_THREADS) rms_norm(const float *x, const float *weight, float epsilon, BufferView out, int accumulate) {
     let_next_kernel_start();
     // The first NORM_HELD values of each thread stay in registers, which covers widths up to 8192.
     float weights[NORM_HELD], values[NORM_HELD], squares = 0;
@@ -65,7 +65,7 @@ KERNEL(NORM_THREADS) rms_norm(const float *x, const float *weight, float epsilon
 }
 
 // Rows of halves, whose width is a multiple of 8, into slabs. Padding becomes zero. Grid: (spans, tokens in 32s).
-KERNEL(256) arrange(Sink x, uint4 *slabs) {
+KERNEL(256) arrange(BufferView x, uint4 *slabs) {
     let_next_kernel_start();
     wait_for_inputs();
     const int span = blockIdx.x, token = blockIdx.y * 32 + threadIdx.x / 8, j = threadIdx.x % 8;
@@ -89,7 +89,7 @@ KERNEL(256) arrange(Sink x, uint4 *slabs) {
 }
 
 // A row of `both` alternates `run` values of the gate with the same `run` of up. Grid: (columns, rows).
-KERNEL(256) gate(const float *both, int both_width, int run, Sink out, int activation) {
+KERNEL(256) gate(const float *both, int both_width, int run, BufferView out, int activation) {
     let_next_kernel_start();
     wait_for_inputs();
     both += (u64)blockIdx.y * both_width;
@@ -140,7 +140,7 @@ KERNEL(256) clear_peaks(u32 *peaks, int count) {
 
 // Comes before cuBLAS, which knows nothing of units, and divides x in place. If the product is added to `sums`, those are
 // divided too. A block does a row.
-KERNEL(256) rescale_rows(Sink x, int columns, float *sums, int width) {
+KERNEL(256) rescale_rows(BufferView x, int columns, float *sums, int width) {
     let_next_kernel_start();
     wait_for_inputs();
     const int row = blockIdx.x;
@@ -152,7 +152,7 @@ KERNEL(256) rescale_rows(Sink x, int columns, float *sums, int width) {
 }
 
 // Comes after cuBLAS: multiplies by the units of x, and adds any bias. A block does a row.
-KERNEL(256) finish_rows(Sink x, const float *bias, int columns, float *out, int out_width) {
+KERNEL(256) finish_rows(BufferView x, const float *bias, int columns, float *out, int out_width) {
     let_next_kernel_start();
     wait_for_inputs();
     const float unit = x.unit(blockIdx.x);
@@ -162,7 +162,7 @@ KERNEL(256) finish_rows(Sink x, const float *bias, int columns, float *out, int 
 }
 
 // A block does a row.
-KERNEL(1024) select_outputs(const float *x, int width, Step step, float *out) {
+KERNEL(1024) select_outputs(const float *x, int width, StepData step, float *out) {
     let_next_kernel_start();
     wait_for_inputs();
     if (blockIdx.x >= step.sizes->outputs) return;
@@ -171,7 +171,7 @@ KERNEL(1024) select_outputs(const float *x, int width, Step step, float *out) {
 }
 
 // A block does a row.
-KERNEL(128) keep_own_ranks(const float *owners, Step step, int per_output, float *out, int width) {
+KERNEL(128) keep_own_ranks(const float *owners, StepData step, int per_output, float *out, int width) {
     let_next_kernel_start();
     wait_for_inputs();
     if (blockIdx.x >= (per_output ? step.sizes->outputs : step.sizes->rows)) return;

@@ -1,4 +1,4 @@
-// Each row's best logits, in the layout of shortlists.py. Compiled with its LEAST and MOST.
+// Each row's best logits, in the layout of sampling/top_k.py. Compiled with its LEAST and MOST.
 //
 // Each thread finds the maximum of its share. The LEAST-th best of those bounds the list from below: at least LEAST
 // logits reach it, and seldom many more.
@@ -14,7 +14,7 @@ DEVICE int rank_of(const float *values, const int *ids, int count, int index) {
 }
 
 // A block does a row.
-KERNEL(THREADS) shortlist(const float *logits, int width, int *table) {
+KERNEL(THREADS) top_k(const float *logits, int width, int *table) {
     let_next_kernel_start();
     __shared__ float peaks[THREADS / 4], bound, values[MOST];
     __shared__ int tokens[MOST], count;

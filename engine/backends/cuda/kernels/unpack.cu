@@ -16,7 +16,7 @@ KERNEL(64) dequantize(const u8 *weights, int spans, uint4 *out) {
 }
 
 // A block looks up one token.
-KERNEL(64) embed(const u8 *weights, int spans, Step step, float *out, int width, float scale) {
+KERNEL(64) embed(const u8 *weights, int spans, StepData step, float *out, int width, float scale) {
     let_next_kernel_start();
     wait_for_inputs();
     if (blockIdx.x >= step.sizes->rows) return;

@@ -1,4 +1,4 @@
-// Compressed keys and values, laid out as cache_codec.py says.
+// Compressed keys and values, laid out as kv_cache/quantization.py says.
 layout(constant_id = 12) const uint KEY_BITS = 0;  // 0 for an F16 cache
 layout(constant_id = 13) const uint VALUE_BITS = 0;
 layout(constant_id = 14) const uint IS_TURBO = 0;

@@ -4,18 +4,18 @@
 #include "output.glsl"
 
 layout(push_constant) uniform Arguments {
-    Sink sink;
+    Output target;
     Floats4 x, weight, gates;
     uint head_quads, gate_quads;
     float epsilon;
 };
 
 vec4 compute(uint row, uint quad) {
-    const uint index = row * sink.quads + quad, within = quad % head_quads;
+    const uint index = row * target.quads + quad, within = quad % head_quads;
     float squares = 0;
     for (uint other = index - within; other < index - within + head_quads; other++) squares += dot(x.at[other], x.at[other]);
     const vec4 normed = weight.at[within] * x.at[index] * inversesqrt(squares / (4 * head_quads) + epsilon);
     return normed * silu(gates.at[row * gate_quads + quad]);
 }
 
-void main() { EMIT_ROWS(sink, compute); }
+void main() { EMIT_ROWS(target, compute); }

@@ -2,7 +2,7 @@
 // Values are [token][dimension], since a thread sums four dimensions.
 layout(constant_id = 2) const uint HEAD_SIZE = 128;
 const uint HEAD_QUADS = HEAD_SIZE / 4;
-layout(constant_id = 10) const uint SINK_PAGES = 0;  // see sinks.py
+layout(constant_id = 10) const uint SINK_PAGES = 0;  // see kv_cache/streaming.py
 layout(constant_id = 11) const uint RING_PAGES = 0;
 layout(constant_id = 16) const uint CACHE_GROUPS = 1;  // their block tables are interleaved
 

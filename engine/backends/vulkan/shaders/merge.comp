@@ -4,7 +4,7 @@
 #include "output.glsl"
 
 layout(push_constant) uniform Arguments {
-    Sink sink;
+    Output target;
     Rows rows;
     Floats4 parts;
     uint head_quads, splits;
@@ -12,7 +12,7 @@ layout(push_constant) uniform Arguments {
 
 vec4 compute(uint row, uint quad) {
     const uint stride = head_quads + 1;
-    const uint start = (row * (sink.width / 4 / head_quads) + quad / head_quads) * splits * stride;
+    const uint start = (row * (target.width / 4 / head_quads) + quad / head_quads) * splits * stride;
     vec4 sum = vec4(0);
     if (rows.at[row].position != UNUSED) {
         const vec4 first = parts.at[start + head_quads];
@@ -31,6 +31,6 @@ vec4 compute(uint row, uint quad) {
 // These are means of cached values, which are within F16's range.
 void main() {
     const uint row = gl_WorkGroupID.y, quad = gl_GlobalInvocationID.x;
-    emit(sink, row, quad, compute(row, min(quad, ceil_div(sink.width, 4) - 1)));
-    if (OPERAND == HALVES && quad == 0) sink.units.at[row] = 1;
+    emit(target, row, quad, compute(row, min(quad, ceil_div(target.width, 4) - 1)));
+    if (OPERAND == HALVES && quad == 0) target.units.at[row] = 1;
 }

@@ -4,19 +4,19 @@
 #include "output.glsl"
 
 layout(push_constant) uniform Arguments {
-    Sink sink;
+    Output target;
     Floats routes;
     Floats4 results, shared_result;  // the second may be null
     uint routes_stride, used;
 };
 
 vec4 compute(uint row, uint quad) {
-    const uint index = row * sink.quads + quad;
+    const uint index = row * target.quads + quad;
     vec4 sum = vec4(0);
     for (uint rank = 0; rank < used; rank++)
-        sum += routes.at[row * routes_stride + 2 * rank + 1] * results.at[(row * used + rank) * sink.quads + quad];
+        sum += routes.at[row * routes_stride + 2 * rank + 1] * results.at[(row * used + rank) * target.quads + quad];
     if (!IS_NULL(shared_result)) sum += routes.at[row * routes_stride + 2 * used] * shared_result.at[index];
-    return sink.floats.at[index] + sum;
+    return target.floats.at[index] + sum;
 }
 
-void main() { EMIT_ROWS(sink, compute); }
+void main() { EMIT_ROWS(target, compute); }

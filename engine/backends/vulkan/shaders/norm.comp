@@ -5,28 +5,28 @@
 #include "sum.glsl"
 
 layout(push_constant) uniform Arguments {
-    Sink sink;
+    Output target;
     Floats4 x, weight;
     float epsilon;
     bool accumulate;
 };
 
 void main() {
-    const uint row = gl_WorkGroupID.x, start = row * sink.quads;
+    const uint row = gl_WorkGroupID.x, start = row * target.quads;
     float squares = 0;
-    for (uint quad = THREAD; quad < sink.quads; quad += THREADS) {
+    for (uint quad = THREAD; quad < target.quads; quad += THREADS) {
         const vec4 values = x.at[start + quad];
         squares += dot(values, values);
     }
-    const float scale = inversesqrt(workgroup_sum(squares) / sink.width + epsilon);
-    for (uint first = 0; first < sink.quads; first += THREADS) {
+    const float scale = inversesqrt(workgroup_sum(squares) / target.width + epsilon);
+    for (uint first = 0; first < target.quads; first += THREADS) {
         const uint quad = first + THREAD;
         vec4 values = vec4(0);
-        if (quad < sink.quads) {
+        if (quad < target.quads) {
             values = weight.at[quad] * x.at[start + quad] * scale;
-            if (accumulate) values += sink.floats.at[start + quad];
+            if (accumulate) values += target.floats.at[start + quad];
         }
-        emit(sink, row, quad, values);
+        emit(target, row, quad, values);
     }
-    finish_row(sink, row);
+    finish_row(target, row);
 }

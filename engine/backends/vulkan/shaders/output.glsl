@@ -5,7 +5,7 @@
 const uint FLOATS_ONLY = 0, BYTES = 1, HALVES = 2;
 layout(constant_id = 1) const uint OPERAND = FLOATS_ONLY;
 
-struct Sink {
+struct Output {
     OutFloats4 floats;
     OutWords4 operand;
     OutFloats units;  // [rows], with HALVES
@@ -38,40 +38,40 @@ void quantize_group(OutWords4 operand, uint group) {
 }
 
 // All threads call this together, with consecutive quads. What lies beyond the width becomes zero.
-void emit(Sink sink, uint row, uint quad, vec4 values) {
-    values = mix(vec4(0), values, lessThan(4 * quad + uvec4(0, 1, 2, 3), uvec4(sink.width)));
-    const uint index = row * sink.quads + quad;
-    const bool is_inside = quad < sink.quads;
-    if (is_inside) sink.floats.at[index] = values;
+void emit(Output target, uint row, uint quad, vec4 values) {
+    values = mix(vec4(0), values, lessThan(4 * quad + uvec4(0, 1, 2, 3), uvec4(target.width)));
+    const uint index = row * target.quads + quad;
+    const bool is_inside = quad < target.quads;
+    if (is_inside) target.floats.at[index] = values;
     if (OPERAND == HALVES && is_inside) {
-        OutWords2(sink.operand).at[index] = to_halves(values.xzyw);
+        OutWords2(target.operand).at[index] = to_halves(values.xzyw);
         own_peak = max(own_peak, largest_size(values));
     }
     if (OPERAND == BYTES) {
         emitted[THREAD] = values;
         barrier();
-        if (is_inside && quad % 8 == 0) quantize_group(sink.operand, index / 8);
+        if (is_inside && quad % 8 == 0) quantize_group(target.operand, index / 8);
         barrier();
     }
 }
 
 // With HALVES a workgroup emits a whole row, each thread every THREADS-th quad, and then calls this.
-void finish_row(Sink sink, uint row) {
+void finish_row(Output target, uint row) {
     if (OPERAND != HALVES) return;
     if (THREAD == 0) row_peak = 0;
     barrier();
     if (own_peak >= floatBitsToUint(F16_OVERFLOW)) atomicMax(row_peak, own_peak, IN_WORKGROUP);
     barrier();
     const float unit = row_peak == 0 ? 1 : uintBitsToFloat((row_peak >> 23) - 14 << 23);  // the peak stays below 2^15
-    if (THREAD == 0) sink.units.at[row] = unit;
-    for (uint quad = THREAD; row_peak != 0 && quad < sink.quads; quad += THREADS)
-        OutWords2(sink.operand).at[row * sink.quads + quad] = to_halves(sink.floats.at[row * sink.quads + quad].xzyw / unit);
+    if (THREAD == 0) target.units.at[row] = unit;
+    for (uint quad = THREAD; row_peak != 0 && quad < target.quads; quad += THREADS)
+        OutWords2(target.operand).at[row * target.quads + quad] = to_halves(target.floats.at[row * target.quads + quad].xzyw / unit);
 }
 
 // Emits compute(row, quad). The grid is (quads of a row, rows) or, with HALVES, (1, rows).
-#define EMIT_ROWS(sink, compute)                                                                         \
-    const uint row = gl_WorkGroupID.y, last = ceil_div(sink.width, 4) - 1;                               \
-    if (OPERAND != HALVES) emit(sink, row, gl_GlobalInvocationID.x, compute(row, min(gl_GlobalInvocationID.x, last))); \
-    for (uint quad = THREAD; OPERAND == HALVES && quad < sink.quads; quad += THREADS)                    \
-        emit(sink, row, quad, compute(row, min(quad, last)));                                            \
-    finish_row(sink, row)
+#define EMIT_ROWS(target, compute)                                                                         \
+    const uint row = gl_WorkGroupID.y, last = ceil_div(target.width, 4) - 1;                               \
+    if (OPERAND != HALVES) emit(target, row, gl_GlobalInvocationID.x, compute(row, min(gl_GlobalInvocationID.x, last))); \
+    for (uint quad = THREAD; OPERAND == HALVES && quad < target.quads; quad += THREADS)                    \
+        emit(target, row, quad, compute(row, min(quad, last)));                                            \
+    finish_row(target, row)

@@ -8,7 +8,7 @@ const uint COPY = 3, SELECT = 4, DROP_GATES = 5, GATE_HEADS = 6, SOFT_CAP = 7, K
 layout(constant_id = 2) const uint FUNCTION = COPY;
 
 layout(push_constant) uniform Arguments {
-    Sink sink;
+    Output target;
     Floats4 x;
     uint x_quads;
     uint run;     // x alternates between this many quads of one factor and as many of the other; 0 for two halves
@@ -35,14 +35,14 @@ vec4 careful_tanh(vec4 v) {
 vec4 second_half(uint start, uint quad) {
     vec4 values;
     UNROLL for (uint lane = 0; lane < 4; lane++)
-        values[lane] = Floats(x).at[4 * start + sink.width + min(4 * quad + lane, sink.width - 1)];
+        values[lane] = Floats(x).at[4 * start + target.width + min(4 * quad + lane, target.width - 1)];
     return values;
 }
 
 vec4 compute(uint row, uint quad) {
     if (FUNCTION == KEEP_RANKS || FUNCTION == KEEP_OUTPUT_RANKS) {  // x has each column's owner
         const uint adapter = rows.at[FUNCTION == KEEP_RANKS ? row : selected.at[row]].adapter;
-        return mix(vec4(0), sink.floats.at[row * sink.quads + quad], equal(x.at[quad], vec4(adapter)));
+        return mix(vec4(0), target.floats.at[row * target.quads + quad], equal(x.at[quad], vec4(adapter)));
     }
     const uint start = (FUNCTION == SELECT ? selected.at[row] : row) * x_quads;
     if (FUNCTION == COPY || FUNCTION == SELECT) return x.at[start + quad];
@@ -50,8 +50,8 @@ vec4 compute(uint row, uint quad) {
     if (run == 0) return activate(x.at[start + quad]) * second_half(start, quad);
     const uint first = start + quad + quad / max(run, 1) * run, second = first + run;
     if (FUNCTION == DROP_GATES) return x.at[quad < paired ? first : start + paired + quad];
-    if (FUNCTION == GATE_HEADS) return sink.floats.at[row * sink.quads + quad] * sigmoid(x.at[second]);
+    if (FUNCTION == GATE_HEADS) return target.floats.at[row * target.quads + quad] * sigmoid(x.at[second]);
     return activate(x.at[first]) * x.at[second];
 }
 
-void main() { EMIT_ROWS(sink, compute); }
+void main() { EMIT_ROWS(target, compute); }

@@ -1,4 +1,4 @@
-// The rotation of cache_codec.py. A workgroup has a thread for each value of a head.
+// The rotation of kv_cache/quantization.py. A workgroup has a thread for each value of a head.
 shared float exchanged[THREADS];
 
 // Every thread calls these. Those past the head's end hold nothing.

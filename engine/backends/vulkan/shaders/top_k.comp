@@ -1,5 +1,5 @@
 #version 450
-// Each row's best logits, in the layout of shortlists.py. Grid: (rows).
+// Each row's best logits, in the layout of sampling/top_k.py. Grid: (rows).
 //
 // Threads find the maxima of SHARES parts of the row. The LEAST-th best of those bounds the list from below: at least
 // LEAST logits reach it, and seldom many more. Values are compared as ordered words, in which a NaN is the largest.

@@ -8,14 +8,15 @@ from pathlib import Path
 
 import uvicorn
 
-from ...proto.net.addresses import Address, open_listener
-from ..cluster import Cluster
-from ..dashboard.history import History
-from ..dashboard.routes import Dashboard
-from ..security.access import Access
-from .auth import guarded
-from .connections import WatchedConnection
-from .routes import create_app
+from ..proto.net.addresses import Address, open_listener
+from .cluster import Cluster
+from .dashboard.files import PUBLIC_FILES
+from .dashboard.history import History
+from .dashboard.routes import Dashboard
+from .http.auth import guarded
+from .http.connections import WatchedConnection
+from .http.routes import create_app
+from .security.access import Access
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ async def serving_http(
     listener, history = open_listener(address), History(cluster)
     dashboard = Dashboard(cluster, history, access, listen or access.listen, cache_dir)
     config = uvicorn.Config(
-        guarded(create_app(cluster, dashboard), access, address),
+        guarded(create_app(cluster, dashboard.router), access, address, PUBLIC_FILES),
         http=WatchedConnection,
         ws="none",
         proxy_headers=False,

@@ -7,19 +7,19 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ...engine.errors import LayerlineError, internal_problem
-from ...engine.files.sources import is_repo_name
-from ...engine.loaded_model import StoredModel
-from ..cluster import Cluster
-from .schema import ModelPolicy, Policy
+from ..engine.errors import LayerlineError, internal_problem
+from ..engine.files.sources import is_repo_name
+from ..engine.loaded_model import LoadedModel
+from .cluster import Cluster
+from .config.schema import ModelPolicy, Policy
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
 _RETRY_SECONDS, _HUB_RETRY_SECONDS = 2.0, 60.0  # for a model that could not be opened
 
-Opener = Callable[[ModelPolicy], StoredModel]
-Opened = StoredModel | LayerlineError
+Opener = Callable[[ModelPolicy], LoadedModel]
+Opened = LoadedModel | LayerlineError
 
 
 class _Trial(NamedTuple):
@@ -137,7 +137,7 @@ class PolicyWatcher:
         names, cluster = (entry.served_name for entry in self._cluster.policy.models), self._cluster
         return [cluster.unopened.get(name) or cluster.deployments[name].model for name in names]
 
-    def _in_use(self, entry: ModelPolicy) -> StoredModel | None:
+    def _in_use(self, entry: ModelPolicy) -> LoadedModel | None:
         old = self._cluster.deployments.get(entry.served_name)
         is_same = old and (old.policy.source, old.policy.chat_template) == (entry.source, entry.chat_template)
         return old.model if old and is_same and old.policy.features == entry.features else None
