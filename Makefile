@@ -33,7 +33,7 @@ shaders: $(INSTALLED)
 	$(BIN)/python -m layerline.engine.backends.vulkan.spirv
 
 schema: $(INSTALLED)
-	$(BIN)/python -c 'import json; from layerline.coordinator.policy import Policy; \
+	$(BIN)/python -c 'import json; from layerline.coordinator.config.schema import Policy; \
 		print(json.dumps(Policy.model_json_schema(), indent=1))' > configs/fleet.schema.json
 
 install: $(INSTALLED)

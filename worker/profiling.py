@@ -79,7 +79,7 @@ def probe_link(channel: grpc.Channel, name: str, address: str) -> LinkStatus:
         except grpc.RpcError as error:
             is_silent = status_of(error)[0] == grpc.StatusCode.DEADLINE_EXCEEDED
             if not resolved(Address.parse(address)):
-                return LinkStatus(target=name, problem="its services is unknown")
+                return LinkStatus(target=name, problem="its host is unknown")
             return LinkStatus(target=name, problem="no answer" if is_silent else "no connection")
         except LookupError:
             return LinkStatus(target=name, problem="another worker answers there")

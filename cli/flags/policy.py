@@ -43,7 +43,7 @@ def _overridden(policy: Policy, models: Sequence[ModelPolicy], flags: Mapping[st
     """The result is checked as if the fleet file had said it all."""
     given = {name: value for name, value in flags.items() if value}
     try:
-        entries = [ModelPolicy.model_validate(model.model_dump(exclude_defaults=True) | given) for model in models]
+        entries = [ModelPolicy.model_validate(model.model_dump(round_trip=True) | given) for model in models]
         return Policy.model_validate(dict(policy) | {"models": tuple(entries)})
     except ValidationError as error:
         first = error.errors()[0]

@@ -7,7 +7,17 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PlainSerializer,
+    PositiveInt,
+    SerializationInfo,
+    model_validator,
+)
 
 from ...engine.backends.names import BACKEND_NAMES, backend_name, members
 from ...engine.errors import ModelError
@@ -39,8 +49,13 @@ def _layer_range(value: Any) -> tuple[int, int]:
     return int(match[1]), int(match[2] or match[1])
 
 
+def _dump_size(size: int, info: SerializationInfo) -> int | str:
+    """A bare number is refused as a size, so one that will be read again needs its unit."""
+    return f"{size} B" if info.round_trip else size
+
+
 BackendName = Annotated[str, BeforeValidator(lambda value: backend_name(str(value)), Literal[*BACKEND_NAMES])]  # pyright: ignore[reportInvalidTypeForm]
-Size = Annotated[PositiveInt, BeforeValidator(lambda value: parse_size(str(value)), str)]
+Size = Annotated[PositiveInt, BeforeValidator(lambda value: parse_size(str(value)), str), PlainSerializer(_dump_size)]
 Rate = Annotated[PositiveInt, BeforeValidator(lambda value: parse_size(str(value).removesuffix("/s")), str)]
 Labels = dict[Annotated[str, BeforeValidator(plain_key)], Annotated[str, BeforeValidator(_label_value)]]
 Side = Annotated[Literal["cpu", "gpu"], BeforeValidator(lambda value: str(value).lower())]

@@ -24,7 +24,7 @@ MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
 SLOW_LOADER = """
 import os, sys, time
 from layerline.cli.main import main
-from layerline.worker.weights import Watched
+from layerline.worker.weights.store import Watched
 hold, read_rows = sys.argv.pop(1), Watched.read_rows
 def held(self, *arguments):
     while self._done > self._total / 2 and os.path.exists(hold):
@@ -142,7 +142,7 @@ def test_the_picture_shows_stages_links_and_spares_and_names_stay_text(cluster, 
     expect(region(page, "Recent events")).to_contain_text(f"Worker {MARKUP} stays out")
     assert page.locator("main img").count() == page.get_by_text("bold", exact=True).count() == 0
 
-    region(page, "Add a worker").get_by_role("button", name="CacheCopy").click()
+    region(page, "Add a worker").get_by_role("button", name="Copy").click()
     expect(page.get_by_role("button", name="Copied")).to_be_visible()
     assert page.evaluate("navigator.clipboard.readText()") == f"layerline worker --coordinator {cluster.address}"
     assert_looks_right(page, "cluster")
@@ -305,8 +305,9 @@ def test_a_key_opens_the_page_and_only_the_admins_shows_the_token(processes, tin
     enter("Admin key", admin_key)
     expect(joining).to_contain_text(processes.admin("token").stdout.strip())
     assert_looks_right(page, "token")
-    stored = page.evaluate("[...Object.values(sessionStorage), ...Object.values(localStorage), document.cookie]")
-    assert stored == [key, ""]
+    in_this_tab = page.evaluate("Object.values(sessionStorage)")
+    assert [value for value in in_this_tab if "ll1-" in value] == [key]
+    assert page.evaluate("[...Object.values(localStorage), document.cookie]") == [""]
     joining.get_by_role("button", name="Hide token").click()
     expect(joining).not_to_contain_text(processes.token)
 

@@ -14,8 +14,8 @@ needs_namespaces = pytest.mark.skipif(not can_make_namespaces(), reason="needs r
 
 ANNOUNCE_FALSELY = """
 import sys, time
-from layerline.proto.addresses import Address
-from layerline.proto.discovery import announcing
+from layerline.proto.net.addresses import Address
+from layerline.proto.net.discovery import announcing
 with announcing(Address("0.0.0.0", 7470), sys.argv[1]):
     time.sleep(300)
 """

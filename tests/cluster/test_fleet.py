@@ -11,7 +11,7 @@ import pytest
 from layerline.client import RequestError, Sampling, UnavailableError
 from layerline.engine import Model
 
-from support import huddled
+from support import pinned_cores
 from support.numbers import needs_cuda
 from support.processes import LAYERLINE, assert_one_line_error, eventually, layerline, layerline_json, pinned
 
@@ -58,10 +58,10 @@ def test_any_start_order_gives_the_same_answer(processes, tiny_model, local):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux pins threads")
-def test_getting_ready_between_laps_changes_no_answer(processes, tiny_hybrid):
+def test_preparing_between_steps_changes_no_answer(processes, tiny_hybrid):
     processes.coordinator(tiny_hybrid, stages=HALVES)
     for name in "ab":
-        processes.worker(name, program=huddled.PROGRAM)
+        processes.worker(name, program=pinned_cores.PROGRAM)
     processes.ready(stages=2)
     with Model(tiny_hybrid, backend="cpu") as local:
         for prompt in "hi", "there":

@@ -1,5 +1,6 @@
 """`layerline run`, as a user runs it."""
 
+import json
 import signal
 import socket
 import struct
@@ -10,7 +11,7 @@ import psutil
 import pytest
 from layerline.cli.flags.policy import policy_for
 from layerline.cli.local_cluster import local_cluster
-from layerline.coordinator.fleet import profiling
+from layerline.coordinator.config.load import load_policy
 from layerline.coordinator.fleet.member import Member
 from layerline.engine import LayerlineError, Model, Sampling
 from layerline.engine.loaded_model import LoadedModel
@@ -20,14 +21,13 @@ from support.processes import LAYERLINE, assert_one_line_error, eventually, free
 
 
 def test_a_local_cluster_measures_no_speed_while_it_serves(tiny_model, monkeypatch):
-    surveys, ask = [], Member.ask
-    monkeypatch.setattr(profiling, "_RECHECK_SECONDS", 0.05)
-    monkeypatch.setattr(Member, "ask", lambda member, asked, *rest: surveys.append(asked) or ask(member, asked, *rest))
+    orders, send = [], Member.send
+    monkeypatch.setattr(Member, "send", lambda member, order: orders.append(order) or send(member, order))
     policy = policy_for(None, str(tiny_model), None, alone=True)
     with local_cluster(policy, LoadedModel(tiny_model), {"a": "cpu", "b": "cpu"}, {"threads": 1}) as client:
         assert len(client.status()["models"][0]["stages"]) == 2
-        eventually(lambda: any(asked.peers for asked in surveys))  # speeds would be measured before links
-    assert not any(asked.HasField("model") for asked in surveys)
+    assert orders
+    assert not any(order.HasField("survey") for order in orders)
 
 
 def test_the_main_job(smollm):
@@ -163,3 +163,18 @@ def test_convert_writes_a_file_that_runs(smollm, tmp_path):
     assert (tmp_path / "small.gguf").stat().st_size < 0.6 * smollm.stat().st_size
     with Model(tmp_path / "small.gguf") as model:
         assert "Paris" in model.generate("What is the capital of France?", Sampling(temperature=0), max_tokens=16).text
+
+
+def test_a_flag_leaves_the_other_settings_of_the_fleet_file_as_they_are(tmp_path):
+    model = {
+        "source": "m.gguf",
+        "kv_offload": "2GiB",
+        "expert_cache": "700KiB",
+        "kv_quant": "turbo:4",
+        "draft": "ngram",
+    }
+    model |= {"lora": ["a.gguf:0.5"], "stages": [{"worker": "a", "layers": "0-3"}], "prefix_cache": True}
+    (tmp_path / "fleet.yaml").write_text(json.dumps({"models": [model], "workers": [{"memory": "8GiB"}]}))
+    written, overridden = load_policy(tmp_path / "fleet.yaml"), policy_for(tmp_path / "fleet.yaml", None, 512)
+    assert overridden.models == (written.models[0].model_copy(update={"context": 512}),)
+    assert overridden.workers == written.workers

@@ -7,7 +7,7 @@ from layerline.engine import Model, Sampling
 from layerline.engine.errors import RequestError
 from layerline.engine.grammar.lark import Lark
 from layerline.engine.grammar.matcher import Matcher, TokenTable
-from layerline.engine.loaded_model import StoredModel
+from layerline.engine.loaded_model import LoadedModel
 from layerline.engine.sampling.sampler import Sampler
 
 END = 256
@@ -76,7 +76,7 @@ def test_the_longest_chain_of_rules_does_not_overflow_the_stack():
 
 @pytest.mark.parametrize("temperature", [0, 1.5])
 def test_the_quick_mask_draws_what_the_full_mask_does(smollm, temperature):
-    model = StoredModel(smollm)
+    model = LoadedModel(smollm)
     table, grammar = TokenTable(model.token_bytes(), [2]), compiled('root ::= ([^,]{1,30} "," [0-9]{2})+')
 
     class FullMask(Matcher):
@@ -113,7 +113,7 @@ def test_a_grammar_that_grows_too_large_for_a_step_is_refused():
 
 
 def follow(smollm, grammar, text, needed):
-    model = StoredModel(smollm)
+    model = LoadedModel(smollm)
     matcher, random = Matcher(TokenTable(model.token_bytes(), [2]), grammar), np.random.default_rng(0)
     for token in model.tokenizer.encode(text):
         matcher.mask(random.standard_normal(49152, np.float32), needed)

@@ -57,6 +57,9 @@ class EmulatedBackend:
         self._emulator = emulator
         self._key, self.device = emulator.call("open", pin, threads)
 
+    def supports(self, op):
+        return True
+
     def compile(self, program, source, limits):
         pieces = {
             tensor: [(first, rows.copy()) for first, rows in source.read_rows(tensor)] for tensor in program.tensors

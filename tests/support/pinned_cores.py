@@ -1,4 +1,4 @@
-"""`layerline`, with CPU stages that wait for their laps as a GPU's do. It prints what came of that."""
+"""`layerline`, with CPU stages that wait for their next step as a GPU's do. It prints what came of that."""
 
 import sys
 import time

@@ -10,9 +10,9 @@ from layerline.worker.transport.wire import hidden_of
 def test_hidden_states_of_any_size_arrive_whole():
     sizes = [1, PART_BYTES // 4, PART_BYTES // 4 + 1, 5, 3 * PART_BYTES // 4 - 7]
     states = [np.random.default_rng(size).standard_normal((size, 1), np.float32) for size in sizes]
-    messages = [Outgoing.of(pb.Step(id=number, hidden=b"the input"), one) for number, one in enumerate(states)]
+    outgoing = [Outgoing.of(pb.Step(id=number, hidden=b"the input"), one) for number, one in enumerate(states)]
     for _ in range(2):  # a link may send them again
-        messages = [message for message in messages for message in message.messages()]
+        messages = [message for step in outgoing for message in step.messages()]
         assert len(messages) == len(sizes) + 5
         arrived = [(message.step.id, hidden_of(message).tobytes()) for message in gathered(messages)]
         assert arrived == [(number, one.tobytes()) for number, one in enumerate(states)]

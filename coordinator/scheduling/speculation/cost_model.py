@@ -44,7 +44,7 @@ class CostModel:
         self._draft_seconds = _blend(earlier, min(seconds_each, 2 * earlier))
 
     def best_count(self, rates: Iterable[float], streams: int) -> int:
-        """`rates` has, for each draft token, its acceptance rate if all before it are accepted. Other streams wait too."""
+        """`rates` has each draft token's acceptance rate, given those before it. Other streams wait too."""
         if not self._step_seconds:
             return 0
         cost = streams * self._row_cost + self._draft_seconds / self._step_seconds

@@ -1,16 +1,15 @@
 """Compiles kernel sources with NVRTC. The results are kept on disk, in CuPy's folder."""
 
 import os
-from ctypes import byref, c_void_p
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import cupy  # pyright: ignore[reportMissingImports]
-from cuda.pathfinder import load_nvidia_dynamic_lib  # pyright: ignore[reportMissingImports]
+from cuda.bindings import driver  # pyright: ignore[reportAttributeAccessIssue]
 
-from .driver import call
-from .nvrtc import Nvrtc
+from .driver import checked
+from .nvrtc import cached_cubin
 from .sources import CUPY_OPTIONS, OWN_TARGETS, options_for, source_of
 
 Defines = tuple[tuple[str, Any], ...]
@@ -26,8 +25,7 @@ def _function(device: int, file: str, name: str, defines: Defines) -> int:
     module = _module(device, file, defines)
     if file not in OWN_TARGETS:
         return module.get_function(name).kernel.ptr
-    call("cuModuleGetFunction", byref(function := c_void_p()), module, name.encode())
-    return function.value or 0
+    return int(checked(driver.cuModuleGetFunction(module, name.encode())))
 
 
 @cache
@@ -37,6 +35,4 @@ def _module(device: int, file: str, defines: Defines) -> Any:
         return cupy.RawModule(code=source, options=options)
     folder = Path(os.environ.get("CUPY_CACHE_DIR") or os.path.expanduser("~/.cupy/kernel_cache"))
     options = *options, *CUPY_OPTIONS, f"-arch=sm_{OWN_TARGETS[file]}"
-    image = Nvrtc(load_nvidia_dynamic_lib("nvrtc").abs_path).compile_once(source, options, folder)
-    call("cuModuleLoadData", byref(module := c_void_p()), image)
-    return module
+    return checked(driver.cuModuleLoadData(cached_cubin(source, options, folder)))

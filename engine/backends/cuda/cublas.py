@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import cupy  # pyright: ignore[reportMissingImports]
-from cuda.pathfinder import load_nvidia_dynamic_lib  # pyright: ignore[reportMissingImports]
+from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from ...errors import BackendError
 

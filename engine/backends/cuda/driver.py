@@ -1,50 +1,38 @@
-"""The NVIDIA driver's own library, for what CuPy lacks or must not be needed for."""
+"""The NVIDIA driver, for what CuPy lacks or must not be needed for."""
 
-import ctypes
 import os
 import sys
-from functools import cache
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from ...errors import BackendError
 
-_SCHEDULE_YIELD = 2  # CUctx_flags
 _LINUX_SIGNS = ("/proc/driver/nvidia", "/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1", "/dev/nvhost-gpu")
 
 
-@cache
-def load_driver() -> ctypes.CDLL | None:
-    try:
-        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        return None
-
-
 def is_installed() -> bool:
-    """Runs none of the driver's code."""
+    """Runs none of the driver's code, and needs no cuda-bindings, which macOS lacks."""
     if sys.platform == "win32":
         return Path(os.environ.get("SYSTEMROOT", "C:/Windows"), "System32", "nvcuda.dll").exists()
     return any(map(os.path.exists, _LINUX_SIGNS))
 
 
-def call(name: str, *arguments: Any) -> None:
-    driver = load_driver()
-    if driver is None:
-        raise BackendError("no NVIDIA driver found")
-    if status := getattr(driver, name)(*arguments):
-        description = ctypes.c_char_p()
-        driver.cuGetErrorString(status, ctypes.byref(description))
-        raise BackendError(f"the NVIDIA driver reports: {(description.value or b'error %d' % status).decode()}")
+def checked(returned: Sequence[Any]) -> Any:
+    """Takes what a function of `cuda.bindings.driver` returns: its status, and its result if it has one."""
+    status, *results = returned
+    if status:
+        from cuda.bindings.driver import cuGetErrorString
 
-
-def query(name: str, *arguments: Any) -> int:
-    """Calls a function whose first parameter receives an int."""
-    result = ctypes.c_int()
-    call(name, ctypes.byref(result), *arguments)
-    return result.value
+        description = cuGetErrorString(status)[1] or b"error %d" % status
+        raise BackendError(f"the NVIDIA driver reports: {description.decode()}")
+    return results[0] if results else None
 
 
 def yield_while_waiting(index: int) -> None:
     """A thread that waits for this GPU still spins, but lets others that are ready on its core run."""
-    call("cuDevicePrimaryCtxSetFlags_v2", query("cuDeviceGet", index), _SCHEDULE_YIELD)
+    from cuda.bindings import driver  # pyright: ignore[reportAttributeAccessIssue]
+
+    checked(
+        driver.cuDevicePrimaryCtxSetFlags(checked(driver.cuDeviceGet(index)), driver.CUctx_flags.CU_CTX_SCHED_YIELD)
+    )

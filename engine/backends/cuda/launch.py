@@ -2,15 +2,14 @@
 
 import ctypes
 from collections.abc import Sequence
-from ctypes import Structure, c_float, c_int, c_uint, c_void_p
+from ctypes import Structure, c_float, c_int, c_void_p
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
-from .driver import call
+from cuda.bindings import driver  # pyright: ignore[reportAttributeAccessIssue]
 
-_PROGRAMMATIC_STREAM_SERIALIZATION = 6  # CUlaunchAttributeID
-_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8  # CUfunction_attribute
+from .driver import checked
 
 
 class Layout(IntEnum):
@@ -53,21 +52,6 @@ class Heads(Structure):
     )
 
 
-class _Attribute(Structure):
-    _fields_ = (("id", c_int), ("padding", c_int), ("value", c_int * 16))
-
-
-class _Config(Structure):
-    _fields_ = (
-        ("grid", c_uint * 3),
-        ("block", c_uint * 3),
-        ("shared_bytes", c_uint),
-        ("stream", c_void_p),
-        ("attributes", ctypes.POINTER(_Attribute)),
-        ("attribute_count", c_uint),
-    )
-
-
 @dataclass(frozen=True)
 class Launch:
     function: int
@@ -80,12 +64,19 @@ class Launch:
         """With `overlap`, the kernel may start before the one ahead of it has ended (see common.cuh)."""
         values = [_as_ctype(argument) for argument in self.arguments]
         pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
-        attribute = _Attribute(_PROGRAMMATIC_STREAM_SERIALIZATION, 0, (1,))
-        grid = (*self.grid, 1, 1)[:3]
-        config = _Config(grid, (self.threads, 1, 1), self.shared_bytes, stream, ctypes.pointer(attribute), overlap)
+        function, config = driver.CUfunction(self.function), driver.CUlaunchConfig()
+        config.gridDimX, config.gridDimY, config.gridDimZ = (*self.grid, 1, 1)[:3]
+        config.blockDimX, config.blockDimY, config.blockDimZ = self.threads, 1, 1
+        config.sharedMemBytes, config.hStream = self.shared_bytes, driver.CUstream(stream)
+        if overlap:
+            attribute = driver.CUlaunchAttribute()
+            attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            attribute.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [attribute], 1
         if self.shared_bytes:
-            call("cuFuncSetAttribute", c_void_p(self.function), _MAX_DYNAMIC_SHARED_SIZE_BYTES, self.shared_bytes)
-        call("cuLaunchKernelEx", ctypes.byref(config), c_void_p(self.function), pointers, None)
+            limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            checked(driver.cuFuncSetAttribute(function, limit, self.shared_bytes))
+        checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(pointers), 0))
 
 
 def _as_ctype(argument: Any) -> Any:

@@ -3,52 +3,41 @@
 import hashlib
 from collections.abc import Sequence
 from contextlib import suppress
-from ctypes import CDLL, byref, c_char_p, c_int, c_size_t, c_void_p, create_string_buffer
 from pathlib import Path
+
+from cuda.bindings import nvrtc  # pyright: ignore[reportAttributeAccessIssue]
 
 from ...errors import BackendError, ModelError
 
 _CHECKSUM_BYTES = 32
 
 
-class Nvrtc:
-    def __init__(self, path: str) -> None:
-        self._library = CDLL(path)
+def compile_cubin(source: str, options: Sequence[str]) -> bytes:
+    status, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], [])
+    if status:
+        raise MemoryError
+    try:
+        if nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])[0]:
+            nvrtc.nvrtcGetProgramLog(program, log := bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1]))
+            reason = " ".join(log.rstrip(b"\0").decode(errors="replace").split())[:300]
+            raise BackendError(f"a CUDA kernel did not compile ({reason}): try --backend cpu")
+        nvrtc.nvrtcGetCUBIN(program, image := bytearray(nvrtc.nvrtcGetCUBINSize(program)[1]))
+        return bytes(image)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
 
-    @property
-    def version(self) -> tuple[int, int]:
-        major, minor = c_int(), c_int()
-        self._library.nvrtcVersion(byref(major), byref(minor))
-        return major.value, minor.value
 
-    def compile(self, source: str, options: Sequence[str]) -> bytes:
-        """Gives a cubin."""
-        library, program = self._library, c_void_p()
-        if library.nvrtcCreateProgram(byref(program), source.encode(), None, 0, None, None):
-            raise MemoryError
-        try:
-            if library.nvrtcCompileProgram(program, len(options), (c_char_p * len(options))(*map(str.encode, options))):
-                log = self._fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
-                raise BackendError(f"a CUDA kernel did not compile ({' '.join(log.split())[:300]}): try --backend cpu")
-            return self._fetch(program, "CUBIN")
-        finally:
-            library.nvrtcDestroyProgram(byref(program))
+def cached_cubin(source: str, options: Sequence[str], folder: Path) -> bytes:
+    """Keeps the cubin in `folder` if it can, behind its SHA-256. A damaged one is compiled again."""
+    version = nvrtc.nvrtcVersion()[1:]
+    path = folder / f"layerline-v1-{hashlib.sha256(repr((version, source, *options)).encode()).hexdigest()}"
+    with suppress(OSError):
+        stored = path.read_bytes()
+        if stored[:_CHECKSUM_BYTES] == hashlib.sha256(stored[_CHECKSUM_BYTES:]).digest():
+            return stored[_CHECKSUM_BYTES:]
+    from ...files.atomic import replacing
 
-    def compile_once(self, source: str, options: Sequence[str], folder: Path) -> bytes:
-        """Keeps the cubin in `folder` if it can, behind its SHA-256. A damaged one is compiled again."""
-        path = folder / f"layerline-v1-{hashlib.sha256(repr((self.version, source, *options)).encode()).hexdigest()}"
-        with suppress(OSError):
-            stored = path.read_bytes()
-            if stored[:_CHECKSUM_BYTES] == hashlib.sha256(stored[_CHECKSUM_BYTES:]).digest():
-                return stored[_CHECKSUM_BYTES:]
-        from ...files.gguf.writing import replacing
-
-        image = self.compile(source, options)
-        with suppress(ModelError), replacing(path) as scratch:
-            scratch.write_bytes(hashlib.sha256(image).digest() + image)
-        return image
-
-    def _fetch(self, program: c_void_p, what: str) -> bytes:
-        self._library[f"nvrtcGet{what}Size"](program, byref(size := c_size_t()))
-        self._library[f"nvrtcGet{what}"](program, content := create_string_buffer(size.value))
-        return content.raw
+    image = compile_cubin(source, options)
+    with suppress(ModelError), replacing(path) as scratch:
+        scratch.write_bytes(hashlib.sha256(image).digest() + image)
+    return image

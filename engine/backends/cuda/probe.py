@@ -1,37 +1,40 @@
 """Lists NVIDIA GPUs by asking the driver, so that a host without CuPy can be told what to install."""
 
-import ctypes
 import sys
 from collections.abc import Sequence
 from importlib import metadata
 
+from cuda.bindings import driver  # pyright: ignore[reportAttributeAccessIssue]
+
 from ...errors import BackendError
 from ..device import Device
-from .driver import call, query
+from .driver import checked
 
-_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # CUdevice_attribute
 _OLDEST_CAPABILITY = {13: (7, 5), 12: (6, 1)}  # that each NVRTC compiles for
 
 
 def probe(names: Sequence[str]) -> list[Device]:
     """Each GPU appears once: under the CUDA version whose CuPy is installed, or else the one to install."""
     try:
-        call("cuInit", 0)
-        driver_version = query("cuDriverGetVersion") // 1000
-        return [_describe(index, driver_version, names) for index in range(query("cuDeviceGetCount"))]
+        checked(driver.cuInit(0))
+        driver_version = checked(driver.cuDriverGetVersion()) // 1000
+        return [_describe(index, driver_version, names) for index in range(checked(driver.cuDeviceGetCount()))]
     except BackendError as error:
         return [Device(names[0], 0, "", 0, str(error))]
+    except RuntimeError:  # the bindings found no library, or one from before CUDA 12
+        return [Device(names[0], 0, "", 0, "the NVIDIA driver cannot be loaded, or is older than CUDA 12: update it")]
 
 
 def _describe(index: int, driver_version: int, names: Sequence[str]) -> Device:
-    handle = query("cuDeviceGet", index)
-    name, memory = ctypes.create_string_buffer(256), ctypes.c_size_t()
-    call("cuDeviceGetName", name, len(name), handle)
-    call("cuDeviceTotalMem_v2", ctypes.byref(memory), handle)
-    capability = tuple(query("cuDeviceGetAttribute", part, handle) for part in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR))
+    handle, attributes = checked(driver.cuDeviceGet(index)), driver.CUdevice_attribute
+    capability = (
+        checked(driver.cuDeviceGetAttribute(attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, handle)),
+        checked(driver.cuDeviceGetAttribute(attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, handle)),
+    )
     allowed = [int(name.removeprefix("cuda")) for name in names]
     version, problem = choose_version(allowed, driver_version, capability, _installed_cupy())
-    return Device(f"cuda{version}", index, name.value.decode(), memory.value, problem)
+    name = checked(driver.cuDeviceGetName(256, handle)).partition(b"\0")[0].decode()
+    return Device(f"cuda{version}", index, name, checked(driver.cuDeviceTotalMem(handle)), problem)
 
 
 def choose_version(

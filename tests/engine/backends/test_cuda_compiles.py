@@ -1,17 +1,21 @@
 """Every CUDA kernel compiles for old and new cards with nothing but pip's NVRTC. Needs no GPU."""
 
 import ctypes
+import multiprocessing
 import sysconfig
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
 from layerline.engine.backends.cuda import sources
-from layerline.engine.backends.cuda.nvrtc import Nvrtc
 from layerline.engine.errors import BackendError
 from layerline.engine.graph.formats import NATIVE_FORMATS
 from layerline.engine.graph.ops import Attention, Buffer, KvCache
 from layerline.engine.kv_cache.quantization import CODECS
 from layerline.engine.kv_cache.streaming import Sinks
+
+pytest.importorskip("cuda.bindings")
+from layerline.engine.backends.cuda import nvrtc
 
 BUFFER, CACHE = Buffer("", 0), KvCache(0, 1, 32, CODECS["turbo:3+qjl"], Sinks(4, 512))
 DEFINES = {
@@ -29,43 +33,53 @@ DEFINES = {
 }
 
 
-def nvrtc(version):
+def library(version):
     found = list(Path(sysconfig.get_path("purelib"), "nvidia").glob(f"*/lib/libnvrtc.so.{version}"))
-    if not found:
-        pytest.skip(f"NVRTC {version} is not installed")
-    ctypes.CDLL(next(found[0].parent.glob(f"libnvrtc-builtins.so.{version}.*")))
-    return Nvrtc(str(found[0]))
+    return found[0] if found else pytest.skip(f"NVRTC {version} is not installed")
 
 
-def assert_compiles(version, capability, file, defines):
-    options = (
-        *sources.options_for(defines),
-        *sources.CUPY_OPTIONS,
-        f"-arch=sm_{sources.OWN_TARGETS.get(file, capability)}",
-    )
-    assert nvrtc(version).compile(sources.source_of(file), options).startswith(b"\x7fELF")
+def compile_with(path, source, options):
+    for file in next(path.parent.glob("libnvrtc-builtins.so.*")), path:
+        ctypes.CDLL(file)
+    return nvrtc.nvrtc.nvrtcVersion()[1], nvrtc.compile_cubin(source, options)
+
+
+@pytest.fixture(scope="module")
+def assert_compiles():
+    """The bindings take the NVRTC that a process has loaded, so each version gets a process."""
+    pools = {version: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for version in (12, 13)}
+
+    def check(version, capability, file, defines):
+        target = f"-arch=sm_{sources.OWN_TARGETS.get(file, capability)}"
+        options = *sources.options_for(defines), *sources.CUPY_OPTIONS, target
+        used, image = pools[version].submit(compile_with, library(version), sources.source_of(file), options).result()
+        assert (used, image[:4]) == (version, b"\x7fELF")
+
+    with pools[12], pools[13]:
+        yield check
 
 
 @pytest.mark.parametrize(("version", "capability"), [(12, 61), (13, 75), (13, 90)])
 @pytest.mark.parametrize("file", sorted(path.name for path in Path(sources.__file__).parent.glob("kernels/*.cu")))
-def test_each_file_compiles(file, version, capability):
+def test_each_file_compiles(assert_compiles, file, version, capability):
     if (version, capability) == (13, 75) and file in sources.OWN_TARGETS:
         pytest.skip("it is for one kind of card")
     assert_compiles(version, capability, file, DEFINES[file])
 
 
 @pytest.mark.parametrize("fmt", NATIVE_FORMATS, ids=lambda fmt: fmt.name)
-def test_each_format_compiles_for_the_oldest_card(fmt):
+def test_each_format_compiles_for_the_oldest_card(assert_compiles, fmt):
     assert_compiles(12, 61, "unpack.cu", {"FORMAT": fmt.name})
 
 
 def test_a_cubin_is_kept_and_survives_damage_and_a_folder_that_cannot_be_written(tmp_path, monkeypatch):
-    compiler, order = nvrtc(13), ('extern "C" __global__ void one(int *x) { *x = 1; }', ["-arch=sm_90a"])
-    image = compiler.compile_once(*order, tmp_path)
+    library(13)
+    order = ('extern "C" __global__ void one(int *x) { *x = 1; }', ["-arch=sm_90a"])
+    image = nvrtc.cached_cubin(*order, tmp_path)
     (path,) = tmp_path.iterdir()
     path.write_bytes(path.read_bytes()[:-9])
-    assert compiler.compile_once(*order, tmp_path) == compiler.compile_once(*order, path / "under a file") == image
+    assert nvrtc.cached_cubin(*order, tmp_path) == nvrtc.cached_cubin(*order, path / "under a file") == image
     with pytest.raises(BackendError, match=r"did not compile.*undefined"):
-        compiler.compile_once(order[0].replace("*x = 1", "*y = 1"), order[1], tmp_path)
-    monkeypatch.delattr(Nvrtc, "compile")
-    assert compiler.compile_once(*order, tmp_path) == image
+        nvrtc.cached_cubin(order[0].replace("*x = 1", "*y = 1"), order[1], tmp_path)
+    monkeypatch.delattr(nvrtc, "compile_cubin")
+    assert nvrtc.cached_cubin(*order, tmp_path) == image

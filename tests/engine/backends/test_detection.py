@@ -8,31 +8,12 @@ from types import SimpleNamespace
 import pytest
 from layerline.engine.backends import cgroups, detect, host
 from layerline.engine.backends.cpu.backend import CpuExecutable
-from layerline.engine.backends.cuda.probe import choose_version
 from layerline.engine.backends.device import Device
 from layerline.engine.backends.isolated import probe_isolated
 from layerline.engine.backends.names import members
 from layerline.engine.errors import BackendError
 
 from support.numbers import CPU_BACKENDS
-
-
-@pytest.mark.parametrize(
-    ("driver", "capability", "installed", "version", "phrase"),
-    [
-        (13, (9, 0), [], 13, 'pip install "cupy-cuda13x[ctk]'),
-        (12, (8, 6), [], 12, 'pip install "cupy-cuda12x[ctk]'),
-        (13, (6, 1), [], 12, 'pip install "cupy-cuda12x[ctk]'),
-        (12, (8, 6), [13], 12, "pip uninstall -y cupy-cuda13x"),
-        (11, (8, 6), [12], 12, "update it"),
-        (13, (5, 2), [12], 12, "too old"),
-        (13, (9, 0), [12], 12, None),
-    ],
-)
-def test_an_nvidia_host_is_told_what_to_install(driver, capability, installed, version, phrase):
-    chosen, problem = choose_version([13, 12], driver, capability, installed)
-    assert chosen == version
-    assert phrase in problem if phrase else not problem
 
 
 def test_a_forbidden_backend_is_never_probed(monkeypatch):

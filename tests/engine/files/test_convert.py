@@ -149,7 +149,7 @@ def test_yarns_attn_factor_is_carried_over(folder):
 STALLED_WRITER = """
 import sys
 from pathlib import Path
-from layerline.engine.files.writing import replacing
+from layerline.engine.files.atomic import replacing
 with replacing(Path(sys.argv[1])) as scratch:
     scratch.write_text("half")
     print(flush=True)

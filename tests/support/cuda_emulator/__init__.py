@@ -164,7 +164,6 @@ def install():
         cuda=cuda, zeros=Array, empty=Array, asarray=Array.of, RawModule=RawModule, get_default_memory_pool=lambda: pool
     )
     sys.modules["cupyx"] = SimpleNamespace(empty_pinned=np.empty, zeros_pinned=np.zeros)
-    sys.modules["cuda.pathfinder"] = SimpleNamespace(load_nvidia_dynamic_lib=None)
 
     from layerline.engine.backends import detect, device
     from layerline.engine.backends.cuda import cublas, driver, launch, matmuls

@@ -208,10 +208,10 @@ struct BufferView {
     }
 
     // Whether any of `count` rows has overflowed. For a whole warp; `row_of` gives -1 for a gap.
-    template <int MOST, typename Rows> MEMBER bool has_overflowed(int count, Rows row_of) const {
+    template <int MAX_ROWS, typename Rows> MEMBER bool has_overflowed(int count, Rows row_of) const {
         if (!peaks) return false;
         u32 any = 0;
-        UNROLL for (int first = 0; first < MOST; first += 32)
+        UNROLL for (int first = 0; first < MAX_ROWS; first += 32)
             if (const int at = first + threadIdx.x % 32; at < count && row_of(at) >= 0) any |= peaks[row_of(at)];
         return __any_sync(WHOLE_WARP, any);
     }

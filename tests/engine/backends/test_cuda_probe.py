@@ -1,0 +1,77 @@
+"""The probe names what an NVIDIA host lacks, and needs no CuPy for that."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from layerline.engine.backends.isolated import probe_isolated
+
+probe = pytest.importorskip("layerline.engine.backends.cuda.probe")
+
+# The few functions of libcuda that the probe calls, for one card.
+DRIVER = r"""
+#include <string.h>
+static int init(unsigned flags) { return STATUS; }
+static int version(int *out) { *out = VERSION; return 0; }
+static int count(int *out) { *out = 1; return 0; }
+static int get(int *out, int index) { *out = index; return 0; }
+static int name(char *out, int size, int device) { strcpy(out, "Some GPU"); return 0; }
+static int memory(size_t *out, int device) { *out = 24ull << 30; return 0; }
+static int attribute(int *out, int which, int device) { *out = which == 75 ? 9 : 0; return 0; }
+static int describe(int status, const char **out) { *out = "no CUDA-capable device is detected"; return 0; }
+#if VERSION >= 12000
+int cuGetProcAddress_v2(const char *symbol, void **out, int version_, unsigned long long flags, int *status) {
+    struct { const char *symbol; void *function; } known[] = {
+        {"cuInit", init}, {"cuDriverGetVersion", version}, {"cuDeviceGetCount", count}, {"cuDeviceGet", get},
+        {"cuDeviceGetName", name}, {"cuDeviceTotalMem", memory}, {"cuDeviceGetAttribute", attribute},
+        {"cuGetErrorString", describe}};
+    *out = 0;
+    for (int i = 0; i < 8; i++) if (!strcmp(symbol, known[i].symbol) && version_ <= VERSION) *out = known[i].function;
+    return *out ? 0 : 500;
+}
+#endif
+"""
+
+
+@pytest.mark.parametrize(
+    ("driver", "capability", "installed", "version", "phrase"),
+    [
+        (13, (9, 0), [], 13, 'pip install "cupy-cuda13x[ctk]'),
+        (12, (8, 6), [], 12, 'pip install "cupy-cuda12x[ctk]'),
+        (13, (6, 1), [], 12, 'pip install "cupy-cuda12x[ctk]'),
+        (12, (8, 6), [13], 12, "pip uninstall -y cupy-cuda13x"),
+        (11, (8, 6), [12], 12, "update it"),
+        (13, (5, 2), [12], 12, "too old"),
+        (13, (9, 0), [12], 12, None),
+    ],
+)
+def test_an_nvidia_host_is_told_what_to_install(driver, capability, installed, version, phrase):
+    chosen, problem = probe.choose_version([13, 12], driver, capability, installed)
+    assert chosen == version
+    assert phrase in problem if phrase else not problem
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="builds a libcuda.so")
+@pytest.mark.skipif(bool(probe._installed_cupy()), reason="CuPy is installed")
+@pytest.mark.parametrize(
+    ("driver", "status", "cupy", "name", "phrase"),
+    [
+        (13000, 0, None, "Some GPU", 'CuPy is missing: run {pip} install "cupy-cuda13x'),
+        (12040, 0, None, "Some GPU", 'install "cupy-cuda12x[ctk]>=14,<15"'),
+        (13000, 0, 13, "Some GPU", ""),
+        (13000, 0, 12, "Some GPU", ""),
+        (13000, 100, None, "", "the NVIDIA driver reports: no CUDA-capable device"),
+        (11080, 0, None, "", "older than CUDA 12: update it"),
+    ],
+)
+def test_the_driver_is_asked_without_cupy(tmp_path, monkeypatch, driver, status, cupy, name, phrase):
+    build = ["cc", "-shared", "-fPIC", f"-DVERSION={driver}", f"-DSTATUS={status}", "-xc", "-", "-o", "libcuda.so.1"]
+    subprocess.run(build, input=DRIVER, text=True, cwd=tmp_path, check=True)
+    if cupy:
+        (tmp_path / f"cupy_cuda{cupy}x-14.0.dist-info").mkdir()
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=os.pathsep)
+    (device,) = probe_isolated(probe.__name__, ["cuda13", "cuda12"])
+    assert (device.name, device.memory) == (name, 24 << 30 if name else 0)
+    assert phrase.format(pip=f"{sys.executable} -m pip") in device.problem if phrase else not device.problem
