@@ -85,6 +85,6 @@ def test_a_process_with_two_stages_keeps_its_cores(world):
         ("cuda13", object.__new__(CachedExperts), False),
     ],
 )
-def test_only_a_stage_that_needs_no_other_cores_huddles(backend, executable, may):
+def test_only_a_stage_that_needs_no_other_cores_pins_its_threads(backend, executable, may):
     devices = SimpleNamespace(backends=[SimpleNamespace(device=SimpleNamespace(backend=backend))])
     assert may_pin_threads(SimpleNamespace(executable=executable), devices, 0) == may

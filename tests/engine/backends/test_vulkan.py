@@ -15,6 +15,7 @@ from layerline.engine.graph.batch import Batch, Chunk, Limits
 from layerline.engine.graph.formats import F32, Q4_K, Q8_0
 from layerline.engine.graph.program import Program
 from layerline.engine.graph.rope import Rope
+from layerline.engine.kv_cache.pages import CacheCopy, CacheGroup
 from layerline.engine.loaded_model import LoadedModel
 from layerline.engine.runtime.stage import Stage
 
@@ -129,7 +130,9 @@ def test_small_allocations_and_short_submits_change_nothing(model, monkeypatch):
 
     def submits_of_a_step():
         submits.clear()
-        stage.forward(Batch.of([Chunk(0, TOKENS[:100], 0, range(4), state=0)], copies=[(5, 6)]))
+        stage.forward(
+            Batch.of([Chunk(0, TOKENS[:100], 0, range(4), state=0)], copies=[CacheCopy(CacheGroup.FULL, 5, 6)])
+        )
         return len(submits)
 
     assert submits_of_a_step() == 1
