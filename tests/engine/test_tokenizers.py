@@ -20,8 +20,8 @@ from support import llama_cpp
 from support.processes import assert_one_line_error, layerline
 from support.vocabularies import MIXED_TEXT, write_byte_bpe
 
-VECTORS = Path(__file__).parents[3] / "shared/tokenizer-vectors/ggml-vocab-llama-spm.gguf"
-needs_vectors = pytest.mark.skipif(not VECTORS.exists(), reason="llama.cpp's tokenizer vectors are absent")
+VECTORS = llama_cpp.VOCABULARIES / "ggml-vocab-llama-spm.gguf"
+needs_vectors = pytest.mark.skipif(not VECTORS.exists(), reason="run .ci/fetch-vocabularies for real vocabularies")
 
 
 def our_ids(path):
@@ -122,14 +122,17 @@ def test_bitnet_files_name_no_split_and_get_llama_3s(tmp_path):
 
 
 @needs_vectors
-def test_sentencepiece_passes_llama_cpps_cases():
-    tokenizer = Tokenizer(GgufFile(VECTORS).header)
-    texts = Path(f"{VECTORS}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
-    expected = [list(map(int, line.split())) for line in Path(f"{VECTORS}.out").read_text().splitlines()]
-    assert len(texts) == 46
+@pytest.mark.parametrize("name", ["llama-spm", "llama-bpe", "qwen2", "qwen35", "gpt-2"])
+def test_real_vocabularies_pass_llama_cpps_cases(name):
+    path = llama_cpp.VOCABULARIES / f"ggml-vocab-{name}.gguf"
+    tokenizer = Tokenizer(GgufFile(path).header)
+    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    expected = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
+    assert len(texts) >= 46
     assert [tokenizer.encode(text) for text in texts] == expected
     for text, tokens in zip(texts, expected, strict=True):
-        assert b"".join(map(tokenizer.vocabulary.bytes_of, tokens)).decode()[1:] == text
+        prefix = " " * (name == "llama-spm" and text != "")
+        assert b"".join(map(tokenizer.vocabulary.bytes_of, tokens)).decode() == prefix + text
 
 
 @needs_vectors

@@ -1,15 +1,19 @@
 """Real coordinators and workers, as a user would start them."""
 
 import json
+import os
 import signal
 import socket
 import subprocess
 import sys
 import time
 from contextlib import contextmanager
+from tempfile import NamedTemporaryFile
 
 import yaml
 from layerline.client import Client, UnavailableError
+
+from support.forked import Forked
 
 LAYERLINE = [sys.executable, "-P", "-m", "layerline.cli"]
 
@@ -19,9 +23,16 @@ def free_address():
         return f"127.0.0.1:{server.getsockname()[1]}"
 
 
-def layerline(*arguments, **options):
-    options.setdefault("input", "")
-    return subprocess.run([*LAYERLINE, *map(str, arguments)], capture_output=True, text=True, timeout=120, **options)
+def layerline(*arguments, input="", **options):
+    command = [*LAYERLINE, *map(str, arguments)]
+    if input or options or not Forked.can_run(command):
+        return subprocess.run(command, input=input, capture_output=True, text=True, timeout=120, **options)
+    with NamedTemporaryFile("r") as stdout, NamedTemporaryFile("r") as stderr:
+        process = Forked(command, os.devnull, stdout.name, stderr.name)
+        try:
+            return subprocess.CompletedProcess(command, process.wait(120), stdout.read(), stderr.read())
+        finally:
+            process.kill()
 
 
 def layerline_json(*arguments, **options):
@@ -92,9 +103,12 @@ class Processes:
         return self.start(name, "worker", *self.joining, *flags, **options)
 
     def start(self, name, *arguments, prefix=(), program=LAYERLINE):
+        command = [*prefix, *program, *map(str, arguments)]
         with (self.folder / f"{name}.log").open("a") as log, (self.folder / f"{name}.out").open("a") as out:
-            command = [*prefix, *program, *map(str, arguments)]
-            self.running[name] = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=out, stderr=log)
+            if Forked.can_run(command):
+                self.running[name] = Forked(command, os.devnull, out.name, log.name)
+            else:
+                self.running[name] = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=out, stderr=log)
         return self.running[name]
 
     @contextmanager
