@@ -13,8 +13,9 @@ run: $(INSTALLED)
 	@echo 'layerline run HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" --workers 2'
 	@$(BIN)/layerline run HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?" --workers 2
 
+# In the order of the folders, so the clusters come first: they wait for processes, while the others can fill the time.
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --dist loadfile --no-loadscope-reorder
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check

@@ -78,6 +78,11 @@ def processes(tmp_path):
         yield started
 
 
+def pytest_xdist_auto_num_workers():
+    """One more than there are cores, since a cluster test spends a third of its time waiting."""
+    return min(os.cpu_count() + 1, 8)
+
+
 def pytest_addoption(parser):
     parser.addoption("--emulate-cuda", action="store_true", help="run the CUDA kernels on the CPU, slowly")
 

@@ -36,7 +36,7 @@ spec:
           env:
             - { name: LAYERLINE_LOG_FORMAT, value: json }
           ports:
-            - { name: ring, containerPort: 7472 }
+            - { name: hidden-states, containerPort: 7472 }
             - { name: health, containerPort: 7473 }
           livenessProbe:
             tcpSocket: { port: health }

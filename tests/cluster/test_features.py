@@ -123,7 +123,7 @@ def test_adapters_are_chosen_by_name_and_keep_apart_in_the_prefix_cache(converte
         assert "".join(f.read_text() for f in (tmp_path / f"cache-{worker}").rglob("*.json")).count(".lora_") == count
 
 
-def test_ngram_guesses_leave_greedy_sampled_and_constrained_answers_as_they_are(smollm, processes):
+def test_ngram_drafts_leave_greedy_sampled_and_constrained_answers_as_they_are(smollm, processes):
     serve(processes, smollm, ("0-14", "15-29"), draft="ngram", context=512)
     schema = {"type": "array", "items": {"const": "one two three"}, "minItems": 5, "maxItems": 5}
     requests = [
@@ -143,7 +143,7 @@ def test_ngram_guesses_leave_greedy_sampled_and_constrained_answers_as_they_are(
 
 
 def test_a_draft_model_leaves_a_recurrent_models_answers_as_they_are(tiny_model, tmp_path, processes):
-    """The draft is a stranger, so its guesses have to be taken back."""
+    """The draft is a stranger, so its tokens have to be taken back."""
     write_synthetic(path := tmp_path / "model.gguf", replace(TINY_HYBRID, layers=48), Q8_0)
     serve(processes, path, ("0-23", "24-47"), draft=str(tiny_model), draft_backend="generic")
     for prompt in random_prompts(2, 40):

@@ -77,7 +77,7 @@ def test_a_pipeline_of_vulkan_and_other_backends_agrees_with_the_reference(proce
             {"expert_cache": "130KiB", "kv_offload": "1MiB", "context": 192, "cache_tokens": 192},
         ),
     ],
-    ids=["sinks and guesses", "experts and pages beyond the device"],
+    ids=["sinks and drafts", "experts and pages beyond the device"],
 )
 def test_features_work_together_in_a_batch_on_mixed_hardware(processes, tmp_path, shapes, features, settings):
     path = serve(processes, tmp_path, shapes, F16, **features, **settings)

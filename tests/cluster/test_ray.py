@@ -48,7 +48,6 @@ def workers_of(host):
     return found
 
 
-@pytest.mark.crowded
 def test_each_node_gets_a_worker_that_ray_restarts(host, tiny_model):
     assert_one_line_error(host.run(HUB, "ray", "up", "--address", HEAD), "no Ray cluster answers")
     host.coordinator(tiny_model, "--secure", "--listen", f"127.0.0.1:{PORT}", context=1024)

@@ -27,7 +27,6 @@ def answer(processes, count=30, **options):
     return processes.client.generate("hi", SEEDED, max_tokens=count, ignore_end=True, **options)
 
 
-@pytest.mark.crowded
 def test_twenty_workers_that_join_at_once_settle_on_one_plan(processes, tiny_model, expected):
     for number in range(20):
         processes.worker(f"w{number}", "--memory", "2.8MiB", "--wait", 120)

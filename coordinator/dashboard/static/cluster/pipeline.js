@@ -27,7 +27,7 @@ export function Model({ model, status }) {
         (stages, index) =>
           html`<div class=${stages.length > STAGES_IN_A_ROW ? "long" : "short"} style=${{ "--stages": stages.length }}>
             ${replicas.length > 1 && html`<h3>Replica ${index + 1}</h3>`}
-            <${Ring} stages=${stages} status=${status} isReady=${model.ready} />
+            <${Stages} stages=${stages} status=${status} isReady=${model.ready} />
           </div>`,
       )}
     </div>
@@ -51,7 +51,7 @@ function Facts({ model }) {
   </dl>`;
 }
 
-function Ring({ stages, status, isReady }) {
+function Stages({ stages, status, isReady }) {
   const [first, last] = [stages[0], stages.at(-1)];
   const back = hop(last, first, status.links);
   return html`
@@ -63,7 +63,7 @@ function Ring({ stages, status, isReady }) {
           </span>`,
       )}
     </div>
-    <ol class="ring">
+    <ol class="stages">
       ${stages.map(
         (stage, index) =>
           html`<li class=${series(index)}>
