@@ -22,7 +22,8 @@ class StalledError(Exception):
 async def from_client(progress: Awaitable[T]) -> T:
     """For a read or a write of a call."""
     try:
-        return await asyncio.wait_for(progress, STALL_SECONDS)
+        async with asyncio.timeout(STALL_SECONDS):  # unlike wait_for, this starts no task for each token
+            return await progress
     except TimeoutError:
         raise StalledError from None
 

@@ -12,7 +12,7 @@ from ...proto import coordinator_pb2 as pb
 from ...proto.convert import pack_scores, set_fields
 from ...proto.coordinator_pb2_grpc import CoordinatorServicer
 from ..cluster import Cluster
-from ..request_limits import FEW_SCORES
+from ..request_limits import FEW_SCORES, SMALL_BYTES
 from ..security.access import Access
 from ..security.gate import Context, explained, secret_in
 from ..serving.admission import generate
@@ -29,7 +29,8 @@ class CoordinatorService(CoordinatorServicer):
         tenant = self._access.tenant_of(secret_in(context.invocation_metadata()))
         async with explained(context):
             deployment = self._cluster.deployment(request.model)
-            asked = await asyncio.to_thread(_request_of, request)
+            is_large = request.ByteSize() > SMALL_BYTES
+            asked = await asyncio.to_thread(_request_of, request) if is_large else _request_of(request)
             async with generate(deployment, [asked], request.model, tenant) as reply:
                 async for piece in reply.pieces():
                     is_long = len(piece.logprobs) > FEW_SCORES
