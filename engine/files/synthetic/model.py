@@ -4,7 +4,7 @@ import mmap
 import struct
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,11 @@ import gguf
 import numpy as np
 
 from ...errors import ModelError
-from ...graph.formats import FORMATS, I2_S, Q4_K, Q5_K, Q6_K, WeightFormat
+from ...graph.formats import FORMATS, I2_S, WeightFormat
 from ...graph.tensors import Header, Tensor
 from ...progress import Progress, no_progress
 from ...text.vocabulary import KEY, Kind, byte_alphabet
+from ..gguf.mixes import MIXES, Mix
 from ..gguf.writing import file_type, stored_tensor, write_gguf
 from .random_blocks import random_blocks, trailer
 from .shapes import REAL_SHAPES, Shapes, model_keys, tensor_sizes
@@ -29,32 +30,7 @@ _TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-
-
-@dataclass(frozen=True)
-class Mix:
-    """llama-quantize's choice for a "medium" file: Q6_K where errors cost most, and `base` elsewhere."""
-
-    name: str
-    base: WeightFormat
-
-    @property
-    def file_type(self) -> int:
-        return int(gguf.LlamaFileType[f"MOSTLY_{self.name}"])
-
-    def format_of(self, tensor_name: str, layers: int) -> WeightFormat:
-        match tensor_name.split("."):
-            case ["output", _]:
-                return Q6_K
-            case ["blk", index, "attn_v" | "attn_qkv" | "ffn_down" | "ffn_down_exps" | "ffn_down_shexp", _]:
-                layer, eighth = int(index), layers // 8
-                if layer < eighth or layer >= 7 * layers // 8 or (layer - eighth) % 3 == 2:
-                    return Q6_K
-        return self.base
-
-
-_MIXES = Mix("Q4_K_M", Q4_K), Mix("Q5_K_M", Q5_K)
-QUANTS = {quant.name: quant for quant in (*FORMATS.values(), I2_S, *_MIXES)}
+QUANTS = {quant.name: quant for quant in (*FORMATS.values(), I2_S, MIXES["Q4_K_M"], MIXES["Q5_K_M"])}
 
 
 def named_synthetic(name: str) -> tuple[Shapes, WeightFormat | Mix]:
