@@ -11,22 +11,28 @@ endif()
 include(CheckSymbolExists)
 file(GLOB KERNEL_SOURCES CONFIGURE_DEPENDS engine/backends/cpu/kernels/*.c)
 
-# The same sources make one library per instruction set; Python picks one at run time.
-function(add_kernels isa)
-  add_library(${isa} MODULE ${KERNEL_SOURCES})
-  set_target_properties(${isa} PROPERTIES
-    PREFIX "" OUTPUT_NAME "_kernels_${isa}" C_STANDARD 11 C_VISIBILITY_PRESET hidden)
-  target_compile_definitions(${isa} PRIVATE ISA_${isa})
-  # Contraction would let the compiler round one sum differently in two tile shapes.
-  target_compile_options(${isa} PRIVATE -Wall -Wextra -ffp-contract=off -fno-math-errno ${ARGN})
+# A library that Python loads from its package through ctypes.
+function(add_native_library name package)
+  add_library(${name} MODULE ${ARGN})
+  set_target_properties(${name} PROPERTIES
+    PREFIX "" OUTPUT_NAME "_kernels_${name}" C_STANDARD 11 C_VISIBILITY_PRESET hidden)
+  # Contraction would let the compiler round one sum differently in two tile shapes, or on two processors.
+  target_compile_options(${name} PRIVATE -Wall -Wextra -ffp-contract=off -fno-math-errno)
   if(WIN32)
-    set_target_properties(${isa} PROPERTIES SUFFIX ".pyd")  # what Python's import system looks for
-    target_link_options(${isa} PRIVATE -static)
+    set_target_properties(${name} PROPERTIES SUFFIX ".pyd")  # what Python's import system looks for
+    target_link_options(${name} PRIVATE -static)
   else()
     find_package(Threads REQUIRED)
-    target_link_libraries(${isa} PRIVATE Threads::Threads m)
+    target_link_libraries(${name} PRIVATE Threads::Threads m)
   endif()
-  install(TARGETS ${isa} LIBRARY DESTINATION layerline/engine/backends/cpu)
+  install(TARGETS ${name} LIBRARY DESTINATION layerline/${package})
+endfunction()
+
+# The same sources make one library per instruction set; Python picks one at run time.
+function(add_kernels isa)
+  add_native_library(${isa} engine/backends/cpu ${KERNEL_SOURCES})
+  target_compile_definitions(${isa} PRIVATE ISA_${isa})
+  target_compile_options(${isa} PRIVATE ${ARGN})
 endfunction()
 
 # The compiler knows its target, even when that is not this machine.
@@ -37,6 +43,7 @@ if(TARGETS_X86_64 AND WIN32 AND CMAKE_C_COMPILER_ID STREQUAL "GNU")
   add_compile_options(-Wa,-muse-unaligned-vector-move)  # on Windows, GCC does not align the stack for wide vectors
 endif()
 
+add_native_library(k_quants engine/files/convert engine/files/convert/k_quants.c)
 add_kernels(generic)
 if(TARGETS_X86_64)
   add_kernels(avx -mavx)

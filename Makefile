@@ -40,7 +40,7 @@ schema: $(INSTALLED)
 install: $(INSTALLED)
 
 # Runs again when the C kernels change, which rebuilds them.
-$(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(wildcard engine/backends/cpu/kernels/*)
+$(INSTALLED): pyproject.toml constraints.txt CMakeLists.txt $(wildcard engine/backends/cpu/kernels/* engine/files/convert/*.c)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev$(CUDA_EXTRA)]'
 	touch $@

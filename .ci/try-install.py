@@ -21,7 +21,8 @@ def check_files() -> int:
     kernels = {name for name in installed if re.search(r"/_kernels_\w+\.(so|pyd)$", name)}
     assert not tracked - installed, f"not installed: {sorted(tracked - installed)}"
     assert not installed - tracked - kernels, f"installed, but not tracked: {sorted(installed - tracked - kernels)}"
-    assert len(kernels) > 1, f"only these kernels were built: {kernels}"
+    homes = [name.split("/")[-2] for name in kernels]
+    assert homes.count("cpu") > 1 and "convert" in homes, f"only these kernels were built: {kernels}"
     return len(installed)
 
 

@@ -86,7 +86,7 @@ def read_header(source: str, cache_dir: Path | None = None) -> Header:
 
     from .convert.from_hf import converted_header
     from .convert.hf_folder import HfFolder
-    from .gguf.writing import writable_format
+    from .convert.quants import writable_quant
     from .hub.models import choose_gguf, gguf_header, safetensors_description
 
     origin = _open_repo(name) if name else path
@@ -97,15 +97,17 @@ def read_header(source: str, cache_dir: Path | None = None) -> Header:
         return gguf_header(origin, chosen[1])
     else:
         config, shapes = safetensors_description(origin)
-    return converted_header(config, shapes, writable_format(quant or DEFAULT_QUANT), model_name(source))
+    return converted_header(config, shapes, writable_quant(quant or DEFAULT_QUANT), model_name(source))
 
 
-def convert_model(source: str, out: Path, quant: str | None = None, progress: Progress = no_progress) -> None:
+def convert_model(
+    source: str, out: Path, quant: str | None = None, progress: Progress = no_progress, threads: int | None = None
+) -> None:
     """`quant` is the type to write. The QUANT of `owner/repo:QUANT` picks among GGUF files, or stands in for it."""
-    from .gguf.writing import writable_format
+    from .convert.quants import writable_quant
 
     if quant:
-        writable_format(quant)  # refused before any download
+        writable_quant(quant)  # refused before any download
     path = Path(os.path.expanduser(source))
     if source.startswith(SYNTHETIC):
         path = resolve_model(source, progress=progress)
@@ -114,7 +116,7 @@ def convert_model(source: str, out: Path, quant: str | None = None, progress: Pr
         cache = RepoCache(default_cache_dir(), name)
         path = cache.downloaded(named_quant) or _download(name, named_quant, cache, progress)
         quant = quant or (named_quant if path.is_dir() else None)
-    _convert(path, out, quant or DEFAULT_QUANT, model_name(source), progress)
+    _convert(path, out, quant or DEFAULT_QUANT, model_name(source), progress, threads)
 
 
 def _find_cached(cache: RepoCache, quant: str | None) -> Path | None:
@@ -140,7 +142,7 @@ def _open_repo(name: str) -> "Repo | Path":
 def _download(name: str, quant: str | None, cache: RepoCache, progress: Progress) -> Path:
     """A GGUF file, or a folder of safetensors. A model that cannot be converted is refused before its weights come."""
     from .convert.from_hf import converted_header
-    from .gguf.writing import writable_format
+    from .convert.quants import writable_quant
     from .hub.models import choose_gguf, download_safetensors, safetensors_description
 
     repo = _open_repo(name)
@@ -148,7 +150,7 @@ def _download(name: str, quant: str | None, cache: RepoCache, progress: Progress
         return repo
     chosen = choose_gguf(repo, quant)
     if chosen is None:
-        converted_header(*safetensors_description(repo), writable_format(quant or DEFAULT_QUANT), name)
+        converted_header(*safetensors_description(repo), writable_quant(quant or DEFAULT_QUANT), name)
         return download_safetensors(repo, progress)
     label, files = chosen
     if (path := cache.downloaded(label)) is None:
@@ -163,26 +165,26 @@ def _download(name: str, quant: str | None, cache: RepoCache, progress: Progress
 
 def _convert_into(cache: RepoCache, folder: Path, quant: str | None, name: str, progress: Progress) -> Path:
     from .convert.from_hf import convert_folder
-    from .gguf.writing import writable_format
+    from .convert.quants import writable_quant
 
     out = cache.converted(quant or DEFAULT_QUANT)
     cache.remove_abandoned()
-    convert_folder(folder, out, writable_format(quant or DEFAULT_QUANT), name, progress, private=True)
+    convert_folder(folder, out, writable_quant(quant or DEFAULT_QUANT), name, progress, private=True)
     return out
 
 
-def _convert(path: Path, out: Path, quant: str, name: str, progress: Progress) -> None:
+def _convert(path: Path, out: Path, quant: str, name: str, progress: Progress, threads: int | None) -> None:
     from .convert.from_hf import convert_folder
+    from .convert.quants import writable_quant
     from .convert.requantize import requantize
-    from .gguf.writing import writable_format
 
     if path.is_dir():
-        convert_folder(path, out, writable_format(quant), name, progress)
+        convert_folder(path, out, writable_quant(quant), name, progress, threads=threads)
         return
     source = GgufFile(path)
     if os.path.exists(out) and any(map(out.samefile, source.paths)):
         raise ModelError(f"{out} is the model that is being converted: give the new file another name")
-    requantize(source, out, writable_format(quant), progress)
+    requantize(source, out, writable_quant(quant), progress, threads)
 
 
 def _parse_repo(source: str) -> tuple[str, str | None]:

@@ -8,45 +8,53 @@ from pathlib import Path
 import numpy as np
 
 from ...arrays import Floats
-from ...graph.formats import WeightFormat
 from ...graph.tensors import Header, Tensor
 from ...models import load_family
 from ...progress import Progress, no_progress
-from ..gguf.writing import converted_tensor, format_keys, quantize, write_gguf
+from ..gguf.writing import write_gguf
+from .encoding import Encoder
 from .hf_config import Config, GenerationConfig
 from .hf_folder import HfFolder, Shapes
 from .hf_keys import model_keys
 from .hf_tensors import Recipe, recipes
 from .hf_tokenizer import tokenizer_metadata
+from .quants import Quant, converted_tensors, quant_keys
 
 
-def converted_header(config: Config, shapes: Shapes, fmt: WeightFormat, name: str) -> Header:
+def converted_header(config: Config, shapes: Shapes, quant: Quant, name: str) -> Header:
     """What `convert_folder` writes, apart from the tokenizer. Refuses a model that would not run."""
     metadata = {
         "general.architecture": config.architecture,
         "general.name": name,
-        **format_keys(fmt),
+        **quant_keys(quant),
         **model_keys(config),
     }
-    made = _recipes(config, shapes)
-    header = Header(metadata, {target: converted_tensor(target, made[target].shape[::-1], fmt) for target in made})
+    sizes = {target: recipe.shape[::-1] for target, recipe in _recipes(config, shapes).items()}
+    header = Header(metadata, converted_tensors(metadata, sizes, quant))
     load_family(header)
     return header
 
 
 def convert_folder(
-    path: Path, out: Path, fmt: WeightFormat, name: str, progress: Progress = no_progress, private: bool = False
+    path: Path,
+    out: Path,
+    quant: Quant,
+    name: str,
+    progress: Progress = no_progress,
+    private: bool = False,
+    threads: int | None = None,
 ) -> None:
     folder = HfFolder(path)
-    header, made = converted_header(folder.config, folder.shapes, fmt, name), _recipes(folder.config, folder.shapes)
+    header, made = converted_header(folder.config, folder.shapes, quant, name), _recipes(folder.config, folder.shapes)
     metadata = {**header.metadata, **tokenizer_metadata(folder, header.tensors["token_embd.weight"].rows)}
     metadata |= folder.settings(GenerationConfig, "generation_config.json").sampling_keys()
 
     def pieces_of(tensor: Tensor) -> Iterator[np.ndarray]:
-        return (quantize(values, tensor.format) for values in made[tensor.name].pieces(folder))
+        return encoder.encode(tensor, made[tensor.name].pieces(folder))
 
-    report = partial(progress, f"Converting to {fmt.name}")
-    write_gguf(out, metadata, list(header.tensors.values()), pieces_of, report, private)
+    report = partial(progress, f"Converting to {quant.name}")
+    with Encoder(threads) as encoder:
+        write_gguf(out, metadata, list(header.tensors.values()), pieces_of, report, private)
 
 
 def _recipes(config: Config, shapes: Shapes) -> dict[str, Recipe]:

@@ -6,34 +6,34 @@ from pathlib import Path
 
 import numpy as np
 
-from ...graph.formats import WeightFormat
+from ...graph.formats import F32
 from ...graph.tensors import Tensor, dequantize
 from ...progress import Progress, no_progress
 from ..gguf.file import GgufFile
-from ..gguf.writing import PIECE_VALUES, converted_tensor, format_keys, is_quantizable, quantize, write_gguf
+from ..gguf.writing import is_quantizable, write_gguf
+from .encoding import Encoder
+from .quants import Quant, converted_tensors, quant_keys
 
 
-def requantize(source: GgufFile, out: Path, fmt: WeightFormat, progress: Progress = no_progress) -> None:
+def requantize(
+    source: GgufFile, out: Path, quant: Quant, progress: Progress = no_progress, threads: int | None = None
+) -> None:
     """Metadata is copied byte for byte, apart from the keys that describe the weights' type and layout."""
     header = source.header
     metadata = {
         **{key: source.encoded_value(key) for key in header.metadata if key != "general.alignment"},
         "general.architecture": header.value("general.architecture", str),
-        **format_keys(fmt),
+        **quant_keys(quant),
     }
-    tensors = [
-        converted_tensor(tensor.name, tensor.shape, fmt) if is_quantizable(tensor.name, tensor.shape) else tensor
-        for tensor in header.tensors.values()
-    ]
+    sizes = {name: tensor.shape for name, tensor in header.tensors.items() if is_quantizable(name, tensor.shape)}
+    tensors = {**header.tensors, **converted_tensors(header.metadata, sizes, quant)}
 
     def pieces_of(tensor: Tensor) -> Iterator[np.ndarray]:
         original = header.tensors[tensor.name]
-        step = max(1, PIECE_VALUES // tensor.columns)
-        for _, rows in source.read_rows(original):
-            if original == tensor:
-                yield rows
-            else:
-                for start in range(0, len(rows), step):
-                    yield quantize(dequantize(rows[start : start + step], original.format), tensor.format)
+        pieces = (rows for _, rows in source.read_rows(original))
+        if original == tensor and tensor.format != F32:  # F32 comes through encoding unchanged, and checked
+            return pieces
+        return encoder.encode(tensor, pieces, partial(dequantize, fmt=original.format))
 
-    write_gguf(out, metadata, tensors, pieces_of, partial(progress, f"Converting to {fmt.name}"))
+    with Encoder(threads) as encoder:
+        write_gguf(out, metadata, list(tensors.values()), pieces_of, partial(progress, f"Converting to {quant.name}"))

@@ -1,8 +1,6 @@
 """Writes a GGUF file piece by piece, so that memory stays bounded and a failure leaves no partial file."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +8,12 @@ import gguf
 import numpy as np
 
 from ...arrays import Floats
-from ...errors import ModelError
-from ...graph.formats import F16, F32, FORMATS, Q8_0, WeightFormat
+from ...graph.formats import F16, F32, WeightFormat
 from ...graph.tensors import Tensor
 from ..atomic import replacing
 from .parser import EncodedValue
 
-PIECE_VALUES = 1 << 22  # converted at a time
+PIECE_VALUES = 1 << 22  # read at a time
 _KEPT_EXACT = ("norm", "ffn_gate_inp", "ssm_conv1d")  # small matrices that llama.cpp needs as F32
 
 
@@ -31,31 +28,8 @@ def is_quantizable(name: str, shape: tuple[int, ...]) -> bool:
     return len(shape) > 1 and name.endswith(".weight") and not any(part in name for part in _KEPT_EXACT)
 
 
-def converted_tensor(name: str, shape: tuple[int, ...], wanted: WeightFormat) -> Tensor:
-    """How `convert` stores a real model's tensor. Even in a ternary model, the embedding and output are not ternary."""
-    is_spared = wanted.name.startswith("TQ") and name in ("token_embd.weight", "output.weight")
-    return stored_tensor(name, shape, Q8_0 if is_spared else wanted)
-
-
 def quantize(values: Floats, fmt: WeightFormat) -> np.ndarray:
     return gguf.quantize(values, gguf.GGMLQuantizationType(fmt.type_id))
-
-
-@cache
-def writable_formats() -> dict[str, WeightFormat]:
-    """Those that we can run and the gguf package can encode, which only trying tells."""
-    formats = {}
-    for name, fmt in FORMATS.items():
-        with suppress(NotImplementedError, ValueError):  # the latter for a type that it has no number for
-            quantize(np.ones((1, fmt.block_values), np.float32), fmt)
-            formats[name] = fmt
-    return formats
-
-
-def writable_format(name: str) -> WeightFormat:
-    if name.upper() not in writable_formats():
-        raise ModelError(f"cannot convert to {name!r}: use one of {', '.join(writable_formats())}")
-    return writable_formats()[name.upper()]
 
 
 def file_type(fmt: WeightFormat) -> int:
@@ -63,10 +37,6 @@ def file_type(fmt: WeightFormat) -> int:
     known = gguf.LlamaFileType.__members__
     names = (f"ALL_{fmt.name}", *(f"MOSTLY_{fmt.name}{mix}" for mix in ("", "_S", "_MOE")), "GUESSED")
     return int(next(known[name] for name in names if name in known))
-
-
-def format_keys(fmt: WeightFormat) -> dict[str, int]:
-    return {"general.file_type": file_type(fmt), "general.quantization_version": gguf.GGML_QUANT_VERSION}
 
 
 class _Writer(gguf.GGUFWriter):

@@ -13,9 +13,9 @@ from ...progress import Progress
 from ..atomic import replacing
 from ..convert.hf_config import Config, parse_json
 from ..convert.hf_folder import WEIGHT_FILES, WEIGHT_INDEX, Shapes
+from ..convert.quants import writable_quants
 from ..gguf.parser import TruncatedHeaderError, parse_gguf
 from ..gguf.parts import joined_header, part_names
-from ..gguf.writing import writable_formats
 from .quants import choose_quant, quants_on_offer
 from .repo import Repo
 
@@ -38,7 +38,7 @@ def choose_gguf(repo: Repo, quant: str | None) -> tuple[str, list[str]] | None:
     offers = quants_on_offer(repo.files)
     if label := choose_quant(offers, quant):
         return label, offers[label]
-    convertible = list(writable_formats()) if _weight_files(repo) else []
+    convertible = list(writable_quants()) if _weight_files(repo) else []
     if convertible and (quant is None or quant.upper() in convertible):
         return None
     if not offers and not convertible:

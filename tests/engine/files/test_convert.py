@@ -6,11 +6,12 @@ import gguf
 import numpy as np
 import pytest
 from layerline.engine import LayerlineError, Model
+from layerline.engine.files.convert.quants import writable_quants
 from layerline.engine.files.gguf.file import GgufFile
-from layerline.engine.files.gguf.writing import writable_formats, write_gguf
+from layerline.engine.files.gguf.writing import write_gguf
 from layerline.engine.files.sources import convert_model, read_header, resolve_model
 from layerline.engine.files.synthetic.model import Shapes, write_synthetic
-from layerline.engine.graph.formats import F16, F32, I2_S, Q4_K
+from layerline.engine.graph.formats import F16, F32, I2_S, Q4_K, WeightFormat
 from layerline.engine.graph.tensors import Tensor, read_floats
 from layerline.engine.text.splits import OVERRIDE_VARIABLE
 from layerline.engine.text.tokenizer import Tokenizer
@@ -42,9 +43,9 @@ def converted(source, quant=None):
     return out
 
 
-@pytest.mark.parametrize("quant", writable_formats())
-def test_a_gguf_file_converts_to_each_type_on_offer(quant, wide_model, monkeypatch):
-    monkeypatch.setattr("layerline.engine.files.convert.requantize.PIECE_VALUES", 7000)
+@pytest.mark.parametrize("quant", [name for name, one in writable_quants().items() if isinstance(one, WeightFormat)])
+def test_a_gguf_file_converts_to_each_plain_type(quant, wide_model, monkeypatch):
+    monkeypatch.setattr("layerline.engine.files.convert.encoding.SLICE_VALUES", 7000)
     out = converted(wide_model, quant)
     for before, after in zip(gguf.GGUFReader(wide_model).tensors, gguf.GGUFReader(out).tensors, strict=True):
         if before.name.startswith("blk."):
@@ -65,8 +66,8 @@ def test_a_type_that_only_loads_converts_too(fmt, tmp_path):
 
 
 def test_a_type_that_cannot_be_written_is_refused_with_those_that_can(wide_model):
-    with pytest.raises(LayerlineError, match=r"one of .*Q8_0"):
-        converted(wide_model, "Q4_K")
+    with pytest.raises(LayerlineError, match=r"one of .*Q8_0.*Q4_K_M"):
+        converted(wide_model, "IQ4_XS")
 
 
 def test_converting_keeps_metadata_with_its_types(tmp_path):

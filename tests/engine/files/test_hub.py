@@ -191,10 +191,11 @@ def test_what_cannot_be_had_is_explained(hub):
     assert_one_line_error(layerline("pull", "acme/tiny"), "network")
 
 
-def test_safetensors_are_described_then_converted_and_then_need_no_network(hub, small):
-    planned = read_header("acme/small:Q4_0")
+@pytest.mark.parametrize("quant", ["Q4_0", "q4_k_m"])
+def test_safetensors_are_described_then_converted_and_then_need_no_network(hub, small, quant):
+    planned = read_header(f"acme/small:{quant}")
     assert hub.sent < 10_000
-    assert planned.tensors == GgufFile(resolve_model("acme/small:Q4_0")).header.tensors
+    assert planned.tensors == GgufFile(resolve_model(f"acme/small:{quant}")).header.tensors
     hub.stop()
     assert resolve_model("acme/small:F16").name == "F16.gguf"
 
