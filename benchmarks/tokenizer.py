@@ -10,6 +10,7 @@ from typing import Any
 
 from layerline.engine.files.gguf.file import GgufFile
 from layerline.engine.files.gguf.writing import write_gguf
+from layerline.engine.text.splits import MAIN_NAMES, WORD_SPLITS
 from layerline.engine.text.tokenizer import Tokenizer
 from layerline.engine.text.vocabulary import KEY, SPACE_MARK, Kind, byte_alphabet
 
@@ -41,12 +42,15 @@ def grown_vocabulary(first: list[str], space: str) -> tuple[list[str], list[str]
 
 def tokenizer_keys() -> dict[str, dict[str, Any]]:
     tokens, merges = grown_vocabulary(byte_alphabet(), byte_alphabet()[32])
-    splits = ("gpt-2", "smollm", "llama-bpe", "qwen2", "qwen35")
+    splits = {WORD_SPLITS[name].patterns: name for name in reversed(MAIN_NAMES)}.values()  # one for each pattern
     keys = {split: {"model": "gpt2", "pre": split, "tokens": tokens, "merges": merges} for split in splits}
-    pieces, _ = grown_vocabulary([f"<0x{byte:02X}>" for byte in range(256)], SPACE_MARK)
+    pieces, piece_merges = grown_vocabulary([f"<0x{byte:02X}>" for byte in range(256)], SPACE_MARK)
     kinds = [int(Kind.BYTE if token < 256 else Kind.NORMAL) for token in range(VOCABULARY)]
     scores = [float(-token) for token in range(VOCABULARY)]
-    return keys | {"SentencePiece": {"model": "llama", "tokens": pieces, "token_type": kinds, "scores": scores}}
+    return keys | {
+        "SentencePiece": {"model": "llama", "tokens": pieces, "token_type": kinds, "scores": scores},
+        "gemma4": {"model": "gemma4", "tokens": pieces, "token_type": kinds, "merges": piece_merges},
+    }
 
 
 def timed(work: Callable[..., Any], *arguments: Any) -> tuple[Any, float]:

@@ -73,10 +73,7 @@ class LoadedModel:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        tokenizer = Tokenizer(self.file.header)
-        if len(tokenizer.vocabulary) > self.family.vocabulary:
-            raise ModelError("the model has more tokens than its embedding has rows: download or convert it again")
-        return tokenizer
+        return Tokenizer(self.file.header)
 
     @cached_property
     def template(self) -> ChatTemplate:

@@ -4,42 +4,68 @@ import os
 from typing import NamedTuple
 
 from ..errors import ModelError
+from ..graph.tensors import Header
+from . import split_patterns as patterns
+from .vocabulary import KEY
 
 OVERRIDE_VARIABLE = "LAYERLINE_TOKENIZER_SPLIT"
 
 
 class WordSplit(NamedTuple):
-    patterns: tuple[str, ...]  # applied in turn; text that a pattern does not match stays a piece
+    patterns: tuple[str, ...]
     keeps_whole_words: bool = False  # a word that is in the vocabulary is one token, whatever the merges say
     adds_bos: bool = False  # unless the file says otherwise
+    spans_spaces: bool = False  # what no pattern matches, such as "= =", is one word
 
-
-GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
-DIGIT_PATTERN = r"\p{N}"
-
-_WORD_START = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?"
-_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_WORDS = _WORD_START + r"\p{L}+"
-_MARKS_AND_SPACES = r" ?[^\s\p{L}\p{N}]+[\r\n]*|" + _SPACES
-_LLAMA3 = WordSplit((rf"{_WORDS}|\p{{N}}{{1,3}}|{_MARKS_AND_SPACES}",), keeps_whole_words=True, adds_bos=True)
-_QWEN2 = WordSplit((rf"{_WORDS}|\p{{N}}|{_MARKS_AND_SPACES}",))
-# Combining marks count as letters.
-_QWEN35 = WordSplit((_WORD_START + r"[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|" + _SPACES,))
 
 # Of several names for one split, `convert` writes the first.
-WORD_SPLITS = {
-    "gpt-2": WordSplit((GPT2_PATTERN,)),
-    "smollm": WordSplit((DIGIT_PATTERN, GPT2_PATTERN)),
-    "llama-bpe": _LLAMA3,
-    "llama3": _LLAMA3,
-    "llama-v3": _LLAMA3,
-    "qwen2": _QWEN2,
-    "deepseek-r1-qwen": _QWEN2,
-    "qwen35": _QWEN35,
+_NAMES = {
+    WordSplit((patterns.GPT2_PATTERN,)): (
+        "gpt-2 phi-2 mpt olmo jais gigachat a.x-4.0 mellum exaone4 trillion granite-docling"
+    ),
+    WordSplit((patterns.DIGIT_PATTERN, patterns.GPT2_PATTERN)): (
+        "smollm starcoder refact command-r codeshell exaone minerva-7b mellum2"
+    ),
+    WordSplit(patterns.LLAMA3, keeps_whole_words=True, adds_bos=True): (
+        "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2"
+    ),
+    WordSplit(patterns.LLAMA3, keeps_whole_words=True): "glm4 glm5",
+    WordSplit(patterns.LLAMA3): "smaug-bpe dbrx chatglm-bpe",
+    WordSplit(patterns.QWEN2): (
+        "qwen2 deepseek-r1-qwen kormo f2llmv2 domyn-edge megrez stablelm2 hunyuan solar-open grok-2"
+    ),
+    WordSplit(patterns.QWEN35): "qwen35",
+    WordSplit(patterns.TEKKEN, keeps_whole_words=True, adds_bos=True): "tekken pixtral",
+    # OpenAI, Meta and Moonshot tokenize with tiktoken, which keeps whole words.
+    WordSplit(patterns.GPT4O, keeps_whole_words=True): "gpt-4o llama4 inkling2",
+    WordSplit(patterns.GPT4O): "minimax-m2 kanana2 talkie",
+    WordSplit(patterns.KIMI_K2, keeps_whole_words=True): "kimi-k2",
+    WordSplit(patterns.DEEPSEEK_V3): "deepseek-v3 joyai-llm hunyuan-dense hy_v4",
+    WordSplit(patterns.DEEPSEEK_LLM, spans_spaces=True): "deepseek-llm",
+    WordSplit(patterns.DEEPSEEK_CODER, spans_spaces=True): "deepseek-coder",
+}
+WORD_SPLITS = {name: split for split, names in _NAMES.items() for name in names.split()}
+MAIN_NAMES = [names.split()[0] for names in _NAMES.values()]
+
+# Microsoft's BitNet files name no split, and Ollama's say "default" for any that its converter did not know.
+_UNNAMED_SPLITS = {  # by architecture
+    "bitnet-b1.58": "llama-bpe",
+    "bitnet-25": "llama-bpe",
+    "qwen35": "qwen35",
+    "qwen35moe": "qwen35",
+    "mistral3": "tekken",
+    "gpt-oss": "gpt-4o",
+    "gptoss": "gpt-4o",
 }
 
-# Microsoft's BitNet files name no split; their tokenizer is Llama 3's.
-UNNAMED_SPLITS = {"bitnet-b1.58": "llama-bpe", "bitnet-25": "llama-bpe"}  # by architecture
+
+def word_split(header: Header) -> WordSplit:
+    name = header.value(KEY + "pre", str, "")
+    if name in ("", "default"):
+        name = _UNNAMED_SPLITS.get(header.value("general.architecture", str, ""), name)
+    if name not in WORD_SPLITS:
+        name = chosen_split(f"the tokenizer's split pattern {repr(name) + ' ' if name else ''}is not known")
+    return WORD_SPLITS[name]
 
 
 def chosen_split(problem: str) -> str:
@@ -47,5 +73,5 @@ def chosen_split(problem: str) -> str:
     name = os.environ.get(OVERRIDE_VARIABLE)
     if name not in WORD_SPLITS:
         found = f", and neither is {name!r}" if name else ""
-        raise ModelError(f"{problem}{found}: set {OVERRIDE_VARIABLE} to the one it needs of {', '.join(WORD_SPLITS)}")
+        raise ModelError(f"{problem}{found}: set {OVERRIDE_VARIABLE} to the one it needs of {', '.join(MAIN_NAMES)}")
     return name

@@ -1,44 +1,39 @@
 """Text to tokens, by the `tokenizers` library, set up from a GGUF file's metadata."""
 
+import re
 import secrets
 from collections.abc import Callable, Iterator
 from itertools import accumulate
 
-import numpy as np
-import tokenizers
-from tokenizers import models, pre_tokenizers
-
-from ..errors import ModelError, RequestError
+from ..errors import RequestError
 from ..graph.tensors import Header
-from .joins import joins
+from .bpe import byte_bpe, character_bpe
+from .rules import text_rules
 from .spellings import Spellings
-from .splits import UNNAMED_SPLITS, WORD_SPLITS, WordSplit, chosen_split
-from .vocabulary import KEY, SPACE_MARK, Kind, Vocabulary
-from .word_ends import BYTE_BPE_ENDS, SLICE, sentencepiece_ends, slices
+from .vocabulary import SPACE_MARK, Kind, Vocabulary
+from .word_ends import SLICE, byte_bpe_ends, sentencepiece_ends, slices
 
 # Put inside a control token's spelling, this keeps it from being recognised. Nobody can type it by design or chance.
 _ESCAPE = f"\ufdd0{secrets.randbits(64)}\ufdd0"
 _MAX_ESCAPED = 200_000  # characters of control tokens in a request's messages; each grows twentyfold
 _BATCH_PARTS = 1024
 _CUT_TOKENS = 256  # more than a cut at any place can add
+_LEADING_SPACE = re.compile(r"\A[^\S\x1c-\x1f]+")  # Python counts these four as whitespace, and Unicode does not
 
 
 class Tokenizer:
     def __init__(self, header: Header) -> None:
         self.vocabulary = vocabulary = Vocabulary(header)
-        self._is_sentencepiece = vocabulary.model == "llama"
-        split = None if self._is_sentencepiece else _word_split(header)
-        adds_bos = header.value(KEY + "add_bos_token", bool, split.adds_bos if split else True)
+        split, adds_bos, self.adds_space, self._strips_after = text_rules(header, vocabulary)
         self.prompt_start = [vocabulary.bos] if adds_bos and vocabulary.bos is not None else []
-        self.adds_space = self._is_sentencepiece and header.value(KEY + "add_space_prefix", bool, True)
-        self._words = _byte_bpe(vocabulary, split) if split else _sentencepiece(vocabulary)
+        self._words = byte_bpe(vocabulary, split) if split else character_bpe(vocabulary)
         user_defined = {
             text for text, token in vocabulary.special.items() if vocabulary.kinds[token] == Kind.USER_DEFINED
         }
         self._any_special = Spellings(vocabulary.special)
         self._user_defined = Spellings(user_defined)
         self._control = Spellings(vocabulary.special.keys() - user_defined)
-        self._word_ends = BYTE_BPE_ENDS if split else sentencepiece_ends(vocabulary.spellings)
+        self._word_ends = byte_bpe_ends(split) if split else sentencepiece_ends(vocabulary.spellings)
 
     def encode(self, text: str, *, special: bool = False) -> list[int]:
         """With `special`, the spellings of control tokens become those tokens. No BOS is added."""
@@ -96,8 +91,10 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError:
             raise RequestError("the text is not valid Unicode: send it as UTF-8") from None
+        strips = False
         for plain, spelling in (self._any_special if special else self._user_defined).split(text):
-            yield from slices(self._prepare(plain), self._word_ends)
+            yield from slices(self._prepare(_LEADING_SPACE.sub("", plain) if strips else plain), self._word_ends)
+            strips = spelling in self._strips_after
             if spelling:
                 yield self.vocabulary.special[spelling]
 
@@ -105,38 +102,4 @@ class Tokenizer:
         piece = piece.replace(_ESCAPE, "")
         if self.adds_space and piece:
             piece = " " + piece
-        return piece.replace(" ", SPACE_MARK) if self._is_sentencepiece else piece
-
-
-def _word_split(header: Header) -> WordSplit:
-    unnamed = UNNAMED_SPLITS.get(header.value("general.architecture", str, ""), "")
-    name = header.value(KEY + "pre", str, unnamed)
-    if name not in WORD_SPLITS:
-        name = chosen_split(f"the tokenizer's split pattern {repr(name) + ' ' if name else ''}is not known")
-    return WORD_SPLITS[name]
-
-
-def _byte_bpe(vocabulary: Vocabulary, split: WordSplit) -> tokenizers.Tokenizer:
-    ids = {spelling: token for token, spelling in enumerate(vocabulary.spellings)}
-    merges = [(left, right) for left, _, right in (merge.partition(" ") for merge in vocabulary.strings("merges"))]
-    try:
-        words = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=split.keeps_whole_words))
-    except Exception as error:  # the library raises no narrower type
-        raise ModelError(f"the model's merges are damaged ({error}): download or convert it again") from None
-    words.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            *(pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in split.patterns),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
-    return words
-
-
-def _sentencepiece(vocabulary: Vocabulary) -> tokenizers.Tokenizer:
-    """SentencePiece joins the neighbours whose union scores best: BPE with every split of a token as a merge."""
-    spellings, kinds = vocabulary.spellings, np.array(vocabulary.kinds)
-    best_first = np.argsort(-np.array(vocabulary.numbers("scores", 0.0), np.float64), kind="stable")
-    ids = {spellings[token]: token for token in np.flatnonzero(np.isin(kinds, (Kind.NORMAL, Kind.BYTE))).tolist()}
-    normal = [spellings[token] for token in best_first[kinds[best_first] == Kind.NORMAL].tolist()]
-    merges = joins(list(filter(None, normal)))
-    return tokenizers.Tokenizer(models.BPE(ids, merges, byte_fallback=True))
+        return piece.replace(" ", SPACE_MARK) if self.vocabulary.marks_spaces else piece

@@ -1,13 +1,14 @@
 """A GGUF file's tokens: their spellings, kinds and bytes."""
 
 import re
-from enum import IntEnum
+from enum import IntEnum, StrEnum
 from typing import Any
 
 import numpy as np
 
 from ..errors import ModelError
 from ..graph.tensors import Header, StringArray
+from .end_tokens import AMBIGUOUS_ENDS, END_SPELLINGS, continuing_spellings, ending_spellings
 
 KEY = "tokenizer.ggml."
 SPACE_MARK = "\u2581"  # SentencePiece's space
@@ -22,20 +23,15 @@ class Kind(IntEnum):
     BYTE = 6
 
 
-# Files often name only one of the tokens that end a turn.
-_END_SPELLINGS = {
-    "<|eot_id|>",
-    "<|eom_id|>",
-    "<|end_of_text|>",
-    "<|im_end|>",
-    "<|endoftext|>",
-    "<|end|>",
-    "<end_of_turn>",
-    "<|end_of_turn|>",
-    "<EOT>",
-    "<｜end▁of▁sentence｜>",
-}
-_AMBIGUOUS_ENDS = {"</s>", "<eos>"}  # in Qwen's and Gemma's vocabularies, </s> is the HTML tag
+class Algorithm(StrEnum):
+    """By `tokenizer.ggml.model`."""
+
+    BYTE_BPE = "gpt2"
+    SENTENCEPIECE = "llama"
+    CHARACTER_BPE = "gemma4"  # SentencePiece's spellings, with a list of merges in place of scores
+
+
+_MAX_SURPLUS = 256  # tokens with no row in the embedding. Many more would mean another model's tokenizer
 _TURN_MARKER = re.compile(r"<\|\w+\|>|<start_of_turn>")
 _BRACKETED = re.compile(r"<.+>|\[.+\]")
 BYTE_SPELLING = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -56,29 +52,44 @@ def with_plain_spaces(spelling: str, kind: int) -> str:
     return spelling.replace(SPACE_MARK, " ") if kind == Kind.USER_DEFINED else spelling
 
 
+def _algorithm(header: Header) -> Algorithm:
+    name = header.value(KEY + "model", str)
+    if name not in list(Algorithm):
+        raise ModelError(f"the tokenizer {name!r} is not supported: use a model with byte BPE or SentencePiece")
+    # Ollama's Gemma 4 files call their tokenizer SentencePiece, but their scores are only the ids.
+    return Algorithm.CHARACTER_BPE if header.value(KEY + "pre", str, "") == "gemma4" else Algorithm(name)
+
+
 class Vocabulary:
     def __init__(self, header: Header) -> None:
-        self.model = header.value(KEY + "model", str)
-        if self.model not in ("gpt2", "llama"):
+        self._header, self.algorithm = header, _algorithm(header)
+        self.marks_spaces = self.algorithm != Algorithm.BYTE_BPE
+        listed, embedding = self.strings("tokens"), header.tensors.get("token_embd.weight")
+        # Ollama's Gemma 3 files list an image token that has no row. Its spelling is then ordinary text.
+        self.spellings = listed.decode()[: embedding.shape[-1] if embedding else None]
+        self.surplus = len(listed) - len(self)
+        if self.surplus > _MAX_SURPLUS:
             raise ModelError(
-                f"the tokenizer {self.model!r} is not supported: use a model with byte BPE or SentencePiece"
+                f"the model has {len(listed):,} tokens, but its embedding has {len(self):,} rows: "
+                "download or convert it again"
             )
-        self._header = header
-        self.spellings = self.strings("tokens")
         self.kinds: list[int] = self.numbers("token_type", Kind.NORMAL)
         self.bos, self.eos = self._named("bos"), self._named("eos")
-        if self.model == "llama" and len(self) > 2:  # SentencePiece's defaults
+        if self.algorithm == Algorithm.SENTENCEPIECE and len(self) > 2:  # its defaults
             self.bos, self.eos = 1 if self.bos is None else self.bos, 2 if self.eos is None else self.eos
-        named = self.eos, *(self._named(role) for role in ("eot", "eom", "fim_pad", "fim_rep", "fim_sep"))
-        ends = {token for token in named if token is not None}
-        self._correct_control_kinds({self.spelling_of(token) for token in (self.bos, *ends)})
+        named = self._named_ends()
+        self._correct_control_kinds({self.spelling_of(token) for token in (self.bos, *named)})
         special = np.flatnonzero(np.isin(self.kinds, (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED))).tolist()
-        if self.model == "llama":
+        if self.marks_spaces:
             for token in special:
                 self.spellings[token] = with_plain_spaces(self.spellings[token], self.kinds[token])
         self.special: dict[str, int] = {self.spellings[token]: token for token in special if self.spellings[token]}
-        by_spelling = (self.special[text] for text in (_END_SPELLINGS | _AMBIGUOUS_ENDS) & self.special.keys())
-        self.end_tokens = frozenset(ends | {token for token in by_spelling if self.kinds[token] == Kind.CONTROL})
+        controls = {text: token for text, token in self.special.items() if self.kinds[token] == Kind.CONTROL}
+        ends, continuing = (
+            named | {controls[text] for text in ending_spellings(controls)},
+            continuing_spellings(controls),
+        )
+        self.end_tokens = frozenset(token for token in ends if self.spellings[token] not in continuing)
 
     def __len__(self) -> int:
         return len(self.spellings)
@@ -90,44 +101,54 @@ class Vocabulary:
         spelling, kind = self.spellings[token], self.kinds[token]
         if kind == Kind.USER_DEFINED:
             return spelling.encode()
-        if kind == Kind.BYTE and (match := BYTE_SPELLING.fullmatch(spelling)):
+        # Ollama's Gemma 4 files give bytes the kind of ordinary text.
+        may_be_byte = kind == Kind.BYTE or self.algorithm == Algorithm.CHARACTER_BPE
+        if may_be_byte and (match := BYTE_SPELLING.fullmatch(spelling)):
             return bytes.fromhex(match[1])
         if kind != Kind.NORMAL:
             return b""
-        if self.model == "llama":
+        if self.marks_spaces:
             return spelling.replace(SPACE_MARK, " ").encode()
         return b"".join(_BYTES_OF_LETTERS.get(letter) or letter.encode() for letter in spelling)
 
     def spelling_of(self, token: int | None) -> str:
         return "" if token is None else self.spellings[token]
 
-    def strings(self, name: str) -> list[str]:
+    def strings(self, name: str) -> StringArray:
         found = self._header.metadata.get(KEY + name)
         if not isinstance(found, StringArray):
             raise ModelError(f"the model has no list {KEY}{name}: download or convert it again")
-        return found.decode()
+        return found
 
     def numbers(self, name: str, default: float) -> list[Any]:
         """One number per token."""
         found = self._header.metadata.get(KEY + name)
         if found is None:
             return [default] * len(self)
-        if not isinstance(found, np.ndarray) or len(found) != len(self):
+        if not isinstance(found, np.ndarray) or len(found) != len(self) + self.surplus:
             raise ModelError(f"the model's {KEY}{name} does not match its tokens: download or convert it again")
-        return found.tolist()
+        return found[: len(self)].tolist()
 
     def _correct_control_kinds(self, named: set[str]) -> None:
         """Older fine-tunes give the tokens that start and end a turn the kind of ordinary text."""
         template = self._header.metadata.get("tokenizer.chat_template")
         template = template if isinstance(template, str) else ""
-        controls = _END_SPELLINGS | set(filter(_BRACKETED.fullmatch, named))
-        controls |= {spelling for spelling in _AMBIGUOUS_ENDS if spelling in template}
+        controls = END_SPELLINGS | set(filter(_BRACKETED.fullmatch, named))
+        controls |= {spelling for spelling in AMBIGUOUS_ENDS if spelling in template}
         candidates = controls | set(_TURN_MARKER.findall(template))
         for token, spelling in enumerate(self.spellings):
             if spelling in candidates and (
                 self.kinds[token] == Kind.NORMAL or (self.kinds[token] == Kind.USER_DEFINED and spelling in controls)
             ):
                 self.kinds[token] = Kind.CONTROL
+
+    def _named_ends(self) -> set[int]:
+        roles = "eot", "eom", "fim_pad", "fim_rep", "fim_sep"
+        ends = {token for token in (self.eos, *map(self._named, roles)) if token is not None}
+        listed = self._header.metadata.get(KEY + "eos_token_ids")  # Ollama's key
+        if isinstance(listed, np.ndarray) and listed.dtype.kind in "iu":
+            ends.update(listed[(listed >= 0) & (listed < len(self))].tolist())
+        return ends
 
     def _named(self, role: str) -> int | None:
         token = self._header.value(f"{KEY}{role}_token_id", int, -1)

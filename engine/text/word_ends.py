@@ -4,14 +4,20 @@ import re
 from collections.abc import Iterator, Sequence
 
 from ..errors import RequestError
+from .splits import WordSplit
 from .vocabulary import SPACE_MARK
 
 SLICE = 1 << 15
 MAX_WORD = 1 << 20
 _WINDOW = 1 << 15  # a search holds the interpreter's lock
 
-# Every split of splits.py ends a word before a space, and between a letter or digit and punctuation.
-BYTE_BPE_ENDS = re.compile(r"\S(?= )|[^\W_](?=[\x00-/:-@\[-`{-\x7f、。，])")
+# Every split ends a word between a letter or digit and these. Not an apostrophe: to some, "it's" is one word.
+_BEFORE_PUNCTUATION = r"[^\W_](?=[\r\n!-&(-/:-@\[-`{-~、。，])"
+
+
+def byte_bpe_ends(split: WordSplit) -> re.Pattern[str]:
+    before_space = "[A-Za-z0-9]" if split.spans_spaces else r"\S"
+    return re.compile(f"{before_space}(?=[ \\t])|{_BEFORE_PUNCTUATION}")
 
 
 def sentencepiece_ends(spellings: Sequence[str]) -> re.Pattern[str]:

@@ -1,43 +1,92 @@
 import json
 import random
 import re
+import time
+import unicodedata
+from functools import cache
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from layerline.engine.errors import ModelError
 from layerline.engine.files.gguf.file import GgufFile
 from layerline.engine.files.gguf.writing import write_gguf
+from layerline.engine.loaded_model import LoadedModel
 from layerline.engine.text import spellings, word_ends
+from layerline.engine.text.bpe import byte_bpe
 from layerline.engine.text.joins import joins
-from layerline.engine.text.splits import OVERRIDE_VARIABLE, WORD_SPLITS
+from layerline.engine.text.splits import MAIN_NAMES, OVERRIDE_VARIABLE, WORD_SPLITS
 from layerline.engine.text.tokenizer import Tokenizer
-from layerline.engine.text.vocabulary import KEY, SPACE_MARK, Kind
+from layerline.engine.text.vocabulary import KEY, SPACE_MARK, Kind, Vocabulary
 
 from support import llama_cpp
+from support.changed_files import write_changed
 from support.processes import assert_one_line_error, layerline
 from support.vocabularies import MIXED_TEXT, write_byte_bpe
 
 VECTORS = llama_cpp.VOCABULARIES / "ggml-vocab-llama-spm.gguf"
+SEPARATOR = "\n__ggml_vocab_test__\n"
 needs_vectors = pytest.mark.skipif(not VECTORS.exists(), reason="run .ci/fetch-vocabularies for real vocabularies")
 
 
-def our_ids(path):
-    return Tokenizer(GgufFile(path).header).encode(MIXED_TEXT)
+def our_ids(path, text=MIXED_TEXT):
+    return Tokenizer(GgufFile(path).header).encode(text)
+
+
+@cache
+def real_tokenizer(name):
+    return Tokenizer(GgufFile(llama_cpp.VOCABULARIES / f"ggml-vocab-{name}.gguf").header)
+
+
+def text_for_llama_cpp(split):
+    """Without what llama.cpp only approximates for this split. That is tested against the publisher's pattern."""
+    text = MIXED_TEXT
+    if split in ("tekken", "gpt-4o", "minimax-m2", "kimi-k2"):  # it knows the case of ASCII letters alone
+        text = "".join(c for c in text if c.isascii() or unicodedata.category(c) not in ("Lu", "Ll", "Mn", "Mc"))
+    if split in ("gpt-4o", "kimi-k2", "glm4"):  # it keeps no whole words, or did not
+        text = text.replace(" return", " ")
+    return text.lower() if split == "kimi-k2" else text
 
 
 @llama_cpp.needs("llama-tokenize")
-@pytest.mark.parametrize("split", WORD_SPLITS)
+@pytest.mark.parametrize("split", [name for name in MAIN_NAMES if name != "deepseek-llm"])  # see the real vocabulary
 def test_each_split_equals_llama_cpps(split, tmp_path):
-    path = write_byte_bpe(tmp_path / "vocabulary.gguf", split)
-    assert our_ids(path) == llama_cpp.tokenize(path, MIXED_TEXT)
+    path, text = write_byte_bpe(tmp_path / "vocabulary.gguf", split), text_for_llama_cpp(split)
+    assert our_ids(path, text) == llama_cpp.tokenize(path, text)
 
 
 def test_the_hard_text_tells_all_splits_apart(tmp_path):
-    ids = {tuple(our_ids(write_byte_bpe(tmp_path / f"{split}.gguf", split))) for split in WORD_SPLITS}
-    assert len(ids) == len(set(WORD_SPLITS.values()))
+    ids = {tuple(our_ids(write_byte_bpe(tmp_path / f"{split}.gguf", split))) for split in MAIN_NAMES}
+    assert len(ids) == len({split._replace(adds_bos=False) for split in WORD_SPLITS.values()})
+
+
+def word_cutter(split, tmp_path):
+    vocabulary = Vocabulary(GgufFile(write_byte_bpe(tmp_path / "vocabulary.gguf", split)).header)
+    cut = byte_bpe(vocabulary, WORD_SPLITS[split]).pre_tokenizer.pre_tokenize_str
+    return lambda text: [text[start:end] for _, (start, end) in cut(text)]
+
+
+@pytest.mark.parametrize(
+    ("split", "words"),
+    [
+        ("tekken", "Привет|Мир| ÉCOLEÉté| cafe\u0301|'s| हिन्दी| |1|2|;\n//"),
+        ("gpt-4o", "Привет|Мир| ÉCOLEÉté| cafe\u0301's| हिन्दी| |123|4|;\n//| 中文Latin"),
+        ("kimi-k2", "Привет|Мир| camel|Case'S| हिन्दी| |123|4|;\n|//| |中文|Latin"),
+    ],
+)
+def test_words_end_where_the_publisher_ends_them_in_any_alphabet(split, words, tmp_path):
+    assert word_cutter(split, tmp_path)(words.replace("|", "")) == words.split("|")
+
+
+@pytest.mark.parametrize("split", MAIN_NAMES)
+def test_no_long_run_takes_quadratic_time(split, tmp_path):
+    tokenizer = Tokenizer(GgufFile(write_byte_bpe(tmp_path / "vocabulary.gguf", split)).header)
+    start = time.process_time()
+    assert tokenizer.encode("".join(unit * 30_000 + "1" for unit in " A"))
+    assert time.process_time() - start < 1  # a scan from every character takes several seconds
 
 
 @llama_cpp.needs("llama-tokenize")
@@ -67,19 +116,96 @@ def test_joins_are_the_cuts_that_leave_two_tokens(texts):
     assert joins(texts) == [(left, right) for left, right in cuts if left in texts and right in texts]
 
 
-def tokenizer_with(tmp_path, added, template="", **keys):
-    """SentencePiece. `added` maps spellings to kinds, and they get the ids from 259."""
+def tokenizer_with(tmp_path, added, template="", architecture="llama", rows=None, **keys):
+    """SentencePiece by default. `added` maps spellings to kinds, and they get the ids from 259."""
     tokens = {"<unk>": Kind.UNKNOWN, "<bos>": Kind.CONTROL, "<stop>": Kind.CONTROL}
     tokens |= {f"<0x{byte:02X}>": Kind.BYTE for byte in range(256)} | added
-    keys |= {
+    usual = {
         "model": "llama",
         "tokens": [*tokens],
         "token_type": [*map(int, tokens.values())],
         "add_space_prefix": False,
     }
-    metadata = {"general.architecture": "llama", "tokenizer.chat_template": template or "none"}
-    write_gguf(tmp_path / "v.gguf", metadata | {KEY + key: keys[key] for key in keys}, [], None)
-    return Tokenizer(GgufFile(tmp_path / "v.gguf").header)
+    metadata = {"general.architecture": architecture, "tokenizer.chat_template": template or "none"}
+    metadata |= {KEY + key: value for key, value in (usual | keys).items() if value is not None}
+    write_gguf(tmp_path / "v.gguf", metadata, [], None)
+    embedding = {"token_embd.weight": np.zeros((rows, 1), np.float32)} if rows else {}
+    return Tokenizer(GgufFile(tmp_path / "v.gguf").header.with_tensors(embedding))
+
+
+@pytest.mark.parametrize(
+    ("ends", "others"),
+    [
+        pytest.param("<|return|> <|call|> <|endoftext|>", "<|end|> <|start|> <|channel|> <|message|>", id="gpt-oss"),
+        pytest.param("<|end|> <|endoftext|>", "<|user|> <|assistant|>", id="Phi-3"),
+        pytest.param("<|user|> <|observation|> <|endoftext|>", "<|assistant|> [gMASK]", id="GLM"),
+        pytest.param("<|im_end|> [EOS] [EOT]", "[BOS] <|im_middle|> <|tool_call_end|>", id="Kimi K2"),
+        pytest.param("<|eot|> <|end_of_text|>", "<|eom|> <|start|> <|message|>", id="Muse"),
+        pytest.param("[e~[", "]~b] ]~!b[", id="MiniMax"),
+        pytest.param("</s>", "[INST] [/INST] [TOOL_CALLS]", id="Mistral"),
+        pytest.param("<｜end▁of▁sentence｜>", "<｜User｜> <｜tool▁calls▁end｜>", id="DeepSeek"),
+    ],
+)
+def test_each_family_ends_its_turn_where_it_should(ends, others, tmp_path):
+    vocabulary = tokenizer_with(tmp_path, dict.fromkeys(f"{ends} {others}".split(), Kind.CONTROL)).vocabulary
+    assert set(map(vocabulary.spelling_of, vocabulary.end_tokens)) == {"<stop>", *ends.split()}
+
+
+def test_harmonys_end_of_a_message_ends_no_turn_even_if_the_file_says_so(tmp_path):
+    added = dict.fromkeys(["<|end|>", "<|return|>", "<|call|>"], Kind.CONTROL)
+    assert tokenizer_with(tmp_path, added, eos_token_id=260, eot_token_id=259).vocabulary.end_tokens == {260, 261}
+
+
+def test_ollamas_list_of_end_tokens_is_obeyed(tmp_path):
+    added = dict.fromkeys(["<a>", "<b>"], Kind.CONTROL)
+    assert tokenizer_with(tmp_path, added, eos_token_ids=[2, 260, 999, -1]).vocabulary.end_tokens == {2, 260}
+
+
+@pytest.mark.parametrize(("architecture", "text"), [("gemma3", b"a"), ("llama", "▁a".encode())])
+def test_gemma_gets_no_leading_space_where_the_file_does_not_say(architecture, text, tmp_path):
+    tokenizer = tokenizer_with(tmp_path, {}, architecture=architecture, add_space_prefix=None)
+    assert tokenizer.encode("a") == [byte + 3 for byte in text]
+
+
+def test_ollamas_gemma_4_merges_by_rank_and_starts_with_bos(tmp_path):
+    added = dict.fromkeys(["a", "b", "c", "ab", "bc"], Kind.NORMAL)
+    keys = {"pre": "gemma4", "merges": ["b c", "a b"], "scores": [-1.0 * token for token in range(264)]}
+    keys |= {"bos_token_id": 1, "add_bos_token": False, "token_type": [3] * 3 + [1] * 261}
+    tokenizer = tokenizer_with(tmp_path, added, **keys)
+    assert tokenizer.encode_prompt("abc!") == [1, 259, 263, 3 + ord("!")]
+    assert tokenizer.vocabulary.bytes_of(3 + ord("!")) == b"!"
+
+
+def test_no_merge_makes_a_control_token_of_plain_text(tmp_path):
+    added = {"<": Kind.NORMAL, ">": Kind.NORMAL, "<>": Kind.CONTROL}
+    tokenizer = tokenizer_with(tmp_path, added, model="gemma4", merges=["< >"])
+    assert (tokenizer.encode("<>"), tokenizer.encode("<>", special=True)) == ([259, 260], [261])
+
+
+@pytest.mark.parametrize("kind", [Kind.NORMAL, Kind.USER_DEFINED, Kind.CONTROL])
+@pytest.mark.parametrize("model", ["llama", "gemma4", "gpt2"])
+def test_a_token_with_no_row_in_the_embedding_is_never_given(model, kind, tmp_path):
+    added = {"a": Kind.NORMAL, "b": Kind.NORMAL, "ab": kind}
+    keys = {"model": model, "pre": "tekken", "merges": ["a b"], "eot_token_id": 261, "eos_token_ids": [261]}
+    assert tokenizer_with(tmp_path, added, rows=262, **keys).encode("ab", special=True) == [261]
+    tokenizer = tokenizer_with(tmp_path, added, rows=261, **keys)
+    assert tokenizer.encode("ab", special=True) == tokenizer.encode("ab") == [259, 260]
+    assert 261 not in tokenizer.vocabulary.end_tokens
+
+
+def test_a_model_that_lists_a_token_too_many_runs(tiny_model, tmp_path):
+    header = GgufFile(tiny_model).header
+    tokens, kinds = (header.metadata[KEY + key] for key in ("tokens", "token_type"))
+    more = {"tokens": [*tokens.decode(), "<image>"], "token_type": [*kinds.tolist(), int(Kind.USER_DEFINED)]}
+    path = write_changed(tiny_model, tmp_path / "more.gguf", {KEY + key: more[key] for key in more})
+    result = layerline("run", path, "<image>", "--max-tokens=2", "--backend=cpu", "--threads=1")
+    assert result.returncode == 0, result.stderr
+    assert LoadedModel(path).tokenizer.encode_prompt("<image>") == list(b"<image>")
+
+
+def test_far_more_tokens_than_rows_are_refused(tmp_path):
+    with pytest.raises(ModelError, match="has 259 tokens, but its embedding has 2 rows"):
+        tokenizer_with(tmp_path, {}, rows=2)
 
 
 @pytest.mark.parametrize("kind", [Kind.NORMAL, Kind.USER_DEFINED])
@@ -116,29 +242,79 @@ def test_an_indent_that_a_file_spells_with_marks_is_spaces(tmp_path):
     assert (tokenizer.encode("    "), tokenizer.vocabulary.bytes_of(259)) == ([259], b"    ")
 
 
-def test_bitnet_files_name_no_split_and_get_llama_3s(tmp_path):
-    bitnet = write_byte_bpe(tmp_path / "a.gguf", None, "bitnet-b1.58")
-    assert our_ids(bitnet) == our_ids(write_byte_bpe(tmp_path / "b.gguf", "llama-bpe"))
+@pytest.mark.parametrize(
+    ("architecture", "named", "split"),
+    [
+        ("bitnet-b1.58", None, "llama-bpe"),
+        ("qwen35", "default", "qwen35"),
+        ("mistral3", "default", "tekken"),
+        ("gpt-oss", "default", "gpt-4o"),
+    ],
+)
+def test_a_file_that_names_no_split_gets_its_architectures_only_one(architecture, named, split, tmp_path):
+    unnamed = write_byte_bpe(tmp_path / "a.gguf", named, architecture)
+    assert our_ids(unnamed) == our_ids(write_byte_bpe(tmp_path / "b.gguf", split))
 
 
 @needs_vectors
-@pytest.mark.parametrize("name", ["llama-spm", "llama-bpe", "qwen2", "qwen35", "gpt-2"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "llama-spm",
+        "phi-3",
+        "gemma-4",
+        "llama-bpe",
+        "qwen2",
+        "qwen35",
+        "gpt-2",
+        "starcoder",
+        "deepseek-llm",
+        "deepseek-coder",
+    ],
+)
 def test_real_vocabularies_pass_llama_cpps_cases(name):
-    path = llama_cpp.VOCABULARIES / f"ggml-vocab-{name}.gguf"
-    tokenizer = Tokenizer(GgufFile(path).header)
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    path, tokenizer = llama_cpp.VOCABULARIES / f"ggml-vocab-{name}.gguf", real_tokenizer(name)
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
     expected = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
     assert len(texts) >= 46
     assert [tokenizer.encode(text) for text in texts] == expected
     for text, tokens in zip(texts, expected, strict=True):
-        prefix = " " * (name == "llama-spm" and text != "")
+        prefix = " " * (name in ("llama-spm", "phi-3") and text != "")
         assert b"".join(map(tokenizer.vocabulary.bytes_of, tokens)).decode() == prefix + text
 
 
 @needs_vectors
 @llama_cpp.needs("llama-tokenize")
-def test_llama_2s_sentencepiece_equals_llama_cpp():
-    assert our_ids(VECTORS) == llama_cpp.tokenize(VECTORS, MIXED_TEXT)
+@pytest.mark.parametrize("name", ["llama-spm", "gemma-4", "deepseek-llm"])
+def test_real_vocabularies_equal_llama_cpp_on_the_hard_text(name):
+    text = MIXED_TEXT + "".join("\n" * length + "a" for length in range(70))
+    path = llama_cpp.VOCABULARIES / f"ggml-vocab-{name}.gguf"
+    assert real_tokenizer(name).encode(text) == llama_cpp.tokenize(path, text)
+
+
+@needs_vectors
+@pytest.mark.parametrize(
+    ("name", "ends"), [("gemma-4", {"<eos>", "<turn|>", "<|tool_response>"}), ("phi-3", {"<|end|>", "<|endoftext|>"})]
+)
+def test_real_vocabularies_have_the_right_end_tokens(name, ends):
+    vocabulary = real_tokenizer(name).vocabulary
+    assert set(map(vocabulary.spelling_of, vocabulary.end_tokens)) == ends
+
+
+@needs_vectors
+@llama_cpp.needs("llama-tokenize")
+def test_phi_3_strips_whitespace_after_special_tokens_as_llama_cpp_does():
+    text = "<s> a<|user|>\n Hi \n<|end|>\n<|assistant|>\t\r\nb </s> c<|endoftext|>\n<unk> d<|end|>\x1c"
+    path = llama_cpp.VOCABULARIES / "ggml-vocab-phi-3.gguf"
+    assert real_tokenizer("phi-3").encode(text, special=True) == llama_cpp.tokenize(path, text, special=True)
+
+
+@pytest.mark.parametrize(("architecture", "kept"), [("phi3", b"a"), ("llama", b"\na")])
+def test_only_phi_3_strips_and_not_after_a_token_that_a_user_spelt(architecture, kept, tmp_path):
+    tokenizer = tokenizer_with(tmp_path, {"<|user|>": Kind.CONTROL}, architecture=architecture)
+    assert tokenizer.encode("<|user|>\na", special=True) == [259, *(byte + 3 for byte in kept)]
+    spelt = tokenizer.encode(tokenizer.escaper()("<|user|>\na"), special=True)
+    assert spelt == [byte + 3 for byte in b"<|user|>\na"]
 
 
 def test_tokenize_prints_a_list_per_line_with_no_control_tokens(tiny_model):
@@ -148,10 +324,26 @@ def test_tokenize_prints_a_list_per_line_with_no_control_tokens(tiny_model):
     assert_one_line_error(layerline("tokenize", tiny_model, "--jsonl", input="bare\n"), "line 1", "JSON string")
 
 
-@pytest.mark.parametrize("split", [*WORD_SPLITS, pytest.param("SentencePiece", marks=needs_vectors)])
-def test_slicing_a_text_changes_no_token(split, tmp_path, monkeypatch):
-    path = write_byte_bpe(tmp_path / "vocabulary.gguf", split) if split in WORD_SPLITS else VECTORS
-    tokenizer = Tokenizer(GgufFile(path).header)
+@pytest.mark.parametrize("split", MAIN_NAMES)
+def test_a_text_is_sliced_only_between_words(split, tmp_path, monkeypatch):
+    monkeypatch.setattr(word_ends, "SLICE", 0)
+    text = "".join(random.Random(0).choices([*"aAsé1٣'./=$_ \t\r\n\0中あ、。م😀\u0301\u3000", " ", "'s"], k=6000))
+    cut, slices = (
+        word_cutter(split, tmp_path),
+        list(word_ends.slices(text, word_ends.byte_bpe_ends(WORD_SPLITS[split]))),
+    )
+    assert len(slices) > 500
+    assert [word for part in slices for word in cut(part)] == cut(text)
+
+
+@pytest.mark.parametrize(
+    "name", ["tekken", *(pytest.param(name, marks=needs_vectors) for name in ("llama-spm", "gemma-4"))]
+)
+def test_slicing_a_text_changes_no_token(name, tmp_path, monkeypatch):
+    if name in WORD_SPLITS:
+        tokenizer = Tokenizer(GgufFile(write_byte_bpe(tmp_path / "vocabulary.gguf", name)).header)
+    else:
+        tokenizer = real_tokenizer(name)
     text = MIXED_TEXT + "".join(random.Random(0).choices([*MIXED_TEXT, *MIXED_TEXT.split(), *" " * 200], k=5000))
     whole = tokenizer.encode(text)
     monkeypatch.setattr(word_ends, "SLICE", 0)

@@ -27,11 +27,11 @@ def run(*command):
     return result
 
 
-def tokenize(model, text):
+def tokenize(model, text, special=False):
     with tempfile.NamedTemporaryFile() as file:
         file.write(text.encode())
         file.flush()
-        options = "--ids", "--no-bos", "--no-escape", "--no-parse-special"
+        options = "--ids", "--no-bos", "--no-escape", *([] if special else ["--no-parse-special"])
         return json.loads(run("llama-tokenize", "-m", model, "-f", file.name, *options).stdout)
 
 

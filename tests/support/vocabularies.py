@@ -3,6 +3,7 @@
 import json
 import random
 import struct
+from functools import cache
 
 from layerline.engine.files.gguf.writing import write_gguf
 from layerline.engine.text.vocabulary import KEY, SPACE_MARK
@@ -15,6 +16,7 @@ TEXTS = [
     "👩‍👩‍👧 🇫🇷 ok👍🏽!! ❤️ 🦙",
     "cafe\u0301 naïve हिन्दी भाषा ภาษาไทย مَرْحَبًا Привет",
     " a  b   c\t\td \n \n\n  \r\n\u00a0e\u3000f\u2003\u2028g\x0b\x0c\x85h\u200b\ufeff   ",
+    "XMLHttpRequest camelCase ПриветМир 中文Latin a = = b;\n//c </p>\n/ .x $y",
 ]
 _random = random.Random(5)
 _FRAGMENTS = [text[start : start + 4] for text in TEXTS for start in range(len(text))]
@@ -22,13 +24,18 @@ MIXED_TEXT = "".join([*TEXTS, *_random.choices(_FRAGMENTS, k=1500)])
 _BYTE_TOKENS = [f"<0x{byte:02X}>" for byte in range(256)]
 
 
-def write_byte_bpe(path, split, architecture="llama"):
-    """A GGUF file with no tensors. Its merges cross every kind of boundary, unless the split keeps them from it."""
+@cache
+def _trained_byte_bpe():
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     tokenizer.train_from_iterator(_FRAGMENTS, trainers.BpeTrainer(initial_alphabet=alphabet, show_progress=False))
-    model = json.loads(tokenizer.to_str())["model"]
+    return json.loads(tokenizer.to_str())["model"]
+
+
+def write_byte_bpe(path, split, architecture="llama"):
+    """A GGUF file with no tensors. Its merges cross every kind of boundary, unless the split keeps them from it."""
+    model = _trained_byte_bpe()
     keys = {
         "model": "gpt2",
         "tokens": [*sorted(model["vocab"], key=model["vocab"].get), "Ġreturn"],  # no merge leads to the last

@@ -1,14 +1,16 @@
 """A Hugging Face tokenizer as GGUF metadata."""
 
 import json
-from typing import Any
+from pathlib import PurePath
+from typing import Any, Protocol
 
 import tokenizers
 from pydantic import RootModel
 
 from ...errors import ModelError
-from ...text.splits import DIGIT_PATTERN, GPT2_PATTERN, WORD_SPLITS, chosen_split
-from ...text.vocabulary import BYTE_SPELLING, KEY, SPACE_MARK, Kind, with_plain_spaces
+from ...text.split_patterns import DIGIT_PATTERN, GPT2_PATTERN
+from ...text.splits import MAIN_NAMES, WORD_SPLITS, chosen_split
+from ...text.vocabulary import BYTE_SPELLING, KEY, SPACE_MARK, Algorithm, Kind, with_plain_spaces
 from .hf_config import AddedToken, GenerationConfig, TokenizerConfig
 from .hf_folder import HfFolder
 from .sentencepiece_model import ScoredPiece, read_sentencepiece
@@ -17,14 +19,24 @@ Json = dict[str, Any]
 _UNMERGED_SCORE = -1e9
 
 
+class Files(Protocol):
+    """A model's folder, here or on the Hub."""
+
+    @property
+    def path(self) -> PurePath: ...
+
+    def read(self, name: str) -> bytes | None: ...
+
+
+def check_convertible(folder: Files) -> None:
+    """Refuses a kind of tokenizer, or a split, that `tokenizer_metadata` would refuse."""
+    _pieces_and_keys(_tokenizer_json(folder), folder)
+
+
 def tokenizer_metadata(folder: HfFolder, size: int) -> Json:
     """`size` is the number of rows in the embedding, which may be more than the tokenizer has tokens."""
     tokenizer, settings = _tokenizer_json(folder), folder.settings(TokenizerConfig, "tokenizer_config.json")
-    if tokenizer and any(step["type"] == "ByteLevel" for step in _steps(tokenizer, "pre_tokenizer")):
-        pieces, keys = _byte_bpe(tokenizer, folder)
-    else:
-        pieces, adds_space = _sentencepiece(tokenizer, folder)
-        keys = {"model": "llama", "pre": "default", "add_space_prefix": adds_space, "add_bos_token": True}
+    pieces, keys = _pieces_and_keys(tokenizer, folder)
     for token, added in _added_tokens(folder, tokenizer, settings).items():
         if token not in pieces or pieces[token].kind != Kind.UNKNOWN:
             is_control = added.special or added.content.startswith("<|")
@@ -33,8 +45,9 @@ def tokenizer_metadata(folder: HfFolder, size: int) -> Json:
         raise ModelError(f"the tokenizer in {folder.path} has more tokens than the model: download both again")
     ordered = [pieces.get(token) or ScoredPiece(f"[PAD{token}]", Kind.UNUSED) for token in range(size)]
     keys["tokens"], keys["token_type"] = [piece.spelling for piece in ordered], [int(piece.kind) for piece in ordered]
-    if keys["model"] == "llama":
+    if keys["model"] != Algorithm.BYTE_BPE:
         keys["tokens"] = [with_plain_spaces(piece.spelling, piece.kind) for piece in ordered]
+    if keys["model"] == Algorithm.SENTENCEPIECE:
         keys["scores"] = [piece.score for piece in ordered]
     if settings.add_bos_token is not None:
         keys["add_bos_token"] = settings.add_bos_token
@@ -49,6 +62,18 @@ def tokenizer_metadata(folder: HfFolder, size: int) -> Json:
     return metadata
 
 
+def _pieces_and_keys(tokenizer: Json | None, folder: Files) -> tuple[dict[int, ScoredPiece], Json]:
+    steps = _steps(tokenizer, "pre_tokenizer") if tokenizer else []
+    if tokenizer and any(step["type"] == "ByteLevel" for step in steps):
+        return _byte_bpe(tokenizer, folder)
+    original = folder.read("tokenizer.model")
+    pieces, adds_space = _sentencepiece(original, tokenizer, folder)
+    keys = {"add_space_prefix": adds_space, "add_bos_token": True}
+    if tokenizer and original is None and not adds_space and any(map(_splits_at_spaces, steps)):  # Gemma's layout
+        return pieces, {"model": "gemma4", "merges": _merges(tokenizer), **keys}
+    return pieces, {"model": "llama", "pre": "default", **keys}
+
+
 def _other_end_tokens(folder: HfFolder, eos: int | None, pieces: list[ScoredPiece]) -> dict[str, int]:
     """transformers stops at every id in generation_config.json. GGUF has three keys for them."""
     listed = folder.settings(GenerationConfig, "generation_config.json").eos_token_id
@@ -58,7 +83,7 @@ def _other_end_tokens(folder: HfFolder, eos: int | None, pieces: list[ScoredPiec
     return {f"{role}_token_id": token for role, token in zip(roles, others, strict=False)}
 
 
-def _tokenizer_json(folder: HfFolder) -> Json | None:
+def _tokenizer_json(folder: Files) -> Json | None:
     """Passed through the library that defines the format, which checks it and brings old forms up to date."""
     if (text := folder.read("tokenizer.json")) is None:
         return None
@@ -71,22 +96,33 @@ def _tokenizer_json(folder: HfFolder) -> Json | None:
     return tokenizer
 
 
-def _unconvertible(folder: HfFolder) -> ModelError:
+def _unconvertible(folder: Files) -> ModelError:
     return ModelError(f"the tokenizer in {folder.path} is neither byte BPE nor SentencePiece BPE: use another model")
 
 
 def _steps(tokenizer: Json, stage: str) -> list[Json]:
-    root = tokenizer[stage]
-    return root.get("pretokenizers", root.get("normalizers", [root])) if root else []
+    if not (root := tokenizer[stage]):
+        return []
+    return next((root[key] for key in ("pretokenizers", "normalizers", "processors") if key in root), [root])
 
 
-def _byte_bpe(tokenizer: Json, folder: HfFolder) -> tuple[dict[int, ScoredPiece], Json]:
-    patterns = _patterns(_steps(tokenizer, "pre_tokenizer"))
-    split = next((name for name, split in WORD_SPLITS.items() if split.patterns == patterns), None)
+def _byte_bpe(tokenizer: Json, folder: Files) -> tuple[dict[int, ScoredPiece], Json]:
+    patterns, model = _patterns(_steps(tokenizer, "pre_tokenizer")), tokenizer["model"]
+    templates = [step["single"] for step in _steps(tokenizer, "post_processor") if step.get("single")]
+    adds_bos = any("SpecialToken" in template[0] for template in templates)
+
+    def misfit(name: str) -> tuple[bool, bool]:
+        """Llama 3, GLM and others share a pattern."""
+        return WORD_SPLITS[name].keeps_whole_words != model["ignore_merges"], WORD_SPLITS[name].adds_bos != adds_bos
+
+    split = min((name for name in MAIN_NAMES if WORD_SPLITS[name].patterns == patterns), key=misfit, default=None)
     split = split or chosen_split(f"the split pattern in {folder.path / 'tokenizer.json'} is not known")
-    pieces = {token: ScoredPiece(spelling, Kind.NORMAL) for spelling, token in tokenizer["model"]["vocab"].items()}
-    merges = [" ".join(merge) for merge in tokenizer["model"]["merges"]]
-    return pieces, {"model": "gpt2", "pre": split, "merges": merges, "add_bos_token": WORD_SPLITS[split].adds_bos}
+    pieces = {token: ScoredPiece(spelling, Kind.NORMAL) for spelling, token in model["vocab"].items()}
+    return pieces, {"model": "gpt2", "pre": split, "merges": _merges(tokenizer), "add_bos_token": adds_bos}
+
+
+def _merges(tokenizer: Json) -> list[str]:
+    return [" ".join(merge) for merge in tokenizer["model"]["merges"]]
 
 
 def _patterns(steps: list[Json]) -> tuple[str, ...] | None:
@@ -95,7 +131,7 @@ def _patterns(steps: list[Json]) -> tuple[str, ...] | None:
         if step["type"] == "Digits" and step["individual_digits"]:
             patterns.append(DIGIT_PATTERN)
         elif step["type"] == "Split":
-            patterns.append(step["pattern"].get("Regex"))
+            patterns.append(step["pattern"].get("Regex", "").replace("\r", r"\r").replace("\n", r"\n"))
         elif step["type"] != "ByteLevel" or step["add_prefix_space"]:
             return None
         elif step["use_regex"]:
@@ -103,14 +139,18 @@ def _patterns(steps: list[Json]) -> tuple[str, ...] | None:
     return tuple(patterns)
 
 
-def _sentencepiece(tokenizer: Json | None, folder: HfFolder) -> tuple[dict[int, ScoredPiece], bool]:
+def _sentencepiece(
+    original: bytes | None, tokenizer: Json | None, folder: Files
+) -> tuple[dict[int, ScoredPiece], bool]:
     """The pieces by id, and whether a space goes before the text."""
-    if (original := folder.read("tokenizer.model")) is not None:
+    if original is not None:
         pieces, adds_space = read_sentencepiece(original, str(folder.path / "tokenizer.model"))
         return dict(enumerate(pieces)), adds_space
     if tokenizer is None:
         raise ModelError(f"{folder.path} has no tokenizer.json or tokenizer.model: download it again")
     model, steps = tokenizer["model"], _steps(tokenizer, "normalizer") + _steps(tokenizer, "pre_tokenizer")
+    if any(step["type"] == "Replace" for step in steps):  # which leaves no space to split at
+        steps = [step for step in steps if not _splits_at_spaces(step)]
     if not model["byte_fallback"] or not steps or not all(map(_only_marks_spaces, steps)):
         raise _unconvertible(folder)
     # tokenizer.json has no scores, but lists its merges from the best score down.
@@ -127,6 +167,10 @@ def _only_marks_spaces(step: Json) -> bool:
     if step["type"] == "Replace":
         return (step["pattern"], step["content"]) == ({"String": " "}, SPACE_MARK)
     return SPACE_MARK in (step.get("prepend"), step.get("replacement"))
+
+
+def _splits_at_spaces(step: Json) -> bool:
+    return step["type"] == "Split" and step["pattern"] == {"String": " "}
 
 
 def _added_tokens(folder: HfFolder, tokenizer: Json | None, settings: TokenizerConfig) -> dict[int, AddedToken]:
