@@ -42,7 +42,7 @@ def _print_summary(summary: dict[str, Any], every_tensor: bool) -> None:
         parts = [(name.replace("_", " "), format_size(size)) for name, size in memory.items() if name != "totals"]
         totals = [(f"in all, context {total['context']}", format_size(total["bytes"])) for total in memory["totals"]]
         _section("Memory", parts + totals)
-    else:
+    if summary["problem"]:
         print(printable(f"\nIt cannot be run: {summary['problem']}"))
 
 

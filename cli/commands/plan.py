@@ -28,17 +28,20 @@ def plan(
     """Show the split, memory and predicted speed, without loading or downloading a model."""
     from ...coordinator.planning.demand import Demand
     from ...coordinator.planning.preview import described_supply, preview, reported_supply
+    from ...engine.files.runnable import check_runnable
     from ...engine.files.sources import read_header
     from ...engine.loaded_model import family_of_header
     from ..flags.policy import policy_for
 
     policy = policy_for(config, model, context, alone=True)
+    headers = [read_header(entry.source, cache_dir) for entry in policy.models]
+    for header in headers:  # before the coordinator is asked, since no fleet would help
+        check_runnable(header)
     if policy.fleet and not coordinator:
         supply = described_supply(policy)
     else:
         with ClientFlags(coordinator or DEFAULT_COORDINATOR, api_key, ca, insecure).connect() as client:
             supply = reported_supply(client.status())
-    headers = [read_header(entry.source, cache_dir) for entry in policy.models]
     claims = [
         (entry, Demand(family_of_header(header, entry.features)))
         for entry, header in zip(policy.models, headers, strict=True)

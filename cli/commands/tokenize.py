@@ -17,11 +17,12 @@ def tokenize(
 ) -> None:
     """Print the token ids of standard input, with no BOS and no control tokens."""
     from ...engine.files.gguf.file import GgufFile
+    from ...engine.files.runnable import check_tokenizer
     from ...engine.files.sources import resolve_model
     from ...engine.text.tokenizer import Tokenizer
 
     with progress_bars() as progress:
-        tokenizer = Tokenizer(GgufFile(resolve_model(model, progress=progress)).header)
+        tokenizer = Tokenizer(GgufFile(resolve_model(model, progress=progress, check=check_tokenizer)).header)
     if not jsonl:
         print_json(tokenizer.encode(_decoded(sys.stdin.buffer.read(), "standard input")))
         return

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,6 +14,7 @@ from ..progress import Progress, no_progress
 from .gguf.file import GgufFile
 from .gguf.parts import common_stem
 from .hub.cache import RepoCache
+from .runnable import PlannedHeader, check_runnable
 
 if TYPE_CHECKING:
     from .hub.repo import Repo
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
 DEFAULT_QUANT = "Q8_0"  # of a conversion
 SYNTHETIC = "synthetic:"
 _REPO = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>\w[\w.-]*))?", re.ASCII)
+
+Check = Callable[[Header], None]
 
 
 def default_cache_dir() -> Path:
@@ -38,8 +42,13 @@ def model_name(source: str) -> str:
     return common_stem(Path(os.path.abspath(source.partition(":")[0] if is_repo_name(source) else source)).name)
 
 
-def resolve_model(source: str, cache_dir: Path | None = None, progress: Progress = no_progress) -> Path:
-    """Downloads and converts only what the cache lacks; a cached model needs no network."""
+def resolve_model(
+    source: str, cache_dir: Path | None = None, progress: Progress = no_progress, check: Check = check_runnable
+) -> Path:
+    """Downloads and converts only what the cache lacks; a cached model needs no network.
+
+    `check` may refuse a GGUF file by its header, before its weights are downloaded.
+    """
     path = Path(os.path.expanduser(source))
     if os.path.isfile(path):
         return path
@@ -63,7 +72,7 @@ def resolve_model(source: str, cache_dir: Path | None = None, progress: Progress
                 return _convert_into(cache, folder, quant, model_name(source), progress)
         return outdated
     if not os.path.isdir(path):
-        path = _download(key, quant, cache, progress)
+        path = _download(key, quant, cache, progress, check)
     return path if path.is_file() else _convert_into(cache, path, quant, model_name(source), progress)
 
 
@@ -78,7 +87,7 @@ def read_header(source: str, cache_dir: Path | None = None) -> Header:
     if source.startswith(SYNTHETIC):
         from .synthetic.model import named_synthetic, synthetic_header
 
-        return synthetic_header(*named_synthetic(source.removeprefix(SYNTHETIC)))
+        return PlannedHeader.of(synthetic_header(*named_synthetic(source.removeprefix(SYNTHETIC))))
     name, quant = (None, None) if os.path.isdir(path) else _parse_repo(source)
     cache = RepoCache(cache_dir or default_cache_dir(), name) if name else None
     if cache and (cached := _find_cached(cache, quant) or cache.outdated(quant or DEFAULT_QUANT)):
@@ -86,8 +95,9 @@ def read_header(source: str, cache_dir: Path | None = None) -> Header:
 
     from .convert.from_hf import converted_header
     from .convert.hf_folder import HfFolder
+    from .convert.hf_tokenizer import check_convertible
     from .convert.quants import writable_quant
-    from .hub.models import choose_gguf, gguf_header, safetensors_description
+    from .hub.models import RemoteFolder, choose_gguf, gguf_header, safetensors_description
 
     origin = _open_repo(name) if name else path
     if isinstance(origin, Path):
@@ -97,7 +107,10 @@ def read_header(source: str, cache_dir: Path | None = None) -> Header:
         return gguf_header(origin, chosen[1])
     else:
         config, shapes = safetensors_description(origin)
-    return converted_header(config, shapes, writable_quant(quant or DEFAULT_QUANT), model_name(source))
+        folder = RemoteFolder(origin)
+    header = converted_header(config, shapes, writable_quant(quant or DEFAULT_QUANT), model_name(source))
+    check_convertible(folder)
+    return PlannedHeader.of(header)
 
 
 def convert_model(
@@ -139,11 +152,12 @@ def _open_repo(name: str) -> "Repo | Path":
         raise
 
 
-def _download(name: str, quant: str | None, cache: RepoCache, progress: Progress) -> Path:
+def _download(name: str, quant: str | None, cache: RepoCache, progress: Progress, check: Check | None = None) -> Path:
     """A GGUF file, or a folder of safetensors. A model that cannot be converted is refused before its weights come."""
     from .convert.from_hf import converted_header
+    from .convert.hf_tokenizer import check_convertible
     from .convert.quants import writable_quant
-    from .hub.models import choose_gguf, download_safetensors, safetensors_description
+    from .hub.models import RemoteFolder, choose_gguf, download_safetensors, gguf_header, safetensors_description
 
     repo = _open_repo(name)
     if isinstance(repo, Path):
@@ -151,9 +165,13 @@ def _download(name: str, quant: str | None, cache: RepoCache, progress: Progress
     chosen = choose_gguf(repo, quant)
     if chosen is None:
         converted_header(*safetensors_description(repo), writable_quant(quant or DEFAULT_QUANT), name)
+        check_convertible(RemoteFolder(repo))
         return download_safetensors(repo, progress)
     label, files = chosen
     if (path := cache.downloaded(label)) is None:
+        header = gguf_header(repo, files)  # even `convert` needs all the parts, and weight types that it can read
+        if check:
+            check(header)
         repo.download(files, cache.commit_folder(repo.commit), progress)
         path = cache.commit_folder(repo.commit) / files[0]
         cache.record({label}, GgufFile(path).paths)

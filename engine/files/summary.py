@@ -12,21 +12,24 @@ from ..graph.footprint import DEFAULT_CONTEXT_CAP, footprint
 from ..graph.tensors import Header, StringArray
 from ..kv_cache.pages import PAGE_TOKENS, pages_for
 from ..models import load_family
+from .runnable import check_tokenizer
 
 _SHORT_CONTEXT = 4096
 _LONGEST_LIST = 16  # longer ones are shown by their length
 
 
 def summarize(header: Header) -> dict[str, Any]:
-    """Works on a model that cannot be run too: `memory` is then None, and `problem` says why."""
+    """Works on a model that cannot be run too: `problem` then says why, and `memory` may be None."""
     tensors = header.tensors.values()
     counts, sizes = Counter(tensor.format.name for tensor in tensors), Counter[str]()
     for tensor in tensors:
         sizes[tensor.format.name] += tensor.nbytes
+    memory = problem = None
     try:
-        memory, problem = _memory(header), None
+        memory = _memory(header)
+        check_tokenizer(header)
     except ModelError as error:
-        memory, problem = None, str(error)
+        problem = str(error)
     return {
         "architecture": header.value("general.architecture", str, "unknown"),
         "parameters": sum(math.prod(tensor.shape) for tensor in tensors),

@@ -3,7 +3,7 @@
 import json
 from contextlib import suppress
 from fnmatch import fnmatchcase
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from huggingface_hub import constants, try_to_load_from_cache
 
@@ -31,6 +31,17 @@ _SMALL_FILES = (
 )
 _FIRST_READ_BYTES = 1 << 18
 _MAX_HEADER_BYTES = 256 << 20
+
+
+class RemoteFolder:
+    """A repository's small files, read as those of a folder are."""
+
+    def __init__(self, repo: Repo) -> None:
+        self._repo, self.path = repo, PurePosixPath(repo.name)
+
+    def read(self, name: str) -> bytes | None:
+        repo = self._repo
+        return repo.read(name, 0, min(repo.size(name), _MAX_HEADER_BYTES)) if name in repo.files else None
 
 
 def choose_gguf(repo: Repo, quant: str | None) -> tuple[str, list[str]] | None:

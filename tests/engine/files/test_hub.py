@@ -1,9 +1,11 @@
 """Models by name, against a mock of the Hub."""
 
 import errno
+import json
 import os
 import re
 import shutil
+import struct
 import time
 from email.utils import formatdate
 from pathlib import Path
@@ -11,13 +13,16 @@ from pathlib import Path
 import pytest
 from layerline.engine import LayerlineError
 from layerline.engine.files.gguf.file import GgufFile
+from layerline.engine.files.gguf.parser import parse_gguf
+from layerline.engine.files.hub.models import _FIRST_READ_BYTES as HEADER_READ
 from layerline.engine.files.hub.quants import choose_quant, quants_on_offer
-from layerline.engine.files.sources import read_header, resolve_model
+from layerline.engine.files.sources import convert_model, read_header, resolve_model
 from layerline.engine.files.summary import summarize
 
 from support import hf_models
+from support.changed_files import write_changed
 from support.mock_hub import COMMIT, MockHub
-from support.processes import assert_one_line_error, layerline
+from support.processes import assert_one_line_error, free_address, layerline
 from support.split_files import write_parts
 
 
@@ -43,13 +48,13 @@ def refused(source, phrase):
 
 
 def test_pull_resumes_another_processs_download_and_shows_only_progress(hub, tiny_model):
-    hub.allowance = 300_000
+    hub.allowance = HEADER_READ + 300_000
     refused("acme/tiny", "cannot get acme/tiny")
     hub.allowance = 1 << 60
     result = layerline("pull", "acme/tiny")
     assert re.fullmatch(r"Downloading acme/tiny .* kB\n", result.stderr)
     assert Path(result.stdout.strip()).read_bytes() == tiny_model.read_bytes()
-    assert hub.sent == tiny_model.stat().st_size
+    assert hub.sent == tiny_model.stat().st_size + 2 * HEADER_READ
 
 
 def test_a_cached_model_needs_no_request(hub):
@@ -76,7 +81,7 @@ def test_a_download_outlasts_a_poor_server(hub, tiny_model, trouble, monkeypatch
     assert resolve_model("acme/tiny").read_bytes() == tiny_model.read_bytes()
 
 
-@pytest.mark.parametrize("first", [1, 2, 4], ids=["the listing", "the size", "the bytes"])
+@pytest.mark.parametrize("first", [1, 2, 4, 7], ids=["the listing", "the size", "the header", "the bytes"])
 def test_a_rate_limit_is_waited_out_for_as_long_as_the_hub_says(hub, tiny_model, first, caplog):
     asked = {"Retry-After": "40"}, {"RateLimit": '"api";r=0;t=55'}, {"Retry-After": formatdate(time.time() + 500)}
     hub.refusals = {first + number: (429, headers) for number, headers in enumerate(asked)}
@@ -86,10 +91,10 @@ def test_a_rate_limit_is_waited_out_for_as_long_as_the_hub_says(hub, tiny_model,
 
 
 def test_a_download_resumes_after_minutes_of_trouble(hub, tiny_model):
-    hub.per_request, hub.refusals = 300_000, dict.fromkeys(range(6, 18), (503, {}))
+    hub.per_request, hub.refusals = 300_000, dict.fromkeys(range(9, 21), (503, {}))
     assert resolve_model("acme/tiny").read_bytes() == tiny_model.read_bytes()
     assert sum(hub.pauses) > 180
-    assert hub.sent == tiny_model.stat().st_size
+    assert hub.sent == tiny_model.stat().st_size + HEADER_READ
 
 
 @pytest.mark.parametrize(
@@ -141,7 +146,7 @@ def small(hub, tmp_path):
 def test_fetched_and_converted_weights_are_for_their_owner_alone(hub, small, tmp_path):
     usual = os.umask(0o022)
     try:
-        hub.allowance = 1000
+        hub.allowance = HEADER_READ + 1000
         refused("acme/tiny", "cannot get")
         (partial,) = tmp_path.rglob("*.part")
         assert partial.stat().st_mode & 0o777 == 0o600
@@ -204,6 +209,81 @@ def test_weights_that_cannot_be_converted_are_not_downloaded(hub):
     hub.repos["acme/odd"] = {"config.json": b'{"model_type": "odd"}', "model.safetensors": bytes(100_000)}
     refused("acme/odd", "'odd' cannot be converted")
     assert hub.sent < 100
+
+
+FLAWS = {  # what the error says -> the metadata that causes it
+    "architecture 'odd'": {"general.architecture": "odd"},
+    "tokenizer 'rwkv'": {"tokenizer.ggml.model": "rwkv"},
+    "split pattern 'novel'": {"tokenizer.ggml.pre": "novel"},
+    "no tokenizer.ggml.model": {"tokenizer.ggml.model": None},
+    "no list tokenizer.ggml.merges": {"tokenizer.ggml.merges": None},
+    "weight type": {},
+}
+
+
+def publish_flawed(hub, model, flaw, tmp_path):
+    """Gives where its weights start."""
+    data = write_changed(model, tmp_path / "flawed.gguf", FLAWS[flaw]).read_bytes()
+    header_size = parse_gguf(data, "").data_start
+    if flaw == "weight type":
+        kind = data.index(b"token_embd.weight") + len("token_embd.weight") + struct.calcsize("<IQQ")
+        data = data[:kind] + struct.pack("<I", 999) + data[kind + 4 :]
+    hub.repos["acme/flawed"] = {"m-Q8_0.gguf": data}
+    return header_size
+
+
+@pytest.mark.parametrize("flaw", FLAWS)
+def test_a_model_that_cannot_run_is_refused_by_its_header(hub, tiny_model, flaw, tmp_path, monkeypatch):
+    hub.allowance = size = publish_flawed(hub, tiny_model, flaw, tmp_path)
+    monkeypatch.setattr("layerline.engine.files.hub.models._FIRST_READ_BYTES", size)
+    refused("acme/flawed", flaw)
+    assert hub.sent == size
+    assert not (tmp_path / "cache").exists()
+    if flaw != "weight type":
+        hub.sent = 0
+        assert flaw in summarize(read_header("acme/flawed"))["problem"]
+
+
+@pytest.mark.parametrize("command", ["inspect", "plan", "pull", "run", "coordinator", "tokenize"])
+def test_each_command_says_so_before_any_weights_come(hub, tiny_model, command, tmp_path):
+    publish_flawed(hub, tiny_model, flaw := "split pattern 'novel'", tmp_path)
+    arguments = {
+        "plan": ["--model", "acme/flawed", "--coordinator", free_address()],
+        "run": ["acme/flawed", "Hello"],
+        "coordinator": ["--model", "acme/flawed", "--listen", free_address()],
+    }
+    result = layerline(command, *arguments.get(command, ["acme/flawed"]))
+    if command == "inspect":
+        assert f"It cannot be run: the tokenizer's {flaw}" in result.stdout
+    else:
+        assert_one_line_error(result, flaw, "LAYERLINE_TOKENIZER_SPLIT")
+    assert hub.sent == HEADER_READ < tiny_model.stat().st_size
+    assert not (tmp_path / "cache").exists()
+
+
+def test_a_split_that_the_user_names_lets_the_download_begin(hub, tiny_model, tmp_path, monkeypatch):
+    publish_flawed(hub, tiny_model, "split pattern 'novel'", tmp_path)
+    monkeypatch.setenv("LAYERLINE_TOKENIZER_SPLIT", "qwen2")
+    assert resolve_model("acme/flawed").is_file()
+
+
+def test_any_architecture_still_converts_and_tokenizes(hub, tiny_model, tmp_path):
+    publish_flawed(hub, tiny_model, "architecture 'odd'", tmp_path)
+    convert_model("acme/flawed", tmp_path / "out.gguf", "F16")
+    assert GgufFile(tmp_path / "out.gguf").header.tensors.keys() == GgufFile(tiny_model).header.tensors.keys()
+    shutil.rmtree(tmp_path / "cache")
+    assert layerline("tokenize", "acme/flawed").stdout == "[]\n"
+
+
+def test_safetensors_whose_tokenizer_cannot_be_converted_are_not_downloaded(hub, small):
+    tokenizer = json.loads(hub.repos[small]["tokenizer.json"])
+    tokenizer["pre_tokenizer"]["use_regex"] = False
+    hub.repos[small]["tokenizer.json"] = json.dumps(tokenizer).encode()
+    for fetch in (read_header, resolve_model):
+        hub.sent = 0
+        with pytest.raises(LayerlineError, match=r"split pattern in acme/small/tokenizer\.json is not known"):
+            fetch(small)
+        assert hub.sent < 10_000
 
 
 @pytest.mark.parametrize(
