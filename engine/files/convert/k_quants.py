@@ -59,21 +59,27 @@ def _fields(fmt: WeightFormat, factors: Bytes, scales: Bytes, minimums: Bytes, c
     """Each is [blocks, bytes], in file order. `factors` is two F16s, and negative scales are two's complement."""
 
     def code_bits(field: Field, lowest: int = 0) -> Bytes:
-        return _packed(codes >> lowest, field.bits, field.run)
+        return _packed(codes >> np.uint8(lowest), field.bits, field.run)
 
     fields = fmt.fields
     if fmt == Q2_K:
-        return [scales | minimums << 4, code_bits(fields[1]), factors]
+        return [scales | minimums << np.uint8(4), code_bits(fields[1]), factors]
     if fmt == Q3_K:
-        biased = scales + 32
-        split_scales = _packed(biased, 4, 8), _packed(biased >> 4, 2, 4)
+        biased = scales + np.uint8(32)
+        split_scales = _packed(biased, 4, 8), _packed(biased >> np.uint8(4), 2, 4)
         return [code_bits(fields[0], 2), code_bits(fields[1]), *split_scales, factors[:, :2]]
     if fmt == Q6_K:
         return [code_bits(fields[0]), code_bits(fields[1], 4), scales, factors[:, :2]]
     # The first four scales and minimums have a byte each. Its spare bits hold the top two of one of the last four.
     first, last = (np.hstack([scales[:, half], minimums[:, half]]) for half in (slice(4), slice(4, 8)))
     fifth_bits = [code_bits(fields[1], 4)] if fmt == Q5_K else []
-    return [factors, first | last >> 4 << 6, _packed(last, 4, 4), *fifth_bits, code_bits(fields[-1])]
+    return [
+        factors,
+        first | last >> np.uint8(4) << np.uint8(6),
+        _packed(last, 4, 4),
+        *fifth_bits,
+        code_bits(fields[-1]),
+    ]
 
 
 def _packed(numbers: Bytes, bits: int, run: int) -> Bytes:
