@@ -1,6 +1,5 @@
 """One pipeline over Vulkan, the CPU and, where there is one, CUDA."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -12,6 +11,7 @@ from layerline.engine.files.synthetic.model import write_synthetic
 from layerline.engine.graph.formats import F16, Q8_0
 
 from conftest import TINY, TINY_EXPERTS, TINY_HYBRID
+from support import faulty
 from support.numbers import USABLE, VULKAN_NAME, needs_vulkan
 from support.processes import layerline, pinned
 
@@ -21,20 +21,6 @@ PROMPT = np.random.default_rng(1).integers(TINY.vocabulary, size=90).tolist()
 GREEDY = Sampling(temperature=0, logprobs=10)
 # Each GPU stage has a layer of every kind, since every fourth layer of a hybrid is attention.
 LAYERS = {VULKAN_NAME: "0-3", "cpu": "4-5", "cuda": "6-9"}
-
-# Makes the driver report a lost device once, when a file appears.
-LOSE_DEVICE = """
-import os, sys
-if "worker" in sys.orig_argv:
-    from layerline.engine.backends.vulkan.gpu import Gpu, vk
-    def wait(*arguments, usual=Gpu._wait):
-        result = usual(*arguments)
-        if not os.path.exists({trigger!r}):
-            return result
-        os.unlink({trigger!r})
-        return vk.VK_ERROR_DEVICE_LOST
-    Gpu._wait = wait
-"""
 
 
 def serve(processes, folder, shapes, fmt, **settings):
@@ -110,16 +96,14 @@ def test_what_a_vulkan_gpu_declines_runs_on_its_cpu_and_shows_in_the_status(proc
     assert (logits.max(axis=1) - logits[range(8), answer.tokens]).max() < 0.05  # the best token, or as good
 
 
-def test_a_lost_vulkan_device_is_reported_and_opened_again(processes, tmp_path, tiny_model, monkeypatch):
-    (tmp_path / "sitecustomize.py").write_text(LOSE_DEVICE.format(trigger=str(tmp_path / "lost")))
-    with monkeypatch.context() as patch:
-        patch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-        processes.worker("gpu", backend=VULKAN_NAME)
+def test_a_lost_vulkan_device_is_reported_and_opened_again(processes, tmp_path, tiny_model):
+    (fault := tmp_path / "fault").write_text("vulkan")
+    processes.worker("gpu", backend=VULKAN_NAME, program=faulty.program(fault))
     processes.worker("host")
     processes.coordinator(tiny_model, stages=pinned(gpu="0-2", host="3-5"), context=256, recovery_wait=120)
     processes.ready(2)
 
-    (tmp_path / "lost").touch()
+    fault.write_text("vulkan lost")
     assert len(processes.client.generate(PROMPT, GREEDY, max_tokens=4, ignore_end=True).tokens) == 4
     assert "worker gpu: the Vulkan device was lost" in processes.log("coordinator")
     assert "Traceback" not in processes.log("gpu")

@@ -231,7 +231,7 @@ def test_members_outlast_their_certificates_and_a_rotation_but_not_a_revocation(
     with pytest.raises(grpc.RpcError, match="has been rotated"):
         enrol(processes, "late", first_token)
     eventually(lambda: processes.log("a").count("Renewed") >= 2)  # the first ones have expired
-    assert offered_chain(front_port)[0] != first_certificate
+    eventually(lambda: offered_chain(front_port)[0] != first_certificate)
     assert web(processes.http, "/health", ssl.create_default_context(cafile=ca_file(processes))).status == 200
     processes.kill("b")
     processes.worker("b")  # with the old token

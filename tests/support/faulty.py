@@ -52,6 +52,17 @@ def _main():
     if fault().startswith("clock "):
         skew = float(fault().split()[1])
         time.time = lambda: true_time() + skew
+    if fault() == "vulkan":
+        from layerline.engine.backends.vulkan.gpu import Gpu, vk
+
+        def wait(*arguments, sound_wait=Gpu._wait):
+            result = sound_wait(*arguments)
+            if fault() != "vulkan lost":
+                return result
+            control.unlink()  # once
+            return vk.VK_ERROR_DEVICE_LOST
+
+        Gpu._wait = wait
     main()
 
 
