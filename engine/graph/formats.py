@@ -26,6 +26,7 @@ class WeightFormat:
     fields: tuple[Field, ...]  # in file order
     held_as: "WeightFormat | None" = None  # what it becomes at load, if kernels do not read it as it is stored
     trailer_bytes: int = 0  # after a tensor's last block
+    has_grid: bool = False  # its codes are indices into a table of 4 or 8 values each: see backends/grids.py
 
     @property
     def block_bytes(self) -> int:
@@ -60,35 +61,35 @@ Q6_K = WeightFormat("Q6_K", 14, 256, (_codes(256, 4, 64), _codes(256, 2, 32), Fi
 IQ4_NL = WeightFormat("IQ4_NL", 20, 32, (_F16_SCALE, _NIBBLES))
 IQ4_XS = WeightFormat("IQ4_XS", 23, 256, (Field(4, 2), Field(4, 1), _codes(256, 4, 16)))
 MXFP4 = WeightFormat("MXFP4", 39, 32, (Field(1, 1), _NIBBLES))
+NVFP4 = WeightFormat("NVFP4", 40, 64, (Field(4, 1), _codes(64, 4, 8)))
 TQ1_0 = WeightFormat("TQ1_0", 34, 256, (Field(48, 4), Field(4, 4), _F16_SCALE))
 TQ2_0 = WeightFormat("TQ2_0", 35, 256, (_codes(256, 2, 32), _F16_SCALE))
 Q1_0 = WeightFormat("Q1_0", 41, 128, (_F16_SCALE, _codes(128, 1, 1)))
+
+
+def _with_grid(name: str, type_id: int, *fields: Field) -> WeightFormat:
+    return WeightFormat(name, type_id, 256, fields, has_grid=True)
+
+
+IQ1_S = _with_grid("IQ1_S", 19, _F16_SCALE, Field(32, 1), Field(16, 2))
+IQ1_M = _with_grid("IQ1_M", 29, Field(32, 1), Field(16, 2), Field(8, 2))
+IQ2_XXS = _with_grid("IQ2_XXS", 16, _F16_SCALE, Field(64, 4))
+IQ2_XS = _with_grid("IQ2_XS", 17, _F16_SCALE, Field(64, 2), Field(8, 1))
+IQ2_S = _with_grid("IQ2_S", 22, _F16_SCALE, Field(32, 1), Field(32, 4), Field(8, 1), Field(8, 1))
+IQ3_XXS = _with_grid("IQ3_XXS", 18, _F16_SCALE, Field(64, 2), Field(32, 4))
+IQ3_S = _with_grid("IQ3_S", 21, _F16_SCALE, Field(64, 2), Field(8, 1), Field(32, 4), Field(4, 1))
 
 # The trailer starts with the whole tensor's F32 scale. In memory, each block has a copy of it in front.
 _I2_S_CODES = Field(32, 4, bits=2, run=32, highest_first=True)
 _I2_S_HELD = WeightFormat("I2_S", 36, 128, (Field(4, 4), _I2_S_CODES))
 I2_S = WeightFormat("I2_S", 36, 128, (_I2_S_CODES,), held_as=_I2_S_HELD, trailer_bytes=32)
 
-NATIVE_FORMATS = (
+ALL_FORMATS = (
     *(F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K),
-    *(IQ4_NL, IQ4_XS, MXFP4, TQ1_0, TQ2_0, Q1_0, I2_S),
+    *(IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, IQ4_NL, IQ4_XS),
+    *(MXFP4, NVFP4, TQ1_0, TQ2_0, Q1_0, I2_S),
 )
-# These have no kernels: the gguf package decodes them at load.
-CONVERTED_FORMATS = tuple(
-    WeightFormat(name, type_id, values, (Field(size, 1),), held_as=Q8_0)
-    for name, type_id, values, size in (
-        ("IQ1_S", 19, 256, 50),
-        ("IQ1_M", 29, 256, 56),
-        ("IQ2_XXS", 16, 256, 66),
-        ("IQ2_XS", 17, 256, 74),
-        ("IQ2_S", 22, 256, 82),
-        ("IQ3_XXS", 18, 256, 98),
-        ("IQ3_S", 21, 256, 110),
-        ("NVFP4", 40, 64, 36),
-    )
-)
-
-FORMATS_BY_ID = {fmt.type_id: fmt for fmt in (*NATIVE_FORMATS, *CONVERTED_FORMATS)}
+FORMATS_BY_ID = {fmt.type_id: fmt for fmt in ALL_FORMATS}
 # By the gguf package's names. I2_S is bitnet.cpp's own, and has none.
 FORMATS = {fmt.name: fmt for fmt in FORMATS_BY_ID.values() if fmt != I2_S}
 

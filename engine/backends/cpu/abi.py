@@ -26,7 +26,7 @@ class Phase(Structure):
 
 
 class Matrix(Structure):
-    _fields_ = (*_fields(c_void_p, "format panels bias"), *_fields(c_int32, "rows columns"), ("scale", c_float))
+    _fields_ = (*_fields(c_void_p, "format panels bias grid"), *_fields(c_int32, "rows columns"), ("scale", c_float))
 
 
 class EmbedOp(Structure):

@@ -12,7 +12,6 @@ from ...graph.ops import Op
 from ...graph.program import Program
 from ...graph.tensors import Tensor, TensorSource
 from ..base import Device
-from ..conversion import warn_of_conversions
 from . import abi
 from .library import load_library
 from .lowering import PhaseTable
@@ -31,7 +30,6 @@ class CpuBackend:
         return True
 
     def compile(self, program: Program, source: TensorSource, limits: Limits) -> "CpuExecutable":
-        warn_of_conversions(program.tensors)
         library = load_library(self.device.backend)
         return CpuExecutable(library, program, PhaseTable(library, program, source, limits), self.threads)
 

@@ -1,15 +1,18 @@
 """Loads weights for the C kernels. Matrices stay quantized, and are repacked into panels."""
 
 import ctypes
+from functools import cache
 
 import numpy as np
 
-from ...arrays import Floats
+from ...arrays import Bytes, Floats
+from ...graph.formats import WeightFormat
 from ...graph.ops import Projection
 from ...graph.program import Program
 from ...graph.tensors import Tensor, TensorSource, read_floats
 from ...units import round_up
 from ..conversion import held_rows
+from ..grids import grid_of
 from . import abi
 from .library import symbol_address
 from .memory import Arena
@@ -32,7 +35,8 @@ class Weights:
             self.fill(weight)
         fmt = symbol_address(self._library, f"format_{held.format.name}")
         scale = read_floats(self._source, projection.scale).item() if projection.scale else 1.0
-        return abi.Matrix(fmt, self._panels[weight], self.floats(projection.bias), held.rows, held.columns, scale)
+        grid = _packed_grid(held.format).ctypes.data if held.format.has_grid else None
+        return abi.Matrix(fmt, self._panels[weight], self.floats(projection.bias), grid, held.rows, held.columns, scale)
 
     def first_expert(self, experts: Tensor, first_row: int, rows: int) -> tuple[abi.Matrix, int]:
         """(these rows of expert 0, the bytes from there to the next expert's). Both counts are whole panels."""
@@ -57,3 +61,11 @@ class Weights:
 
     def _packed_bytes(self, weight: Tensor) -> int:
         return round_up(weight.held.rows, self._panel_rows) * weight.held.row_bytes
+
+
+@cache
+def _packed_grid(fmt: WeightFormat) -> Bytes:
+    """As kernels/grid_formats.h describes it."""
+    grid = grid_of(fmt)
+    levels = np.searchsorted(np.unique(grid), grid).astype(np.uint8)
+    return levels[:, :4] | levels[:, 4:] << 4 if grid.shape[1] == 8 else np.vstack([levels, levels << 4])

@@ -15,7 +15,6 @@ from ...graph.program import Program
 from ...graph.tensors import Tensor, TensorSource
 from ...sampling.top_k import TOP_K
 from ..base import Device
-from ..conversion import warn_of_conversions
 
 try:
     import cupy  # pyright: ignore[reportMissingImports]
@@ -59,7 +58,6 @@ class CudaBackend:
         return head_size_of(op) <= _MAX_HEAD_SIZE
 
     def compile(self, program: Program, source: TensorSource, limits: Limits) -> "CudaExecutable":
-        warn_of_conversions(program.tensors)
         with _explained(), cupy.cuda.Device(self.device.index):
             return CudaExecutable(self.device.index, program, source, limits)
 

@@ -30,7 +30,7 @@ def _function(device: int, file: str, name: str, defines: Defines) -> int:
 
 @cache
 def _module(device: int, file: str, defines: Defines) -> Any:
-    source, options = source_of(file), options_for(dict(defines))
+    source, options = source_of(file, dict(defines)), options_for(dict(defines))
     if file not in OWN_TARGETS:
         return cupy.RawModule(code=source, options=options)
     folder = Path(os.environ.get("CUPY_CACHE_DIR") or os.path.expanduser("~/.cupy/kernel_cache"))

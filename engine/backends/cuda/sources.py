@@ -3,8 +3,10 @@
 from pathlib import Path
 from typing import Any
 
+from ...graph.formats import FORMATS
 from ...graph.ops import Attention, RopeAndCache
 from ...kv_cache.quantization import SKETCH
+from ..grids import grid_of
 
 _KERNELS = Path(__file__).parent / "kernels"
 _HEADERS = ("common.cuh", "formats.cuh")
@@ -13,10 +15,14 @@ OWN_TARGETS = {"hopper_matmul.cu": "90a"}  # files that are for one kind of card
 CUPY_OPTIONS = "-ftz=true", "--device-as-default-execution-space"  # what CuPy adds for the others
 
 
-def source_of(file: str) -> str:
+def source_of(file: str, defines: dict[str, Any]) -> str:
     # Joined here, not #included, because CuPy's cache would not notice a change in an included file.
-    names = *_HEADERS, *_OWN_HEADERS.get(file, ()), file
-    return "".join(f'#line 1 "{name}"\n{(_KERNELS / name).read_text()}' for name in names)
+    headers, grid = _HEADERS, ""
+    if (fmt := FORMATS.get(defines.get("FORMAT", ""))) and fmt.has_grid:
+        words = ",".join(map(str, grid_of(fmt).view("<u4").ravel()))
+        headers, grid = (*headers, "grid_formats.cuh"), f"alignas(128) __device__ const unsigned GRID[] = {{{words}}};\n"
+    names = *headers, *_OWN_HEADERS.get(file, ()), file
+    return grid + "".join(f'#line 1 "{name}"\n{(_KERNELS / name).read_text()}' for name in names)
 
 
 def options_for(defines: dict[str, Any]) -> tuple[str, ...]:

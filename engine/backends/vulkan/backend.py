@@ -9,7 +9,6 @@ from ...graph.batch import Limits
 from ...graph.ops import Op, head_size_of
 from ...graph.program import Program
 from ...graph.tensors import TensorSource
-from ..conversion import warn_of_conversions
 from ..device import Device
 from ..self_test import self_test
 from .api import explained
@@ -37,7 +36,6 @@ class VulkanBackend:
         return head_size_of(op) <= _MAX_HEAD_SIZE
 
     def compile(self, program: Program, source: TensorSource, limits: Limits) -> VulkanExecutable:
-        warn_of_conversions(program.tensors)
         with explained():
             return VulkanExecutable(self.gpu, program, source, limits)
 

@@ -147,7 +147,7 @@ class Lowering:
 
     def _embed(self, op: ops.Embed) -> Iterator[Dispatch]:
         for index, piece in enumerate(self._weights.stacked((ops.Projection(op.table),))):
-            pointers = piece.tiles, self._step["rows"], self.floats(op.out)
+            pointers = piece.tiles, piece.grid, self._step["rows"], self.floats(op.out)
             arguments = [*pointers, piece.groups, piece.first_row, piece.rows, float(op.scale)]
             grid = ceil_div(piece.groups, _THREADS), self._bucket.rows
             yield Dispatch(Kernel("embed", _THREADS, piece.tiling.constants), grid, arguments, index == 0)

@@ -63,7 +63,7 @@ def multiply(gpu: Gpu, matrices: Sequence[Matrix], product: Product) -> Iterator
         else:
             kernel, grid = _matmul(gpu, matrix, product, is_cooperative=not reads_floats)
         x, result = product.floats if reads_floats else product.operand, product.result.part(4 * matrix.first_row)
-        pointers = matrix.tiles, matrix.affine, x, result, routing.table if routing else None, product.units
+        pointers = matrix.tiles, matrix.grid, matrix.affine, x, result, routing.table if routing else None, product.units
         sizes = matrix.rows, matrix.groups, product.rows, product.result_stride
         sizes += (routing.sharing, routing.used, routing.routes_stride) if routing else (1, 1, 0)
         operations = 2 * matrix.rows * matrix.groups * GROUP * product.rows * (routing.used if routing else 1)

@@ -36,10 +36,6 @@ class Tiling(NamedTuple):
         return self.block_bytes - self.block_groups * GROUP * (self.low.bits + self.high.bits) // 8
 
     @property
-    def codes_start(self) -> int:
-        return min(self.low.start, self.high.start) if self.high.bits else self.low.start
-
-    @property
     def constants(self) -> tuple[tuple[int, int], ...]:
         """formats.glsl's."""
         return tuple(enumerate((self.type_id, self.low.bits, self.high.bits, self.block_groups, self.factor_bytes), 10))
@@ -52,9 +48,12 @@ class Tiling(NamedTuple):
 def tiling_of(fmt: WeightFormat) -> Tiling:
     if fmt.block_values == 1:
         return Tiling(fmt.type_id, Codes(0, 8 * fmt.block_bytes), Codes(), 1, GROUP * fmt.block_bytes)
-    starts = accumulate((field.size for field in fmt.fields), initial=0)
+    starts = list(accumulate((field.size for field in fmt.fields), initial=0))
     codes = [Codes(start, *field[2:]) for start, field in zip(starts, fmt.fields, strict=False) if field.bits]
     if fmt == Q8_0:
         codes = [Codes(fmt.fields[0].size, 8)]
+    if fmt.has_grid:  # fields of one or two words a group make planes, as they are: runs of 4 move no bit
+        sizes = (field.size for field in fmt.fields)
+        codes = [Codes(start, size // GROUP, 4) for start, size in zip(starts, sizes, strict=False) if size >= GROUP]
     low, high, *_ = *sorted(codes, key=lambda field: -field.bits), Codes(), Codes()
     return Tiling(fmt.type_id, low, high, fmt.block_values // GROUP, fmt.block_bytes)

@@ -7,12 +7,14 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from ...arrays import Bytes
+from ...graph.formats import WeightFormat
 from ...graph.ops import Projection
 from ...graph.rope import Rope
 from ...graph.tensors import Tensor, TensorSource, read_floats
 from ...kv_cache.quantization import Codec
 from ...units import ceil_div, round_up
 from ..conversion import held_rows
+from ..grids import grid_of
 from ..pinned_staging import offset_in
 from .commands import Commands, Copy, Dispatch, Region
 from .gpu import Kernel
@@ -35,6 +37,7 @@ class Matrix(NamedTuple):
     first_row: int  # among all the op's rows
     rows: int
     groups: int
+    grid: Region | None  # see grids.py
 
 
 class Weights:
@@ -133,7 +136,8 @@ class Weights:
             for slab in slabs:
                 count = min(slab.size // tile_bytes * TILE_ROWS, rows - done)
                 own_affine = affine.part(8 * done) if affine else None
-                yield Matrix(tiling, slab, own_affine, first_row + done, count, ceil_div(held.columns, GROUP))
+                groups = ceil_div(held.columns, GROUP)
+                yield Matrix(tiling, slab, own_affine, first_row + done, count, groups, self._grid(fmt))
                 done += count
             first_row += rows
 
@@ -143,8 +147,11 @@ class Weights:
             tiling, (columns, rows, count) = tiling_of(tensor.held.format), tensor.shape
             pool = self._pools[tensor] = self._memory.pool(count, rows // TILE_ROWS * tiling.tile_bytes(columns))
             self._fill(pool.slabs, tensor.held, self._rows(tensor, 1))
-            yield Matrix(tiling, pool.addresses, None, first_row, rows, columns // GROUP)
+            yield Matrix(tiling, pool.addresses, None, first_row, rows, columns // GROUP, self._grid(tensor.format))
             first_row += rows
+
+    def _grid(self, fmt: WeightFormat) -> Region | None:
+        return self._once(fmt, lambda: self._memory.upload(grid_of(fmt))) if fmt.has_grid else None
 
     def _rows(self, tensor: Tensor, alignment: int) -> Iterator[Bytes]:
         yield from (piece for _, piece in held_rows(self._source, tensor))
@@ -203,7 +210,7 @@ def _repack(held: Tensor, stored: Region, target: Region, tiles: int) -> Dispatc
     """`stored` has rows like those of `held`, as the file has them."""
     tiling = tiling_of(held.format)
     shape = held.row_bytes, ceil_div(held.columns, GROUP), tiling.block_groups, tiling.block_bytes
-    arguments = [*tiling.low, *tiling.high, stored, target, *shape, tiling.codes_start, tiling.factor_bytes]
+    arguments = [*tiling.low, *tiling.high, stored, target, *shape, tiling.factor_bytes]
     return Dispatch(_REPACK, (ceil_div(tiling.tile_bytes(held.columns) // 4, _REPACK.threads), tiles), arguments)
 
 

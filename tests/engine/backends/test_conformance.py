@@ -7,12 +7,11 @@ import pytest
 from layerline.engine.graph import ops
 from layerline.engine.graph.batch import Batch, Chunk, Limits
 from layerline.engine.graph.formats import (
-    CONVERTED_FORMATS,
     F16,
     F32,
     FORMATS,
     I2_S,
-    NATIVE_FORMATS,
+    ALL_FORMATS,
     Q4_0,
     Q4_K,
     Q6_K,
@@ -27,8 +26,7 @@ from layerline.engine.units import round_up
 from support.numbers import NATIVE_BACKENDS, VULKAN_NAME, RandomTensors, backend, prompt, squared_error
 
 pytestmark = pytest.mark.parametrize("name", NATIVE_BACKENDS)
-every_format = pytest.mark.parametrize("fmt", NATIVE_FORMATS + CONVERTED_FORMATS, ids=lambda fmt: fmt.name)
-every_native_format = pytest.mark.parametrize("fmt", NATIVE_FORMATS, ids=lambda fmt: fmt.name)
+every_format = pytest.mark.parametrize("fmt", ALL_FORMATS, ids=lambda fmt: fmt.name)
 
 FULL, WINDOW, STATE = CacheGroup
 LIMITS = Limits(pages=96, context=1024, rows=200, sequences=40, states=6)
@@ -38,15 +36,13 @@ ROW_COUNTS = [1, 2, 7, 13, 33, 64, 65, 200, 3]
 F32_ROUNDING = 1e-11
 F16_ROUNDING = 2e-6
 INT8_ACTIVATIONS = 2e-4
-INT8_WEIGHTS = 1e-4
 
 
 def matmul_tolerance(name, *formats):
-    conversion = INT8_WEIGHTS if any(fmt in CONVERTED_FORMATS for fmt in formats) else 0
     if name == "cuda":
-        return F16_ROUNDING + conversion
+        return F16_ROUNDING
     dense = F16_ROUNDING if name == VULKAN_NAME else F32_ROUNDING
-    return INT8_ACTIVATIONS + conversion if any(fmt.block_values > 1 for fmt in formats) else dense
+    return INT8_ACTIVATIONS if any(fmt.block_values > 1 for fmt in formats) else dense
 
 
 def assert_conforms(name, program, tensors, batches, tolerance, spread=1.0, is_coarse=False):
@@ -75,11 +71,10 @@ def assert_decodes(name, fmt, tolerance, gain=1.0):
 
 @every_format
 def test_embed(name, fmt):
-    rounding = F16_ROUNDING if name == "cuda" else F32_ROUNDING
-    assert_decodes(name, fmt, INT8_WEIGHTS if fmt in CONVERTED_FORMATS else rounding)
+    assert_decodes(name, fmt, F16_ROUNDING if name == "cuda" else F32_ROUNDING)
 
 
-@every_native_format
+@every_format
 @pytest.mark.parametrize("gain", [0.01, 2e4], ids=["subnormal scales", "weights in the thousands"])
 def test_embed_near_the_ends_of_the_f16_range(name, fmt, gain):
     assert_decodes(name, fmt, F16_ROUNDING if name == "cuda" else F32_ROUNDING, gain)
@@ -102,13 +97,14 @@ def test_matmul(name, fmt, columns, rows):
 
 
 @pytest.mark.parametrize(
-    "fmt", [fmt for fmt in NATIVE_FORMATS if any(f.bits for f in fmt.fields)], ids=lambda f: f.name
+    "fmt", [fmt for fmt in ALL_FORMATS if fmt.has_grid or any(f.bits for f in fmt.fields)], ids=lambda f: f.name
 )
 def test_the_largest_codes_overflow_no_sum(name, fmt):
     """Each row has one byte in all its codes. The inputs are all alike, so they quantize to the largest code too."""
     tensors, x, out = RandomTensors(), ops.Buffer("x", 256), ops.Buffer("out", 256)
     weight = tensors.matrix(256, 256, fmt)
-    is_code = np.repeat([bool(field.bits) for field in fmt.fields], [field.size for field in fmt.fields])
+    has_codes = [field.size >= 32 if fmt.has_grid else bool(field.bits) for field in fmt.fields]
+    is_code = np.repeat(has_codes, [field.size for field in fmt.fields])
     stored = np.concatenate([piece for _, piece in tensors.read_rows(weight)])
     blocks = stored.reshape(-1)[: stored.size - fmt.trailer_bytes].reshape(256, -1, fmt.block_bytes)
     blocks[..., is_code] = np.arange(256)[:, None, None]
@@ -228,7 +224,7 @@ def test_matmul_of_activations_with_the_largest_sums(name, fmt):
     assert squared_error(actual, expected) < (F16_ROUNDING if name == "cuda" else F32_ROUNDING)
 
 
-@every_native_format
+@every_format
 def test_nan_reaches_the_result(name, fmt):
     tensors, x, out = RandomTensors(), ops.Buffer("x", 256), ops.Buffer("out", 8)
     program = Program((ops.Matmul(x, (ops.Projection(tensors.matrix(256, 8, fmt)),), out),), x, out)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from layerline.engine.backends.cuda import sources
 from layerline.engine.errors import BackendError
-from layerline.engine.graph.formats import NATIVE_FORMATS
+from layerline.engine.graph.formats import ALL_FORMATS
 from layerline.engine.graph.ops import Attention, Buffer, KvCache
 from layerline.engine.kv_cache.quantization import CODECS
 from layerline.engine.kv_cache.streaming import Sinks
@@ -52,7 +52,8 @@ def assert_compiles():
     def check(version, capability, file, defines):
         target = f"-arch=sm_{sources.OWN_TARGETS.get(file, capability)}"
         options = *sources.options_for(defines), *sources.CUPY_OPTIONS, target
-        used, image = pools[version].submit(compile_with, library(version), sources.source_of(file), options).result()
+        source = sources.source_of(file, defines)
+        used, image = pools[version].submit(compile_with, library(version), source, options).result()
         assert (used, image[:4]) == (version, b"\x7fELF")
 
     with pools[12], pools[13]:
@@ -67,7 +68,7 @@ def test_each_file_compiles(assert_compiles, file, version, capability):
     assert_compiles(version, capability, file, DEFINES[file])
 
 
-@pytest.mark.parametrize("fmt", NATIVE_FORMATS, ids=lambda fmt: fmt.name)
+@pytest.mark.parametrize("fmt", ALL_FORMATS, ids=lambda fmt: fmt.name)
 def test_each_format_compiles_for_the_oldest_card(assert_compiles, fmt):
     assert_compiles(12, 61, "unpack.cu", {"FORMAT": fmt.name})
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from layerline.engine.graph import ops
 from layerline.engine.graph.batch import Limits
-from layerline.engine.graph.formats import NATIVE_FORMATS, Q4_K, Q6_K, Q8_0
+from layerline.engine.graph.formats import ALL_FORMATS, Q4_K, Q6_K, Q8_0
 from layerline.engine.graph.program import Program
 
 from support.numbers import RandomTensors, backend, needs_cuda, prompt, squared_error
@@ -48,7 +48,7 @@ def test_each_shape_of_block_on_hopper(hopper, shape, formats, width, inner, mon
     assert_a_gated_block_conforms(formats, width, inner)
 
 
-@pytest.mark.parametrize("fmt", NATIVE_FORMATS, ids=lambda fmt: fmt.name)
+@pytest.mark.parametrize("fmt", ALL_FORMATS, ids=lambda fmt: fmt.name)
 def test_weights_expanded_for_cublas(hopper, fmt, monkeypatch):
     monkeypatch.setattr(hopper.HopperMatmuls, "takes", lambda self, matrix: False)
     assert_a_gated_block_conforms((fmt, fmt), 256, 512)

@@ -7,7 +7,7 @@ import pytest
 from layerline.engine.errors import BackendError
 from layerline.engine.graph import ops
 from layerline.engine.graph.batch import Batch, Chunk, Limits
-from layerline.engine.graph.formats import NATIVE_FORMATS
+from layerline.engine.graph.formats import ALL_FORMATS
 from layerline.engine.graph.program import Program
 from layerline.engine.loaded_model import LoadedModel
 from layerline.engine.runtime.stage import Stage
@@ -43,7 +43,7 @@ def test_the_best_that_the_processor_has_is_chosen_and_a_better_pin_is_refused(n
 def test_every_format_multiplies_as_the_reference_does(name):
     tensors, x, out = RandomTensors(), ops.Buffer("x", 512), ops.Buffer("out", 19)
     hidden, tested = tensors.random.standard_normal((21, 512), np.float32), backend(f"emulated {name}")
-    for fmt in NATIVE_FORMATS:
+    for fmt in ALL_FORMATS:
         program = Program((ops.Matmul(x, (ops.Projection(tensors.matrix(512, 19, fmt)),), out),), x, out)
         executable = tested.compile(program, tensors, LIMITS)
         parts = np.split(hidden, np.cumsum(range(1, 6)))  # every size of tile

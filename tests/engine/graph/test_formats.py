@@ -1,6 +1,5 @@
 """Weight formats against what we did not write: their published layouts, the gguf package and llama.cpp."""
 
-import logging
 import shutil
 import struct
 import subprocess
@@ -15,7 +14,7 @@ from layerline.engine.files.synthetic.model import QUANTS, Shapes, write_synthet
 from layerline.engine.graph import ops
 from layerline.engine.graph.batch import Batch, Chunk, Limits
 from layerline.engine.graph.footprint import footprint
-from layerline.engine.graph.formats import CONVERTED_FORMATS, FORMATS, I2_S, MXFP4, Q1_0, Q4_K, Q6_K
+from layerline.engine.graph.formats import FORMATS, I2_S, MXFP4, NVFP4, Q1_0, Q4_K, Q6_K
 from layerline.engine.graph.program import Program
 from layerline.engine.graph.tensors import read_floats
 from layerline.engine.loaded_model import LoadedModel
@@ -87,6 +86,15 @@ def test_mxfp4_zeros_stay_zero_under_any_exponent(name):
     assert not decoded_by(name, tensors, tensors.add_stored(stored, MXFP4, (32 * 51, 5))).any()
 
 
+@pytest.mark.parametrize("name", NATIVE_BACKENDS)
+def test_every_scale_of_nvfp4_is_exact(name):
+    tensors = RandomTensors()
+    stored = tensors.random.integers(256, size=(64, NVFP4.block_bytes), dtype=np.uint8)
+    stored[:, :4] = np.arange(256).reshape(64, 4)
+    expected = gguf.dequantize(stored.reshape(4, -1), gguf.GGMLQuantizationType.NVFP4)
+    assert np.array_equal(decoded_by(name, tensors, tensors.add_stored(stored, NVFP4, (1024, 4))), expected)
+
+
 @pytest.mark.parametrize("quant", QUANTS)
 def test_synthetic_files_hold_their_format_and_run(quant, tmp_path):
     path = synthetic(tmp_path, quant)
@@ -97,17 +105,11 @@ def test_synthetic_files_hold_their_format_and_run(quant, tmp_path):
     assert squared_error(logits(path, "cpu"), logits(path, "reference")) < LOGITS_TOLERANCE
 
 
-def test_a_converted_format_warns_and_counts_its_size_in_memory(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(logging.getLogger("layerline"), "propagate", True)
-    paths = [synthetic(tmp_path, quant) for quant in ("Q8_0", "IQ2_XS")]
-    native, converted = (footprint(LoadedModel(path).family.program(range(WIDE.layers)), 1) for path in paths)
-    assert converted == native
-    assert converted.weights > 3 * paths[1].stat().st_size
-    logits(paths[0], "cpu")
-    assert not caplog.messages
-    logits(paths[1], "cpu")
-    (warning,) = caplog.messages
-    assert "IQ2_XS weights have no kernels and are converted to Q8_0" in warning
+@pytest.mark.parametrize("quant", ["IQ2_XS", "NVFP4"])
+def test_weights_are_held_at_the_size_of_the_file(quant, tmp_path):
+    path = synthetic(tmp_path, quant)
+    held = footprint(LoadedModel(path).family.program(range(WIDE.layers)), 1).weights
+    assert held == pytest.approx(sum(tensor.nbytes for tensor in GgufFile(path).header.tensors.values()), rel=0.02)
 
 
 @pytest.mark.parametrize("quant", ["I2_S", "IQ3_S"])
@@ -122,7 +124,6 @@ def test_workers_that_fetch_their_tensors_give_the_same_answer(quant, processes,
     assert processes.client.generate("hi", sampling, max_tokens=24).tokens == expected.tokens
     fetched = sum(file.stat().st_size for file in tmp_path.glob("cache-*/tensors-*/*") if not file.suffix)
     assert fetched == sum(tensor.nbytes for tensor in GgufFile(path).header.tensors.values())
-    assert ("converted to Q8_0" in processes.log("a")) == (QUANTS[quant] in CONVERTED_FORMATS)
 
 
 def llama_quantize(source, out, quant, *options):

@@ -12,7 +12,7 @@ import pytest
 from layerline.engine.files.synthetic.model import write_synthetic
 from layerline.engine.graph import ops
 from layerline.engine.graph.batch import Batch, Chunk, Limits
-from layerline.engine.graph.formats import FORMATS, NATIVE_FORMATS
+from layerline.engine.graph.formats import FORMATS, ALL_FORMATS
 from layerline.engine.graph.program import Program
 from layerline.engine.loaded_model import LoadedModel
 from layerline.engine.models.transformer import Transformer
@@ -83,7 +83,7 @@ def assert_bit_identical(model, name):
 
 
 @pytest.mark.parametrize("name", CPU_BACKENDS)
-@pytest.mark.parametrize("fmt", NATIVE_FORMATS, ids=lambda fmt: fmt.name)
+@pytest.mark.parametrize("fmt", ALL_FORMATS, ids=lambda fmt: fmt.name)
 def test_cpu_products_are_bit_identical_for_any_batch_and_threads(name, fmt):
     tensors, x, out = RandomTensors(), ops.Buffer("x", 768), ops.Buffer("out", 150)
     program = Program((ops.Matmul(x, (ops.Projection(tensors.matrix(768, 150, fmt)),), out),), x, out)

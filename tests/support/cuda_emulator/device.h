@@ -187,3 +187,5 @@ static float rsqrtf(float x) { return 1 / sqrtf(x); }
 static void sincospif(float x, float *sine, float *cosine) { *sine = sin(M_PI * x), *cosine = cos(M_PI * x); }
 template <class A, class B> static auto min(A a, B b) { return a < b ? +a : +b; }
 template <class A, class B> static auto max(A a, B b) { return a > b ? +a : +b; }
+template <class T> static T __ldg(const T *from) { return *from; }
+static int __popc(uint32_t x) { return __builtin_popcount(x); }

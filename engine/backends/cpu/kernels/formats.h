@@ -26,6 +26,7 @@ enum { SIGNED = -1 };  // in place of a zero point: the codes are int8
 INLINE vword packed(const uint8_t *field, int bits, int run, unsigned group, int quad) {
     if (run == 1) return (load_words(field + 4 * group * LANES) >> 4 * quad & 15) * 0x00204081 & 0x01010101;
     const unsigned groups = run / 32, mask = ((1 << bits) - 1) * 0x01010101;  // groups in a run
+    if (run == 8) return load_words(field + 16 * LANES * (size_t)group + (quad / 4 * 8 + quad % 2 * 4) * LANES) >> quad / 2 % 2 * 4 & mask;
     if (run == 16) return load_words(field + 16 * LANES * (size_t)group + quad % 4 * 4 * LANES) >> quad / 4 * 4 & mask;
     const size_t start = group / (groups * 8 / bits) * run + group % groups * 32;
     return load_words(field + start * LANES + 4 * quad * LANES) >> group / groups * bits % 8 & mask;
@@ -97,12 +98,21 @@ UNPACK(IQ4_XS) {
     return (Quad){.codes = codes, times(AT(0), (low | high << 4) - 32)};
 }
 
+// Twice the values of E2M1, plus 12.
+static const uint8_t FP4_LEVELS[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
 // The scale is 2^(byte 0 - 128), which is subnormal for the bytes 0 and 1.
 UNPACK(MXFP4) {
-    static const uint8_t levels[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
     vword exponent = load_bytes(AT(0));
     vfloat scale = choose((vint)exponent < 2, (vfloat)((exponent + 1) << 21), (vfloat)((exponent - 1) << 23));
-    return (Quad){.codes = look_up(levels, packed(AT(1), 4, 16, 0, quad)), scale};
+    return (Quad){.codes = look_up(FP4_LEVELS, packed(AT(1), 4, 16, 0, quad)), scale};
+}
+
+// Each 16 values have an unsigned E4M3 scale, whose NaN counts as zero.
+UNPACK(NVFP4) {
+    const vint byte = (vint)load_bytes(AT(2 * group + quad / 4)), bits = byte & 127;
+    const vfloat scale = choose(bits < 8, to_floats(bits) * 0x1p-10f, (vfloat)((bits + (119 << 3)) << 20));
+    return (Quad){.codes = look_up(FP4_LEVELS, packed(AT(4), 4, 8, group, quad)), choose(byte == 127, splat(0), scale)};
 }
 
 // A byte is a base 3 fraction of 256. Values take one digit of bytes 0 to 31 after another, five in all, then
@@ -149,6 +159,7 @@ typedef struct {
     X(IQ4_NL, 32, 18, 32, 8, SIGNED, false)   \
     X(IQ4_XS, 256, 136, 32, 8, SIGNED, false) \
     X(MXFP4, 32, 17, 32, 5, 12, false)        \
+    X(NVFP4, 64, 36, 16, 5, 12, false)        \
     X(TQ1_0, 256, 54, 32, 2, 1, false)        \
     X(TQ2_0, 256, 66, 32, 2, 1, false)        \
     X(Q1_0, 128, 18, 32, 2, 1, false)         \

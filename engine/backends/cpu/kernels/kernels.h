@@ -57,6 +57,7 @@ typedef struct {
     const Format *format;
     const uint8_t *panels;
     const float *bias;
+    const uint32_t *grid;  // see grid_formats.h
     int32_t rows, columns;
     float scale;
 } Matrix;

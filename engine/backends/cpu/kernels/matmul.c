@@ -1,11 +1,13 @@
 // Matrix products over repacked weights, and the embedding look-up, which reads the same layout.
-#include "formats.h"
+#include "grid_formats.h"
 
 enum {
     // A tile keeps this many tokens' sums for one panel in registers. AVX2 spills some, but gains more by unpacking less.
     TILE_TOKENS = REGISTERS * LANES >= 128 ? 6 : 3,
     GROUP_TOKENS = 96,  // tokens whose activations stay in cache while panels stream past
     CACHE_LINE = 64,
+    EXPANDED_BLOCKS = 2,  // of a grid format, at a time
+    EXPANDED_TILE_TOKENS = REGISTERS == 16 && TILE_TOKENS > 4 ? 4 : TILE_TOKENS,  // they need no unpacking, so none spill
     STREAM_AHEAD = 8192,  // bytes beyond the present block, whose fields are read out of order
 };
 
@@ -17,12 +19,15 @@ typedef struct {
     int columns;
     const uint8_t *ahead;  // weights to ask memory for meanwhile, `ahead_step` bytes per BLOCK_VALUES columns
     int ahead_step;
+    int expanded_inputs;  // of an expanded tile, which holds only these InputBlocks' columns and adds to its sums
 } Tile;
 
 struct Format {
     void (*multiply)(const Tile *tile, int tokens, Sums *out);
     void (*read_row)(const uint8_t *half_panel, int lane, int columns, float *out);
     int block_values, block_bytes;
+    // Of a grid format. The two functions above then read what this one writes.
+    void (*expand)(const uint8_t *half_block, const uint32_t *grid, uint8_t *out);
 };
 
 INLINE void prefetch(const Tile *tile, int block) {
@@ -115,10 +120,14 @@ INLINE void add_group(Sums *sums, const Tile *tile, const int tokens, const uint
 }
 
 INLINE void multiply_quantized(const Tile *tile, const int tokens, Sums *out, Unpack unpack, const Blocks format) {
-    const unsigned inputs = tile->columns / BLOCK_VALUES, groups = format.values / BLOCK_VALUES;
+    const bool is_expanded = unpack == unpack_expanded;
+    const unsigned inputs = is_expanded ? tile->expanded_inputs : tile->columns / BLOCK_VALUES;
+    const unsigned groups = format.values / BLOCK_VALUES;
     // A lone token's time goes on unpacking, which is cheaper with the group as a constant.
     const unsigned unrolled = tokens == 1 ? groups : 1;
     vfloat sums[TILE_TOKENS][2] = {0};
+    UNROLL for (int token = 0; token < tokens; token++)
+        if (is_expanded) sums[token][0] = out[token][0], sums[token][1] = out[token][1];
     for (unsigned input = 0; input < inputs; input += unrolled) {
         const uint8_t *block = tile->panel + (size_t)(input / groups) * PANEL_ROWS * format.bytes;
         UNROLL for (unsigned next = 0; next < unrolled; next++)
@@ -140,7 +149,7 @@ INLINE void multiply_quantized(const Tile *tile, const int tokens, Sums *out, Un
         for (int column = 0; column < columns; column++)                                       \
             out[column] = unpack_##name(half_panel + (size_t)column * PANEL_ROWS * bytes)[lane]; \
     }                                                                                          \
-    EXPORT const Format format_##name = {multiply_##name, read_##name, 1, bytes};
+    EXPORT const Format format_##name = {multiply_##name, read_##name, 1, bytes, NULL};
 
 INLINE void read_quantized(const uint8_t *half_panel, int lane, int columns, float *out, Unpack unpack,
                            const Blocks format) {
@@ -155,17 +164,35 @@ INLINE void read_quantized(const uint8_t *half_panel, int lane, int columns, flo
     }
 }
 
-#define DEFINE_QUANTIZED(name, values, bytes, ...)                                                           \
-    static void multiply_##name(const Tile *tile, int tokens, Sums *out) {                                   \
-        FOR_EACH_TILE_SIZE(multiply_quantized, unpack_##name, (Blocks){values, bytes, __VA_ARGS__});         \
-    }                                                                                                        \
-    static void read_##name(const uint8_t *half_panel, int lane, int columns, float *out) {                  \
-        read_quantized(half_panel, lane, columns, out, unpack_##name, (Blocks){values, bytes, __VA_ARGS__}); \
-    }                                                                                                        \
-    EXPORT const Format format_##name = {multiply_##name, read_##name, values, bytes};
+#define DEFINE_KERNELS(name, unpack, ...)                                                     \
+    static void multiply_##name(const Tile *tile, int tokens, Sums *out) {                    \
+        FOR_EACH_TILE_SIZE(multiply_quantized, unpack, (Blocks){__VA_ARGS__});                \
+    }                                                                                         \
+    static void read_##name(const uint8_t *half_panel, int lane, int columns, float *out) {   \
+        read_quantized(half_panel, lane, columns, out, unpack, (Blocks){__VA_ARGS__});        \
+    }
+
+#define DEFINE_QUANTIZED(name, values, bytes, ...)                   \
+    DEFINE_KERNELS(name, unpack_##name, values, bytes, __VA_ARGS__)  \
+    EXPORT const Format format_##name = {multiply_##name, read_##name, values, bytes, NULL};
+
+#define DEFINE_EXPANDED(kind, scale_values) DEFINE_KERNELS(kind##scale_values, unpack_expanded, kind(scale_values))
+
+#define DEFINE_GRID(name, bytes, kind, scale_values, ...)                                      \
+    static void expand_##name(const uint8_t *half_block, const uint32_t *grid, uint8_t *out) { \
+        expand(half_block, grid, out, (GridFormat){read_group_##name, __VA_ARGS__});           \
+    }                                                                                          \
+    EXPORT const Format format_##name = {multiply_##kind##scale_values, read_##kind##scale_values, \
+                                         GRID_BLOCK_VALUES, bytes, expand_##name};
 
 DENSE_FORMATS(DEFINE_DENSE)
 QUANTIZED_FORMATS(DEFINE_QUANTIZED)
+EXPANDED_FORMATS(DEFINE_EXPANDED)
+GRID_FORMATS(DEFINE_GRID)
+
+typedef struct {
+    _Alignas(CACHE_LINE) uint8_t bytes[GRID_GROUPS * PANEL_ROWS * EXPANDED_BYTES];
+} ExpandedBlock;
 
 static size_t panel_bytes(const Matrix *matrix) {
     return (size_t)(matrix->columns / matrix->format->block_values) * matrix->format->block_bytes * PANEL_ROWS;
@@ -173,8 +200,7 @@ static size_t panel_bytes(const Matrix *matrix) {
 
 static int panels_of(const Matrix *matrix) { return ceil_div(matrix->rows, PANEL_ROWS); }
 
-// One panel times up to GROUP_TOKENS tokens, with the scale and the bias.
-static void multiply_panel(const MatmulOp *op, const Matrix *matrix, int panel, int first_token, int tokens, Sums *out) {
+static void multiply_stored(const MatmulOp *op, const Matrix *matrix, int panel, int first_token, int tokens, Sums *out) {
     const Format *format = matrix->format;
     const size_t bytes = panel_bytes(matrix), lead = STREAM_AHEAD + PANEL_ROWS * format->block_bytes;
     const int tiles = ceil_div(tokens, TILE_TOKENS);
@@ -188,6 +214,31 @@ static void multiply_panel(const MatmulOp *op, const Matrix *matrix, int panel, 
         tile.x = format->block_values == 1 ? (const void *)(op->x + offset) : op->quantized + offset / BLOCK_VALUES;
         format->multiply(&tile, to - from, out + from);
     }
+}
+
+static void multiply_expanded(const MatmulOp *op, const Matrix *matrix, int panel, int first_token, int tokens, Sums *out) {
+    const Format *format = matrix->format;
+    const int tiles = ceil_div(tokens, EXPANDED_TILE_TOKENS), blocks = matrix->columns / GRID_BLOCK_VALUES;
+    const uint8_t *stored = matrix->panels + panel * panel_bytes(matrix);
+    ExpandedBlock expanded[EXPANDED_BLOCKS];
+    memset(out, 0, tokens * sizeof *out);
+    for (int first = 0; first < blocks; first += EXPANDED_BLOCKS) {
+        const int count = smaller(EXPANDED_BLOCKS, blocks - first);
+        Tile tile = {expanded->bytes, NULL, matrix->columns, stored + STREAM_AHEAD, 0, count * GRID_GROUPS};
+        for (int half = 0; half < 2 * count; half++, stored += LANES * format->block_bytes)
+            format->expand(stored, matrix->grid, expanded[half / 2].bytes + half % 2 * LANES * EXPANDED_BYTES);
+        for (int index = 0; index < tiles; index++) {
+            const int from = share_start(tokens, index, tiles), to = share_start(tokens, index + 1, tiles);
+            tile.x = op->quantized + ((size_t)(first_token + from) * blocks + first) * GRID_GROUPS;
+            tile.ahead_step = index ? 0 : PANEL_ROWS * format->block_bytes / GRID_GROUPS;
+            format->multiply(&tile, to - from, out + from);
+        }
+    }
+}
+
+// One panel times up to GROUP_TOKENS tokens, with the scale and the bias.
+static void multiply_panel(const MatmulOp *op, const Matrix *matrix, int panel, int first_token, int tokens, Sums *out) {
+    (matrix->format->expand ? multiply_expanded : multiply_stored)(op, matrix, panel, first_token, tokens, out);
     for (int token = 0; matrix->scale != 1 && token < tokens; token++)
         out[token][0] *= matrix->scale, out[token][1] *= matrix->scale;
     for (int half = 0; matrix->bias && half < 2; half++) {
@@ -260,9 +311,15 @@ static void run_embed(const void *untyped, const StepData *step, int row, int ro
     const EmbedOp *op = untyped;
     const Matrix *table = &op->table;
     int token = step->tokens[row], half = token % PANEL_ROWS / LANES;
-    const uint8_t *panel = table->panels + token / PANEL_ROWS * panel_bytes(table);
+    const Format *format = table->format;
+    const uint8_t *stored = table->panels + token / PANEL_ROWS * panel_bytes(table) + half * LANES * format->block_bytes;
     float *out = op->out + (size_t)row * table->columns;
-    table->format->read_row(panel + half * LANES * table->format->block_bytes, token % LANES, table->columns, out);
+    if (!format->expand) format->read_row(stored, token % LANES, table->columns, out);
+    for (int block = 0; format->expand && block < table->columns / GRID_BLOCK_VALUES; block++) {
+        ExpandedBlock expanded;
+        format->expand(stored + (size_t)block * PANEL_ROWS * format->block_bytes, table->grid, expanded.bytes);
+        format->read_row(expanded.bytes, token % LANES, GRID_BLOCK_VALUES, out + block * GRID_BLOCK_VALUES);
+    }
     for (int column = 0; column < table->columns; column++) out[column] *= table->scale;
 }
 

@@ -283,7 +283,10 @@ struct IQ4_XS : Codes<4> {
     }
 };
 
-// The levels are 0, 1, 2, 3, 4, 6, 8, 12 and their negatives, times 2^(exponent - 128).
+// 0, 1, 2, 3, 4, 6, 8, 12 and their negatives, each plus 128: twice the values of E2M1
+#define FP4_LEVELS make_uint4(0x83828180, 0x8c888684, 0x7d7e7f80, 0x74787a7c)
+
+// The scale is 2^(exponent - 128).
 struct MXFP4 : Codes<4> {
     static constexpr int TILE_BYTES = 8 * 17 * TILE_ROWS;
     u32 exponents;
@@ -291,7 +294,18 @@ struct MXFP4 : Codes<4> {
     MEMBER uint4 eight(int j) const {
         // Saturated, so that a zero stays zero under any exponent.
         const float scale = fminf(__uint_as_float(byte_of(exponents, j / 4) << 23) / 2, 65504);
-        return looked_up(j, make_uint4(0x83828180, 0x8c888684, 0x7d7e7f80, 0x74787a7c), both_halves(scale));
+        return looked_up(j, FP4_LEVELS, both_halves(scale));
+    }
+};
+
+// Each 16 values have an unsigned E4M3 scale, whose NaN counts as zero. Its bits, moved up, are a half of 2^-8 the size.
+struct NVFP4 : Codes<4> {
+    static constexpr int TILE_BYTES = 4 * 36 * TILE_ROWS;
+    u32 scales;
+    MEMBER void load(const u8 *tile, int slot) { scales = stream_word(tile + slot * 4), low.load(AT(16), slot); }
+    MEMBER uint4 eight(int j) const {
+        const u32 byte = byte_of(scales, j / 2), small = byte == 127 ? 0 : (byte & 127) * 0x00800080;
+        return looked_up(j, FP4_LEVELS, multiply_halves(small, both_halves(128)));
     }
 };
 

@@ -4,7 +4,7 @@
 #include "formats.glsl"
 
 layout(push_constant) uniform Arguments {
-    Words tiles;
+    Words tiles, grid;
     Rows rows;
     OutFloats4 result;
     uint groups, first_token, tokens;
@@ -14,6 +14,6 @@ layout(push_constant) uniform Arguments {
 void main() {
     const uint group = gl_GlobalInvocationID.x, row = gl_WorkGroupID.y, token = rows.at[row].token - first_token;
     if (group >= groups || token >= tokens) return;
-    const Group loaded = load_group(tiles, groups, token, group);
+    const Group loaded = load_group(tiles, grid, groups, token, group);
     UNROLL for (uint quad = 0; quad < 8; quad++) result.at[(row * groups + group) * 8 + quad] = quad_values(loaded, quad) * scale;
 }

@@ -5,7 +5,7 @@
 // ggml's numbers
 const uint F32 = 0, F16 = 1, BF16 = 30, Q8_0 = 8, Q4_0 = 2, Q4_1 = 3, Q5_0 = 6, Q5_1 = 7, Q2_K = 10, Q3_K = 11;
 const uint Q4_K = 12, Q5_K = 13, Q6_K = 14, IQ4_NL = 20, IQ4_XS = 23, MXFP4 = 39, TQ1_0 = 34, TQ2_0 = 35, Q1_0 = 41;
-const uint I2_S = 36;
+const uint I2_S = 36, NVFP4 = 40, IQ1_S = 19, IQ1_M = 29, IQ2_XXS = 16, IQ2_XS = 17, IQ2_S = 22, IQ3_XXS = 18, IQ3_S = 21;
 
 layout(constant_id = 10) const uint FORMAT = Q8_0;
 layout(constant_id = 11) const uint LOW_BITS = 8;
@@ -14,8 +14,11 @@ layout(constant_id = 13) const uint BLOCK_GROUPS = 1;
 layout(constant_id = 14) const uint FACTOR_BYTES = 2;
 
 const bool IS_DENSE = LOW_BITS > 8;
-const bool HAS_LEVELS = FORMAT == IQ4_NL || FORMAT == IQ4_XS || FORMAT == MXFP4;
-const bool IS_SIGNED = FORMAT == Q8_0 || HAS_LEVELS;
+const bool IS_FP4 = FORMAT == MXFP4 || FORMAT == NVFP4;
+const bool HAS_LEVELS = FORMAT == IQ4_NL || FORMAT == IQ4_XS || IS_FP4;
+const bool IS_IQ1 = FORMAT == IQ1_S || FORMAT == IQ1_M, IS_IQ3 = FORMAT == IQ3_XXS || FORMAT == IQ3_S;
+const bool HAS_GRID = IS_IQ1 || FORMAT == IQ2_XXS || FORMAT == IQ2_XS || FORMAT == IQ2_S || IS_IQ3;
+const bool IS_SIGNED = FORMAT == Q8_0 || HAS_LEVELS || HAS_GRID;
 const bool IS_TERNARY = FORMAT == TQ1_0 || FORMAT == TQ2_0 || FORMAT == I2_S;
 const bool HAS_OFFSET = FORMAT == Q4_1 || FORMAT == Q5_1 || FORMAT == Q2_K || FORMAT == Q4_K || FORMAT == Q5_K;
 // For formats with offsets this is the middle code, from where rounding the terms to F16 costs least.
@@ -56,7 +59,7 @@ uint look_up_levels(uint codes) {
     // -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
     uvec4 table = uvec4(0xbfad9881u, 0xf6eaddcfu, 0x26190d01u, 0x71594535u);
     // 0, 1, 2, 3, 4, 6, 8, 12, and their negatives
-    if (FORMAT == MXFP4) table = uvec4(0x03020100u, 0x0c080604u, 0xfdfeff00u, 0xf4f8fafcu);
+    if (IS_FP4) table = uvec4(0x03020100u, 0x0c080604u, 0xfdfeff00u, 0xf4f8fafcu);
     const uvec4 code = uvec4(codes) >> uvec4(0, 8, 16, 24);
     const bvec4 is_odd = notEqual(code & 4u, uvec4(0)), is_late = notEqual(code & 8u, uvec4(0));
     const uvec4 words = mix(mix(table.xxxx, table.yyyy, is_odd), mix(table.zzzz, table.wwww, is_odd), is_late);
@@ -102,6 +105,10 @@ vec4 scales_and_offsets(Factors factors, uint group) {
         scale = unpackHalf2x16(head.x).xx * (float(head.y >> 4 * group & 15u | (head.x >> 16 + 2 * group & 3u) << 4) - 32);
     } else if (FORMAT == MXFP4) {  // 2^(byte - 128)
         scale = vec2(uintBitsToFloat(max(factor_bits(factors, 0, 1), 1) - 1 << 23));
+    } else if (FORMAT == NVFP4) {  // unsigned E4M3, whose NaN counts as zero
+        const uvec2 bytes = two_bytes(factors, 2 * group), bits = bytes & 127u;
+        scale = mix(uintBitsToFloat(bits + (119u << 3) << 20), vec2(bits) / 1024, lessThan(bits, uvec2(8)));
+        scale = mix(scale, vec2(0), equal(bytes, uvec2(127)));
     } else if (FORMAT == I2_S) {
         scale = vec2(Floats(factors.tiles).at[factors.start / 4]);
     } else {
@@ -110,7 +117,9 @@ vec4 scales_and_offsets(Factors factors, uint group) {
     return vec4(scale, 0, 0);
 }
 
-Group load_group(Words tiles, uint groups, uint row, uint group) {
+#include "grid_formats.glsl"
+
+Group load_group(Words tiles, Words grid, uint groups, uint row, uint group) {
     const Planes planes = planes_of(groups, LOW_BITS, HIGH_BITS, BLOCK_GROUPS, FACTOR_BYTES);
     const uint tile = row / TILE_ROWS * planes.end, lane = row % TILE_ROWS;
     Factors factors = Factors(tiles, 4 * (tile + planes.factors) + (group / BLOCK_GROUPS * TILE_ROWS + lane) * FACTOR_BYTES);
@@ -126,6 +135,7 @@ Group load_group(Words tiles, uint groups, uint row, uint group) {
         const uint slot = group * TILE_ROWS + lane;
         const uvec4 low = load_bits(tiles, tile, LOW_BITS, slot);
         const uvec4 high = HIGH_BITS > 0 ? load_bits(tiles, tile + planes.high, HIGH_BITS, slot) : uvec4(0);
+        if (HAS_GRID) return grid_group(grid, low.xy, high.x, factors, group % BLOCK_GROUPS);
         UNROLL for (uint quad = 0; quad < 8; quad++) {
             const uint codes = quad_of(low, LOW_BITS, quad) | quad_of(high, HIGH_BITS, quad) << LOW_BITS;
             loaded.words[quad] = HAS_LEVELS ? look_up_levels(codes) : FORMAT == Q1_0 ? codes << 1 : codes;

@@ -19,7 +19,7 @@ void multiply_block(Words tiles, uint first_row, uint first_token, uint count) {
 
     for (uint group = 0; group < groups; group++) {
         for (uint row = THREAD; row < BLOCK_ROWS; row += THREADS) {
-            const Group loaded = load_group(tiles, groups, min(first_row + row, rows - 1), group);
+            const Group loaded = load_group(tiles, grid, groups, min(first_row + row, rows - 1), group);
             UNROLL for (uint quad = 0; quad < 8; quad++) weight_quads[quad * BLOCK_ROWS + row] = quad_values(loaded, quad);
         }
         for (uint index = THREAD; index < 8 * BLOCK_TOKENS; index += THREADS) {

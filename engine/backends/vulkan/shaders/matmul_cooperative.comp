@@ -32,13 +32,16 @@ uvec2 quad_halves(Group group, uint quad) {
         return uvec2(first & 0xffffu | second << 16, first >> 16 | second & 0xffff0000u);
     }
     if (IS_DENSE || FORMAT == MXFP4) return to_halves(quad_values(group, quad).xzyw);  // these may not fit in F16
-    // The half with bits 0x64cc is exactly 1024 + cc.
+    // The half with bits 0x64cc is exactly 1024 + cc. Where codes are large, and so scales would be subnormal, they
+    // count in sixteenths: 0x54cc is 64 + cc / 16.
+    const bool is_fine = HAS_GRID && FORMAT != IQ3_S;
+    const uint bias = is_fine ? 0x54005400u : 0x64006400u;
     const uint codes = unsigned_codes(group, quad);
-    const uvec2 factors = to_halves(vec2(group.scale[quad / 4], group.offset[quad / 4]).xxyy);
+    const uvec2 factors = to_halves(vec2(group.scale[quad / 4] * (is_fine ? 16 : 1), group.offset[quad / 4]).xxyy);
     uvec2 halves;
     UNROLL for (uint odd = 0; odd < 2; odd++) {
-        const f16vec2 biased = unpackFloat2x16(codes >> 8 * odd & 0x00ff00ffu | 0x64006400u);
-        precise f16vec2 centered = biased - unpackFloat2x16(0x64006400u + BYTE_ZERO * 0x10001u);
+        const f16vec2 biased = unpackFloat2x16(codes >> 8 * odd & 0x00ff00ffu | bias);
+        precise f16vec2 centered = biased - unpackFloat2x16(bias + BYTE_ZERO * 0x10001u);
         const f16vec2 scale = unpackFloat2x16(factors.x);
         halves[odd] = packFloat2x16(HAS_OFFSET ? fma(centered, scale, unpackFloat2x16(factors.y)) : centered * scale);
     }
@@ -49,7 +52,7 @@ uvec2 quad_halves(Group group, uint quad) {
 void load_next(Words tiles, uint first_row, uint first_group) {
     UNROLL for (uint load = 0; load < WEIGHT_LOADS; load++) {
         const uint index = load * THREADS + THREAD, row = min(first_row + index % BLOCK_ROWS, rows - 1);
-        next_weights[load] = load_group(tiles, groups, row, min(first_group + index / BLOCK_ROWS % DEPTH, groups - 1));
+        next_weights[load] = load_group(tiles, grid, groups, row, min(first_group + index / BLOCK_ROWS % DEPTH, groups - 1));
     }
     const uint vector = 4 * first_group + THREAD % VECTORS;
     UNROLL for (uint load = 0; load < INPUT_LOADS; load++) {

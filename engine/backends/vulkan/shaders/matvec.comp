@@ -44,7 +44,7 @@ void main() {
     for (uint first = THREAD / TILE_ROWS; first < groups; first += IN_FLIGHT * SLICES) {
         Group loaded[IN_FLIGHT];
         UNROLL for (uint ahead = 0; ahead < IN_FLIGHT; ahead++)
-            loaded[ahead] = load_group(tiles, groups, first_row + THREAD % TILE_ROWS, min(first + ahead * SLICES, groups - 1));
+            loaded[ahead] = load_group(tiles, grid, groups, first_row + THREAD % TILE_ROWS, min(first + ahead * SLICES, groups - 1));
         UNROLL for (uint ahead = 0; ahead < IN_FLIGHT; ahead++) {
             const uint group = first + ahead * SLICES;
             UNROLL for (uint token = 0; token < TOKENS; token++) {

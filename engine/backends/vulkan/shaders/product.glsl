@@ -6,6 +6,7 @@ layout(constant_id = 1) const bool EXPERTS = false;
 
 layout(push_constant) uniform Arguments {
     Words weights;   // tiles or, with EXPERTS, a table of each one's address
+    Words grid;      // of the format, if it has one
     Floats2 affine;  // each row's scale and bias, if any
     Words4 x;        // F32, or one of output.glsl's operands
     OutFloats result;

@@ -13,7 +13,7 @@ layout(push_constant) uniform Arguments {
     Words stored;
     OutWords tiles;
     uint row_bytes, groups, block_groups, block_bytes;
-    uint codes_start, factor_bytes;  // a block's codes lie between its factors
+    uint factor_bytes;
 };
 
 uint stored_byte(uint row, uint block, uint offset) {
@@ -36,9 +36,13 @@ uint byte_of_codes(Field field, uint index, uint byte) {
     return codes;
 }
 
+uint past(Field field, uint offset) { return offset < field.start ? offset : offset + block_groups * GROUP * field.bits / 8; }
+
+// A block's factors lie around its codes.
 uint byte_of_factors(uint index) {
     const uint offset = index % factor_bytes, owner = index / factor_bytes;
-    return stored_byte(owner % TILE_ROWS, owner / TILE_ROWS, offset < codes_start ? offset : offset + block_bytes - factor_bytes);
+    const uint in_block = low.start < high.start ? past(high, past(low, offset)) : past(low, past(high, offset));
+    return stored_byte(owner % TILE_ROWS, owner / TILE_ROWS, in_block);
 }
 
 void main() {
