@@ -54,7 +54,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a model, or synthetic:llama-70b:Q4_K_M and the like")
     parser.add_argument("--backend", default="cuda")
-    parser.add_argument("--memory", nargs="+", required=True, help="each worker's cap, such as 24GiB")
+    parser.add_argument("--memory", nargs="+", required=True, help="each worker's cap, such as 24GiB or cpu:8GiB")
     parser.add_argument("--prompt", type=int, default=20_000)
     parser.add_argument("--conversations", type=int, default=1, help="that take turns")
     parser.add_argument("--turns", type=int, default=1)
@@ -70,9 +70,10 @@ def main() -> None:
         readings = cleanup.enter_context(gpu_use()) if options.backend != "cpu" else []
         folder, started = Path(cleanup.enter_context(tempfile.TemporaryDirectory())), time.perf_counter()
         running = Cluster(cleanup, entry, ())
-        for index, memory in enumerate(options.memory):
+        for index, offer in enumerate(options.memory):
+            backend, _, memory = offer.rpartition(":")
             weights = ("--cache-dir", folder / str(index)) if options.fetch else ("--local-copy", path)
-            running.add_worker(f"w{index}", "--backend", options.backend, "--memory", memory, *weights)
+            running.add_worker(f"w{index}", "--backend", backend or options.backend, "--memory", memory, *weights)
         stages = running.wait_for(lambda served: served["ready"], seconds=600)["stages"]
         print(f"{options.model}: ready after {time.perf_counter() - started:.1f} s")
         for stage in stages:

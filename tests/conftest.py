@@ -3,6 +3,7 @@ import os
 # Read when NumPy loads. OpenBLAS's threads would spin against the kernels that they are compared with.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
+import tarfile
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -13,6 +14,7 @@ from layerline.engine.files.synthetic.model import Shapes, write_synthetic
 from layerline.engine.graph.formats import Q8_0
 
 from support import hf_models
+from support.converted_families import ARCHIVE
 from support.processes import Processes
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -105,3 +107,11 @@ def converted(tmp_path_factory):
         return folder / "model.gguf"
 
     return convert
+
+
+@pytest.fixture(scope="session")
+def families(tmp_path_factory):
+    """A folder of small models that llama.cpp's converter wrote. NAME.npz has the logits of NAME.gguf."""
+    with tarfile.open(ARCHIVE) as archive:
+        archive.extractall(folder := tmp_path_factory.mktemp("families"), filter="data")
+    return folder

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...engine.graph.footprint import footprint
+from ...engine.backends.names import row_step
+from ...engine.graph.footprint import expert_cache_bytes, footprint
 from ...engine.graph.ops import Op
 from ...engine.graph.program import Program
 from ...engine.kv_cache.sliding_window import window_pool_pages
@@ -52,8 +53,8 @@ class Demand:
             pool_sizes(whole, family.features.expert_cache)  # refuses what is too small
         self.scratch = cache(lambda rows: footprint(whole, rows).scratch)
         self.window = footprint(whole, 0).window
-        self.needs = cache(self._needs)
-        self.total = self.needs((), False)
+        self._needs = cache(self._count_needs)
+        self.total = self._needs((), False, 1)
 
     def request_tokens(self, context: int) -> int:
         """How long a request may be, if it can have that much of the cache."""
@@ -75,23 +76,24 @@ class Demand:
 
     def shares(self, node: Node) -> list[tuple[Node, Needs]]:
         """The devices that carry a stage on `node`, and what each of them carries."""
-        own = node, self.needs(node.overrides, False)
-        return [own, (node.helper, self.needs(node.overrides, True))] if node.helper else [own]
+        own = node, self._needs(node.overrides, False, row_step(node.backend))
+        return [own, (node.helper, self._needs(node.overrides, True, 1))] if node.helper else [own]
 
-    def _needs(self, overrides: Overrides, offloaded: bool) -> Needs:
+    def _count_needs(self, overrides: Overrides, offloaded: bool, step: int) -> Needs:
         family, count = self._family, self.layers
 
         def part(ops: Sequence[Op]) -> Program:
-            blocks = (block for block in blocks_of(ops, family.hidden) if is_overridden(block, overrides) == offloaded)
-            return Program(tuple(op for block in blocks for op in block), family.hidden, family.hidden)
+            blocks = (block for block in blocks_of(ops, family.carried) if is_overridden(block, overrides) == offloaded)
+            return Program(tuple(op for block in blocks for op in block), family.carried, family.carried)
 
-        embedding, *layers, output = (footprint(part(ops), 0) for ops in self._parts)
+        embedding, *layers, output = (footprint(part(ops), 0, step) for ops in self._parts)
         head = np.zeros((count + 1, count + 1))
         head[:, count] = output.weights
         weights = _range_sums([layer.weights for layer in layers]) + head
         weights[0] += embedding.weights
-        weights[0, count] = footprint(part(family.program(range(count)).ops), 0).weights  # a tied embedding counts once
-        if size := self.features.expert_cache:
+        whole = family.program(range(count))
+        weights[0, count] = footprint(part(whole.ops), 0, step).weights  # a tied embedding counts once
+        if size := expert_cache_bytes(whole, self.features.expert_cache, step):
             weights -= np.maximum(0, _range_sums([layer.experts for layer in layers]) - size)
         sizes = ((one.page, one.window_page, one.read, one.state) for one in layers)
         page, window_page, read, state = map(_range_sums, zip(*sizes, strict=True))

@@ -67,7 +67,7 @@ class Plan:
 
 def stage_bytes(demand: Demand, stage: PlannedStage, replica: Replica) -> dict[str, int]:
     """On the stage's own device."""
-    needs, ends = demand.needs(stage.node.overrides, False), (stage.layers.start, stage.layers.stop)
+    needs, ends = demand.shares(stage.node)[0][1], (stage.layers.start, stage.layers.stop)
     return {
         "weights": int(needs.weights[ends]),
         "cache": int(

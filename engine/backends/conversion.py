@@ -12,7 +12,10 @@ from ..graph.tensors import Tensor, TensorSource
 def held_rows(source: TensorSource, tensor: Tensor) -> Iterator[tuple[int, Bytes]]:
     """Like `read_rows`, but yields the rows of `tensor.held`."""
     for first, piece in source.read_rows(tensor):
-        yield first, _with_scale_in_each_block(piece[0]).reshape(tensor.held.rows, -1) if tensor.format == I2_S else piece
+        yield (
+            first,
+            _with_scale_in_each_block(piece[0]).reshape(tensor.held.rows, -1) if tensor.format == I2_S else piece,
+        )
 
 
 def _with_scale_in_each_block(stored: Bytes) -> Bytes:

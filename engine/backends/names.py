@@ -29,3 +29,8 @@ def members(*names: str) -> list[str]:
 
 def backend_kind(backend: str) -> str:
     return next(kind for kind, names in BACKEND_FAMILIES.items() if backend in names)
+
+
+def row_step(backend: str) -> int:
+    """The backend pads each row of a matrix to a multiple of so many values. Smaller paddings are not counted."""
+    return 256 if backend in ("cuda", *members("cuda")) else 1

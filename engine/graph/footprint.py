@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from ..errors import ModelError
 from ..kv_cache.pages import PAGE_TOKENS, CacheGroup
 from ..kv_cache.sliding_window import window_pool_pages
+from ..units import round_up
 from .batch import Limits
-from .ops import Attention, ExpertFfn
+from .ops import CONVOLUTION_TAPS, Attention, ExpertFfn
 from .program import Program
 from .tensors import Tensor
 
@@ -43,10 +44,11 @@ class Footprint:
         return self.weights + self.scratch + self.state + self.cache_bytes(pages)
 
 
-def footprint(program: Program, rows: int) -> Footprint:
+def footprint(program: Program, rows: int, row_step: int = 1) -> Footprint:
+    """On a backend that pads each row of a matrix to a multiple of `row_step` values."""
     # Four bytes for a value, and up to two more for its copy in the form that a matmul reads.
     scratch = sum((Limits.sequences if buffer.per_output else rows) * buffer.width * 6 for buffer in program.buffers)
-    weights = sum(tensor.held.nbytes for tensor in program.tensors)
+    weights = sum(_held_bytes(tensor, row_step) for tensor in program.tensors)
     page, window_page = (
         sum(cache.page_bytes for cache in program.caches if cache.group == group)
         for group in (CacheGroup.FULL, CacheGroup.WINDOW)
@@ -54,7 +56,9 @@ def footprint(program: Program, rows: int) -> Footprint:
     windows = (op.window for op in program.ops if isinstance(op, Attention) and op.cache.group == CacheGroup.WINDOW)
     state = sum(state.slot_bytes for state in program.states)
     routed = [op for op in program.ops if isinstance(op, ExpertFfn)]
-    experts, used = (sum(expert_bytes(op) * getattr(op, number) for op in routed) for number in ("count", "used"))
+    experts, used = (
+        sum(expert_bytes(op, row_step) * getattr(op, number) for op in routed) for number in ("count", "used")
+    )
     return Footprint(weights, scratch, page, window_page, max(windows, default=0), state, experts - used, experts)
 
 
@@ -70,9 +74,19 @@ def fit_context(trained: int, wanted: int | None, room: int) -> int:
 
 
 def expert_tensors(op: ExpertFfn) -> tuple[Tensor, ...]:
-    return *op.gate_and_up, op.down
+    return tuple(part.weight for part in (*op.gate_and_up, op.down))
 
 
-def expert_bytes(op: ExpertFfn) -> int:
+def expert_bytes(op: ExpertFfn, row_step: int = 1) -> int:
     """Of one expert."""
-    return sum(tensor.held.nbytes for tensor in expert_tensors(op)) // op.count
+    return sum(_held_bytes(tensor, row_step) for tensor in expert_tensors(op)) // op.count
+
+
+def _held_bytes(tensor: Tensor, row_step: int) -> int:
+    is_matrix = len(tensor.shape) > 1 and tensor.columns > CONVOLUTION_TAPS
+    return tensor.held.nbytes * (round_up(tensor.columns, row_step) if is_matrix else tensor.columns) // tensor.columns
+
+
+def expert_cache_bytes(program: Program, size: int, row_step: int) -> int:
+    """What an expert cache takes, whose `size` does not count the padding."""
+    return size * footprint(program, 0, row_step).experts // footprint(program, 0).experts if size else 0

@@ -4,18 +4,22 @@ Each op declares its data `flow`. Fusion, the forms that activations are kept in
 follow from that.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 
+import numpy as np
+
+from ..arrays import Floats
 from ..kv_cache.pages import PAGE_TOKENS, CacheGroup
 from ..kv_cache.quantization import Codec
 from ..kv_cache.streaming import Sinks
 from .rope import Rope
-from .tensors import Tensor
+from .tensors import Tensor, TensorSource, read_floats
 
 CONVOLUTION_TAPS = 4
-MAX_USED_EXPERTS = 16
+MAX_USED_EXPERTS = 32
 MAX_EXPERTS = 4096
+MAX_EXPERT_GROUPS = 32
 
 
 @dataclass(frozen=True)
@@ -37,34 +41,40 @@ class KvCache:
     codec: Codec | None = None  # None: F16
     sinks: Sinks | None = None  # makes each block table a ring buffer
     group: CacheGroup = CacheGroup.FULL  # WINDOW if every op that reads it has a window
+    latent: int = 0  # if set, the cache has one head of keys alone, and the first so many values of a key are its value
+
+    @property
+    def value_size(self) -> int:
+        return self.latent or self.head_size
 
     @property
     def page_bytes(self) -> int:
-        return self.kv_heads * (
-            self.codec.head_bytes(self.head_size) if self.codec else 4 * PAGE_TOKENS * self.head_size
-        )
+        if self.codec:
+            return self.kv_heads * self.codec.head_bytes(self.head_size)
+        return self.kv_heads * PAGE_TOKENS * self.head_size * (2 if self.latent else 4)
 
 
 @dataclass(frozen=True)
 class RecurrentState:
-    """One DeltaNet layer's memory of a sequence, in F32 slots. Each backend chooses the order within a slot.
+    """One recurrent layer's memory of a sequence, in F32 slots. Each backend chooses the order within a slot.
 
-    A slot has the convolution's last three inputs, and a head_size x head_size matrix per value head.
+    A slot has the convolution's last three inputs, and a key_size x value_size matrix per value head.
     """
 
     layer: int
     key_heads: int
     value_heads: int
-    head_size: int
+    key_size: int
+    value_size: int
 
     @property
     def channels(self) -> int:
-        """Of the convolution: all query heads, all key heads, all value heads."""
-        return (2 * self.key_heads + self.value_heads) * self.head_size
+        """Of the convolution: the query heads, the key heads and the value heads."""
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
 
     @property
     def slot_bytes(self) -> int:
-        return 4 * ((CONVOLUTION_TAPS - 1) * self.channels + self.value_heads * self.head_size**2)
+        return 4 * ((CONVOLUTION_TAPS - 1) * self.channels + self.value_heads * self.key_size * self.value_size)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +114,7 @@ class Norm:
     epsilon: float
     out: Buffer
     accumulate: bool = False
+    scale: Tensor | None = None  # with `accumulate`: one value that multiplies the sum
 
     @property
     def flow(self) -> Flow:
@@ -111,12 +122,79 @@ class Norm:
 
 
 @dataclass(frozen=True)
+class NormGroups:
+    """Norms `groups` runs of `size` columns in place, from column `start` on. These numbers are multiples of 4."""
+
+    out: Buffer
+    weight: Tensor | None  # for one group or for all of them
+    epsilon: float
+    size: int
+    groups: int = 1
+    start: int = 0
+
+    @property
+    def weight_step(self) -> int:
+        """From one group's weights to the next one's."""
+        return self.size if self.weight and self.weight.rows * self.weight.columns > self.size else 0
+
+    @property
+    def flow(self) -> Flow:
+        return Flow(reads=(self.out,), writes=(self.out,))
+
+
+class Function(IntEnum):
+    """What Pointwise makes of `out`. Kernels know these by number."""
+
+    COPY = 0  # x
+    ADD = 1  # out + x
+    SIGMOID_GATE = 2  # out * sigmoid(x)
+    GELU_GATE = 3  # gelu(out) * x
+    SQUARED_RELU = 4  # max(x, 0)^2
+
+
+@dataclass(frozen=True)
+class Pointwise:
+    """Works on as many columns as the narrower buffer has. In the wider, they begin at `start`, a multiple of 4."""
+
+    function: Function
+    x: Buffer
+    out: Buffer
+    start: int = 0
+    is_first: bool = False  # a COPY into a part of `out`, whose other parts are written later
+
+    @property
+    def width(self) -> int:
+        return min(self.x.width, self.out.width)
+
+    @property
+    def starts(self) -> tuple[int, int]:
+        """(in x, in out)"""
+        return (self.start, 0) if self.x.width > self.out.width else (0, self.start)
+
+    @property
+    def flow(self) -> Flow:
+        replaces = self.function in (Function.COPY, Function.SQUARED_RELU) and self.width == self.out.width
+        return Flow(reads=(self.x,) if replaces or self.is_first else (self.x, self.out), writes=(self.out,))
+
+
+@dataclass(frozen=True)
 class Projection:
-    """scale * (weight @ x) + bias. A weight with one dimension is a single row."""
+    """factor * scale * (weight @ x) + bias. A weight with one dimension is a single row.
+
+    A weight with three has a matrix for each expert or head, and then each has its own bias row and scale.
+    """
 
     weight: Tensor
     bias: Tensor | None = None
-    scale: Tensor | None = None  # one value
+    scale: Tensor | None = None
+    factor: float = 1.0
+
+    @property
+    def is_scaled(self) -> bool:
+        return self.scale is not None or self.factor != 1
+
+    def read_scales(self, source: TensorSource) -> Floats:
+        return self.factor * (read_floats(source, self.scale)[0] if self.scale else np.ones(1, np.float32))
 
 
 @dataclass(frozen=True)
@@ -133,12 +211,31 @@ class Matmul:
         return Flow(multiplies=(self.x,), reads=(self.out,) if self.accumulate else (), writes=(self.out,))
 
 
+@dataclass(frozen=True)
+class HeadMatmul:
+    """Multiplies each head of x by a matrix of its own. The result replaces the start of that head in `out`."""
+
+    x: Buffer
+    weight: Tensor  # (columns, rows, heads); the first two, and the size of a head of `out`, are multiples of 32
+    out: Buffer
+
+    @property
+    def heads(self) -> int:
+        return self.weight.shape[2]
+
+    @property
+    def flow(self) -> Flow:
+        keeps_some = self.weight.rows < self.out.width
+        return Flow(reads=(self.x, self.out) if keeps_some else (self.x,), writes=(self.out,))
+
+
 class Activation(IntEnum):
     """Kernels know these by number."""
 
     SILU = 0
     GELU = 1  # the tanh form
     SQUARED_RELU = 2
+    CLAMPED_SWIGLU = 3  # gpt-oss's: g * sigmoid(1.702 g) * (clamp(up, -7, 7) + 1), with g = min(gate, 7)
 
 
 @dataclass(frozen=True)
@@ -182,18 +279,32 @@ class KeepOwnRanks:
 
 
 @dataclass(frozen=True)
-class Route:
-    """Chooses each row's `used` best experts, and weights them by a softmax of their scores.
+class Gating:
+    """How a router's scores become shares: p is their softmax over all the experts, or the sigmoid of each."""
 
-    A row of `out` has an (expert, weight) pair for each, the best first. Of equal scores, the lower expert wins. The
-    experts differ even if the scores are NaN. With `gates_shared`, `scores` has one more column, and the row ends with
-    its sigmoid: the weight of a shared expert.
+    is_sigmoid: bool = False
+    normalizes: bool = True  # the chosen experts' p are divided by their sum
+    scale: float = 1.0  # and then multiplied by this
+    groups: int = 1  # equal runs of experts, of which only the best `used_groups` compete
+    used_groups: int = 1
+
+
+@dataclass(frozen=True)
+class Route:
+    """Chooses each row's `used` best experts, and weights them as `gating` says.
+
+    With a bias, the best have the highest p + bias, and a group counts for the sum of its two best. Otherwise they have
+    the highest scores, and a group counts for its best. Of equals, the lower wins. The experts differ even for NaN.
+    A row of `out` has an (expert, weight) pair for each, the best first. With `gates_shared`, `scores` has one
+    more column, and the row ends with its sigmoid: the weight of a shared expert.
     """
 
     scores: Buffer
     used: int
     out: Buffer
     gates_shared: bool = False
+    gating: Gating = field(default_factory=Gating)
+    bias: Tensor | None = None
 
     @property
     def count(self) -> int:
@@ -206,21 +317,26 @@ class Route:
 
 @dataclass(frozen=True)
 class ExpertFfn:
-    """Adds to `out` the gated FFNs of the experts in `routes`, and `shared`, each times its weight there.
+    """Sums the FFNs of the experts in `routes`, and `shared`, each times its weight there.
 
-    `routes` is laid out as Route writes it. Both widths of an expert are multiples of 32.
+    `routes` is laid out as Route writes it. Both widths of an expert are multiples of 32. `gate_and_up` has two weights
+    of (width, inner, experts), or one with each expert's gate rows and then its up rows. An FFN with no gate has the up
+    rows alone, and activates those.
     """
 
     x: Buffer
     routes: Buffer
-    gate_and_up: tuple[Tensor, ...]  # two of (width, inner, experts), or one with each expert's gate rows, then its up
-    down: Tensor  # (inner, width, experts)
+    gate_and_up: tuple[Projection, ...]
+    down: Projection  # (inner, width, experts)
     out: Buffer
     gated: Buffer  # scratch, used * inner wide
     results: Buffer  # scratch, used * width wide
     shared: Buffer | None = None  # a shared expert's result
     activation: Activation = Activation.SILU
-    layer_experts: int = 0  # set if the tensors are an expert cache's slots. A GPU's rounding depends on this number
+    accumulate: bool = True
+    # These two are set if the weights are an expert cache's slots, which `routes` then names.
+    layer_experts: int = 0  # a GPU's rounding depends on this number
+    layer_routes: Buffer | None = None  # name the experts themselves, whose biases and scales are not in slots
 
     @property
     def used(self) -> int:
@@ -228,17 +344,21 @@ class ExpertFfn:
 
     @property
     def count(self) -> int:
-        return self.down.shape[2]
+        return self.down.weight.shape[2]
 
     @property
     def inner(self) -> int:
-        return self.down.shape[0]
+        return self.down.weight.shape[0]
+
+    @property
+    def has_gate(self) -> bool:
+        return sum(part.weight.shape[1] for part in self.gate_and_up) > self.inner
 
     @property
     def flow(self) -> Flow:
         return Flow(
             multiplies=(self.x,),
-            reads=_given(self.routes, self.shared, self.out),
+            reads=_given(self.routes, self.layer_routes, self.shared, self.out if self.accumulate else None),
             writes=(self.out, self.gated, self.results),
         )
 
@@ -247,8 +367,8 @@ class ExpertFfn:
 class RopeAndCache:
     """Norms (if there are weights) and rotates each query and key head; stores keys and values in the cache.
 
-    A row of `qkv` is all query heads, all key heads, all value heads. Queries are updated in place, for
-    Attention alone to read.
+    A row of `qkv` is all query heads, all key heads, all value heads. A layer that reads another's cache has only the
+    first. Queries are updated in place, for Attention alone to read.
     """
 
     qkv: Buffer
@@ -259,6 +379,11 @@ class RopeAndCache:
     key_norm: Tensor | None = None
     epsilon: float = 0.0
     sink_queries: Buffer | None = None  # gets the queries as turned for no later a position than the cache's last place
+    norms_values: bool = False  # each head, with no weight
+
+    @property
+    def stores(self) -> bool:
+        return self.qkv.width > self.heads * self.cache.head_size
 
     @property
     def flow(self) -> Flow:
@@ -266,8 +391,31 @@ class RopeAndCache:
 
 
 @dataclass(frozen=True)
+class RopeAndCacheLatent:
+    """For multi-head latent attention, in which only the last values of a head turn, in adjacent pairs.
+
+    A row of `compressed` is the latent vector, which is normed, and the part that turns. Together they are the key.
+    The turned part of each head of `queries` goes to the end of its head in `out`, and the rest to `plain`.
+    """
+
+    queries: Buffer
+    compressed: Buffer
+    heads: int
+    cache: KvCache
+    rope: Rope
+    norm: Tensor
+    epsilon: float
+    plain: Buffer
+    out: Buffer  # heads of the cache's size, whose starts are left for a HeadMatmul
+
+    @property
+    def flow(self) -> Flow:
+        return Flow(reads=(self.queries, self.compressed), writes=(self.out, self.plain))
+
+
+@dataclass(frozen=True)
 class Attention:
-    """Causal attention of the queries in `qkv` over each sequence's pages."""
+    """Causal attention of the queries that start each row of `qkv`, over each sequence's pages."""
 
     qkv: Buffer
     heads: int
@@ -276,6 +424,7 @@ class Attention:
     out: Buffer
     window: int = 0  # if set, a query sees only this many keys, its own included
     sink_queries: Buffer | None = None  # if set, it sees the cache's sinks besides, and scores them with these
+    sink_logits: Tensor | None = None  # each head's learned score, which joins the softmax and has no value
 
     @property
     def sink_tokens(self) -> int:
@@ -321,7 +470,8 @@ class DeltaNet:
     q, k and v pass through a causal convolution and SiLU, and each q and k head is scaled to length 1. Value head j
     uses key head j % key_heads. With its matrix M (key x value):
         M *= exp(decay * softplus(a + bias));  M += outer(k, sigmoid(b) * (v - k @ M))
-        out = norm(q @ M / sqrt(head_size)) * silu(z)
+        out = norm(q @ M / sqrt(key_size)) * silu(z)
+    Keys and values have one size.
     """
 
     x: Buffer
@@ -329,8 +479,33 @@ class DeltaNet:
     taps: Tensor  # (CONVOLUTION_TAPS, channels); the last is for the token itself
     decay: Tensor  # (value_heads,), negative
     bias: Tensor  # (value_heads,)
-    norm: Tensor  # (head_size,)
+    norm: Tensor  # (value_size,)
     epsilon: float
+    convolved: Buffer  # scratch, `channels` wide
+    out: Buffer
+    is_grouped: bool = False  # consecutive value heads share a key head instead, and each such run has its [b][a]
+
+    @property
+    def flow(self) -> Flow:
+        return Flow(reads=(self.x,), writes=(self.out, self.convolved))
+
+
+@dataclass(frozen=True)
+class Mamba2:
+    """The selective state-space scan, token by token, from each sequence's state. A row of x is [z][v][k][q][dt].
+
+    v, k and q (Mamba's x, B and C) pass through a causal convolution and SiLU. Consecutive value heads share a key
+    head. With a head's matrix M (key x value), and step = softplus(dt + bias):
+        M = exp(decay * step) * M + outer(k, step * v);  out = (q @ M + skip * v) * silu(z)
+    """
+
+    x: Buffer
+    state: RecurrentState
+    taps: Tensor  # (CONVOLUTION_TAPS, channels)
+    taps_bias: Tensor | None
+    decay: Tensor  # this and the next two have a value for each value head
+    bias: Tensor
+    skip: Tensor
     convolved: Buffer  # scratch, `channels` wide
     out: Buffer
 
@@ -364,13 +539,9 @@ class SelectOutputs:
 
 
 Op = (
-    Embed | Norm | Matmul | GatedMatmul | Gate | Route | ExpertFfn | RopeAndCache | Attention | DropGates | GateHeads
-    | DeltaNet | KeepOwnRanks | SoftCap | SelectOutputs
+    Embed | Norm | NormGroups | Pointwise | Matmul | HeadMatmul | GatedMatmul | Gate | Route | ExpertFfn | RopeAndCache
+    | RopeAndCacheLatent | Attention | DropGates | GateHeads | DeltaNet | Mamba2 | KeepOwnRanks | SoftCap
+    | SelectOutputs
 )  # fmt: skip
-
-
-def head_size_of(op: Op) -> int:
-    """Zero for an op that has no heads to keep in registers."""
-    if isinstance(op, RopeAndCache | Attention):
-        return op.cache.head_size
-    return op.state.head_size if isinstance(op, DeltaNet) else 0
+CacheOp = RopeAndCache | RopeAndCacheLatent | Attention
+RecurrentOp = DeltaNet | Mamba2

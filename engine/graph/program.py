@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ..kv_cache.pages import CacheGroup
 from .batch import Limits
-from .ops import Buffer, DeltaNet, KvCache, Op, Projection, RecurrentState
+from .ops import Buffer, Embed, HeadMatmul, KvCache, Op, Projection, RecurrentOp, RecurrentState
 from .tensors import Tensor
 
 T = TypeVar("T")
@@ -28,6 +28,7 @@ class Program:
     input: Buffer | None  # None: the program starts from token ids
     result: Buffer  # hidden states, or logits
     parts: tuple["Program", ...] = ()
+    carried: Buffer | None = None  # what passes from one layer to the next, in a model's program
 
     @classmethod
     def joined(cls, parts: Sequence["Program"]) -> "Program":
@@ -45,9 +46,10 @@ class Program:
     @cached_property
     def matrices(self) -> tuple[Tensor, ...]:
         """The tensors that are multiplied or looked up, and so stay quantized."""
-        projected = {projection.weight for projection in _find(self.ops, Projection)}
-        taps = {op.taps for op in self.ops if isinstance(op, DeltaNet)}
-        return tuple(t for t in self.tensors if t in projected or (len(t.shape) > 1 and t not in taps))
+        matrices = {projection.weight for projection in _find(self.ops, Projection)}
+        matrices |= {op.table for op in self.ops if isinstance(op, Embed)}
+        matrices |= {op.weight for op in self.ops if isinstance(op, HeadMatmul)}
+        return tuple(tensor for tensor in self.tensors if tensor in matrices)
 
     @cached_property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -59,7 +61,7 @@ class Program:
 
     @cached_property
     def states(self) -> tuple[RecurrentState, ...]:
-        return tuple(op.state for op in self.ops if isinstance(op, DeltaNet))
+        return tuple(op.state for op in self.ops if isinstance(op, RecurrentOp))
 
     def pools(self, limits: Limits) -> dict[KvCache | RecurrentState, PoolSize]:
         """What a backend must allocate for each layer's cache or state."""

@@ -4,11 +4,20 @@ from ..errors import ModelError
 from ..features import Features
 from ..graph.tensors import Header
 from .bitnet import BitNet, BitNet158
+from .deepseek2 import DeepSeek2
 from .family import Family
 from .gemma3 import Gemma3
+from .gemma4 import Gemma4
+from .glm4moe import Glm4Moe
+from .gpt_oss import GptOss
 from .llama import Llama
+from .minimax import MiniMaxM2
+from .mistral3 import Mistral3
+from .muse_glimmer import MuseGlimmer
+from .nemotron_h import NemotronH
+from .phi3 import Phi3
 from .qwen import Qwen2, Qwen3
-from .qwen35 import Qwen35
+from .qwen35 import Qwen3Next, Qwen35
 
 FAMILIES: dict[str, type[Family]] = {
     "llama": Llama,
@@ -17,7 +26,19 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen3moe": Qwen3,
     "qwen35": Qwen35,
     "qwen35moe": Qwen35,
+    "qwen3next": Qwen3Next,
     "gemma3": Gemma3,
+    "gemma4": Gemma4,
+    "gpt-oss": GptOss,
+    "gptoss": GptOss,  # as Ollama names it
+    "deepseek2": DeepSeek2,
+    "glm4moe": Glm4Moe,
+    "minimax-m2": MiniMaxM2,
+    "mistral3": Mistral3,
+    "phi3": Phi3,
+    "muse-glimmer": MuseGlimmer,
+    "nemotron_h": NemotronH,
+    "nemotron_h_moe": NemotronH,
     "bitnet": BitNet,
     "bitnet-b1.58": BitNet158,
     "bitnet-25": BitNet158,

@@ -9,9 +9,9 @@ import numpy as np
 
 from ..errors import ModelError
 from ..features import Features
-from ..graph.ops import Buffer, Embed, Matmul, Norm, Op, Projection, SelectOutputs
+from ..graph.ops import Buffer, Embed, Matmul, Norm, Op, Projection, SelectOutputs, SoftCap
 from ..graph.program import Program
-from ..graph.tensors import Header, Tensor
+from ..graph.tensors import Header, T, Tensor
 from .lora import adapted
 from .unsupported import Neutral
 
@@ -20,15 +20,19 @@ class Family(ABC):
     """Describes any layer range of one model as a program. A subclass says what a layer is."""
 
     has_sliding_window = False
+    default_epsilon: float | None = None
+    other_names: tuple[tuple[str, str], ...] = ()  # (part of a tensor's name, what Ollama's converter writes for it)
 
     def __init__(self, header: Header, features: Features) -> None:
         self.header, self.features = header, features
         self.cache_types: Mapping[int, str] = {}  # of the layers for which `features.kv_quant` is not safe
         self.architecture = header.value("general.architecture", str)
-        self.layers = self.count("block_count")
+        self._blocks, drafts = self.count("block_count"), self.value("nextn_predict_layers", int, 0)
+        self.require(0 <= drafts < self._blocks, f"{drafts} of its {self._blocks} blocks are for drafting")
+        self.layers = self._blocks - drafts
         self.width = self.count("embedding_length")
         self.trained_context = self.count("context_length")
-        if not self.has_sliding_window and header.value(f"{self.architecture}.attention.sliding_window", int, 0):
+        if not self.has_sliding_window and self.value("attention.sliding_window", int, 0):
             # Full attention is the same thing, within one window.
             self.trained_context = min(self.trained_context, self.count("attention.sliding_window"))
         self.sinks = sinks = self.features.sinks
@@ -36,7 +40,9 @@ class Family(ABC):
             raise ModelError(
                 f"the sinks and window exceed the trained length: use {self.trained_context} or less in all"
             )
-        self.epsilon = self.positive("attention.layer_norm_rms_epsilon")
+        epsilon_key = self.spelling("attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon")
+        self.epsilon = self.positive(epsilon_key, self.default_epsilon)
+        self.logit_scale, self.logit_cap = 1.0, 0.0
         self.embedding = self.tensor("token_embd.weight", self.width, None)
         self.vocabulary = self.embedding.shape[1]
         self.hidden = Buffer("hidden", self.width)
@@ -46,7 +52,7 @@ class Family(ABC):
 
     @abstractmethod
     def layer(self, index: int) -> list[Op]:
-        """Ops that update `self.hidden`."""
+        """Ops that update `self.carried`."""
 
     @abstractmethod
     def neutral_keys(self) -> Neutral:
@@ -55,7 +61,8 @@ class Family(ABC):
     def program(self, layers: range) -> Program:
         first, last = layers.start == 0, layers.stop == self.layers
         ops = [op for part in self.parts(layers) for op in part]
-        return Program(tuple(ops), None if first else self.carried, self.logits if last else self.carried)
+        ends = None if first else self.carried, self.logits if last else self.carried
+        return Program(tuple(ops), *ends, carried=self.carried)
 
     @cached_property
     def legal_cuts(self) -> frozenset[int]:
@@ -91,27 +98,45 @@ class Family(ABC):
     def head(self) -> list[Op]:
         selected = Buffer("selected", self.width, per_output=True)
         normed = Buffer("selected_normed", self.width, per_output=True)
-        weight = self.optional("output.weight", self.width, self.vocabulary) or self.embedding
+        output = Projection(
+            self.optional("output.weight", self.width, self.vocabulary) or self.embedding,
+            self.optional("output.bias", self.vocabulary),
+            self.optional("output.scale", 1),
+            self.logit_scale,
+        )
         return [
             SelectOutputs(self.hidden, selected),
             self.norm("output_norm", selected, normed),
-            Matmul(normed, (Projection(weight, self.optional("output.bias", self.vocabulary)),), self.logits),
+            Matmul(normed, (output,), self.logits),
+            *([SoftCap(self.logit_cap, self.logits)] if self.logit_cap else []),
         ]
 
     def skips(self, tensor_name: str) -> bool:
-        """Whether the tensor is known to play no part in the model's answer."""
+        """Whether the tensor is known to play no part in the model's answer to a text."""
+        match tensor_name.split("."):
+            case ["v" | "a" | "mm" | "mtp", _, *_]:  # Ollama keeps the encoders and the draft head in the same file
+                return True
+            case [*_, "input_scale"]:  # is for rounding activations to NVFP4, which we do not do
+                return True
+            case ["blk", index, *_] if index.isdecimal() and len(index) < 10:
+                return self.layers <= int(index) < self._blocks
         return False
 
     def norm(self, name: str, x: Buffer, out: Buffer) -> Norm:
         return Norm(x, self.tensor(f"{name}.weight", x.width), self.epsilon, out)
 
-    def projection(self, name: str, columns: int, rows: int) -> Projection:
-        weight = self.tensor(f"{name}.weight", columns, rows)
-        return Projection(weight, self.optional(f"{name}.bias", rows), self.optional(f"{name}.scale", 1))
+    def projection(self, name: str, columns: int, rows: int, experts: int | None = None) -> Projection:
+        each = (experts,) if experts else ()
+        weight, bias = self.tensor(f"{name}.weight", columns, rows, *each), self.optional(f"{name}.bias", rows, *each)
+        return Projection(weight, bias, self.optional(f"{name}.scale", experts or 1))
+
+    def find(self, name: str) -> Tensor | None:
+        names = name, *(name.replace(usual, other) for usual, other in self.other_names)
+        return next(filter(None, map(self.header.tensors.get, names)), None)
 
     def tensor(self, name: str, *shape: int | None) -> Tensor:
         """None in `shape` stands for any size."""
-        tensor = self.header.tensors.get(name)
+        tensor = self.find(name)
         if tensor is None:
             raise ModelError(f"the model has no tensor {name}: download or convert it again")
         if len(tensor.shape) != len(shape) or any(
@@ -124,10 +149,16 @@ class Family(ABC):
         return tensor
 
     def optional(self, name: str, *shape: int | None) -> Tensor | None:
-        return self.tensor(name, *shape) if name in self.header.tensors else None
+        return self.tensor(name, *shape) if self.find(name) else None
+
+    def value(self, key: str, kind: type[T], default: T | None = None) -> T:
+        return self.header.value(f"{self.architecture}.{key}", kind, default)
+
+    def has_key(self, key: str) -> bool:
+        return f"{self.architecture}.{key}" in self.header.metadata
 
     def count(self, key: str, default: int | None = None) -> int:
-        value = self.header.value(f"{self.architecture}.{key}", int, default)
+        value = self.value(key, int, default)
         self.require(0 < value < 2**31, f"{key} is {value}")
         return value
 
@@ -152,13 +183,17 @@ class Family(ABC):
         return [bool(flag) for flag in value[: self.layers]]
 
     def positive(self, key: str, default: float | None = None) -> float:
-        value = self.header.value(f"{self.architecture}.{key}", float, default)
+        value = self.value(key, float, default)
         self.require(0 < value < math.inf, f"{key} is {value}")
         return value
 
+    def positive_or(self, key: str, unset: float) -> float:
+        """Of a setting for which llama.cpp writes 0 when it is not set."""
+        return self.positive(key) if self.value(key, float, 0.0) else unset
+
     def spelling(self, *keys: str) -> str:
         """The first of these names for one setting that the file uses."""
-        return next((key for key in keys if f"{self.architecture}.{key}" in self.header.metadata), keys[0])
+        return next(filter(self.has_key, keys), keys[0])
 
     def require_neutral(self, keys: Neutral) -> None:
         """A key may have one value, or one for each layer."""

@@ -1,8 +1,7 @@
-"""Qwen3.5, dense or with experts: most layers have a Gated DeltaNet in place of attention."""
+"""Qwen3-Next, and Qwen3.5, dense or with experts: most layers have a Gated DeltaNet in place of attention."""
 
 from ..features import Features
-from ..graph.ops import CONVOLUTION_TAPS, Buffer, DeltaNet, Matmul, Op, RecurrentState
-from ..graph.rope import Rope
+from ..graph.ops import CONVOLUTION_TAPS, Buffer, DeltaNet, DropGates, GateHeads, Matmul, Op, RecurrentState
 from ..graph.tensors import Header
 from .transformer import Transformer
 from .unsupported import Neutral
@@ -15,15 +14,12 @@ def rope_sections(pairs: int) -> list[int]:
 
 class Qwen35(Transformer):
     norms_heads = True
-    gates_heads = True
     ffn_norm = "post_attention_norm"
+    other_names = (("ssm_dt.bias", "ssm_dt"),)
+    is_grouped = False  # see DeltaNet
 
     def __init__(self, header: Header, features: Features) -> None:
         super().__init__(header, features)
-        drafts = header.value(f"{self.architecture}.nextn_predict_layers", int, 0)  # counted among the blocks
-        self.require(0 <= drafts < self.layers, f"{drafts} of its {self.layers} blocks are for drafting")
-        self._draft_blocks = range(self.layers - drafts, self.layers)
-        self.layers -= drafts
         self._recurrent_layers = self.layer_flags("attention.recurrent_layers")
         # The keys are named for state-space models.
         self._heads = self.count("ssm.group_count"), self.count("ssm.time_step_rank"), self.count("ssm.state_size")
@@ -32,30 +28,39 @@ class Qwen35(Transformer):
         self.require_head_size(size)
 
     def neutral_keys(self) -> Neutral:
-        return {**super().neutral_keys(), "ssm.norm_epsilon": (self.epsilon,)}
+        implied = {"ssm.norm_epsilon": (self.epsilon,), "ssm.v_head_reordered": (not self.is_grouped,)}
+        return {**super().neutral_keys(), **implied}
 
-    def attention(self, index: int, rope: Rope | None = None, window: int = 0) -> list[Op]:
+    def attention(self, index: int) -> list[Op]:
         return self._delta_net(index) if self._is_recurrent(index) else super().attention(index)
 
-    def skips(self, tensor_name: str) -> bool:
-        match tensor_name.split("."):
-            case ["blk", index, *_] if index.isdecimal() and len(index) < 10:
-                return int(index) in self._draft_blocks
-        return False
+    def project_heads(self, index: int, qkv: Buffer) -> list[Op]:
+        projected, (heads, _, size) = self._with_gates(index, qkv), self.attention_shape(index)
+        return [*super().project_heads(index, projected), DropGates(projected, heads, size, qkv)]
+
+    def attend(self, index: int, qkv: Buffer, attended: Buffer) -> list[Op]:
+        return [
+            *super().attend(index, qkv, attended),
+            GateHeads(self._with_gates(index, qkv), self.head_size, attended),
+        ]
+
+    def _with_gates(self, index: int, qkv: Buffer) -> Buffer:
+        """Each query head comes with a gate for its result."""
+        return Buffer("qkv_and_gates", qkv.width + self.layer_heads[index] * self.head_size)
 
     def _is_recurrent(self, index: int) -> bool:
         if self._recurrent_layers:
             return self._recurrent_layers[index]
-        return (index + 1) % self.count("full_attention_interval", 4) != 0
+        return not self.layer_kv_heads[index] or (index + 1) % self.count("full_attention_interval", 4) != 0
 
     def _delta_net(self, index: int) -> list[Op]:
-        prefix, state = f"blk.{index}.", RecurrentState(index, *self._heads)
+        prefix, state = f"blk.{index}.", RecurrentState(index, *self._heads, self._heads[-1])
         heads = state.value_heads
-        out = Buffer("recalled", heads * state.head_size)
+        out = Buffer("recalled", heads * state.value_size)
         rows: dict[str, int] = {}
         for fused, parts in (
             ("attn_qkv_gate", {"attn_qkv": state.channels, "attn_gate": out.width}),
-            ("ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads}),
+            ("ssm_ba" if self.is_grouped else "ssm_beta_alpha", {"ssm_beta": heads, "ssm_alpha": heads}),
         ):
             rows |= {fused: sum(parts.values())} if f"{prefix}{fused}.weight" in self.header.tensors else parts
         projections = tuple(self.projection(prefix + name, self.width, count) for name, count in rows.items())
@@ -64,10 +69,19 @@ class Qwen35(Transformer):
             self.tensor(f"{prefix}ssm_conv1d.weight", CONVOLUTION_TAPS, state.channels),
             self.tensor(f"{prefix}ssm_a", heads),
             self.tensor(f"{prefix}ssm_dt.bias", heads),
-            self.tensor(f"{prefix}ssm_norm.weight", state.head_size),
+            self.tensor(f"{prefix}ssm_norm.weight", state.value_size),
         )
         return [
             Matmul(self.normed, projections, x),
-            DeltaNet(x, state, *weights, self.epsilon, Buffer("convolved", state.channels), out),
+            DeltaNet(x, state, *weights, self.epsilon, Buffer("convolved", state.channels), out, self.is_grouped),
             *self.add_back(index, "ssm_out", out),
         ]
+
+
+class Qwen3Next(Qwen35):
+    is_grouped = True
+
+    def __init__(self, header: Header, features: Features) -> None:
+        super().__init__(header, features)
+        self.require(not self.find("blk.0.ssm_in.weight"), "it has an early converter's layout, with ssm_in")
+        self.require(not self.find("blk.0.ssm_beta.weight"), "it has Qwen3.5's layout, with ssm_beta")

@@ -1,38 +1,28 @@
 """The shared blocks of a pre-norm transformer: grouped-query attention and a gated FFN."""
 
-import math
 from dataclasses import replace
 from typing import NamedTuple
 
 from ..errors import ModelError
 from ..features import Features
-from ..graph.ops import (
-    Activation,
-    Attention,
-    Buffer,
-    DropGates,
-    GatedMatmul,
-    GateHeads,
-    KvCache,
-    Matmul,
-    Op,
-    RopeAndCache,
-)
-from ..graph.rope import Rope, yarn_magnitude
+from ..graph.ops import Activation, Attention, Buffer, Gating, KvCache, Matmul, Op, Projection, RopeAndCache
+from ..graph.rope import Rope
 from ..graph.tensors import Header
 from ..kv_cache import quantization
 from ..kv_cache.pages import CacheGroup
 from .family import Family
-from .moe import mixture_of_experts
-from .unsupported import FOR_ALL, FOR_EXPERTS, FOR_YARN, Neutral
+from .feed_forward import Experts, inner_ffn, read_gating
+from .rope_keys import read_rope
+from .unsupported import FOR_ALL, FOR_EXPERTS, FOR_PLAIN_GATING, FOR_YARN, Neutral
 
-MAX_HEAD_SIZE = 512  # of the CPU's kernels
+MAX_HEAD_SIZE = 576  # of the CPU's kernels
 HEAD_SIZE_STEP = 16  # attention kernels walk a head in steps of this many values
 
 _ACTIVATION_NAMES = {
     Activation.SILU: ("silu", "swish", "swiglu"),
     Activation.GELU: ("gelu_pytorch_tanh", "gelu_new", "gelu", "geglu"),
     Activation.SQUARED_RELU: ("relu2",),
+    Activation.CLAMPED_SWIGLU: ("silu",),
 }
 
 
@@ -43,83 +33,111 @@ class AttentionShape(NamedTuple):
 
 
 class Transformer(Family):
-    half_split_rope = True
+    usual_rope = Rope(0, 1e4, half_split=True)  # the file gives its dimensions
+    usual_gating: Gating | None = None  # if set, the file's keys may change it. If not, it is Mixtral's
     norms_heads = False  # each query and key head is normed before it is rotated
-    gates_heads = False  # each query head comes with a gate for its result
+    norms_values = False
+    local_period = 6  # with a sliding window, the last of every so many layers is global, unless the file says more
     activation = Activation.SILU
+    has_gate = True  # in its FFNs
     ffn_norm = "ffn_norm"
-    default_rope_base = 10000.0
 
     def __init__(self, header: Header, features: Features) -> None:
         super().__init__(header, features)
-        self._layer_heads = self.layer_counts("attention.head_count")
-        self._layer_kv_heads = self.layer_counts("attention.head_count_kv", self._layer_heads)
-        self.heads, self.kv_heads = max(self._layer_heads), max(self._layer_kv_heads)
-        self.head_size = self.count("attention.key_length", self.width // self.heads)
+        self.layer_heads = self.layer_counts("attention.head_count")
+        self.layer_kv_heads = self.layer_counts("attention.head_count_kv", self.layer_heads)
+        self.head_size = self.count("attention.key_length", self.width // max(self.layer_heads))
         self.require_head_size(self.head_size)
         self.require(not any(key.startswith("prism.hadamard.") for key in header.metadata), "its weights are rotated")
-        self.has_experts = header.value(f"{self.architecture}.expert_count", int, 0) != 0
-        if self.features.codec and self.head_size % quantization.HEAD_SIZE_STEP:
-            raise ModelError(f"heads of {self.head_size} values cannot be compressed: leave kv_quant out")
+        self.has_experts = self.value("expert_count", int, 0) != 0
         if self.features.expert_cache and not self.has_experts:
             raise ModelError("this model has no experts: leave expert_cache out")
+        gating = read_gating(self, self.usual_gating) if self.has_experts and self.usual_gating else Gating()
+        self.experts = Experts(self, gating, self.activation, self.has_gate)
+        has_window = self.has_sliding_window and self.value("attention.sliding_window", int, 0)
+        self.window = self.count("attention.sliding_window") if has_window else 0
+        self.local_layers = self.read_local_layers() if has_window else [False] * self.layers
         self.score_scale = self.head_size**-0.5
-        self.rope = self.read_rope()
+        self.rope = read_rope(self, self.head_size, self.usual_rope)
+        self.local_rope = replace(self.rope, base=self.positive("rope.freq_base_swa", self.rope.base))
 
     def neutral_keys(self) -> Neutral:
         return {
             **FOR_ALL,
             **(FOR_EXPERTS if self.has_experts else {}),
+            **(FOR_PLAIN_GATING if self.has_experts and not self.usual_gating else {}),
             **(FOR_YARN if self.rope.yarn_context else {}),
             "attention.scale": (0, self.score_scale),
             "hidden_activation": _ACTIVATION_NAMES[self.activation],
-            "final_logit_softcapping": (0,),
+            "final_logit_softcapping": (self.logit_cap,),
+            "logit_scale": (0, self.logit_scale),
         }
+
+    def read_local_layers(self) -> list[bool]:
+        if flags := self.layer_flags("attention.sliding_window_pattern"):
+            return flags
+        period = self.count("attention.sliding_window_pattern", self.local_period)
+        return [(index + 1) % period != 0 for index in range(self.layers)]
 
     def layer(self, index: int) -> list[Op]:
         return [
             self.norm(f"blk.{index}.attn_norm", self.hidden, self.normed),
             *self.attention(index),
             self.norm(f"blk.{index}.{self.ffn_norm}", self.hidden, self.normed),
-            *(mixture_of_experts(self, index) if self.has_experts else self.feed_forward(index)),
+            *self.feed_forward(index),
         ]
 
     def attention_shape(self, index: int) -> AttentionShape:
-        return AttentionShape(self._layer_heads[index], self._layer_kv_heads[index], self.head_size)
+        return AttentionShape(self.layer_heads[index], self.layer_kv_heads[index], self.head_size)
 
-    def attention(self, index: int, rope: Rope | None = None, window: int = 0) -> list[Op]:
+    def cache_owner(self, index: int) -> int:
+        """The layer that stores the keys and values which this one reads."""
+        return index
+
+    def attention(self, index: int) -> list[Op]:
         """Adds the attention of `self.normed` to `self.hidden`."""
-        prefix, (heads, kv_heads, size) = f"blk.{index}.attn", self.attention_shape(index)
+        heads, kv_heads, size = self.attention_shape(index)
         self.require(0 < kv_heads <= heads and heads % kv_heads == 0, f"{heads} heads do not share {kv_heads} KV heads")
-        rows = {"q": heads * size, "k": kv_heads * size, "v": kv_heads * size}
-        qkv, attended = Buffer("qkv", sum(rows.values())), Buffer("attended", rows["q"])
-        projected = qkv
-        if self.gates_heads:
-            projected, rows["q"] = Buffer("qkv_and_gates", qkv.width + rows["q"]), 2 * rows["q"]
-        if f"{prefix}_qkv.weight" in self.header.tensors:
-            rows = {"qkv": projected.width}
-        projections = tuple(self.projection(f"{prefix}_{part}", self.width, count) for part, count in rows.items())
+        qkv = Buffer("qkv", (heads + 2 * kv_heads * (self.cache_owner(index) == index)) * size)
+        attended = Buffer("attended", heads * size)
+        return [
+            *self.project_heads(index, qkv),
+            *self.attend(index, qkv, attended),
+            *self.add_back(index, "attn_output", attended),
+        ]
+
+    def project_heads(self, index: int, qkv: Buffer) -> list[Op]:
+        return [Matmul(self.normed, self.head_projections(index, qkv.width), qkv)]
+
+    def head_projections(self, index: int, rows: int) -> tuple[Projection, ...]:
+        """Of so many rows in all."""
+        _, kv_heads, size = self.attention_shape(index)
+        parts = {"q": rows - 2 * kv_heads * size, "k": kv_heads * size, "v": kv_heads * size}
+        parts = {"qkv": rows} if self.find(f"blk.{index}.attn_qkv.weight") else parts
+        return tuple(self.projection(f"blk.{index}.attn_{part}", self.width, count) for part, count in parts.items())
+
+    def attend(self, index: int, qkv: Buffer, attended: Buffer) -> list[Op]:
+        prefix, (heads, _, size), cache = f"blk.{index}.attn", self.attention_shape(index), self._cache(index)
+        rope, window = (self.local_rope, self.window) if self.local_layers[index] else (self.rope, 0)
         query_norm, key_norm = (
-            self.tensor(f"{prefix}_{part}_norm.weight", size) if self.norms_heads else None for part in "qk"
+            self.tensor(f"{prefix}_{part}_norm.weight", size) if self.norms_heads and is_there else None
+            for part, is_there in (("q", True), ("k", cache.layer == index))
         )
-        codec = quantization.CODECS[self.cache_types.get(index, self.features.kv_quant)]
-        group = CacheGroup.WINDOW if window and not self.sinks else CacheGroup.FULL
-        cache, sink_queries = KvCache(index, kv_heads, size, codec, self.sinks, group), None
+        sink_queries, sink_logits = None, self.optional(f"{prefix}_sinks.weight", heads)
         if self.sinks and not 0 < window <= self.sinks.window:  # a local layer stays local
             sink_queries, window = None if window else Buffer("sink_queries", attended.width), self.sinks.window
-        ops: list[Op] = [
-            RopeAndCache(qkv, heads, cache, rope or self.rope, query_norm, key_norm, self.epsilon, sink_queries),
-            Attention(qkv, heads, cache, self.score_scale, attended, window, sink_queries),
+        return [
+            RopeAndCache(qkv, heads, cache, rope, query_norm, key_norm, self.epsilon, sink_queries, self.norms_values),
+            Attention(qkv, heads, cache, self.score_scale, attended, window, sink_queries, sink_logits),
         ]
-        if self.gates_heads:
-            ops = [DropGates(projected, heads, size, qkv), *ops, GateHeads(projected, size, attended)]
-        return [Matmul(self.normed, projections, projected), *ops, *self.add_back(index, "attn_output", attended)]
 
     def feed_forward(self, index: int) -> list[Op]:
         """Adds the FFN of `self.normed` to `self.hidden`."""
-        gated = Buffer("gated", self.count("feed_forward_length"))
-        gate, up = (self.projection(f"blk.{index}.ffn_{part}", self.width, gated.width) for part in ("gate", "up"))
-        return [GatedMatmul(self.normed, gate, up, gated, self.activation), *self.add_back(index, "ffn_down", gated)]
+        if self.has_experts and index >= self.value("leading_dense_block_count", int, 0):
+            return self.experts.block(index)
+        inner = Buffer("gated", self.layer_counts("feed_forward_length")[index])
+        ops = inner_ffn(self, f"blk.{index}.ffn_{{}}", inner, self.activation, self.has_gate)
+        return [*ops, *self.add_back(index, "ffn_down", inner)]
 
     def add_back(self, index: int, name: str, x: Buffer) -> list[Op]:
         """Ends a block: adds the named projection of x to `self.hidden`."""
@@ -131,37 +149,12 @@ class Transformer(Family):
             f"its head size, {size}, is not a multiple of {HEAD_SIZE_STEP} up to {MAX_HEAD_SIZE}",
         )
 
-    def read_rope(self) -> Rope:
-        dimensions = self.count("rope.dimension_count", self.head_size)
-        self.require(dimensions % 2 == 0 and dimensions <= self.head_size, f"it rotates {dimensions} values of a head")
-        base = self.positive(self.spelling("rope.freq_base", "rope.global.freq_base"), self.default_rope_base)
-        self.require(base > 1, f"rope.freq_base is {base}")
-        scaling = self.header.value(f"{self.architecture}.rope.scaling.type", str, "linear")
-        self.require(scaling in ("none", "linear", "yarn"), f"its RoPE scaling is {scaling!r}")
-        # Older files name the factor rope.scale_linear, and write 0 for "none".
-        keys = (f"{self.architecture}.rope.{key}" for key in ("scaling.factor", "scale_linear"))
-        factor = next(filter(None, (self.header.value(key, float, 0.0) for key in keys)), 1.0)
-        self.require(factor > 0, f"its RoPE scaling factor is {factor}")
-        rope = Rope(
-            dimensions,
-            base,
-            self.half_split_rope,
-            factor=1.0 if scaling == "none" else factor,
-            divisors=self.optional("rope_freqs.weight", dimensions // 2),
-            attention_factor=self.positive("rope.scaling.attn_factor", 1.0),
-        )
-        return self._with_yarn(rope) if scaling == "yarn" else rope
-
-    def _with_yarn(self, rope: Rope) -> Rope:
-        # llama.cpp's converter writes two settings to this key: `attention_factor`, which replaces YaRN's magnitude,
-        # and `attn_factor`, which multiplies it. A value tells which it was only if it restates or cancels that.
-        key, magnitude = "rope.scaling.yarn_attn_factor", yarn_magnitude(rope.factor)
-        self.require_neutral({key: (1, magnitude, 1 / magnitude)})
-        cancels = math.isclose(self.positive(key, 1.0) * magnitude, 1, rel_tol=1e-4)
-        return replace(
-            rope,
-            yarn_context=self.count("rope.scaling.original_context_length", self.count("context_length")),
-            attention_factor=rope.attention_factor / (magnitude if cancels else 1),
-            beta_fast=self.positive("rope.scaling.yarn_beta_fast", rope.beta_fast),
-            beta_slow=self.positive("rope.scaling.yarn_beta_slow", rope.beta_slow),
-        )
+    def _cache(self, index: int) -> KvCache:
+        owner, (_, kv_heads, size) = self.cache_owner(index), self.attention_shape(index)
+        if self.features.codec and size % quantization.HEAD_SIZE_STEP:
+            raise ModelError(f"heads of {size} values cannot be compressed: leave kv_quant out")
+        codec = quantization.CODECS[self.cache_types.get(owner, self.features.kv_quant)]
+        # The full group's block table is the one that the scheduler counts a sequence by, so it is never left empty.
+        keeps_window = self.local_layers[owner] and not self.sinks and not all(self.local_layers)
+        group = CacheGroup.WINDOW if keeps_window else CacheGroup.FULL
+        return KvCache(owner, kv_heads, size, codec, self.sinks, group)

@@ -9,6 +9,11 @@ Neutral = Mapping[str, tuple[float | str, ...]]  # the values of each key that c
 
 _OFF, _UNSCALED = (0,), (0, 1)  # llama.cpp writes 0 for a scale that is not set
 
+
+def without(keys: Neutral, *obeyed: str) -> Neutral:
+    return {key: values for key, values in keys.items() if key not in obeyed}
+
+
 FOR_ALL: Neutral = {
     "attention.causal": (True,),
     "pooling_type": (0, -1, 2**32 - 1),  # none, or unspecified; the others make it an embedding model
@@ -24,7 +29,6 @@ FOR_ALL: Neutral = {
     "final_logit_sigmoid_capping": _OFF,
     "embedding_scale": _UNSCALED,
     "residual_scale": _UNSCALED,
-    "logit_scale": _UNSCALED,
     "swiglu_clamp": _OFF,
     "use_parallel_residual": (False,),
     "swin_norm": (False,),
@@ -35,17 +39,19 @@ FOR_ALL: Neutral = {
 }
 
 FOR_EXPERTS: Neutral = {
-    "expert_gating_func": (0, 1, 3),  # unset, or a softmax before or after the choice, which come to the same
-    "expert_weights_scale": _UNSCALED,
-    "expert_weights_norm": (True,),
-    "expert_group_count": _UNSCALED,
     "router_logit_softcapping": _OFF,
     "swiglu_clamp_exp": _OFF,
     "swiglu_clamp_shexp": _OFF,
 }
 
+FOR_PLAIN_GATING: Neutral = {
+    "expert_gating_func": (0, 1, 3),  # unset, or a softmax before or after the choice, which come to the same
+    "expert_weights_scale": _UNSCALED,
+    "expert_weights_norm": (True,),
+    "expert_group_count": _UNSCALED,
+}
+
 FOR_YARN: Neutral = {
     "rope.scaling.yarn_ext_factor": (1, -1),
     "rope.scaling.yarn_log_multiplier": _OFF,
-    "rope.scaling.yarn_truncate": (True,),
 }

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..arrays import Floats, Ints
 from ..backends.detect import Choice
+from ..backends.names import row_step
 from ..errors import ModelError
 from ..graph.batch import Batch, Chunk, Limits, common_length
 from ..graph.footprint import DEFAULT_CONTEXT_CAP, MIN_CONTEXT, fit_context, footprint
@@ -35,7 +36,7 @@ class DraftModel:
         if program.states:
             raise ModelError("a draft model with recurrent layers cannot take back a wrong draft token: use ngram")
         backend = open_with_fallback(Choice(pin=target.features.draft_backend))
-        needs = footprint(program, backend.max_rows)
+        needs = footprint(program, backend.max_rows, row_step(backend.device.backend))
         room = needs.tokens_within(backend.device.memory // 4) // LANES
         trained = min(family.trained_context, DEFAULT_CONTEXT_CAP)
         self._context = fit_context(trained, None, max(room, MIN_CONTEXT))

@@ -74,8 +74,10 @@ class _Pool:
         return slot
 
     def stand_in(self, op: ExpertFfn) -> ExpertFfn:
-        *gate_and_up, down = self.tensors
-        return replace(op, routes=self.routes, gate_and_up=tuple(gate_and_up), down=down, layer_experts=op.count)
+        parts = zip((*op.gate_and_up, op.down), self.tensors, strict=True)
+        *gate_and_up, down = (replace(part, weight=slots) for part, slots in parts)
+        in_slots = replace(op, routes=self.routes, gate_and_up=tuple(gate_and_up), down=down)
+        return replace(in_slots, layer_experts=op.count, layer_routes=op.routes)
 
 
 class CachedExperts:
@@ -156,7 +158,7 @@ class CachedExperts:
 
     def _routes_to_slots(self, op: ExpertFfn, pool: _Pool, routes: Floats) -> Floats:
         chosen = routes[:, : 2 * op.used : 2].astype(np.intp)
-        keys = [(op.down.name, expert) for expert in np.unique(chosen).tolist()]
+        keys = [(op.down.weight.name, expert) for expert in np.unique(chosen).tolist()]
         missing = [key for key in keys if key not in pool.held]
         for key in filter(pool.held.__contains__, keys):
             pool.held.move_to_end(key)

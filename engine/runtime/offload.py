@@ -15,7 +15,7 @@ from ..backends.base import Backend, Executable
 from ..backends.detect import Choice, open_backend
 from ..errors import BackendError
 from ..graph.batch import Batch, Limits
-from ..graph.ops import Buffer, Embed, Op
+from ..graph.ops import Buffer, Op
 from ..graph.program import Program, live_after
 from ..graph.tensors import Tensor, TensorSource
 
@@ -75,8 +75,8 @@ class OffloadingBackend:
                 "expert_cache cannot be used while part of the stage runs on the CPU: "
                 "remove it or the tensor overrides, or use --backend cpu"
             )
-        embedded = (op.out for op in reversed(program.ops) if isinstance(op, Embed))  # an adapter's comes first
-        hidden = program.input or next(embedded)
+        hidden = program.carried
+        assert hidden, "only a model's program is cut between devices"
         runs = groupby(blocks_of(program.ops, hidden), key=self._is_for_cpu)
         runs = [(on_cpu, tuple(op for block in blocks for op in block)) for on_cpu, blocks in runs]
         segments: dict[bool, list[Program]] = {}

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from ..arrays import Floats
 from ..backends.base import Backend
+from ..backends.names import row_step
 from ..graph.batch import Batch, Chunk, Limits, Purpose
-from ..graph.footprint import fit_context, footprint
+from ..graph.footprint import expert_cache_bytes, fit_context, footprint
 from ..kv_cache.pages import PAGE_TOKENS, pages_for
 from ..kv_cache.sliding_window import window_pool_pages, window_span
 from ..kv_cache.streaming import ENDLESS, STEP_ROWS
@@ -18,8 +19,9 @@ class SingleStage(Stage):
     def __init__(self, model: LoadedModel, backend: Backend, context: int | None) -> None:
         family, layers = model.family, range(model.family.layers)
         rows = min(backend.max_rows, STEP_ROWS) if family.sinks else backend.max_rows
-        needs = footprint(family.program(layers), rows)
-        uncached = max(0, needs.experts - (model.features.expert_cache or needs.experts))
+        program, step = family.program(layers), row_step(backend.device.backend)
+        needs, cached = footprint(program, rows, step), expert_cache_bytes(program, model.features.expert_cache, step)
+        uncached = max(0, needs.experts - (cached or needs.experts))
         room = needs.tokens_within(backend.device.memory + uncached)
         held = fit_context(family.most_cache_tokens, family.sinks.cache_tokens if family.sinks else context, room)
         self.context = context or ENDLESS if family.sinks else held

@@ -47,13 +47,14 @@ def measure_speed(backend: Backend, family: Family, memory: int) -> tuple[float,
     program = _layers(family, min(family.layers, max(1, int(wanted // layer_bytes))))
     limits = Limits(pages=2 * GROUP_ROWS, context=64, rows=GROUP_ROWS, sequences=GROUP_ROWS, states=GROUP_ROWS)
     with closing(backend.compile(program, _FillerWeights(), limits)) as executable:
-        single, batched = (_step_seconds(executable, rows, family.width) for rows in _SECONDS)
+        single, batched = (_step_seconds(executable, rows, family.carried.width) for rows in _SECONDS)
     size = footprint(program, 0).read
     return size / single, size / batched
 
 
 def _layers(family: Family, count: int) -> Program:
-    return Program(tuple(op for index in range(count) for op in family.layer(index)), family.hidden, family.hidden)
+    ops = tuple(op for index in range(count) for op in family.layer(index))
+    return Program(ops, family.carried, family.carried, carried=family.carried)
 
 
 def _step_seconds(executable: Executable, rows: int, width: int) -> float:

@@ -85,7 +85,7 @@ def test_features_work_together_in_a_batch_on_mixed_hardware(processes, tmp_path
 
 
 def test_what_a_vulkan_gpu_declines_runs_on_its_cpu_and_shows_in_the_status(processes, tmp_path):
-    path = serve(processes, tmp_path, replace(TINY, heads=2, kv_heads=1, head_size=320), F16, context=256)
+    path = serve(processes, tmp_path, replace(TINY, heads=2, kv_heads=1, head_size=320), F16, attention="sinks:4,200")
     notes = {backend_kind(stage["backend"]): stage["on_cpu"] for stage in processes.model()["stages"]}
     assert notes.pop("cpu") == ""
     assert all("4 RopeAndCache and 4 Attention ops" in note for note in notes.values())

@@ -39,35 +39,63 @@ class NormOp(Structure):
         *_fields(c_int32, "width per_output"),
         ("epsilon", c_float),
         ("accumulate", c_int32),
+        ("scale", c_float),
     )
+
+
+class NormGroupsOp(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "out weight"),
+        *_fields(c_int32, "width size groups weight_step"),
+        ("epsilon", c_float),
+    )
+
+
+class PointwiseOp(Structure):
+    _fields_ = (*_fields(c_void_p, "x out"), *_fields(c_int32, "x_width out_width width function"))
 
 
 class MatmulOp(Structure):
     _fields_ = (
         *_fields(c_void_p, "x quantized out"),
-        *_fields(c_int32, "out_width per_output accumulate gated activation count"),
+        *_fields(c_int32, "x_width out_width per_output accumulate gated activation count activates"),
         ("matrices", Matrix * MAX_PROJECTIONS),
     )
 
 
 class RouteOp(Structure):
-    _fields_ = (*_fields(c_void_p, "scores routes"), *_fields(c_int32, "experts used gates_shared"))
+    _fields_ = (
+        *_fields(c_void_p, "scores routes bias"),
+        *_fields(c_int32, "experts used gates_shared is_sigmoid normalizes groups used_groups"),
+        ("scale", c_float),
+    )
 
 
 class Routing(Structure):
-    _fields_ = (*_fields(c_int32, "experts used active_count"), *_fields(c_void_p, "active first_jobs jobs"))
+    _fields_ = (*_fields(c_int32, "experts used active_count"), *_fields(c_void_p, "active first_jobs jobs in_layer"))
 
 
 class ExpertsOp(Structure):
-    _fields_ = (*_fields(c_void_p, "routing routes shared results out"), ("width", c_int32))
+    _fields_ = (
+        *_fields(c_void_p, "routing routes layer_routes shared results out"),
+        *_fields(c_int32, "width accumulate"),
+    )
 
 
 class DealOp(Structure):
     _fields_ = (*_fields(c_void_p, "routing x out"), ("row_bytes", c_int32))
 
 
+class Stride(Structure):
+    _fields_ = (*_fields(c_int64, "panel_bytes biases"), ("scales", c_void_p))
+
+
 class ExpertMatmulOp(Structure):
-    _fields_ = (("first", MatmulOp), ("routing", c_void_p), ("strides", c_int64 * 2))
+    _fields_ = (("first", MatmulOp), ("routing", c_void_p), ("strides", Stride * 2))
+
+
+class HeadMatmulOp(Structure):
+    _fields_ = (("first", MatmulOp), ("stride", Stride), ("heads", c_int32))
 
 
 class AnglesOp(Structure):
@@ -86,7 +114,8 @@ class Coding(Structure):
 class Heads(Structure):
     _fields_ = (
         *_fields(c_void_p, "pages qkv"),
-        *_fields(c_int32, "heads kv_heads head_size head_halves cache_group cache_groups sink_pages ring_pages"),
+        *_fields(c_int32, "qkv_width heads kv_heads head_size head_halves latent"),
+        *_fields(c_int32, "cache_group cache_groups sink_pages ring_pages"),
         ("sink_queries", c_void_p),
         ("codings", Coding * 3),
     )
@@ -96,13 +125,27 @@ class RopeOp(Structure):
     _fields_ = (
         ("heads", Heads),
         *_fields(c_void_p, "cos_sin sink_cos_sin query_norm key_norm"),
-        *_fields(c_int32, "pairs half_split"),
+        *_fields(c_int32, "pairs half_split norms_values original_context"),
+        *_fields(c_float, "epsilon temperature"),
+    )
+
+
+class LatentOp(Structure):
+    _fields_ = (
+        ("heads", Heads),
+        *_fields(c_void_p, "cos_sin queries compressed norm plain"),
+        ("plain_size", c_int32),
         ("epsilon", c_float),
     )
 
 
 class AttentionOp(Structure):
-    _fields_ = (("heads", Heads), ("out", c_void_p), ("scale", c_float), *_fields(c_int32, "window sinks"))
+    _fields_ = (
+        ("heads", Heads),
+        *_fields(c_void_p, "out sink_logits"),
+        ("scale", c_float),
+        *_fields(c_int32, "window sinks"),
+    )
 
 
 class GatesOp(Structure):
@@ -112,8 +155,15 @@ class GatesOp(Structure):
 class DeltaNetOp(Structure):
     _fields_ = (
         *_fields(c_void_p, "x slots convolved out taps decay bias norm"),
-        *_fields(c_int32, "key_heads value_heads head_size"),
+        *_fields(c_int32, "key_heads value_heads head_size is_grouped"),
         ("epsilon", c_float),
+    )
+
+
+class MambaOp(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "x slots convolved out taps taps_bias decay bias skip"),
+        *_fields(c_int32, "key_heads value_heads key_size value_size"),
     )
 
 

@@ -11,7 +11,7 @@ from ...graph import ops
 from ...graph.batch import Limits
 from ...graph.program import Program
 from ...graph.rope import Rope
-from ...graph.tensors import Tensor, TensorSource
+from ...graph.tensors import Tensor, TensorSource, read_floats
 from . import abi
 from .library import symbol_address
 from .memory import allocate
@@ -58,7 +58,22 @@ class PhaseTable:
                 self._add("embed", abi.EmbedOp(table, at(op.out)))
             case ops.Norm():
                 settings = op.x.width, op.x.per_output, op.epsilon, op.accumulate
-                self._add("norm", abi.NormOp(at(op.x), floats(op.weight), at(op.out), None, *settings))
+                scale = read_floats(self._source, op.scale).item() if op.scale else 1.0
+                self._add("norm", abi.NormOp(at(op.x), floats(op.weight), at(op.out), None, *settings, scale))
+            case ops.NormGroups():
+                sizes = op.out.width, op.size, op.groups, op.weight_step
+                self._add(
+                    "norm_groups", abi.NormGroupsOp(at(op.out) + 4 * op.start, floats(op.weight), *sizes, op.epsilon)
+                )
+            case ops.Pointwise():
+                sides = at(op.x) + 4 * op.starts[0], at(op.out) + 4 * op.starts[1], op.x.width, op.out.width
+                self._add("pointwise", abi.PointwiseOp(*sides, op.width, op.function))
+            case ops.HeadMatmul():
+                matrix, stride = self.weights.first_expert(ops.Projection(op.weight), 0, op.weight.shape[1])
+                sides = *self._inputs(op.x, [op.weight]), at(op.out), op.x.width, op.out.width
+                self._add(
+                    "head_matmul", abi.HeadMatmulOp(abi.MatmulOp(*sides, count=1, matrices=(matrix,)), stride, op.heads)
+                )
             case ops.Matmul():
                 self._matmul(op.x, op.projections, op.out, accumulate=op.accumulate)
             case ops.GatedMatmul():
@@ -70,29 +85,30 @@ class PhaseTable:
                     "keep_own_ranks", abi.AdapterOp(floats(op.owners), at(op.out), op.out.width, op.out.per_output)
                 )
             case ops.Route():
-                self._add("route", abi.RouteOp(at(op.scores), at(op.out), op.count, op.used, op.gates_shared))
+                gating, choice = op.gating, (op.count, op.used, op.gates_shared)
+                rule = gating.is_sigmoid, gating.normalizes, gating.groups, gating.used_groups, gating.scale
+                self._add("route", abi.RouteOp(at(op.scores), at(op.out), floats(op.bias), *choice, *rule))
             case ops.ExpertFfn():
                 self._experts(op)
             case ops.RopeAndCache():
                 of_sinks = op.sink_queries and op.cache.sinks and self._cos_sin(op.rope, op.cache.sinks.last_place)
                 tables = self._cos_sin(op.rope), of_sinks, floats(op.query_norm), floats(op.key_norm)
-                pairs = op.rope.dimensions // 2
-                self._add("rope", abi.RopeOp(self._heads(op), *tables, pairs, op.rope.half_split, op.epsilon))
+                rope = op.rope
+                settings = rope.dimensions // 2, rope.half_split, op.norms_values, rope.original_context
+                self._add("rope", abi.RopeOp(self._heads(op), *tables, *settings, op.epsilon, rope.temperature))
+            case ops.RopeAndCacheLatent():
+                memory = self._cos_sin(op.rope), at(op.queries), at(op.compressed), floats(op.norm), at(op.plain)
+                self._add("latent", abi.LatentOp(self._heads(op), *memory, op.plain.width // op.heads, op.epsilon))
             case ops.Attention():
-                self._add(
-                    "attention", abi.AttentionOp(self._heads(op), at(op.out), op.scale, op.window, op.sink_tokens)
-                )
+                settings = floats(op.sink_logits), op.scale, op.window, op.sink_tokens
+                self._add("attention", abi.AttentionOp(self._heads(op), at(op.out), *settings))
             case ops.DropGates():
                 self._add("drop_gates", abi.GatesOp(at(op.x), at(op.out), op.x.width, op.heads, op.head_size))
             case ops.GateHeads():
                 heads = op.out.width // op.head_size
                 self._add("gate_heads", abi.GatesOp(at(op.x), at(op.out), op.x.width, heads, op.head_size))
-            case ops.DeltaNet():
-                memory = at(op.x), self._items[op.state].ctypes.data, at(op.convolved), at(op.out)
-                weights = [floats(tensor) for tensor in (op.taps, op.decay, op.bias, op.norm)]
-                heads = op.state.key_heads, op.state.value_heads, op.state.head_size
-                for kernel in "convolve", "delta_rule":
-                    self._add(kernel, abi.DeltaNetOp(*memory, *weights, *heads, op.epsilon))
+            case ops.DeltaNet() | ops.Mamba2():
+                self._recurrent(op)
             case ops.SoftCap():
                 self._add("soft_cap", abi.SoftCapOp(at(op.out), op.out.width, op.out.per_output, op.limit))
             case ops.SelectOutputs():
@@ -103,46 +119,69 @@ class PhaseTable:
     def _matmul(self, x: ops.Buffer, projections: tuple[ops.Projection, ...], out: ops.Buffer, **options: int) -> None:
         inputs = self._inputs(x, (projection.weight for projection in projections))
         matrices = tuple(map(self.weights.matrix, projections))
-        outputs = self._address(out), out.width, out.per_output
+        outputs = self._address(out), x.width, out.width, out.per_output
         self._add("matmul", abi.MatmulOp(*inputs, *outputs, count=len(matrices), matrices=matrices, **options))
+
+    def _recurrent(self, op: ops.RecurrentOp) -> None:
+        at, floats, state = self._address, self.weights.floats, op.state
+        memory = (
+            at(op.x),
+            self._items[state].ctypes.data,
+            at(op.convolved),
+            at(op.out),
+            floats(op.taps, transposed=True),
+        )
+        heads = state.key_heads, state.value_heads, state.key_size
+        if isinstance(op, ops.DeltaNet):
+            weights, kernels = map(floats, (op.decay, op.bias, op.norm)), ("convolve", "delta_rule")
+            settings = abi.DeltaNetOp(*memory, *weights, *heads, op.is_grouped, op.epsilon)
+        else:
+            weights, kernels = map(floats, (op.taps_bias, op.decay, op.bias, op.skip)), ("mamba_convolve", "mamba_scan")
+            settings = abi.MambaOp(*memory, *weights, *heads, state.value_size)
+        for kernel in kernels:
+            self._add(kernel, settings)
 
     def _experts(self, op: ops.ExpertFfn) -> None:
         at, width, routing = self._address, op.x.width, self._routing(op)
-        mixing = abi.ExpertsOp(routing, at(op.routes), op.shared and at(op.shared), at(op.results), at(op.out), width)
-        floats, quantized = self._inputs(op.x, op.gate_and_up)
+        routes = at(op.routes), at(op.layer_routes or op.routes)
+        mixing = abi.ExpertsOp(
+            routing, *routes, op.shared and at(op.shared), at(op.results), at(op.out), width, op.accumulate
+        )
+        weights = [part.weight for part in op.gate_and_up]
+        floats, quantized = self._inputs(op.x, weights)
         self._add("sort_jobs", mixing)
         # The jobs' inputs borrow `results`, in whichever forms the gate and up need.
         if quantized:
             row_bytes = width // abi.BLOCK_VALUES * abi.INPUT_BLOCK_BYTES
             self._add("deal", abi.DealOp(routing, quantized, self._blocks(op.results), row_bytes))
-        if any(tensor.format.block_values == 1 for tensor in op.gate_and_up):
+        if any(tensor.format.block_values == 1 for tensor in weights):
             self._add("deal", abi.DealOp(routing, floats, at(op.results), 4 * width))
         gate = self.weights.first_expert(op.gate_and_up[0], 0, op.inner)
-        up = self.weights.first_expert(op.gate_and_up[-1], op.gate_and_up[-1].shape[1] - op.inner, op.inner)
-        self._expert_matmul(routing, (at(op.results), self._blocks(op.results)), (gate, up), op.gated, op.activation)
+        up = self.weights.first_expert(op.gate_and_up[-1], weights[-1].shape[1] - op.inner, op.inner)
+        options = {"gated": op.has_gate, "activates": not op.has_gate, "activation": op.activation}
+        dealt = at(op.results), self._blocks(op.results)
+        self._expert_matmul(routing, dealt, (gate, up) if op.has_gate else (up,), op.gated, **options)
         down = self.weights.first_expert(op.down, 0, width)
-        self._expert_matmul(routing, self._inputs(op.gated, [op.down]), (down,), op.results)
+        self._expert_matmul(routing, self._inputs(op.gated, [op.down.weight]), (down,), op.results)
         self._add("mix", mixing)
 
     def _expert_matmul(
         self,
         routing: int,
         inputs: tuple[int, int | None],
-        parts: tuple[tuple[abi.Matrix, int], ...],
+        parts: tuple[tuple[abi.Matrix, abi.Stride], ...],
         out: ops.Buffer,
-        activation: int = 0,
+        **options: int,
     ) -> None:
         matrices, strides = zip(*parts, strict=True)
-        outputs = self._address(out), matrices[0].rows
-        first = abi.MatmulOp(
-            *inputs, *outputs, gated=len(parts) == 2, activation=activation, count=len(parts), matrices=matrices
-        )
+        outputs = self._address(out), matrices[0].columns, matrices[0].rows
+        first = abi.MatmulOp(*inputs, *outputs, count=len(parts), matrices=matrices, **options)
         self._add("expert_matmul", abi.ExpertMatmulOp(first, routing, strides))
 
     def _routing(self, op: ops.ExpertFfn) -> int:
         key, jobs = (op.count, op.used), self._limits.rows * op.used
         if key not in self._routings:
-            arrays = (self._keep(np.zeros(size, np.int32)) for size in (op.count, op.count + 1, jobs))
+            arrays = (self._keep(np.zeros(size, np.int32)) for size in (op.count, op.count + 1, jobs, op.count))
             self._routings[key] = abi.Routing(*key, 0, *arrays)
         return ctypes.addressof(self._routings[key])
 
@@ -167,16 +206,16 @@ class PhaseTable:
         """Angles are worked out once a step, for all the layers that share them."""
         if (rope, last_place) not in self._angles:
             self._angles[rope, last_place] = table = self._keep(self._floats(self._limits.rows, rope.dimensions))
-            frequencies = self._keep(rope.frequencies(self._source))
+            frequencies = self._keep(rope.frequencies(self._source, self._limits.context))
             self._add("angles", abi.AnglesOp(frequencies, table, rope.dimensions // 2, rope.magnitude, last_place))
         return self._angles[rope, last_place]
 
-    def _heads(self, op: ops.RopeAndCache | ops.Attention) -> abi.Heads:
-        cache, offset = op.cache, 0
-        sizes = op.heads, cache.kv_heads, cache.head_size, cache.page_bytes // cache.kv_heads // 2
-        heads = abi.Heads(self._items[cache].ctypes.data, self._address(op.qkv), *sizes)
+    def _heads(self, op: ops.CacheOp) -> abi.Heads:
+        cache, qkv, offset = op.cache, op.out if isinstance(op, ops.RopeAndCacheLatent) else op.qkv, 0
+        sizes = qkv.width, op.heads, cache.kv_heads, cache.head_size, cache.page_bytes // cache.kv_heads // 2
+        heads = abi.Heads(self._items[cache].ctypes.data, self._address(qkv), *sizes, cache.latent)
         heads.cache_group, heads.cache_groups = self._pools[cache].group, self._limits.tables
-        if cache.sinks:
+        if cache.sinks and not isinstance(op, ops.RopeAndCacheLatent):
             heads.sink_pages, heads.ring_pages = cache.sinks.sink_pages, cache.sinks.ring_pages
             heads.sink_queries = op.sink_queries and self._address(op.sink_queries)
         for index, part in enumerate(cache.codec.parts if cache.codec else ()):

@@ -26,7 +26,7 @@ class Weights:
         self._panel_rows = ctypes.c_int32.in_dll(library, "panel_rows").value
         self._arena = Arena(sum(self._packed_bytes(tensor) + Arena.ALIGNMENT for tensor in program.matrices))
         self._panels: dict[Tensor, int] = {}
-        self._floats: dict[Tensor, Floats] = {}
+        self._floats: dict[Tensor | Projection, Floats] = {}
 
     def matrix(self, projection: Projection) -> abi.Matrix:
         weight, held = projection.weight, projection.weight.held
@@ -34,22 +34,24 @@ class Weights:
             self._panels[weight] = self._arena.take(self._packed_bytes(weight)).ctypes.data
             self.fill(weight)
         fmt = symbol_address(self._library, f"format_{held.format.name}")
-        scale = read_floats(self._source, projection.scale).item() if projection.scale else 1.0
+        scale = projection.read_scales(self._source)[0]
         grid = _packed_grid(held.format).ctypes.data if held.format.has_grid else None
         return abi.Matrix(fmt, self._panels[weight], self.floats(projection.bias), grid, held.rows, held.columns, scale)
 
-    def first_expert(self, experts: Tensor, first_row: int, rows: int) -> tuple[abi.Matrix, int]:
-        """(these rows of expert 0, the bytes from there to the next expert's). Both counts are whole panels."""
-        matrix, row_bytes = self.matrix(Projection(experts)), experts.held.row_bytes
+    def first_expert(self, experts: Projection, first_row: int, rows: int) -> tuple[abi.Matrix, abi.Stride]:
+        """These rows of the first expert or head, and the way to the next. Both counts are whole panels."""
+        matrix, row_bytes, height = self.matrix(experts), experts.weight.held.row_bytes, experts.weight.shape[1]
         matrix.panels, matrix.rows = matrix.panels + first_row * row_bytes, rows
-        return matrix, experts.shape[1] * row_bytes
+        matrix.bias = matrix.bias and matrix.bias + 4 * first_row
+        scales = self._floats.setdefault(experts, experts.read_scales(self._source))
+        return matrix, abi.Stride(height * row_bytes, height, scales.ctypes.data if experts.scale else None)
 
-    def floats(self, tensor: Tensor | None) -> int | None:
-        """Transposed, which matters only for a convolution's taps."""
+    def floats(self, tensor: Tensor | None, transposed: bool = False) -> int | None:
         if tensor is None:
             return None
         if tensor not in self._floats:
-            self._floats[tensor] = np.ascontiguousarray(read_floats(self._source, tensor).T)
+            values = read_floats(self._source, tensor)
+            self._floats[tensor] = np.ascontiguousarray(values.T if transposed else values)
         return self._floats[tensor].ctypes.data
 
     def fill(self, weight: Tensor) -> None:
@@ -68,4 +70,5 @@ def _packed_grid(fmt: WeightFormat) -> Bytes:
     """As kernels/grid_formats.h describes it."""
     grid = grid_of(fmt)
     levels = np.searchsorted(np.unique(grid), grid).astype(np.uint8)
-    return levels[:, :4] | levels[:, 4:] << 4 if grid.shape[1] == 8 else np.vstack([levels, levels << 4])
+    high = levels << np.uint8(4)
+    return levels[:, :4] | high[:, 4:] if grid.shape[1] == 8 else np.vstack([levels, high])

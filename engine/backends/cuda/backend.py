@@ -10,7 +10,7 @@ import numpy as np
 from ...arrays import Bytes, Floats
 from ...errors import BackendError
 from ...graph.batch import Batch, Limits
-from ...graph.ops import Buffer, Op, head_size_of
+from ...graph.ops import Buffer, CacheOp, Op
 from ...graph.program import Program
 from ...graph.tensors import Tensor, TensorSource
 from ...sampling.top_k import TOP_K
@@ -27,10 +27,10 @@ from . import driver
 from .activations import FUSED_ROWS
 from .compiler import kernel
 from .lowering import Lowering
+from .sources import attention_team
 
 _RESERVED_BYTES = 768 << 20  # for cuBLAS, expanded weights and graphs
 _OVERLAP_CAPABILITY = 90
-_MAX_HEAD_SIZE = 256  # a warp keeps a head's sums in its registers
 
 
 @contextmanager
@@ -55,7 +55,10 @@ class CudaBackend:
             self.device = replace(device, memory=max(0, gpu.mem_info[0] - _RESERVED_BYTES))
 
     def supports(self, op: Op) -> bool:
-        return head_size_of(op) <= _MAX_HEAD_SIZE
+        if not isinstance(op, CacheOp):
+            return True
+        step = 16 * attention_team(op.cache)  # the warps of a team take equal parts of a head
+        return op.cache.head_size % step == op.cache.value_size % step == 0
 
     def compile(self, program: Program, source: TensorSource, limits: Limits) -> "CudaExecutable":
         with _explained(), cupy.cuda.Device(self.device.index):

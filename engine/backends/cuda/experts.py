@@ -6,7 +6,8 @@ from ...graph import ops
 from ...units import ceil_div
 from .activations import Activations
 from .compiler import kernel
-from .launch import BufferView, Epilogue, Launch, Layout, StepData
+from .launch import BufferView, Epilogue, Launch, Layout, Router, StepData, address
+from .sources import routing_defines
 from .tiling import TILE_ROWS
 from .weights import Matrix, Weights
 
@@ -15,11 +16,14 @@ _GROUPED_TOKEN_TILES, _MOST_TOKEN_TILES = 4, 8  # from the former on, grouped_ex
 FUSED_ROUTE_ROWS = 32  # up to here, the launch that groups the jobs can route them too
 
 
-def route_launch(op: ops.Route, rows: int, activations: Activations, step: StepData) -> Launch:
-    function = kernel("routing.cu", "route", EXPERTS=op.count, USED=op.used, GATES_SHARED=int(op.gates_shared))
-    return Launch(
-        function, (ceil_div(rows, 4),), 128, (activations.floats(op.scores), step, activations.floats(op.out))
-    )
+def route_launch(op: ops.Route, rows: int, weights: Weights, activations: Activations, step: StepData) -> Launch:
+    function = kernel("routing.cu", "route", **routing_defines(op.count, op.used, op.gates_shared, op))
+    arguments = _router(op, weights, activations), step, activations.floats(op.out)
+    return Launch(function, (ceil_div(rows, 4),), 128, arguments)
+
+
+def _router(op: ops.Route, weights: Weights, activations: Activations) -> Router:
+    return Router(address(activations.floats(op.scores)), address(weights.vector(op.bias)), op.gating.scale)
 
 
 def expert_launches(
@@ -31,23 +35,40 @@ def expert_launches(
     load = jobs / (op.layer_experts or op.count)
     token_tiles = next((tiles for tiles in (1, 2, 4) if 2 * load <= 8 * tiles), _MOST_TOKEN_TILES)
     group_size, most_members = 8 * token_tiles, most_jobs + 8 * _MOST_TOKEN_TILES * op.count
-    groups, members = (activations.array((name, most_members), 4 * most_members) for name in ("groups", "members"))
-    routing = {"EXPERTS": op.count, "USED": op.used, "GATES_SHARED": int(op.shared is not None)}
+    groups, members = (activations.array((name, most_members), 8 * most_members) for name in ("groups", "members"))
+    routing = routing_defines(op.count, op.used, op.shared is not None, route)
 
     def multiply(
-        matrix: Matrix, x: BufferView, jobs_per_input: int, out: BufferView, column: int, epilogue: Epilogue
+        parts: tuple[ops.Projection, ...],
+        x: BufferView,
+        jobs_per_input: int,
+        out: BufferView,
+        column: int,
+        epilogue: Epilogue,
     ) -> Launch:
+        matrix, affine = _matrix(parts, epilogue, weights), weights.affine(parts, epilogue == Epilogue.GATED)
         blocks = tiles = matrix.rows // op.count // TILE_ROWS
-        arguments = matrix.tiles, matrix.spans, groups, members, x, jobs_per_input, out, column, epilogue
+        arguments = matrix.tiles, matrix.spans, affine, groups, members, x, jobs_per_input, out, column, epilogue
         file, warps = "experts.cu", min(_MOST_WARPS, matrix.spans)
         if token_tiles >= _GROUPED_TOKEN_TILES:
             file, warps, blocks = "grouped_experts.cu", _MOST_WARPS, ceil_div(tiles, _MOST_WARPS)
             arguments += (tiles,)
         defines = {"FORMAT": matrix.format.name, "ACTIVATION": int(op.activation), "TOKEN_TILES": token_tiles}
+        if file == "experts.cu":  # a block is so short that what it does not need is compiled out
+            defines |= {"MAY_OVERFLOW": int(bool(x.peaks)), "IS_AFFINE": int(bool(affine.scales or affine.biases))}
         function = kernel(file, "multiply_experts", WARPS=warps, **defines)
         return Launch(function, (blocks, min(jobs, op.count + jobs // group_size)), 32 * warps, arguments)
 
-    arguments = route and floats(route.scores), step, floats(op.routes), group_size, groups, members
+    router = _router(route, weights, activations) if route else Router()
+    arguments = (
+        router,
+        step,
+        floats(op.routes),
+        op.layer_routes and floats(op.layer_routes),
+        group_size,
+        groups,
+        members,
+    )
     threads = 32 * min(FUSED_ROUTE_ROWS, max(4, rows))
     yield Launch(kernel("routing.cu", "group_jobs", **routing), (1,), threads, arguments)
 
@@ -56,20 +77,28 @@ def expert_launches(
         activations.array((op.gated, "jobs"), 2 * most_jobs * op.inner).data.ptr, op.inner, Layout.HALVES
     )
     gated = activations.guarded(gated, op.gated, jobs)
-    parts = [ops.Projection(tensor) for tensor in op.gate_and_up]
-    if len(parts) == 1:
-        yield multiply(weights.unfused_experts(parts[0].weight), x, op.used, gated, 0, Epilogue.GATED)
-    elif parts[0].weight.held.format == parts[1].weight.held.format:
-        yield multiply(weights.interleaved(*parts), x, op.used, gated, 0, Epilogue.GATED)
+    if len({part.weight.held.format for part in op.gate_and_up}) == 1:
+        yield multiply(op.gate_and_up, x, op.used, gated, 0, Epilogue.GATED if op.has_gate else Epilogue.ACTIVATED)
     else:
         both = activations.array((op.gated, "gate_and_up"), 8 * most_jobs * op.inner)
-        for half, matrix in enumerate(weights.stacked(parts)):
+        for half, part in enumerate(op.gate_and_up):
             side_by_side = BufferView(both.data.ptr, 2 * op.inner, Layout.FLOATS)
-            yield multiply(matrix, x, op.used, side_by_side, half * op.inner, Epilogue.STORE)
+            yield multiply((part,), x, op.used, side_by_side, half * op.inner, Epilogue.STORE)
         arguments = both, 2 * op.inner, op.inner, gated, op.activation
         yield Launch(kernel("rowwise.cu", "gate"), (ceil_div(op.inner, 1024), jobs), 256, arguments)
 
-    (down,) = weights.stacked([ops.Projection(op.down)])
-    yield multiply(down, gated, 1, BufferView(floats(op.results).data.ptr, width, Layout.FLOATS), 0, Epilogue.STORE)
+    yield multiply(
+        (op.down,), gated, 1, BufferView(floats(op.results).data.ptr, width, Layout.FLOATS), 0, Epilogue.STORE
+    )
     arguments = floats(op.results), floats(op.routes), op.shared and floats(op.shared), step, floats(op.out)
-    yield Launch(kernel("routing.cu", "mix", **routing), (ceil_div(width, 256), rows), 256, (*arguments, width))
+    yield Launch(
+        kernel("routing.cu", "mix", **routing), (ceil_div(width, 256), rows), 256, (*arguments, width, op.accumulate)
+    )
+
+
+def _matrix(parts: tuple[ops.Projection, ...], epilogue: Epilogue, weights: Weights) -> Matrix:
+    """Without the biases and scales, since layers may share the slots of an expert cache."""
+    bare = [ops.Projection(part.weight) for part in parts]
+    if epilogue != Epilogue.GATED:
+        return weights.stacked(bare)[0]
+    return weights.interleaved(*bare) if len(bare) == 2 else weights.unfused_experts(bare[0].weight)

@@ -21,7 +21,8 @@ class Layout(IntEnum):
 class Epilogue(IntEnum):
     STORE = 0
     ACCUMULATE = 1
-    GATED = 2  # plus an Activation
+    ACTIVATED = 2
+    GATED = 3  # plus an Activation
 
 
 class BufferView(Structure):
@@ -47,9 +48,34 @@ class Heads(Structure):
         ("qkv", c_void_p),
         ("heads", c_int),
         ("kv_heads", c_int),
+        ("row_heads", c_int),
         ("sink_queries", c_void_p),
         ("sketches", c_void_p),
     )
+
+
+class RopeData(Structure):
+    _fields_ = (
+        ("turns", c_void_p),
+        ("pairs", c_int),
+        ("half_split", c_int),
+        ("original_context", c_int),
+        ("magnitude", c_float),
+        ("temperature", c_float),
+    )
+
+
+class Router(Structure):
+    _fields_ = (("scores", c_void_p), ("bias", c_void_p), ("scale", c_float))
+
+
+class Affine(Structure):
+    _fields_ = (("scales", c_void_p), ("biases", c_void_p))
+
+
+def address(array: Any | None) -> int | None:
+    """For a field of a structure."""
+    return None if array is None else array.data.ptr
 
 
 @dataclass(frozen=True)

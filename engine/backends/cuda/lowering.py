@@ -1,6 +1,7 @@
 """Turns a program into the launches of one step, for a given number of rows."""
 
 from collections.abc import Iterator
+from ctypes import c_void_p
 from itertools import pairwise
 from typing import Any, assert_never
 
@@ -25,9 +26,8 @@ from .fusion import fusable_norms, fusable_routes
 from .launch import BufferView, Launch, StepData
 from .matmuls import Matmuls, Work
 from .pools import Pools
+from .recurrent import recurrent_launches
 from .weights import Weights
-
-_DELTA_BLOCK_COLUMNS = 16  # delta_net.cu: four warps of COLUMNS
 
 
 class Lowering:
@@ -91,14 +91,26 @@ class Lowering:
                 self._matmuls.owed_norms[op.out] = op
             case ops.Norm():
                 out = self._activations.destination(op.out, rows)
-                yield self._norm(op.x, self._weights.vector(op.weight), op.epsilon, out, rows, op.accumulate)
+                adding = op.accumulate, self._weights.scalar(op.scale)
+                yield self._norm(op.x, self._weights.vector(op.weight), op.epsilon, out, rows, *adding)
+            case ops.NormGroups():
+                arguments = *self._columns_from(op.out, op.start), op.size, self._weights.vector(op.weight)
+                arguments += op.weight_step, float(op.epsilon)
+                threads = min(1024, round_up(ceil_div(op.size, 4), 32))
+                yield Launch(kernel("rowwise.cu", "norm_groups"), (op.groups, rows), threads, arguments)
+            case ops.Pointwise():
+                x, out = map(self._columns_from, (op.x, op.out), op.starts)
+                grid = ceil_div(op.width, 256), rows
+                yield Launch(kernel("rowwise.cu", "pointwise"), grid, 256, (op.function, op.width, *x, *out))
+            case ops.HeadMatmul():
+                yield self._matmuls.by_head(op, rows)
             case ops.Matmul():
                 yield from self._matmuls.plain(op, rows)
             case ops.GatedMatmul():
                 yield from self._matmuls.gated(op, rows)
             case ops.Route():
                 if following not in fused_routes:
-                    yield route_launch(op, rows, self._activations, step)
+                    yield route_launch(op, rows, self._weights, self._activations, step)
             case ops.ExpertFfn():
                 yield from expert_launches(op, fused_routes.get(op), rows, self._weights, self._activations, step)
             case ops.Gate():
@@ -110,16 +122,19 @@ class Lowering:
                 arguments = self._weights.vector(op.owners), step, op.out.per_output, self.floats(op.out), op.out.width
                 yield Launch(kernel("rowwise.cu", "keep_own_ranks"), (rows,), 128, arguments)
             case ops.RopeAndCache():
-                yield from self._attention(op).store(op, rows, self._weights)
+                yield from self._attention(op).store(op, rows)
+            case ops.RopeAndCacheLatent():
+                yield self._attention(op).store_latent(op, rows)
             case ops.Attention():
-                yield from self._attention(op).attend(op, rows, self._limits.sequences)
+                yield from self._attention(op).attend(op, rows)
             case ops.DropGates():
                 sizes = op.heads * op.head_size, op.head_size
                 yield self._elementwise("drop_gates", op.out, rows, self.floats(op.x), *sizes)
             case ops.GateHeads():
                 yield self._elementwise("gate_heads", op.out, rows, self.floats(op.x), op.x.width, op.head_size)
-            case ops.DeltaNet():
-                yield from self._delta_net(op, rows)
+            case ops.DeltaNet() | ops.Mamba2():
+                sizes, slots = (rows, self._limits.sequences), self._items[op.state]
+                yield from recurrent_launches(op, *sizes, slots, self._weights, self._activations, step)
             case ops.SoftCap():
                 yield self._elementwise("soft_cap", op.out, rows, float(op.limit))
             case ops.SelectOutputs():
@@ -128,10 +143,11 @@ class Lowering:
             case _:
                 assert_never(op)
 
-    def _attention(self, op: ops.RopeAndCache | ops.Attention) -> AttentionLayer:
-        return AttentionLayer(op, self._items[op.cache], self._activations, self._step_for(op), self._limits.tables)
+    def _attention(self, op: ops.CacheOp) -> AttentionLayer:
+        pages, step = self._items[op.cache], self._step_for(op)
+        return AttentionLayer(op, pages, self._weights, self._activations, step, self._limits)
 
-    def _step_for(self, op: ops.RopeAndCache | ops.Attention | None) -> StepData:
+    def _step_for(self, op: ops.CacheOp | None) -> StepData:
         at = {name: self._step_on_device.data.ptr + offset for name, offset in self._step_buffer.offsets.items()}
         step = StepData(at["sizes"], at["rows"], at["output_rows"], at["first_rows"])
         if op:
@@ -140,31 +156,23 @@ class Lowering:
         return step
 
     def _norm(
-        self, x: ops.Buffer, weight: Any, epsilon: float, out: BufferView, rows: int, adds: bool = False
+        self,
+        x: ops.Buffer,
+        weight: Any,
+        epsilon: float,
+        out: BufferView,
+        rows: int,
+        adds: bool = False,
+        factor: float = 1.0,
     ) -> Launch:
         threads = min(1024, round_up(ceil_div(x.width, 8), 32))
-        return Launch(kernel("rowwise.cu", "rms_norm"), (rows,), threads, (self.floats(x), weight, epsilon, out, adds))
+        return Launch(
+            kernel("rowwise.cu", "rms_norm"), (rows,), threads, (self.floats(x), weight, epsilon, out, adds, factor)
+        )
 
     def _elementwise(self, name: str, out: ops.Buffer, rows: int, *arguments: Any) -> Launch:
         grid = ceil_div(out.width, 256), rows
         return Launch(kernel("rowwise.cu", name), grid, 256, (*arguments, self.floats(out), out.width))
 
-    def _delta_net(self, op: ops.DeltaNet, rows: int) -> Iterator[Work]:
-        state, step, activations = op.state, self._step, self._activations
-        shape = {"HEAD_SIZE": state.head_size, "KEY_HEADS": state.key_heads, "VALUE_HEADS": state.value_heads}
-        x, convolved, slots = self.floats(op.x), self.floats(op.convolved), self._items[state]
-        gates = self.floats(ops.Buffer("delta_gates", 2 * state.value_heads))
-        recalled = self.floats(ops.Buffer("delta_recalled", op.out.width))
-        taps, decay, bias, norm = map(self._weights.vector, (op.taps, op.decay, op.bias, op.norm))
-        by_row = ceil_div(state.channels // state.head_size, 4), rows
-        by_sequence = op.out.width // _DELTA_BLOCK_COLUMNS, min(rows, self._limits.sequences)
-        for name, grid, arguments in (
-            ("convolve", by_row, (x, slots, step, taps, decay, bias, op.epsilon, convolved, gates)),
-            ("delta_rule", by_sequence, (convolved, gates, slots, step, recalled)),
-            (
-                "finish",
-                by_row,
-                (x, recalled, slots, step, norm, op.epsilon, activations.destination(op.out, rows, may_overflow=True)),
-            ),
-        ):
-            yield Launch(kernel("delta_net.cu", name, **shape), grid, 128, arguments)
+    def _columns_from(self, buffer: ops.Buffer, start: int) -> tuple[c_void_p, int]:
+        return c_void_p(self.floats(buffer).data.ptr + 4 * start), buffer.width

@@ -38,7 +38,7 @@ class Matmuls:
 
     def gated(self, op: ops.GatedMatmul, rows: int) -> Iterator[Work]:
         out = self._activations.destination(op.out, rows, may_overflow=True)
-        if op.gate.weight.format == op.up.weight.format and not (op.gate.scale or op.up.scale):
+        if op.gate.weight.format == op.up.weight.format and not (op.gate.is_scaled or op.up.is_scaled):
             matrices, run = [self._weights.interleaved(op.gate, op.up)], RUN_ROWS
             if rows <= FUSED_ROWS or self._hopper.takes(matrices[0]):
                 yield from self._multiply(matrices, op.x, rows, out, Epilogue.GATED + op.activation)
@@ -54,6 +54,16 @@ class Matmuls:
             256,
             (self._activations.floats(both), both.width, run, out, op.activation),
         )
+
+    def by_head(self, op: ops.HeadMatmul, rows: int) -> Launch:
+        (matrix,), floats = self._weights.stacked([ops.Projection(op.weight)]), self._activations.floats
+        token_tiles, warps = (1, 4) if rows <= 32 else (8, 8)
+        tiles = matrix.rows // op.heads // TILE_ROWS
+        defines = {"FORMAT": matrix.format.name, "TOKEN_TILES": token_tiles, "WARPS": warps}
+        arguments = matrix.tiles, matrix.spans, tiles, floats(op.x), rows, op.heads, matrix.columns
+        arguments += floats(op.out), op.out.width // op.heads
+        grid = ceil_div(rows, 8 * token_tiles), op.heads * ceil_div(tiles, warps)
+        return Launch(kernel("head_matmul.cu", "multiply_heads", **defines), grid, 32 * warps, arguments)
 
     def close(self) -> None:
         if "_cublas" in vars(self):

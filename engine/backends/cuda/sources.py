@@ -4,13 +4,17 @@ from pathlib import Path
 from typing import Any
 
 from ...graph.formats import FORMATS
-from ...graph.ops import Attention, RopeAndCache
+from ...graph.ops import Attention, CacheOp, DeltaNet, Gating, KvCache, RecurrentOp, RopeAndCacheLatent, Route
 from ...kv_cache.quantization import SKETCH
 from ..grids import grid_of
 
 _KERNELS = Path(__file__).parent / "kernels"
 _HEADERS = ("common.cuh", "formats.cuh")
-_OWN_HEADERS = {"attention.cu": ("coded_cache.cuh",)}
+_OWN_HEADERS = {
+    **dict.fromkeys(("rope.cu", "attention.cu"), ("coded_cache.cuh", "pages.cuh")),
+    **dict.fromkeys(("delta_net.cu", "mamba.cu"), ("recurrent.cuh",)),
+}
+_WARP_HEAD_SIZE = 256  # the most that one warp's registers hold the sums of
 OWN_TARGETS = {"hopper_matmul.cu": "90a"}  # files that are for one kind of card
 CUPY_OPTIONS = "-ftz=true", "--device-as-default-execution-space"  # what CuPy adds for the others
 
@@ -20,7 +24,10 @@ def source_of(file: str, defines: dict[str, Any]) -> str:
     headers, grid = _HEADERS, ""
     if (fmt := FORMATS.get(defines.get("FORMAT", ""))) and fmt.has_grid:
         words = ",".join(map(str, grid_of(fmt).view("<u4").ravel()))
-        headers, grid = (*headers, "grid_formats.cuh"), f"alignas(128) __device__ const unsigned GRID[] = {{{words}}};\n"
+        headers, grid = (
+            (*headers, "grid_formats.cuh"),
+            f"alignas(128) __device__ const unsigned GRID[] = {{{words}}};\n",
+        )
     names = *headers, *_OWN_HEADERS.get(file, ()), file
     return grid + "".join(f'#line 1 "{name}"\n{(_KERNELS / name).read_text()}' for name in names)
 
@@ -29,14 +36,33 @@ def options_for(defines: dict[str, Any]) -> tuple[str, ...]:
     return ("--std=c++17", *(f"-D{name}={value}" for name, value in defines.items()))
 
 
-def attention_defines(op: RopeAndCache | Attention, cache_groups: int = 1) -> dict[str, Any]:
-    """What attention.cu is compiled for. Zero stands for none."""
+def attention_team(cache: KvCache) -> int:
+    """The warps that share a head."""
+    return 1 if cache.head_size <= _WARP_HEAD_SIZE else 4
+
+
+def routing_defines(count: int, used: int, gates_shared: bool, route: Route | None) -> dict[str, int]:
+    gating = route.gating if route else Gating()
+    defines = {"EXPERTS": count, "USED": used, "GATES_SHARED": gates_shared, "HAS_BIAS": bool(route and route.bias)}
+    defines |= {name.upper(): getattr(gating, name) for name in ("is_sigmoid", "normalizes", "groups", "used_groups")}
+    return {name: int(value) for name, value in defines.items()}
+
+
+def recurrent_defines(op: RecurrentOp) -> dict[str, int]:
+    defines = {name.upper(): getattr(op.state, name) for name in ("key_heads", "value_heads", "key_size", "value_size")}
+    return defines | {"X_WIDTH": op.x.width, "IS_GROUPED": int(isinstance(op, DeltaNet) and op.is_grouped)}
+
+
+def attention_defines(op: CacheOp, cache_groups: int = 1) -> dict[str, Any]:
+    """What rope.cu and attention.cu are compiled for. Zero stands for none."""
     codec, sinks = op.cache.codec, op.cache.sinks
     defines: dict[str, Any] = {
         "HEAD_SIZE": op.cache.head_size,
+        "LATENT": op.cache.latent,
+        "TEAM": attention_team(op.cache),
         "CACHE_GROUPS": cache_groups,
         "WINDOW": op.window if isinstance(op, Attention) else 0,
-        "SINKS": sinks.tokens if sinks and op.sink_queries else 0,
+        "SINKS": sinks.tokens if sinks and not isinstance(op, RopeAndCacheLatent) and op.sink_queries else 0,
         **{name.upper(): getattr(sinks, name, 0) for name in ("sink_pages", "ring_pages", "last_place")},
         "KEY_BITS": codec.keys.bits if codec else 0,
         "HAS_SKETCH": int(bool(codec and codec.has_sketch)),

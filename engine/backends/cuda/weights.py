@@ -11,13 +11,13 @@ import numpy as np
 
 from ...arrays import Bytes
 from ...graph.formats import WeightFormat
-from ...graph.ops import Projection
+from ...graph.ops import MAX_EXPERTS, Projection
 from ...graph.rope import Rope
 from ...graph.tensors import Tensor, TensorSource, read_floats
 from ...units import ceil_div, round_up
 from ..conversion import held_rows
 from .compiler import kernel
-from .launch import Launch
+from .launch import Affine, Launch, address
 from .staging import Staging
 from .tiling import SPAN, TILE_ROWS, tile_places
 
@@ -55,7 +55,7 @@ class Weights:
 
     def stacked(self, projections: Sequence[Projection]) -> list[Matrix]:
         """Neighbours of one format become one matrix, unless they have scales of their own."""
-        runs = groupby(projections, key=lambda projection: (projection.weight.held.format, projection.scale))
+        runs = groupby(projections, key=lambda part: (part.weight.held.format, part.scale, part.factor))
         return [self._matrix(tuple(run), interleaved=False) for _, run in runs]
 
     def interleaved(self, gate: Projection, up: Projection) -> Matrix:
@@ -88,15 +88,39 @@ class Weights:
             self._uploaded[tensor] = cupy.asarray(read_floats(self._source, tensor))
         return self._uploaded.get(tensor)
 
-    def turns(self, rope: Rope) -> Any:
+    def scale(self, projection: Projection) -> float:
+        if ("scale", projection) not in self._uploaded:
+            self._uploaded["scale", projection] = projection.read_scales(self._source).item()
+        return self._uploaded["scale", projection]
+
+    def scalar(self, tensor: Tensor | None) -> float:
+        return self.scale(Projection(tensor, scale=tensor)) if tensor else 1.0
+
+    def affine(self, parts: tuple[Projection, ...], interleaved: bool) -> Affine:
+        """Of the experts in one matrix. Interleaved, `parts` is the gate and up projections, or one that has both."""
+        if ("affine", parts) not in self._uploaded:
+            scales = biases = None
+            if any(part.is_scaled for part in parts):
+                experts = max(part.scale.columns if part.scale else MAX_EXPERTS for part in parts)
+                sides = (np.resize(part.read_scales(self._source), experts) for part in (parts[0], parts[-1]))
+                scales = cupy.asarray(np.column_stack([*sides]).astype(np.float32))
+            if bias := next((part.bias for part in parts if part.bias), None):
+                blank = np.zeros((bias.rows, bias.columns), np.float32)
+                rows = np.hstack([read_floats(self._source, part.bias) if part.bias else blank for part in parts])
+                biases = cupy.asarray(rows.reshape(bias.rows, 1 + interleaved, -1, RUN_ROWS).swapaxes(1, 2).ravel())
+            self._uploaded["affine", parts] = scales, biases
+        return Affine(*map(address, self._uploaded["affine", parts]))
+
+    def turns(self, rope: Rope, context: int) -> Any:
         if rope not in self._uploaded:
-            self._uploaded[rope] = cupy.asarray(rope.frequencies(self._source) / (2 * np.pi))
+            self._uploaded[rope] = cupy.asarray(rope.frequencies(self._source, context) / (2 * np.pi))
         return self._uploaded[rope]
 
     def _matrix(self, parts: tuple[Projection, ...], interleaved: bool) -> Matrix:
-        if (parts, interleaved) not in self._uploaded:
-            self._uploaded[parts, interleaved] = self._upload(parts, interleaved)
-        return self._uploaded[parts, interleaved]
+        unscaled = tuple(Projection(part.weight, part.bias) for part in parts)  # a tied head shares the embedding
+        if (unscaled, interleaved) not in self._uploaded:
+            self._uploaded[unscaled, interleaved] = self._upload(unscaled, interleaved)
+        return replace(self._uploaded[unscaled, interleaved], scale=self.scale(parts[0]))
 
     def _upload(self, parts: tuple[Projection, ...], interleaved: bool) -> Matrix:
         held = [part.weight.held for part in parts]
@@ -113,8 +137,7 @@ class Weights:
             if part.bias is not None:
                 row = np.arange(part.weight.held.rows)
                 bias[row // RUN_ROWS * run_stride + row % RUN_ROWS + offset] = read_floats(self._source, part.bias)[0]
-        scale = read_floats(self._source, parts[0].scale).item() if parts[0].scale else 1.0
-        return replace(matrix, bias=cupy.asarray(bias) if any(part.bias for part in parts) else None, scale=scale)
+        return replace(matrix, bias=cupy.asarray(bias) if any(part.bias for part in parts) else None)
 
     def _blank(self, fmt: WeightFormat, rows: int, columns: int) -> tuple[Matrix, Callable[..., None]]:
         """A matrix of zeros, and what fills it: see `repack` in rowwise.cu."""

@@ -20,7 +20,7 @@ class AttentionPlan(NamedTuple):
 
 def cache_constants(cache: KvCache) -> tuple[tuple[int, int], ...]:
     """Of heads.glsl and coded.glsl."""
-    constants = {2: cache.head_size}
+    constants = {2: cache.head_size, 17: cache.latent}
     if cache.sinks:
         constants |= {10: cache.sinks.sink_pages, 11: cache.sinks.ring_pages}
     if codec := cache.codec:
@@ -44,13 +44,15 @@ def plan_attention(gpu: Gpu, op: Attention, rows: int, context: int) -> Attentio
     splits = max(1, min(tuning.attention_splits, SPLIT_ROWS // rows, blocks))
     if needs_plain_shader(op.cache):
         return AttentionPlan(head_kernel("attend_any", op.cache), 1, splits)
-    shader, queries = "attend", tuning.attention_queries
     threads = min(tuning.attention_threads, 256 if size <= 64 else 128)  # what shared memory has room for
-    constants = dict(cache_constants(op.cache))
+    shader, threads = "attend", max(threads, power_of_two_from(op.cache.value_size // 4))
+    constants, queries = dict(cache_constants(op.cache)), tuning.attention_queries
+    while queries > 4 and 4 * queries * (size + threads + 9) > gpu.hardware.limits.maxComputeSharedMemorySize:
+        queries //= 2
     if is_few(gpu, rows):
         constants[4] = tuning.attention_in_flight
         queries = min(queries, max(4, power_of_two_from(op.heads // op.cache.kv_heads)))
-    elif fitting := _fit_cooperative(gpu, size):
+    elif not op.cache.latent and (fitting := _fit_cooperative(gpu, size)):
         shader, (threads, queries) = "attend_cooperative", fitting
     return AttentionPlan(Kernel(shader, threads, (*constants.items(), (3, queries))), queries, splits)
 

@@ -6,7 +6,7 @@ from itertools import combinations
 
 from ...errors import BackendError
 from ...graph.batch import Limits
-from ...graph.ops import Op, head_size_of
+from ...graph.ops import CacheOp, Op
 from ...graph.program import Program
 from ...graph.tensors import TensorSource
 from ..device import Device
@@ -21,7 +21,7 @@ from .tuning import FAST_PATHS, SOFTWARE, Tuning
 log = logging.getLogger(__name__)
 
 _RESERVED_BYTES = 512 << 20  # for scratch that programs do not name, staging and the driver
-_MAX_HEAD_SIZE = 256  # the attention shaders' tiles must fit in shared memory
+_MAX_CODED_HEAD_SIZE = 256  # with sinks or a compressed cache, a head needs a thread for each value
 
 
 class VulkanBackend:
@@ -33,7 +33,9 @@ class VulkanBackend:
         self.nominal_speed = 0.5e9 if hardware.is_software else 50e9 if hardware.is_unified else 300e9
 
     def supports(self, op: Op) -> bool:
-        return head_size_of(op) <= _MAX_HEAD_SIZE
+        if isinstance(op, CacheOp) and (op.cache.codec or op.cache.sinks):
+            return op.cache.head_size <= _MAX_CODED_HEAD_SIZE
+        return True
 
     def compile(self, program: Program, source: TensorSource, limits: Limits) -> VulkanExecutable:
         with explained():

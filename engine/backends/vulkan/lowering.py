@@ -10,7 +10,7 @@ from ...arrays import Ints
 from ...graph import ops
 from ...graph.batch import Batch, Limits
 from ...graph.program import Program
-from ...graph.tensors import TensorSource
+from ...graph.tensors import Tensor, TensorSource
 from ...sampling.top_k import TOP_K, TOP_K_LEAST, TOP_K_MOST
 from ...units import ceil_div, round_up
 from ..gpu.recording import Bucket
@@ -31,13 +31,13 @@ _NO_WINDOW = 2**32 - 1
 class _Function(IntEnum):
     """pointwise.comp's, after the activations."""
 
-    COPY = 3
-    SELECT = 4
-    DROP_GATES = 5
-    GATE_HEADS = 6
-    SOFT_CAP = 7
-    KEEP_RANKS = 8
-    KEEP_OUTPUT_RANKS = 9
+    COPY = 4
+    SELECT = 5
+    DROP_GATES = 6
+    GATE_HEADS = 7
+    SOFT_CAP = 8
+    KEEP_RANKS = 9
+    KEEP_OUTPUT_RANKS = 10
 
 
 def stride_of(buffer: ops.Buffer) -> int:
@@ -62,6 +62,7 @@ class Lowering:
         self._items = {owner: memory.pool(p.on_device, p.item_bytes, p.on_host) for owner, p in self._pools.items()}
         self._multiplied = {x for op in program.ops for x in op.flow.multiplies}
         self._multiplied |= {op.gated for op in program.ops if isinstance(op, ops.ExpertFfn)}
+        self._multiplied |= {op.x for op in program.ops if isinstance(op, ops.HeadMatmul)}
         # Of the step being lowered:
         self._bucket = self.largest
         self._has_operand: set[ops.Buffer] = set()
@@ -104,6 +105,13 @@ class Lowering:
                 yield from self._embed(op)
             case ops.Norm():
                 yield self._norm(op)
+            case ops.NormGroups():
+                yield self._norm_groups(op)
+            case ops.Pointwise():
+                quads = stride_of(op.x) // 4, *(start // 4 for start in op.starts)
+                yield self._rowwise("combine", op.out, [self.floats(op.x), *quads, op.width], (2, op.function))
+            case ops.HeadMatmul():
+                yield from self._head_matmul(op)
             case ops.Matmul():
                 yield from self._multiply(self._weights.stacked(op.projections), op.x, op.out, op.accumulate)
             case ops.GatedMatmul():
@@ -116,6 +124,8 @@ class Lowering:
                 yield from self._experts(op)
             case ops.RopeAndCache():
                 yield from self._rope(op)
+            case ops.RopeAndCacheLatent():
+                yield self._rope_latent(op)
             case ops.Attention():
                 yield from self._attention(op)
             case ops.DropGates():
@@ -124,6 +134,8 @@ class Lowering:
                 yield self._pointwise(_Function.GATE_HEADS, op.x, op.out, op.head_size)
             case ops.DeltaNet():
                 yield from self._delta_net(op)
+            case ops.Mamba2():
+                yield from self._mamba(op)
             case ops.SoftCap():
                 yield self._pointwise(_Function.SOFT_CAP, op.out, op.out, limit=op.limit)
             case ops.SelectOutputs():
@@ -154,8 +166,14 @@ class Lowering:
 
     def _norm(self, op: ops.Norm) -> Dispatch:
         threads, (operand, target) = self._threads_for_a_row(op.x), self._output(op.out)
-        arguments = [target, self.floats(op.x), self._weights.floats(op.weight), float(op.epsilon), op.accumulate]
+        weights = map(self._weights.floats, (op.weight, op.scale))
+        arguments = [target, self.floats(op.x), *weights, float(op.epsilon), op.accumulate]
         return Dispatch(Kernel("norm", threads, ((1, operand),)), (self._bucket.rows_of(op.out),), arguments)
+
+    def _norm_groups(self, op: ops.NormGroups) -> Dispatch:
+        pointers = self.floats(op.out).part(4 * op.start), self._weights.floats(op.weight)
+        arguments = [*pointers, stride_of(op.out) // 4, op.size // 4, op.weight_step // 4, float(op.epsilon)]
+        return Dispatch(Kernel("norm_groups", _THREADS), (op.groups, self._bucket.rows_of(op.out)), arguments)
 
     def _multiply(
         self,
@@ -175,46 +193,79 @@ class Lowering:
         yield from multiply(self._gpu, matrices, product)
 
     def _route(self, op: ops.Route) -> Dispatch:
-        kernel = Kernel("route", min(256, max(_THREADS, power_of_two_from(op.count))))
-        sizes = stride_of(op.scores), stride_of(op.out), op.count, op.used, op.gates_shared
-        return Dispatch(kernel, (self._bucket.rows_of(op.out),), [self.floats(op.scores), self.floats(op.out), *sizes])
+        gating = op.gating
+        constants = op.count, bool(op.bias), gating.is_sigmoid, gating.normalizes, gating.groups, gating.used_groups
+        kernel = Kernel("route", min(256, max(_THREADS, power_of_two_from(op.count))), tuple(enumerate(constants, 1)))
+        pointers = self.floats(op.scores), self._weights.floats(op.bias), self.floats(op.out)
+        sizes = stride_of(op.scores), stride_of(op.out), op.used, op.gates_shared
+        return Dispatch(kernel, (self._bucket.rows_of(op.out),), [*pointers, *sizes, float(gating.scale)])
+
+    def _routing(
+        self, x: ops.Buffer, routes: Region, stride: int, count: int, used: int
+    ) -> tuple[Routing, list[Dispatch]]:
+        """With what must run first: many rows are multiplied expert by expert, from lists."""
+        rows, routing = self._bucket.rows_of(x), Routing(routes, count, used, 1, stride, routes)
+        if is_few(self._gpu, rows):
+            return routing, []
+        lists = self._region("lists", count * (self.largest.rows_of(x) + 1) * 4)
+        gather = Dispatch(Kernel("gather", 256), (count,), [self._step["rows"], routes, lists, rows, used, stride])
+        return routing._replace(table=lists), [gather]
+
+    def _head_matmul(self, op: ops.HeadMatmul) -> Iterator[Dispatch]:
+        """Each head is an expert that every row uses."""
+        routing, first = self._routing(op.x, self._weights.head_routes(op.heads), 0, op.heads, op.heads)
+        yield from first
+        matrices = self._weights.experts((ops.Projection(op.weight),), op.heads)
+        yield from self._multiply(matrices, op.x, op.out, routing=routing)
 
     def _experts(self, op: ops.ExpertFfn) -> Iterator[Dispatch]:
-        rows, most_rows, stride = self._bucket.rows_of(op.x), self.largest.rows_of(op.x), stride_of(op.routes)
-        table = routes = self.floats(op.routes)
-        if not is_few(self._gpu, rows):
-            table = self._region("lists", op.count * (most_rows + 1) * 4)
-            yield Dispatch(
-                Kernel("gather", 256), (op.count,), [self._step["rows"], routes, table, rows, op.used, stride]
-            )
-        both = ops.Buffer("gate_and_up", 2 * op.gated.width, op.x.per_output)
-        spread, each = (Routing(table, op.count, op.used, sharing, stride) for sharing in (op.used, 1))
-        yield from self._multiply(self._weights.experts(op.gate_and_up), op.x, both, routing=spread)
-        yield self._pointwise(op.activation, both, op.gated, run=op.inner)
-        yield from self._multiply(self._weights.experts((op.down,)), op.gated, op.results, routing=each)
+        routes, stride, count = self.floats(op.routes), stride_of(op.routes), op.layer_experts or op.count
+        each, first = self._routing(op.x, routes, stride, op.count, op.used)
+        each = each._replace(layer_routes=self.floats(op.layer_routes or op.routes))
+        yield from first
+        both = ops.Buffer("gate_and_up", (1 + op.has_gate) * op.gated.width, op.x.per_output)
+        spread = each._replace(sharing=op.used)
+        yield from self._multiply(self._weights.experts(op.gate_and_up, count), op.x, both, routing=spread)
+        yield self._pointwise(op.activation, both, op.gated, run=op.inner, has_gate=op.has_gate)
+        yield from self._multiply(self._weights.experts((op.down,), count), op.gated, op.results, routing=each)
         pointers = routes, self.floats(op.results), op.shared and self.floats(op.shared)
-        yield self._rowwise("mix", op.out, [*pointers, stride, op.used])
+        yield self._rowwise("mix", op.out, [*pointers, stride, op.used, op.accumulate])
 
     def _rope(self, op: ops.RopeAndCache) -> Iterator[Dispatch]:
         rope, cache, norms = op.rope, op.cache, map(self._weights.floats, (op.query_norm, op.key_norm))
+        heads, turns, rows = self._heads(op, op.qkv), self._weights.turns(rope, self._limits.context), self._bucket.rows
         sinks = op.sink_queries and self.floats(op.sink_queries), cache.sinks.last_place if cache.sinks else 0
-        turning = rope.dimensions // 2, rope.half_split, float(rope.magnitude)
-        arguments = [self._heads(op), self._weights.turns(rope), *norms, *sinks, *turning, float(op.epsilon)]
+        arguments = [heads, turns, *norms, *sinks, rope.dimensions // 2, rope.half_split]
+        arguments += [
+            *map(float, (rope.magnitude, op.epsilon, rope.temperature)),
+            rope.original_context,
+            op.norms_values,
+        ]
         kernel = Kernel("rope", max(32, power_of_two_from(cache.head_size // 4)), cache_constants(cache))
-        yield Dispatch(self._for_tables(kernel), (op.heads + 2 * cache.kv_heads, self._bucket.rows), arguments)
-        if cache.codec:
-            arguments = [self._heads(op), self._weights.levels(cache.codec)]
-            yield Dispatch(
-                self._for_tables(head_kernel("encode", cache)), (2 * cache.kv_heads, self._bucket.rows), arguments
-            )
+        yield Dispatch(self._for_tables(kernel), (op.qkv.width // cache.head_size, rows), arguments)
+        if cache.codec and op.stores:
+            kernel = self._for_tables(head_kernel("encode", cache))
+            yield Dispatch(kernel, (2 * cache.kv_heads, rows), [heads, self._weights.levels(cache.codec)])
+
+    def _rope_latent(self, op: ops.RopeAndCacheLatent) -> Dispatch:
+        arguments = [self._heads(op, op.out), self._weights.turns(op.rope, self._limits.context)]
+        arguments += [self.floats(op.queries), self.floats(op.compressed), self._weights.floats(op.norm)]
+        arguments += [
+            self.floats(op.plain),
+            op.plain.width // op.heads // 4,
+            float(op.rope.magnitude),
+            float(op.epsilon),
+        ]
+        kernel = self._for_tables(Kernel("rope_latent", _THREADS, cache_constants(op.cache)))
+        return Dispatch(kernel, (op.heads + 1, self._bucket.rows), arguments)
 
     def _attention(self, op: ops.Attention) -> Iterator[Dispatch]:
-        rows, size = self._bucket.rows, op.cache.head_size
+        rows, size = self._bucket.rows, op.cache.value_size
         kernel, queries, splits = plan_attention(self._gpu, op, rows, self._limits.context)
         parts = self._region("parts", max(SPLIT_ROWS, self.largest.rows) * op.heads * (size + 4) * 4)
         grid = op.cache.kv_heads * ceil_div(op.heads // op.cache.kv_heads, queries), splits, rows
         arguments = [
-            self._heads(op),
+            self._heads(op, op.qkv),
             parts,
             self._weights.levels(op.cache.codec),
             float(op.scale),
@@ -227,50 +278,84 @@ class Lowering:
         if turns:
             yield self._turn(op, op.qkv, is_back=False)
         yield Dispatch(self._for_tables(kernel), grid, arguments)
-        yield self._rowwise("merge", op.out, [self._step["rows"], parts, size // 4, splits])
+        yield self._rowwise(
+            "merge", op.out, [self._step["rows"], parts, self._weights.floats(op.sink_logits), size // 4, splits]
+        )
         if turns:
             yield self._turn(op, op.out, is_back=True)
 
     def _turn(self, op: ops.Attention, buffer: ops.Buffer, is_back: bool) -> Dispatch:
         self._has_operand.discard(buffer)
         arguments: list[Argument] = [self.floats(buffer), stride_of(buffer), is_back]
-        # Queries need not wait for the keys and values to be encoded.
-        return Dispatch(head_kernel("turn", op.cache), (op.heads, self._bucket.rows), arguments, waits=is_back)
+        # Queries need not wait for keys and values to be encoded, if there are any.
+        waits = is_back or buffer.width == op.heads * op.cache.head_size
+        return Dispatch(head_kernel("turn", op.cache), (op.heads, self._bucket.rows), arguments, waits)
+
+    def _convolve(self, op: ops.RecurrentOp, first_column: int, bias: Tensor | None) -> Dispatch:
+        x, channels = self.floats(op.x).part(4 * first_column), op.state.channels
+        arguments = [
+            self._step["rows"],
+            self._items[op.state].addresses,
+            x,
+            *map(self._weights.floats, (op.taps, bias)),
+        ]
+        arguments += [self.floats(op.convolved), channels, stride_of(op.x), stride_of(op.convolved)]
+        return Dispatch(Kernel("convolve", _THREADS), (ceil_div(channels, _THREADS), self._bucket.rows), arguments)
+
+    def _scan_inputs(self, op: ops.RecurrentOp) -> list[Argument]:
+        return [
+            self._step["rows"],
+            self._step["first_rows"],
+            self._items[op.state].addresses,
+            self.floats(op.convolved),
+        ]
 
     def _delta_net(self, op: ops.DeltaNet) -> Iterator[Dispatch]:
-        state, step, rows, threads = op.state, self._step, self._bucket.rows, self._gpu.tuning.delta_threads
-        taps, decay, bias, norm = map(self._weights.floats, (op.taps, op.decay, op.bias, op.norm))
-        x, convolved, slots, stride = (
-            self.floats(op.x),
-            self.floats(op.convolved),
-            self._items[state].addresses,
-            stride_of(op.x),
-        )
-        arguments = [step["rows"], slots, x, taps, convolved, state.channels, stride, stride_of(op.convolved)]
-        yield Dispatch(Kernel("convolve", _THREADS), (ceil_div(state.channels, _THREADS), rows), arguments)
-
-        unnormed, gates = self.floats(ops.Buffer("unnormed", op.out.width)), x.part(4 * (state.channels + op.out.width))
-        pointers = step["rows"], step["first_rows"], slots, convolved, gates, decay, bias, unnormed
-        grid = ceil_div(4 * state.head_size, threads), state.value_heads, min(rows, self._limits.sequences)
-        operations = 16 * rows * state.value_heads * state.head_size**2
-        arguments = [*pointers, state.key_heads, stride, float(op.epsilon)]
-        yield Dispatch(Kernel("delta", threads, ((2, state.head_size),)), grid, arguments, operations=operations)
-        arguments = [unnormed, norm, x.part(4 * state.channels), state.head_size // 4, stride // 4, float(op.epsilon)]
+        yield self._convolve(op, 0, None)
+        state, size, rows, threads = op.state, op.state.key_size, self._bucket.rows, self._gpu.tuning.delta_threads
+        decay, bias, norm = map(self._weights.floats, (op.decay, op.bias, op.norm))
+        x, stride, unnormed = self.floats(op.x), stride_of(op.x), self.floats(ops.Buffer("unnormed", op.out.width))
+        arguments = [*self._scan_inputs(op), x.part(4 * (state.channels + op.out.width)), decay, bias, unnormed]
+        arguments += [state.key_heads, stride, float(op.epsilon)]
+        grid = ceil_div(4 * size, threads), state.value_heads, min(rows, self._limits.sequences)
+        kernel = Kernel("delta", threads, ((2, size), (3, op.is_grouped)))
+        yield Dispatch(kernel, grid, arguments, operations=16 * rows * op.out.width * size)
+        arguments = [unnormed, norm, x.part(4 * state.channels), size // 4, stride // 4, float(op.epsilon)]
         yield self._rowwise("gated_norm", op.out, arguments)
 
-    def _heads(self, op: ops.RopeAndCache | ops.Attention) -> list[Argument]:
+    def _mamba(self, op: ops.Mamba2) -> Iterator[Dispatch]:
+        yield self._convolve(op, op.out.width, op.taps_bias)
+        state, rows = op.state, self._bucket.rows
+        arguments = [
+            *self._scan_inputs(op),
+            self.floats(op.x),
+            *map(self._weights.floats, (op.decay, op.bias, op.skip)),
+        ]
+        arguments += [self.floats(op.out), state.key_heads, state.value_heads, state.value_size, stride_of(op.x)]
+        grid = ceil_div(op.out.width, _THREADS), min(rows, self._limits.sequences)
+        kernel = Kernel("scan", _THREADS, ((2, state.key_size),))
+        yield Dispatch(kernel, grid, arguments, operations=8 * rows * op.out.width * state.key_size)
+
+    def _heads(self, op: ops.CacheOp, qkv: ops.Buffer) -> list[Argument]:
         table, pages = self._step["block_table"].part(4 * self._pools[op.cache].group), self._items[op.cache].addresses
-        return [self._step["rows"], table, pages, self.floats(op.qkv), op.heads, op.cache.kv_heads]
+        return [self._step["rows"], table, pages, self.floats(qkv), op.heads, op.cache.kv_heads, stride_of(qkv) // 4]
 
     def _for_tables(self, kernel: Kernel) -> Kernel:
         """Tells heads.glsl how many block tables there are."""
         return kernel._replace(constants=(*kernel.constants, (16, self._limits.tables)))
 
     def _pointwise(
-        self, function: int, x: ops.Buffer, out: ops.Buffer, run: int = 0, paired: int = 0, limit: float = 0
+        self,
+        function: int,
+        x: ops.Buffer,
+        out: ops.Buffer,
+        run: int = 0,
+        paired: int = 0,
+        limit: float = 0,
+        has_gate: bool = True,
     ) -> Dispatch:
         arguments = [self.floats(x), stride_of(x) // 4, run // 4, paired // 4, float(limit), self._step["output_rows"]]
-        return self._rowwise("pointwise", out, arguments, (2, function))
+        return self._rowwise("pointwise", out, arguments, (2, function), (3, has_gate))
 
     def _rowwise(
         self, shader: str, out: ops.Buffer, arguments: list[Argument], *constants: tuple[int, int]

@@ -31,6 +31,7 @@ class Routing(NamedTuple):
     used: int
     sharing: int  # this many consecutive choices read the same row
     routes_stride: int
+    layer_routes: Region  # see ExpertFfn
 
 
 class Product(NamedTuple):
@@ -63,7 +64,8 @@ def multiply(gpu: Gpu, matrices: Sequence[Matrix], product: Product) -> Iterator
         else:
             kernel, grid = _matmul(gpu, matrix, product, is_cooperative=not reads_floats)
         x, result = product.floats if reads_floats else product.operand, product.result.part(4 * matrix.first_row)
-        pointers = matrix.tiles, matrix.grid, matrix.affine, x, result, routing.table if routing else None, product.units
+        table, layer_routes = (routing.table, routing.layer_routes) if routing else (None, None)
+        pointers = matrix.tiles, matrix.grid, matrix.affine, x, result, table, product.units, layer_routes
         sizes = matrix.rows, matrix.groups, product.rows, product.result_stride
         sizes += (routing.sharing, routing.used, routing.routes_stride) if routing else (1, 1, 0)
         operations = 2 * matrix.rows * matrix.groups * GROUP * product.rows * (routing.used if routing else 1)

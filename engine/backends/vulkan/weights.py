@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from ...arrays import Bytes
+from ...arrays import Bytes, Floats
 from ...graph.formats import WeightFormat
 from ...graph.ops import Projection
 from ...graph.rope import Rope
@@ -53,8 +53,13 @@ class Weights:
         """Each projection's rows are padded to a multiple of `alignment`. Neighbours of one format join."""
         return self._once((projections, alignment), lambda: list(self._stack(projections, alignment)))
 
-    def experts(self, tensors: tuple[Tensor, ...]) -> list[Matrix]:
-        return self._once(tensors, lambda: list(self._stack_experts(tensors)))
+    def experts(self, projections: tuple[Projection, ...], layer_experts: int) -> list[Matrix]:
+        """The weights may be an expert cache's slots, which layers share. Biases and scales are the layer's own."""
+        return self._once(projections, lambda: list(self._stack_experts(projections, layer_experts)))
+
+    def head_routes(self, heads: int) -> Region:
+        """A row of routes that sends each head to the expert of its own number."""
+        return self._once(("heads", heads), lambda: self._memory.upload(np.arange(heads, dtype=np.float32).repeat(2)))
 
     def floats(self, tensor: Tensor | None) -> Region | None:
         if tensor is None:
@@ -63,9 +68,9 @@ class Weights:
             tensor, lambda: self._memory.upload(_padded(read_floats(self._source, tensor).ravel(), GROUP))
         )
 
-    def turns(self, rope: Rope) -> Region:
+    def turns(self, rope: Rope, context: int) -> Region:
         def upload() -> Region:
-            fractions = rope.frequencies(self._source) / (2 * np.pi) % 1
+            fractions = np.append(rope.frequencies(self._source, context), 0) / (2 * np.pi) % 1  # never empty
             return self._memory.upload((fractions * 2.0**63).astype(np.uint64) * np.uint64(2))
 
         return self._once(rope, upload)
@@ -141,13 +146,17 @@ class Weights:
                 done += count
             first_row += rows
 
-    def _stack_experts(self, tensors: Sequence[Tensor]) -> Iterator[Matrix]:
+    def _stack_experts(self, projections: Sequence[Projection], layer_experts: int) -> Iterator[Matrix]:
         first_row = 0
-        for tensor in tensors:
+        for part in projections:
+            tensor = part.weight
             tiling, (columns, rows, count) = tiling_of(tensor.held.format), tensor.shape
-            pool = self._pools[tensor] = self._memory.pool(count, rows // TILE_ROWS * tiling.tile_bytes(columns))
-            self._fill(pool.slabs, tensor.held, self._rows(tensor, 1))
-            yield Matrix(tiling, pool.addresses, None, first_row, rows, columns // GROUP, self._grid(tensor.format))
+            if tensor not in self._pools:
+                self._pools[tensor] = self._memory.pool(count, rows // TILE_ROWS * tiling.tile_bytes(columns))
+                self._fill(self._pools[tensor].slabs, tensor.held, self._rows(tensor, 1))
+            is_affine, tiles = part.bias or part.is_scaled, self._pools[tensor].addresses
+            affine = self._memory.upload(self._scales_and_biases(part, layer_experts, rows)) if is_affine else None
+            yield Matrix(tiling, tiles, affine, first_row, rows, columns // GROUP, self._grid(tensor.format))
             first_row += rows
 
     def _grid(self, fmt: WeightFormat) -> Region | None:
@@ -158,15 +167,17 @@ class Weights:
         yield np.zeros((-tensor.held.rows % alignment, tensor.held.row_bytes), np.uint8)
 
     def _affine(self, parts: Sequence[Projection], alignment: int) -> Region | None:
-        if not any(part.bias or part.scale for part in parts):
+        if not any(part.bias or part.is_scaled for part in parts):
             return None
-        blocks = []
-        for part in parts:
-            block = np.empty((part.weight.held.rows, 2), np.float32)
-            block[:, 0] = read_floats(self._source, part.scale)[0] if part.scale else 1
-            block[:, 1] = read_floats(self._source, part.bias)[0] if part.bias else 0
-            blocks.append(_padded(block.ravel(), 2 * alignment))
-        return self._memory.upload(np.concatenate(blocks))
+        blocks = (self._scales_and_biases(part, 1, part.weight.held.rows) for part in parts)
+        return self._memory.upload(np.concatenate([_padded(block, 2 * alignment) for block in blocks]))
+
+    def _scales_and_biases(self, part: Projection, experts: int, rows: int) -> Floats:
+        """[expert][row][scale, bias]"""
+        block = np.empty((experts, rows, 2), np.float32)
+        block[..., 0] = part.read_scales(self._source)[:, None]
+        block[..., 1] = read_floats(self._source, part.bias) if part.bias else 0
+        return block.ravel()
 
     def _fill(self, slabs: Sequence[Region], held: Tensor, pieces: Iterable[Bytes]) -> None:
         """Fills the slabs' tiles with the rows in `pieces`, which are like those of `held`."""

@@ -9,17 +9,15 @@ import gguf
 import numpy as np
 
 from ...errors import ModelError
-from ...graph.formats import FORMATS, Q2_K, Q3_K, Q4_0, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, WeightFormat
+from ...graph.formats import FORMATS, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, Q8_0, WeightFormat
 from ...graph.tensors import Tensor
-from ..gguf.mixes import MIXES, Mix, Role, role_and_layer
+from ..gguf.mixes import MIXES, Mix, Role, fitting, role_and_layer
 from ..gguf.writing import file_type, quantize, stored_tensor
 
 Quant = WeightFormat | Mix
 Sizes = Mapping[str, tuple[int, ...]]  # by tensor name, in GGUF order
 
 _EMBEDDING, _OUTPUT = "token_embd.weight", "output.weight"
-# For rows that do not divide into blocks of 256: a format with blocks of 32 that is no less precise.
-_FALLBACKS = {Q2_K: Q4_0, Q3_K: Q4_0, Q4_K: Q5_0, Q5_K: Q5_1, Q6_K: Q8_0}
 
 
 @cache
@@ -51,11 +49,7 @@ def converted_tensors(metadata: Mapping[str, Any], sizes: Sizes, quant: Quant) -
         formats = dict.fromkeys(sizes, quant)
         if quant.name.startswith("TQ"):  # even in a ternary model, these two are not ternary
             formats |= {_EMBEDDING: Q8_0, _OUTPUT: Q8_0}
-    return {name: stored_tensor(name, shape, _fitting(formats[name], shape)) for name, shape in sizes.items()}
-
-
-def _fitting(fmt: WeightFormat, shape: tuple[int, ...]) -> WeightFormat:
-    return _FALLBACKS.get(fmt, fmt) if shape[0] % fmt.block_values else fmt
+    return {name: stored_tensor(name, shape, fitting(formats[name], shape)) for name, shape in sizes.items()}
 
 
 def _mixed_formats(metadata: Mapping[str, Any], sizes: Sizes, mix: Mix) -> dict[str, WeightFormat]:

@@ -7,7 +7,7 @@ from enum import Enum, auto
 
 import gguf
 
-from ...graph.formats import Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, WeightFormat
+from ...graph.formats import Q2_K, Q3_K, Q4_0, Q4_K, Q5_0, Q5_1, Q5_K, Q6_K, Q8_0, WeightFormat
 
 Rule = Callable[[int, int], WeightFormat]  # of a layer, and the number of layers
 
@@ -27,6 +27,14 @@ _ROLES = {
     "attn_output": Role.ATTENTION_OUTPUT,
     **dict.fromkeys(("ffn_down", "ffn_down_exps", "ffn_down_shexp"), Role.DOWN),
 }
+
+
+_FALLBACKS = {Q2_K: Q4_0, Q3_K: Q4_0, Q4_K: Q5_0, Q5_K: Q5_1, Q6_K: Q8_0}
+
+
+def fitting(fmt: WeightFormat, shape: tuple[int, ...]) -> WeightFormat:
+    """For rows that do not divide into a K-quant's blocks, a format with blocks of 32 that is no less precise."""
+    return _FALLBACKS.get(fmt, fmt) if shape[0] % fmt.block_values else fmt
 
 
 def role_and_layer(tensor_name: str) -> tuple[Role, int]:

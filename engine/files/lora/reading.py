@@ -109,8 +109,13 @@ def _peft_changes(folder: Path, family: Family) -> Iterator[tuple[str, Change]]:
 def _config_of(family: Family) -> Config:
     """As much of it as decides names and the order of rows."""
     architecture = "bitnet" if family.architecture.startswith("bitnet") else family.architecture
+    model_type = next((kind for kind, name in ARCHITECTURES.items() if name == architecture), None)
+    if model_type is None:
+        raise ModelError(
+            f"PEFT adapters of {architecture} models cannot be read: use llama.cpp's convert_lora_to_gguf.py"
+        )
     return Config.model_construct(
-        model_type=next(kind for kind, name in ARCHITECTURES.items() if name == architecture),
+        model_type=model_type,
         num_hidden_layers=family.layers,
         head_dim=family.count("attention.key_length", family.width // family.count("attention.head_count")),
         linear_num_key_heads=family.count("ssm.group_count", 1),

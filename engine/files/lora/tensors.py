@@ -44,7 +44,7 @@ def adapter_tensors(family: Family, adapters: Sequence[Lora]) -> dict[str, np.nd
 
 def _taken(op: Op, changes: dict[str, Change], adapter: Lora) -> Iterator[tuple[int, Change]]:
     """Removes the op's changes from `changes`, and yields each with the first of the op's results that it adds to."""
-    first = 0
+    first, offered = 0, dict(changes)  # Gemma 4 uses one weight for both keys and values
     for weight in adaptable_weights(op):
         inputs, outputs = weight.shape[0], weight.held.rows
         if isinstance(op, Embed):
@@ -52,7 +52,8 @@ def _taken(op: Op, changes: dict[str, Change], adapter: Lora) -> Iterator[tuple[
         name = lora_prefix(op).removesuffix(".lora_") if first == 0 else weight.name
         role = name.split(".")[-2]
         for part, from_end in {role: None, **_FUSED.get(role, {})}.items():
-            if change := changes.pop(name.replace(role, part), None):
+            if change := offered.get(name.replace(role, part)):
+                changes.pop(name.replace(role, part), None)
                 rows = len(change.b)
                 start = outputs - from_end * rows if from_end else 0
                 if change.a.shape[1] != inputs or not (

@@ -17,10 +17,11 @@ from ...graph.formats import FORMATS, I2_S, WeightFormat
 from ...graph.tensors import Header, Tensor
 from ...progress import Progress, no_progress
 from ...text.vocabulary import KEY, Kind, byte_alphabet
-from ..gguf.mixes import MIXES, Mix
+from ..gguf.mixes import MIXES, Mix, fitting
 from ..gguf.writing import file_type, stored_tensor, write_gguf
 from .random_blocks import random_blocks, trailer
-from .shapes import REAL_SHAPES, Shapes, model_keys, tensor_sizes
+from .real_shapes import REAL_SHAPES
+from .shapes import Shapes
 
 __all__ = ["QUANTS", "REAL_SHAPES", "Mix", "Shapes", "write_synthetic"]
 
@@ -53,14 +54,16 @@ def cached_synthetic(name: str, cache_dir: Path, progress: Progress = no_progres
 
 def synthetic_header(shapes: Shapes, quant: WeightFormat | Mix) -> Header:
     """Without the tokenizer."""
-    tensors = {
-        name: stored_tensor(name, shape, quant.format_of(name, shapes.layers) if isinstance(quant, Mix) else quant)
-        for name, shape in tensor_sizes(shapes)
-    }
+
+    def format_of(name: str, shape: tuple[int, ...]) -> WeightFormat:
+        if shapes.expert_format and "_exps" in name:
+            return shapes.expert_format
+        return fitting(quant.format_of(name, shapes.layers) if isinstance(quant, Mix) else quant, shape)
+
+    tensors = {name: stored_tensor(name, shape, format_of(name, shape)) for name, shape in shapes.tensor_sizes()}
     kind = quant.file_type if isinstance(quant, Mix) else file_type(quant)
-    return Header(
-        {"general.architecture": shapes.architecture, "general.file_type": kind, **model_keys(shapes)}, tensors
-    )
+    keys = {f"{shapes.architecture}.{key}": value for key, value in shapes.header_keys().items()}
+    return Header({"general.architecture": shapes.architecture, "general.file_type": kind, **keys}, tensors)
 
 
 def write_synthetic(path: Path, shapes: Shapes, quant: WeightFormat | Mix, progress: Progress = no_progress) -> None:
@@ -97,9 +100,10 @@ def _tokenizer(shapes: Shapes) -> dict[str, Any]:
 
 def _random_pieces(tensor: Tensor, shapes: Shapes) -> Iterator[np.ndarray]:
     random = np.random.default_rng(zlib.crc32(tensor.name.encode()))
-    if len(tensor.shape) == 1 and "ffn_gate_inp" not in tensor.name:
-        scale = -0.1 if tensor.name.endswith("ssm_a") else 1  # a decay is negative
-        yield (scale * random.uniform(0.7, 1.3, tensor.columns)).astype(np.float32)
+    is_bias = tensor.name.endswith(".bias") and "ssm_dt" not in tensor.name
+    if is_bias or (tensor.shape[0] in (1, tensor.rows * tensor.columns) and "ffn_gate_inp_shexp" not in tensor.name):
+        scale = 0.01 if is_bias else -0.1 if tensor.name.endswith("ssm_a") else 1  # a decay is negative
+        yield (scale * random.uniform(0.7, 1.3, tensor.rows * tensor.columns)).astype(np.float32)
         return
     deviation = tensor.shape[0] ** -0.5  # keeps a product as large as its input
     if shapes.experts and tensor.name == "token_embd.weight":

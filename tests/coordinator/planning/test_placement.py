@@ -18,9 +18,11 @@ from layerline.coordinator.planning.sharing import share_of
 from layerline.coordinator.planning.supply import Link, Node, Speed, Supply, worker_nodes
 from layerline.coordinator.telemetry.status import fleet_status
 from layerline.engine import Features
+from layerline.engine.files.synthetic.model import named_synthetic, synthetic_header
 from layerline.engine.graph.footprint import footprint
 from layerline.engine.graph.program import Program
 from layerline.engine.loaded_model import LoadedModel
+from layerline.engine.models import load_family
 from layerline.proto import worker_pb2 as pb
 from layerline.proto.convert import status_dict
 
@@ -174,7 +176,7 @@ def test_a_gpu_worker_runs_on_its_cpu_what_its_gpu_cannot_or_may_not_hold(family
 
 
 def test_overrides_move_their_bytes_to_the_hosts_budget(family):
-    gpu, overrides = node("a", 1_400_000, backend="cuda13"), (("*.ffn_*", "cpu"), ("token_embd*", "cpu"))
+    gpu, overrides = node("a", 1_400_000, backend="vulkan"), (("*.ffn_*", "cpu"), ("token_embd*", "cpu"))
     with pytest.raises(NotYetError):
         plan(family, [gpu], context=32)
     assert layout(plan(family, worker_nodes([gpu, node("a", device_index=1)], None, overrides), context=32)) == [
@@ -197,7 +199,7 @@ def test_models_share_only_the_workers_that_they_may_both_use(family):
 
 
 def test_a_host_fills_its_second_gpu_before_its_cpu(family):
-    gpus = [node("a", 3_100_000, 1e8, "cuda13", device_index) for device_index in range(2)]
+    gpus = [node("a", 3_100_000, 1e8, "vulkan", device_index) for device_index in range(2)]
     (replica,) = plan(family, worker_nodes([*gpus, node("a", device_index=2)], None, ())).replicas
     assert sorted(holder.device_index for holder, _ in replica.stages) == [0, 1]
 
@@ -226,3 +228,9 @@ def test_what_the_coordinator_takes_counts_against_workers_on_its_machine():
         fleet.join(pb.Hello(name=name, instance=name, machine=f"{host} 10.0.0.1", devices=offers, host_memory=800), "")
     found = [(one.worker, one.memory, one.host_memory) for one in fleet.supply("m", measured=False).nodes]
     assert found == [("here", 700, 800), ("here", 1000, None), ("there", 1000, 800), ("there", 1000, None)]
+
+
+def test_the_padding_of_cudas_rows_is_counted():
+    demand = Demand(load_family(synthetic_header(*named_synthetic("gpt-oss-20b"))))
+    cpu, cuda = (demand.shares(node("a", backend=name))[0][1].weights[0, -1] for name in ("avx2", "cuda13"))
+    assert cuda / cpu == pytest.approx(3072 / 2880, rel=0.005)

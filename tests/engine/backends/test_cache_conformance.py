@@ -11,7 +11,7 @@ from layerline.engine.kv_cache.pages import CacheCopy, CacheGroup, pages_for
 from layerline.engine.kv_cache.quantization import CODECS, rotation
 from layerline.engine.kv_cache.streaming import ENDLESS, Sinks
 
-from support.numbers import CPU_BACKENDS, NATIVE_BACKENDS, RandomTensors, backend, squared_error
+from support.numbers import CPU_BACKENDS, CUDA, NATIVE_BACKENDS, RandomTensors, backend, squared_error
 
 every_backend = pytest.mark.parametrize("name", NATIVE_BACKENDS)
 F16_ROUNDING = 4e-6
@@ -56,6 +56,14 @@ def row_errors(name, program, counts):
 def test_compressed_caches(name, codec, size):
     # Rounding may tip a rare vector to other codes, which every later row then feels a little.
     errors = row_errors(name, attention_program(size, codec, kv_heads=3 if size == 96 else 1), [1, 40, 1, 230, 1, 3])
+    assert np.median(errors) < 1e-4
+    assert errors.max() < 1e-2
+
+
+@pytest.mark.parametrize("name", [*CPU_BACKENDS, CUDA])  # Vulkan leaves these to the CPU
+@pytest.mark.parametrize(("codec", "sinks"), [("q8_0", None), ("turbo:4+qjl", None), (None, Sinks(4, 28))])
+def test_the_widest_heads_may_be_compressed_or_have_sinks(name, codec, sinks):
+    errors = row_errors(name, attention_program(512, codec, sinks), [1, 40, 1, 70, 1, 3])
     assert np.median(errors) < 1e-4
     assert errors.max() < 1e-2
 

@@ -1,64 +1,35 @@
-"""Every op, on every backend, against the NumPy reference."""
-
-from dataclasses import replace
+"""Products and the ops on single rows, on every backend, against the NumPy reference."""
 
 import numpy as np
 import pytest
 from layerline.engine.graph import ops
-from layerline.engine.graph.batch import Batch, Chunk, Limits
+from layerline.engine.graph.batch import Batch, Chunk
 from layerline.engine.graph.formats import (
+    ALL_FORMATS,
     F16,
     F32,
     FORMATS,
     I2_S,
-    ALL_FORMATS,
     Q4_0,
     Q4_K,
     Q6_K,
     Q8_0,
 )
 from layerline.engine.graph.program import Program
-from layerline.engine.graph.rope import Rope
-from layerline.engine.kv_cache.pages import CacheCopy, CacheGroup, pages_for
-from layerline.engine.kv_cache.quantization import CODECS
 from layerline.engine.units import round_up
 
-from support.numbers import NATIVE_BACKENDS, VULKAN_NAME, RandomTensors, backend, prompt, squared_error
+from support.conformance import (
+    F16_ROUNDING,
+    F32_ROUNDING,
+    LIMITS,
+    ROW_COUNTS,
+    assert_conforms,
+    matmul_tolerance,
+)
+from support.numbers import NATIVE_BACKENDS, RandomTensors, backend, prompt, squared_error
 
 pytestmark = pytest.mark.parametrize("name", NATIVE_BACKENDS)
 every_format = pytest.mark.parametrize("fmt", ALL_FORMATS, ids=lambda fmt: fmt.name)
-
-FULL, WINDOW, STATE = CacheGroup
-LIMITS = Limits(pages=96, context=1024, rows=200, sequences=40, states=6)
-ROW_COUNTS = [1, 2, 7, 13, 33, 64, 65, 200, 3]
-
-# Squared error relative to the signal.
-F32_ROUNDING = 1e-11
-F16_ROUNDING = 2e-6
-INT8_ACTIVATIONS = 2e-4
-
-
-def matmul_tolerance(name, *formats):
-    if name == "cuda":
-        return F16_ROUNDING
-    dense = F16_ROUNDING if name == VULKAN_NAME else F32_ROUNDING
-    return INT8_ACTIVATIONS if any(fmt.block_values > 1 for fmt in formats) else dense
-
-
-def assert_conforms(name, program, tensors, batches, tolerance, spread=1.0, is_coarse=False):
-    tested, reference = (backend(which).compile(program, tensors, LIMITS) for which in (name, "reference"))
-    for step, batch in enumerate(batches):
-        batch.check(LIMITS, vocabulary=1000)
-        hidden = None
-        if program.input:
-            hidden = tensors.random.standard_normal((batch.rows, program.input.width), np.float32) * spread
-        if is_coarse:  # exact in F16, and with many ties
-            hidden = np.round(hidden * 16) / 16
-        actual, expected = tested.run(batch, hidden), reference.run(batch, hidden)
-        assert actual.shape == expected.shape
-        for row in range(len(expected)):  # one wrong row must not hide among right ones
-            assert squared_error(actual[row], expected[row]) < tolerance, f"step {step}, row {row} of {batch.rows}"
-    tested.close()
 
 
 def assert_decodes(name, fmt, tolerance, gain=1.0):
@@ -178,41 +149,6 @@ def test_select_outputs(name):
     assert_conforms(name, Program((ops.SelectOutputs(x, out),), x, out), RandomTensors(), batches, F32_ROUNDING)
 
 
-def interleaved_sequences(random):
-    """Three sequences on shuffled pages and slots: ragged prefill and decode. Then a fork, and a slot used again."""
-    free = random.permutation(LIMITS.pages).tolist()
-    tables = [[free.pop() for _ in range(24)] for _ in range(3)]
-    lengths = [0, 0, 0]
-    for counts in ([1, 0, 0], [150, 33, 5], [190, 1, 1], [1, 1, 1], [200, 0, 0], [1, 0, 0], [2, 30, 17], [1, 1, 0]):
-        yield Batch.of([Chunk(i, [0] * n, lengths[i], tables[i], state=5 - 2 * i) for i, n in enumerate(counts) if n])
-        lengths = [length + count for length, count in zip(lengths, counts, strict=True)]
-    fork = [tables[0][0], free.pop()]
-    yield Batch.of(
-        [Chunk(3, [0, 0], 45, fork, state=0)],
-        [CacheCopy(FULL, tables[0][1], fork[1]), CacheCopy(STATE, 3, 2), CacheCopy(STATE, 2, 0)],
-    )
-    yield Batch.of([Chunk(4, [0, 0], 0, tables[2], state=5)])
-
-
-@pytest.mark.parametrize(
-    ("heads", "kv_heads", "size", "rope", "normed"),
-    [
-        (9, 3, 64, Rope(64, 1e5, half_split=False), False),
-        (4, 4, 16, Rope(16, 1e4, half_split=True, factor=4.0), False),
-        (8, 2, 128, Rope(128, 1e6, half_split=True, factor=4.0, yarn_context=256), True),
-        (20, 1, 80, Rope(32, 1e4, half_split=False), True),
-        (2, 1, 256, Rope(64, 1e7, half_split=True), True),
-    ],
-)
-def test_rope_cache_and_attention(name, heads, kv_heads, size, rope, normed):
-    tensors, cache = RandomTensors(), ops.KvCache(0, kv_heads, size)
-    qkv, out = ops.Buffer("qkv", (heads + 2 * kv_heads) * size), ops.Buffer("out", heads * size)
-    norms = (tensors.vector(size), tensors.vector(size), 1e-6) if normed else ()
-    steps = ops.RopeAndCache(qkv, heads, cache, rope, *norms), ops.Attention(qkv, heads, cache, 2 * size**-0.5, out)
-    batches = interleaved_sequences(tensors.random)
-    assert_conforms(name, Program(steps, qkv, out), tensors, batches, F16_ROUNDING)
-
-
 @pytest.mark.parametrize("fmt", [Q4_0, Q4_K, Q6_K], ids=lambda fmt: fmt.name)
 def test_matmul_of_activations_with_the_largest_sums(name, fmt):
     tensors, x, out = RandomTensors(), ops.Buffer("x", 256), ops.Buffer("out", 64)
@@ -253,8 +189,8 @@ def test_matmul_scales_before_the_bias_and_takes_a_vector_as_a_row(name):
     tensors, x, out = RandomTensors(), ops.Buffer("x", 64), ops.Buffer("out", 51)
     projections = (
         ops.Projection(tensors.matrix(64, 20, Q8_0), tensors.vector(20), tensors.floats(2, 3, 1)),
-        ops.Projection(tensors.matrix(64, 30, Q8_0), scale=tensors.floats(0.3, 0.5, 1)),
-        ops.Projection(tensors.floats(-0.2, 0.2, 64)),
+        ops.Projection(tensors.matrix(64, 30, Q8_0), scale=tensors.floats(0.3, 0.5, 1), factor=1.7),
+        ops.Projection(tensors.floats(-0.2, 0.2, 64), factor=0.6),
     )
     program = Program((ops.Matmul(x, projections, out),), x, out)
     assert_conforms(name, program, tensors, map(prompt, ROW_COUNTS), matmul_tolerance(name, Q8_0))
@@ -263,134 +199,9 @@ def test_matmul_scales_before_the_bias_and_takes_a_vector_as_a_row(name):
 @pytest.mark.parametrize("activation", ops.Activation, ids=lambda activation: activation.name)
 def test_gated_matmul_activations(name, activation):
     tensors, x, out = RandomTensors(), ops.Buffer("x", 64), ops.Buffer("out", 301)
-    gate, up = (ops.Projection(tensors.matrix(64, 301, F16), scale=tensors.floats(1.5, 3, 1)) for _ in range(2))
+    gate, up = (ops.Projection(tensors.matrix(64, 301, F16), scale=tensors.floats(3, 5, 1)) for _ in range(2))
     program = Program((ops.GatedMatmul(x, gate, up, out, activation),), x, out)
     assert_conforms(name, program, tensors, map(prompt, [1, 13, 70]), matmul_tolerance(name, F16))
-
-
-def experts_program(
-    tensors, formats, count, used, width=256, inner=256, has_shared=False, gains=(2, 3), activation=ops.Activation.SILU
-):
-    """Scores are the first columns of x, exactly, so that no rounding changes the routing."""
-    x, scores = ops.Buffer("x", width), ops.Buffer("scores", count + has_shared)
-    picker = tensors.add_stored(np.eye(scores.width, width, dtype=np.float32), F32, (width, scores.width))
-    *gate_formats, down_format = formats
-    gate_and_up = tuple(tensors.experts(width, 2 * inner // len(gate_formats), count, fmt) for fmt in gate_formats)
-    normed, shared = ops.Buffer("normed", width), ops.Buffer("shared", width) if has_shared else None
-    scratch = ops.Buffer("gated", used * inner), ops.Buffer("results", used * width)
-    steps = [ops.Matmul(x, (ops.Projection(picker),), scores), ops.Norm(x, tensors.floats(*gains, width), 0.0, normed)]
-    if shared:
-        steps.append(ops.Matmul(normed, (ops.Projection(tensors.matrix(width, width, F16)),), shared))
-    down = tensors.experts(inner, width, count, down_format)
-    routes = ops.Buffer("routes", 2 * used + has_shared)
-    steps.append(ops.Route(scores, used, routes, has_shared))
-    steps.append(ops.ExpertFfn(normed, routes, gate_and_up, down, x, *scratch, shared, activation))
-    return Program(tuple(steps), x, x)
-
-
-@pytest.mark.parametrize(
-    ("formats", "count", "used", "shape"),
-    [
-        ((F16, F16, F16), 8, 2, {"width": 96, "inner": 32}),
-        ((F16, F16), 130, 8, {"width": 160, "inner": 64, "has_shared": True}),
-        ((Q4_K, Q4_K, Q6_K), 5, 3, {"width": 512}),
-        ((Q8_0, F16, Q4_0), 3, 3, {"width": 288, "inner": 96, "activation": ops.Activation.SQUARED_RELU}),
-        ((Q8_0, Q8_0), 2, 1, {"inner": 1056, "activation": ops.Activation.GELU}),
-        ((I2_S, FORMATS["IQ3_S"], I2_S), 4, 2, {}),
-    ],
-    ids=["dense", "fused and shared", "K-quants", "mixed", "few experts", "converted"],
-)
-def test_experts(name, formats, count, used, shape):
-    tensors = RandomTensors()
-    program = experts_program(tensors, formats, count, used, **shape)
-    tolerance = 3 * matmul_tolerance(name, *formats)
-    assert_conforms(name, program, tensors, map(prompt, [1, 2, 13, 200, 3]), tolerance, is_coarse=True)
-
-
-@pytest.mark.parametrize(("count", "used", "gates_shared"), [(4, 4, False), (130, 8, True), (300, 16, True)])
-def test_route(name, count, used, gates_shared):
-    scores, routes = ops.Buffer("scores", count + gates_shared), ops.Buffer("routes", 2 * used + gates_shared)
-    program = Program((ops.Route(scores, used, routes, gates_shared),), scores, routes)
-    tested, reference = (backend(which).compile(program, RandomTensors(), LIMITS) for which in (name, "reference"))
-    for rows in 1, 70:
-        hidden = np.random.default_rng(rows).integers(-40, 40, (rows, scores.width)).astype(np.float32) / 8  # ties
-        assert np.allclose(tested.run(prompt(rows), hidden), reference.run(prompt(rows), hidden), 0, 1e-5)
-    tested.close()
-
-
-def test_experts_let_nan_through_in_its_own_row(name):
-    tensors, hidden = RandomTensors(), np.ones((2, 256), np.float32)
-    hidden[1, 3] = np.nan
-    result = backend(name).compile(experts_program(tensors, (Q8_0, Q8_0), 8, 2), tensors, LIMITS).run(prompt(2), hidden)
-    assert np.isfinite(result[0]).all()
-    assert np.isnan(result[1]).all()
-
-
-@pytest.mark.parametrize("window", [1, 20, 32, 300])
-def test_attention_in_a_window(name, window):
-    tensors, cache = RandomTensors(), ops.KvCache(0, 2, 32)
-    qkv, out = ops.Buffer("qkv", 256), ops.Buffer("out", 128)
-    steps = ops.RopeAndCache(qkv, 4, cache, Rope(32, 1e4, True)), ops.Attention(qkv, 4, cache, 0.3, out, window)
-    assert_conforms(name, Program(steps, qkv, out), tensors, interleaved_sequences(tensors.random), F16_ROUNDING)
-
-
-@pytest.mark.parametrize("codec", ["f16", "q8_0"])
-def test_layers_differ_in_their_heads_and_cache_groups_and_may_share_a_cache(name, codec):
-    limits, tensors, x = replace(LIMITS, window_pages=7, host_window_pages=1), RandomTensors(), ops.Buffer("x", 128)
-    local, full, unread = (
-        ops.KvCache(0, 1, 32, CODECS[codec], group=WINDOW),
-        ops.KvCache(1, 2, 64),
-        ops.KvCache(2, 2, 64),
-    )
-    steps = []
-    for heads, written, read, window in (4, local, local, 40), (2, full, full, 0), (6, unread, full, 0):
-        qkv, out = (
-            ops.Buffer("qkv", (heads + 2 * read.kv_heads) * read.head_size),
-            ops.Buffer("out", heads * read.head_size),
-        )
-        steps += [
-            ops.Matmul(x, (ops.Projection(tensors.matrix(128, qkv.width, F32)),), qkv),
-            ops.RopeAndCache(qkv, heads, written, Rope(32, 1e4, True)),
-            ops.Attention(qkv, heads, read, 0.2, out, window),
-            ops.Matmul(out, (ops.Projection(tensors.matrix(out.width, 128, F32)),), x, accumulate=True),
-        ]
-    tested, reference = (
-        backend(which).compile(Program(tuple(steps), x, x), tensors, limits) for which in (name, "reference")
-    )
-    position, ring = 0, [5, 1, 6, 0, 3]  # the window's pages are used again and again; a second text has pages 2 and 4
-    for step, rows in enumerate([70, 1, 50, 33, 1, 80, 2]):
-        pages = pages_for(position + rows)
-        own = Chunk(0, [0] * rows, position, range(20, 20 + pages), window_pages=(ring * 2)[:pages])
-        other = Chunk(1, [0] * 9, 9 * step, [7, 3], window_pages=[4 if step < 2 else 2, 4])
-        batch = Batch.of([own, other], [CacheCopy(WINDOW, 4, 7), CacheCopy(WINDOW, 7, 2)] * (step == 2))
-        batch.check(limits, 1)
-        hidden, position = tensors.random.standard_normal((batch.rows, 128), np.float32), position + rows
-        errors = map(squared_error, tested.run(batch, hidden), reference.run(batch, hidden))
-        assert max(errors) < (1e-4 if CODECS[codec] else 5 * F16_ROUNDING)
-    tested.close()
-
-
-def test_gated_attention(name):
-    tensors, cache = RandomTensors(), ops.KvCache(0, 1, 48)
-    x, qkv, out = ops.Buffer("x", 8 * 48), ops.Buffer("qkv", 5 * 48), ops.Buffer("out", 3 * 48)
-    steps = (
-        ops.DropGates(x, 3, 48, qkv),
-        ops.RopeAndCache(qkv, 3, cache, Rope(16, 1e4, True)),
-        ops.Attention(qkv, 3, cache, 0.2, out),
-        ops.GateHeads(x, 48, out),
-    )
-    assert_conforms(name, Program(steps, x, out), tensors, map(prompt, [1, 9, 70]), F16_ROUNDING)
-
-
-@pytest.mark.parametrize(("key_heads", "value_heads", "size"), [(2, 6, 16), (1, 1, 80), (2, 4, 128)])
-def test_delta_net(name, key_heads, value_heads, size):
-    tensors, state = RandomTensors(), ops.RecurrentState(0, key_heads, value_heads, size)
-    out, convolved = ops.Buffer("out", value_heads * size), ops.Buffer("convolved", state.channels)
-    x = ops.Buffer("x", state.channels + out.width + 2 * value_heads)
-    taps = tensors.floats(-1, 1, ops.CONVOLUTION_TAPS, state.channels)
-    gates = tensors.floats(-0.3, -0.01, value_heads), tensors.floats(-1, 1, value_heads)
-    program = Program((ops.DeltaNet(x, state, taps, *gates, tensors.vector(size), 1e-6, convolved, out),), x, out)
-    assert_conforms(name, program, tensors, interleaved_sequences(tensors.random), 100 * F32_ROUNDING)
 
 
 def test_soft_cap(name):
@@ -443,24 +254,46 @@ def test_results_beyond_f16_reach_the_next_products_whole(name, fmt, writer):
     assert_conforms_beyond_f16(name, program, tensors, 4 * matmul_tolerance(name, fmt), [1e6, 1e-3, 1, 1e-3, 1e3])
 
 
-@pytest.mark.parametrize("gains", [(500, 900), (1e5, 2e5)], ids=["large inside", "large inputs"])
-def test_experts_of_values_beyond_f16(name, gains):
-    tensors = RandomTensors()
-    program = experts_program(tensors, (Q8_0, Q8_0), 6, 2, width=96, inner=64, gains=gains)
-    tolerance = 4 * matmul_tolerance(name, Q8_0)
-    assert_conforms(name, program, tensors, map(prompt, [1, 13, 200, 64]), tolerance, is_coarse=True)
+def test_norm_scales_its_sum(name):
+    tensors, x, normed = RandomTensors(), ops.Buffer("x", 300), ops.Buffer("normed", 300)
+    added = ops.Norm(normed, tensors.vector(300), 0.1, x, True, tensors.floats(2, 3, 1))
+    program = Program((ops.Norm(x, tensors.vector(300), 0.1, normed), added), x, x)
+    assert_conforms(name, program, tensors, map(prompt, [1, 9, 70]), F32_ROUNDING)
 
 
-@pytest.mark.parametrize("codec", ["f16", "q8_0", "turbo:4"])
-@pytest.mark.parametrize("head", [1, 2], ids=["key", "value"])
-@pytest.mark.parametrize("rows", [1, 40])
-def test_a_head_too_large_for_the_cache_is_reported_and_spoils_no_later_text(name, codec, head, rows):
-    tensors, cache = RandomTensors(), ops.KvCache(0, 1, 32, CODECS[codec])
-    qkv, out = ops.Buffer("qkv", 96), ops.Buffer("out", 32)
-    steps = ops.RopeAndCache(qkv, 1, cache, Rope(32, 1e4, True)), ops.Attention(qkv, 1, cache, 1e-9, out)
-    tested = backend(name).compile(Program(steps, qkv, out), tensors, LIMITS)
-    hidden = tensors.random.standard_normal((rows, 3, 32), np.float32)
-    hidden[-1, head] *= 1e9
-    assert not np.isfinite(tested.run(prompt(rows), hidden.reshape(rows, -1))[-1]).all()
-    assert np.isfinite(tested.run(prompt(33), tensors.random.standard_normal((33, 96), np.float32))).all()
-    tested.close()
+def then_multiplied(tensors, steps, x, written):
+    """A product reads the result too, since a backend may keep a second form of it for products."""
+    out = ops.Buffer("product", written.width)
+    matrix = ops.Projection(tensors.matrix(written.width, out.width, F16))
+    before, after = ops.Matmul(x, (ops.Projection(tensors.matrix(x.width, out.width, F16)),), out), (matrix,)
+    return Program((before, *steps, ops.Matmul(written, after, out, accumulate=True)), x, out)
+
+
+@pytest.mark.parametrize(("size", "groups", "start", "weights"), [(36, 3, 8, 36), (32, 4, 0, 128), (1100, 1, 4, 0)])
+def test_norm_groups(name, size, groups, start, weights):
+    tensors, x = RandomTensors(), ops.Buffer("x", size * groups + 2 * start)
+    op = ops.NormGroups(x, tensors.vector(weights) if weights else None, 0.01, size, groups, start)
+    assert_conforms(name, Program((op,), x, x), tensors, map(prompt, [1, 9, 70]), F32_ROUNDING, spread=3)
+    program = then_multiplied(tensors, [op], x, x)
+    assert_conforms(name, program, tensors, map(prompt, [1, 70]), matmul_tolerance(name, F16), spread=3)
+
+
+@pytest.mark.parametrize("function", ops.Function, ids=lambda function: function.name)
+@pytest.mark.parametrize(("width", "other", "start"), [(96, 96, 0), (300, 40, 132), (40, 300, 132)])
+def test_pointwise(name, function, width, other, start):
+    tensors, x, out = RandomTensors(), ops.Buffer("x", width), ops.Buffer("out", other)
+    first = ops.Matmul(x, (ops.Projection(tensors.matrix(width, other, F32)),), out)
+    program = then_multiplied(tensors, [first, ops.Pointwise(function, x, out, start)], x, out)
+    assert_conforms(name, program, tensors, map(prompt, [1, 9, 70]), matmul_tolerance(name, F16), spread=2)
+
+
+@pytest.mark.parametrize(
+    ("fmt", "columns", "rows", "out_size"), [(F16, 64, 96, 128), (Q8_0, 192, 32, 32), (Q4_K, 512, 64, 64)]
+)
+def test_head_matmul(name, fmt, columns, rows, out_size):
+    tensors, x, out = RandomTensors(), ops.Buffer("x", 3 * columns), ops.Buffer("out", 3 * out_size)
+    steps = [ops.HeadMatmul(x, tensors.experts(columns, rows, 3, fmt), out)]
+    if out_size > rows:
+        steps.insert(0, ops.Matmul(x, (ops.Projection(tensors.matrix(x.width, out.width, F32)),), out))
+    program, tolerance = Program(tuple(steps), x, out), matmul_tolerance(name, fmt)
+    assert_conforms_beyond_f16(name, program, tensors, tolerance, [1, 1e6, 1e-3])

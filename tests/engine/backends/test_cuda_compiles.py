@@ -10,7 +10,7 @@ import pytest
 from layerline.engine.backends.cuda import sources
 from layerline.engine.errors import BackendError
 from layerline.engine.graph.formats import ALL_FORMATS
-from layerline.engine.graph.ops import Attention, Buffer, KvCache
+from layerline.engine.graph.ops import Attention, Buffer, Gating, KvCache, Route
 from layerline.engine.kv_cache.quantization import CODECS
 from layerline.engine.kv_cache.streaming import Sinks
 
@@ -18,6 +18,7 @@ pytest.importorskip("cuda.bindings")
 from layerline.engine.backends.cuda import nvrtc
 
 BUFFER, CACHE = Buffer("", 0), KvCache(0, 1, 32, CODECS["turbo:3+qjl"], Sinks(4, 512))
+RECURRENT = {"KEY_SIZE": 128, "VALUE_SIZE": 128, "KEY_HEADS": 16, "VALUE_HEADS": 32, "X_WIDTH": 12352, "IS_GROUPED": 1}
 DEFINES = {
     "rowwise.cu": {},
     "top_k.cu": {"LEAST": 80, "MOST": 127},
@@ -25,11 +26,14 @@ DEFINES = {
     "matmul.cu": {"FORMAT": "Q4_K", "TOKEN_TILES": 1, "ROW_TILES": 1, "WARPS": 16, "IS_GATED": 1, "MAY_OVERFLOW": 1},
     "matvec.cu": {"FORMAT": "Q6_K", "NORMS": 1, "MAY_OVERFLOW": 1},
     "attention.cu": sources.attention_defines(Attention(BUFFER, 1, CACHE, 1.0, BUFFER, 512, BUFFER)),
-    "routing.cu": {"EXPERTS": 128, "USED": 8, "GATES_SHARED": 1},
-    "experts.cu": {"FORMAT": "Q6_K", "TOKEN_TILES": 2, "WARPS": 3, "ACTIVATION": 0},
+    "rope.cu": sources.attention_defines(Attention(BUFFER, 1, CACHE, 1.0, BUFFER, 512, BUFFER)),
+    "routing.cu": sources.routing_defines(128, 8, True, Route(BUFFER, 8, BUFFER, gating=Gating(groups=4))),
+    "head_matmul.cu": {"FORMAT": "Q8_0", "TOKEN_TILES": 2, "WARPS": 4},
+    "experts.cu": {"FORMAT": "Q6_K", "TOKEN_TILES": 2, "WARPS": 3, "ACTIVATION": 0, "MAY_OVERFLOW": 1, "IS_AFFINE": 1},
     "grouped_experts.cu": {"FORMAT": "Q4_K", "TOKEN_TILES": 4, "WARPS": 8, "ACTIVATION": 1},
     "hopper_matmul.cu": {"FORMAT": "Q4_K", "TOKEN_TILES": 1, "WARPS": 8, "STAGES": 6},
-    "delta_net.cu": {"HEAD_SIZE": 128, "KEY_HEADS": 16, "VALUE_HEADS": 32},
+    "delta_net.cu": RECURRENT,
+    "mamba.cu": RECURRENT,
 }
 
 
@@ -66,6 +70,13 @@ def test_each_file_compiles(assert_compiles, file, version, capability):
     if (version, capability) == (13, 75) and file in sources.OWN_TARGETS:
         pytest.skip("it is for one kind of card")
     assert_compiles(version, capability, file, DEFINES[file])
+
+
+@pytest.mark.parametrize(("version", "capability"), [(12, 61), (13, 90)])
+@pytest.mark.parametrize("file", ["rope.cu", "attention.cu"])
+def test_the_latent_cache_compiles(assert_compiles, file, version, capability):
+    op = Attention(BUFFER, 20, KvCache(0, 1, 576, latent=512), 1.0, BUFFER)
+    assert_compiles(version, capability, file, sources.attention_defines(op))
 
 
 @pytest.mark.parametrize("fmt", ALL_FORMATS, ids=lambda fmt: fmt.name)

@@ -10,16 +10,14 @@ from layerline.coordinator.planning.placement import check_policy, place
 from layerline.coordinator.planning.supply import Node, Speed, Supply
 from layerline.engine import Features, Lora
 from layerline.engine.errors import ModelError
-from layerline.engine.files.synthetic.model import write_synthetic
 from layerline.engine.graph import ops
 from layerline.engine.graph.batch import Batch, Chunk, Limits
-from layerline.engine.graph.formats import Q8_0
+from layerline.engine.graph.rope import NO_ROPE
 from layerline.engine.loaded_model import LoadedModel
 from layerline.engine.models import load_family
 from layerline.engine.models.qwen import Qwen3
 from layerline.engine.runtime.stage import Stage
 
-from conftest import TINY_WINDOWS
 from support.adapters import write_adapter
 from support.numbers import backend
 
@@ -32,13 +30,14 @@ class Watched(dict):
         return super().__getitem__(buffer)
 
 
-def test_every_op_reads_and_writes_just_what_it_declares(every_layer_model, converted, tmp_path):
-    write_synthetic(tmp_path / "gemma.gguf", TINY_WINDOWS, Q8_0)
-    gemma = LoadedModel(tmp_path / "gemma.gguf")
-    gemma.family.header.metadata["gemma3.final_logit_softcapping"] = 30.0
+def test_every_op_reads_and_writes_just_what_it_declares(every_layer_model, converted, families, tmp_path):
     adapted = LoadedModel(converted("llama-biased"), Features(lora=Lora(write_adapter("everything", tmp_path))))
     batch, seen = Batch.of([Chunk(0, [1, 2, 3], 0, [0], 1, 0)]), set()
-    for model in LoadedModel(every_layer_model, Features(attention="sinks:4,20")), gemma, adapted:
+    others = (
+        LoadedModel(families / f"{name}.gguf")
+        for name in ("gemma4", "gemma4-small", "deepseek-v3", "nemotron_h_moe-latent")
+    )
+    for model in LoadedModel(every_layer_model, Features(attention="sinks:4,20")), adapted, *others:
         program = model.family.program(range(model.family.layers))
         reference, values = backend("reference").compile(program, model.file, Limits(30, 960, states=1)), Watched()
         for op in program.ops:
@@ -46,7 +45,8 @@ def test_every_op_reads_and_writes_just_what_it_declares(every_layer_model, conv
             reference._apply(op, batch, values)
             assert values.read == set(op.flow.inputs), op
             kept = {b for b, (old, copy) in before.items() if values[b] is old and np.array_equal(old, copy)}
-            assert op.flow.writes[0] in values.keys() - kept <= set(op.flow.writes), op
+            assert values.keys() - kept <= set(op.flow.writes), op
+            assert op.flow.writes[0] not in kept or getattr(op, "rope", None) == NO_ROPE, op
             seen.add(type(op))
     assert seen == set(ops.Op.__args__)
 
@@ -54,7 +54,7 @@ def test_every_op_reads_and_writes_just_what_it_declares(every_layer_model, conv
 class SharedCaches(Qwen3):
     """Its odd layers attend to the keys and values of the layer before."""
 
-    def attention(self, index, rope=None, window=0):
+    def attention(self, index):
         steps = super().attention(index)
         return [
             replace(op, cache=replace(op.cache, layer=index // 2 * 2)) if isinstance(op, ops.Attention) else op
@@ -87,6 +87,6 @@ def test_heads_may_be_given_for_each_layer(tiny_hybrid):
         return load_family(replace(header, metadata=metadata)).program(range(6))
 
     assert program(np.array([0, 0, 0, 2, 0, 0], np.int32)) == program(2)
-    for wrong, phrase in ([2, 2, 2, 0, 2, 2], "do not share 0"), ([2, 2], "count for each layer"):
+    for wrong, phrase in ([2, 2, 2, 0, 2, 2], "no tensor blk.3"), ([2, 2], "count for each layer"):
         with pytest.raises(ModelError, match=phrase):
             program(np.array(wrong))

@@ -1,53 +1,30 @@
-"""Every architecture, as a small model with seeded weights, against transformers and llama.cpp."""
+"""The families that `convert` writes, as small models with seeded weights, against transformers and llama.cpp."""
 
 import json
 from dataclasses import replace
-from itertools import pairwise
 
 import numpy as np
 import pytest
-from layerline.engine import LayerlineError, Model
-from layerline.engine.files.gguf.file import GgufFile
-from layerline.engine.files.gguf.writing import write_gguf
+from layerline.engine import LayerlineError
 from layerline.engine.files.sources import convert_model
 from layerline.engine.files.synthetic.model import write_synthetic
-from layerline.engine.graph.batch import Batch, Chunk, Limits
 from layerline.engine.graph.formats import F16, F32
-from layerline.engine.graph.tensors import Tensor, read_floats
 from layerline.engine.loaded_model import LoadedModel
-from layerline.engine.runtime.stage import Stage
 from safetensors.numpy import load_file, save_file
 
 from conftest import GOLDEN, TINY_EXPERTS, TINY_HYBRID
 from support import hf_models, llama_cpp
-from support.numbers import CPU_BACKENDS, NATIVE_BACKENDS, backend, squared_error
+from support.changed_files import rewritten
+from support.family_checks import TOLERANCE, assert_llama_cpp_agrees, stepped_logits, tolerance_of
+from support.numbers import NATIVE_BACKENDS, squared_error
 
-TOLERANCE = 1e-5  # squared error relative to the logits; the F16 cache accounts for it
-GPU_TOLERANCE = 1e-4  # there, weights and activations are rounded to F16 too
 ROUNDED_ACTIVATIONS = 1e-3  # transformers rounds a ternary layer's inputs to 8 bits a row
-LIMITS = Limits(pages=3, context=96, rows=64, states=1)
-STEP_ENDS = [0, 33, 66, 67, 68, 69, 70]  # two chunks of prefill, then decode
-TEXT = "The quick brown fox jumps over the lazy dog, twice or more."
 NOT_IN_LLAMA_CPP = ("-irregular", "-b1.58", "-trained", "-packed", "-packed-auto")
 
 
-def tolerance_of(backend_name):
-    return TOLERANCE if backend_name in ("reference", *CPU_BACKENDS) else GPU_TOLERANCE
-
-
 def error_against_transformers(name, path, backend_name="cpu", cuts=()):
-    model = LoadedModel(path)
-    ranges = [range(*ends) for ends in pairwise([0, *cuts, model.family.layers])]
-    stages = [Stage(model.family, layers, backend(backend_name, 1), model.file, LIMITS) for layers in ranges]
-    logits = []
-    for start, stop in pairwise(STEP_ENDS):
-        batch, values = Batch.of([Chunk(0, hf_models.TOKENS[start:stop], start, range(3), stop - start, 0)]), None
-        for stage in stages:
-            values = stage.forward(batch, values)
-        logits.append(values.copy())
-    for stage in stages:
-        stage.close()
-    return squared_error(np.concatenate(logits)[hf_models.GOLDEN_ROWS], np.load(GOLDEN / "small_models.npz")[name])
+    logits = stepped_logits(path, hf_models.TOKENS, backend_name, cuts)
+    return squared_error(logits[hf_models.GOLDEN_ROWS], np.load(GOLDEN / "small_models.npz")[name])
 
 
 @pytest.mark.parametrize("backend_name", ["reference", *NATIVE_BACKENDS])
@@ -75,27 +52,6 @@ def test_llama_cpp_gets_the_same_logits_from_the_same_file(name, converted):
 def test_and_from_a_synthetic_file(shapes, tmp_path):
     write_synthetic(tmp_path / "model.gguf", shapes, F32)
     assert_llama_cpp_agrees(tmp_path / "model.gguf")
-
-
-def assert_llama_cpp_agrees(path, *flags):
-    tokens, expected = llama_cpp.last_logits(path, TEXT, *flags)
-    with Model(path, backend="cpu") as model:
-        assert len(tokens) > 50
-        assert squared_error(model.logits(tokens)[-1], expected) < TOLERANCE
-
-
-def rewritten(path, out, change):
-    """`change` edits (metadata, F32 arrays by name)."""
-    file = GgufFile(path)
-    metadata = {key: file.encoded_value(key) for key in file.header.metadata}
-    metadata["general.architecture"] = file.header.metadata["general.architecture"]
-    arrays = {
-        name: read_floats(file, tensor).reshape(tensor.shape[::-1]) for name, tensor in file.header.tensors.items()
-    }
-    change(metadata, arrays)
-    tensors = [Tensor(name, F32, values.shape[::-1]) for name, values in arrays.items()]
-    write_gguf(out, metadata, tensors, lambda tensor: [arrays[tensor.name]])
-    return out
 
 
 @pytest.mark.parametrize("backend_name", ["reference", *NATIVE_BACKENDS])
@@ -152,7 +108,6 @@ def with_keys(path, out, keys):
         ("qwen35moe", "expert_group_count", 7),
         ("llama-yarn", "rope.scaling.yarn_attn_factor", 1.5),
         ("llama-yarn", "rope.scaling.yarn_log_multiplier", 0.1),
-        ("llama-yarn", "rope.scaling.yarn_truncate", False),
     ],
 )
 def test_a_key_that_would_change_the_maths_is_refused_by_name(name, key, value, converted, tmp_path):
@@ -193,6 +148,35 @@ def test_neutral_unknown_and_renamed_keys_give_the_same_logits(name, keys, conve
 def test_rope_scaling_keys_are_obeyed(name, keys, flags, converted, tmp_path):
     keys = {f"rope.scaling.{key}": value for key, value in keys.items()}
     assert_llama_cpp_agrees(with_keys(converted(name), tmp_path / "model.gguf", keys), *flags.split())
+
+
+def test_gemma_3_as_ollama_writes_it(converted, tmp_path):
+    """It has the vision encoder, other names for keys, and no word of the stretch of its global layers."""
+    stretch = {"context_length": 131072, "rope.scaling.type": "linear", "rope.scaling.factor": 8.0}
+    usual = with_keys(converted("gemma3"), tmp_path / "usual.gguf", stretch)
+
+    def as_ollama(metadata, arrays):
+        del metadata["gemma3.rope.scaling.type"], metadata["gemma3.rope.scaling.factor"]
+        metadata["gemma3.rope.global.freq_base"] = metadata.pop("gemma3.rope.freq_base")
+        arrays["v.blk.0.attn_q.weight"] = arrays["mm.mm_input_projection.weight"] = np.ones((2, 32), np.float32)
+
+    unstretched = with_keys(usual, tmp_path / "plain.gguf", {"rope.scaling.type": None, "rope.scaling.factor": None})
+    paths = usual, rewritten(usual, tmp_path / "ollama.gguf", as_ollama), unstretched
+    expected, actual, plain = (stepped_logits(path, hf_models.TOKENS) for path in paths)
+    assert np.array_equal(actual, expected)
+    assert squared_error(plain, expected) > 10 * TOLERANCE
+
+
+def test_qwen_3_5_as_ollama_writes_it(converted, tmp_path):
+    def as_ollama(metadata, arrays):
+        metadata["qwen35.attention.head_count_kv"] = [0, 0, 0, hf_models.CONFIGS["qwen35"]["num_key_value_heads"]]
+        for layer in range(3):
+            arrays[f"blk.{layer}.ssm_dt"] = arrays.pop(f"blk.{layer}.ssm_dt.bias")
+        arrays["v.patch_embed.weight"] = arrays["mtp.fc.weight"] = np.ones((2, 32), np.float32)
+
+    assert (
+        error_against_transformers("qwen35", rewritten(converted("qwen35"), tmp_path / "o.gguf", as_ollama)) < TOLERANCE
+    )
 
 
 def test_a_sliding_window_limits_the_context_of_a_family_that_has_none(converted, tmp_path):

@@ -24,7 +24,7 @@ MODELS = {
     "a shared expert": (replace(TINY_HYBRID, architecture="qwen35moe", layers=4, experts=(10, 2)), "Q8_0"),
     # A prompt crowds this many experts, but not as many as there are slots. Sums of two spans have an order.
     "wide": (replace(TINY_EXPERTS, ffn_width=288, layers=4, experts=(12, 2)), "Q8_0"),
-    "converted weights": (replace(TINY_EXPERTS, width=256, ffn_width=256, layers=3, experts=(4, 2)), "IQ3_S"),
+    "grid formats": (replace(TINY_EXPERTS, width=256, ffn_width=256, layers=3, experts=(4, 2)), "IQ3_S"),
 }
 
 

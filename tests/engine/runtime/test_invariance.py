@@ -3,7 +3,6 @@
 import fnmatch
 import gc
 from dataclasses import replace
-from functools import partialmethod
 from importlib import import_module
 from itertools import pairwise
 
@@ -12,10 +11,9 @@ import pytest
 from layerline.engine.files.synthetic.model import write_synthetic
 from layerline.engine.graph import ops
 from layerline.engine.graph.batch import Batch, Chunk, Limits
-from layerline.engine.graph.formats import FORMATS, ALL_FORMATS
+from layerline.engine.graph.formats import ALL_FORMATS, FORMATS
 from layerline.engine.graph.program import Program
 from layerline.engine.loaded_model import LoadedModel
-from layerline.engine.models.transformer import Transformer
 from layerline.engine.runtime.offload import OffloadingBackend
 from layerline.engine.runtime.stage import Stage
 
@@ -65,10 +63,11 @@ def test_cpu_logits_are_bit_identical_for_any_split_batch_and_threads(model, nam
 
 
 @pytest.mark.parametrize("name", CPU_BACKENDS)
-def test_so_are_those_of_quantized_experts_and_of_a_sliding_window(name, tmp_path, monkeypatch):
+def test_so_are_those_of_quantized_experts_and_of_a_sliding_window(name, tmp_path):
     write_synthetic(tmp_path / "model.gguf", replace(TINY_HYBRID, experts=(10, 3)), FORMATS["Q8_0"])
-    monkeypatch.setattr(Transformer, "attention", partialmethod(Transformer.attention, window=30))
-    assert_bit_identical(LoadedModel(tmp_path / "model.gguf"), name)
+    model = LoadedModel(tmp_path / "model.gguf")
+    model.family.window, model.family.local_layers = 30, [True] * TINY.layers
+    assert_bit_identical(model, name)
 
 
 def assert_bit_identical(model, name):

@@ -143,6 +143,12 @@ static void ld_global_nc_L1__no_allocate_v4_u32(uint32_t &x, uint32_t &y, uint32
 }
 static void prefetch_global_L1(const void *at) { *(const volatile char *)at; }
 static void prefetch_global_L2(const void *at) { *(const volatile char *)at; }
+static void movmatrix_sync_aligned_m8n8_trans_b16(uint32_t &halves) {
+    const auto &lanes = exchange({halves});
+    const int group = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
+    auto cell = [&](int row, int column) { return lanes[4 * row + column / 2][0] >> column % 2 * 16 & 0xffff; };
+    halves = cell(2 * quarter, group) | cell(2 * quarter + 1, group) << 16;
+}
 static void mma_sync_aligned_m16n8k16_row_col_f32_f16_f16_f32(float &c0, float &c1, float &c2, float &c3, uint32_t a0,
                                                               uint32_t a1, uint32_t a2, uint32_t a3, uint32_t b0,
                                                               uint32_t b1) {

@@ -49,6 +49,25 @@ INLINE void weigh_strip(Tile *tile, const int queries, const int vectors, int st
             store_floats(tile->sums[query] + at + part * LANES, sums[query][part]);
 }
 
+// As `weigh_strip`, for STRIP of each query's sums, from a latent cache. It is laid out as keys, so a lane is a token.
+INLINE void weigh_latent_strip(Tile *tile, const int queries, const uint16_t *const *pages, int length, int at) {
+    vfloat sums[TILE_QUERIES][STRIP] = {0};
+    for (int key = 0; key < length; key += LANES)
+        UNROLL for (int part = 0; part < STRIP; part++) {
+            const vfloat values = load_f16(pages[key / PAGE_TOKENS] + (at + part) * PAGE_TOKENS + key % PAGE_TOKENS);
+            UNROLL for (int query = 0; query < queries; query++)
+                sums[query][part] = fused(values, load_floats(tile->scores[query] + key), sums[query][part]);
+        }
+    UNROLL for (int query = 0; query < queries; query++)
+        UNROLL for (int part = 0; part < STRIP; part++) tile->sums[query][at + part] += sum_lanes(sums[query][part]);
+}
+
+INLINE void weigh_latent(Tile *tile, const int queries, int start, int length) {
+    const uint16_t *pages[SPAN_TOKENS / PAGE_TOKENS];
+    for (int offset = 0; offset < length; offset += PAGE_TOKENS) pages[offset / PAGE_TOKENS] = page_at(tile, start + offset);
+    for (int at = 0; at < tile->heads->latent; at += STRIP) weigh_latent_strip(tile, queries, pages, length, at);
+}
+
 // Turns a span's scores into weights, masking all but [first, end), and rescales what came before.
 static void soften(float *scores, int length, int first, int end, float *peak, vfloat *total, float *sums, int size) {
     vfloat peaks = splat(*peak);
@@ -83,7 +102,8 @@ INLINE void attend(Tile *tile, const int queries, const int *firsts, const int *
             soften(tile->scores[query], length, firsts[query] - start, ends[query] - start, tile->peaks + query,
                    tile->totals + query, tile->sums[query], size);
         if (is_coded) weigh_coded(tile, queries, start, length);
-        for (at = is_coded ? size : 0; at + STRIP * LANES <= size; at += STRIP * LANES)
+        if (tile->heads->latent) weigh_latent(tile, queries, start, length);
+        for (at = is_coded || tile->heads->latent ? size : 0; at + STRIP * LANES <= size; at += STRIP * LANES)
             weigh_strip(tile, queries, STRIP, start, length, at);
         for (; at < size; at += LANES) weigh_strip(tile, queries, 1, start, length, at);
     }
@@ -113,6 +133,7 @@ static void run_attention(const void *untyped, const StepData *step, int item, i
     const AttentionOp *op = untyped;
     const Heads *heads = &op->heads;
     const int size = heads->head_size, group = heads->heads / heads->kv_heads, tiles = items / heads->kv_heads;
+    const int value_size = heads->latent ? heads->latent : size;
     Tile tile;
     tile.heads = heads, tile.step = step, tile.kv_head = item / tiles, tile.sequence = 0;
     int index = item % tiles;
@@ -124,8 +145,9 @@ static void run_attention(const void *untyped, const StepData *step, int item, i
     for (int query = 0; query < queries; query++) {
         rows[query] = step->first_rows[tile.sequence] + (first + query) / group;
         query_heads[query] = tile.kv_head * group + (first + query) % group;
-        places[query] = ((size_t)rows[query] * heads->heads + query_heads[query]) * size;
+        places[query] = ((size_t)rows[query] * heads->heads + query_heads[query]) * value_size;
         tile.peaks[query] = -FLT_MAX, tile.totals[query] = splat(0);  // finite, since a window may mask a whole span
+        if (op->sink_logits) tile.peaks[query] = op->sink_logits[query_heads[query]], tile.totals[query][0] = 1;
         memset(tile.sums[query], 0, size * sizeof(float));
     }
     for (int is_sinks = op->sinks > 0; is_sinks >= 0; is_sinks--) {
@@ -141,7 +163,7 @@ static void run_attention(const void *untyped, const StepData *step, int item, i
     }
     for (int query = 0; query < queries; query++) {
         float *out = op->out + places[query], inverse = 1 / sum_lanes(tile.totals[query]);
-        for (int at = 0; at < size; at++) out[at] = tile.sums[query][at] * inverse;
+        for (int at = 0; at < value_size; at++) out[at] = tile.sums[query][at] * inverse;
         if (heads->codings->bits) rotate_back(out, size);
     }
 }

@@ -4,6 +4,7 @@
 #include "kernels.h"
 
 enum { TILE_QUERIES = REGISTERS == 32 ? 6 : 3, SPAN_TOKENS = 8 * PAGE_TOKENS };
+enum { F16_OVERFLOW = 65520 };
 enum { STRIP = 4 };  // vectors of sums per query that are kept in registers
 
 typedef struct {

@@ -2,7 +2,6 @@
 #include "attention.h"
 
 enum { RUN = 32, LEVEL_UNIT = 46 };  // RUN codes fill whole words
-enum { F16_OVERFLOW = 65520 };
 enum { KEYS, VALUES, SKETCH };
 
 static void flip_signs(float *x, int size, int number) {

@@ -31,22 +31,28 @@ static int convolve_items(const void *untyped, const StepData *step) {
     return step->sequences * (step->rows == step->sequences ? smaller(heads, 4) : heads);
 }
 
+// The causal convolution and SiLU, for the LANES channels from `at` on, over one sequence's rows.
+void convolve(const float *x, size_t x_width, int rows, const float *all_taps, const float *bias, size_t channels,
+              size_t at, float *history, bool is_new, float *out) {
+    vfloat taps[CONVOLUTION_TAPS], inputs[CONVOLUTION_TAPS] = {0};
+    UNROLL for (int tap = 0; tap < CONVOLUTION_TAPS; tap++) taps[tap] = load_floats(all_taps + tap * channels + at);
+    UNROLL for (int tap = 0; tap < PAST; tap++)
+        if (!is_new) inputs[tap] = load_floats(history + tap * channels + at);
+    for (int row = 0; row < rows; row++) {
+        vfloat sum = bias ? load_floats(bias + at) : splat(0);
+        inputs[PAST] = load_floats(x + row * x_width + at);
+        UNROLL for (int tap = 0; tap < CONVOLUTION_TAPS; tap++) sum = fused(taps[tap], inputs[tap], sum);
+        UNROLL for (int tap = 0; tap < PAST; tap++) inputs[tap] = inputs[tap + 1];
+        store_floats(out + row * channels + at, silu(sum));
+    }
+    UNROLL for (int tap = 0; tap < PAST; tap++) store_floats(history + tap * channels + at, inputs[tap]);
+}
+
 static void convolve_head(const DeltaNetOp *op, const Sequence *sequence, int head) {
     const size_t size = op->head_size, channels = sequence->channels;
-    for (size_t at = head * size; at < (head + 1) * size; at += LANES) {
-        vfloat taps[CONVOLUTION_TAPS], inputs[CONVOLUTION_TAPS] = {0};
-        UNROLL for (int tap = 0; tap < CONVOLUTION_TAPS; tap++) taps[tap] = load_floats(op->taps + tap * channels + at);
-        UNROLL for (int tap = 0; tap < PAST; tap++)
-            if (!sequence->is_new) inputs[tap] = load_floats(sequence->slot + tap * channels + at);
-        for (int row = 0; row < sequence->rows; row++) {
-            vfloat sum = {0};
-            inputs[PAST] = load_floats(sequence->x + row * sequence->x_width + at);
-            UNROLL for (int tap = 0; tap < CONVOLUTION_TAPS; tap++) sum = fused(taps[tap], inputs[tap], sum);
-            UNROLL for (int tap = 0; tap < PAST; tap++) inputs[tap] = inputs[tap + 1];
-            store_floats(sequence->convolved + row * channels + at, silu(sum));
-        }
-        UNROLL for (int tap = 0; tap < PAST; tap++) store_floats(sequence->slot + tap * channels + at, inputs[tap]);
-    }
+    for (size_t at = head * size; at < (head + 1) * size; at += LANES)
+        convolve(sequence->x, sequence->x_width, sequence->rows, op->taps, NULL, channels, at, sequence->slot,
+                 sequence->is_new, sequence->convolved);
     for (int row = 0; head < 2 * op->key_heads && row < sequence->rows; row++) {
         float *values = sequence->convolved + row * channels + head * size;
         const float scale = 1 / sqrtf(sum_of_squares(values, size) + op->epsilon);
@@ -65,15 +71,16 @@ EXPORT const Kernel kernel_convolve = {convolve_items, run_convolve};
 
 INLINE void update_strip(const DeltaNetOp *op, const Sequence *sequence, int head, int column, const int vectors) {
     const size_t size = op->head_size, keys = op->key_heads * size;
+    const int run = op->is_grouped ? op->value_heads / op->key_heads : op->value_heads;  // that has its [b][a]
+    const int key_head = op->is_grouped ? head / run : head % op->key_heads;
     float *strip = sequence->slot + PAST * sequence->channels + (head * size + column) * size;
     if (sequence->is_new) memset(strip, 0, size * vectors * sizeof(vfloat));
     for (int row = 0; row < sequence->rows; row++) {
         const float *convolved = sequence->convolved + row * sequence->channels;
-        const float *q = convolved + head % op->key_heads * size, *k = q + keys;
+        const float *q = convolved + key_head * size, *k = q + keys;
         const float *v = convolved + 2 * keys + head * size + column;
-        const float *b = sequence->x + (row + 1) * sequence->x_width - 2 * op->value_heads + head;
-        const float a = b[op->value_heads] + op->bias[head], softplus = a > 20 ? a : log1pf(expf(a));
-        const vfloat kept = exponential(splat(op->decay[head] * softplus)), rate = sigmoid(splat(*b));
+        const float *b = sequence->x + (row + 1) * sequence->x_width - 2 * op->value_heads + head / run * run + head;
+        const vfloat kept = exponential(splat(op->decay[head] * softplus(b[run] + op->bias[head]))), rate = sigmoid(splat(*b));
 
         vfloat changes[STRIP] = {0}, outs[STRIP] = {0};
         for (size_t key = 0; key < size; key++)

@@ -6,37 +6,62 @@ static int one_item(const void *op, const StepData *step) {
     return 1;
 }
 
-// Gives `used` different experts whatever the scores are. A NaN among them spoils the shares, and so is reported.
-static void choose_experts(const float *scores, int experts, int used, int32_t *chosen, float *shares) {
-    float total = 0;
-    for (int expert = 0; expert < experts; expert++) {
-        int rank = smaller(expert, used);
-        for (; rank > 0 && scores[expert] > scores[chosen[rank - 1]]; rank--)
+// Gives `used` different places whatever the merits are, the best first.
+static void choose_best(const float *merits, int count, int used, int32_t *chosen) {
+    for (int next = 0; next < count; next++) {
+        int rank = smaller(next, used);
+        for (; rank > 0 && merits[next] > merits[chosen[rank - 1]]; rank--)
             if (rank < used) chosen[rank] = chosen[rank - 1];
-        if (rank < used) chosen[rank] = expert;
-        if (isnan(scores[expert])) total = NAN;
+        if (rank < used) chosen[rank] = next;
     }
-    for (int rank = 0; rank < used; rank++) total += shares[rank] = expf(scores[chosen[rank]] - scores[chosen[0]]);
-    for (int rank = 0; rank < used; rank++) shares[rank] /= total;
+}
+
+static void keep_best_groups(const RouteOp *op, float *merits) {
+    const int size = op->experts / op->groups;
+    float totals[MAX_EXPERT_GROUPS];
+    int32_t best[MAX_EXPERT_GROUPS];
+    for (int group = 0; group < op->groups; group++) {
+        const float *own = merits + group * size;
+        choose_best(own, size, 2, best);
+        totals[group] = own[best[0]] + (op->bias ? own[best[1]] : 0);
+    }
+    choose_best(totals, op->groups, op->groups, best);
+    for (int rank = op->used_groups; rank < op->groups; rank++)
+        for (int at = 0; at < size; at++) merits[best[rank] * size + at] = -INFINITY;
+}
+
+// A NaN among the scores spoils the shares, and so is reported.
+static void route_row(const RouteOp *op, const float *scores, float *routes) {
+    float merits[MAX_EXPERTS], peak = -INFINITY, poison = 0, whole = 0, total = 0;
+    for (int expert = 0; expert < op->experts; expert++) {
+        if (scores[expert] > peak) peak = scores[expert];
+        if (isnan(scores[expert])) poison = NAN;
+    }
+    const bool needs_whole = !op->is_sigmoid && (op->bias || !op->normalizes);  // otherwise it cancels
+    for (int expert = 0; needs_whole && expert < op->experts; expert++) whole += expf(scores[expert] - peak);
+#define SHARE(score) (op->is_sigmoid ? 1 / (1 + expf(-(score))) : expf((score) - peak) / (needs_whole ? whole : 1))
+    for (int expert = 0; expert < op->experts; expert++)
+        merits[expert] = op->bias ? SHARE(scores[expert]) + op->bias[expert] : scores[expert];
+    if (op->groups > 1) keep_best_groups(op, merits);
+    int32_t chosen[MAX_USED_EXPERTS];
+    choose_best(merits, op->experts, op->used, chosen);
+    for (int rank = 0; rank < op->used; rank++)
+        routes[2 * rank] = chosen[rank], total += routes[2 * rank + 1] = SHARE(scores[chosen[rank]]);
+    total = (op->normalizes ? total + 1e-20f : 1) + poison;
+    for (int rank = 0; rank < op->used; rank++) routes[2 * rank + 1] = routes[2 * rank + 1] / total * op->scale;
+    if (op->gates_shared) routes[2 * op->used] = sigmoid(splat(scores[op->experts]))[0];
 }
 
 static void run_route(const void *untyped, const StepData *step, int item, int items) {
     const RouteOp *op = untyped;
-    FOR_SHARE(row, step->rows) {
-        const float *scores = op->scores + (size_t)row * (op->experts + op->gates_shared);
-        float *routes = op->routes + (size_t)row * (2 * op->used + op->gates_shared), shares[MAX_USED_EXPERTS];
-        int32_t chosen[MAX_USED_EXPERTS];
-        choose_experts(scores, op->experts, op->used, chosen, shares);
-        for (int rank = 0; rank < op->used; rank++) routes[2 * rank] = chosen[rank], routes[2 * rank + 1] = shares[rank];
-        if (op->gates_shared) routes[2 * op->used] = sigmoid(splat(scores[op->experts]))[0];
-    }
+    FOR_SHARE(row, step->rows)
+        route_row(op, op->scores + (size_t)row * (op->experts + op->gates_shared),
+                  op->routes + (size_t)row * (2 * op->used + op->gates_shared));
 }
 
 EXPORT const Kernel kernel_route = {row_items, run_route};
 
-static const float *routes_of(const ExpertsOp *op, int row) {
-    return op->routes + (size_t)row * (2 * op->routing->used + (op->shared != NULL));
-}
+static size_t routes_start(const ExpertsOp *op, int row) { return (size_t)row * (2 * op->routing->used + (op->shared != NULL)); }
 
 static void run_sort_jobs(const void *untyped, const StepData *step, int item, int items) {
     (void)item, (void)items;
@@ -44,7 +69,11 @@ static void run_sort_jobs(const void *untyped, const StepData *step, int item, i
     Routing *routing = op->routing;
     const int used = routing->used, jobs = step->rows * used;
     int32_t *first_jobs = routing->first_jobs, *chosen = routing->jobs;  // a counting sort turns experts into jobs
-    for (int job = 0; job < jobs; job++) chosen[job] = (int32_t)routes_of(op, job / used)[job % used * 2];
+    for (int job = 0; job < jobs; job++) {
+        const size_t at = routes_start(op, job / used) + job % used * 2;
+        chosen[job] = (int32_t)op->routes[at];
+        routing->in_layer[chosen[job]] = (int32_t)op->layer_routes[at];
+    }
     memset(first_jobs, 0, (routing->experts + 1) * sizeof(int32_t));
     for (int job = 0; job < jobs; job++) first_jobs[chosen[job]]++;
     routing->active_count = 0;
@@ -72,6 +101,12 @@ static int expert_items(const void *op, const StepData *step) {
     return step->threads == 1 ? 1 : step->threads * (step->rows == 1 ? 4 : 16);
 }
 
+static void advance(Matrix *matrix, const Stride *stride, int slot, int expert) {
+    matrix->panels += slot * stride->panel_bytes;
+    if (matrix->bias) matrix->bias += expert * stride->biases;
+    if (stride->scales) matrix->scale = stride->scales[expert];
+}
+
 static void run_expert_matmul(const void *untyped, const StepData *step, int item, int items) {
     (void)step;
     const ExpertMatmulOp *op = untyped;
@@ -81,7 +116,8 @@ static void run_expert_matmul(const void *untyped, const StepData *step, int ite
         const int expert = routing->active[at / panels], first = routing->first_jobs[expert];
         const int count = smaller(end - at, panels - at % panels);
         MatmulOp matmul = op->first;
-        for (int index = 0; index < matmul.count; index++) matmul.matrices[index].panels += expert * op->strides[index];
+        for (int index = 0; index < matmul.count; index++)
+            advance(matmul.matrices + index, op->strides + index, expert, routing->in_layer[expert]);
         multiply_panels(&matmul, at % panels, at % panels + count, first, routing->first_jobs[expert + 1] - first);
         at += count;
     }
@@ -89,12 +125,29 @@ static void run_expert_matmul(const void *untyped, const StepData *step, int ite
 
 EXPORT const Kernel kernel_expert_matmul = {expert_items, run_expert_matmul};
 
+// Heads are like experts that every row goes to, each with columns of its own.
+static void run_head_matmul(const void *untyped, const StepData *step, int item, int items) {
+    const HeadMatmulOp *op = untyped;
+    const int panels = count_panels(&op->first), total = panels * op->heads;
+    for (int at = share_start(total, item, items), end = share_start(total, item + 1, items); at < end;) {
+        const int head = at / panels, count = smaller(end - at, panels - at % panels);
+        MatmulOp matmul = op->first;
+        advance(matmul.matrices, &op->stride, head, head);
+        matmul.x += head * matmul.matrices->columns, matmul.out += head * (matmul.out_width / op->heads);
+        if (matmul.quantized) matmul.quantized += head * matmul.matrices->columns / BLOCK_VALUES;
+        multiply_panels(&matmul, at % panels, at % panels + count, 0, step->rows);
+        at += count;
+    }
+}
+
+EXPORT const Kernel kernel_head_matmul = {expert_items, run_head_matmul};
+
 static void run_mix(const void *untyped, const StepData *step, int item, int items) {
     const ExpertsOp *op = untyped;
     const Routing *routing = op->routing;
     const size_t width = op->width;
     FOR_SHARE(row, step->rows) {
-        const float *routes = routes_of(op, row);
+        const float *routes = op->routes + routes_start(op, row);
         const vfloat gate = splat(op->shared ? routes[2 * routing->used] : 0);
         for (size_t at = 0; at < width; at += LANES) {
             vfloat sum = op->shared ? gate * load_floats(op->shared + row * width + at) : splat(0);
@@ -102,7 +155,7 @@ static void run_mix(const void *untyped, const StepData *step, int item, int ite
                 vfloat result = load_floats(op->results + routing->jobs[row * routing->used + rank] * width + at);
                 sum = fused(result, splat(routes[2 * rank + 1]), sum);
             }
-            store_floats(op->out + row * width + at, load_floats(op->out + row * width + at) + sum);
+            store_floats(op->out + row * width + at, op->accumulate ? load_floats(op->out + row * width + at) + sum : sum);
         }
     }
 }

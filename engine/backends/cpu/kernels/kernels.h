@@ -15,8 +15,9 @@
 #define EXPORT __attribute__((visibility("default")))
 #endif
 
-enum { PAGE_TOKENS = 32, MAX_HEAD_SIZE = 512, MAX_USED_EXPERTS = 16, MAX_PROJECTIONS = 4, CONVOLUTION_TAPS = 4 };
-enum { SILU, GELU, SQUARED_RELU };
+enum { PAGE_TOKENS = 32, MAX_HEAD_SIZE = 576, MAX_PROJECTIONS = 4, CONVOLUTION_TAPS = 4 };
+enum { MAX_EXPERTS = 4096, MAX_USED_EXPERTS = 32, MAX_EXPERT_GROUPS = 32 };
+enum { SILU, GELU, SQUARED_RELU, CLAMPED_SWIGLU };
 
 // Weights are repacked into panels of PANEL_ROWS rows: [panel][block][half][field][unit][lane].
 // One vector load then gives the same unit of a block for LANES rows.
@@ -74,20 +75,37 @@ typedef struct {
     int32_t width, per_output;
     float epsilon;
     int32_t accumulate;
+    float scale;  // of the accumulated sum
 } NormOp;
+
+typedef struct {
+    float *out;  // from the first group on
+    const float *weight;
+    int32_t width, size, groups, weight_step;
+    float epsilon;
+} NormGroupsOp;
+
+typedef struct {
+    const float *x;  // both from their starts on
+    float *out;
+    int32_t x_width, out_width, width, function;
+} PointwiseOp;
 
 typedef struct {
     const float *x;
     const InputBlock *quantized;
     float *out;
-    int32_t out_width, per_output, accumulate, gated, activation, count;
+    int32_t x_width, out_width, per_output, accumulate, gated, activation, count;
+    int32_t activates;  // with no gate
     Matrix matrices[MAX_PROJECTIONS];  // if gated: gate, then up
 } MatmulOp;
 
 typedef struct {
     const float *scores;  // [rows, experts + gates_shared]
     float *routes;        // [rows, 2 * used + gates_shared]: see Route in ops.py
-    int32_t experts, used, gates_shared;
+    const float *bias;
+    int32_t experts, used, gates_shared, is_sigmoid, normalizes, groups, used_groups;
+    float scale;
 } RouteOp;
 
 // A job is one row on one of its experts. Jobs are sorted by expert, so that each expert's weights are read once.
@@ -96,14 +114,15 @@ typedef struct {
     int32_t *active;      // [active_count] the experts that have jobs
     int32_t *first_jobs;  // [experts + 1]
     int32_t *jobs;        // [rows, used], the best expert's first
+    int32_t *in_layer;    // [experts] whose biases and scales each has: its own, unless it is an expert cache's slot
 } Routing;
 
 typedef struct {
     Routing *routing;
-    const float *routes, *shared;
+    const float *routes, *layer_routes, *shared;
     const float *results;  // [jobs, width]
     float *out;
-    int32_t width;
+    int32_t width, accumulate;
 } ExpertsOp;
 
 // Copies each row to its jobs.
@@ -114,11 +133,23 @@ typedef struct {
     int32_t row_bytes;
 } DealOp;
 
+// From a matrix of the first expert or head to the next one's.
+typedef struct {
+    int64_t panel_bytes, biases;
+    const float *scales;  // of each
+} Stride;
+
 typedef struct {
     MatmulOp first;  // of expert 0, with a token per job
     const Routing *routing;
-    int64_t strides[2];  // bytes from each matrix to the next expert's
+    Stride strides[2];
 } ExpertMatmulOp;
+
+typedef struct {
+    MatmulOp first;  // of head 0
+    Stride stride;
+    int32_t heads;
+} HeadMatmulOp;
 
 typedef struct {
     const double *frequencies;
@@ -135,11 +166,11 @@ typedef struct {
 } Coding;
 
 // Unless it is compressed, a page is [kv_head][keys, then values] in F16. Keys are [head_size][token], so that a lane
-// is one key's score; values are [token][head_size].
+// is one key's score; values are [token][head_size]. A latent cache has the keys alone.
 typedef struct {
     uint16_t *pages;
     float *qkv;
-    int32_t heads, kv_heads, head_size, head_halves;
+    int32_t qkv_width, heads, kv_heads, head_size, head_halves, latent;
     int32_t cache_group, cache_groups;
     int32_t sink_pages, ring_pages;  // see kv_cache/streaming.py
     float *sink_queries;
@@ -149,13 +180,22 @@ typedef struct {
 typedef struct {
     Heads heads;
     const float *cos_sin, *sink_cos_sin, *query_norm, *key_norm;
-    int32_t pairs, half_split;
-    float epsilon;
+    int32_t pairs, half_split, norms_values, original_context;
+    float epsilon, temperature;
 } RopeOp;
 
 typedef struct {
     Heads heads;
+    const float *cos_sin, *queries, *compressed, *norm;
+    float *plain;
+    int32_t plain_size;
+    float epsilon;
+} LatentOp;
+
+typedef struct {
+    Heads heads;
     float *out;
+    const float *sink_logits;
     float scale;
     int32_t window, sinks;
 } AttentionOp;
@@ -172,9 +212,17 @@ typedef struct {
     float *slots, *convolved, *out;
     const float *taps;  // [CONVOLUTION_TAPS][channels]
     const float *decay, *bias, *norm;
-    int32_t key_heads, value_heads, head_size;
+    int32_t key_heads, value_heads, head_size, is_grouped;
     float epsilon;
 } DeltaNetOp;
+
+// A slot is as for DeltaNet, with each matrix as [value][key].
+typedef struct {
+    const float *x;
+    float *slots, *convolved, *out;
+    const float *taps, *taps_bias, *decay, *bias, *skip;
+    int32_t key_heads, value_heads, key_size, value_size;
+} MambaOp;
 
 typedef struct {
     float *out;
@@ -217,16 +265,27 @@ INLINE vfloat silu(vfloat x) { return x / (1.0f + exponential(-x)); }
 INLINE vfloat activate(vfloat x, int activation) {
     if (activation == SILU) return silu(x);
     if (activation == GELU) return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));  // 2 * sqrt(2 / pi)
-    return x * larger(splat(0), x);
+    if (activation == SQUARED_RELU) return x * larger(splat(0), x);
+    x = -larger(splat(-7), -x);
+    return x * sigmoid(1.702f * x);
 }
+
+INLINE vfloat gated(vfloat gate, vfloat up, int activation) {
+    if (activation == CLAMPED_SWIGLU) up = larger(splat(-7), -larger(splat(-7), -up)) + 1.0f;
+    return activate(gate, activation) * up;
+}
+
+INLINE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 
 float sum_of_squares(const float *x, int width);
 void normalize(const float *x, const float *weight, int width, float epsilon, bool accumulate, float *out);
+void convolve(const float *x, size_t x_width, int rows, const float *taps, const float *bias, size_t channels,
+              size_t at, float *history, bool is_new, float *out);
 int count_panels(const MatmulOp *op);
 void multiply_panels(const MatmulOp *op, int begin, int end, int first_token, int tokens);
 
 INLINE float *head_of(const Heads *heads, int row, int head) {
-    return heads->qkv + ((size_t)row * (heads->heads + 2 * heads->kv_heads) + head) * heads->head_size;
+    return heads->qkv + (size_t)row * heads->qkv_width + head * heads->head_size;
 }
 
 INLINE uint16_t *keys_of(const Heads *heads, const StepData *step, int sequence, int position, int kv_head) {

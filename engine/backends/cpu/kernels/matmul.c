@@ -15,11 +15,10 @@ typedef vfloat Sums[2];  // one token, one panel
 
 typedef struct {
     const uint8_t *panel;
-    const void *x;  // floats or InputBlocks, [tokens, columns]
-    int columns;
+    const void *x;  // floats or InputBlocks, [tokens, x_width]
+    int columns, x_width;
     const uint8_t *ahead;  // weights to ask memory for meanwhile, `ahead_step` bytes per BLOCK_VALUES columns
     int ahead_step;
-    int expanded_inputs;  // of an expanded tile, which holds only these InputBlocks' columns and adds to its sums
 } Tile;
 
 struct Format {
@@ -44,7 +43,7 @@ INLINE void multiply_dense(const Tile *tile, const int tokens, Sums *out, vfloat
         UNROLL for (int half = 0; half < 2; half++)
             weights[half] = unpack(tile->panel + ((size_t)column * 2 + half) * LANES * bytes);
         UNROLL for (int token = 0; token < tokens; token++) {
-            const vfloat value = splat(x[(size_t)token * tile->columns + column]);
+            const vfloat value = splat(x[(size_t)token * tile->x_width + column]);
             UNROLL for (int half = 0; half < 2; half++) sums[token][half] = fused(weights[half], value, sums[token][half]);
         }
     }
@@ -95,7 +94,7 @@ INLINE void add_group(Sums *sums, const Tile *tile, const int tokens, const uint
     const uint8_t *halves[2] = {block, block + LANES * format.bytes};
     const InputBlock *x[TILE_TOKENS];
     UNROLL for (int token = 0; token < tokens; token++)
-        x[token] = (const InputBlock *)tile->x + (size_t)token * ((unsigned)tile->columns / BLOCK_VALUES) + input;
+        x[token] = (const InputBlock *)tile->x + (size_t)token * ((unsigned)tile->x_width / BLOCK_VALUES) + input;
     if (REGISTERS == 16) __asm__ volatile("" ::: "memory");  // or GCC keeps one group's loads for the next, and spills
     prefetch(tile, input);
     UNROLL for (int first = 0; first < BLOCK_VALUES / 4; first += quads) {
@@ -120,8 +119,8 @@ INLINE void add_group(Sums *sums, const Tile *tile, const int tokens, const uint
 }
 
 INLINE void multiply_quantized(const Tile *tile, const int tokens, Sums *out, Unpack unpack, const Blocks format) {
-    const bool is_expanded = unpack == unpack_expanded;
-    const unsigned inputs = is_expanded ? tile->expanded_inputs : tile->columns / BLOCK_VALUES;
+    const bool is_expanded = unpack == unpack_expanded;  // then the tile has some of the columns, and adds to its sums
+    const unsigned inputs = tile->columns / BLOCK_VALUES;
     const unsigned groups = format.values / BLOCK_VALUES;
     // A lone token's time goes on unpacking, which is cheaper with the group as a constant.
     const unsigned unrolled = tokens == 1 ? groups : 1;
@@ -204,13 +203,13 @@ static void multiply_stored(const MatmulOp *op, const Matrix *matrix, int panel,
     const Format *format = matrix->format;
     const size_t bytes = panel_bytes(matrix), lead = STREAM_AHEAD + PANEL_ROWS * format->block_bytes;
     const int tiles = ceil_div(tokens, TILE_TOKENS);
-    Tile tile = {.panel = matrix->panels + panel * bytes, .columns = matrix->columns};
+    Tile tile = {.panel = matrix->panels + panel * bytes, .columns = matrix->columns, .x_width = op->x_width};
     tile.ahead_step = BLOCK_VALUES * PANEL_ROWS * format->block_bytes / format->block_values / tiles;
     for (int index = 0; index < tiles; index++) {
         // A lone tile is bound by memory and prefetches its own stream. Several share out the next panel.
         tile.ahead = tile.panel + (tiles == 1 ? lead : bytes + bytes * index / tiles);
         int from = share_start(tokens, index, tiles), to = share_start(tokens, index + 1, tiles);
-        size_t offset = (size_t)(first_token + from) * matrix->columns;
+        size_t offset = (size_t)(first_token + from) * op->x_width;
         tile.x = format->block_values == 1 ? (const void *)(op->x + offset) : op->quantized + offset / BLOCK_VALUES;
         format->multiply(&tile, to - from, out + from);
     }
@@ -224,12 +223,12 @@ static void multiply_expanded(const MatmulOp *op, const Matrix *matrix, int pane
     memset(out, 0, tokens * sizeof *out);
     for (int first = 0; first < blocks; first += EXPANDED_BLOCKS) {
         const int count = smaller(EXPANDED_BLOCKS, blocks - first);
-        Tile tile = {expanded->bytes, NULL, matrix->columns, stored + STREAM_AHEAD, 0, count * GRID_GROUPS};
+        Tile tile = {expanded->bytes, NULL, count * GRID_BLOCK_VALUES, op->x_width, stored + STREAM_AHEAD, 0};
         for (int half = 0; half < 2 * count; half++, stored += LANES * format->block_bytes)
             format->expand(stored, matrix->grid, expanded[half / 2].bytes + half % 2 * LANES * EXPANDED_BYTES);
         for (int index = 0; index < tiles; index++) {
             const int from = share_start(tokens, index, tiles), to = share_start(tokens, index + 1, tiles);
-            tile.x = op->quantized + ((size_t)(first_token + from) * blocks + first) * GRID_GROUPS;
+            tile.x = op->quantized + (size_t)(first_token + from) * op->x_width / BLOCK_VALUES + first * GRID_GROUPS;
             tile.ahead_step = index ? 0 : PANEL_ROWS * format->block_bytes / GRID_GROUPS;
             format->multiply(&tile, to - from, out + from);
         }
@@ -261,7 +260,8 @@ static void run_panel(const MatmulOp *op, int panel, int first_token, int tokens
             int row = panel * PANEL_ROWS + half * LANES;
             float *to = out + (size_t)token * op->out_width + row;
             vfloat value = sums[token][half];
-            if (op->gated) value = activate(value, op->activation) * ups[token][half];
+            if (op->gated) value = gated(value, ups[token][half], op->activation);
+            else if (op->activates) value = activate(value, op->activation);
             if (op->accumulate) value += load_some(to, matrix->rows - row);
             store_some(to, value, matrix->rows - row);
         }

@@ -1,5 +1,5 @@
-// Ops that treat each row alone: norm, activation quantization, RoPE with the cache write, gates, row selection.
-#include "attention.h"
+// Ops that treat each row alone: norms, activation quantization, gates, row selection.
+#include "kernels.h"
 
 float sum_of_squares(const float *x, int width) {
     vfloat squares = {0};
@@ -13,7 +13,7 @@ float sum_of_squares(const float *x, int width) {
 void normalize(const float *x, const float *weight, int width, float epsilon, bool accumulate, float *out) {
     float scale = 1 / sqrtf(sum_of_squares(x, width) / width + epsilon);
     for (int at = 0; at < width; at += LANES) {
-        vfloat normed = load_some(x + at, width - at) * scale * load_some(weight + at, width - at);
+        vfloat normed = load_some(x + at, width - at) * scale * (weight ? load_some(weight + at, width - at) : splat(1));
         store_some(out + at, accumulate ? normed + load_some(out + at, width - at) : normed, width - at);
     }
 }
@@ -52,6 +52,7 @@ static void run_norm(const void *untyped, const StepData *step, int item, int it
     FOR_SHARE(row, norm_rows(op, step)) {
         size_t offset = (size_t)row * op->width;
         if (op->weight) normalize(op->x + offset, op->weight, op->width, op->epsilon, op->accumulate, op->out + offset);
+        for (int at = 0; op->accumulate && op->scale != 1 && at < op->width; at++) op->out[offset + at] *= op->scale;
         if (op->quantized)
             quantize((op->weight ? op->out : op->x) + offset, op->width, op->quantized + offset / BLOCK_VALUES);
     }
@@ -59,71 +60,35 @@ static void run_norm(const void *untyped, const StepData *step, int item, int it
 
 EXPORT const Kernel kernel_norm = {norm_items, run_norm};
 
-static void run_angles(const void *untyped, const StepData *step, int item, int items) {
-    const AnglesOp *op = untyped;
-    FOR_SHARE(row, step->rows) {
-        float *out = op->cos_sin + (size_t)row * op->pairs * 2;
-        for (int pair = 0; pair < op->pairs; pair++) {
-            double angle = smaller(step->row_positions[row], op->last_place) * op->frequencies[pair];
-            out[2 * pair] = (float)cos(angle) * op->magnitude;
-            out[2 * pair + 1] = (float)sin(angle) * op->magnitude;
+static void run_norm_groups(const void *untyped, const StepData *step, int item, int items) {
+    const NormGroupsOp *op = untyped;
+    FOR_SHARE(row, step->rows)
+        for (int group = 0; group < op->groups; group++) {
+            float *values = op->out + (size_t)row * op->width + group * op->size;
+            normalize(values, op->weight ? op->weight + group * op->weight_step : NULL, op->size, op->epsilon, false, values);
         }
-    }
 }
 
-EXPORT const Kernel kernel_angles = {row_items, run_angles};
+EXPORT const Kernel kernel_norm_groups = {row_items, run_norm_groups};
 
-INLINE void rotate_pairs(float *restrict x, const float *restrict cos_sin, int pairs, const int stride, int gap) {
-    for (int pair = 0; pair < pairs; pair++) {
-        float a = x[pair * stride], b = x[pair * stride + gap], c = cos_sin[2 * pair], s = cos_sin[2 * pair + 1];
-        x[pair * stride] = a * c - b * s;
-        x[pair * stride + gap] = a * s + b * c;
-    }
-}
-
-static void norm_and_rotate(const RopeOp *op, const float *cos_sin, int row, float *head, const float *norm) {
-    cos_sin += (size_t)row * op->pairs * 2;
-    if (norm) normalize(head, norm, op->heads.head_size, op->epsilon, false, head);
-    if (op->half_split) rotate_pairs(head, cos_sin, op->pairs, 1, op->pairs);
-    else rotate_pairs(head, cos_sin, op->pairs, 2, 1);
-}
-
-// Items are KV heads, not rows: neighbouring rows' keys share cache lines.
-static int rope_items(const void *op, const StepData *step) {
-    return step->rows < ITEM_ROWS ? 1 : ((const RopeOp *)op)->heads.kv_heads;
-}
-
-static void run_rope(const void *untyped, const StepData *step, int item, int items) {
-    const RopeOp *op = untyped;
-    const Heads *heads = &op->heads;
-    const int size = heads->head_size, group = heads->heads / heads->kv_heads;
-    FOR_SHARE(kv_head, heads->kv_heads)
-        for (int row = 0; row < step->rows; row++) {
-            for (int head = kv_head * group; head < (kv_head + 1) * group; head++) {
-                if (heads->sink_queries) {
-                    float *copy = heads->sink_queries + ((size_t)row * heads->heads + head) * size;
-                    memcpy(copy, head_of(heads, row, head), size * sizeof(float));
-                    norm_and_rotate(op, op->sink_cos_sin, row, copy, op->query_norm);
-                }
-                norm_and_rotate(op, op->cos_sin, row, head_of(heads, row, head), op->query_norm);
-            }
-            float *key = head_of(heads, row, heads->heads + kv_head), *value = key + heads->kv_heads * size;
-            norm_and_rotate(op, op->cos_sin, row, key, op->key_norm);
-            int position = step->row_positions[row], slot = position % PAGE_TOKENS;
-            uint16_t *keys = keys_of(heads, step, step->row_sequences[row], position, kv_head);
-            if (heads->codings->bits) {
-                store_coded(heads, (uint8_t *)keys, slot, key, value);
-                continue;
-            }
-            uint16_t *values = keys + PAGE_TOKENS * size;
-            for (int at = 0; at < size; at++) {
-                keys[at * PAGE_TOKENS + slot] = to_f16(key[at]);
-                values[slot * size + at] = to_f16(value[at]);
+static void run_pointwise(const void *untyped, const StepData *step, int item, int items) {
+    enum { COPY, ADD, SIGMOID_GATE, GELU_GATE };
+    const PointwiseOp *op = untyped;
+    FOR_SHARE(row, step->rows)
+        for (int at = 0, left = op->width; left > 0; at += LANES, left -= LANES) {
+            float *out = op->out + (size_t)row * op->out_width + at;
+            const vfloat x = load_some(op->x + (size_t)row * op->x_width + at, left), old = load_some(out, left);
+            switch (op->function) {
+                case COPY: store_some(out, x, left); break;
+                case ADD: store_some(out, old + x, left); break;
+                case SIGMOID_GATE: store_some(out, old * sigmoid(x), left); break;
+                case GELU_GATE: store_some(out, gated(old, x, GELU), left); break;
+                default: store_some(out, activate(x, SQUARED_RELU), left);
             }
         }
 }
 
-EXPORT const Kernel kernel_rope = {rope_items, run_rope};
+EXPORT const Kernel kernel_pointwise = {row_items, run_pointwise};
 
 static void run_drop_gates(const void *untyped, const StepData *step, int item, int items) {
     const GatesOp *op = untyped;
@@ -188,8 +153,8 @@ static void run_gate(const void *untyped, const StepData *step, int item, int it
     FOR_SHARE(row, adapter_rows(op, step))
         for (int at = 0, left = op->width; left > 0; at += LANES, left -= LANES) {
             const float *gate = op->x + (size_t)row * 2 * op->width + at;
-            const vfloat gated = activate(load_some(gate, left), op->activation) * load_some(gate + op->width, left);
-            store_some(op->out + (size_t)row * op->width + at, gated, left);
+            const vfloat result = gated(load_some(gate, left), load_some(gate + op->width, left), op->activation);
+            store_some(op->out + (size_t)row * op->width + at, result, left);
         }
 }
 

@@ -1,4 +1,4 @@
-// Compressed keys and values, laid out as kv_cache/quantization.py says. Part of attention.cu.
+// Compressed keys and values, laid out as kv_cache/quantization.py says. Part of rope.cu and attention.cu.
 // KEY_BITS is 0 for an F16 cache. The LEVELS of a part are 16 bytes, as two 64-bit numbers.
 
 #if KEY_BITS
@@ -112,5 +112,5 @@ typedef Part<Keys::END, VALUE_BITS, VALUE_LEVELS_0, VALUE_LEVELS_1> Values;
 typedef Part<Values::END, 1, SKETCH_LEVELS_0, 0> Sketch;
 constexpr int HEAD_PAGE_HALVES = (HAS_SKETCH ? Sketch::END : Values::END) / 2;
 #else
-constexpr int HEAD_PAGE_HALVES = 2 * PAGE_TOKENS * HEAD_SIZE;
+constexpr int HEAD_PAGE_HALVES = (LATENT ? 1 : 2) * PAGE_TOKENS * HEAD_SIZE;
 #endif

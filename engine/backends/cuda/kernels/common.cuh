@@ -85,11 +85,20 @@ constexpr float F16_OVERFLOW = 65520;  // from here on, a value rounds to infini
 DEVICE float sigmoid(float x) { return 1.0f / (1.0f + __expf(-x)); }
 DEVICE float silu(float x) { return x / (1.0f + __expf(-x)); }
 
-enum Activation { SILU, GELU, SQUARED_RELU };
+DEVICE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
+
+// These compare where fminf would do, since that drops a NaN.
+enum Activation { SILU, GELU, SQUARED_RELU, CLAMPED_SWIGLU };
 DEVICE float activate(float x, int activation) {
     if (activation == SILU) return silu(x);
     if (activation == GELU) return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));  // 2 * sqrt(2 / pi)
-    return x < 0 ? 0 : x * x;
+    if (activation == SQUARED_RELU) return x < 0 ? 0 : x * x;
+    x = x > 7 ? 7 : x;
+    return x * sigmoid(1.702f * x);
+}
+DEVICE float gated(float gate, float up, int activation) {
+    if (activation == CLAMPED_SWIGLU) up = (up > 7 ? 7 : up < -7 ? -7 : up) + 1;
+    return activate(gate, activation) * up;
 }
 
 DEVICE float warp_sum(float x) {
@@ -99,6 +108,15 @@ DEVICE float warp_sum(float x) {
 DEVICE float warp_max(float x) {
     UNROLL for (int distance = 16; distance; distance /= 2) x = fmaxf(x, __shfl_xor_sync(WHOLE_WARP, x, distance));
     return x;
+}
+
+// A kernel may call this once.
+DEVICE float block_sum(float x) {
+    __shared__ float partial[32];
+    x = warp_sum(x);
+    if (threadIdx.x % 32 == 0) partial[threadIdx.x / 32] = x;
+    __syncthreads();
+    return warp_sum(threadIdx.x % 32 < blockDim.x / 32 ? partial[threadIdx.x % 32] : 0);
 }
 
 DEVICE float quad_max(float x) {
@@ -145,6 +163,17 @@ DEVICE void mma_twice(float (&c)[4], uint4 upper, uint4 lower, uint4 b) {
     mma(c, make_uint2(upper.z, upper.w), make_uint2(lower.z, lower.w), make_uint2(b.z, b.w));
 }
 
+// Transposes an 8 x 8 matrix of halves, for a warp. A thread holds columns 2 * quarter and the next of row `group`.
+DEVICE u32 transposed(u32 halves) {
+#if __CUDA_ARCH__ >= 750
+    asm("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(halves));
+    return halves;
+#else
+    const int group = threadIdx.x % 32 / 4, from = threadIdx.x % 4 * 8 + group / 2;
+    return __byte_perm(__shfl_sync(WHOLE_WARP, halves, from), __shfl_sync(WHOLE_WARP, halves, from + 4), group % 2 ? 0x7632 : 0x5410);
+#endif
+}
+
 // Weights are cut into tiles of TILE_ROWS x SPAN values. A thread holds 64 consecutive values of two rows.
 constexpr int TILE_ROWS = 16, SPAN = 256;
 
@@ -153,7 +182,20 @@ constexpr int TILE_ROWS = 16, SPAN = 256;
 constexpr int SLAB_PAIRS = 16;
 
 // What a matmul does with its sums. GATED tiles hold 8 rows of the gate above the same 8 of `up`.
-enum Epilogue { STORE, ACCUMULATE, GATED };  // GATED + an Activation
+enum Epilogue { STORE, ACCUMULATE, ACTIVATED, GATED };  // GATED + an Activation. ACTIVATED is for experts with no gate
+
+// Each expert's scales and biases. Either may be null.
+struct Affine {
+    const float2 *scales;  // [experts], for the upper 8 rows of a tile and for the lower
+    const float *biases;   // [experts, rows], in the order of the tiles
+
+    // (scale, scale, bias, bias) of a thread's two rows. An expert has `tiles` tiles.
+    MEMBER float4 of(int expert, int tile, int tiles) const {
+        const float2 scale = scales ? scales[expert] : make_float2(1, 1);
+        const u64 row = ((u64)expert * tiles + tile) * TILE_ROWS + threadIdx.x % 32 / 4;
+        return make_float4(scale.x, scale.y, biases ? biases[row] : 0, biases ? biases[row + 8] : 0);
+    }
+};
 
 // Where activations go. Matmuls read F16: as plain rows for cuBLAS, or for our own kernel as FRAGMENTS,
 // [8 rows][span][eighth of a thread's 64 values][lane][8], so that a warp's load is contiguous.

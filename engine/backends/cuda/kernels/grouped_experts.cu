@@ -4,13 +4,13 @@
 constexpr int GROUP_SIZE = 8 * TOKEN_TILES;
 
 // Grid: (an expert's tiles in blocks, groups).
-KERNEL(WARPS * 32) multiply_experts(const u8 *weights, int spans, const int *groups, const int *members, BufferView x,
-                                    int jobs_per_input, BufferView out, int first_column, int epilogue, int tiles) {
+KERNEL(WARPS * 32) multiply_experts(const u8 *weights, int spans, Affine affine, const int2 *groups, const int *members,
+                                    BufferView x, int jobs_per_input, BufferView out, int first_column, int epilogue, int tiles) {
     let_next_kernel_start();
     wait_for_inputs();
-    if (blockIdx.y >= groups[0]) return;
+    if (blockIdx.y >= groups[0].x) return;
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, tile = blockIdx.x * WARPS + warp;
-    weights += ((u64)groups[1 + blockIdx.y] * tiles + min(tile, tiles - 1)) * spans * FORMAT::TILE_BYTES;
+    weights += ((u64)groups[1 + blockIdx.y].x * tiles + min(tile, tiles - 1)) * spans * FORMAT::TILE_BYTES;
     members += blockIdx.y * GROUP_SIZE;
     const auto row_of = [&](int member) { return members[member] < 0 ? -1 : members[member] / jobs_per_input; };
 
@@ -54,9 +54,20 @@ KERNEL(WARPS * 32) multiply_experts(const u8 *weights, int spans, const int *gro
     };
     if (has_overflowed)
         for_each_job([&](int job, float &upper, float &lower) { upper *= x.unit(job / jobs_per_input), lower *= x.unit(job / jobs_per_input); });
+    if (affine.scales || affine.biases) {
+        const float4 line = affine.of(groups[1 + blockIdx.y].y, tile, tiles);
+        for_each_job([&](int, float &upper, float &lower) { upper = upper * line.x + line.z, lower = lower * line.y + line.w; });
+    }
+    if (epilogue == ACTIVATED)
+        return out.as(HALVES).store_all([&](auto put) {
+            for_each_job([&](int job, float upper, float lower) {
+                const int column = tile * TILE_ROWS + lane / 4;
+                put(job, column, activate(upper, ACTIVATION)), put(job, column + 8, activate(lower, ACTIVATION));
+            });
+        });
     if (epilogue >= GATED)
         return out.as(HALVES).store_all([&](auto put) {
-            for_each_job([&](int job, float gate, float up) { put(job, tile * 8 + lane / 4, activate(gate, ACTIVATION) * up); });
+            for_each_job([&](int job, float gate, float up) { put(job, tile * 8 + lane / 4, gated(gate, up, ACTIVATION)); });
         });
     for_each_job([&](int job, float upper, float lower) {
         float *to = (float *)out.data + (u64)job * out.width + first_column + tile * TILE_ROWS + lane / 4;

@@ -113,7 +113,7 @@ KERNEL(WARPS * 32, 1) multiply(const u8 *weights, const float *bias, int rows, i
         const int column = tile * 8 + lane / 4;
         if (column >= out.width) return;
         return out.as(out.layout == FLOATS ? FLOATS : HALVES).store_all([&](auto put) {
-            for_each_token([&](int token, float gate, float up) { put(token, column, activate(gate, epilogue - GATED) * up); });
+            for_each_token([&](int token, float gate, float up) { put(token, column, gated(gate, up, epilogue - GATED)); });
         });
     }
     for_each_token([&](int token, float upper, float lower) {

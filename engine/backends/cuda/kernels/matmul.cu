@@ -63,7 +63,7 @@ KERNEL(WARPS * 32, MIN_BLOCKS) matmul(const u8 *weights, const float *bias, int 
         UNROLL for (int next = 0; next < 2; next++) {
             const float factor = has_overflowed && next < count ? scale * x.unit(token + next) : scale;
             UNROLL for (int half = 0; half < 2; half++) sum[half][next] = sum[half][next] * factor + (bias ? bias[row + 8 * half] : 0);
-            if (IS_GATED) sum[0][next] = activate(sum[0][next], epilogue - GATED) * sum[1][next];
+            if (IS_GATED) sum[0][next] = gated(sum[0][next], sum[1][next], epilogue - GATED);
         }
         if (IS_GATED && column < out.width)
             out.store_all([&](auto put) {

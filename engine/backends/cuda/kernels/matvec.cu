@@ -83,7 +83,7 @@ KERNEL(MOST_WARPS * 32, MIN_BLOCKS) matvec(const u8 *weights, const float *bias,
     if (epilogue >= GATED) {
         const float up = __shfl_xor_sync(WHOLE_WARP, value, 8);
         if (lane < 8 && blockIdx.x * 8 + lane < out.width)
-            out.store(0, blockIdx.x * 8 + lane, activate(value, epilogue - GATED) * up);
+            out.store(0, blockIdx.x * 8 + lane, gated(value, up, epilogue - GATED));
     } else if (lane < TILE_ROWS && row < rows) {
         float *result = (float *)out.data + first_column + row;
         if (epilogue == ACCUMULATE) atomicAdd(result, value);  // nobody else adds, but this need not wait for a load

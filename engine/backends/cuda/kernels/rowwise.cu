@@ -25,9 +25,10 @@ KERNEL(256) repack(const u8 *rows, int row_bytes, int first_row, int row_offset,
     }
 }
 
-// A block does a row. With no weight, this only changes the layout. To accumulate, `out` must be FLOATS.
+// A block does a row. With no weight, this only changes the layout. To accumulate, `out` must be FLOATS,
+// and the sum is multiplied by `factor`.
 constexpr int NORM_THREADS = 1024, NORM_HELD = 8;
-KERNEL(NORM_THREADS) rms_norm(const float *x, const float *weight, float epsilon, BufferView out, int accumulate) {
+KERNEL(NORM_THREADS) rms_norm(const float *x, const float *weight, float epsilon, BufferView out, int accumulate, float factor) {
     let_next_kernel_start();
     // The first NORM_HELD values of each thread stay in registers, which covers widths up to 8192.
     float weights[NORM_HELD], values[NORM_HELD], squares = 0;
@@ -44,12 +45,7 @@ KERNEL(NORM_THREADS) rms_norm(const float *x, const float *weight, float epsilon
     UNROLL for (int part = 0; part < NORM_HELD; part++) squares += values[part] * values[part];
     const int rest = NORM_HELD * blockDim.x + threadIdx.x;
     for (int column = rest; column < out.width; column += blockDim.x) squares += x[column] * x[column];
-
-    __shared__ float partial[32];
-    squares = warp_sum(squares);
-    if (threadIdx.x % 32 == 0) partial[threadIdx.x / 32] = squares;
-    __syncthreads();
-    squares = warp_sum(threadIdx.x % 32 < blockDim.x / 32 ? partial[threadIdx.x % 32] : 0);
+    squares = block_sum(squares);
     const float scale = weight ? rsqrtf(squares / out.width + epsilon) : 1;
 
     auto each = [&](auto put) {
@@ -60,8 +56,38 @@ KERNEL(NORM_THREADS) rms_norm(const float *x, const float *weight, float epsilon
         for (int column = rest; column < out.width; column += blockDim.x)
             put(blockIdx.x, column, x[column] * scale * (weight ? weight[column] : 1));
     };
-    if (accumulate) each([&](int row, int column, float value) { ((float *)out.data)[(u64)row * out.width + column] += value; });
-    else out.store_all(each);
+    if (!accumulate) return out.store_all(each);
+    each([&](int row, int column, float value) {
+        float &sum = ((float *)out.data)[(u64)row * out.width + column];
+        sum = (sum + value) * factor;
+    });
+}
+
+// In place. `out` points to the first group. Grid: (groups, rows).
+KERNEL(NORM_THREADS) norm_groups(float *out, int width, int size, const float *weight, int weight_step, float epsilon) {
+    let_next_kernel_start();
+    wait_for_inputs();
+    out += (u64)blockIdx.y * width + blockIdx.x * size;
+    float squares = 0;
+    for (int at = threadIdx.x; at < size; at += blockDim.x) squares += out[at] * out[at];
+    const float scale = rsqrtf(block_sum(squares) / size + epsilon);
+    for (int at = threadIdx.x; at < size; at += blockDim.x) out[at] *= scale * (weight ? weight[blockIdx.x * weight_step + at] : 1);
+}
+
+// x and `out` point to their first columns. Grid: (columns, rows).
+enum Function { COPY, ADD, SIGMOID_GATE, GELU_GATE, SQUARE_POSITIVE };
+KERNEL(256) pointwise(int function, int columns, const float *x, int x_width, float *out, int width) {
+    let_next_kernel_start();
+    wait_for_inputs();
+    const int column = blockIdx.x * 256 + threadIdx.x;
+    if (column >= columns) return;
+    const float value = x[(u64)blockIdx.y * x_width + column];
+    out += (u64)blockIdx.y * width + column;
+    if (function == COPY) *out = value;
+    if (function == ADD) *out += value;
+    if (function == SIGMOID_GATE) *out *= sigmoid(value);
+    if (function == GELU_GATE) *out = gated(*out, value, GELU);
+    if (function == SQUARE_POSITIVE) *out = activate(value, SQUARED_RELU);
 }
 
 // Rows of halves, whose width is a multiple of 8, into slabs. Padding becomes zero. Grid: (spans, tokens in 32s).
@@ -102,7 +128,7 @@ KERNEL(256) gate(const float *both, int both_width, int run, BufferView out, int
     out.store_all([&](auto put) {
         UNROLL for (int part = 0; part < 4; part++) {
             const int column = (blockIdx.x * 4 + part) * 256 + threadIdx.x;
-            if (column < out.width) put(blockIdx.y, column, activate(gates[part], activation) * ups[part]);
+            if (column < out.width) put(blockIdx.y, column, gated(gates[part], ups[part], activation));
         }
     });
 }

@@ -5,7 +5,7 @@
 #include "queries.glsl"
 
 const uint PAGES = THREADS / PAGE_TOKENS;
-const uint TEAMS = THREADS / HEAD_QUADS < PAGES ? THREADS / HEAD_QUADS : PAGES;
+const uint TEAMS = THREADS / VALUE_QUADS < PAGES ? THREADS / VALUE_QUADS : PAGES;
 const uint FOURS = QUERIES / 4;
 // Loads that a thread makes before it uses the first. Few queries leave registers for many, and hide no latency.
 layout(constant_id = 4) const uint IN_FLIGHT = 4;
@@ -22,7 +22,7 @@ void main() {
     if (!find_queries(own)) return;
     const uint start = own.first_key / PAGE_TOKENS * PAGE_TOKENS, blocks = ceil_div(own.end_key - start, THREADS);
     if (gl_WorkGroupID.y >= blocks) return;
-    const uint team = THREAD / HEAD_QUADS, own_quad = THREAD % HEAD_QUADS;
+    const uint team = THREAD / VALUE_QUADS, own_quad = THREAD % VALUE_QUADS;
 
     for (uint index = THREAD; index < QUERIES * HEAD_QUADS; index += THREADS)
         queries[index] = query_quad(own, index / HEAD_QUADS, index % HEAD_QUADS);
@@ -106,18 +106,18 @@ void main() {
     for (uint turn = 0; turn < TEAMS; turn++) {
         if (team == turn) {
             UNROLL for (uint query = 0; query < QUERIES; query++) {
-                const uint index = query * HEAD_QUADS + own_quad;
+                const uint index = query * VALUE_QUADS + own_quad;
                 queries[index] = turn == 0 ? sums[query] : queries[index] + sums[query];
             }
         }
         barrier();
     }
-    for (uint index = THREAD; index < QUERIES * HEAD_QUADS; index += THREADS)
-        if (is_real(own, index / HEAD_QUADS)) parts.at[part_start(own, index / HEAD_QUADS) + index % HEAD_QUADS] = queries[index];
+    for (uint index = THREAD; index < QUERIES * VALUE_QUADS; index += THREADS)
+        if (is_real(own, index / VALUE_QUADS)) parts.at[part_start(own, index / VALUE_QUADS) + index % VALUE_QUADS] = queries[index];
     if (THREAD < QUERIES && is_real(own, THREAD)) {
         vec4 total = vec4(0);
         UNROLL for (uint part = 0; part < SUMMERS; part++) total += summed[part * FOURS + THREAD / 4];
-        parts.at[part_start(own, THREAD) + HEAD_QUADS] =
+        parts.at[part_start(own, THREAD) + VALUE_QUADS] =
             vec4(from_ordered(best_scores[THREAD]), total[THREAD % 4], min(blocks, gl_NumWorkGroups.y), 0);
     }
 }

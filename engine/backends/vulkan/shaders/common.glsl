@@ -77,6 +77,20 @@ uint to_ordered(float x) {
 }
 float from_ordered(uint word) { return uintBitsToFloat(word < 0x80000000u ? ~word : word & 0x7fffffffu); }
 
-vec4 sigmoid(vec4 x) { return 1 / (1 + exp(min(-x, 80))); }
+// Keeps NaN, which only its bits tell for certain: drivers turn a comparison of floats into `min`.
+vec4 at_most(vec4 x, float most) { return mix(min(x, most), x, greaterThan(floatBitsToUint(x) & 0x7fffffffu, uvec4(0x7f800000u))); }
+
+vec4 sigmoid(vec4 x) { return 1 / (1 + exp(at_most(-x, 80))); }
 float sigmoid(float x) { return sigmoid(vec4(x)).x; }
 vec4 silu(vec4 x) { return x * sigmoid(x); }
+vec4 gelu(vec4 x) { return x * sigmoid(1.5957691216 * (x + 0.044715 * x * x * x)); }
+
+vec4 squared_relu(vec4 x) {
+    const vec4 positive = mix(x, vec4(0), lessThan(x, vec4(0)));  // keeps NaN
+    return positive * positive;
+}
+
+float softplus(float x) {
+    const float small = exp(-abs(x));
+    return max(x, 0) + (small < 0.03 ? small * (1 - small * (0.5 - small * (1. / 3 - small / 4))) : log(1 + small));
+}

@@ -1,5 +1,6 @@
 #version 450
-// DeltaNet's causal convolution. Grid: (channels, rows). A slot starts with the last three inputs, [3][channel].
+// The causal convolution of DeltaNet and Mamba2.
+// Grid: (channels, rows). A slot starts with the last three inputs, [3][channel].
 #include "common.glsl"
 
 layout(push_constant) uniform Arguments {
@@ -7,6 +8,7 @@ layout(push_constant) uniform Arguments {
     Words2 slots;  // each one's address
     Floats x;
     Floats4 taps;
+    Floats bias;  // may be null
     OutFloats convolved;
     uint channels, x_stride, convolved_stride;
 };
@@ -15,7 +17,7 @@ float input_at(uint row) { return x.at[row * x_stride + gl_GlobalInvocationID.x]
 
 void convolve(uint row, vec4 inputs) {
     const uint channel = gl_GlobalInvocationID.x;
-    const float sum = dot(taps.at[channel], inputs);
+    const float sum = dot(taps.at[channel], inputs) + (IS_NULL(bias) ? 0 : bias.at[channel]);
     convolved.at[row * convolved_stride + channel] = sum * sigmoid(sum);
 }
 

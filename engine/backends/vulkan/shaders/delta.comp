@@ -5,6 +5,7 @@
 #include "common.glsl"
 
 layout(constant_id = 2) const uint HEAD_SIZE = 128;
+layout(constant_id = 3) const bool IS_GROUPED = false;
 const uint PARTS = 4, COLUMNS = THREADS / PARTS, HEAD_QUADS = HEAD_SIZE / 4, PART_QUADS = (HEAD_QUADS + PARTS - 1) / PARTS;
 
 layout(push_constant) uniform Arguments {
@@ -12,7 +13,7 @@ layout(push_constant) uniform Arguments {
     Words first_rows;
     Words2 slots;
     Floats4 convolved;
-    Floats gates;  // b of each value head, then a, within the op's input
+    Floats gates;  // b and a, within the op's input
     Floats decay, bias;
     OutFloats result;
     uint key_heads, gate_stride;
@@ -23,11 +24,6 @@ layout(push_constant) uniform Arguments {
 shared vec4 products[2 * THREADS];  // k @ M, q @ M, k . k, q . q
 shared float overlaps[2 * THREADS];  // q . k
 
-float softplus(float x) {
-    const float small = exp(-abs(x));
-    return max(x, 0) + (small < 0.03 ? small * (1 - small * (0.5 - small * (1. / 3 - small / 4))) : log(1 + small));
-}
-
 void main() {
     const uint first_row = first_rows.at[gl_WorkGroupID.z];
     if (first_row == UNUSED) return;
@@ -37,6 +33,8 @@ void main() {
     const bool is_inside = gl_WorkGroupID.x * COLUMNS + lane < HEAD_SIZE;
     OutFloats4 slot = OutFloats4(slots.at[first.state]);
     const uint start = 3 * channels / 4 + head * HEAD_QUADS * HEAD_SIZE + column;
+    const uint run = IS_GROUPED ? value_heads / key_heads : value_heads;  // so many heads have their b, then their a
+    const uint key_head = IS_GROUPED ? head / run : head % key_heads, own_gate = head + head / run * run;
 
     vec4 matrix[PART_QUADS];
     UNROLL for (uint own = 0; own < PART_QUADS; own++) {
@@ -45,10 +43,10 @@ void main() {
     }
 
     for (uint row = first_row; row <= first_row + first.after; row++) {
-        const uint row_start = row * quads_in_row(channels), query = row_start + head % key_heads * HEAD_QUADS;
+        const uint row_start = row * quads_in_row(channels), query = row_start + key_head * HEAD_QUADS;
         const float value = Floats(convolved).at[4 * row_start + (2 * key_heads + head) * HEAD_SIZE + column];
-        const float beta = sigmoid(gates.at[row * gate_stride + head]);
-        const float kept = exp(decay.at[head] * softplus(gates.at[row * gate_stride + value_heads + head] + bias.at[head]));
+        const float beta = sigmoid(gates.at[row * gate_stride + own_gate]);
+        const float kept = exp(decay.at[head] * softplus(gates.at[row * gate_stride + own_gate + run] + bias.at[head]));
         vec4 keys[PART_QUADS], sums = vec4(0);
         float overlap = 0;
         UNROLL for (uint own = 0; own < PART_QUADS; own++) {

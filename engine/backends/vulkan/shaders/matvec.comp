@@ -37,7 +37,7 @@ float multiply(Group group, uint x_group) {
 
 void main() {
     const uint first_token = gl_WorkGroupID.x * TOKENS, first_row = gl_WorkGroupID.y * TILE_ROWS;
-    Words tiles = matrix_of(EXPERTS ? routed_expert(first_token) : 0);
+    Words tiles = matrix_of(EXPERTS ? routed_expert(Floats(routing), first_token) : 0);
     float sums[TOKENS];
     UNROLL for (uint token = 0; token < TOKENS; token++) sums[token] = 0;
 

@@ -7,6 +7,7 @@ layout(push_constant) uniform Arguments {
     Output target;
     Rows rows;
     Floats4 parts;
+    Floats sink_logits;  // may be null
     uint head_quads, splits;
 };
 
@@ -17,6 +18,7 @@ vec4 compute(uint row, uint quad) {
     if (rows.at[row].position != UNUSED) {
         const vec4 first = parts.at[start + head_quads];
         float best = first.x, total = 0;
+        if (!IS_NULL(sink_logits)) best = sink_logits.at[quad / head_quads], total = 1;
         for (uint split = 0; split < uint(first.z); split++) {
             const vec4 summary = parts.at[start + split * stride + head_quads];
             const float better = max(best, summary.x), kept = exp(best - better), weight = exp(summary.x - better);

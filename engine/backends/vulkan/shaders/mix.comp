@@ -8,6 +8,7 @@ layout(push_constant) uniform Arguments {
     Floats routes;
     Floats4 results, shared_result;  // the second may be null
     uint routes_stride, used;
+    bool accumulate;
 };
 
 vec4 compute(uint row, uint quad) {
@@ -16,7 +17,7 @@ vec4 compute(uint row, uint quad) {
     for (uint rank = 0; rank < used; rank++)
         sum += routes.at[row * routes_stride + 2 * rank + 1] * results.at[(row * used + rank) * target.quads + quad];
     if (!IS_NULL(shared_result)) sum += routes.at[row * routes_stride + 2 * used] * shared_result.at[index];
-    return target.floats.at[index] + sum;
+    return accumulate ? target.floats.at[index] + sum : sum;
 }
 
 void main() { EMIT_ROWS(target, compute); }

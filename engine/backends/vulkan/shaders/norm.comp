@@ -7,6 +7,7 @@
 layout(push_constant) uniform Arguments {
     Output target;
     Floats4 x, weight;
+    Floats factor;  // of the sum; may be null
     float epsilon;
     bool accumulate;
 };
@@ -25,6 +26,7 @@ void main() {
         if (quad < target.quads) {
             values = weight.at[quad] * x.at[start + quad] * scale;
             if (accumulate) values += target.floats.at[start + quad];
+            if (!IS_NULL(factor)) values *= factor.at[0];
         }
         emit(target, row, quad, values);
     }

@@ -3,9 +3,10 @@
 #include "common.glsl"
 #include "output.glsl"
 
-const uint SILU_GATE = 0, GELU_GATE = 1, SQUARED_RELU_GATE = 2;  // ops.Activation
-const uint COPY = 3, SELECT = 4, DROP_GATES = 5, GATE_HEADS = 6, SOFT_CAP = 7, KEEP_RANKS = 8, KEEP_OUTPUT_RANKS = 9;
+const uint SILU = 0, GELU = 1, SQUARED_RELU = 2, CLAMPED_SWIGLU = 3;  // ops.Activation
+const uint COPY = 4, SELECT = 5, DROP_GATES = 6, GATE_HEADS = 7, SOFT_CAP = 8, KEEP_RANKS = 9, KEEP_OUTPUT_RANKS = 10;
 layout(constant_id = 2) const uint FUNCTION = COPY;
+layout(constant_id = 3) const bool HAS_GATE = true;  // of an activation
 
 layout(push_constant) uniform Arguments {
     Output target;
@@ -19,11 +20,11 @@ layout(push_constant) uniform Arguments {
 };
 
 vec4 activate(vec4 gate) {
-    if (FUNCTION == SILU_GATE) return silu(gate);
-    if (FUNCTION == GELU_GATE) return gate * sigmoid(1.5957691216 * (gate + 0.044715 * gate * gate * gate));
-    const vec4 positive = mix(gate, vec4(0), lessThan(gate, vec4(0)));
-    return positive * positive;
+    if (FUNCTION == CLAMPED_SWIGLU) return at_most(gate, 7) * sigmoid(1.702 * at_most(gate, 7));
+    return FUNCTION == SILU ? silu(gate) : FUNCTION == GELU ? gelu(gate) : squared_relu(gate);
 }
+
+vec4 gated(vec4 gate, vec4 up) { return activate(gate) * (FUNCTION == CLAMPED_SWIGLU ? 1 - at_most(-at_most(up, 7), 7) : up); }
 
 // The built-in may overflow, and loses the digits of small values.
 vec4 careful_tanh(vec4 v) {
@@ -47,11 +48,12 @@ vec4 compute(uint row, uint quad) {
     const uint start = (FUNCTION == SELECT ? selected.at[row] : row) * x_quads;
     if (FUNCTION == COPY || FUNCTION == SELECT) return x.at[start + quad];
     if (FUNCTION == SOFT_CAP) return limit * careful_tanh(x.at[start + quad] / limit);
-    if (run == 0) return activate(x.at[start + quad]) * second_half(start, quad);
+    if (!HAS_GATE) return activate(x.at[start + quad]);
+    if (run == 0) return gated(x.at[start + quad], second_half(start, quad));
     const uint first = start + quad + quad / max(run, 1) * run, second = first + run;
     if (FUNCTION == DROP_GATES) return x.at[quad < paired ? first : start + paired + quad];
     if (FUNCTION == GATE_HEADS) return target.floats.at[row * target.quads + quad] * sigmoid(x.at[second]);
-    return activate(x.at[first]) * x.at[second];
+    return gated(x.at[first], x.at[second]);
 }
 
 void main() { EMIT_ROWS(target, compute); }

@@ -60,5 +60,5 @@ uvec2 value_halves(uvec2 page, uint kv_head, uint position, uint quad) {
 
 uint part_start(Queries own, uint query) {
     const uint head = (own.first_row + query / own.heads_in_row) * heads.count + own.first_head + query % own.heads_in_row;
-    return (head * gl_NumWorkGroups.y + gl_WorkGroupID.y) * (HEAD_QUADS + 1);
+    return (head * gl_NumWorkGroups.y + gl_WorkGroupID.y) * (VALUE_QUADS + 1);
 }

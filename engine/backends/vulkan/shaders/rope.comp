@@ -2,6 +2,7 @@
 // Norms and rotates a head, and stores it if it is a key or a value. Grid: (heads of Q, K and V, rows).
 // A compressed cache is left to `encode`.
 #include "common.glsl"
+#include "angles.glsl"
 #include "heads.glsl"
 #include "sum.glsl"
 
@@ -9,12 +10,14 @@ layout(constant_id = 12) const uint KEY_BITS = 0;
 
 layout(push_constant) uniform Arguments {
     Heads heads;
-    Words2 turns;  // each pair's revolutions per position, as a 64-bit fraction: a float would lose the phase
+    Words2 turns;
     Floats4 query_norm, key_norm;
     OutFloats4 sink_queries;
     uint last_place, pairs;
     bool half_split;
-    float magnitude, epsilon;
+    float magnitude, epsilon, temperature;
+    uint original_context;
+    bool norms_values;
 };
 
 shared float unrotated[HEAD_SIZE];
@@ -23,11 +26,9 @@ float rotated(uint dimension, uint position) {
     if (dimension >= 2 * pairs) return unrotated[dimension];
     const uint pair = half_split ? dimension % pairs : dimension / 2, gap = half_split ? pairs : 1;
     const bool is_second = half_split ? dimension >= pairs : dimension % 2 == 1;
-    uint carry, dropped;
-    umulExtended(turns.at[pair].x, position, carry, dropped);
-    const float angle = int(turns.at[pair].y * position + carry) * (6.283185307 / 4294967296.);
+    const vec2 angle = angle_of(turns, pair, position);
     const float partner = is_second ? unrotated[dimension - gap] : -unrotated[dimension + gap];
-    return (unrotated[dimension] * cos(angle) + partner * sin(angle)) * magnitude;
+    return (unrotated[dimension] * angle.x + partner * angle.y) * magnitude;
 }
 
 void main() {
@@ -39,11 +40,15 @@ void main() {
     vec4 values = is_inside ? heads.qkv.at[index] : vec4(0);
     // A key or a value beyond F16 makes the key NaN, which is reported. The value must stay finite, since the page's
     // next owner multiplies what is left in it by zero.
-    const bool spoils = is_inside && !is_query && !is_value && !fits_f16(heads.qkv.at[index + heads.kv_count * HEAD_QUADS]);
+    const float limit = norms_values ? 1e17 : F16_OVERFLOW;  // the norm's sum of squares must not overflow
+    const bool spoils =
+        is_inside && !is_query && !is_value && largest_size(heads.qkv.at[index + heads.kv_count * HEAD_QUADS]) >= floatBitsToUint(limit);
     const float scale = inversesqrt(workgroup_sum(dot(values, values)) / HEAD_SIZE + epsilon);
     Floats4 norm = Floats4(is_query ? uvec2(query_norm) : uvec2(key_norm));
+    if (is_value && norms_values) values *= scale;
     if (is_inside && !is_value) {
         if (!IS_NULL(norm)) values *= scale * norm.at[quad];
+        if (is_query && temperature != 0) values *= 1 + temperature * log(float(1 + row.position / original_context));
         UNROLL for (uint lane = 0; lane < 4; lane++) unrotated[4 * quad + lane] = values[lane];
     }
     barrier();
