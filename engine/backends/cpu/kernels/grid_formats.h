@@ -143,17 +143,18 @@ INLINE vword swap_bits(vword x, uint32_t mask, int distance) {
     return x ^ different ^ different << distance;
 }
 
+typedef GridGroup (*ReadGroup)(const uint8_t *block, unsigned group);
+
 // What kernels know of a grid format at compile time.
 typedef struct {
-    GridGroup (*read_group)(const uint8_t *block, unsigned group);
     int short_entries;  // of a grid of 4 values, or 0
     const uint8_t *codes;
 } GridFormat;
 
 // Reads half a panel's block into memory, from where each lane's index can be loaded alone.
-INLINE void read_groups(GridGroup groups[static GRID_GROUPS], const uint8_t *block, const GridFormat format) {
+INLINE void read_groups(GridGroup groups[static GRID_GROUPS], const uint8_t *block, ReadGroup read_group) {
     UNROLL for (unsigned group = 0; group < GRID_GROUPS; group++) {
-        const GridGroup read = format.read_group(block, group);
+        const GridGroup read = read_group(block, group);
         EACH_EIGHT(k) groups[group].indices[k] = read.indices[k];
         // The sign of value 8k + j moves to the nibble of value j, at bit k.
         groups[group].signs = swap_bits(swap_bits(read.signs, 0x00aa00aa, 7), 0x0000cccc, 14);
@@ -176,9 +177,10 @@ INLINE vword look_up_quad(const GridGroup *group, int quad, const uint32_t *grid
 }
 
 // Half a panel's block, into the same half of GRID_GROUPS expanded blocks.
-INLINE void expand(const uint8_t *block, const uint32_t *restrict grid, uint8_t *restrict out, const GridFormat format) {
+INLINE void expand(const uint8_t *block, const uint32_t *restrict grid, uint8_t *restrict out, ReadGroup read_group,
+                   const GridFormat format) {
     GridGroup groups[GRID_GROUPS];
-    read_groups(groups, block, format);
+    read_groups(groups, block, read_group);
     for (int group = 0; group < GRID_GROUPS; group++, out += PANEL_ROWS * EXPANDED_BYTES) {
         vword words[2 + 8] = {(vword)groups[group].scales[0], (vword)groups[group].scales[1]};
         UNROLL for (int quad = 0; quad < 8; quad++) words[2 + quad] = look_up_quad(groups + group, quad, grid, format);

@@ -179,7 +179,7 @@ INLINE void read_quantized(const uint8_t *half_panel, int lane, int columns, flo
 
 #define DEFINE_GRID(name, bytes, kind, scale_values, ...)                                      \
     static void expand_##name(const uint8_t *half_block, const uint32_t *grid, uint8_t *out) { \
-        expand(half_block, grid, out, (GridFormat){read_group_##name, __VA_ARGS__});           \
+        expand(half_block, grid, out, read_group_##name, (GridFormat){__VA_ARGS__});           \
     }                                                                                          \
     EXPORT const Format format_##name = {multiply_##kind##scale_values, read_##kind##scale_values, \
                                          GRID_BLOCK_VALUES, bytes, expand_##name};
