@@ -114,7 +114,7 @@ def _probe(kind: str, names: Sequence[str]) -> list[Device]:
 def _open(device: Device, threads: int) -> Backend:
     kind = backend_kind(device.backend)
     if kind == "reference":
-        from .reference import ReferenceBackend
+        from .reference.backend import ReferenceBackend
 
         return ReferenceBackend(device)
     if kind in ("vulkan", "metal"):

@@ -14,7 +14,7 @@ from ..graph.program import Program
 from ..graph.rope import Rope
 from ..graph.tensors import Tensor
 from .base import Backend
-from .reference import ReferenceExecutable
+from .reference.backend import ReferenceExecutable
 
 _WIDTH = 64
 _TOLERANCE = 2e-3  # squared error, relative to the signal

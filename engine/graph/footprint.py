@@ -1,6 +1,6 @@
 """How much memory a program needs, worked out from the header alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..errors import ModelError
 from ..kv_cache.pages import PAGE_TOKENS, CacheGroup
@@ -9,6 +9,7 @@ from ..units import round_up
 from .batch import Limits
 from .ops import CONVOLUTION_TAPS, Attention, ExpertFfn
 from .program import Program
+from .sparse_ops import RowCache
 from .tensors import Tensor
 
 DEFAULT_CONTEXT_CAP = 32768
@@ -48,12 +49,13 @@ def footprint(program: Program, rows: int, row_step: int = 1) -> Footprint:
     """On a backend that pads each row of a matrix to a multiple of `row_step` values."""
     # Four bytes for a value, and up to two more for its copy in the form that a matmul reads.
     scratch = sum((Limits.sequences if buffer.per_output else rows) * buffer.width * 6 for buffer in program.buffers)
-    weights = sum(_held_bytes(tensor, row_step) for tensor in program.tensors)
+    weights = sum(_held_bytes(tensor, row_step) for tensor in replace(program, lookup=None).tensors)
     page, window_page = (
         sum(cache.page_bytes for cache in program.caches if cache.group == group)
         for group in (CacheGroup.FULL, CacheGroup.WINDOW)
     )
-    windows = (op.window for op in program.ops if isinstance(op, Attention) and op.cache.group == CacheGroup.WINDOW)
+    windows = [op.window for op in program.ops if isinstance(op, Attention) and op.cache.group == CacheGroup.WINDOW]
+    windows += [cache.window for cache in program.caches if isinstance(cache, RowCache)]
     state = sum(state.slot_bytes for state in program.states)
     routed = [op for op in program.ops if isinstance(op, ExpertFfn)]
     experts, used = (

@@ -89,9 +89,10 @@ ALL_FORMATS = (
     *(IQ1_S, IQ1_M, IQ2_XXS, IQ2_XS, IQ2_S, IQ3_XXS, IQ3_S, IQ4_NL, IQ4_XS),
     *(MXFP4, NVFP4, TQ1_0, TQ2_0, Q1_0, I2_S),
 )
-FORMATS_BY_ID = {fmt.type_id: fmt for fmt in ALL_FORMATS}
+I32 = WeightFormat("I32", 26, 1, (Field(4, 4),))  # only for tables of experts' numbers, and has no kernels
+FORMATS_BY_ID = {fmt.type_id: fmt for fmt in (*ALL_FORMATS, I32)}
 # By the gguf package's names. I2_S is bitnet.cpp's own, and has none.
-FORMATS = {fmt.name: fmt for fmt in FORMATS_BY_ID.values() if fmt != I2_S}
+FORMATS = {fmt.name: fmt for fmt in ALL_FORMATS if fmt != I2_S}
 
 
 def type_name(type_id: int) -> str:

@@ -1,7 +1,7 @@
-"""The ops that model families are written in. `backends/reference.py` is their specification.
+"""The ops that model families are written in. `backends/reference/` is their specification.
 
 Each op declares its data `flow`. Fusion, the forms that activations are kept in, and the cuts between devices all
-follow from that.
+follow from that. The ops of sparse attention and of residual streams have files of their own.
 """
 
 from dataclasses import dataclass, field
@@ -13,22 +13,16 @@ from ..arrays import Floats
 from ..kv_cache.pages import PAGE_TOKENS, CacheGroup
 from ..kv_cache.quantization import Codec
 from ..kv_cache.streaming import Sinks
+from .buffers import Buffer, Flow, given
 from .rope import Rope
+from .sparse_ops import CachedRowsOp, Rotate
+from .stream_ops import StreamOp
 from .tensors import Tensor, TensorSource, read_floats
 
 CONVOLUTION_TAPS = 4
 MAX_USED_EXPERTS = 32
 MAX_EXPERTS = 4096
 MAX_EXPERT_GROUPS = 32
-
-
-@dataclass(frozen=True)
-class Buffer:
-    """Activations, [rows, width]. There is a row per token of the step, or per row that needs output."""
-
-    name: str
-    width: int
-    per_output: bool = False
 
 
 @dataclass(frozen=True)
@@ -77,23 +71,6 @@ class RecurrentState:
         return 4 * ((CONVOLUTION_TAPS - 1) * self.channels + self.value_heads * self.key_size * self.value_size)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Flow:
-    """The buffers that an op uses. One that is updated in place is both read and written."""
-
-    multiplies: tuple[Buffer, ...] = ()  # by weights, so a backend may keep them as F16 or in 8-bit blocks
-    reads: tuple[Buffer, ...] = ()  # as F32
-    writes: tuple[Buffer, ...]  # the result, then anything else
-
-    @property
-    def inputs(self) -> tuple[Buffer, ...]:
-        return *self.multiplies, *self.reads
-
-
-def _given(*buffers: Buffer | None) -> tuple[Buffer, ...]:
-    return tuple(buffer for buffer in buffers if buffer)
-
-
 @dataclass(frozen=True)
 class Embed:
     table: Tensor
@@ -131,6 +108,7 @@ class NormGroups:
     size: int
     groups: int = 1
     start: int = 0
+    bias: Tensor | None = None  # makes it a LayerNorm: the mean is taken off first, and this is added last
 
     @property
     def weight_step(self) -> int:
@@ -150,21 +128,27 @@ class Function(IntEnum):
     SIGMOID_GATE = 2  # out * sigmoid(x)
     GELU_GATE = 3  # gelu(out) * x
     SQUARED_RELU = 4  # max(x, 0)^2
+    SILU = 5  # silu(x)
 
 
 @dataclass(frozen=True)
 class Pointwise:
-    """Works on as many columns as the narrower buffer has. In the wider, they begin at `start`, a multiple of 4."""
+    """Works on as many columns as the narrower buffer has. In the wider, they begin at `start`, a multiple of 4.
+
+    With `heads`, it does so in each of that many equal parts of a row. Their sizes are multiples of 4.
+    """
 
     function: Function
     x: Buffer
     out: Buffer
     start: int = 0
     is_first: bool = False  # a COPY into a part of `out`, whose other parts are written later
+    heads: int = 1
 
     @property
     def width(self) -> int:
-        return min(self.x.width, self.out.width)
+        """Of a head."""
+        return min(self.x.width, self.out.width) // self.heads
 
     @property
     def starts(self) -> tuple[int, int]:
@@ -173,8 +157,9 @@ class Pointwise:
 
     @property
     def flow(self) -> Flow:
-        replaces = self.function in (Function.COPY, Function.SQUARED_RELU) and self.width == self.out.width
-        return Flow(reads=(self.x,) if replaces or self.is_first else (self.x, self.out), writes=(self.out,))
+        ignores_out = self.function in (Function.COPY, Function.SQUARED_RELU, Function.SILU)
+        replaces = self.is_first or (ignores_out and self.x.width >= self.out.width)
+        return Flow(reads=(self.x,) if replaces else (self.x, self.out), writes=(self.out,))
 
 
 @dataclass(frozen=True)
@@ -216,12 +201,17 @@ class HeadMatmul:
     """Multiplies each head of x by a matrix of its own. The result replaces the start of that head in `out`."""
 
     x: Buffer
-    weight: Tensor  # (columns, rows, heads); the first two, and the size of a head of `out`, are multiples of 32
+    weight: Tensor  # one head's rows after another's. Its sizes, and that of a head of `out`, are multiples of 32
     out: Buffer
 
     @property
     def heads(self) -> int:
-        return self.weight.shape[2]
+        return self.x.width // self.weight.shape[0]
+
+    @property
+    def rows(self) -> int:
+        """Of a head's matrix."""
+        return self.weight.held.rows // self.heads
 
     @property
     def flow(self) -> Flow:
@@ -236,6 +226,7 @@ class Activation(IntEnum):
     GELU = 1  # the tanh form
     SQUARED_RELU = 2
     CLAMPED_SWIGLU = 3  # gpt-oss's: g * sigmoid(1.702 g) * (clamp(up, -7, 7) + 1), with g = min(gate, 7)
+    CLAMPED_SILU = 4  # DeepSeek V4's: silu(min(gate, 10)) * clamp(up, -10, 10)
 
 
 @dataclass(frozen=True)
@@ -278,11 +269,19 @@ class KeepOwnRanks:
         return Flow(reads=(self.out,), writes=(self.out,))
 
 
+class Score(IntEnum):
+    """What makes an expert's p of the router's scores. Kernels know these by number."""
+
+    SOFTMAX = 0  # over all the experts
+    SIGMOID = 1
+    ROOT_OF_SOFTPLUS = 2
+
+
 @dataclass(frozen=True)
 class Gating:
-    """How a router's scores become shares: p is their softmax over all the experts, or the sigmoid of each."""
+    """How a router's scores become shares."""
 
-    is_sigmoid: bool = False
+    score: Score = Score.SOFTMAX
     normalizes: bool = True  # the chosen experts' p are divided by their sum
     scale: float = 1.0  # and then multiplied by this
     groups: int = 1  # equal runs of experts, of which only the best `used_groups` compete
@@ -297,6 +296,8 @@ class Route:
     the highest scores, and a group counts for its best. Of equals, the lower wins. The experts differ even for NaN.
     A row of `out` has an (expert, weight) pair for each, the best first. With `gates_shared`, `scores` has one
     more column, and the row ends with its sigmoid: the weight of a shared expert.
+
+    With a table, the best are those that it names most often for the row's token, and p counts that many times.
     """
 
     scores: Buffer
@@ -305,6 +306,7 @@ class Route:
     gates_shared: bool = False
     gating: Gating = field(default_factory=Gating)
     bias: Tensor | None = None
+    table: Tensor | None = None  # (used, vocabulary)
 
     @property
     def count(self) -> int:
@@ -358,7 +360,7 @@ class ExpertFfn:
     def flow(self) -> Flow:
         return Flow(
             multiplies=(self.x,),
-            reads=_given(self.routes, self.layer_routes, self.shared, self.out if self.accumulate else None),
+            reads=given(self.routes, self.layer_routes, self.shared, self.out if self.accumulate else None),
             writes=(self.out, self.gated, self.results),
         )
 
@@ -387,7 +389,7 @@ class RopeAndCache:
 
     @property
     def flow(self) -> Flow:
-        return Flow(reads=(self.qkv,), writes=_given(self.qkv, self.sink_queries))
+        return Flow(reads=(self.qkv,), writes=given(self.qkv, self.sink_queries))
 
 
 @dataclass(frozen=True)
@@ -433,7 +435,7 @@ class Attention:
 
     @property
     def flow(self) -> Flow:
-        return Flow(reads=_given(self.qkv, self.sink_queries), writes=(self.out,))
+        return Flow(reads=given(self.qkv, self.sink_queries), writes=(self.out,))
 
 
 @dataclass(frozen=True)
@@ -471,23 +473,43 @@ class DeltaNet:
     uses key head j % key_heads. With its matrix M (key x value):
         M *= exp(decay * softplus(a + bias));  M += outer(k, sigmoid(b) * (v - k @ M))
         out = norm(q @ M / sqrt(key_size)) * silu(z)
-    Keys and values have one size.
+    Keys and values have one size. With `kept`, that multiplies each row of M instead, and x has no [a].
     """
 
     x: Buffer
     state: RecurrentState
-    taps: Tensor  # (CONVOLUTION_TAPS, channels); the last is for the token itself
-    decay: Tensor  # (value_heads,), negative
-    bias: Tensor  # (value_heads,)
+    taps: Tensor | tuple[Tensor, ...]  # (CONVOLUTION_TAPS, channels) in all; the last is for the token itself
+    decay: Tensor | None  # (value_heads,), negative
+    bias: Tensor | None  # (value_heads,)
     norm: Tensor  # (value_size,)
     epsilon: float
     convolved: Buffer  # scratch, `channels` wide
     out: Buffer
     is_grouped: bool = False  # consecutive value heads share a key head instead, and each such run has its [b][a]
+    gates_by_sigmoid: bool = False  # in place of silu(z)
+    kept: Buffer | None = None  # [value head][key]
 
     @property
     def flow(self) -> Flow:
-        return Flow(reads=(self.x,), writes=(self.out, self.convolved))
+        return Flow(reads=given(self.x, self.kept), writes=(self.out, self.convolved))
+
+
+@dataclass(frozen=True)
+class KeyDecay:
+    """out = exp(least * sigmoid(-decay * (out + bias))): what a DeltaNet keeps of each key's row."""
+
+    out: Buffer
+    decay: Tensor  # a negative value for each head
+    bias: Tensor  # a value for each column
+    least: float
+
+    @property
+    def head_size(self) -> int:
+        return self.out.width // self.decay.columns
+
+    @property
+    def flow(self) -> Flow:
+        return Flow(reads=(self.out,), writes=(self.out,))
 
 
 @dataclass(frozen=True)
@@ -541,7 +563,7 @@ class SelectOutputs:
 Op = (
     Embed | Norm | NormGroups | Pointwise | Matmul | HeadMatmul | GatedMatmul | Gate | Route | ExpertFfn | RopeAndCache
     | RopeAndCacheLatent | Attention | DropGates | GateHeads | DeltaNet | Mamba2 | KeepOwnRanks | SoftCap
-    | SelectOutputs
+    | SelectOutputs | KeyDecay | Rotate | CachedRowsOp | StreamOp
 )  # fmt: skip
 CacheOp = RopeAndCache | RopeAndCacheLatent | Attention
 RecurrentOp = DeltaNet | Mamba2

@@ -7,10 +7,13 @@ from typing import Any, NamedTuple, TypeVar
 
 from ..kv_cache.pages import CacheGroup
 from .batch import Limits
+from .ngrams import NgramLookup
 from .ops import Buffer, Embed, HeadMatmul, KvCache, Op, Projection, RecurrentOp, RecurrentState
+from .sparse_ops import RowCache
 from .tensors import Tensor
 
 T = TypeVar("T")
+PoolOwner = KvCache | RowCache | RecurrentState
 
 
 class PoolSize(NamedTuple):
@@ -29,6 +32,7 @@ class Program:
     result: Buffer  # hidden states, or logits
     parts: tuple["Program", ...] = ()
     carried: Buffer | None = None  # what passes from one layer to the next, in a model's program
+    lookup: NgramLookup | None = None  # the stage does it, and gives a backend the result as its input
 
     @classmethod
     def joined(cls, parts: Sequence["Program"]) -> "Program":
@@ -41,7 +45,7 @@ class Program:
 
     @cached_property
     def tensors(self) -> tuple[Tensor, ...]:
-        return tuple(dict.fromkeys(_find(self.ops, Tensor)))
+        return tuple(dict.fromkeys(_find((self.ops, self.lookup), Tensor)))
 
     @cached_property
     def matrices(self) -> tuple[Tensor, ...]:
@@ -56,16 +60,16 @@ class Program:
         return tuple(dict.fromkeys(_find((self.input, self.ops, self.result), Buffer)))
 
     @cached_property
-    def caches(self) -> tuple[KvCache, ...]:
-        return tuple(dict.fromkeys(_find(self.ops, KvCache)))
+    def caches(self) -> tuple[KvCache | RowCache, ...]:
+        return tuple(dict.fromkeys((*_find(self.ops, KvCache), *_find(self.ops, RowCache))))
 
     @cached_property
     def states(self) -> tuple[RecurrentState, ...]:
         return tuple(op.state for op in self.ops if isinstance(op, RecurrentOp))
 
-    def pools(self, limits: Limits) -> dict[KvCache | RecurrentState, PoolSize]:
+    def pools(self, limits: Limits) -> dict[PoolOwner, PoolSize]:
         """What a backend must allocate for each layer's cache or state."""
-        sizes: dict[KvCache | RecurrentState, tuple[CacheGroup, int]] = {
+        sizes: dict[PoolOwner, tuple[CacheGroup, int]] = {
             cache: (limits.group_for(cache.group), cache.page_bytes) for cache in self.caches
         }
         sizes |= {state: (CacheGroup.STATE, state.slot_bytes) for state in self.states}

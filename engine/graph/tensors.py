@@ -3,16 +3,16 @@
 import math
 import mmap
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 import xxhash
 
 from ..arrays import Bytes, Floats
 from ..errors import ModelError
-from .formats import F16, F32, I2_S, Q1_0, WeightFormat
+from .formats import F16, F32, I2_S, I32, Q1_0, WeightFormat
 
 T = TypeVar("T", int, float, str, bool)
 
@@ -78,8 +78,27 @@ class TensorSource(Protocol):
         ...
 
 
-def read_floats(source: TensorSource, tensor: Tensor) -> Floats:
-    """The whole tensor as a new float32 matrix, `shape[0]` wide."""
+Table = Callable[[np.ndarray], Bytes]  # gives the rows with these numbers
+
+
+@runtime_checkable
+class MapsTables(Protocol):
+    """A `TensorSource` whose tensors lie in files."""
+
+    def map_table(self, tensor: Tensor) -> Table:
+        """The tensor stays on disk, and only the rows that are asked for are read."""
+        ...
+
+
+def map_table(source: TensorSource, tensor: Tensor) -> Table:
+    assert isinstance(source, MapsTables)
+    return source.map_table(tensor)
+
+
+def read_floats(source: TensorSource, tensor: Tensor | tuple[Tensor, ...]) -> Floats:
+    """The whole tensor as a new float32 matrix, `shape[0]` wide. Several come one below the other."""
+    if isinstance(tensor, tuple):
+        return np.vstack([read_floats(source, part) for part in tensor])
     values = np.zeros((tensor.rows, tensor.columns), np.float32)
     for first, piece in source.read_rows(tensor):
         values[first : first + len(piece)] = dequantize(piece, tensor.format)
@@ -89,6 +108,8 @@ def read_floats(source: TensorSource, tensor: Tensor) -> Floats:
 def dequantize(rows: Bytes, fmt: WeightFormat) -> Floats:
     if fmt == F32:  # norms and biases: spares workers the import below
         return rows.view(np.float32)
+    if fmt == I32:
+        return rows.view(np.int32).astype(np.float32)
     if fmt == Q1_0:
         blocks = rows.reshape(-1, fmt.block_bytes)
         signs = np.unpackbits(blocks[:, 2:], axis=1, bitorder="little").astype(np.float32) * 2 - 1

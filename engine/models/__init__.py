@@ -5,10 +5,13 @@ from ..features import Features
 from ..graph.tensors import Header
 from .bitnet import BitNet, BitNet158
 from .deepseek2 import DeepSeek2
+from .deepseek4 import DeepSeek4
 from .family import Family
 from .gemma3 import Gemma3
 from .gemma4 import Gemma4
 from .glm4moe import Glm4Moe
+from .glm5_next import Glm5Next
+from .glm_dsa import GlmDsa
 from .gpt_oss import GptOss
 from .llama import Llama
 from .minimax import MiniMaxM2
@@ -17,6 +20,7 @@ from .muse_glimmer import MuseGlimmer
 from .nemotron_h import NemotronH
 from .phi3 import Phi3
 from .qwen import Qwen2, Qwen3
+from .qwen4exp import Qwen4Exp
 from .qwen35 import Qwen3Next, Qwen35
 
 FAMILIES: dict[str, type[Family]] = {
@@ -27,12 +31,16 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen35": Qwen35,
     "qwen35moe": Qwen35,
     "qwen3next": Qwen3Next,
+    "qwen4exp": Qwen4Exp,
     "gemma3": Gemma3,
     "gemma4": Gemma4,
     "gpt-oss": GptOss,
     "gptoss": GptOss,  # as Ollama names it
     "deepseek2": DeepSeek2,
+    "deepseek4": DeepSeek4,
     "glm4moe": Glm4Moe,
+    "glm-dsa": GlmDsa,
+    "glm5-next": Glm5Next,
     "minimax-m2": MiniMaxM2,
     "mistral3": Mistral3,
     "phi3": Phi3,

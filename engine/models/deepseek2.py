@@ -7,9 +7,10 @@ from dataclasses import replace
 
 from ..errors import ModelError
 from ..features import Features
-from ..graph.ops import Attention, Buffer, Gating, HeadMatmul, KvCache, Matmul, Op, RopeAndCacheLatent
+from ..graph.ops import Attention, Buffer, Gating, HeadMatmul, KvCache, Matmul, Op, RopeAndCacheLatent, Score
 from ..graph.rope import Rope, yarn_magnitude
 from ..graph.tensors import Header
+from .family import Family
 from .feed_forward import WIDTH_STEP
 from .transformer import Transformer
 from .unsupported import Neutral, without
@@ -28,13 +29,13 @@ class DeepSeek2(Transformer):
         if features.codec or features.sinks:
             raise ModelError("this model has a latent cache, which takes no kv_quant and no sinks: leave them out")
         if self.vocabulary == _GLM_VOCABULARY and not self.value("expert_gating_func", int, 0):  # its files omit it
-            self.experts = replace(self.experts, gating=replace(self.experts.gating, is_sigmoid=True))
-        self._query_size, self._value_size = (self.count(f"attention.{side}_length_mla") for side in ("key", "value"))
-        self._latent, self._plain_size = self.count("attention.kv_lora_rank"), self._query_size - self.rope.dimensions
-        sizes = self._plain_size, self.rope.dimensions, self._value_size, self._latent
+            self.experts = replace(self.experts, gating=replace(self.experts.gating, score=Score.SIGMOID))
+        self.query_size, self.value_size = (self.count(f"attention.{side}_length_mla") for side in ("key", "value"))
+        self.latent, self.plain_size = self.count("attention.kv_lora_rank"), self.query_size - self.rope.dimensions
+        sizes = self.plain_size, self.rope.dimensions or WIDTH_STEP, self.value_size, self.latent
         self.require(all(size > 0 == size % WIDTH_STEP for size in sizes), f"the parts of its heads are {sizes} wide")
-        self.require(self.head_size == self._latent + self.rope.dimensions, "its key_length is not its cache's")
-        self.score_scale = self._query_size**-0.5
+        self.require(self.head_size == self.latent + self.rope.dimensions, "its key_length is not its cache's")
+        self.score_scale = self.query_size**-0.5
         if self.rope.yarn_context and (slope := self.positive_or(_YARN_SLOPE, 0.0)):  # the whole score grows instead
             self.score_scale *= yarn_magnitude(self.rope.factor, slope) ** 2
             self.rope = replace(
@@ -45,38 +46,49 @@ class DeepSeek2(Transformer):
         return without(super().neutral_keys(), _YARN_SLOPE)
 
     def attention(self, index: int) -> list[Op]:
-        prefix, heads, latent = f"blk.{index}.attn_", self.layer_heads[index], self._latent
+        prefix, heads, latent = f"blk.{index}.attn_", self.layer_heads[index], self.latent
         self.require(heads > 0, f"layer {index} has no heads")
-        queries, plain, absorbed, attended, values = (
-            Buffer(name, heads * size)
-            for name, size in (
-                ("queries", self._query_size),
-                ("plain_queries", self._plain_size),
-                ("latent_queries", self.head_size),
-                ("latent_attended", latent),
-                ("attended", self._value_size),
-            )
-        )
-        compressed, cache = Buffer("compressed", self.head_size), KvCache(index, 1, self.head_size, latent=latent)
-        norm = self.tensor(prefix + "kv_a_norm.weight", latent)
+        queries, attended = Buffer("queries", heads * self.query_size), Buffer("latent_attended", heads * latent)
+        compressed, values = Buffer("compressed", self.head_size), Buffer("attended", heads * self.value_size)
         return [
             Matmul(self.normed, (self.projection(prefix + "kv_a_mqa", self.width, compressed.width),), compressed),
-            *self._queries(prefix, queries),
-            RopeAndCacheLatent(queries, compressed, heads, cache, self.rope, norm, self.epsilon, plain, absorbed),
-            HeadMatmul(plain, self.tensor(prefix + "k_b.weight", self._plain_size, latent, heads), absorbed),
-            Attention(absorbed, heads, cache, self.score_scale, attended),
-            HeadMatmul(attended, self.tensor(prefix + "v_b.weight", latent, self._value_size, heads), values),
+            *project_queries(self, index, queries),
+            *self.attend_latent(index, queries, compressed, attended),
+            HeadMatmul(attended, self.tensor(prefix + "v_b.weight", latent, self.value_size, heads), values),
             *self.add_back(index, "attn_output", values),
         ]
 
-    def _queries(self, prefix: str, out: Buffer) -> list[Op]:
-        if not self.value("attention.q_lora_rank", int, 0):
-            return [Matmul(self.normed, (self.projection(prefix + "q", self.width, out.width),), out)]
-        low, normed = (
-            Buffer(name, self.count("attention.q_lora_rank")) for name in ("query_rank", "query_rank_normed")
-        )
+    def attend_latent(self, index: int, queries: Buffer, compressed: Buffer, attended: Buffer) -> list[Op]:
+        heads, cache = self.layer_heads[index], KvCache(index, 1, self.head_size, latent=self.latent)
+        norm, absorb = self.tensor(f"blk.{index}.attn_kv_a_norm.weight", self.latent), self.absorb(index)
         return [
-            Matmul(self.normed, (self.projection(prefix + "q_a", self.width, low.width),), low),
-            self.norm(prefix + "q_a_norm", low, normed),
-            Matmul(normed, (self.projection(prefix + "q_b", low.width, out.width),), out),
+            RopeAndCacheLatent(queries, compressed, heads, cache, self.rope, norm, self.epsilon, absorb.x, absorb.out),
+            absorb,
+            Attention(absorb.out, heads, cache, self.score_scale, attended),
         ]
+
+    def absorb(self, index: int) -> HeadMatmul:
+        """Takes the part of each query that does not turn into the latent's space."""
+        heads = self.layer_heads[index]
+        weight = self.tensor(f"blk.{index}.attn_k_b.weight", self.plain_size, self.latent, heads)
+        return HeadMatmul(
+            Buffer("plain_queries", heads * self.plain_size), weight, Buffer("latent_queries", heads * self.head_size)
+        )
+
+
+def query_rank(family: Family) -> Buffer:
+    """The normed low-rank form of the queries, which an indexer reads too."""
+    return Buffer("query_rank_normed", family.count("attention.q_lora_rank"))
+
+
+def project_queries(family: Family, index: int, out: Buffer) -> list[Op]:
+    prefix = f"blk.{index}.attn_"
+    if not family.value("attention.q_lora_rank", int, 0):
+        return [Matmul(family.normed, (family.projection(prefix + "q", family.width, out.width),), out)]
+    normed = query_rank(family)
+    low = Buffer("query_rank", normed.width)
+    return [
+        Matmul(family.normed, (family.projection(prefix + "q_a", family.width, low.width),), low),
+        family.norm(prefix + "q_a_norm", low, normed),
+        Matmul(normed, (family.projection(prefix + "q_b", low.width, out.width),), out),
+    ]

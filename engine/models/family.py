@@ -4,11 +4,14 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import zip_longest
 
 import numpy as np
 
 from ..errors import ModelError
 from ..features import Features
+from ..graph.formats import I32
+from ..graph.ngrams import NgramLookup
 from ..graph.ops import Buffer, Embed, Matmul, Norm, Op, Projection, SelectOutputs, SoftCap
 from ..graph.program import Program
 from ..graph.tensors import Header, T, Tensor
@@ -20,6 +23,7 @@ class Family(ABC):
     """Describes any layer range of one model as a program. A subclass says what a layer is."""
 
     has_sliding_window = False
+    has_output_norm = True
     default_epsilon: float | None = None
     other_names: tuple[tuple[str, str], ...] = ()  # (part of a tensor's name, what Ollama's converter writes for it)
 
@@ -47,6 +51,7 @@ class Family(ABC):
         self.vocabulary = self.embedding.shape[1]
         self.hidden = Buffer("hidden", self.width)
         self.carried = self.hidden  # what one stage sends the next. Token ids reach every stage besides
+        self.lookup: NgramLookup | None = None
         self.normed = Buffer("normed", self.width)
         self.logits = Buffer("logits", self.vocabulary, per_output=True)
 
@@ -62,15 +67,23 @@ class Family(ABC):
         first, last = layers.start == 0, layers.stop == self.layers
         ops = [op for part in self.parts(layers) for op in part]
         ends = None if first else self.carried, self.logits if last else self.carried
-        return Program(tuple(ops), *ends, carried=self.carried)
+        return Program(tuple(ops), *ends, carried=self.carried, lookup=self.lookup if first else None)
 
     @cached_property
     def legal_cuts(self) -> frozenset[int]:
-        """The layers at which a stage may start, and the number of layers. Those that share a cache stay together."""
-        cuts = set(range(self.layers + 1))
-        for index in range(self.layers):
-            for cache in Program(tuple(self.layer(index)), None, self.hidden).caches:
+        """The layers at which a stage may start, and the number of layers.
+
+        Layers that share a cache stay together, and no buffer but the carried one crosses a cut.
+        """
+        cuts, live = set(range(self.layers + 1)), {self.carried}
+        for index in reversed(range(self.layers)):
+            ops = self.layer(index)
+            for cache in Program(tuple(ops), None, self.hidden).caches:
                 cuts.difference_update(range(cache.layer + 1, index + 1))
+            for op in reversed(ops):
+                live = live.difference(op.flow.writes).union(op.flow.inputs)
+            if index and live != {self.carried}:
+                cuts.discard(index)
         return frozenset(cuts)
 
     def check_range(self, layers: range) -> None:
@@ -78,7 +91,7 @@ class Family(ABC):
         for cut in {layers.start, layers.stop} - self.legal_cuts:
             nearest = min(self.legal_cuts, key=lambda legal: abs(legal - cut))
             raise ModelError(
-                f"a stage cannot start at layer {cut}, which needs the KV cache of an earlier layer: "
+                f"a stage cannot start at layer {cut}, which needs the KV cache or another result of an earlier layer: "
                 f"cut before layer {nearest} instead"
             )
 
@@ -97,7 +110,7 @@ class Family(ABC):
 
     def head(self) -> list[Op]:
         selected = Buffer("selected", self.width, per_output=True)
-        normed = Buffer("selected_normed", self.width, per_output=True)
+        normed = Buffer("selected_normed", self.width, per_output=True) if self.has_output_norm else selected
         output = Projection(
             self.optional("output.weight", self.width, self.vocabulary) or self.embedding,
             self.optional("output.bias", self.vocabulary),
@@ -106,7 +119,7 @@ class Family(ABC):
         )
         return [
             SelectOutputs(self.hidden, selected),
-            self.norm("output_norm", selected, normed),
+            *([self.norm("output_norm", selected, normed)] if self.has_output_norm else []),
             Matmul(normed, (output,), self.logits),
             *([SoftCap(self.logit_cap, self.logits)] if self.logit_cap else []),
         ]
@@ -135,17 +148,18 @@ class Family(ABC):
         return next(filter(None, map(self.header.tensors.get, names)), None)
 
     def tensor(self, name: str, *shape: int | None) -> Tensor:
-        """None in `shape` stands for any size."""
+        """None in `shape` stands for any size. A file may add dimensions of 1."""
         tensor = self.find(name)
         if tensor is None:
             raise ModelError(f"the model has no tensor {name}: download or convert it again")
-        if len(tensor.shape) != len(shape) or any(
-            wanted not in (None, size) for wanted, size in zip(shape, tensor.shape, strict=True)
+        if len(tensor.shape) < len(shape) or any(
+            wanted not in (None, size) for wanted, size in zip_longest(shape, tensor.shape, fillvalue=1)
         ):
             raise ModelError(
                 f"the model's {name} has shape {list(tensor.shape)}, but its header implies {list(shape)}: "
                 "download or convert it again"
             )
+        self.require(tensor.format != I32 or "tid2eid" in name, f"its {name} holds whole numbers")
         return tensor
 
     def optional(self, name: str, *shape: int | None) -> Tensor | None:
@@ -173,6 +187,14 @@ class Family(ABC):
         is_sound = all(isinstance(count, int | np.integer) and 0 <= count < 2**31 for count in counts)
         self.require(is_sound and len(counts) == self.layers and any(counts), f"{key} lacks a count for each layer")
         return list(map(int, counts))
+
+    def numbers(self, key: str) -> tuple[int, ...]:
+        """A list of whole numbers, none negative."""
+        value = self.header.metadata.get(f"{self.architecture}.{key}")
+        given = value.tolist() if isinstance(value, np.ndarray) else value
+        is_sound = isinstance(given, list) and all(type(number) is int and 0 <= number < 2**64 for number in given)
+        self.require(is_sound, f"{key} is not a list of whole numbers")
+        return tuple(given) if isinstance(given, list) else ()
 
     def layer_flags(self, key: str) -> list[bool] | None:
         """A setting that has an entry for each layer, if it is given so."""

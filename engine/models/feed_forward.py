@@ -17,11 +17,12 @@ from ..graph.ops import (
     Pointwise,
     Projection,
     Route,
+    Score,
 )
 from .family import Family
 
 WIDTH_STEP = 32  # so that every expert starts on a whole panel or tile of rows
-_UNSET, _SOFTMAX, _SIGMOID = range(3)  # values of expert_gating_func
+_SCORES = {1: Score.SOFTMAX, 2: Score.SIGMOID, 4: Score.ROOT_OF_SOFTPLUS}  # by expert_gating_func
 
 
 def inner_ffn(family: Family, names: str, out: Buffer, activation: Activation, has_gate: bool = True) -> list[Op]:
@@ -35,10 +36,10 @@ def inner_ffn(family: Family, names: str, out: Buffer, activation: Activation, h
 
 
 def read_gating(family: Family, usual: Gating) -> Gating:
-    family.require_neutral({"expert_gating_func": (_UNSET, _SOFTMAX, _SIGMOID)})
-    function, groups = family.value("expert_gating_func", int, _UNSET), family.value("expert_group_count", int, 1) or 1
+    family.require_neutral({"expert_gating_func": (0, *_SCORES)})
+    function, groups = family.value("expert_gating_func", int, 0), family.value("expert_group_count", int, 1) or 1
     return Gating(
-        usual.is_sigmoid if function == _UNSET else function == _SIGMOID,
+        _SCORES.get(function, usual.score),
         family.value("expert_weights_norm", bool, usual.normalizes),
         family.positive_or("expert_weights_scale", 1.0),
         groups,
@@ -99,8 +100,12 @@ class Experts:
         down = family.projection(f"{prefix}_down_exps", inner, x.width, count)
         routes, bias = Buffer("routes", 2 * used + is_shared), family.optional(f"blk.{index}.exp_probs_b.bias", count)
         scratch = Buffer("expert_gated", used * inner), Buffer("expert_results", used * x.width)
+        table = family.optional(f"{prefix}_gate_tid2eid.weight", used, family.vocabulary)
+        family.require(
+            not table or (gating.groups == 1 and not bias), "it routes by a table, with a bias or groups too"
+        )
         return [
-            Route(scores, used, routes, is_shared, gating, bias),
+            Route(scores, used, routes, is_shared, gating, bias, table),
             ExpertFfn(x, routes, gate_and_up, down, out, *scratch, shared, self.activation, out == family.hidden),
         ]
 

@@ -1,13 +1,13 @@
 """GLM-4.5, 4.6 and 4.7, and GLM-4.5-Air."""
 
 from ..features import Features
-from ..graph.ops import Gating
+from ..graph.ops import Gating, Score
 from ..graph.tensors import Header
 from .transformer import Transformer
 
 
 class Glm4Moe(Transformer):
-    usual_gating = Gating(is_sigmoid=True, normalizes=False)
+    usual_gating = Gating(Score.SIGMOID, normalizes=False)
     ffn_norm = "post_attention_norm"
 
     def __init__(self, header: Header, features: Features) -> None:

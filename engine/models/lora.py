@@ -62,7 +62,7 @@ def _adapted(family: _Model, op: Op) -> Iterator[Op]:
     if isinstance(op, GatedMatmul):
         out = Buffer("adapted_gate_and_up", 2 * op.out.width)
     yield Matmul(op.x, (op.gate, op.up), out) if isinstance(op, GatedMatmul) else op
-    factor = op.projections[0].factor if isinstance(op, Matmul) else 1.0  # a product with a factor has one projection
+    factor = op.projections[0].factor if isinstance(op, Matmul) else 1.0  # all of a product's are alike
     change = Projection(family.tensor(f"{prefix}b", ranks.width, out.width), factor=factor)
     yield Matmul(ranks, (change,), out, accumulate=True)
     if isinstance(op, GatedMatmul):

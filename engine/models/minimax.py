@@ -1,11 +1,11 @@
 """MiniMax M2, whose query and key norms each span all the heads."""
 
-from ..graph.ops import Buffer, Gating, NormGroups, Op
+from ..graph.ops import Buffer, Gating, NormGroups, Op, Score
 from .transformer import Transformer
 
 
 class MiniMaxM2(Transformer):
-    usual_gating = Gating(is_sigmoid=True)
+    usual_gating = Gating(Score.SIGMOID)
 
     def project_heads(self, index: int, qkv: Buffer) -> list[Op]:
         heads, kv_heads, size = self.attention_shape(index)

@@ -1,20 +1,32 @@
 """Nemotron-H and Nemotron 3, dense or with experts. A layer is one block: Mamba-2, attention or an FFN."""
 
 from ..features import Features
-from ..graph.ops import CONVOLUTION_TAPS, Activation, Buffer, Gating, Mamba2, Matmul, NormGroups, Op, RecurrentState
+from ..graph.ops import (
+    CONVOLUTION_TAPS,
+    Activation,
+    Buffer,
+    Gating,
+    Mamba2,
+    Matmul,
+    NormGroups,
+    Op,
+    RecurrentState,
+    Score,
+)
 from ..graph.rope import NO_ROPE
 from ..graph.tensors import Header
 from .transformer import Transformer
 
 
 class NemotronH(Transformer):
-    usual_gating = Gating(is_sigmoid=True, normalizes=False)
+    usual_gating = Gating(Score.SIGMOID, normalizes=False)
+    usual_rope = NO_ROPE
     activation = Activation.SQUARED_RELU
     has_gate = False
 
     def __init__(self, header: Header, features: Features) -> None:
         super().__init__(header, features)
-        self.rope, self._ffn_widths = NO_ROPE, self.layer_counts("feed_forward_length")
+        self._ffn_widths = self.layer_counts("feed_forward_length")
         groups, heads, width = (self.count(f"ssm.{key}") for key in ("group_count", "time_step_rank", "inner_size"))
         self.require(heads % groups == 0 == width % heads, f"{heads} heads in {groups} groups are {width} wide")
         self._heads = groups, heads, self.count("ssm.state_size"), width // heads

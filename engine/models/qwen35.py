@@ -16,7 +16,7 @@ class Qwen35(Transformer):
     norms_heads = True
     ffn_norm = "post_attention_norm"
     other_names = (("ssm_dt.bias", "ssm_dt"),)
-    is_grouped = False  # see DeltaNet
+    is_grouped = gates_by_sigmoid = False  # see DeltaNet
 
     def __init__(self, header: Header, features: Features) -> None:
         super().__init__(header, features)
@@ -35,16 +35,16 @@ class Qwen35(Transformer):
         return self._delta_net(index) if self._is_recurrent(index) else super().attention(index)
 
     def project_heads(self, index: int, qkv: Buffer) -> list[Op]:
-        projected, (heads, _, size) = self._with_gates(index, qkv), self.attention_shape(index)
+        projected, (heads, _, size) = self.with_gates(index, qkv), self.attention_shape(index)
         return [*super().project_heads(index, projected), DropGates(projected, heads, size, qkv)]
 
     def attend(self, index: int, qkv: Buffer, attended: Buffer) -> list[Op]:
         return [
             *super().attend(index, qkv, attended),
-            GateHeads(self._with_gates(index, qkv), self.head_size, attended),
+            GateHeads(self.with_gates(index, qkv), self.head_size, attended),
         ]
 
-    def _with_gates(self, index: int, qkv: Buffer) -> Buffer:
+    def with_gates(self, index: int, qkv: Buffer) -> Buffer:
         """Each query head comes with a gate for its result."""
         return Buffer("qkv_and_gates", qkv.width + self.layer_heads[index] * self.head_size)
 
@@ -73,7 +73,16 @@ class Qwen35(Transformer):
         )
         return [
             Matmul(self.normed, projections, x),
-            DeltaNet(x, state, *weights, self.epsilon, Buffer("convolved", state.channels), out, self.is_grouped),
+            DeltaNet(
+                x,
+                state,
+                *weights,
+                self.epsilon,
+                Buffer("convolved", state.channels),
+                out,
+                self.is_grouped,
+                self.gates_by_sigmoid,
+            ),
             *self.add_back(index, "ssm_out", out),
         ]
 

@@ -3,12 +3,14 @@
 import math
 from dataclasses import replace
 
-from ..graph.rope import Rope, yarn_magnitude
+from ..graph.rope import NO_ROPE, Rope, yarn_magnitude
 from .family import Family
 
 
 def read_rope(family: Family, head_size: int, usual: Rope) -> Rope:
     """`usual` has what the family does where its file says nothing. Any `yarn_context` there makes YaRN the default."""
+    if usual is NO_ROPE:
+        return usual
     dimensions = family.count("rope.dimension_count", head_size)
     family.require(dimensions % 2 == 0 and dimensions <= head_size, f"it rotates {dimensions} values of a head")
     base = family.positive(family.spelling("rope.freq_base", "rope.global.freq_base"), usual.base)

@@ -13,7 +13,7 @@ from ..kv_cache.pages import CacheGroup
 from .family import Family
 from .feed_forward import Experts, inner_ffn, read_gating
 from .rope_keys import read_rope
-from .unsupported import FOR_ALL, FOR_EXPERTS, FOR_PLAIN_GATING, FOR_YARN, Neutral
+from .unsupported import FOR_ALL, FOR_CLAMPED_SILU, FOR_EXPERTS, FOR_PLAIN_GATING, FOR_YARN, Neutral
 
 MAX_HEAD_SIZE = 576  # of the CPU's kernels
 HEAD_SIZE_STEP = 16  # attention kernels walk a head in steps of this many values
@@ -23,6 +23,7 @@ _ACTIVATION_NAMES = {
     Activation.GELU: ("gelu_pytorch_tanh", "gelu_new", "gelu", "geglu"),
     Activation.SQUARED_RELU: ("relu2",),
     Activation.CLAMPED_SWIGLU: ("silu",),
+    Activation.CLAMPED_SILU: ("silu",),
 }
 
 
@@ -49,6 +50,8 @@ class Transformer(Family):
         self.head_size = self.count("attention.key_length", self.width // max(self.layer_heads))
         self.require_head_size(self.head_size)
         self.require(not any(key.startswith("prism.hadamard.") for key in header.metadata), "its weights are rotated")
+        if self.activation == Activation.CLAMPED_SILU:
+            self.require(self.has_key("swiglu_clamp_exp"), "it has no swiglu_clamp_exp")
         self.has_experts = self.value("expert_count", int, 0) != 0
         if self.features.expert_cache and not self.has_experts:
             raise ModelError("this model has no experts: leave expert_cache out")
@@ -67,6 +70,7 @@ class Transformer(Family):
             **(FOR_EXPERTS if self.has_experts else {}),
             **(FOR_PLAIN_GATING if self.has_experts and not self.usual_gating else {}),
             **(FOR_YARN if self.rope.yarn_context else {}),
+            **(FOR_CLAMPED_SILU if self.activation == Activation.CLAMPED_SILU else {}),
             "attention.scale": (0, self.score_scale),
             "hidden_activation": _ACTIVATION_NAMES[self.activation],
             "final_logit_softcapping": (self.logit_cap,),

@@ -44,6 +44,8 @@ FOR_EXPERTS: Neutral = {
     "swiglu_clamp_shexp": _OFF,
 }
 
+FOR_CLAMPED_SILU: Neutral = {"swiglu_clamp_exp": (10,), "swiglu_clamp_shexp": (10,)}
+
 FOR_PLAIN_GATING: Neutral = {
     "expert_gating_func": (0, 1, 3),  # unset, or a softmax before or after the choice, which come to the same
     "expert_weights_scale": _UNSCALED,

@@ -35,7 +35,8 @@ def cpu_opener(choice: Choice) -> Callable[[], Backend]:
 def blocks_of(ops: Sequence[Op], hidden: Buffer) -> Iterator[Block]:
     start = 0
     for end, live in enumerate(live_after(ops, [hidden]), 1):
-        if (live == {hidden} and hidden in ops[end - 1].flow.writes) or end == len(ops):
+        crossing = {buffer for buffer in live if not buffer.lasts}
+        if (crossing == {hidden} and hidden in ops[end - 1].flow.writes) or end == len(ops):
             yield tuple(ops[start:end])
             start = end
 
@@ -46,6 +47,10 @@ def is_overridden(block: Block, overrides: Overrides) -> bool:
         return False
     names = (tensor.name for tensor in Program(block, None, Buffer("", 0)).tensors if len(tensor.shape) > 1)
     return any(next((to for pattern, to in overrides if fnmatchcase(name, pattern)), "") == "cpu" for name in names)
+
+
+def _shared(program: Program) -> set[object]:
+    return {*program.caches, *(buffer for buffer in program.buffers if buffer.lasts)}
 
 
 class OffloadingBackend:
@@ -86,8 +91,10 @@ class OffloadingBackend:
             order.append((on_cpu, len(segments.setdefault(on_cpu, []))))
             segments[on_cpu].append(Program(ops, *ends))
         joined = {on_cpu: Program.joined(parts) for on_cpu, parts in segments.items()}
-        if len(joined) == 2 and not set(joined[True].caches).isdisjoint(joined[False].caches):
-            raise BackendError("layers that share a KV cache would be on two devices: override all of them, or none")
+        if len(joined) == 2 and not _shared(joined[True]).isdisjoint(_shared(joined[False])):
+            raise BackendError(
+                "layers that share a KV cache or an indexer would be on two devices: override all of them, or none"
+            )
         compiled = {
             on_cpu: (self._open_cpu() if on_cpu else self._main).compile(part, source, limits)
             for on_cpu, part in joined.items()

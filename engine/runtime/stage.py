@@ -2,6 +2,7 @@
 
 import logging
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from ..kv_cache.streaming import ENDLESS, STEP_ROWS
 from ..models import Family
 from ..sampling.top_k import HasTopK, TopK
 from .expert_cache import CachedExperts
+from .ngram_table import NgramTable
 
 log = logging.getLogger(__name__)
 
@@ -31,11 +33,14 @@ class Stage:
         self._ring_reach = ENDLESS if family.sinks else 0
         if family.sinks and (limits.context != family.sinks.cache_tokens or limits.rows > STEP_ROWS):
             raise BackendError("a stage's limits do not suit its sinks")
+        program, self._ngrams = self._program, None
+        if lookup := program.lookup:
+            program, self._ngrams = replace(program, input=lookup.out, lookup=None), NgramTable(lookup, source, limits)
         self.executable: Executable
-        if 0 < family.features.expert_cache < footprint(self._program, 0).experts:
-            self.executable = CachedExperts(backend, self._program, source, limits, family.features.expert_cache)
+        if 0 < family.features.expert_cache < footprint(program, 0).experts:
+            self.executable = CachedExperts(backend, program, source, limits, family.features.expert_cache)
         else:
-            self.executable = backend.compile(self._program, source, limits)
+            self.executable = backend.compile(program, source, limits)
         self._top_k_source = self.executable if isinstance(self.executable, HasTopK) else None
         self._lists_to_check = 3
         self._expected: Batch | None = None
@@ -89,7 +94,7 @@ class Stage:
         else:
             self._check(batch)
         if self._program.input is None:
-            return None
+            return self._ngrams.embed(batch) if self._ngrams else None
         if hidden is None or hidden.dtype != np.float32 or hidden.size != batch.rows * self._program.input.width:
             raise RequestError("a step's hidden states do not match its rows")
         return hidden.reshape(batch.rows, -1)

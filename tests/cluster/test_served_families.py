@@ -11,12 +11,21 @@ from support.processes import eventually, pinned
 OPTIONS = {"sampling": Sampling(temperature=1.0, seed=3), "ignore_end": True}
 
 
-@pytest.mark.parametrize(
-    ("name", "last"), [("gemma4-small", 5), ("gpt-oss", 2), ("deepseek-v3", 2), ("nemotron_h_moe", 3)]
-)
-def test_batching_reuse_preemption_and_recovery_change_no_token(families, processes, name, last):
+LAST_LAYERS = {
+    "gemma4-small": 5,
+    "gpt-oss": 2,
+    "nemotron_h_moe": 3,
+    "deepseek-v3": 2,
+    "deepseek4": 3,
+    "glm5-next": 4,
+    "qwen4exp": 3,
+}
+
+
+@pytest.mark.parametrize("name", LAST_LAYERS)
+def test_batching_reuse_preemption_and_recovery_change_no_token(families, processes, name):
     path, random = families / f"{name}.gguf", np.random.default_rng(0)
-    processes.coordinator(path, context=256, cache_tokens=512, stages=pinned(a="0-1", b=f"2-{last}"))
+    processes.coordinator(path, context=256, cache_tokens=512, stages=pinned(a="0-1", b=f"2-{LAST_LAYERS[name]}"))
     processes.worker("a"), processes.worker("b")
     prompts = [[*range(70), *random.integers(256, size=20).tolist()] for _ in range(5)]  # three fill the cache
     with Model(path, backend="cpu") as model:

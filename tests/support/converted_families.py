@@ -7,6 +7,10 @@ VOCABULARY = 288
 TEXT = "Pack my box with five dozen liquor jugs, then quiz 27 waltzing nymphs!"
 TOKENS = list(TEXT.encode())
 GOLDEN_ROWS = [0, 1, 31, 32, 50, 68, 69]
+# Families with sparse attention also have logits for a text that passes two of DeepSeek V4's largest blocks.
+SPARSE = "glm-dsa", "glm5-next", "qwen4exp", "deepseek4"
+LONG_TOKENS = [(7 * at * at + at // 3) % 251 for at in range(300)]
+LONG_ROWS = list(range(6, 300, 9))
 
 _COMMON = {
     "vocab_size": VOCABULARY,
@@ -171,3 +175,73 @@ CONFIGS["muse-glimmer"] = {
     "out_hidden_size": 128,
     "projector_hidden_size": 32,
 }
+
+# Many heads, so that no two scores are both exactly zero: transformers breaks such ties in no fixed way.
+_INDEXER = {"index_n_heads": 24, "index_head_dim": 64, "index_topk": 24}
+_LONG = {"max_position_embeddings": 512}
+_SPARSE = _COMMON | _LATENT | _INDEXER | _LONG | {"scoring_func": "sigmoid", "num_nextn_predict_layers": 0}
+CONFIGS["glm-dsa"] = _SPARSE | {
+    "class": "GlmMoeDsaForCausalLM",
+    "num_hidden_layers": 4,
+    "indexer_types": ["full", "full", "shared", "full"],
+}
+CONFIGS["glm5-next"] = {
+    "class": "Glm5NextForConditionalGeneration",
+    "text_config": {key: value for key, value in _SPARSE.items() if key != "rope_parameters"}
+    | {
+        "num_hidden_layers": 5,
+        "layer_types": ["linear_attention", _GLOBAL, "linear_attention", _GLOBAL, _GLOBAL],
+        "indexer_types": ["full", "full", "full", "full", "shared"],
+        "mlp_layer_types": ["dense"] + ["sparse"] * 4,
+        "qk_rope_head_dim": 0,
+        "mla_use_nope": True,
+        "index_kpool": 4,
+        "linear_attn_config": {"num_heads": 3, "head_dim": 32, "short_conv_kernel_size": 4, "gate_lower_bound": -5.0},
+    },
+    "vision_config": {"hidden_size": 32, "intermediate_size": 32, "depth": 1, "num_heads": 1, "out_hidden_size": 96},
+}
+CONFIGS["qwen4exp"] = (
+    CONFIGS["qwen3next"]
+    | _LONG
+    | {
+        "class": "Qwen4ExpForCausalLM",
+        "output_gate_type": "sigmoid",
+        "hc_lowrank": 32,
+        "indexer_n_heads": 24,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 32,
+        "indexer_budget": 24,
+        "indexer_compress_ratio": 4,
+        "ple_layer_ids": [2],
+        "heads_per_ngram": 2,
+        "ngram_vocab_size_base": 100,
+        "split_ngram_parts": 2,
+        "eos_token_id": ord("z"),  # which the text has, and which no n-gram reaches past
+        "rope_parameters": _HALF_ROPE | {"mrope_section": [3, 3, 2]},
+    }
+)
+CONFIGS["deepseek4"] = (
+    _COMMON
+    | _ROUTED
+    | _INDEXER
+    | _LONG
+    | {
+        "class": "DeepseekV4ForCausalLM",
+        "num_hidden_layers": 4,
+        "num_key_value_heads": 1,
+        "head_dim": 96,
+        "qk_rope_head_dim": 32,
+        "q_lora_rank": 64,
+        "o_groups": 2,
+        "o_lora_rank": 32,
+        "sliding_window": 20,
+        "index_topk": 6,
+        "compress_ratios": [0, 4, 128, 4],
+        "num_hash_layers": 1,
+        "num_nextn_predict_layers": 0,
+        "rope_theta": 500.0,
+        "compress_rope_theta": 900.0,
+        "rope_scaling": {"type": "yarn", "factor": 8.0, "original_max_position_embeddings": 32},
+    }
+)
+del CONFIGS["deepseek4"]["intermediate_size"]

@@ -5,6 +5,7 @@ from itertools import pairwise
 import numpy as np
 from layerline.engine import Model
 from layerline.engine.graph.batch import Batch, Chunk, Limits
+from layerline.engine.kv_cache.pages import pages_for
 from layerline.engine.loaded_model import LoadedModel
 from layerline.engine.runtime.stage import Stage
 
@@ -13,7 +14,6 @@ from .numbers import CPU_BACKENDS, backend, squared_error
 
 TOLERANCE = 1e-5  # squared error relative to the logits; the F16 cache accounts for it
 GPU_TOLERANCE = 1e-4  # there, weights and activations are rounded to F16 too
-STEP_ENDS = [0, 33, 66, 67, 68, 69, 70]  # two chunks of prefill, then decode
 TEXT = "The quick brown fox jumps over the lazy dog, twice or more."
 
 
@@ -22,12 +22,13 @@ def tolerance_of(backend_name):
 
 
 def stepped_logits(path, tokens, backend_name="cpu", cuts=()):
-    model, limits = LoadedModel(path), Limits(pages=3, context=96, rows=64, states=1)
+    """Chunks of prefill, then four steps of decode."""
+    model, limits = LoadedModel(path), Limits(pages=10, context=96 if len(tokens) <= 96 else 320, rows=64, states=1)
     ranges = [range(*ends) for ends in pairwise([0, *cuts, model.family.layers])]
     stages = [Stage(model.family, layers, backend(backend_name, 1), model.file, limits) for layers in ranges]
     logits = []
-    for start, stop in pairwise(STEP_ENDS):
-        batch, values = Batch.of([Chunk(0, tokens[start:stop], start, range(3), stop - start, 0)]), None
+    for start, stop in pairwise([*range(0, len(tokens) - 4, 33), *range(len(tokens) - 4, len(tokens) + 1)]):
+        batch, values = Batch.of([Chunk(0, tokens[start:stop], start, range(pages_for(stop)), stop - start, 0)]), None
         for stage in stages:
             values = stage.forward(batch, values)
         logits.append(values.copy())

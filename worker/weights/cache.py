@@ -13,8 +13,8 @@ from filelock import FileLock
 
 from ...engine.arrays import Bytes
 from ...engine.errors import ModelError
-from ...engine.files.gguf.mapping import copied_rows, map_file, mapped_rows
-from ...engine.graph.tensors import Tensor, tensor_digest
+from ...engine.files.gguf.mapping import copied_rows, map_file, mapped_rows, mapped_table
+from ...engine.graph.tensors import Table, Tensor, tensor_digest
 from ...engine.progress import Progress, no_progress
 from ...engine.units import format_size
 
@@ -38,6 +38,10 @@ class TensorFiles:
                 yield from copied_rows(file, 0, tensor, rows) if rows else mapped_rows(map_file(file), 0, tensor)
         except OSError:
             raise ModelError(f"{tensor.name} was removed from the cache while in use: raise --cache-size") from None
+
+    def map_table(self, tensor: Tensor) -> Table:
+        with self._paths[tensor].open("rb") as file:
+            return mapped_table(file, 0, tensor).__getitem__
 
 
 @dataclass(frozen=True)

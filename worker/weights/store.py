@@ -11,7 +11,7 @@ import grpc
 from ...engine.arrays import Bytes
 from ...engine.errors import ModelError
 from ...engine.files.gguf.file import GgufFile
-from ...engine.graph.tensors import Tensor, TensorSource, tensor_digest
+from ...engine.graph.tensors import Table, Tensor, TensorSource, map_table, tensor_digest
 from ...engine.models.lora import is_adapters
 from ...engine.progress import Progress, no_progress
 from ...engine.units import format_size
@@ -43,6 +43,9 @@ class Watched:
         self._done += tensor.nbytes
         return self._source.read_rows(tensor)
 
+    def map_table(self, tensor: Tensor) -> Table:
+        return map_table(self._source, tensor)
+
 
 class _Supplemented:
     """The model's own tensors from one source, which may be a local copy, and its adapters' from another."""
@@ -52,6 +55,9 @@ class _Supplemented:
 
     def read_rows(self, tensor: Tensor, rows: range | None = None) -> Iterator[tuple[int, Bytes]]:
         return (self._added if is_adapters(tensor) else self._own).read_rows(tensor, rows)
+
+    def map_table(self, tensor: Tensor) -> Table:
+        return map_table(self._own, tensor)
 
 
 class WeightStore:

@@ -1,4 +1,4 @@
-"""The structs of `kernels/kernels.h`."""
+"""The structs of `kernels/kernels.h`, `row_cache.h` and `streams.c`."""
 
 from ctypes import Structure, c_float, c_int8, c_int32, c_int64, c_void_p
 from typing import Any
@@ -45,14 +45,14 @@ class NormOp(Structure):
 
 class NormGroupsOp(Structure):
     _fields_ = (
-        *_fields(c_void_p, "out weight"),
+        *_fields(c_void_p, "out weight bias"),
         *_fields(c_int32, "width size groups weight_step"),
         ("epsilon", c_float),
     )
 
 
 class PointwiseOp(Structure):
-    _fields_ = (*_fields(c_void_p, "x out"), *_fields(c_int32, "x_width out_width width function"))
+    _fields_ = (*_fields(c_void_p, "x out"), *_fields(c_int32, "x_width out_width width function heads"))
 
 
 class MatmulOp(Structure):
@@ -65,8 +65,8 @@ class MatmulOp(Structure):
 
 class RouteOp(Structure):
     _fields_ = (
-        *_fields(c_void_p, "scores routes bias"),
-        *_fields(c_int32, "experts used gates_shared is_sigmoid normalizes groups used_groups"),
+        *_fields(c_void_p, "scores routes bias table"),
+        *_fields(c_int32, "experts used gates_shared score normalizes groups used_groups"),
         ("scale", c_float),
     )
 
@@ -154,8 +154,8 @@ class GatesOp(Structure):
 
 class DeltaNetOp(Structure):
     _fields_ = (
-        *_fields(c_void_p, "x slots convolved out taps decay bias norm"),
-        *_fields(c_int32, "key_heads value_heads head_size is_grouped"),
+        *_fields(c_void_p, "x slots convolved out taps decay bias norm kept"),
+        *_fields(c_int32, "key_heads value_heads head_size is_grouped gates_by_sigmoid"),
         ("epsilon", c_float),
     )
 
@@ -177,3 +177,48 @@ class AdapterOp(Structure):
 
 class SelectOp(Structure):
     _fields_ = (*_fields(c_void_p, "x out"), ("width", c_int32))
+
+
+class KeyDecayOp(Structure):
+    _fields_ = (*_fields(c_void_p, "out decay bias"), *_fields(c_int32, "width head_size"), ("least", c_float))
+
+
+class StreamsOp(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "x weights out scale base"),
+        *_fields(c_int32, "width weights_width mixes iterations"),
+        *_fields(c_float, "epsilon floor"),
+    )
+
+
+class RowCache(Structure):
+    _fields_ = (("pages", c_void_p), *_fields(c_int32, "width block page_rows cache_group cache_groups"))
+
+
+class RotateOp(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "out frequencies"),
+        *_fields(c_int32, "width heads head_size pairs half_split block is_back"),
+        ("magnitude", c_float),
+    )
+
+
+class CachedRowsOp(Structure):
+    _fields_ = (("cache", RowCache), *_fields(c_void_p, "values weights"), *_fields(c_int32, "width span"))
+
+
+class ChooseOp(Structure):
+    _fields_ = (
+        ("cache", RowCache),
+        *_fields(c_void_p, "queries weights scores out"),
+        *_fields(c_int32, "heads count most_blocks first_row rows"),
+    )
+
+
+class SparseAttentionOp(Structure):
+    _fields_ = (
+        *_fields(RowCache, "cache pooled"),
+        *_fields(c_void_p, "queries chosen sink_logits out"),
+        *_fields(c_int32, "queries_width heads kv_heads head_size value_start value_size block count window"),
+        ("scale", c_float),
+    )

@@ -11,10 +11,13 @@ from ...graph import ops
 from ...graph.batch import Limits
 from ...graph.program import Program
 from ...graph.rope import Rope
+from ...graph.sparse_ops import CachedRowsOp, Rotate, RowCache
+from ...graph.stream_ops import StreamOp
 from ...graph.tensors import Tensor, TensorSource, read_floats
 from . import abi
 from .library import symbol_address
 from .memory import allocate
+from .sparse import cached_rows_phases, stream_phase
 from .weights import Weights
 
 
@@ -28,6 +31,7 @@ class PhaseTable:
         self._routings: dict[tuple[int, int], abi.Routing] = {}
         self._angles: dict[tuple[Rope, int], int] = {}
         self._quantized: dict[ops.Buffer, int] = {}
+        self._scratch: dict[tuple[int, int], Floats] = {}
         self._steps: list[tuple[str, ctypes.Structure]] = []
         self.buffers = {buffer: self._floats(self._rows(buffer), buffer.width) for buffer in program.buffers}
         self._pools = program.pools(limits)
@@ -49,8 +53,22 @@ class PhaseTable:
             if self._pools[owner].group == group:
                 items[target] = items[source]
 
+    def row_cache(self, cache: RowCache) -> abi.RowCache:
+        layout = cache.width, cache.block, cache.page_rows, self._pools[cache].group, self._limits.tables
+        return abi.RowCache(self._items[cache].ctypes.data, *layout)
+
+    def scratch(self, rows: int, width: int) -> int:
+        """Floats that all ops share."""
+        if (rows, width) not in self._scratch:
+            self._scratch[rows, width] = self._floats(rows, width)
+        return self._scratch[rows, width].ctypes.data
+
     def _lower(self, op: ops.Op) -> None:
-        at, floats = self._address, self.weights.floats
+        at, floats = self.address, self.weights.floats
+        if isinstance(op, StreamOp):
+            return self._add(*stream_phase(op, self))
+        if isinstance(op, CachedRowsOp):
+            return self._steps.extend(cached_rows_phases(op, self, self._limits))
         match op:
             case ops.Embed():
                 table = self.weights.matrix(ops.Projection(op.table))
@@ -63,13 +81,15 @@ class PhaseTable:
             case ops.NormGroups():
                 sizes = op.out.width, op.size, op.groups, op.weight_step
                 self._add(
-                    "norm_groups", abi.NormGroupsOp(at(op.out) + 4 * op.start, floats(op.weight), *sizes, op.epsilon)
+                    "norm_groups",
+                    abi.NormGroupsOp(at(op.out) + 4 * op.start, floats(op.weight), floats(op.bias), *sizes, op.epsilon),
                 )
             case ops.Pointwise():
-                sides = at(op.x) + 4 * op.starts[0], at(op.out) + 4 * op.starts[1], op.x.width, op.out.width
-                self._add("pointwise", abi.PointwiseOp(*sides, op.width, op.function))
+                sides = at(op.x) + 4 * op.starts[0], at(op.out) + 4 * op.starts[1]
+                sizes = op.x.width // op.heads, op.out.width // op.heads, op.width
+                self._add("pointwise", abi.PointwiseOp(*sides, *sizes, op.function, op.heads))
             case ops.HeadMatmul():
-                matrix, stride = self.weights.first_expert(ops.Projection(op.weight), 0, op.weight.shape[1])
+                matrix, stride = self.weights.first_expert(ops.Projection(op.weight), 0, op.rows, op.rows)
                 sides = *self._inputs(op.x, [op.weight]), at(op.out), op.x.width, op.out.width
                 self._add(
                     "head_matmul", abi.HeadMatmulOp(abi.MatmulOp(*sides, count=1, matrices=(matrix,)), stride, op.heads)
@@ -86,8 +106,10 @@ class PhaseTable:
                 )
             case ops.Route():
                 gating, choice = op.gating, (op.count, op.used, op.gates_shared)
-                rule = gating.is_sigmoid, gating.normalizes, gating.groups, gating.used_groups, gating.scale
-                self._add("route", abi.RouteOp(at(op.scores), at(op.out), floats(op.bias), *choice, *rule))
+                rule = gating.score, gating.normalizes, gating.groups, gating.used_groups, gating.scale
+                self._add(
+                    "route", abi.RouteOp(at(op.scores), at(op.out), floats(op.bias), floats(op.table), *choice, *rule)
+                )
             case ops.ExpertFfn():
                 self._experts(op)
             case ops.RopeAndCache():
@@ -109,6 +131,16 @@ class PhaseTable:
                 self._add("gate_heads", abi.GatesOp(at(op.x), at(op.out), op.x.width, heads, op.head_size))
             case ops.DeltaNet() | ops.Mamba2():
                 self._recurrent(op)
+            case ops.KeyDecay():
+                settings = floats(op.decay), floats(op.bias), op.out.width, op.head_size, op.least
+                self._add("key_decay", abi.KeyDecayOp(at(op.out), *settings))
+            case Rotate():
+                rope, frequencies = op.rope, self._keep(op.rope.frequencies(self._source, self._limits.context))
+                settings = op.heads, op.head_size, rope.dimensions // 2, rope.half_split, op.block, op.is_back
+                self._add(
+                    "rotate",
+                    abi.RotateOp(at(op.out) + 4 * op.start, frequencies, op.out.width, *settings, rope.magnitude),
+                )
             case ops.SoftCap():
                 self._add("soft_cap", abi.SoftCapOp(at(op.out), op.out.width, op.out.per_output, op.limit))
             case ops.SelectOutputs():
@@ -119,11 +151,11 @@ class PhaseTable:
     def _matmul(self, x: ops.Buffer, projections: tuple[ops.Projection, ...], out: ops.Buffer, **options: int) -> None:
         inputs = self._inputs(x, (projection.weight for projection in projections))
         matrices = tuple(map(self.weights.matrix, projections))
-        outputs = self._address(out), x.width, out.width, out.per_output
+        outputs = self.address(out), x.width, out.width, out.per_output
         self._add("matmul", abi.MatmulOp(*inputs, *outputs, count=len(matrices), matrices=matrices, **options))
 
     def _recurrent(self, op: ops.RecurrentOp) -> None:
-        at, floats, state = self._address, self.weights.floats, op.state
+        at, floats, state = self.address, self.weights.floats, op.state
         memory = (
             at(op.x),
             self._items[state].ctypes.data,
@@ -134,7 +166,9 @@ class PhaseTable:
         heads = state.key_heads, state.value_heads, state.key_size
         if isinstance(op, ops.DeltaNet):
             weights, kernels = map(floats, (op.decay, op.bias, op.norm)), ("convolve", "delta_rule")
-            settings = abi.DeltaNetOp(*memory, *weights, *heads, op.is_grouped, op.epsilon)
+            settings = abi.DeltaNetOp(
+                *memory, *weights, op.kept and at(op.kept), *heads, op.is_grouped, op.gates_by_sigmoid, op.epsilon
+            )
         else:
             weights, kernels = map(floats, (op.taps_bias, op.decay, op.bias, op.skip)), ("mamba_convolve", "mamba_scan")
             settings = abi.MambaOp(*memory, *weights, *heads, state.value_size)
@@ -142,7 +176,7 @@ class PhaseTable:
             self._add(kernel, settings)
 
     def _experts(self, op: ops.ExpertFfn) -> None:
-        at, width, routing = self._address, op.x.width, self._routing(op)
+        at, width, routing = self.address, op.x.width, self._routing(op)
         routes = at(op.routes), at(op.layer_routes or op.routes)
         mixing = abi.ExpertsOp(
             routing, *routes, op.shared and at(op.shared), at(op.results), at(op.out), width, op.accumulate
@@ -174,7 +208,7 @@ class PhaseTable:
         **options: int,
     ) -> None:
         matrices, strides = zip(*parts, strict=True)
-        outputs = self._address(out), matrices[0].columns, matrices[0].rows
+        outputs = self.address(out), matrices[0].columns, matrices[0].rows
         first = abi.MatmulOp(*inputs, *outputs, count=len(parts), matrices=matrices, **options)
         self._add("expert_matmul", abi.ExpertMatmulOp(first, routing, strides))
 
@@ -188,13 +222,13 @@ class PhaseTable:
     def _inputs(self, x: ops.Buffer, weights: Iterable[Tensor]) -> tuple[int, int | None]:
         """x as floats, and quantized if an integer kernel needs that: by the norm that has just written it, if any."""
         if all(weight.format.block_values == 1 for weight in weights):
-            return self._address(x), None
+            return self.address(x), None
         previous = self._steps[-1][1] if len(self._steps) > self.segment_starts[-1] else None
-        if isinstance(previous, abi.NormOp) and previous.out == self._address(x):
+        if isinstance(previous, abi.NormOp) and previous.out == self.address(x):
             previous.quantized = self._blocks(x)
         else:
-            self._add("norm", abi.NormOp(self._address(x), None, None, self._blocks(x), x.width, x.per_output))
-        return self._address(x), self._blocks(x)
+            self._add("norm", abi.NormOp(self.address(x), None, None, self._blocks(x), x.width, x.per_output))
+        return self.address(x), self._blocks(x)
 
     def _blocks(self, x: ops.Buffer) -> int:
         if x not in self._quantized:
@@ -213,11 +247,11 @@ class PhaseTable:
     def _heads(self, op: ops.CacheOp) -> abi.Heads:
         cache, qkv, offset = op.cache, op.out if isinstance(op, ops.RopeAndCacheLatent) else op.qkv, 0
         sizes = qkv.width, op.heads, cache.kv_heads, cache.head_size, cache.page_bytes // cache.kv_heads // 2
-        heads = abi.Heads(self._items[cache].ctypes.data, self._address(qkv), *sizes, cache.latent)
+        heads = abi.Heads(self._items[cache].ctypes.data, self.address(qkv), *sizes, cache.latent)
         heads.cache_group, heads.cache_groups = self._pools[cache].group, self._limits.tables
         if cache.sinks and not isinstance(op, ops.RopeAndCacheLatent):
             heads.sink_pages, heads.ring_pages = cache.sinks.sink_pages, cache.sinks.ring_pages
-            heads.sink_queries = op.sink_queries and self._address(op.sink_queries)
+            heads.sink_queries = op.sink_queries and self.address(op.sink_queries)
         for index, part in enumerate(cache.codec.parts if cache.codec else ()):
             heads.codings[index] = abi.Coding(part.bits, part.is_turbo, offset, tuple(part.levels[:16]))
             offset += part.part_bytes(cache.head_size)
@@ -229,7 +263,7 @@ class PhaseTable:
     def _floats(self, rows: int, width: int) -> Floats:
         return allocate(rows * width * 4).view(np.float32).reshape(rows, width)
 
-    def _address(self, buffer: ops.Buffer) -> int:
+    def address(self, buffer: ops.Buffer) -> int:
         return self.buffers[buffer].ctypes.data
 
     def _keep(self, array: np.ndarray) -> int:

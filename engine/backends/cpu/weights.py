@@ -26,7 +26,7 @@ class Weights:
         self._panel_rows = ctypes.c_int32.in_dll(library, "panel_rows").value
         self._arena = Arena(sum(self._packed_bytes(tensor) + Arena.ALIGNMENT for tensor in program.matrices))
         self._panels: dict[Tensor, int] = {}
-        self._floats: dict[Tensor | Projection, Floats] = {}
+        self._floats: dict[Tensor | tuple[Tensor, ...] | Projection, Floats] = {}
 
     def matrix(self, projection: Projection) -> abi.Matrix:
         weight, held = projection.weight, projection.weight.held
@@ -38,15 +38,24 @@ class Weights:
         grid = _packed_grid(held.format).ctypes.data if held.format.has_grid else None
         return abi.Matrix(fmt, self._panels[weight], self.floats(projection.bias), grid, held.rows, held.columns, scale)
 
-    def first_expert(self, experts: Projection, first_row: int, rows: int) -> tuple[abi.Matrix, abi.Stride]:
-        """These rows of the first expert or head, and the way to the next. Both counts are whole panels."""
-        matrix, row_bytes, height = self.matrix(experts), experts.weight.held.row_bytes, experts.weight.shape[1]
+    def first_expert(
+        self, experts: Projection, first_row: int, rows: int, height: int = 0
+    ) -> tuple[abi.Matrix, abi.Stride]:
+        """These rows of the first expert or head, and the way to the next. Both counts are whole panels.
+
+        `height` is each one's rows, if the weight's shape does not say.
+        """
+        matrix, row_bytes, height = (
+            self.matrix(experts),
+            experts.weight.held.row_bytes,
+            height or experts.weight.shape[1],
+        )
         matrix.panels, matrix.rows = matrix.panels + first_row * row_bytes, rows
         matrix.bias = matrix.bias and matrix.bias + 4 * first_row
         scales = self._floats.setdefault(experts, experts.read_scales(self._source))
         return matrix, abi.Stride(height * row_bytes, height, scales.ctypes.data if experts.scale else None)
 
-    def floats(self, tensor: Tensor | None, transposed: bool = False) -> int | None:
+    def floats(self, tensor: Tensor | tuple[Tensor, ...] | None, transposed: bool = False) -> int | None:
         if tensor is None:
             return None
         if tensor not in self._floats:

@@ -23,7 +23,8 @@ def route_launch(op: ops.Route, rows: int, weights: Weights, activations: Activa
 
 
 def _router(op: ops.Route, weights: Weights, activations: Activations) -> Router:
-    return Router(address(activations.floats(op.scores)), address(weights.vector(op.bias)), op.gating.scale)
+    arrays = activations.floats(op.scores), weights.vector(op.bias), weights.vector(op.table)
+    return Router(*map(address, arrays), op.gating.scale)
 
 
 def expert_launches(

@@ -65,8 +65,16 @@ class RopeData(Structure):
     )
 
 
+class RowCacheData(Structure):
+    _fields_ = (
+        ("pages", c_void_p),
+        ("block_table", c_void_p),
+        *((name, c_int) for name in ("width", "block", "page_rows", "cache_groups")),
+    )
+
+
 class Router(Structure):
-    _fields_ = (("scores", c_void_p), ("bias", c_void_p), ("scale", c_float))
+    _fields_ = (("scores", c_void_p), ("bias", c_void_p), ("table", c_void_p), ("scale", c_float))
 
 
 class Affine(Structure):

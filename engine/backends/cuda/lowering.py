@@ -12,6 +12,8 @@ import numpy as np
 from ...graph import ops
 from ...graph.batch import Batch, Limits
 from ...graph.program import Program
+from ...graph.sparse_ops import CachedRowsOp, Rotate, RowCache
+from ...graph.stream_ops import StreamOp
 from ...graph.tensors import TensorSource
 from ...kv_cache.pages import CacheGroup
 from ...sampling.top_k import TOP_K, TOP_K_LEAST, TOP_K_MOST
@@ -23,10 +25,11 @@ from .attention import AttentionLayer
 from .compiler import kernel
 from .experts import FUSED_ROUTE_ROWS, expert_launches, route_launch
 from .fusion import fusable_norms, fusable_routes
-from .launch import BufferView, Launch, StepData
+from .launch import BufferView, Launch, RowCacheData, StepData
 from .matmuls import Matmuls, Work
 from .pools import Pools
 from .recurrent import recurrent_launches
+from .sparse import SparseLayers, stream_launch
 from .weights import Weights
 
 
@@ -73,7 +76,7 @@ class Lowering:
         return [*self._activations.clear_peaks(), *work]
 
     def _lower(self, op: ops.Op, following: ops.Op | None, bucket: Bucket) -> Iterator[Work]:
-        rows, step = bucket.rows_of(op.flow.writes[0]), self._step
+        rows, step = bucket.rows_of(op.flow.main), self._step
         if not rows:
             return
         for written in op.flow.writes:
@@ -82,6 +85,12 @@ class Lowering:
             if x not in self._activations.halves:
                 yield self._norm(x, None, 0.0, self._activations.operand(x, rows, may_overflow=True), rows)
         fused_routes = self._fusable_routes if rows <= FUSED_ROUTE_ROWS else {}
+        if isinstance(op, StreamOp):
+            yield stream_launch(op, rows, self._weights, self._activations)
+            return
+        if isinstance(op, Rotate | CachedRowsOp):
+            yield from SparseLayers(self._weights, self._activations, step, self._limits, self._view).launches(op, rows)
+            return
         match op:
             case ops.Embed():
                 (table,) = self._weights.stacked([ops.Projection(op.table)])
@@ -95,13 +104,13 @@ class Lowering:
                 yield self._norm(op.x, self._weights.vector(op.weight), op.epsilon, out, rows, *adding)
             case ops.NormGroups():
                 arguments = *self._columns_from(op.out, op.start), op.size, self._weights.vector(op.weight)
-                arguments += op.weight_step, float(op.epsilon)
+                arguments += op.weight_step, self._weights.vector(op.bias), float(op.epsilon)
                 threads = min(1024, round_up(ceil_div(op.size, 4), 32))
                 yield Launch(kernel("rowwise.cu", "norm_groups"), (op.groups, rows), threads, arguments)
             case ops.Pointwise():
                 x, out = map(self._columns_from, (op.x, op.out), op.starts)
-                grid = ceil_div(op.width, 256), rows
-                yield Launch(kernel("rowwise.cu", "pointwise"), grid, 256, (op.function, op.width, *x, *out))
+                grid = ceil_div(op.width * op.heads, 256), rows
+                yield Launch(kernel("rowwise.cu", "pointwise"), grid, 256, (op.function, op.width, op.heads, *x, *out))
             case ops.HeadMatmul():
                 yield self._matmuls.by_head(op, rows)
             case ops.Matmul():
@@ -135,6 +144,9 @@ class Lowering:
             case ops.DeltaNet() | ops.Mamba2():
                 sizes, slots = (rows, self._limits.sequences), self._items[op.state]
                 yield from recurrent_launches(op, *sizes, slots, self._weights, self._activations, step)
+            case ops.KeyDecay():
+                vectors = map(self._weights.vector, (op.decay, op.bias))
+                yield self._elementwise("key_decay", op.out, rows, *vectors, op.head_size, float(op.least))
             case ops.SoftCap():
                 yield self._elementwise("soft_cap", op.out, rows, float(op.limit))
             case ops.SelectOutputs():
@@ -146,6 +158,12 @@ class Lowering:
     def _attention(self, op: ops.CacheOp) -> AttentionLayer:
         pages, step = self._items[op.cache], self._step_for(op)
         return AttentionLayer(op, pages, self._weights, self._activations, step, self._limits)
+
+    def _view(self, cache: RowCache) -> RowCacheData:
+        table = self._step_on_device.data.ptr + self._step_buffer.offsets["block_table"] + 4 * self._pools[cache].group
+        return RowCacheData(
+            self._items[cache].data.ptr, table, cache.width, cache.block, cache.page_rows, self._limits.tables
+        )
 
     def _step_for(self, op: ops.CacheOp | None) -> StepData:
         at = {name: self._step_on_device.data.ptr + offset for name, offset in self._step_buffer.offsets.items()}

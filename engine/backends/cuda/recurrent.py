@@ -44,5 +44,5 @@ def recurrent_launches(
     )
     out = activations.destination(op.out, rows, may_overflow=True)
     yield launch("convolve", by_head, x, slots, step, taps, decay, bias, op.epsilon, convolved, gates)
-    yield launch("delta_rule", by_sequence, convolved, gates, slots, step, recalled)
+    yield launch("delta_rule", by_sequence, convolved, gates, op.kept and floats(op.kept), slots, step, recalled)
     yield launch("finish", by_head, x, recalled, slots, step, weights.vector(op.norm), op.epsilon, out)

@@ -5,6 +5,7 @@ from typing import Any
 
 from ...graph.formats import FORMATS
 from ...graph.ops import Attention, CacheOp, DeltaNet, Gating, KvCache, RecurrentOp, RopeAndCacheLatent, Route
+from ...graph.sparse_ops import SparseAttention
 from ...kv_cache.quantization import SKETCH
 from ..grids import grid_of
 
@@ -13,6 +14,7 @@ _HEADERS = ("common.cuh", "formats.cuh")
 _OWN_HEADERS = {
     **dict.fromkeys(("rope.cu", "attention.cu"), ("coded_cache.cuh", "pages.cuh")),
     **dict.fromkeys(("delta_net.cu", "mamba.cu"), ("recurrent.cuh",)),
+    **dict.fromkeys(("row_cache.cu", "choose_blocks.cu", "sparse_attention.cu"), ("row_cache.cuh",)),
 }
 _WARP_HEAD_SIZE = 256  # the most that one warp's registers hold the sums of
 OWN_TARGETS = {"hopper_matmul.cu": "90a"}  # files that are for one kind of card
@@ -44,13 +46,22 @@ def attention_team(cache: KvCache) -> int:
 def routing_defines(count: int, used: int, gates_shared: bool, route: Route | None) -> dict[str, int]:
     gating = route.gating if route else Gating()
     defines = {"EXPERTS": count, "USED": used, "GATES_SHARED": gates_shared, "HAS_BIAS": bool(route and route.bias)}
-    defines |= {name.upper(): getattr(gating, name) for name in ("is_sigmoid", "normalizes", "groups", "used_groups")}
+    defines["HAS_TABLE"] = bool(route and route.table)
+    defines |= {name.upper(): getattr(gating, name) for name in ("score", "normalizes", "groups", "used_groups")}
     return {name: int(value) for name, value in defines.items()}
 
 
 def recurrent_defines(op: RecurrentOp) -> dict[str, int]:
     defines = {name.upper(): getattr(op.state, name) for name in ("key_heads", "value_heads", "key_size", "value_size")}
-    return defines | {"X_WIDTH": op.x.width, "IS_GROUPED": int(isinstance(op, DeltaNet) and op.is_grouped)}
+    if isinstance(op, DeltaNet):
+        defines |= {"IS_GROUPED": op.is_grouped, "GATES_BY_SIGMOID": op.gates_by_sigmoid, "HAS_KEPT": bool(op.kept)}
+    return {"X_WIDTH": op.x.width} | {name: int(value) for name, value in defines.items()}
+
+
+def sparse_attention_defines(op: SparseAttention) -> dict[str, int]:
+    names = "heads", "kv_heads", "head_size", "value_start", "value_size", "block", "window"
+    defines = {name.upper(): getattr(op, name) for name in names}
+    return defines | {"CHOSEN": op.chosen.width - 1 if op.chosen else 0, "IS_POOLED": int(bool(op.pooled))}
 
 
 def attention_defines(op: CacheOp, cache_groups: int = 1) -> dict[str, Any]:

@@ -83,7 +83,7 @@ class Weights:
         for first, piece in held_rows(self._source, tensor):
             self._writers[tensor](piece, first)
 
-    def vector(self, tensor: Tensor | None) -> Any | None:
+    def vector(self, tensor: Tensor | tuple[Tensor, ...] | None) -> Any | None:
         if tensor is not None and tensor not in self._uploaded:
             self._uploaded[tensor] = cupy.asarray(read_floats(self._source, tensor))
         return self._uploaded.get(tensor)

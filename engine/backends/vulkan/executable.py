@@ -17,8 +17,9 @@ from ..gpu.recording import RecordingExecutable, Task
 from .api import explained
 from .commands import Commands, Copy, Work
 from .gpu import Gpu, power_of_two_from
-from .lowering import Lowering, stride_of
+from .lowering import Lowering
 from .memory import Memory
+from .tiling import stride_of
 
 # Operations a second of the slowest devices of each kind. A step's time is guessed from them, on the safe side.
 _SLOW_SOFTWARE, _SLOW_INTEGRATED, _SLOW_DISCRETE, _SLOW_MATRIX_CORES = 2e9, 1e11, 1e12, 1e13

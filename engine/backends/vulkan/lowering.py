@@ -10,9 +10,11 @@ from ...arrays import Ints
 from ...graph import ops
 from ...graph.batch import Batch, Limits
 from ...graph.program import Program
+from ...graph.sparse_ops import CachedRowsOp, Rotate, RowCache, SparseAttention
+from ...graph.stream_ops import StreamOp
 from ...graph.tensors import Tensor, TensorSource
 from ...sampling.top_k import TOP_K, TOP_K_LEAST, TOP_K_MOST
-from ...units import ceil_div, round_up
+from ...units import ceil_div
 from ..gpu.recording import Bucket
 from ..gpu.step_buffer import StepBuffer
 from .attention import SPLIT_ROWS, cache_constants, head_kernel, needs_plain_shader, plan_attention
@@ -20,7 +22,8 @@ from .commands import Argument, Commands, Copy, Dispatch, Region
 from .gpu import Kernel, power_of_two_from, power_of_two_within
 from .memory import Memory
 from .products import Operand, Product, Routing, is_few, multiply, operand_for
-from .tiling import GROUP
+from .sparse import attend_sparsely, row_dispatches, stream_dispatch
+from .tiling import GROUP, stride_of
 from .weights import Matrix, Weights
 
 _THREADS = 64  # of the shaders in which threads hardly meet
@@ -31,18 +34,13 @@ _NO_WINDOW = 2**32 - 1
 class _Function(IntEnum):
     """pointwise.comp's, after the activations."""
 
-    COPY = 4
-    SELECT = 5
-    DROP_GATES = 6
-    GATE_HEADS = 7
-    SOFT_CAP = 8
-    KEEP_RANKS = 9
-    KEEP_OUTPUT_RANKS = 10
-
-
-def stride_of(buffer: ops.Buffer) -> int:
-    """The values in a row, with its padding."""
-    return round_up(buffer.width, GROUP)
+    COPY = 5
+    SELECT = 6
+    DROP_GATES = 7
+    GATE_HEADS = 8
+    SOFT_CAP = 9
+    KEEP_RANKS = 10
+    KEEP_OUTPUT_RANKS = 11
 
 
 class Lowering:
@@ -51,13 +49,13 @@ class Lowering:
     def __init__(
         self, program: Program, source: TensorSource, limits: Limits, memory: Memory, commands: Commands
     ) -> None:
-        self._program, self._limits, self._memory, self._gpu = program, limits, memory, commands.gpu
+        self._program, self.limits, self._memory, self._gpu = program, limits, memory, commands.gpu
         self.largest = Bucket.largest(limits)
-        self._weights = Weights(source, memory, commands)
-        self.reload, self.open_pinned_staging = self._weights.reload, self._weights.open_pinned_staging
+        self.weights = Weights(source, memory, commands)
+        self.reload, self.open_pinned_staging = self.weights.reload, self.weights.open_pinned_staging
         self._scratch: dict[Hashable, Region] = {}
         self.step_buffer = StepBuffer(limits, self._allocate_step)
-        self._step = {name: self._step_on_device.part(offset) for name, offset in self.step_buffer.offsets.items()}
+        self.step = {name: self._step_on_device.part(offset) for name, offset in self.step_buffer.offsets.items()}
         self._pools = program.pools(limits)
         self._items = {owner: memory.pool(p.on_device, p.item_bytes, p.on_host) for owner, p in self._pools.items()}
         self._multiplied = {x for op in program.ops for x in op.flow.multiplies}
@@ -90,16 +88,30 @@ class Lowering:
         return Dispatch(kernel, (outputs,), [self.floats(logits), self.floats(TOP_K), logits.width])
 
     def floats(self, buffer: ops.Buffer) -> Region:
-        return self._region(buffer, self.largest.rows_of(buffer) * stride_of(buffer) * 4)
+        return self.scratch(buffer, self.largest.rows_of(buffer) * stride_of(buffer) * 4)
+
+    def row_cache(self, cache: RowCache) -> list[Argument]:
+        table = self.step["block_table"].part(4 * self._pools[cache].group)
+        return [self._items[cache].addresses, table, cache.width // 4, cache.block, self.limits.tables]
 
     def _allocate_step(self, size: int) -> Ints:
         (self._step_on_host, contents), self._step_on_device = self._memory.mapped(size), self._memory.take(size)
         return contents.view(np.int32)
 
     def _lower(self, op: ops.Op) -> Iterator[Dispatch]:
-        if not self._bucket.rows_of(op.flow.writes[0]):
+        if not self._bucket.rows_of(op.flow.main):
             return
         self._has_operand.difference_update(op.flow.writes)
+        if isinstance(op, StreamOp):
+            yield stream_dispatch(op, self._bucket.rows, self)
+            return
+        if isinstance(op, Rotate | CachedRowsOp):
+            yield from (
+                self._sparse_attention(op)
+                if isinstance(op, SparseAttention)
+                else row_dispatches(op, self._bucket.rows, self)
+            )
+            return
         match op:
             case ops.Embed():
                 yield from self._embed(op)
@@ -108,15 +120,17 @@ class Lowering:
             case ops.NormGroups():
                 yield self._norm_groups(op)
             case ops.Pointwise():
-                quads = stride_of(op.x) // 4, *(start // 4 for start in op.starts)
-                yield self._rowwise("combine", op.out, [self.floats(op.x), *quads, op.width], (2, op.function))
+                quads = stride_of(op.x) // 4, op.x.width // op.heads // 4, *(start // 4 for start in op.starts)
+                yield self._rowwise(
+                    "combine", op.out, [self.floats(op.x), *quads, op.width, op.heads], (2, op.function)
+                )
             case ops.HeadMatmul():
                 yield from self._head_matmul(op)
             case ops.Matmul():
-                yield from self._multiply(self._weights.stacked(op.projections), op.x, op.out, op.accumulate)
+                yield from self._multiply(self.weights.stacked(op.projections), op.x, op.out, op.accumulate)
             case ops.GatedMatmul():
                 both = ops.Buffer("gate_and_up", 2 * stride_of(op.out), op.out.per_output)
-                yield from self._multiply(self._weights.stacked((op.gate, op.up), GROUP), op.x, both)
+                yield from self._multiply(self.weights.stacked((op.gate, op.up), GROUP), op.x, both)
                 yield self._pointwise(op.activation, both, op.out, run=stride_of(op.out))
             case ops.Route():
                 yield self._route(op)
@@ -136,6 +150,15 @@ class Lowering:
                 yield from self._delta_net(op)
             case ops.Mamba2():
                 yield from self._mamba(op)
+            case ops.KeyDecay():
+                arguments = [
+                    self.floats(op.out),
+                    *map(self.weights.floats, (op.decay, op.bias)),
+                    op.out.width,
+                    op.head_size,
+                ]
+                grid = ceil_div(op.out.width // 4, _THREADS), self._bucket.rows
+                yield Dispatch(Kernel("key_decay", _THREADS), grid, [*arguments, float(op.least)])
             case ops.SoftCap():
                 yield self._pointwise(_Function.SOFT_CAP, op.out, op.out, limit=op.limit)
             case ops.SelectOutputs():
@@ -145,33 +168,33 @@ class Lowering:
             case ops.KeepOwnRanks():
                 function = _Function.KEEP_OUTPUT_RANKS if op.out.per_output else _Function.KEEP_RANKS
                 arguments = [
-                    self._weights.floats(op.owners),
+                    self.weights.floats(op.owners),
                     0,
                     0,
                     0,
                     0.0,
-                    self._step["output_rows"],
-                    self._step["rows"],
+                    self.step["output_rows"],
+                    self.step["rows"],
                 ]
                 yield self._rowwise("pointwise", op.out, arguments, (2, function))
             case _:
                 assert_never(op)
 
     def _embed(self, op: ops.Embed) -> Iterator[Dispatch]:
-        for index, piece in enumerate(self._weights.stacked((ops.Projection(op.table),))):
-            pointers = piece.tiles, piece.grid, self._step["rows"], self.floats(op.out)
+        for index, piece in enumerate(self.weights.stacked((ops.Projection(op.table),))):
+            pointers = piece.tiles, piece.grid, self.step["rows"], self.floats(op.out)
             arguments = [*pointers, piece.groups, piece.first_row, piece.rows, float(op.scale)]
             grid = ceil_div(piece.groups, _THREADS), self._bucket.rows
             yield Dispatch(Kernel("embed", _THREADS, piece.tiling.constants), grid, arguments, index == 0)
 
     def _norm(self, op: ops.Norm) -> Dispatch:
         threads, (operand, target) = self._threads_for_a_row(op.x), self._output(op.out)
-        weights = map(self._weights.floats, (op.weight, op.scale))
+        weights = map(self.weights.floats, (op.weight, op.scale))
         arguments = [target, self.floats(op.x), *weights, float(op.epsilon), op.accumulate]
         return Dispatch(Kernel("norm", threads, ((1, operand),)), (self._bucket.rows_of(op.out),), arguments)
 
     def _norm_groups(self, op: ops.NormGroups) -> Dispatch:
-        pointers = self.floats(op.out).part(4 * op.start), self._weights.floats(op.weight)
+        pointers = self.floats(op.out).part(4 * op.start), *map(self.weights.floats, (op.weight, op.bias))
         arguments = [*pointers, stride_of(op.out) // 4, op.size // 4, op.weight_step // 4, float(op.epsilon)]
         return Dispatch(Kernel("norm_groups", _THREADS), (op.groups, self._bucket.rows_of(op.out)), arguments)
 
@@ -194,9 +217,14 @@ class Lowering:
 
     def _route(self, op: ops.Route) -> Dispatch:
         gating = op.gating
-        constants = op.count, bool(op.bias), gating.is_sigmoid, gating.normalizes, gating.groups, gating.used_groups
+        constants = op.count, bool(op.bias), gating.score, gating.normalizes, gating.groups, gating.used_groups
         kernel = Kernel("route", min(256, max(_THREADS, power_of_two_from(op.count))), tuple(enumerate(constants, 1)))
-        pointers = self.floats(op.scores), self._weights.floats(op.bias), self.floats(op.out)
+        pointers = (
+            self.floats(op.scores),
+            *map(self.weights.floats, (op.bias, op.table)),
+            self.step["rows"],
+            self.floats(op.out),
+        )
         sizes = stride_of(op.scores), stride_of(op.out), op.used, op.gates_shared
         return Dispatch(kernel, (self._bucket.rows_of(op.out),), [*pointers, *sizes, float(gating.scale)])
 
@@ -207,15 +235,15 @@ class Lowering:
         rows, routing = self._bucket.rows_of(x), Routing(routes, count, used, 1, stride, routes)
         if is_few(self._gpu, rows):
             return routing, []
-        lists = self._region("lists", count * (self.largest.rows_of(x) + 1) * 4)
-        gather = Dispatch(Kernel("gather", 256), (count,), [self._step["rows"], routes, lists, rows, used, stride])
+        lists = self.scratch("lists", count * (self.largest.rows_of(x) + 1) * 4)
+        gather = Dispatch(Kernel("gather", 256), (count,), [self.step["rows"], routes, lists, rows, used, stride])
         return routing._replace(table=lists), [gather]
 
     def _head_matmul(self, op: ops.HeadMatmul) -> Iterator[Dispatch]:
         """Each head is an expert that every row uses."""
-        routing, first = self._routing(op.x, self._weights.head_routes(op.heads), 0, op.heads, op.heads)
+        routing, first = self._routing(op.x, self.weights.head_routes(op.heads), 0, op.heads, op.heads)
         yield from first
-        matrices = self._weights.experts((ops.Projection(op.weight),), op.heads)
+        matrices = self.weights.experts((ops.Projection(op.weight),), op.heads, op.heads)
         yield from self._multiply(matrices, op.x, op.out, routing=routing)
 
     def _experts(self, op: ops.ExpertFfn) -> Iterator[Dispatch]:
@@ -225,15 +253,15 @@ class Lowering:
         yield from first
         both = ops.Buffer("gate_and_up", (1 + op.has_gate) * op.gated.width, op.x.per_output)
         spread = each._replace(sharing=op.used)
-        yield from self._multiply(self._weights.experts(op.gate_and_up, count), op.x, both, routing=spread)
+        yield from self._multiply(self.weights.experts(op.gate_and_up, op.count, count), op.x, both, routing=spread)
         yield self._pointwise(op.activation, both, op.gated, run=op.inner, has_gate=op.has_gate)
-        yield from self._multiply(self._weights.experts((op.down,), count), op.gated, op.results, routing=each)
+        yield from self._multiply(self.weights.experts((op.down,), op.count, count), op.gated, op.results, routing=each)
         pointers = routes, self.floats(op.results), op.shared and self.floats(op.shared)
         yield self._rowwise("mix", op.out, [*pointers, stride, op.used, op.accumulate])
 
     def _rope(self, op: ops.RopeAndCache) -> Iterator[Dispatch]:
-        rope, cache, norms = op.rope, op.cache, map(self._weights.floats, (op.query_norm, op.key_norm))
-        heads, turns, rows = self._heads(op, op.qkv), self._weights.turns(rope, self._limits.context), self._bucket.rows
+        rope, cache, norms = op.rope, op.cache, map(self.weights.floats, (op.query_norm, op.key_norm))
+        heads, turns, rows = self._heads(op, op.qkv), self.weights.turns(rope, self.limits.context), self._bucket.rows
         sinks = op.sink_queries and self.floats(op.sink_queries), cache.sinks.last_place if cache.sinks else 0
         arguments = [heads, turns, *norms, *sinks, rope.dimensions // 2, rope.half_split]
         arguments += [
@@ -245,11 +273,11 @@ class Lowering:
         yield Dispatch(self._for_tables(kernel), (op.qkv.width // cache.head_size, rows), arguments)
         if cache.codec and op.stores:
             kernel = self._for_tables(head_kernel("encode", cache))
-            yield Dispatch(kernel, (2 * cache.kv_heads, rows), [heads, self._weights.levels(cache.codec)])
+            yield Dispatch(kernel, (2 * cache.kv_heads, rows), [heads, self.weights.levels(cache.codec)])
 
     def _rope_latent(self, op: ops.RopeAndCacheLatent) -> Dispatch:
-        arguments = [self._heads(op, op.out), self._weights.turns(op.rope, self._limits.context)]
-        arguments += [self.floats(op.queries), self.floats(op.compressed), self._weights.floats(op.norm)]
+        arguments = [self._heads(op, op.out), self.weights.turns(op.rope, self.limits.context)]
+        arguments += [self.floats(op.queries), self.floats(op.compressed), self.weights.floats(op.norm)]
         arguments += [
             self.floats(op.plain),
             op.plain.width // op.heads // 4,
@@ -260,14 +288,14 @@ class Lowering:
         return Dispatch(kernel, (op.heads + 1, self._bucket.rows), arguments)
 
     def _attention(self, op: ops.Attention) -> Iterator[Dispatch]:
-        rows, size = self._bucket.rows, op.cache.value_size
-        kernel, queries, splits = plan_attention(self._gpu, op, rows, self._limits.context)
-        parts = self._region("parts", max(SPLIT_ROWS, self.largest.rows) * op.heads * (size + 4) * 4)
+        rows = self._bucket.rows
+        kernel, queries, splits = plan_attention(self._gpu, op, rows, self.limits.context)
+        parts = self._parts(op)
         grid = op.cache.kv_heads * ceil_div(op.heads // op.cache.kv_heads, queries), splits, rows
         arguments = [
             self._heads(op, op.qkv),
             parts,
-            self._weights.levels(op.cache.codec),
+            self.weights.levels(op.cache.codec),
             float(op.scale),
             op.window or _NO_WINDOW,
         ]
@@ -278,11 +306,21 @@ class Lowering:
         if turns:
             yield self._turn(op, op.qkv, is_back=False)
         yield Dispatch(self._for_tables(kernel), grid, arguments)
-        yield self._rowwise(
-            "merge", op.out, [self._step["rows"], parts, self._weights.floats(op.sink_logits), size // 4, splits]
-        )
+        yield self._merge(op, parts, splits)
         if turns:
             yield self._turn(op, op.out, is_back=True)
+
+    def _sparse_attention(self, op: SparseAttention) -> Iterator[Dispatch]:
+        parts = self._parts(op)
+        yield (attend := attend_sparsely(op, self._bucket.rows, parts, self))
+        yield self._merge(op, parts, attend.grid[1])
+
+    def _parts(self, op: ops.Attention | SparseAttention) -> Region:
+        return self.scratch("parts", max(SPLIT_ROWS, self.largest.rows) * (op.out.width + 4 * op.heads) * 4)
+
+    def _merge(self, op: ops.Attention | SparseAttention, parts: Region, splits: int) -> Dispatch:
+        pointers = self.step["rows"], parts, self.weights.floats(op.sink_logits)
+        return self._rowwise("merge", op.out, [*pointers, op.out.width // op.heads // 4, splits])
 
     def _turn(self, op: ops.Attention, buffer: ops.Buffer, is_back: bool) -> Dispatch:
         self._has_operand.discard(buffer)
@@ -294,18 +332,18 @@ class Lowering:
     def _convolve(self, op: ops.RecurrentOp, first_column: int, bias: Tensor | None) -> Dispatch:
         x, channels = self.floats(op.x).part(4 * first_column), op.state.channels
         arguments = [
-            self._step["rows"],
+            self.step["rows"],
             self._items[op.state].addresses,
             x,
-            *map(self._weights.floats, (op.taps, bias)),
+            *map(self.weights.floats, (op.taps, bias)),
         ]
         arguments += [self.floats(op.convolved), channels, stride_of(op.x), stride_of(op.convolved)]
         return Dispatch(Kernel("convolve", _THREADS), (ceil_div(channels, _THREADS), self._bucket.rows), arguments)
 
     def _scan_inputs(self, op: ops.RecurrentOp) -> list[Argument]:
         return [
-            self._step["rows"],
-            self._step["first_rows"],
+            self.step["rows"],
+            self.step["first_rows"],
             self._items[op.state].addresses,
             self.floats(op.convolved),
         ]
@@ -313,14 +351,23 @@ class Lowering:
     def _delta_net(self, op: ops.DeltaNet) -> Iterator[Dispatch]:
         yield self._convolve(op, 0, None)
         state, size, rows, threads = op.state, op.state.key_size, self._bucket.rows, self._gpu.tuning.delta_threads
-        decay, bias, norm = map(self._weights.floats, (op.decay, op.bias, op.norm))
+        decay, bias, norm = map(self.weights.floats, (op.decay, op.bias, op.norm))
         x, stride, unnormed = self.floats(op.x), stride_of(op.x), self.floats(ops.Buffer("unnormed", op.out.width))
-        arguments = [*self._scan_inputs(op), x.part(4 * (state.channels + op.out.width)), decay, bias, unnormed]
+        arguments = [*self._scan_inputs(op), x.part(4 * (state.channels + op.out.width)), decay, bias]
+        arguments += [op.kept and self.floats(op.kept), unnormed]
         arguments += [state.key_heads, stride, float(op.epsilon)]
-        grid = ceil_div(4 * size, threads), state.value_heads, min(rows, self._limits.sequences)
-        kernel = Kernel("delta", threads, ((2, size), (3, op.is_grouped)))
+        grid = ceil_div(4 * size, threads), state.value_heads, min(rows, self.limits.sequences)
+        kernel = Kernel("delta", threads, ((2, size), (3, op.is_grouped), (4, bool(op.kept))))
         yield Dispatch(kernel, grid, arguments, operations=16 * rows * op.out.width * size)
-        arguments = [unnormed, norm, x.part(4 * state.channels), size // 4, stride // 4, float(op.epsilon)]
+        arguments = [
+            unnormed,
+            norm,
+            x.part(4 * state.channels),
+            size // 4,
+            stride // 4,
+            float(op.epsilon),
+            op.gates_by_sigmoid,
+        ]
         yield self._rowwise("gated_norm", op.out, arguments)
 
     def _mamba(self, op: ops.Mamba2) -> Iterator[Dispatch]:
@@ -329,20 +376,20 @@ class Lowering:
         arguments = [
             *self._scan_inputs(op),
             self.floats(op.x),
-            *map(self._weights.floats, (op.decay, op.bias, op.skip)),
+            *map(self.weights.floats, (op.decay, op.bias, op.skip)),
         ]
         arguments += [self.floats(op.out), state.key_heads, state.value_heads, state.value_size, stride_of(op.x)]
-        grid = ceil_div(op.out.width, _THREADS), min(rows, self._limits.sequences)
+        grid = ceil_div(op.out.width, _THREADS), min(rows, self.limits.sequences)
         kernel = Kernel("scan", _THREADS, ((2, state.key_size),))
         yield Dispatch(kernel, grid, arguments, operations=8 * rows * op.out.width * state.key_size)
 
     def _heads(self, op: ops.CacheOp, qkv: ops.Buffer) -> list[Argument]:
-        table, pages = self._step["block_table"].part(4 * self._pools[op.cache].group), self._items[op.cache].addresses
-        return [self._step["rows"], table, pages, self.floats(qkv), op.heads, op.cache.kv_heads, stride_of(qkv) // 4]
+        table, pages = self.step["block_table"].part(4 * self._pools[op.cache].group), self._items[op.cache].addresses
+        return [self.step["rows"], table, pages, self.floats(qkv), op.heads, op.cache.kv_heads, stride_of(qkv) // 4]
 
     def _for_tables(self, kernel: Kernel) -> Kernel:
         """Tells heads.glsl how many block tables there are."""
-        return kernel._replace(constants=(*kernel.constants, (16, self._limits.tables)))
+        return kernel._replace(constants=(*kernel.constants, (16, self.limits.tables)))
 
     def _pointwise(
         self,
@@ -354,7 +401,7 @@ class Lowering:
         limit: float = 0,
         has_gate: bool = True,
     ) -> Dispatch:
-        arguments = [self.floats(x), stride_of(x) // 4, run // 4, paired // 4, float(limit), self._step["output_rows"]]
+        arguments = [self.floats(x), stride_of(x) // 4, run // 4, paired // 4, float(limit), self.step["output_rows"]]
         return self._rowwise("pointwise", out, arguments, (2, function), (3, has_gate))
 
     def _rowwise(
@@ -380,10 +427,10 @@ class Lowering:
 
     def _operand(self, buffer: ops.Buffer) -> tuple[Region, Region]:
         """With its rows' units."""
-        units = self._region((buffer, "units"), 4 * self.largest.rows_of(buffer))
-        return self._region((buffer, "operand"), self.floats(buffer).size // 2), units
+        units = self.scratch((buffer, "units"), 4 * self.largest.rows_of(buffer))
+        return self.scratch((buffer, "operand"), self.floats(buffer).size // 2), units
 
-    def _region(self, name: Hashable, size: int) -> Region:
+    def scratch(self, name: Hashable, size: int) -> Region:
         if (name, size) not in self._scratch:
             self._scratch[name, size] = self._memory.take(size)
         return self._scratch[name, size]

@@ -4,8 +4,9 @@ from functools import cache
 from itertools import accumulate
 from typing import NamedTuple
 
+from ...graph.buffers import Buffer
 from ...graph.formats import Q8_0, WeightFormat
-from ...units import ceil_div
+from ...units import ceil_div, round_up
 
 GROUP = 32
 TILE_ROWS = 16
@@ -42,6 +43,11 @@ class Tiling(NamedTuple):
 
     def tile_bytes(self, columns: int) -> int:
         return TILE_ROWS * ceil_div(columns, GROUP * self.block_groups) * self.block_bytes
+
+
+def stride_of(buffer: Buffer) -> int:
+    """The values in a row, with its padding."""
+    return round_up(buffer.width, GROUP)
 
 
 @cache

@@ -53,15 +53,15 @@ class Weights:
         """Each projection's rows are padded to a multiple of `alignment`. Neighbours of one format join."""
         return self._once((projections, alignment), lambda: list(self._stack(projections, alignment)))
 
-    def experts(self, projections: tuple[Projection, ...], layer_experts: int) -> list[Matrix]:
+    def experts(self, projections: tuple[Projection, ...], count: int, layer_experts: int) -> list[Matrix]:
         """The weights may be an expert cache's slots, which layers share. Biases and scales are the layer's own."""
-        return self._once(projections, lambda: list(self._stack_experts(projections, layer_experts)))
+        return self._once(projections, lambda: list(self._stack_experts(projections, count, layer_experts)))
 
     def head_routes(self, heads: int) -> Region:
         """A row of routes that sends each head to the expert of its own number."""
         return self._once(("heads", heads), lambda: self._memory.upload(np.arange(heads, dtype=np.float32).repeat(2)))
 
-    def floats(self, tensor: Tensor | None) -> Region | None:
+    def floats(self, tensor: Tensor | tuple[Tensor, ...] | None) -> Region | None:
         if tensor is None:
             return None
         return self._once(
@@ -146,11 +146,11 @@ class Weights:
                 done += count
             first_row += rows
 
-    def _stack_experts(self, projections: Sequence[Projection], layer_experts: int) -> Iterator[Matrix]:
+    def _stack_experts(self, projections: Sequence[Projection], count: int, layer_experts: int) -> Iterator[Matrix]:
         first_row = 0
         for part in projections:
             tensor = part.weight
-            tiling, (columns, rows, count) = tiling_of(tensor.held.format), tensor.shape
+            tiling, columns, rows = tiling_of(tensor.held.format), tensor.held.columns, tensor.held.rows // count
             if tensor not in self._pools:
                 self._pools[tensor] = self._memory.pool(count, rows // TILE_ROWS * tiling.tile_bytes(columns))
                 self._fill(self._pools[tensor].slabs, tensor.held, self._rows(tensor, 1))

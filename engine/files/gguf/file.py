@@ -10,8 +10,8 @@ import xxhash
 
 from ...arrays import Bytes
 from ...errors import ModelError
-from ...graph.tensors import Tensor
-from .mapping import copied_rows, map_file, mapped_rows
+from ...graph.tensors import Table, Tensor
+from .mapping import copied_rows, map_file, mapped_rows, mapped_table
 from .parser import EncodedValue, parse_gguf
 from .parts import joined_header, part_names
 
@@ -89,6 +89,16 @@ class GgufFile:
         if self._maps_tensors and rows is None:
             return part.unless_changed(mapped_rows(part.mapping, offset, tensor))
         return part.unless_changed(copied_rows(part.file, offset, tensor, rows))
+
+    def map_table(self, tensor: Tensor) -> Table:
+        part = self._holders[tensor.name]
+        rows = mapped_table(part.file, part.parsed.offsets[tensor.name], tensor)
+
+        def read(numbers: np.ndarray) -> Bytes:
+            ((_, found),) = part.unless_changed((0, rows[wanted]) for wanted in [numbers])
+            return found
+
+        return read
 
     def reopened(self) -> "GgufFile":
         return GgufFile(self.path, self._maps_tensors)

@@ -32,6 +32,14 @@ def mapped_rows(mapping: mmap.mmap, offset: int, tensor: Tensor) -> Iterator[tup
             mapping.madvise(mmap.MADV_DONTNEED)
 
 
+def mapped_table(file: BinaryIO, offset: int, tensor: Tensor) -> Bytes:
+    """[rows, row_bytes], in a mapping of its own that reads nothing ahead."""
+    mapping = map_file(file)
+    if hasattr(mmap, "MADV_RANDOM"):
+        mapping.madvise(mmap.MADV_RANDOM)
+    return np.frombuffer(mapping, np.uint8, tensor.nbytes, offset).reshape(tensor.rows, -1)
+
+
 def copied_rows(
     file: BinaryIO, offset: int, tensor: Tensor, wanted: range | None = None
 ) -> Iterator[tuple[int, Bytes]]:

@@ -8,19 +8,20 @@ import gguf
 import numpy as np
 
 from ...arrays import Floats
-from ...graph.formats import F16, F32, WeightFormat
+from ...graph.formats import F16, F32, I32, WeightFormat
 from ...graph.tensors import Tensor
 from ..atomic import replacing
 from .parser import EncodedValue
 
 PIECE_VALUES = 1 << 22  # read at a time
-_KEPT_EXACT = ("norm", "ffn_gate_inp", "ssm_conv1d")  # small matrices that llama.cpp needs as F32
+# Small matrices that llama.cpp needs as they are.
+_KEPT_EXACT = ("norm", "ffn_gate_inp", "conv1d", "tid2eid", "_ape")
 
 
 def stored_tensor(name: str, shape: tuple[int, ...], wanted: WeightFormat) -> Tensor:
     """Small tensors stay F32, and rows that do not divide into blocks fall back to F16, as llama.cpp expects."""
     if not is_quantizable(name, shape):
-        return Tensor(name, F32, shape)
+        return Tensor(name, I32 if "tid2eid" in name else F32, shape)
     return Tensor(name, F16 if shape[0] % wanted.block_values else wanted, shape)
 
 

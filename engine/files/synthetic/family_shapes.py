@@ -73,12 +73,17 @@ class Gemma4Shapes(Shapes):
 
 @dataclass(frozen=True, kw_only=True)
 class GlmShapes(Shapes):
-    """Experts that are chosen with a bias, and a shared one. The first layer is dense."""
+    """Experts that are chosen with a bias, and a shared one. The first layers are dense."""
 
     dense_width: int
+    dense_layers: int = 1
 
     def header_keys(self) -> Keys:
-        dense = {"feed_forward_length": self.dense_width, "leading_dense_block_count": 1, "expert_shared_count": 1}
+        dense = {
+            "feed_forward_length": self.dense_width,
+            "leading_dense_block_count": self.dense_layers,
+            "expert_shared_count": 1,
+        }
         return super().header_keys() | dense | _SIGMOID_ROUTING | {"rope.dimension_count": self.head_size // 2}
 
     def attention(self, index: int) -> Sizes:
@@ -86,7 +91,7 @@ class GlmShapes(Shapes):
         return sizes | {f"attn_{part}.bias": sizes[f"attn_{part}"][1:] for part in "qkv"}
 
     def feed_forward(self, index: int) -> Sizes:
-        if index == 0:
+        if index < self.dense_layers:
             return self.dense(self.dense_width)
         return self.routed() | {"exp_probs_b.bias": (self.expert_count,)} | self.dense(self.ffn_width, "_shexp")
 

@@ -13,7 +13,7 @@ import gguf
 import numpy as np
 
 from ...errors import ModelError
-from ...graph.formats import FORMATS, I2_S, WeightFormat
+from ...graph.formats import FORMATS, I2_S, I32, WeightFormat
 from ...graph.tensors import Header, Tensor
 from ...progress import Progress, no_progress
 from ...text.vocabulary import KEY, Kind, byte_alphabet
@@ -100,6 +100,10 @@ def _tokenizer(shapes: Shapes) -> dict[str, Any]:
 
 def _random_pieces(tensor: Tensor, shapes: Shapes) -> Iterator[np.ndarray]:
     random = np.random.default_rng(zlib.crc32(tensor.name.encode()))
+    if tensor.format == I32:  # a run of experts for each token
+        runs = random.integers(shapes.expert_count, size=(tensor.rows, 1)) + np.arange(tensor.columns)
+        yield (runs % shapes.expert_count).astype(np.int32)
+        return
     is_bias = tensor.name.endswith(".bias") and "ssm_dt" not in tensor.name
     if is_bias or (tensor.shape[0] in (1, tensor.rows * tensor.columns) and "ffn_gate_inp_shexp" not in tensor.name):
         scale = 0.01 if is_bias else -0.1 if tensor.name.endswith("ssm_a") else 1  # a decay is negative

@@ -14,6 +14,7 @@ from .family_shapes import (
     PhiShapes,
 )
 from .shapes import Shapes
+from .sparse_shapes import DeepSeek4Shapes, Glm5NextShapes, GlmDsaShapes, Qwen4ExpShapes
 
 _GPT_OSS = GptOssShapes(
     "gpt-oss", 24, 2880, 64, 8, 64, 2880, 201088, 131072, 1.5e5, (32, 4), window=128, expert_format=MXFP4
@@ -50,6 +51,22 @@ REAL_SHAPES = {
     "nemotron-3-nano": NemotronShapes(
         "nemotron_h_moe", 52, 2688, 32, 2, 128, 1856, 131072, 262144, 1e4, (128, 6),
         blocks="MEMEM*E" * 5 + "MEMEMEM*EMEMEMEME", mamba=(8, 64, 128, 64),
+    ),
+    "qwen3.8-flash-next": Qwen4ExpShapes(
+        "qwen4exp", 48, 2560, 24, 2, 256, 640, 248320, 262144, 1e7, (512, 10), (16, 48, 128),
+        rank=320, ngram_rows=20_000_003,
+    ),
+    "glm-5": GlmDsaShapes(
+        "glm-dsa", 78, 6144, 64, 1, 256, 2048, 154880, 202752, 1e6, (256, 8),
+        dense_width=12288, dense_layers=3, query_rank=2048,
+    ),
+    "glm-5.3-flash": Glm5NextShapes(
+        "glm5-next", 45, 4096, 64, 1, 256, 2048, 154880, 1048576, 1e4, (288, 8),
+        dense_width=12288, dense_layers=3, query_rank=1536, turned=0,
+    ),
+    "deepseek-v4-flash": DeepSeek4Shapes(
+        "deepseek4", 43, 4096, 64, 1, 512, 2048, 129280, 1048576, 1e4, (256, 6),
+        window=128, expert_format=MXFP4, rank=1024,
     ),
 }
 # fmt: on

@@ -213,3 +213,15 @@ def test_a_head_too_large_for_the_cache_is_reported_and_spoils_no_later_text(nam
     assert not np.isfinite(tested.run(prompt(rows), hidden.reshape(rows, -1))[-1]).all()
     assert np.isfinite(tested.run(prompt(33), tensors.random.standard_normal((33, 96), np.float32))).all()
     tested.close()
+
+
+def test_delta_net_with_a_decay_for_each_key(name):
+    tensors, state = RandomTensors(), ops.RecurrentState(0, 3, 3, 48, 48)
+    out, kept, convolved = (ops.Buffer(*named) for named in (("out", 144), ("kept", 144), ("convolved", 3 * 144)))
+    x, taps = ops.Buffer("x", 4 * 144 + 3), tuple(tensors.floats(-1, 1, ops.CONVOLUTION_TAPS, 144) for _ in range(3))
+    steps = (
+        ops.Pointwise(ops.Function.COPY, x, kept, 100),
+        ops.KeyDecay(kept, tensors.floats(-2, -0.5, 3), tensors.floats(-4, 0, 144), -5.0),
+        ops.DeltaNet(x, state, taps, None, None, tensors.vector(48), 1e-6, convolved, out, False, True, kept),
+    )
+    assert_conforms(name, Program(steps, x, out), tensors, interleaved_sequences(tensors.random), 100 * F32_ROUNDING)

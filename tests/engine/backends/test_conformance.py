@@ -270,20 +270,31 @@ def then_multiplied(tensors, steps, x, written):
 
 
 @pytest.mark.parametrize(("size", "groups", "start", "weights"), [(36, 3, 8, 36), (32, 4, 0, 128), (1100, 1, 4, 0)])
-def test_norm_groups(name, size, groups, start, weights):
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_norm_groups(name, size, groups, start, weights, has_bias):
     tensors, x = RandomTensors(), ops.Buffer("x", size * groups + 2 * start)
-    op = ops.NormGroups(x, tensors.vector(weights) if weights else None, 0.01, size, groups, start)
+    op = ops.NormGroups(
+        x,
+        tensors.vector(weights) if weights else None,
+        0.01,
+        size,
+        groups,
+        start,
+        tensors.vector(size) if has_bias else None,
+    )
     assert_conforms(name, Program((op,), x, x), tensors, map(prompt, [1, 9, 70]), F32_ROUNDING, spread=3)
     program = then_multiplied(tensors, [op], x, x)
     assert_conforms(name, program, tensors, map(prompt, [1, 70]), matmul_tolerance(name, F16), spread=3)
 
 
 @pytest.mark.parametrize("function", ops.Function, ids=lambda function: function.name)
-@pytest.mark.parametrize(("width", "other", "start"), [(96, 96, 0), (300, 40, 132), (40, 300, 132)])
-def test_pointwise(name, function, width, other, start):
+@pytest.mark.parametrize(
+    ("width", "other", "start", "heads"), [(96, 96, 0, 1), (300, 40, 132, 1), (36, 300, 32, 3), (300, 36, 32, 3)]
+)
+def test_pointwise(name, function, width, other, start, heads):
     tensors, x, out = RandomTensors(), ops.Buffer("x", width), ops.Buffer("out", other)
     first = ops.Matmul(x, (ops.Projection(tensors.matrix(width, other, F32)),), out)
-    program = then_multiplied(tensors, [first, ops.Pointwise(function, x, out, start)], x, out)
+    program = then_multiplied(tensors, [first, ops.Pointwise(function, x, out, start, heads=heads)], x, out)
     assert_conforms(name, program, tensors, map(prompt, [1, 9, 70]), matmul_tolerance(name, F16), spread=2)
 
 

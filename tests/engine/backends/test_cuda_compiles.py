@@ -11,6 +11,7 @@ from layerline.engine.backends.cuda import sources
 from layerline.engine.errors import BackendError
 from layerline.engine.graph.formats import ALL_FORMATS
 from layerline.engine.graph.ops import Attention, Buffer, Gating, KvCache, Route
+from layerline.engine.graph.sparse_ops import RowCache, SparseAttention
 from layerline.engine.kv_cache.quantization import CODECS
 from layerline.engine.kv_cache.streaming import Sinks
 
@@ -18,7 +19,16 @@ pytest.importorskip("cuda.bindings")
 from layerline.engine.backends.cuda import nvrtc
 
 BUFFER, CACHE = Buffer("", 0), KvCache(0, 1, 32, CODECS["turbo:3+qjl"], Sinks(4, 512))
-RECURRENT = {"KEY_SIZE": 128, "VALUE_SIZE": 128, "KEY_HEADS": 16, "VALUE_HEADS": 32, "X_WIDTH": 12352, "IS_GROUPED": 1}
+RECURRENT = {
+    "KEY_SIZE": 128,
+    "VALUE_SIZE": 128,
+    "KEY_HEADS": 16,
+    "VALUE_HEADS": 32,
+    "X_WIDTH": 12352,
+    "IS_GROUPED": 1,
+    "GATES_BY_SIGMOID": 1,
+    "HAS_KEPT": 1,
+}
 DEFINES = {
     "rowwise.cu": {},
     "top_k.cu": {"LEAST": 80, "MOST": 127},
@@ -34,6 +44,12 @@ DEFINES = {
     "hopper_matmul.cu": {"FORMAT": "Q4_K", "TOKEN_TILES": 1, "WARPS": 8, "STAGES": 6},
     "delta_net.cu": RECURRENT,
     "mamba.cu": RECURRENT,
+    "streams.cu": {},
+    "row_cache.cu": {},
+    "choose_blocks.cu": {"HEADS": 32, "SIZE": 128},
+    "sparse_attention.cu": sources.sparse_attention_defines(
+        SparseAttention(BUFFER, 64, 576, RowCache(0, "", 576), 1.0, Buffer("", 64 * 512), 1, Buffer("", 2049))
+    ),
 }
 
 

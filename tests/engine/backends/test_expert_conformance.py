@@ -3,11 +3,13 @@
 import numpy as np
 import pytest
 from layerline.engine.graph import ops
+from layerline.engine.graph.batch import Batch, Chunk
 from layerline.engine.graph.formats import (
     F16,
     F32,
     FORMATS,
     I2_S,
+    I32,
     Q4_0,
     Q4_K,
     Q6_K,
@@ -16,6 +18,7 @@ from layerline.engine.graph.formats import (
 from layerline.engine.graph.program import Program
 
 from support.conformance import (
+    F32_ROUNDING,
     LIMITS,
     assert_conforms,
     matmul_tolerance,
@@ -120,11 +123,12 @@ def test_route(name, count, used, gates_shared):
     "gating",
     [
         ops.Gating(normalizes=False, scale=2.5),
-        ops.Gating(is_sigmoid=True, scale=1.8),
+        ops.Gating(ops.Score.SIGMOID, scale=1.8),
         ops.Gating(groups=8, used_groups=3),
-        ops.Gating(True, False, 1, 4, 2),
+        ops.Gating(ops.Score.SIGMOID, False, 1, 4, 2),
+        ops.Gating(ops.Score.ROOT_OF_SOFTPLUS, scale=1.5),
     ],
-    ids=["softmax of all", "sigmoid", "groups", "sigmoid in groups"],
+    ids=["softmax of all", "sigmoid", "groups", "sigmoid in groups", "root of softplus"],
 )
 def test_route_gatings(name, gating, has_bias):
     tensors, scores, routes = RandomTensors(), ops.Buffer("scores", 160), ops.Buffer("routes", 12)
@@ -140,6 +144,15 @@ def test_route_gatings(name, gating, has_bias):
     assert len(set(chosen) & set(range(160))) == 6
     assert np.isnan(shares).all()
     tested.close()
+
+
+@pytest.mark.parametrize("score", ops.Score, ids=lambda score: score.name)
+def test_route_by_a_table_that_may_name_an_expert_twice(name, score):
+    tensors, scores, routes = RandomTensors(), ops.Buffer("scores", 40), ops.Buffer("routes", 12)
+    table = tensors.add_stored(tensors.random.integers(40, size=(90, 6), dtype=np.int32), I32, (6, 90))
+    program = Program((ops.Route(scores, 6, routes, gating=ops.Gating(score, scale=1.5), table=table),), scores, routes)
+    batches = [Batch.of([Chunk(0, tokens, 0, range(3))]) for tokens in (range(90), [89])]
+    assert_conforms(name, program, tensors, batches, F32_ROUNDING)
 
 
 def test_experts_let_nan_through_in_its_own_row(name):

@@ -19,6 +19,7 @@ from layerline.engine.models.qwen import Qwen3
 from layerline.engine.runtime.stage import Stage
 
 from support.adapters import write_adapter
+from support.converted_families import SPARSE
 from support.numbers import backend
 
 
@@ -32,21 +33,23 @@ class Watched(dict):
 
 def test_every_op_reads_and_writes_just_what_it_declares(every_layer_model, converted, families, tmp_path):
     adapted = LoadedModel(converted("llama-biased"), Features(lora=Lora(write_adapter("everything", tmp_path))))
-    batch, seen = Batch.of([Chunk(0, [1, 2, 3], 0, [0], 1, 0)]), set()
+    batch, seen = Batch.of([Chunk(0, range(256), 0, range(8), 1, 0)]), set()
     others = (
         LoadedModel(families / f"{name}.gguf")
-        for name in ("gemma4", "gemma4-small", "deepseek-v3", "nemotron_h_moe-latent")
+        for name in ("gemma4", "gemma4-small", "deepseek-v3", "nemotron_h_moe-latent", *SPARSE)
     )
     for model in LoadedModel(every_layer_model, Features(attention="sinks:4,20")), adapted, *others:
         program = model.family.program(range(model.family.layers))
         reference, values = backend("reference").compile(program, model.file, Limits(30, 960, states=1)), Watched()
+        if program.lookup:
+            values[program.lookup.out] = np.ones((batch.rows, program.lookup.out.width), np.float32)
         for op in program.ops:
             values.read, before = set(), {buffer: (value, value.copy()) for buffer, value in values.items()}
             reference._apply(op, batch, values)
             assert values.read == set(op.flow.inputs), op
             kept = {b for b, (old, copy) in before.items() if values[b] is old and np.array_equal(old, copy)}
             assert values.keys() - kept <= set(op.flow.writes), op
-            assert op.flow.writes[0] not in kept or getattr(op, "rope", None) == NO_ROPE, op
+            assert kept.isdisjoint(op.flow.writes[:1]) or getattr(op, "rope", None) == NO_ROPE, op
             seen.add(type(op))
     assert seen == set(ops.Op.__args__)
 

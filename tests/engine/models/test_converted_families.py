@@ -17,10 +17,11 @@ from layerline.engine.runtime.single_stage import SingleStage
 
 from support import llama_cpp
 from support.changed_files import rewritten, write_changed
-from support.converted_families import CONFIGS, GOLDEN_ROWS, TOKENS
+from support.converted_families import CONFIGS, GOLDEN_ROWS, SPARSE, TOKENS
 from support.family_checks import TOLERANCE, assert_llama_cpp_agrees, stepped_logits, tolerance_of
 from support.numbers import NATIVE_BACKENDS, backend, squared_error
 
+DENSE = [name for name in CONFIGS if name not in SPARSE]  # the others' attention is tested in test_sparse_families.py
 # llama.cpp rounds the ends of YaRN's ramp, ignores Phi-3's window, and cannot load the third.
 UNLIKE_LLAMA_CPP = "gpt-oss", "phi3-window", "deepseek-v2-lite"
 
@@ -31,7 +32,7 @@ def error_against_transformers(families, name, backend_name="cpu", cuts=(), path
 
 
 @pytest.mark.parametrize("backend_name", ["reference", *NATIVE_BACKENDS])
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", DENSE)
 def test_logits_match_transformers_unsplit_and_at_every_legal_cut(families, name, backend_name):
     cuts = sorted(LoadedModel(families / f"{name}.gguf").family.legal_cuts)[1:-1]
     assert len(cuts) >= 2
@@ -39,7 +40,7 @@ def test_logits_match_transformers_unsplit_and_at_every_legal_cut(families, name
         assert error_against_transformers(families, name, backend_name, chosen) < tolerance_of(backend_name), chosen
 
 
-@pytest.mark.parametrize("name", [name for name in CONFIGS if name not in UNLIKE_LLAMA_CPP])
+@pytest.mark.parametrize("name", [name for name in DENSE if name not in UNLIKE_LLAMA_CPP])
 def test_llama_cpp_got_the_same_logits_from_the_same_file(families, name):
     actual = stepped_logits(families / f"{name}.gguf", TOKENS)[-1]
     assert (
@@ -122,6 +123,13 @@ def test_gpt_oss_as_ollama_names_it(families, tmp_path):
         ("deepseek-v3", {"deepseek2.expert_group_count": 5}, {}, "2 of 5 groups"),
         ("deepseek-v3", {}, {"kv_quant": "q8_0"}, "takes no kv_quant"),
         ("gemma4-small", {"gemma4.attention.shared_kv_layers": 6}, {}, "share a cache"),
+        ("deepseek4", {}, {"kv_quant": "q8_0"}, "takes no kv_quant"),
+        ("deepseek4", {"deepseek4.swiglu_clamp_exp": [7.0] * 4}, {}, "swiglu_clamp_exp = 7"),
+        ("deepseek4", {"deepseek4.attention.compress_ratios": [0, 4, 96, 4]}, {}, "blocks of 96"),
+        ("glm-dsa", {"glm-dsa.attention.indexer.types": [False, True, True, True]}, {}, "none to share"),
+        ("glm5-next", {"glm5-next.hyper_connection.count": 2}, {}, "2 streams"),
+        ("qwen4exp", {"qwen4exp.attention.compress_ratios": [0] * 4}, {}, "compress_ratios"),
+        ("qwen4exp", {"qwen4exp.ple.head_offsets": [0, 101, 204, 500]}, {}, "table of n-grams"),
         ("mistral3", {}, {"attention": "sinks:4,60"}, "original context"),
     ],
 )
@@ -144,6 +152,10 @@ def test_variants_that_would_give_wrong_numbers_are_refused(families, name, keys
         ("phi-4", 14.7),
         ("muse-glimmer-30b", 28),
         ("nemotron-3-nano", 31.6),
+        ("qwen3.8-flash-next", 180),
+        ("glm-5", 744),
+        ("glm-5.3-flash", 315),
+        ("deepseek-v4-flash", 284),
     ],
 )
 def test_synthetic_shapes_load_and_have_their_models_sizes(name, billions):

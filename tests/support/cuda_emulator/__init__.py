@@ -124,7 +124,7 @@ def _launch(launch, stream, overlap=False):
     from layerline.engine.backends.cuda.launch import _as_ctype
 
     values = [_as_ctype(argument) for argument in launch.arguments]
-    shape = (ctypes.c_uint * 3)(*(*launch.grid, 1)[:2], launch.threads)
+    shape = (ctypes.c_uint * 4)(*(*launch.grid, 1, 1)[:3], launch.threads)
     sizes = (ctypes.c_int * (len(values) + 1))(*map(ctypes.sizeof, values))
 
     def run():

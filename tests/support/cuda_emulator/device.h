@@ -104,13 +104,13 @@ template <class... A> static bool has_sizes(void (*)(A...), const int *sizes) {
     return ((*sizes++ == sizeof(A)) && ...) && !*sizes;
 }
 
-// Returns what went wrong, if anything. `shape` is the grid's x and y, then the threads; `sizes` ends with 0.
+// Returns what went wrong, if anything. `shape` is the grid's x, y and z, then the threads; `sizes` ends with 0.
 template <auto function> static const char *launch(const unsigned *shape, void **values, const int *sizes) {
     if (!has_sizes(function, sizes)) return "the arguments do not match the kernel's";
-    if (!shape[0] || !shape[1] || shape[1] > 65535 || shape[2] > 1024 || shape[2] % 32) return "a bad grid or block";
-    gridDim = {shape[0], shape[1], 1}, blockDim = {shape[2], 1, 1}, arguments = values;
+    if (!shape[0] || shape[1] - 1 >= 65535 || shape[2] - 1 >= 65535 || shape[3] > 1024 || shape[3] % 32) return "a bad grid or block";
+    gridDim = {shape[0], shape[1], shape[2]}, blockDim = {shape[3], 1, 1}, arguments = values;
     kernel = [](void **values) { call(function, values); };
-    for (blockIdx.y = 0; blockIdx.y < gridDim.y; blockIdx.y++)
+    for (unsigned line = 0; blockIdx.y = line % gridDim.y, blockIdx.z = line / gridDim.y, blockIdx.z < gridDim.z; line++)
         for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++)
             if (!run_block()) return "a warp diverged at a shuffle or mma";
     return nullptr;

@@ -7,7 +7,7 @@
 enum { PAST = CONVOLUTION_TAPS - 1, STRIP = 4 };
 
 typedef struct {
-    const float *x;
+    const float *x, *kept;
     float *convolved, *out, *slot;
     size_t x_width, channels, out_width;
     int rows;
@@ -18,9 +18,9 @@ static int conv_heads(const DeltaNetOp *op) { return 2 * op->key_heads + op->val
 
 static Sequence sequence_of(const DeltaNetOp *op, const StepData *step, int index) {
     const size_t size = op->head_size, channels = conv_heads(op) * size, out_width = op->value_heads * size;
-    const size_t x_width = channels + out_width + 2 * op->value_heads, row = step->first_rows[index];
+    const size_t x_width = channels + out_width + (op->kept ? 1 : 2) * op->value_heads, row = step->first_rows[index];
     return (Sequence){
-        op->x + row * x_width, op->convolved + row * channels, op->out + row * out_width,
+        op->x + row * x_width, op->kept ? op->kept + row * out_width : NULL, op->convolved + row * channels, op->out + row * out_width,
         op->slots + step->states[index] * (PAST * channels + out_width * size),
         x_width, channels, out_width, step->counts[index], step->row_positions[row] == 0,
     };
@@ -79,8 +79,14 @@ INLINE void update_strip(const DeltaNetOp *op, const Sequence *sequence, int hea
         const float *convolved = sequence->convolved + row * sequence->channels;
         const float *q = convolved + key_head * size, *k = q + keys;
         const float *v = convolved + 2 * keys + head * size + column;
-        const float *b = sequence->x + (row + 1) * sequence->x_width - 2 * op->value_heads + head / run * run + head;
-        const vfloat kept = exponential(splat(op->decay[head] * softplus(b[run] + op->bias[head]))), rate = sigmoid(splat(*b));
+        const float *b = sequence->x + row * sequence->x_width + sequence->channels + sequence->out_width + head / run * run + head;
+        const vfloat kept = op->kept ? splat(1) : exponential(splat(op->decay[head] * softplus(b[run] + op->bias[head])));
+        const vfloat rate = sigmoid(splat(*b));
+        for (size_t key = 0; op->kept && key < size; key++)
+            UNROLL for (int part = 0; part < vectors; part++) {
+                float *at = strip + (key * vectors + part) * LANES;
+                store_floats(at, load_floats(at) * sequence->kept[row * sequence->out_width + head * size + key]);
+            }
 
         vfloat changes[STRIP] = {0}, outs[STRIP] = {0};
         for (size_t key = 0; key < size; key++)
@@ -116,8 +122,23 @@ static void run_delta_rule(const void *untyped, const StepData *step, int item, 
         float *out = sequence.out + row * sequence.out_width + head * size;
         const float *z = sequence.x + row * sequence.x_width + sequence.channels + head * size;
         normalize(out, op->norm, size, op->epsilon, false, out);
-        for (int at = 0; at < size; at += LANES) store_floats(out + at, load_floats(out + at) * silu(load_floats(z + at)));
+        for (int at = 0; at < size; at += LANES) {
+            const vfloat gate = load_floats(z + at);
+            store_floats(out + at, load_floats(out + at) * (op->gates_by_sigmoid ? sigmoid(gate) : silu(gate)));
+        }
     }
 }
 
 EXPORT const Kernel kernel_delta_rule = {delta_items, run_delta_rule};
+
+static void run_key_decay(const void *untyped, const StepData *step, int item, int items) {
+    const KeyDecayOp *op = untyped;
+    FOR_SHARE(row, step->rows)
+        for (int at = 0; at < op->width; at += LANES) {
+            float *out = op->out + (size_t)row * op->width + at;
+            const vfloat x = load_floats(out) + load_floats(op->bias + at);
+            store_floats(out, exponential(op->least * sigmoid(-op->decay[at / op->head_size] * x)));
+        }
+}
+
+EXPORT const Kernel kernel_key_decay = {row_items, run_key_decay};

@@ -31,22 +31,30 @@ static void keep_best_groups(const RouteOp *op, float *merits) {
 }
 
 // A NaN among the scores spoils the shares, and so is reported.
-static void route_row(const RouteOp *op, const float *scores, float *routes) {
+static void route_row(const RouteOp *op, const float *scores, int token, float *routes) {
+    enum { SOFTMAX, SIGMOID };
     float merits[MAX_EXPERTS], peak = -INFINITY, poison = 0, whole = 0, total = 0;
     for (int expert = 0; expert < op->experts; expert++) {
         if (scores[expert] > peak) peak = scores[expert];
         if (isnan(scores[expert])) poison = NAN;
     }
-    const bool needs_whole = !op->is_sigmoid && (op->bias || !op->normalizes);  // otherwise it cancels
+    const bool needs_whole = op->score == SOFTMAX && (op->bias || !op->normalizes);  // otherwise it cancels
     for (int expert = 0; needs_whole && expert < op->experts; expert++) whole += expf(scores[expert] - peak);
-#define SHARE(score) (op->is_sigmoid ? 1 / (1 + expf(-(score))) : expf((score) - peak) / (needs_whole ? whole : 1))
+#define SHARE(x) \
+    (op->score == SOFTMAX ? expf((x) - peak) / (needs_whole ? whole : 1) : op->score == SIGMOID ? 1 / (1 + expf(-(x))) : sqrtf(softplus(x)))
     for (int expert = 0; expert < op->experts; expert++)
         merits[expert] = op->bias ? SHARE(scores[expert]) + op->bias[expert] : scores[expert];
+    for (int expert = 0; op->table && expert < op->experts; expert++) {
+        merits[expert] = 0;
+        for (int rank = 0; rank < op->used; rank++) merits[expert] += op->table[(size_t)token * op->used + rank] == expert;
+    }
     if (op->groups > 1) keep_best_groups(op, merits);
     int32_t chosen[MAX_USED_EXPERTS];
     choose_best(merits, op->experts, op->used, chosen);
-    for (int rank = 0; rank < op->used; rank++)
-        routes[2 * rank] = chosen[rank], total += routes[2 * rank + 1] = SHARE(scores[chosen[rank]]);
+    for (int rank = 0; rank < op->used; rank++) {
+        const int expert = chosen[rank];
+        routes[2 * rank] = expert, total += routes[2 * rank + 1] = SHARE(scores[expert]) * (op->table ? merits[expert] : 1);
+    }
     total = (op->normalizes ? total + 1e-20f : 1) + poison;
     for (int rank = 0; rank < op->used; rank++) routes[2 * rank + 1] = routes[2 * rank + 1] / total * op->scale;
     if (op->gates_shared) routes[2 * op->used] = sigmoid(splat(scores[op->experts]))[0];
@@ -55,7 +63,7 @@ static void route_row(const RouteOp *op, const float *scores, float *routes) {
 static void run_route(const void *untyped, const StepData *step, int item, int items) {
     const RouteOp *op = untyped;
     FOR_SHARE(row, step->rows)
-        route_row(op, op->scores + (size_t)row * (op->experts + op->gates_shared),
+        route_row(op, op->scores + (size_t)row * (op->experts + op->gates_shared), step->tokens[row],
                   op->routes + (size_t)row * (2 * op->used + op->gates_shared));
 }
 

@@ -17,7 +17,7 @@
 
 enum { PAGE_TOKENS = 32, MAX_HEAD_SIZE = 576, MAX_PROJECTIONS = 4, CONVOLUTION_TAPS = 4 };
 enum { MAX_EXPERTS = 4096, MAX_USED_EXPERTS = 32, MAX_EXPERT_GROUPS = 32 };
-enum { SILU, GELU, SQUARED_RELU, CLAMPED_SWIGLU };
+enum { SILU, GELU, SQUARED_RELU, CLAMPED_SWIGLU, CLAMPED_SILU };
 
 // Weights are repacked into panels of PANEL_ROWS rows: [panel][block][half][field][unit][lane].
 // One vector load then gives the same unit of a block for LANES rows.
@@ -80,7 +80,7 @@ typedef struct {
 
 typedef struct {
     float *out;  // from the first group on
-    const float *weight;
+    const float *weight, *bias;
     int32_t width, size, groups, weight_step;
     float epsilon;
 } NormGroupsOp;
@@ -88,7 +88,7 @@ typedef struct {
 typedef struct {
     const float *x;  // both from their starts on
     float *out;
-    int32_t x_width, out_width, width, function;
+    int32_t x_width, out_width, width, function, heads;  // the widths are a head's
 } PointwiseOp;
 
 typedef struct {
@@ -103,8 +103,8 @@ typedef struct {
 typedef struct {
     const float *scores;  // [rows, experts + gates_shared]
     float *routes;        // [rows, 2 * used + gates_shared]: see Route in ops.py
-    const float *bias;
-    int32_t experts, used, gates_shared, is_sigmoid, normalizes, groups, used_groups;
+    const float *bias, *table;
+    int32_t experts, used, gates_shared, score, normalizes, groups, used_groups;
     float scale;
 } RouteOp;
 
@@ -211,10 +211,17 @@ typedef struct {
     const float *x;
     float *slots, *convolved, *out;
     const float *taps;  // [CONVOLUTION_TAPS][channels]
-    const float *decay, *bias, *norm;
-    int32_t key_heads, value_heads, head_size, is_grouped;
+    const float *decay, *bias, *norm, *kept;
+    int32_t key_heads, value_heads, head_size, is_grouped, gates_by_sigmoid;
     float epsilon;
 } DeltaNetOp;
+
+typedef struct {
+    float *out;
+    const float *decay, *bias;
+    int32_t width, head_size;
+    float least;
+} KeyDecayOp;
 
 // A slot is as for DeltaNet, with each matrix as [value][key].
 typedef struct {
@@ -266,12 +273,14 @@ INLINE vfloat activate(vfloat x, int activation) {
     if (activation == SILU) return silu(x);
     if (activation == GELU) return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));  // 2 * sqrt(2 / pi)
     if (activation == SQUARED_RELU) return x * larger(splat(0), x);
+    if (activation == CLAMPED_SILU) return silu(-larger(splat(-10), -x));
     x = -larger(splat(-7), -x);
     return x * sigmoid(1.702f * x);
 }
 
 INLINE vfloat gated(vfloat gate, vfloat up, int activation) {
     if (activation == CLAMPED_SWIGLU) up = larger(splat(-7), -larger(splat(-7), -up)) + 1.0f;
+    if (activation == CLAMPED_SILU) up = larger(splat(-10), -larger(splat(-10), -up));
     return activate(gate, activation) * up;
 }
 

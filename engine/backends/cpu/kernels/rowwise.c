@@ -65,16 +65,20 @@ static void run_norm_groups(const void *untyped, const StepData *step, int item,
     FOR_SHARE(row, step->rows)
         for (int group = 0; group < op->groups; group++) {
             float *values = op->out + (size_t)row * op->width + group * op->size;
+            float sum = 0;
+            for (int at = 0; op->bias && at < op->size; at++) sum += values[at];
+            for (int at = 0; op->bias && at < op->size; at++) values[at] -= sum / op->size;
             normalize(values, op->weight ? op->weight + group * op->weight_step : NULL, op->size, op->epsilon, false, values);
+            for (int at = 0; op->bias && at < op->size; at++) values[at] += op->bias[at];
         }
 }
 
 EXPORT const Kernel kernel_norm_groups = {row_items, run_norm_groups};
 
 static void run_pointwise(const void *untyped, const StepData *step, int item, int items) {
-    enum { COPY, ADD, SIGMOID_GATE, GELU_GATE };
+    enum { COPY, ADD, SIGMOID_GATE, GELU_GATE, SQUARE_POSITIVE };
     const PointwiseOp *op = untyped;
-    FOR_SHARE(row, step->rows)
+    FOR_SHARE(row, step->rows * op->heads)
         for (int at = 0, left = op->width; left > 0; at += LANES, left -= LANES) {
             float *out = op->out + (size_t)row * op->out_width + at;
             const vfloat x = load_some(op->x + (size_t)row * op->x_width + at, left), old = load_some(out, left);
@@ -83,7 +87,8 @@ static void run_pointwise(const void *untyped, const StepData *step, int item, i
                 case ADD: store_some(out, old + x, left); break;
                 case SIGMOID_GATE: store_some(out, old * sigmoid(x), left); break;
                 case GELU_GATE: store_some(out, gated(old, x, GELU), left); break;
-                default: store_some(out, activate(x, SQUARED_RELU), left);
+                case SQUARE_POSITIVE: store_some(out, activate(x, SQUARED_RELU), left); break;
+                default: store_some(out, silu(x), left);
             }
         }
 }

@@ -88,16 +88,18 @@ DEVICE float silu(float x) { return x / (1.0f + __expf(-x)); }
 DEVICE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 
 // These compare where fminf would do, since that drops a NaN.
-enum Activation { SILU, GELU, SQUARED_RELU, CLAMPED_SWIGLU };
+enum Activation { SILU, GELU, SQUARED_RELU, CLAMPED_SWIGLU, CLAMPED_SILU };
 DEVICE float activate(float x, int activation) {
     if (activation == SILU) return silu(x);
     if (activation == GELU) return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));  // 2 * sqrt(2 / pi)
     if (activation == SQUARED_RELU) return x < 0 ? 0 : x * x;
+    if (activation == CLAMPED_SILU) return silu(x > 10 ? 10 : x);
     x = x > 7 ? 7 : x;
     return x * sigmoid(1.702f * x);
 }
 DEVICE float gated(float gate, float up, int activation) {
     if (activation == CLAMPED_SWIGLU) up = (up > 7 ? 7 : up < -7 ? -7 : up) + 1;
+    if (activation == CLAMPED_SILU) up = up > 10 ? 10 : up < -10 ? -10 : up;
     return activate(gate, activation) * up;
 }
 
@@ -110,7 +112,7 @@ DEVICE float warp_max(float x) {
     return x;
 }
 
-// A kernel may call this once.
+// The block must meet at a barrier between two calls.
 DEVICE float block_sum(float x) {
     __shared__ float partial[32];
     x = warp_sum(x);

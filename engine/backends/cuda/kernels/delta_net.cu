@@ -1,4 +1,5 @@
-// Gated DeltaNet, in three kernels. See recurrent.cuh. Also compiled with IS_GROUPED: see DeltaNet in ops.py.
+// Gated DeltaNet, in three kernels. See recurrent.cuh. Also compiled with IS_GROUPED, GATES_BY_SIGMOID and HAS_KEPT:
+// see DeltaNet in ops.py.
 
 constexpr int HEAD_SIZE = KEY_SIZE, CONV_HEADS = 2 * KEY_HEADS + VALUE_HEADS;
 constexpr int RUN = IS_GROUPED ? VALUE_HEADS / KEY_HEADS : VALUE_HEADS;  // value heads whose b and a lie together
@@ -23,29 +24,36 @@ KERNEL(128) convolve(const float *x, const float *slots, StepData step, const fl
     FOR_HEAD(part, at) convolved[(u64)row * CHANNELS + head * HEAD_SIZE + at] = values[part] * scale;
     if (value_head >= 0 && threadIdx.x % 32 == 0) {
         const float *b = x + (u64)row * X_WIDTH + CHANNELS + OUT_WIDTH + value_head / RUN * RUN + value_head;
-        gates[row * VALUE_HEADS + value_head] = make_float2(expf(decay[value_head] * softplus(b[RUN] + bias[value_head])), sigmoid(*b));
+        const float kept = HAS_KEPT ? 1 : expf(decay[value_head] * softplus(b[RUN] + bias[value_head]));
+        gates[row * VALUE_HEADS + value_head] = make_float2(kept, sigmoid(*b));
     }
 }
 
 // Grid: (OUT_WIDTH / COLUMNS in fours, sequences).
-KERNEL(128) delta_rule(const float *convolved, const float2 *gates, float *slots, StepData step, float *recalled) {
+KERNEL(128) delta_rule(const float *convolved, const float2 *gates, const float *kept_of_keys, float *slots, StepData step,
+                       float *recalled) {
     let_next_kernel_start();
     if (blockIdx.y >= step.sizes->sequences) return wait_for_inputs();
     const int4 sequence = sequence_of(step, step.first_rows[blockIdx.y]);
     const int first = (blockIdx.x * 4 + threadIdx.x / 32) * COLUMNS, head = first / HEAD_SIZE;
     wait_for_inputs();
+    struct DeltaToken : Token {
+        float kept[HAS_KEPT ? PARTS : 1];
+    };
     auto fetch = [&](int row) {
         const float *values = convolved + (u64)row * CHANNELS, *q = values + (IS_GROUPED ? head / RUN : head % KEY_HEADS) * HEAD_SIZE;
-        Token token = {};
+        DeltaToken token = {};
+        if (HAS_KEPT) FOR_HEAD(part, at) token.kept[HAS_KEPT ? part : 0] = kept_of_keys[(u64)row * OUT_WIDTH + head * HEAD_SIZE + at];
         FOR_HEAD(part, at) token.q[part] = q[at], token.k[part] = q[KEY_HEADS * HEAD_SIZE + at];
         token.v = *(const float4 *)(values + 2 * KEY_HEADS * HEAD_SIZE + first);
         token.gates = gates[row * VALUE_HEADS + head];
         return token;
     };
-    scan(slots, sequence, first, fetch, [&](const Token &token, int row, float (&held)[COLUMNS][PARTS]) {
+    scan(slots, sequence, first, fetch, [&](const DeltaToken &token, int row, float (&held)[COLUMNS][PARTS]) {
         const float v[COLUMNS] = {token.v.x, token.v.y, token.v.z, token.v.w}, kept = token.gates.x;
         UNROLL for (int column = 0; column < COLUMNS; column++) {
             float known = 0, out = 0;
+            UNROLL for (int part = 0; HAS_KEPT && part < PARTS; part++) held[column][part] *= token.kept[part];
             UNROLL for (int part = 0; part < PARTS; part++) known += held[column][part] * token.k[part];
             const float change = token.gates.y * (v[column] - kept * warp_sum(known));
             UNROLL for (int part = 0; part < PARTS; part++) {
@@ -74,5 +82,5 @@ KERNEL(128) finish(const float *x, const float *recalled, float *slots, StepData
     float squares = 0;
     FOR_HEAD(part, at) squares += recalled[at] * recalled[at];
     const float scale = rsqrtf(warp_sum(squares) / HEAD_SIZE + epsilon);
-    FOR_HEAD(part, at) out.store(row, head * HEAD_SIZE + at, recalled[at] * scale * norm[at] * silu(z[at]));
+    FOR_HEAD(part, at) out.store(row, head * HEAD_SIZE + at, recalled[at] * scale * norm[at] * (GATES_BY_SIGMOID ? sigmoid(z[at]) : silu(z[at])));
 }

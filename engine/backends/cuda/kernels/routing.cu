@@ -4,10 +4,11 @@
 // which one block of experts.cu multiplies together. No result depends on the group that a job lands in.
 
 constexpr int ROUTES_WIDTH = 2 * USED + GATES_SHARED;  // see Route in ops.py
+enum { SOFTMAX, SIGMOID, ROOT_OF_SOFTPLUS };  // values of SCORE
 constexpr int ROUTE_THREADS = 1024, HELD_SCORES = (EXPERTS + 31) / 32;
 
 struct Router {
-    const float *scores, *bias;
+    const float *scores, *bias, *table;
     float scale;
 };
 
@@ -29,7 +30,7 @@ template <typename Merit> DEVICE bool is_among_best_groups(Merit merit_of) {
 }
 
 // For a warp. Gives USED different experts whatever the scores are. A NaN spoils the shares, and so is reported.
-DEVICE void route_row(Router router, u64 row, float *routes) {
+DEVICE void route_row(Router router, StepData step, u64 row, float *routes) {
     const float *row_scores = router.scores + row * (EXPERTS + GATES_SHARED);
     routes += row * ROUTES_WIDTH;
     const int lane = threadIdx.x % 32;
@@ -40,21 +41,27 @@ DEVICE void route_row(Router router, u64 row, float *routes) {
         if (scores[part] != scores[part]) poison = scores[part];
         top = fmaxf(top, scores[part]);
     }
-    constexpr bool NEEDS_TOTAL = !IS_SIGMOID && (HAS_BIAS || !NORMALIZES);  // otherwise it cancels
+    constexpr bool NEEDS_TOTAL = SCORE == SOFTMAX && (HAS_BIAS || HAS_TABLE || !NORMALIZES);  // otherwise it cancels
     if (NEEDS_TOTAL) {
         top = warp_max(top);
         UNROLL for (int part = 0; part < HELD_SCORES; part++) total += __expf(scores[part] - top);
         total = warp_sum(total);
     }
-    auto p_of = [&](float score) { return IS_SIGMOID ? sigmoid(score) : __expf(score - top) / (NEEDS_TOTAL ? total : 1); };
-    auto merit = [&](float score, int expert) { return fmaxf(HAS_BIAS ? p_of(score) + router.bias[expert] : score, lowest); };
+    auto p_of = [&](float score) {
+        return SCORE == SOFTMAX ? __expf(score - top) / (NEEDS_TOTAL ? total : 1) : SCORE == SIGMOID ? sigmoid(score) : sqrtf(softplus(score));
+    };
+    auto merit = [&](float score, int expert) {
+        float times = 0;
+        UNROLL for (int rank = 0; HAS_TABLE && rank < USED; rank++) times += router.table[(u64)step.rows[row].token * USED + rank] == expert;
+        return HAS_TABLE ? times : fmaxf(HAS_BIAS ? p_of(score) + router.bias[expert] : score, lowest);
+    };
     const int is_used = GROUPS == 1 || is_among_best_groups([&](int expert) { return merit(row_scores[expert], expert); });
     UNROLL for (int part = 0; part < HELD_SCORES; part++) {
         const int expert = part * 32 + lane;
         const bool competes = GROUPS == 1 || __shfl_sync(WHOLE_WARP, is_used, min(expert, EXPERTS - 1) / (EXPERTS / GROUPS));
         scores[part] = expert < EXPERTS && competes ? merit(scores[part], expert) : taken;
     }
-    float own_score = 0;
+    float own_score = 0, times = 1;
     for (int rank = 0; rank < USED; rank++) {
         float peak = scores[0];
         int expert = lane;
@@ -68,9 +75,10 @@ DEVICE void route_row(Router router, u64 row, float *routes) {
         UNROLL for (int part = 0; part < HELD_SCORES; part++)
             if (part * 32 + lane == expert) scores[part] = taken;
         if (rank == 0 && !NEEDS_TOTAL) top = peak;
-        if (lane == rank) routes[2 * rank] = expert, own_score = HAS_BIAS ? row_scores[expert] : peak;
+        if (lane == rank) routes[2 * rank] = expert, own_score = HAS_BIAS || HAS_TABLE ? row_scores[expert] : peak;
+        if (HAS_TABLE && lane == rank) times = peak;
     }
-    const float share = lane < USED ? p_of(own_score) : 0, sum = warp_sum(share + poison);
+    const float share = lane < USED ? times * p_of(own_score) : 0, sum = warp_sum(share + poison);
     if (lane < USED) routes[2 * lane + 1] = router.scale * share / (NORMALIZES ? sum + 1e-20f : 1 + 0 * sum);
     if (GATES_SHARED && lane == 0) routes[2 * USED] = sigmoid(row_scores[EXPERTS]);
 }
@@ -80,7 +88,7 @@ KERNEL(128) route(Router router, StepData step, float *routes) {
     let_next_kernel_start();
     wait_for_inputs();
     const int row = blockIdx.x * 4 + threadIdx.x / 32;
-    if (row < step.sizes->rows) route_row(router, row, routes);
+    if (row < step.sizes->rows) route_row(router, step, row, routes);
 }
 
 // One block. With scores, it first does what `route` does, which spares a launch; it then needs a warp for each row.
@@ -94,7 +102,7 @@ KERNEL(ROUTE_THREADS) group_jobs(Router router, StepData step, float *routes, co
     for (int expert = threadIdx.x; expert < EXPERTS; expert += blockDim.x) counts[expert] = 0;
     if (threadIdx.x == 0) group_count = 0;
     wait_for_inputs();
-    if (const int row = threadIdx.x / 32; router.scores && row < rows) route_row(router, row, routes);
+    if (const int row = threadIdx.x / 32; router.scores && row < rows) route_row(router, step, row, routes);
     __syncthreads();
     auto place_of = [](int job) { return job / USED * ROUTES_WIDTH + job % USED * 2; };
     auto expert_of = [&](int job) { return (int)routes[place_of(job)]; };

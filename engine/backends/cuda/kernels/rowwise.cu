@@ -64,30 +64,47 @@ KERNEL(NORM_THREADS) rms_norm(const float *x, const float *weight, float epsilon
 }
 
 // In place. `out` points to the first group. Grid: (groups, rows).
-KERNEL(NORM_THREADS) norm_groups(float *out, int width, int size, const float *weight, int weight_step, float epsilon) {
+KERNEL(NORM_THREADS) norm_groups(float *out, int width, int size, const float *weight, int weight_step, const float *bias,
+                                 float epsilon) {
     let_next_kernel_start();
     wait_for_inputs();
     out += (u64)blockIdx.y * width + blockIdx.x * size;
-    float squares = 0;
-    for (int at = threadIdx.x; at < size; at += blockDim.x) squares += out[at] * out[at];
+    float mean = 0, squares = 0;
+    if (bias) {
+        for (int at = threadIdx.x; at < size; at += blockDim.x) mean += out[at];
+        mean = block_sum(mean) / size;
+        __syncthreads();
+    }
+    for (int at = threadIdx.x; at < size; at += blockDim.x) squares += (out[at] - mean) * (out[at] - mean);
     const float scale = rsqrtf(block_sum(squares) / size + epsilon);
-    for (int at = threadIdx.x; at < size; at += blockDim.x) out[at] *= scale * (weight ? weight[blockIdx.x * weight_step + at] : 1);
+    for (int at = threadIdx.x; at < size; at += blockDim.x)
+        out[at] = (out[at] - mean) * scale * (weight ? weight[blockIdx.x * weight_step + at] : 1) + (bias ? bias[at] : 0);
 }
 
-// x and `out` point to their first columns. Grid: (columns, rows).
-enum Function { COPY, ADD, SIGMOID_GATE, GELU_GATE, SQUARE_POSITIVE };
-KERNEL(256) pointwise(int function, int columns, const float *x, int x_width, float *out, int width) {
+// x and `out` point to their first columns, and `columns` are a head's. Grid: (all heads' columns, rows).
+enum Function { COPY, ADD, SIGMOID_GATE, GELU_GATE, SQUARE_POSITIVE, SILU_OF_X };
+KERNEL(256) pointwise(int function, int columns, int heads, const float *x, int x_width, float *out, int width) {
     let_next_kernel_start();
     wait_for_inputs();
-    const int column = blockIdx.x * 256 + threadIdx.x;
-    if (column >= columns) return;
-    const float value = x[(u64)blockIdx.y * x_width + column];
-    out += (u64)blockIdx.y * width + column;
+    const int head = (blockIdx.x * 256 + threadIdx.x) / columns, column = (blockIdx.x * 256 + threadIdx.x) % columns;
+    if (head >= heads) return;
+    const float value = x[(u64)blockIdx.y * x_width + x_width / heads * head + column];
+    out += (u64)blockIdx.y * width + width / heads * head + column;
     if (function == COPY) *out = value;
     if (function == ADD) *out += value;
     if (function == SIGMOID_GATE) *out *= sigmoid(value);
     if (function == GELU_GATE) *out = gated(*out, value, GELU);
     if (function == SQUARE_POSITIVE) *out = activate(value, SQUARED_RELU);
+    if (function == SILU_OF_X) *out = silu(value);
+}
+
+// Grid: (columns, rows).
+KERNEL(256) key_decay(const float *decay, const float *bias, int head_size, float least, float *out, int width) {
+    let_next_kernel_start();
+    wait_for_inputs();
+    const int column = blockIdx.x * 256 + threadIdx.x;
+    out += (u64)blockIdx.y * width;
+    if (column < width) out[column] = expf(least * sigmoid(-decay[column / head_size] * (out[column] + bias[column])));
 }
 
 // Rows of halves, whose width is a multiple of 8, into slabs. Padding becomes zero. Grid: (spans, tokens in 32s).

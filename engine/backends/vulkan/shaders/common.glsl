@@ -92,5 +92,5 @@ vec4 squared_relu(vec4 x) {
 
 float softplus(float x) {
     const float small = exp(-abs(x));
-    return max(x, 0) + (small < 0.03 ? small * (1 - small * (0.5 - small * (1. / 3 - small / 4))) : log(1 + small));
+    return -at_most(vec4(-x), 0).x + (small < 0.03 ? small * (1 - small * (0.5 - small * (1. / 3 - small / 4))) : log(1 + small));
 }

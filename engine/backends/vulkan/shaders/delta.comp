@@ -6,6 +6,7 @@
 
 layout(constant_id = 2) const uint HEAD_SIZE = 128;
 layout(constant_id = 3) const bool IS_GROUPED = false;
+layout(constant_id = 4) const bool HAS_KEPT = false;
 const uint PARTS = 4, COLUMNS = THREADS / PARTS, HEAD_QUADS = HEAD_SIZE / 4, PART_QUADS = (HEAD_QUADS + PARTS - 1) / PARTS;
 
 layout(push_constant) uniform Arguments {
@@ -15,6 +16,7 @@ layout(push_constant) uniform Arguments {
     Floats4 convolved;
     Floats gates;  // b and a, within the op's input
     Floats decay, bias;
+    Floats4 kept_of_keys;
     OutFloats result;
     uint key_heads, gate_stride;
     float epsilon;
@@ -46,7 +48,7 @@ void main() {
         const uint row_start = row * quads_in_row(channels), query = row_start + key_head * HEAD_QUADS;
         const float value = Floats(convolved).at[4 * row_start + (2 * key_heads + head) * HEAD_SIZE + column];
         const float beta = sigmoid(gates.at[row * gate_stride + own_gate]);
-        const float kept = exp(decay.at[head] * softplus(gates.at[row * gate_stride + own_gate + run] + bias.at[head]));
+        const float kept = HAS_KEPT ? 1 : exp(decay.at[head] * softplus(gates.at[row * gate_stride + own_gate + run] + bias.at[head]));
         vec4 keys[PART_QUADS], sums = vec4(0);
         float overlap = 0;
         UNROLL for (uint own = 0; own < PART_QUADS; own++) {
@@ -54,6 +56,7 @@ void main() {
             const bool is_real = HEAD_QUADS % PARTS == 0 || quad < HEAD_QUADS;
             const vec4 q = is_real ? convolved.at[query + quad] : vec4(0);
             const vec4 k = is_real ? convolved.at[query + key_heads * HEAD_QUADS + quad] : vec4(0);
+            if (HAS_KEPT) matrix[own] *= kept_of_keys.at[row * quads_in_row(value_heads * HEAD_SIZE) + head * HEAD_QUADS + min(quad, HEAD_QUADS - 1)];
             sums += vec4(dot(k, matrix[own]), dot(q, matrix[own]), dot(k, k), dot(q, q));
             overlap += dot(q, k), keys[own] = k;
         }

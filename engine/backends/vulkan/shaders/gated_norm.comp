@@ -1,5 +1,6 @@
 #version 450
-// Norms each head of DeltaNet's result, and multiplies it by the SiLU of its gate. Grid: (quads of a row, rows).
+// Norms each head of DeltaNet's result, and multiplies it by the SiLU or the sigmoid of its gate.
+// Grid: (quads of a row, rows).
 #include "common.glsl"
 #include "output.glsl"
 
@@ -8,6 +9,7 @@ layout(push_constant) uniform Arguments {
     Floats4 x, weight, gates;
     uint head_quads, gate_quads;
     float epsilon;
+    bool gates_by_sigmoid;
 };
 
 vec4 compute(uint row, uint quad) {
@@ -15,7 +17,8 @@ vec4 compute(uint row, uint quad) {
     float squares = 0;
     for (uint other = index - within; other < index - within + head_quads; other++) squares += dot(x.at[other], x.at[other]);
     const vec4 normed = weight.at[within] * x.at[index] * inversesqrt(squares / (4 * head_quads) + epsilon);
-    return normed * silu(gates.at[row * gate_quads + quad]);
+    const vec4 z = gates.at[row * gate_quads + quad];
+    return normed * (gates_by_sigmoid ? sigmoid(z) : silu(z));
 }
 
 void main() { EMIT_ROWS(target, compute); }

@@ -3,8 +3,8 @@
 #include "common.glsl"
 #include "output.glsl"
 
-const uint SILU = 0, GELU = 1, SQUARED_RELU = 2, CLAMPED_SWIGLU = 3;  // ops.Activation
-const uint COPY = 4, SELECT = 5, DROP_GATES = 6, GATE_HEADS = 7, SOFT_CAP = 8, KEEP_RANKS = 9, KEEP_OUTPUT_RANKS = 10;
+const uint SILU = 0, GELU = 1, SQUARED_RELU = 2, CLAMPED_SWIGLU = 3, CLAMPED_SILU = 4;  // ops.Activation
+const uint COPY = 5, SELECT = 6, DROP_GATES = 7, GATE_HEADS = 8, SOFT_CAP = 9, KEEP_RANKS = 10, KEEP_OUTPUT_RANKS = 11;
 layout(constant_id = 2) const uint FUNCTION = COPY;
 layout(constant_id = 3) const bool HAS_GATE = true;  // of an activation
 
@@ -21,10 +21,15 @@ layout(push_constant) uniform Arguments {
 
 vec4 activate(vec4 gate) {
     if (FUNCTION == CLAMPED_SWIGLU) return at_most(gate, 7) * sigmoid(1.702 * at_most(gate, 7));
+    if (FUNCTION == CLAMPED_SILU) return silu(at_most(gate, 10));
     return FUNCTION == SILU ? silu(gate) : FUNCTION == GELU ? gelu(gate) : squared_relu(gate);
 }
 
-vec4 gated(vec4 gate, vec4 up) { return activate(gate) * (FUNCTION == CLAMPED_SWIGLU ? 1 - at_most(-at_most(up, 7), 7) : up); }
+vec4 within(vec4 v, float most) { return -at_most(-at_most(v, most), most); }
+
+vec4 gated(vec4 gate, vec4 up) {
+    return activate(gate) * (FUNCTION == CLAMPED_SWIGLU ? within(up, 7) + 1 : FUNCTION == CLAMPED_SILU ? within(up, 10) : up);
+}
 
 // The built-in may overflow, and loses the digits of small values.
 vec4 careful_tanh(vec4 v) {

@@ -1,4 +1,4 @@
-// The sum of a value from every thread. A shader may call this once. THREADS is a power of two.
+// The sum of a value from every thread. A barrier must lie between two calls. THREADS is a power of two.
 shared float partial_sums[THREADS];
 
 float workgroup_sum(float x) {

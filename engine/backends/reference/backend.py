@@ -1,17 +1,23 @@
-"""Every op in plain NumPy. This is the specification that the other backends are tested against."""
+"""Runs a program op by op. The ops of sparse attention and of residual streams are in files of their own."""
 
+from functools import partial
 from typing import assert_never
 
 import numpy as np
 
-from ..arrays import Floats, Ints
-from ..graph import ops
-from ..graph.batch import Batch, Limits
-from ..graph.program import Program
-from ..graph.rope import Rope
-from ..graph.tensors import Tensor, TensorSource, dequantize, read_floats
-from ..kv_cache.pages import PAGE_TOKENS
-from .base import Device
+from ...arrays import Floats, Ints
+from ...graph import ops, sparse_ops, stream_ops
+from ...graph.batch import Batch, Limits
+from ...graph.program import Program
+from ...graph.rope import Rope
+from ...graph.tensors import Tensor, TensorSource, dequantize, read_floats
+from ...kv_cache.pages import PAGE_TOKENS
+from ..base import Device
+from .functions import activate, gated, pointwise, route, sigmoid
+from .sparse import row_result
+from .streams import stream_result
+
+CACHE_TYPE = np.float16
 
 
 class ReferenceBackend:
@@ -37,14 +43,10 @@ class ReferenceExecutable:
         self._frequencies = {
             op.rope: op.rope.frequencies(source, limits.context)
             for op in program.ops
-            if isinstance(op, ops.RopeAndCache | ops.RopeAndCacheLatent)
+            if isinstance(op, ops.RopeAndCache | ops.RopeAndCacheLatent | sparse_ops.Rotate)
         }
         self._caches = {
-            cache: np.zeros(
-                (sum(limits.pool_size(self._pools[cache].group)), PAGE_TOKENS, 2, cache.kv_heads, cache.head_size),
-                np.float32 if cache.codec else np.float16,  # what the codes stand for
-            )
-            for cache in program.caches
+            cache: _blank(cache, sum(limits.pool_size(self._pools[cache].group))) for cache in program.caches
         }
         self._states = {state: np.zeros((limits.states, state.slot_bytes // 4), np.float32) for state in program.states}
 
@@ -82,36 +84,42 @@ class ReferenceExecutable:
             case ops.NormGroups():
                 columns = values[op.out][:, op.start : op.start + op.groups * op.size]
                 weight = self._weights[op.weight].reshape(-1, op.size) if op.weight else 1
-                normed = weight * self._norm(columns.reshape(len(columns), -1, op.size), None, op.epsilon)
+                groups = columns.reshape(len(columns), -1, op.size)
+                if op.bias:
+                    groups = groups - groups.mean(axis=2, keepdims=True)
+                normed = weight * self._norm(groups, None, op.epsilon) + (self._weights[op.bias] if op.bias else 0)
                 columns[:] = normed.reshape(columns.shape)
             case ops.Pointwise():
-                x = values[op.x][:, op.starts[0] :][:, : op.width]
-                out = _target(op, len(x), values)[:, op.starts[1] :][:, : op.width]
-                out[:] = _pointwise(op.function, x, out)
+                sides = values[op.x], _target(op, len(values[op.x]), values)
+                x, out = (
+                    side.reshape(len(side), op.heads, -1)[..., start : start + op.width]
+                    for side, start in zip(sides, op.starts, strict=True)
+                )
+                out[:] = pointwise(op.function, x, out)
             case ops.HeadMatmul():
-                matrices = self._weights[op.weight].reshape(op.weight.shape[::-1])
+                matrices = self._weights[op.weight].reshape(op.heads, op.rows, -1)
                 sides = values[op.x], _target(op, batch.rows, values)
                 x, out = (side.reshape(batch.rows, op.heads, -1).swapaxes(0, 1) for side in sides)
-                out[..., : matrices.shape[1]] = x @ matrices.swapaxes(1, 2)
+                out[..., : op.rows] = x @ matrices.swapaxes(1, 2)
             case ops.Matmul():
                 joined = np.hstack([self._project(values[op.x], projection) for projection in op.projections])
                 values[op.out] = values[op.out] + joined if op.accumulate else joined
             case ops.GatedMatmul():
                 gate, up = (self._project(values[op.x], projection) for projection in (op.gate, op.up))
-                values[op.out] = _gated(gate, up, op.activation)
+                values[op.out] = gated(gate, up, op.activation)
             case ops.Gate():
                 gate, up = np.split(values[op.x], 2, axis=1)
-                values[op.out] = _gated(gate, up, op.activation)
+                values[op.out] = gated(gate, up, op.activation)
             case ops.KeepOwnRanks():
                 adapters = batch.row_adapters[batch.output_rows] if op.out.per_output else batch.row_adapters
                 values[op.out] = np.where(self._weights[op.owners] == adapters[:, None], values[op.out], 0)
             case ops.Route():
-                values[op.out] = _route(op, values[op.scores], self._weights[op.bias] if op.bias else None)
+                listed = self._weights[op.table][batch.tokens] if op.table else None
+                values[op.out] = route(op, values[op.scores], self._weights[op.bias] if op.bias else None, listed)
             case ops.ExpertFfn():
                 mixed = self._experts(op, values[op.x], values[op.routes], values[op.layer_routes or op.routes])
-                values[op.out] = values[op.out] + mixed if op.accumulate else mixed
-                if op.shared:
-                    values[op.out] += values[op.routes][:, -1:] * values[op.shared]
+                out = values[op.out] + mixed if op.accumulate else mixed
+                values[op.out] = out + values[op.routes][:, -1:] * values[op.shared] if op.shared else out
             case ops.RopeAndCache():
                 self._rope_and_cache(op, batch, values)
             case ops.RopeAndCacheLatent():
@@ -124,16 +132,58 @@ class ReferenceExecutable:
                 values[op.out] = np.hstack([queries.reshape(batch.rows, -1), rest])
             case ops.GateHeads():
                 gates = values[op.x][:, : 2 * op.out.width].reshape(batch.rows, -1, 2, op.head_size)[:, :, 1]
-                values[op.out] = values[op.out] * _sigmoid(gates.reshape(batch.rows, -1))
+                values[op.out] = values[op.out] * sigmoid(gates.reshape(batch.rows, -1))
             case ops.DeltaNet() | ops.Mamba2():
-                parts = zip(np.split(values[op.x], batch.first_rows[1:]), batch.states, batch.positions, strict=True)
+                x = np.hstack([values[buffer] for buffer in op.flow.reads])
+                parts = zip(np.split(x, batch.first_rows[1:]), batch.states, batch.positions, strict=True)
                 values[op.out] = np.vstack([self._recurrent(op, *part) for part in parts])
+            case ops.KeyDecay():
+                x = -self._weights[op.decay].repeat(op.head_size) * (values[op.out] + self._weights[op.bias])
+                values[op.out] = np.exp(op.least * sigmoid(x.astype(np.float32)))
+            case (
+                stream_ops.WeighStreams()
+                | stream_ops.ReadStreams()
+                | stream_ops.WriteStreams()
+                | stream_ops.GateStreams()
+            ):
+                values[op.out] = stream_result(op, values, self._weights)
+            case sparse_ops.Rotate():
+                places = batch.row_positions // op.block * op.block * (-1 if op.is_back else 1)
+                columns = op.start + op.head_size * np.arange(op.heads)[:, None] + np.arange(op.rope.dimensions)
+                values[op.out][:, columns] = self._turned(values[op.out][:, columns], op.rope, places)
+            case sparse_ops.StoreRows():
+                (rows,) = np.nonzero((batch.row_positions + 1) % op.cache.block == 0)
+                at = self._row_places(
+                    op.cache, batch, batch.row_sequences[rows], batch.row_positions[rows] // op.cache.block
+                )
+                self._caches[op.cache][at] = values[op.x][rows, -op.cache.width :]
+            case (
+                sparse_ops.PoolBlock()
+                | sparse_ops.ConvolveRows()
+                | sparse_ops.ChooseBlocks()
+                | sparse_ops.SparseAttention()
+            ):
+                inputs, results = {buffer: values[buffer] for buffer in op.flow.reads}, []
+                for row, (sequence, position) in enumerate(zip(batch.row_sequences, batch.row_positions, strict=True)):
+                    own, read = {buffer: x[row] for buffer, x in inputs.items()}, partial(self._read, batch, sequence)
+                    results.append(row_result(op, int(position) + 1, own, read, self._weights))
+                values[op.out] = np.array(results, np.float32)
             case ops.SoftCap():
                 values[op.out] = (op.limit * np.tanh(values[op.out] / op.limit)).astype(np.float32)
             case ops.SelectOutputs():
                 values[op.out] = values[op.x][batch.output_rows]
             case _:
                 assert_never(op)
+
+    def _row_places(
+        self, cache: sparse_ops.RowCache, batch: Batch, sequences: np.ndarray, numbers: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """(page, row in it) of each of these rows."""
+        columns, places = np.divmod((numbers + 1) * cache.block - 1, PAGE_TOKENS)
+        return batch.block_table[sequences, columns, self._pools[cache].group], places // cache.block
+
+    def _read(self, batch: Batch, sequence: np.ndarray, cache: sparse_ops.RowCache, numbers: np.ndarray) -> Floats:
+        return self._caches[cache][self._row_places(cache, batch, sequence, numbers)].astype(np.float32)
 
     def _project(self, x: Floats, projection: ops.Projection, slot: int = 0, expert: int = 0) -> Floats:
         weight = self._weights[projection.weight]
@@ -150,12 +200,12 @@ class ReferenceExecutable:
             which = slot, int(layer_routes[rows[0], 2 * ranks[0]])
             both = np.hstack([self._project(x[rows], part, *which) for part in op.gate_and_up])
             gate, up = both[:, : op.inner], both[:, -op.inner :]
-            inner = _gated(gate, up, op.activation) if op.has_gate else _activate(up, op.activation)
+            inner = gated(gate, up, op.activation) if op.has_gate else activate(up, op.activation)
             out[rows] += routes[rows, 2 * ranks + 1, None] * self._project(inner, op.down, *which)
         return out
 
     def _recurrent(self, op: ops.RecurrentOp, x: Floats, slot: int, position: int) -> Floats:
-        """One sequence's rows."""
+        """One sequence's rows. x has all the op's inputs side by side."""
         state, past, memory = op.state, ops.CONVOLUTION_TAPS - 1, self._states[op.state][slot]
         if position == 0:
             memory[:] = 0
@@ -164,28 +214,34 @@ class ReferenceExecutable:
         start = op.out.width if isinstance(op, ops.Mamba2) else 0
         mixed = np.vstack([history, x[:, start : start + state.channels]])
         history[:] = mixed[-past:]
-        convolved = np.sum([tap * mixed[at : at + len(x)] for at, tap in enumerate(self._weights[op.taps].T)], axis=0)
+        taps = np.vstack([self._weights[part] for part in (op.taps if isinstance(op.taps, tuple) else [op.taps])])
+        convolved = np.sum([tap * mixed[at : at + len(x)] for at, tap in enumerate(taps.T)], axis=0)
         if isinstance(op, ops.DeltaNet):
-            return self._delta_rule(op, x, _activate(convolved), matrices)
-        return self._scan(op, x, _activate(convolved + (self._weights[op.taps_bias] if op.taps_bias else 0)), matrices)
+            return self._delta_rule(op, x, activate(convolved), matrices)
+        return self._scan(op, x, activate(convolved + (self._weights[op.taps_bias] if op.taps_bias else 0)), matrices)
 
     def _delta_rule(self, op: ops.DeltaNet, x: Floats, convolved: Floats, matrices: Floats) -> Floats:
         rows, state, size = len(x), op.state, op.state.key_size
         _, z, gates = np.split(x, [state.channels, state.channels + op.out.width], axis=1)
         runs, head = state.key_heads if op.is_grouped else 1, np.arange(state.value_heads)
-        b, a = np.moveaxis(gates.reshape(rows, runs, 2, -1), 2, 0).reshape(2, rows, -1)
+        if op.decay and op.bias:
+            b, a = np.moveaxis(gates.reshape(rows, runs, 2, -1), 2, 0).reshape(2, rows, -1)
+            kept = np.exp(self._weights[op.decay] * np.logaddexp(0, a + self._weights[op.bias]))
+        else:
+            b, kept = np.split(gates, [state.value_heads], axis=1)
         q, k, v = np.split(convolved.reshape(rows, -1, 1, size), [state.key_heads, 2 * state.key_heads], axis=1)
         key_head = head * state.key_heads // state.value_heads if op.is_grouped else head % state.key_heads
         q, k = (
             part[:, key_head] / np.sqrt((part**2).sum(-1, keepdims=True) + op.epsilon)[:, key_head] for part in (q, k)
         )
-        kept = np.exp(self._weights[op.decay] * np.logaddexp(0, a + self._weights[op.bias]))
         out = np.empty_like(v)
         for row in range(rows):
-            matrices *= kept[row, :, None, None]
-            matrices += k[row].swapaxes(1, 2) * (_sigmoid(b[row, :, None, None]) * (v[row] - k[row] @ matrices))
+            matrices *= kept[row].reshape(state.value_heads, -1, 1)
+            matrices += k[row].swapaxes(1, 2) * (sigmoid(b[row, :, None, None]) * (v[row] - k[row] @ matrices))
             out[row] = q[row] @ matrices * size**-0.5
-        return self._norm(out, op.norm, op.epsilon).reshape(rows, -1) * _activate(z)
+        return self._norm(out, op.norm, op.epsilon).reshape(rows, -1) * (
+            sigmoid(z) if op.gates_by_sigmoid else activate(z)
+        )
 
     def _scan(self, op: ops.Mamba2, x: Floats, convolved: Floats, matrices: Floats) -> Floats:
         rows, state, width = len(x), op.state, op.out.width
@@ -198,7 +254,7 @@ class ReferenceExecutable:
             matrices *= np.exp(decay * steps[row])
             matrices += k[row].swapaxes(1, 2) * (steps[row] * v[row])
             out[row] += q[row] @ matrices
-        return out.reshape(rows, -1) * _activate(x[:, :width])
+        return out.reshape(rows, -1) * activate(x[:, :width])
 
     def _norm(self, x: Floats, weight: Tensor | None, epsilon: float) -> Floats:
         weighted = self._weights[weight] * x if weight else x
@@ -278,58 +334,18 @@ class ReferenceExecutable:
         return out
 
 
+def _blank(cache: ops.KvCache | sparse_ops.RowCache, pages: int) -> np.ndarray:
+    if isinstance(cache, sparse_ops.RowCache):
+        return np.zeros((pages, cache.page_rows, cache.width), CACHE_TYPE)
+    kind = np.float32 if cache.codec else CACHE_TYPE  # what the codes stand for
+    return np.zeros((pages, PAGE_TOKENS, 2, cache.kv_heads, cache.head_size), kind)
+
+
 def _target(op: ops.Pointwise | ops.HeadMatmul, rows: int, values: dict[ops.Buffer, Floats]) -> Floats:
     """Of an op that may write only a part of it."""
     values[op.out] = out = values[op.out] if op.out in op.flow.reads else np.zeros((rows, op.out.width), np.float32)
     return out
 
 
-def _route(op: ops.Route, scores: Floats, bias: Floats | None) -> Floats:
-    gating, (scores, shared) = op.gating, np.split(scores, [op.count], axis=1)
-    p = _sigmoid(scores) if gating.is_sigmoid else np.exp(scores - np.logaddexp.reduce(scores, axis=1, keepdims=True))
-    merits = (scores.copy() if bias is None else p + bias).reshape(len(scores), gating.groups, -1)
-    group_merits = np.sort(merits)[..., -1 if bias is None else -2 :].sum(axis=2)
-    group_ranks = np.argsort(np.argsort(-group_merits, kind="stable"))
-    merits[group_ranks >= gating.used_groups] = -np.inf
-    chosen = np.argsort(-merits.reshape(scores.shape), kind="stable")[:, : op.used]
-    shares = np.take_along_axis(p, chosen, axis=1)
-    shares *= gating.scale / (shares.sum(axis=1, keepdims=True) + 1e-20 if gating.normalizes else 1)
-    return np.hstack([np.stack([chosen, shares], axis=2).reshape(len(scores), -1), _sigmoid(shared)]).astype(np.float32)
-
-
-def _pointwise(function: ops.Function, x: Floats, out: Floats) -> Floats:
-    match function:
-        case ops.Function.COPY:
-            return x
-        case ops.Function.ADD:
-            return out + x
-        case ops.Function.SIGMOID_GATE:
-            return out * _sigmoid(x)
-        case ops.Function.GELU_GATE:
-            return _activate(out, ops.Activation.GELU) * x
-        case ops.Function.SQUARED_RELU:
-            return _activate(x, ops.Activation.SQUARED_RELU)
-
-
 def _table_columns(cache: ops.KvCache, positions: Ints) -> Ints:
     return cache.sinks.table_columns(positions) if cache.sinks else positions // PAGE_TOKENS
-
-
-def _sigmoid(x: Floats) -> Floats:
-    return np.exp(-np.logaddexp(0, -x))
-
-
-def _activate(x: Floats, activation: ops.Activation = ops.Activation.SILU) -> Floats:
-    match activation:
-        case ops.Activation.SILU:
-            return x * _sigmoid(x)
-        case ops.Activation.GELU:
-            return x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)))
-        case ops.Activation.SQUARED_RELU:
-            return np.maximum(x, 0) ** 2
-        case ops.Activation.CLAMPED_SWIGLU:
-            return np.minimum(x, 7) * _sigmoid(np.float32(1.702) * np.minimum(x, 7))
-
-
-def _gated(gate: Floats, up: Floats, activation: ops.Activation) -> Floats:
-    return _activate(gate, activation) * (np.clip(up, -7, 7) + 1 if activation == ops.Activation.CLAMPED_SWIGLU else up)
