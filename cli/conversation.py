@@ -14,7 +14,7 @@ from typing import TextIO
 
 from ..client import Client, Completion, Piece
 from ..engine.errors import LayerlineError, RequestError, UnavailableError
-from ..engine.requests.request import Message, Prompt
+from ..engine.requests.request import Message, Options, Prompt
 from .flags.answer import AnswerFlags
 from .output import note, print_json, printable
 
@@ -132,7 +132,9 @@ def _next_line() -> str:
 def _chat_turn(client: Client, model: str, history: list[Message], line: str, flags: AnswerFlags) -> list[Message]:
     asked, said = [*history, {"role": "user", "content": line}], []
     try:
-        _answer(client, model, asked, flags, said)
+        if (completion := _answer(client, model, asked, flags, said)) and completion.dropped_messages:
+            note(f"[the context is full: the oldest {completion.dropped_messages} messages were dropped]")
+            del asked[: completion.dropped_messages]
     except (KeyboardInterrupt, LayerlineError) as error:
         if not sys.stdin.isatty():  # the lines that follow would be answered without this turn
             raise
@@ -142,9 +144,11 @@ def _chat_turn(client: Client, model: str, history: list[Message], line: str, fl
     return [*asked, {"role": "assistant", "content": "".join(said)}]
 
 
-def _answer(client: Client, model: str, prompt: Prompt, flags: AnswerFlags, said: list[str]) -> None:
+def _answer(client: Client, model: str, prompt: Prompt, flags: AnswerFlags, said: list[str]) -> Completion | None:
     """Adds to `said` as it goes, so that an interrupted answer is not lost."""
-    pieces = client.stream(prompt, flags.sampling(), model=model, **flags.options)
+    pieces = client.stream(
+        prompt, flags.sampling(), model=model, **(flags.options | Options(truncate=not isinstance(prompt, str)))
+    )
     completion, was_thinking = None, False
     try:
         for piece in pieces:
@@ -164,6 +168,7 @@ def _answer(client: Client, model: str, prompt: Prompt, flags: AnswerFlags, said
         note(_speed_line(completion))
     if completion:
         _require_whole(completion, flags)
+    return completion
 
 
 def _require_whole(completion: Completion, flags: AnswerFlags) -> None:

@@ -11,6 +11,7 @@ from ..engine.errors import LayerlineError
 from ..proto.net.addresses import AddressError
 from .commands import (
     ask,
+    batch,
     cache,
     chat,
     convert,
@@ -43,7 +44,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    *(run.run, ask.ask, chat.chat, coordinator.coordinator, worker.worker),
+    *(run.run, ask.ask, chat.chat, batch.batch, coordinator.coordinator, worker.worker),
     *(drain.drain, resume.resume, revoke.revoke, token.token, keys.keys),
     *(status.status, devices.devices, doctor, health.health, plan.plan, cache.cache),
     *(pull.pull, inspect.inspect, convert.convert, tokenize.tokenize, perplexity.perplexity, bench),

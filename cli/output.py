@@ -80,7 +80,7 @@ def start_logging(level: int) -> None:
 
 
 @contextmanager
-def progress_bars() -> Iterator[Progress]:
+def progress_bars(counts_bytes: bool = True) -> Iterator[Progress]:
     """Nothing is shown, or imported, unless there is progress to show."""
     bars: Any = None
     tasks: dict[str, Any] = {}
@@ -91,7 +91,8 @@ def progress_bars() -> Iterator[Progress]:
             from rich import console, progress
 
             columns = progress.TextColumn("{task.description}", markup=False), progress.BarColumn()
-            bars = progress.Progress(*columns, progress.DownloadColumn(), console=console.Console(stderr=True))
+            count = progress.DownloadColumn() if counts_bytes else progress.MofNCompleteColumn()
+            bars = progress.Progress(*columns, count, console=console.Console(stderr=True))
             bars.start()
         if what not in tasks:
             tasks[what] = bars.add_task(what)

@@ -9,7 +9,7 @@ with Client("127.0.0.1:7470") as client:
 
 from .. import proto as _proto  # noqa: F401  (sets gRPC up, so it comes before gRPC loads)
 from ..engine.errors import AccessError, LayerlineError, OverloadedError, RequestError, UnavailableError
-from ..engine.requests.outputs import Completion, Piece, ToolCall
+from ..engine.requests.outputs import CallDelta, Completion, Piece, ToolCall
 from ..engine.sampling.params import Sampling
 from .admin import Admin
 from .asynchronous import AsyncClient
@@ -19,6 +19,7 @@ __all__ = [
     "AccessError",
     "Admin",
     "AsyncClient",
+    "CallDelta",
     "Client",
     "Completion",
     "LayerlineError",

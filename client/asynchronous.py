@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
 from typing import Any, Self, Unpack
 
@@ -10,7 +10,7 @@ import grpc
 
 from ..engine.errors import UnavailableError
 from ..engine.requests.outputs import Completion, Piece
-from ..engine.requests.request import Options, Prompt, request_of
+from ..engine.requests.request import Options, Prompt, listed, request_of
 from ..engine.sampling.params import Sampling
 from ..proto.convert import status_dict
 from ..proto.coordinator_pb2 import StatusRequest
@@ -18,7 +18,8 @@ from ..proto.coordinator_pb2_grpc import CoordinatorStub
 from ..proto.net.addresses import DEFAULT_COORDINATOR
 from ..proto.net.channels import open_async_channel
 from .connection import Connection
-from .messages import STATUS_SECONDS, PieceReader, request_message
+from .messages import AT_ONCE, STATUS_SECONDS, PieceReader, request_message
+from .patience import Patience
 
 
 class AsyncClient:
@@ -31,7 +32,10 @@ class AsyncClient:
         api_key: str | None = None,
         ca: str | os.PathLike[str] | None = None,
         insecure: bool = False,
+        timeout: float | None = None,
     ) -> None:
+        """`timeout` is in seconds, for each whole request that names none of its own."""
+        self._timeout = timeout
         self._connection = Connection(address, api_key, ca, insecure)
         self._lock = asyncio.Lock()
         self._channel: grpc.aio.Channel | None = None
@@ -43,27 +47,61 @@ class AsyncClient:
         *,
         model: str = "",
         n: int = 1,
+        timeout: float | None = None,
         **options: Unpack[Options],
     ) -> AsyncGenerator[Piece, None]:
         request = request_message(model, request_of(prompt, sampling, options, n))
-        events = (await self._stub()).Generate(request, metadata=self._connection.metadata)
-        reader = PieceReader()
-        try:
-            async for event in events:
-                yield reader.read(event)
-        except grpc.RpcError as error:
-            raise await asyncio.to_thread(self._connection.explain, error) from None
-        finally:
-            events.cancel()
+        patience = Patience(self._timeout if timeout is None else timeout)
+        while True:
+            stub, reader = await self._stub(), PieceReader()
+            events = stub.Generate(request, timeout=patience.seconds_left, metadata=self._connection.metadata)
+            try:
+                async for event in events:
+                    yield reader.read(event)
+                return
+            except grpc.RpcError as error:
+                await asyncio.sleep(
+                    patience.pause_after(await asyncio.to_thread(self._connection.explain, error, True))
+                )
+            finally:
+                events.cancel()
 
     async def generate(
-        self, prompt: Prompt, sampling: Sampling | None = None, *, model: str = "", **options: Unpack[Options]
+        self,
+        prompt: Prompt,
+        sampling: Sampling | None = None,
+        *,
+        model: str = "",
+        timeout: float | None = None,
+        **options: Unpack[Options],
     ) -> Completion:
-        async with aclosing(self.stream(prompt, sampling, model=model, n=1, **options)) as pieces:
+        async with aclosing(self.stream(prompt, sampling, model=model, n=1, timeout=timeout, **options)) as pieces:
             async for piece in pieces:
                 if piece.completion:
                     return piece.completion
         raise UnavailableError("the answer was cut short: send the request again")
+
+    async def generate_many(
+        self,
+        prompts: Iterable[Prompt],
+        sampling: Sampling | None = None,
+        *,
+        model: str = "",
+        timeout: float | None = None,
+        **options: Unpack[Options],
+    ) -> list[Completion]:
+        places = asyncio.Semaphore(AT_ONCE)
+
+        async def answer(prompt: Prompt) -> Completion:
+            async with places:
+                return await self.generate(prompt, sampling, model=model, timeout=timeout, **options)
+
+        tasks = [asyncio.create_task(answer(prompt)) for prompt in listed(prompts)]
+        try:
+            return await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
 
     async def status(self) -> dict[str, Any]:
         stub, metadata = await self._stub(), self._connection.metadata

@@ -2,22 +2,26 @@
 
 import os
 import threading
-from collections.abc import Generator
+import time
+import weakref
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from typing import Any, Self, Unpack
 
 import grpc
 
 from ..engine.errors import UnavailableError
 from ..engine.requests.outputs import Completion, Piece
-from ..engine.requests.request import Options, Prompt, request_of
+from ..engine.requests.request import Options, Prompt, listed, request_of
 from ..engine.sampling.params import Sampling
 from ..proto.convert import status_dict
-from ..proto.coordinator_pb2 import StatusRequest
+from ..proto.coordinator_pb2 import GenerateRequest, StatusRequest
 from ..proto.coordinator_pb2_grpc import CoordinatorStub
 from ..proto.net.addresses import DEFAULT_COORDINATOR
 from ..proto.net.channels import open_channel
 from .connection import Connection
-from .messages import STATUS_SECONDS, PieceReader, request_message
+from .messages import AT_ONCE, STATUS_SECONDS, PieceReader, request_message
+from .patience import Patience
 
 
 class Client:
@@ -30,7 +34,10 @@ class Client:
         api_key: str | None = None,
         ca: str | os.PathLike[str] | None = None,
         insecure: bool = False,
+        timeout: float | None = None,
     ) -> None:
+        """`timeout` is in seconds, for each whole request that names none of its own."""
+        self._timeout = timeout
         self._connection = Connection(address, api_key, ca, insecure)
         self.address = str(self._connection.address)
         self._lock = threading.Lock()
@@ -43,26 +50,44 @@ class Client:
         *,
         model: str = "",
         n: int = 1,
+        timeout: float | None = None,
         **options: Unpack[Options],
     ) -> Generator[Piece, None, None]:
         """`prompt` is a user's message, a list of messages, or token ids. Closing the iterator cancels the request."""
         request = request_message(model, request_of(prompt, sampling, options, n))
-        events = self._stub().Generate(request, metadata=self._connection.metadata)
-        reader = PieceReader()
-        try:
-            yield from map(reader.read, events)
-        except grpc.RpcError as error:
-            raise self._connection.explain(error) from None
-        finally:
-            events.cancel()
+        yield from self._pieces(request, timeout, Future())
 
     def generate(
-        self, prompt: Prompt, sampling: Sampling | None = None, *, model: str = "", **options: Unpack[Options]
+        self,
+        prompt: Prompt,
+        sampling: Sampling | None = None,
+        *,
+        model: str = "",
+        timeout: float | None = None,
+        **options: Unpack[Options],
     ) -> Completion:
-        for piece in self.stream(prompt, sampling, model=model, n=1, **options):
-            if piece.completion:
-                return piece.completion
-        raise UnavailableError("the answer was cut short: send the request again")
+        return _completion(self.stream(prompt, sampling, model=model, n=1, timeout=timeout, **options))
+
+    def generate_many(
+        self,
+        prompts: Iterable[Prompt],
+        sampling: Sampling | None = None,
+        *,
+        model: str = "",
+        timeout: float | None = None,
+        **options: Unpack[Options],
+    ) -> list[Completion]:
+        """Answers them side by side, and returns them in order. The first error cancels the rest."""
+        requests = [request_message(model, request_of(prompt, sampling, options)) for prompt in listed(prompts)]
+        threads, ending = ThreadPoolExecutor(AT_ONCE), Future[None]()
+        try:
+            answers = [threads.submit(_completion, self._pieces(request, timeout, ending)) for request in requests]
+            for done in as_completed(answers):
+                done.result()
+            return [done.result() for done in answers]
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+            ending.set_result(None)
 
     def status(self) -> dict[str, Any]:
         """What `layerline status --json` prints."""
@@ -81,7 +106,28 @@ class Client:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _pieces(self, request: GenerateRequest, timeout: float | None, ending: Future[None]) -> Iterator[Piece]:
+        """Another thread may cancel it, by giving `ending` its result."""
+        patience = Patience(self._timeout if timeout is None else timeout)
+        while True:
+            events = self._stub().Generate(request, patience.seconds_left, self._connection.metadata)
+            ending.add_done_callback(lambda _, call=weakref.ref(events): (live := call()) and live.cancel())
+            try:
+                yield from map(PieceReader().read, events)
+                return
+            except grpc.RpcError as error:  # a full queue refuses a request before its first piece
+                time.sleep(patience.pause_after(self._connection.explain(error, has_timeout=True)))
+            finally:
+                events.cancel()
+
     def _stub(self) -> CoordinatorStub:
         with self._lock:
             self._channel = self._channel or open_channel(self._connection.address, self._connection.trust())
             return CoordinatorStub(self._channel)
+
+
+def _completion(pieces: Iterator[Piece]) -> Completion:
+    for piece in pieces:
+        if piece.completion:
+            return piece.completion
+    raise UnavailableError("the answer was cut short: send the request again")

@@ -37,9 +37,11 @@ class Connection:
         except (OSError, AddressError):
             raise self._unreachable() from None
 
-    def explain(self, error: grpc.RpcError) -> errors.LayerlineError:
+    def explain(self, error: grpc.RpcError, has_timeout: bool = False) -> errors.LayerlineError:
         """gRPC reports a failed handshake as it does an empty port, so this looks again."""
         code, details = status_of(error)
+        if code == grpc.StatusCode.DEADLINE_EXCEEDED and has_timeout:
+            return errors.UnavailableError("the answer was not complete within the timeout: raise it, or ask for less")
         if not is_unreachable(error) and code != grpc.StatusCode.UNIMPLEMENTED:
             return errors.error_class(code.name)(details)
         if code == grpc.StatusCode.UNAVAILABLE:

@@ -5,17 +5,19 @@ from collections import defaultdict
 from typing import Any
 
 from ..engine import errors
-from ..engine.requests.outputs import Piece, StageInfo, ToolCall
-from ..engine.requests.request import Chat, Request
+from ..engine.requests.outputs import CallDelta, Piece, StageInfo, ToolCall
+from ..engine.requests.request import Chat, Infill, Request
 from ..engine.sampling.params import Scores
 from ..proto import coordinator_pb2 as pb
 from ..proto.convert import unpack_scores
 
 STATUS_SECONDS = 5.0
+AT_ONCE = 64  # requests that generate_many keeps open: as many as a step holds
 
 
 def request_message(model: str, request: Request) -> pb.GenerateRequest:
     prompt = request.prompt
+    assert not isinstance(prompt, Infill)
     try:
         return pb.GenerateRequest(
             model=model,
@@ -48,6 +50,10 @@ def _chat_message(chat: Chat) -> pb.Chat:
         tool_choice_json=json.dumps(chat.tool_choice),
         single_tool_call=not chat.parallel_tool_calls,
         template_kwargs_json=json.dumps(dict(chat.template_kwargs)),
+        reasoning_effort=chat.reasoning_effort,
+        thinking_budget=chat.thinking_budget,
+        continue_final_message=chat.continue_final_message,
+        truncate=chat.truncate,
     )
 
 
@@ -65,6 +71,7 @@ class PieceReader:
             tool_calls=[ToolCall(call.id, call.name, call.arguments) for call in event.tool_calls],
             logprobs=[Scores(*unpack_scores(scores)) for scores in event.logprobs],
             index=event.index,
+            call_deltas=[CallDelta(delta.id, delta.name, delta.arguments) for delta in event.call_deltas],
         )
         self._wholes[piece.index].extend(piece)
         if event.HasField("finish"):
@@ -76,5 +83,8 @@ class PieceReader:
                 decode_tokens_per_s=finish.decode_tokens_per_s,
                 stages=[StageInfo(s.worker, s.backend, s.device, (s.first_layer, s.last_layer)) for s in finish.stages],
                 cached_tokens=finish.cached_tokens,
+                reasoning_tokens=finish.reasoning_tokens,
+                stop_string=finish.stop_string or None,
+                dropped_messages=finish.dropped_messages,
             )
         return piece

@@ -105,10 +105,15 @@ class Cluster:
             return adapted[0]
         if name in self.unopened:
             raise UnavailableError(f"{name} is not ready: {self.unopened[name]}")
+        aliased = next((entry.served_name for entry in self.policy.models if name and entry.has_alias(name)), "")
+        if aliased in self.deployments or aliased in self.unopened:
+            return self.deployment(aliased)
         if not name and len(self.policy.models) == len(self.deployments) == 1:
             return next(iter(self.deployments.values()))
         problem = f"there is no model {name[:200]!r}" if name else "several models are served"
-        raise UnknownModelError(f"{problem}: name one of {', '.join(self.model_names())}")
+        raise UnknownModelError(
+            f"{problem}: name one of {', '.join(self.model_names())}{', or add an alias' * bool(name)}"
+        )
 
     def model_names(self) -> list[str]:
         return [name for served in self.deployments.values() for name in (served.name, *served.model.adapters)]

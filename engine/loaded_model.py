@@ -8,6 +8,7 @@ from typing import Protocol
 
 import numpy as np
 
+from .chat.formats import is_marker
 from .chat.sampling_defaults import sampling_defaults
 from .chat.template import ChatTemplate
 from .errors import ModelError
@@ -19,6 +20,7 @@ from .models import Family, load_family
 from .models.key_bias import safe_cache_types
 from .progress import Progress, no_progress
 from .sampling.params import Sampling
+from .text.infill import InfillTokens
 from .text.tokenizer import Tokenizer
 
 
@@ -87,9 +89,17 @@ class LoadedModel:
     def longest_token(self) -> int:
         return max(map(len, self.tokenizer.vocabulary.spellings))
 
+    @cached_property
+    def infill(self) -> InfillTokens:
+        return InfillTokens(self.tokenizer)
+
+    def bytes_with_markers(self, token: int) -> bytes:
+        """What a token adds to a chat's answer: the control tokens that mark thoughts and calls have their text."""
+        return self._markers.get(token) or self.tokenizer.vocabulary.bytes_of(token)
+
     def token_bytes(self) -> list[bytes]:
-        """For every row of the logits."""
-        return list(map(self.tokenizer.vocabulary.bytes_of, range(self.family.vocabulary)))
+        """As grammars see them, for every row of the logits."""
+        return list(map(self.bytes_with_markers, range(self.family.vocabulary)))
 
     def use_template(self, path: Path | None) -> None:
         """Builds the tokenizer and the chat template now, so that a problem shows before the first request."""
@@ -98,3 +108,7 @@ class LoadedModel:
         except (OSError, UnicodeError) as error:
             raise ModelError(f"cannot read the chat template {path} ({error}): give a Jinja file in UTF-8") from None
         self.template = ChatTemplate(self.file.header, self.tokenizer, source)
+
+    @cached_property
+    def _markers(self) -> dict[int, bytes]:
+        return {token: text.encode() for text, token in self.tokenizer.vocabulary.special.items() if is_marker(text)}

@@ -2,9 +2,8 @@
 
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from pathlib import Path
 from typing import Self, Unpack
 
@@ -15,21 +14,22 @@ from .backends.detect import Choice
 from .backends.names import backend_name
 from .errors import BackendError, ModelError, RequestError
 from .features import Features
-from .grammar.matcher import Matcher, TokenTable
 from .loaded_model import LoadedModel
+from .local_engine import LocalEngine, LocalRequest
 from .prepare import checked_tokens, prepare
-from .requests.outputs import Completion, StageInfo
-from .requests.request import Options, Prompt, request_of
+from .requests.outputs import Completion, Piece, StageInfo
+from .requests.request import MAX_PROMPTS, Options, Prompt, listed, request_of
 from .runtime.offload import open_with_fallback
 from .runtime.single_stage import SingleStage
 from .sampling.params import Sampling, check_range
-from .sampling.sampler import Sampler
+
+_MOST_STATES = 8  # of a recurrent model, for running requests and cached prefixes
 
 
 class Model:
     """`source` is a GGUF path, a Hugging Face folder or `owner/repo[:QUANT]`.
 
-    It has one KV cache, so calls from several threads take turns.
+    Threads may share it: their requests are batched, and share one prefix cache.
     """
 
     def __init__(
@@ -56,26 +56,35 @@ class Model:
             raise BackendError(str(error)) from None
         opened = open_with_fallback(Choice(pin=pin, device=device, threads=threads))
         self.device = opened.device
-        self._stage = SingleStage(self._stored, opened, context)
+        self._stage = SingleStage(self._stored, opened, context, _MOST_STATES)
+        info = StageInfo("local", self.device.backend, self.device.name, (0, self._stage.layers[-1]))
+        self._engine = LocalEngine(self._stored, self._stage, info)
         self.context = self._stage.context
         self._lock, self._is_closed = threading.Lock(), False
+        self._abandoned: list[LocalRequest] = []
+
+    def stream(
+        self, prompt: Prompt, sampling: Sampling | None = None, **options: Unpack[Options]
+    ) -> Generator[Piece, None, None]:
+        """`prompt` is a user's message (or with `raw`, text to continue), a list of messages, or token ids."""
+        with self._opened([prompt], sampling, options) as (request,):
+            while not (piece := self._next_piece(request)).completion:
+                yield piece
+        yield piece
 
     def generate(self, prompt: Prompt, sampling: Sampling | None = None, **options: Unpack[Options]) -> Completion:
-        """`prompt` is a user's message (or with `raw`, text to continue), a list of messages, or token ids."""
-        prepared = prepare(self._stored, request_of(prompt, sampling, options), self.context)
-        tokens = prepared.tokens
-        matcher = Matcher(self._token_table, prepared.grammar) if prepared.grammar else None
-        sampler = Sampler(prepared.request.sampling, tokens, matcher=matcher)
-        position = 0
-        with self._sole_use():
-            answer = prepared.new_answer()  # its clock starts after the wait
-            while answer.finish_reason is None:
-                *_, logits = self._forward(tokens, position, self._stage.limits.rows, every_row=False)
-                position += len(tokens)
-                tokens = [sampler.sample(logits[0])]
-                answer.add(tokens[0], sampler.scores)
-        stage = StageInfo("local", self.device.backend, self.device.name, (0, self._stage.layers[-1]))
-        return answer.completion([stage])
+        return self.generate_many([prompt], sampling, **options)[0]
+
+    def generate_many(
+        self, prompts: Iterable[Prompt], sampling: Sampling | None = None, **options: Unpack[Options]
+    ) -> list[Completion]:
+        """Answers them side by side, and returns them in order."""
+        completions = []
+        given = listed(prompts)
+        for start in range(0, len(given), MAX_PROMPTS):  # the scheduler looks at all that wait, at every step
+            with self._opened(given[start : start + MAX_PROMPTS], sampling, options) as requests:
+                completions += map(self._completion, requests)
+        return completions
 
     def tokenize(self, text: str) -> list[int]:
         """With no BOS and no control tokens."""
@@ -85,11 +94,14 @@ class Model:
         """[tokens, vocabulary]: row i scores what follows token i."""
         if not 0 < len(tokens) <= self.context:
             raise RequestError(f"there are {len(tokens)} tokens: give from 1 to {self.context}, the context")
-        chunks = self._forward(
-            checked_tokens(self._stored, tokens, "the list"), 0, self._stage.limits.sequences, every_row=True
+        checked, rows = (
+            checked_tokens(self._stored, tokens, "the list"),
+            min(self._stage.limits.rows, self._stage.limits.sequences),
         )
+        chunks = {start: checked[start : start + rows] for start in range(0, len(checked), rows)}
         with self._sole_use():
-            return np.concatenate([logits.copy() for logits in chunks])
+            self._engine.forget_cache()
+            return np.concatenate([self._stage.feed(chunk, at, len(chunk)).copy() for at, chunk in chunks.items()])
 
     def close(self) -> None:
         with self._lock:
@@ -108,15 +120,36 @@ class Model:
         with self._lock:
             if self._is_closed:
                 raise ModelError("the model is closed: open it again")
+            while self._abandoned:
+                self._engine.remove(self._abandoned.pop())
             yield
 
-    @cached_property
-    def _token_table(self) -> TokenTable:
-        return TokenTable(self._stored.token_bytes(), sorted(self._stored.tokenizer.vocabulary.end_tokens))
+    @contextmanager
+    def _opened(
+        self, prompts: list[Prompt], sampling: Sampling | None, options: Options
+    ) -> Iterator[list[LocalRequest]]:
+        prepared = [prepare(self._stored, request_of(prompt, sampling, options), self.context) for prompt in prompts]
+        with self._sole_use():
+            requests = list(map(self._engine.add, prepared))
+        try:
+            yield requests
+        finally:
+            self._abandoned += (
+                requests  # with no lock: the garbage collector may close a stream in the middle of a step
+            )
 
-    def _forward(self, tokens: Sequence[int], position: int, chunk_rows: int, every_row: bool) -> Iterator[Floats]:
-        for start in range(0, len(tokens), chunk_rows):
-            chunk = tokens[start : start + chunk_rows]
-            end = start + len(chunk)
-            outputs = len(chunk) if every_row else int(end == len(tokens))
-            yield self._stage.feed(chunk, position + start, outputs)
+    def _next_piece(self, request: LocalRequest) -> Piece:
+        """Whoever waits runs the next step, for all."""
+        while True:
+            with self._sole_use():
+                if request.error:
+                    raise request.error
+                if request.unread.tokens or request.unread.completion:
+                    piece, request.unread = request.unread, Piece()
+                    return piece
+                self._engine.step()
+
+    def _completion(self, request: LocalRequest) -> Completion:
+        while not (completion := self._next_piece(request).completion):
+            pass
+        return completion

@@ -1,19 +1,25 @@
 """From a request to what is run: prompt tokens, a grammar, and what to look for in the answer."""
 
+from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cache
 from numbers import Integral
 
 from .chat.answer import Answer
-from .chat.messages import template_messages, without_system_role
-from .chat.splitter import END_THINK, THINK, Expectation, Splitter
-from .chat.tool_formats import Generic, ToolFormat, tool_format_of
+from .chat.answer_grammar import answer_rule
+from .chat.expectation import Expectation, Start
+from .chat.messages import template_messages, with_whole_characters
+from .chat.prompt import render_chat, thinking_tokens
 from .errors import PromptTooLongError, RequestError
-from .grammar.lark import ANY_TEXT, Lark
+from .grammar.lark import Lark
+from .grammar.thinking_limit import ThinkingBudget
 from .loaded_model import LoadedModel
-from .requests.request import Chat, Request, Tool, answer_budget
+from .requests.request import Chat, Infill, Request, answer_budget
+from .sampling.params import Sampling
+from .scheduling.sequence import Sequence
 
-_SPACE = r"/[ \n]{1,4}/?"
+_ANSWER_SHARE = 4  # a truncated chat leaves a quarter of the context for its answer, or max_tokens if that is less
 
 
 @dataclass(frozen=True)
@@ -24,29 +30,48 @@ class Prepared:
     budget: int  # the most tokens that the answer may have
     grammar: str
     expected: Expectation
+    thinking: ThinkingBudget | None = None
+    dropped_messages: int = 0
+
+    def new_sequence(self, sampling: Sampling) -> Sequence:
+        """One token is drawn even if none is wanted: that ends the prompt."""
+        length = len(self.tokens)
+        return Sequence(
+            list(self.tokens), length + max(1, self.budget), sampling, length, scores_prompt=self.request.scores_prompt
+        )
 
     def new_answer(self) -> Answer:
-        vocabulary, request = self.model.tokenizer.vocabulary, self.request
-        return Answer(vocabulary, self.tokens, self.budget, request.stop, request.ignore_end, Splitter(self.expected))
+        model, request, vocabulary = self.model, self.request, self.model.tokenizer.vocabulary
+        ends = vocabulary.end_tokens | (model.infill.end_tokens if isinstance(request.prompt, Infill) else frozenset())
+        return Answer(
+            model.bytes_with_markers if self.grammar or isinstance(request.prompt, Chat) else vocabulary.bytes_of,
+            frozenset(request.stop_tokens).union(() if request.ignore_end else ends),
+            self.tokens,
+            self.budget,
+            request.stop,
+            self.expected,
+            self.dropped_messages,
+        )
 
 
 def prepare(model: LoadedModel, request: Request, context: int) -> Prepared:
     request = replace(request, sampling=request.sampling.with_defaults(model.sampling_defaults))
-    prompt, expected = request.prompt, Expectation()
+    prompt, expected, thinking, dropped = request.prompt, Expectation(), None, 0
     if isinstance(prompt, Chat):
-        prompt, expected = _render(model, prompt)
-    if isinstance(prompt, str):
-        if len(prompt) > context * model.longest_token or model.tokenizer.surely_exceeds(prompt, context):
-            raise PromptTooLongError(
-                f"the prompt has {len(prompt)} characters, but the context holds {context} tokens: shorten the prompt"
-            )
-        tokens = model.tokenizer.encode_prompt(prompt)
+        tokens, expected, dropped = _chat_tokens(model, prompt, request.max_tokens, context)
+        thinking = _thinking_budget(model, prompt, expected)
+    elif isinstance(prompt, Infill):
+        _check_length(model, "".join([prompt.prefix, prompt.suffix, *map("\n".join, prompt.files)]), context)
+        tokens = model.infill.prompt(Infill(**with_whole_characters(vars(prompt))))
+    elif isinstance(prompt, str):
+        tokens = _text_tokens(model, with_whole_characters(prompt), context)
     else:
         answer_budget(len(prompt), None, context)  # before each token is looked at
         tokens = checked_tokens(model, prompt, "the prompt")
     checked_tokens(model, request.sampling.logit_bias, "logit_bias")
+    checked_tokens(model, request.stop_tokens, "stop_token_ids")
     budget = answer_budget(len(tokens), request.max_tokens, context)
-    return Prepared(request, model, tokens, budget, _grammar(request, expected), expected)
+    return Prepared(request, model, tokens, budget, _grammar(request, expected), expected, thinking, dropped)
 
 
 def checked_tokens(model: LoadedModel, tokens: Iterable[int], what: str) -> list[int]:
@@ -56,59 +81,65 @@ def checked_tokens(model: LoadedModel, tokens: Iterable[int], what: str) -> list
     return [int(token) for token in tokens]
 
 
-def _render(model: LoadedModel, chat: Chat) -> tuple[str, Expectation]:
-    template, messages = model.template, template_messages(chat.messages)
-    tool_format, tools = tool_format_of(template.source), chat.offered_tools
-    variables = dict(chat.template_kwargs)
-    if isinstance(tool_format, Generic):
-        messages = tool_format.explain(messages, tools)
-    elif tools:
-        variables["tools"] = [tool.as_openai() for tool in tools]
-    try:
-        text = template.render(messages, variables)
-    except RequestError:
-        if len(messages) < 2 or messages[0]["role"] != "system":
-            raise
-        text = template.render(without_system_role(messages), variables)
-    ending = text.rstrip()
-    may_think = END_THINK in template.source and not ending.endswith(END_THINK)
-    expected = Expectation(
-        may_think, may_think and ending.endswith(THINK), tools, tool_format, model.tokenizer.adds_space
-    )
-    return text, expected
+def _check_length(model: LoadedModel, text: str, context: int) -> None:
+    if len(text) > context * model.longest_token or model.tokenizer.surely_exceeds(text, context):
+        raise PromptTooLongError(
+            f"the prompt has {len(text)} characters, but the context holds {context} tokens: shorten the prompt"
+        )
+
+
+def _text_tokens(model: LoadedModel, text: str, context: int) -> list[int]:
+    _check_length(model, text, context)
+    return model.tokenizer.encode_prompt(text)
+
+
+def _chat_tokens(
+    model: LoadedModel, chat: Chat, max_tokens: int | None, context: int
+) -> tuple[list[int], Expectation, int]:
+    """With how many messages were dropped. System messages and the latest user's turn always stay."""
+    messages = template_messages(chat.messages)
+
+    @cache
+    def from_message(first: int) -> tuple[list[int], Expectation, int]:
+        kept = [message for at, message in enumerate(messages) if at >= first or message["role"] == "system"]
+        text, expected = render_chat(model.template, chat, kept, model.tokenizer.adds_space)
+        return _text_tokens(model, text, context), expected, len(messages) - len(kept)
+
+    def fits(first: int) -> bool:
+        try:
+            return len(from_message(first)[0]) + min(context // _ANSWER_SHARE, max_tokens or context) <= context
+        except PromptTooLongError:
+            return False
+
+    if not chat.truncate or fits(0):
+        return from_message(0)
+    starts = [at for at, message in enumerate(messages) if message["role"] == "user"] or [0]
+    return from_message(starts[bisect_left(starts, True, hi=len(starts) - 1, key=fits)])
+
+
+def _thinking_budget(model: LoadedModel, chat: Chat, expected: Expectation) -> ThinkingBudget | None:
+    tokens, thought = thinking_tokens(model.template, chat), expected.format.thought
+    if tokens is None or thought is None or expected.start not in (Start.OPEN, Start.IN_THOUGHT):
+        return None
+    opening = thought.opening if expected.start is Start.OPEN else ""
+    closing_tokens = model.tokenizer.encode(thought.closing, special=True)
+    may_reopen = bool(opening and expected.format.channels)
+    return ThinkingBudget(tokens, opening, thought.closing, closing_tokens, may_reopen)
 
 
 def _grammar(request: Request, expected: Expectation) -> str:
-    lark, content, chat = Lark(), None, request.prompt
-    if request.grammar is not None:
-        content = lark.gbnf(request.grammar)
-    elif request.json_schema is not None:
-        content = lark.json(request.json_schema)
-    is_free = content is None and not (isinstance(chat, Chat) and chat.must_call)
-    if isinstance(chat, Chat) and expected.tools and expected.tool_format:
-        content = _with_calls(lark, chat, expected.tool_format, content)
-    if content is None:
-        return ""
-    # The constraint holds for the answer, not for the thinking before it.
-    if expected.is_thinking:
-        content = f"{lark.text_through(END_THINK)} {'' if is_free else _SPACE} ({content})"
-    elif expected.may_think and not is_free:
-        content = f"({lark.text(THINK)} {lark.text_through(END_THINK)} {_SPACE})? ({content})"
-    return lark.grammar(content)
+    def built(checks_arguments: bool) -> str:
+        lark, content = Lark(), None
+        if request.grammar is not None:
+            content = lark.gbnf(request.grammar)
+        elif request.json_schema is not None:
+            content = lark.json(request.json_schema)
+        rule = answer_rule(lark, expected, content, checks_arguments)
+        return lark.grammar(rule) if rule else ""
 
-
-def _with_calls(lark: Lark, chat: Chat, tool_format: ToolFormat, content: str | None) -> str | None:
-    """Adds the tool calls that `tool_choice` allows or demands to what the content may be."""
-    opening = tool_format.opening
-    if not (chat.must_call or content or opening):  # with no marker to go by, a bare call is only recognised
-        return None
-    tools: list[Tool] = [tool for tool in chat.offered_tools if chat.forced_tool in (None, tool.name)]
-    calls = call = lark.rule(" | ".join(tool_format.rule(lark, tool) for tool in tools))
-    if opening and chat.parallel_tool_calls and not chat.forced_tool:
-        calls += f" ({lark.text(chr(10) + opening)} {call})*"
-    only_calls = f"{lark.text(opening)} {calls}" if opening else calls
-    if chat.must_call:
-        return only_calls
-    if content:
-        return f"{content} | {only_calls}"
-    return f"/{ANY_TEXT}/ | {lark.text_through(opening)} {calls}"
+    try:
+        return built(checks_arguments=True)
+    except RequestError:
+        if not expected.tools:
+            raise
+        return built(checks_arguments=False)  # the schemas are too large together: only the form and the names bind

@@ -375,7 +375,7 @@ class Step(_message.Message):
     def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., id: _Optional[int] = ..., batch: _Optional[bytes] = ..., hidden: _Optional[bytes] = ..., part_of: _Optional[int] = ..., iterations: _Optional[int] = ..., begin_sampling: _Optional[_Iterable[_Union[SamplerSetup, _Mapping]]] = ..., end_sampling: _Optional[_Iterable[int]] = ..., busy_seconds: _Optional[_Iterable[float]] = ..., number: _Optional[int] = ..., oldest_in_flight: _Optional[int] = ...) -> None: ...
 
 class SamplerSetup(_message.Message):
-    __slots__ = ("sequence", "sampling", "history", "prompt_length", "pause_tokens", "grammar", "biased_tokens", "biases")
+    __slots__ = ("sequence", "sampling", "history", "prompt_length", "pause_tokens", "grammar", "biased_tokens", "biases", "thinking")
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
@@ -384,6 +384,7 @@ class SamplerSetup(_message.Message):
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     BIASED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     BIASES_FIELD_NUMBER: _ClassVar[int]
+    THINKING_FIELD_NUMBER: _ClassVar[int]
     sequence: int
     sampling: _coordinator_pb2.Sampling
     history: bytes
@@ -392,10 +393,31 @@ class SamplerSetup(_message.Message):
     grammar: str
     biased_tokens: bytes
     biases: bytes
-    def __init__(self, sequence: _Optional[int] = ..., sampling: _Optional[_Union[_coordinator_pb2.Sampling, _Mapping]] = ..., history: _Optional[bytes] = ..., prompt_length: _Optional[int] = ..., pause_tokens: _Optional[_Iterable[int]] = ..., grammar: _Optional[str] = ..., biased_tokens: _Optional[bytes] = ..., biases: _Optional[bytes] = ...) -> None: ...
+    thinking: ThinkingBudget
+    def __init__(self, sequence: _Optional[int] = ..., sampling: _Optional[_Union[_coordinator_pb2.Sampling, _Mapping]] = ..., history: _Optional[bytes] = ..., prompt_length: _Optional[int] = ..., pause_tokens: _Optional[_Iterable[int]] = ..., grammar: _Optional[str] = ..., biased_tokens: _Optional[bytes] = ..., biases: _Optional[bytes] = ..., thinking: _Optional[_Union[ThinkingBudget, _Mapping]] = ...) -> None: ...
+
+class ThinkingBudget(_message.Message):
+    __slots__ = ("tokens", "opening", "closing", "closing_tokens", "may_reopen")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    OPENING_FIELD_NUMBER: _ClassVar[int]
+    CLOSING_FIELD_NUMBER: _ClassVar[int]
+    CLOSING_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAY_REOPEN_FIELD_NUMBER: _ClassVar[int]
+    tokens: int
+    opening: str
+    closing: str
+    closing_tokens: _containers.RepeatedScalarFieldContainer[int]
+    may_reopen: bool
+    def __init__(self, tokens: _Optional[int] = ..., opening: _Optional[str] = ..., closing: _Optional[str] = ..., closing_tokens: _Optional[_Iterable[int]] = ..., may_reopen: _Optional[bool] = ...) -> None: ...
+
+class ScoredRows(_message.Message):
+    __slots__ = ("rows",)
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    rows: _containers.RepeatedCompositeFieldContainer[_coordinator_pb2.Scores]
+    def __init__(self, rows: _Optional[_Iterable[_Union[_coordinator_pb2.Scores, _Mapping]]] = ...) -> None: ...
 
 class StepResult(_message.Message):
-    __slots__ = ("address", "step", "tokens", "is_final", "failures", "busy_seconds", "scores", "sampling_seconds")
+    __slots__ = ("address", "step", "tokens", "is_final", "failures", "busy_seconds", "scores", "scored", "sampling_seconds")
     class FailuresEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -410,6 +432,13 @@ class StepResult(_message.Message):
         key: int
         value: _coordinator_pb2.Scores
         def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[_coordinator_pb2.Scores, _Mapping]] = ...) -> None: ...
+    class ScoredEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: ScoredRows
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[ScoredRows, _Mapping]] = ...) -> None: ...
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -417,6 +446,7 @@ class StepResult(_message.Message):
     FAILURES_FIELD_NUMBER: _ClassVar[int]
     BUSY_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SCORES_FIELD_NUMBER: _ClassVar[int]
+    SCORED_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_SECONDS_FIELD_NUMBER: _ClassVar[int]
     address: StageAddress
     step: int
@@ -425,8 +455,9 @@ class StepResult(_message.Message):
     failures: _containers.MessageMap[int, Failure]
     busy_seconds: _containers.RepeatedScalarFieldContainer[float]
     scores: _containers.MessageMap[int, _coordinator_pb2.Scores]
+    scored: _containers.MessageMap[int, ScoredRows]
     sampling_seconds: float
-    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., step: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., is_final: _Optional[bool] = ..., failures: _Optional[_Mapping[int, Failure]] = ..., busy_seconds: _Optional[_Iterable[float]] = ..., scores: _Optional[_Mapping[int, _coordinator_pb2.Scores]] = ..., sampling_seconds: _Optional[float] = ...) -> None: ...
+    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., step: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., is_final: _Optional[bool] = ..., failures: _Optional[_Mapping[int, Failure]] = ..., busy_seconds: _Optional[_Iterable[float]] = ..., scores: _Optional[_Mapping[int, _coordinator_pb2.Scores]] = ..., scored: _Optional[_Mapping[int, ScoredRows]] = ..., sampling_seconds: _Optional[float] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("reason", "blames_request")

@@ -73,7 +73,7 @@ class _Section(BaseModel):
         if not isinstance(given, dict):
             return given
         tidy = {plain_key(key): value for key, value in given.items()}
-        lists = {key: [tidy[key]] for key in ("prefer", "forbid") if isinstance(tidy.get(key), str)}
+        lists = {key: [tidy[key]] for key in ("prefer", "forbid", "aliases") if isinstance(tidy.get(key), str)}
         return {key: value for key, value in (tidy | lists).items() if value is not None or key not in cls.model_fields}
 
 
@@ -105,6 +105,7 @@ def _draft(value: Any) -> str:
 class ModelPolicy(_Section):
     source: str
     name: str = ""
+    aliases: tuple[str, ...] = ()  # other names that requests may use, with * and ? as wildcards
     context: Count | None = None
     cache_tokens: Count | None = None
     goal: Goal = "latency"
@@ -137,6 +138,10 @@ class ModelPolicy(_Section):
     @property
     def served_name(self) -> str:
         return self.name or model_name(self.source)
+
+    def has_alias(self, name: str) -> bool:
+        """An alias may also be spelt out, as Claude Code's `opus[1m]` is."""
+        return any(name == alias or fnmatchcase(name.lower(), alias.lower()) for alias in self.aliases)
 
     @model_validator(mode="after")
     def _check(self) -> Self:

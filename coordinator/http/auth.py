@@ -1,5 +1,6 @@
 """Keeps out callers with no key, and web pages that a user's browser happens to have open."""
 
+import re
 from collections.abc import Collection
 
 from starlette.datastructures import Headers
@@ -15,6 +16,7 @@ from .proxies import is_forwarded
 from .responses import refusal
 
 _PROBES = {"/health", "/v1/health"}  # they learn only whether all is well
+_DESKTOP_ORIGIN = re.compile(r"(app|tauri|vscode-webview|vscode-file)://[\w.:-]*")  # no web page can have one
 
 
 def guarded(app: ASGIApp, access: Access, address: Address, public_paths: Collection[str] = ()) -> ASGIApp:
@@ -23,9 +25,9 @@ def guarded(app: ASGIApp, access: Access, address: Address, public_paths: Collec
     guard = _Guard(
         app, access, origins, {*_PROBES, *public_paths}, checks_host=address.is_loopback and not access.http_needs_key
     )
-    if not origins:
-        return guard
-    return CORSMiddleware(guard, origins, allow_methods=["*"], allow_headers=["*"], allow_private_network=True)
+    return CORSMiddleware(
+        guard, origins, ["*"], ["*"], allow_origin_regex=_DESKTOP_ORIGIN.pattern, allow_private_network=True
+    )
 
 
 class _Guard:
@@ -47,7 +49,8 @@ class _Guard:
         name = host_of(host)
         if self._checks_host and not (Address(name, 0).is_loopback or name == "0.0.0.0" or {name, "*"} & self._hosts):
             return _forbidden(scope, f"the host {host[:200]!r} is not allowed: add it with --allow-host")
-        if origin and origin.partition("://")[2] != host and not {origin, "*"} & {*self._origins}:
+        is_allowed = _DESKTOP_ORIGIN.fullmatch(origin) or {origin, "*"} & {*self._origins}
+        if origin and origin.partition("://")[2] != host and not is_allowed:
             return _forbidden(scope, f"pages from {origin[:200]!r} are not allowed: add that with --allow-origin")
         return None
 

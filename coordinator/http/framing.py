@@ -28,9 +28,13 @@ class Wire:
         return {"error": {"message": message, "type": kind, "param": None, "code": code}}
 
 
-class _NamedEvents(Wire):
+class _Unended(Wire):
+    """llama-server's own routes."""
+
     ending = ""
 
+
+class _NamedEvents(_Unended):
     def frame(self, event: Json, encode: Encoder = compact) -> str:
         return f"event: {event.get('type', 'error')}\n{super().frame(event, encode)}"
 
@@ -54,7 +58,14 @@ class _Ollama(Wire):
         return {"error": message}
 
 
-_BY_PATH = {"/v1/responses": _NamedEvents(), "/v1/messages": _Anthropic(), "/api/": _Ollama(), "": Wire()}
+_BY_PATH = {
+    "/v1/responses": _NamedEvents(),
+    "/v1/messages": _Anthropic(),
+    "/api/": _Ollama(),
+    "/completion": _Unended(),
+    "/infill": _Unended(),
+    "": Wire(),
+}
 
 
 def wire_of(path: str) -> Wire:

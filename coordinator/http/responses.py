@@ -8,9 +8,9 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ...engine import errors
+from .bodies import BodyTooLargeError
 from .framing import Wire, compact, wire_of
 from .long_json import long_json
-from .schemas import BodyTooLargeError
 
 KEEP_ALIVE_SECONDS = 2.0
 

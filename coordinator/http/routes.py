@@ -14,17 +14,20 @@ from starlette.requests import ClientDisconnect
 
 from ...engine.errors import LayerlineError, RequestError, UnavailableError
 from ...engine.prepare import checked_tokens
-from ...engine.requests.outputs import Completion
+from ...engine.requests.outputs import Piece
 from ...engine.requests.request import Request as ModelRequest
 from ..cluster import Cluster
-from ..request_limits import FEW_SCORES, MAX_REQUEST_BYTES
+from ..request_limits import MAX_REQUEST_BYTES, has_many_scores
 from ..serving.admission import generate
 from ..telemetry.metrics import exposition
-from .dialects import anthropic, ollama, openai_responses
+from .bodies import body_of
+from .dialects import anthropic, llama_server, ollama, ollama_models, openai_responses
+from .dialects.response_store import ResponseStore
 from .long_json import long_json_response
+from .model_facts import ModelFacts
 from .openai import AnswerFormat, ChatFormat, CompletionFormat, spelt
 from .responses import Deferred, EventStream, error_response, json_response, refusal
-from .schemas import ChatBody, CompletionBody, DetokenizeBody, GenerationBody, TokenizeBody, body_of
+from .schemas import ChatBody, CompletionBody, DetokenizeBody, GenerationBody, TokenizeBody
 
 router = APIRouter()
 _STARTED = int(time.time())
@@ -33,8 +36,16 @@ _STARTED = int(time.time())
 def create_app(cluster: Cluster, dashboard: APIRouter) -> FastAPI:
     handlers: Any = {LayerlineError: _refused, HTTPException: _no_such_route, ClientDisconnect: _gone}
     app = FastAPI(openapi_url=None, exception_handlers=handlers)
-    app.state.cluster = cluster
-    for routes in router, openai_responses.router, anthropic.router, ollama.router, dashboard:
+    app.state.cluster, app.state.responses = cluster, ResponseStore()
+    for routes in (
+        router,
+        openai_responses.router,
+        anthropic.router,
+        ollama.router,
+        ollama_models.router,
+        llama_server.router,
+        dashboard,
+    ):
         app.include_router(routes)
     return app
 
@@ -53,13 +64,13 @@ async def completions(request: Request) -> Response:
 @router.get("/v1/models")
 @router.get("/models")
 async def models(request: Request) -> Response:
-    return json_response({"object": "list", "data": list(map(_model_entry, _cluster(request).model_names()))})
+    cluster = _cluster(request)
+    return json_response({"object": "list", "data": [_model_entry(cluster, name) for name in cluster.model_names()]})
 
 
 @router.get("/v1/models/{name:path}")
 async def model(request: Request, name: str) -> Response:
-    deployment = _cluster(request).deployment(name)
-    return json_response(_model_entry(name or deployment.name))
+    return json_response(_model_entry(_cluster(request), name))
 
 
 @router.get("/health")
@@ -121,22 +132,27 @@ def _generate(
     answer_format = format_class(body.model or deployment.name, deployment.model.tokenizer.vocabulary, body.n)
 
     async def work(stream: EventStream) -> Response | None:
-        finished: dict[int, Completion] = {}
         async with generate(deployment, requests, body.model, request.scope["tenant"]) as reply:
+            wholes = [Piece(index=index) for index in range(len(reply.generations))]
+            if isinstance(answer_format, CompletionFormat) and isinstance(body, CompletionBody) and body.echo:
+                answer_format.scores_prompt = requests[0].scores_prompt
+                for index, one in enumerate(reply.generations):
+                    answer_format.echo(
+                        index, requests[index // body.n].prompt, one.sequence.tokens[: one.prompt_length]
+                    )
             if body.stream:
                 await stream.open()
             async for piece in reply.pieces():
-                if piece.completion:
-                    finished[piece.index] = piece.completion
+                wholes[piece.index].extend(piece)
+                wholes[piece.index].completion = piece.completion
                 if body.stream and (chunk := answer_format.chunk(piece)):
-                    await (stream.long_event if len(piece.logprobs) > FEW_SCORES else stream.event)(chunk)
-        wholes = [finished[index] for index in sorted(finished)]
+                    await (stream.long_event if has_many_scores([piece]) else stream.event)(chunk)
         if not body.stream:
-            if sum(len(whole.logprobs) for whole in wholes) > FEW_SCORES:
+            if has_many_scores(wholes):
                 return long_json_response(await asyncio.to_thread(answer_format.whole, wholes))
             return json_response(answer_format.whole(wholes))
         if body.stream_options.include_usage:
-            await stream.event(answer_format.usage_chunk(wholes))
+            await stream.event(answer_format.usage_chunk([whole.completion for whole in wholes if whole.completion]))
         return None
 
     return Deferred(work)
@@ -146,8 +162,23 @@ def _cluster(request: Request) -> Cluster:
     return request.app.state.cluster
 
 
-def _model_entry(name: str) -> dict[str, Any]:
-    return {"id": name, "object": "model", "created": _STARTED, "owned_by": "layerline"}
+def _model_entry(cluster: Cluster, name: str) -> dict[str, Any]:
+    """With the context under each name that clients look for: OpenRouter's, vLLM's and llama-server's."""
+    deployment = cluster.deployment(name)
+    facts = ModelFacts.of(deployment)
+    meta = {
+        "n_ctx": facts.context,
+        "n_ctx_train": facts.trained_context,
+        "n_params": facts.parameters,
+        "size": facts.size,
+    }
+    entry = {"id": name or deployment.name, "object": "model", "created": _STARTED, "owned_by": "layerline"}
+    return entry | {
+        "context_length": facts.context,
+        "max_model_len": facts.context,
+        "quantization": facts.quant,
+        "meta": meta,
+    }
 
 
 def _text_or_bytes(data: bytes) -> str | list[int]:

@@ -1,49 +1,16 @@
-"""Request bodies. Types are strict; unknown fields are ignored, unless they would constrain the answer."""
+"""The bodies of OpenAI's routes, with the fields that llama-server and vLLM add."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
-from starlette.requests import Request as HttpRequest
+from pydantic import AliasChoices, Field
 
 from ...engine.errors import RequestError
-from ...engine.requests.json_input import JsonAllowance, load_json
-from ...engine.requests.request import MAX_CHOICES, Chat, Request
+from ...engine.requests.request import MAX_PROMPTS, Chat, Infill, Request
 from ...engine.sampling.params import WHOLE_CONTEXT, Sampling, check_range
-from ..request_limits import MAX_REQUEST_BYTES, aside
+from .bodies import Body, List, Whole
 
-T = TypeVar("T")
-
-# Every list in a body is one of these. Otherwise pydantic builds an error for each wrong item, in each arm of a union.
-List = Annotated[list[T], Field(fail_fast=True)]
-
-_TOKEN_FIELDS = {"prompt", "tokens", "logit_bias"}  # these alone may be long
-_MAX_FIELDS = 1000
-# Other servers hold an answer to these, so ignoring one would give a wrong answer. Each has what to use instead.
-_UNSUPPORTED_FIELDS = {
-    **dict.fromkeys(("functions", "function_call"), "tools and tool_choice"),
-    **dict.fromkeys(("guided_json", "structured_outputs"), "response_format"),
-    **dict.fromkeys(("guided_choice", "guided_regex", "guided_grammar", "allowed_token_ids"), "grammar"),
-    "stop_token_ids": "stop",
-    "bad_words": "logit_bias",
-    "output_format": "output_config.format",
-}
-
-
-class BodyTooLargeError(RequestError):
-    pass
-
-
-class Body(BaseModel):
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
-
-    model: str = Field(default="", max_length=1024)  # every chunk of a stream repeats it
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_means_unset(cls, given: Any) -> Any:
-        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+_BANNED = -100  # the bias that llama-server's `false` stands for
 
 
 class _StreamOptions(Body):
@@ -70,23 +37,26 @@ class SamplingBody(Body):
     """The fields that llama-server and Ollama share. Each reads negative values in its own way."""
 
     temperature: float | None = None
-    top_k: int | None = None
+    top_k: Whole | None = None
     top_p: float | None = None
     min_p: float | None = None
-    repeat_penalty: float | None = None
-    repeat_last_n: int | None = None
+    repeat_penalty: float | None = Field(
+        default=None, validation_alias=AliasChoices("repeat_penalty", "repetition_penalty")
+    )
+    repeat_last_n: Whole | None = None
     presence_penalty: float = 0
     frequency_penalty: float = 0
-    seed: int = -1
+    seed: Whole = -1
 
 
 class GenerationBody(SamplingBody):
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
-    n: int = 1
-    max_tokens: int = -1
-    max_completion_tokens: int | None = None
+    n: Whole = 1
+    max_tokens: Whole = Field(default=-1, validation_alias=AliasChoices("max_tokens", "n_predict"))
+    max_completion_tokens: Whole | None = None
     stop: str | List[str] = ""
+    stop_token_ids: List[int] = Field(default_factory=list)
     ignore_eos: bool = False
     response_format: ResponseFormat | None = None
     json_schema: Any = None
@@ -95,11 +65,12 @@ class GenerationBody(SamplingBody):
 
     def _biases(self) -> dict[int, float]:
         given = {} if self.logit_bias is None else self.logit_bias
-        if not (isinstance(given, dict) and all(_is_bias(token, bias) for token, bias in given.items())):
-            raise RequestError("logit_bias is not valid: give an object of token ids, each with a number")
-        return {int(token): bias for token, bias in given.items()}
+        pairs: Any = given.items() if isinstance(given, dict) else given if isinstance(given, list) else [None]
+        if not all(map(_is_bias, pairs)):
+            raise RequestError("logit_bias is not valid: give token ids, each with a number, as an object or as pairs")
+        return {int(token): _BANNED if bias is False else bias for token, bias in pairs}
 
-    def _request(self, prompt: Chat | str | list[int], logprobs: int | None) -> Request:
+    def _request(self, prompt: Chat | Infill | str | list[int], logprobs: int | None) -> Request:
         """As in llama-server, -1 stands for no limit, or no seed."""
         limit = self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
         schema = self.response_format.schema_to_enforce() if self.response_format else None
@@ -116,7 +87,8 @@ class GenerationBody(SamplingBody):
             prompt=prompt,
             sampling=sampling,
             max_tokens=None if limit == -1 else limit,
-            stop=self.stop if isinstance(self.stop, list) else [self.stop] * bool(self.stop),
+            stop=self.stop if isinstance(self.stop, list) else [self.stop],
+            stop_tokens=self.stop_token_ids,
             ignore_end=self.ignore_eos,
             grammar=self.grammar or None,
             json_schema=self.json_schema if schema is None else schema,
@@ -124,40 +96,86 @@ class GenerationBody(SamplingBody):
         )
 
 
-def _is_bias(token: str, bias: Any) -> bool:
-    return len(token) < 10 and token.isascii() and token.isdigit() and type(bias) in (int, float) and abs(bias) < 1e300
+def _is_bias(pair: Any) -> bool:
+    if not isinstance(pair, list | tuple) or len(pair) != 2 or type(pair[0]) not in (str, int):
+        return False
+    token, bias = str(pair[0]), pair[1]
+    is_number = bias is False or (type(bias) in (int, float) and abs(bias) < 1e300)
+    return len(token) < 10 and token.isascii() and token.isdigit() and is_number
 
 
-class ChatBody(GenerationBody):
+class Reasoning(Body):
+    """As the Responses API and OpenRouter have it."""
+
+    effort: str | None = None
+    max_tokens: Whole | None = None
+    enabled: bool = True
+
+
+class ThinkingBody(Body):
+    """Servers differ in how they name these, and so do their clients."""
+
+    reasoning_effort: str | None = None
+    reasoning: Reasoning = Reasoning()
+    thinking_budget: Whole | None = Field(
+        default=None, validation_alias=AliasChoices("thinking_budget", "thinking_token_budget", "reasoning_budget")
+    )
+
+    def thinking_fields(self) -> dict[str, Any]:
+        """Of a `Chat`. As in llama-server, a budget of -1 is none."""
+        effort = (self.reasoning_effort or self.reasoning.effort) if self.reasoning.enabled else "none"
+        budget = self.reasoning.max_tokens if self.thinking_budget is None else self.thinking_budget
+        return {"reasoning_effort": effort, "thinking_budget": None if budget == -1 else budget}
+
+
+class ChatBody(GenerationBody, ThinkingBody):
     messages: List[Any]
     tools: List[Any] = Field(default_factory=list)
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
+    truncate: bool = False
     logprobs: bool = False
-    top_logprobs: int = 0
+    top_logprobs: Whole = 0
 
     def requests(self) -> list[Request]:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs: set that to true")
-        chat = Chat(self.messages, self.tools, self.tool_choice, self.parallel_tool_calls, self.chat_template_kwargs)
+        chat = Chat(
+            self.messages,
+            self.tools,
+            self.tool_choice,
+            self.parallel_tool_calls,
+            self.chat_template_kwargs,
+            continue_final_message=self.continue_final_message or not self.add_generation_prompt,
+            truncate=self.truncate,
+            **self.thinking_fields(),
+        )
+        if chat.continue_final_message and not chat.continues:
+            raise RequestError("only an assistant's message can be continued: end messages with one")
         return [self._request(chat, self.top_logprobs if self.logprobs else None)]
 
 
 class CompletionBody(GenerationBody):
     prompt: str | List[int] | List[str] | List[List[int]]
-    logprobs: int | None = None
+    logprobs: Whole | None = None
     echo: bool = False
     suffix: str = ""
-    best_of: int | None = None
+    best_of: Whole | None = None
 
     def requests(self) -> list[Request]:
-        if self.suffix or self.echo or self.best_of not in (None, self.n):
-            raise RequestError("suffix, echo and best_of are not supported: leave them out")
+        if self.best_of not in (None, self.n):
+            raise RequestError("best_of is not supported: ask for n choices with logprobs, and pick one")
         is_batch = isinstance(self.prompt, list) and self.prompt and not isinstance(self.prompt[0], int)
         prompts: Any = self.prompt if is_batch else [self.prompt]
-        first = self._request(prompts[0], self.logprobs)
-        check_range("the number of prompts times n", len(prompts) * self.n, 1, MAX_CHOICES)
+        check_range("the number of prompts times n", len(prompts) * max(1, self.n), 1, MAX_PROMPTS)
+        if self.suffix:
+            if self.echo or not isinstance(prompts[0], str):
+                raise RequestError("suffix goes with a prompt of text, and not with echo: leave one of them out")
+            prompts = [Infill(prefix, self.suffix) for prefix in prompts]
+        first = replace(self._request(prompts[0], self.logprobs), scores_prompt=self.echo and self.logprobs is not None)
         return [replace(first, prompt=prompt) for prompt in prompts]
 
 
@@ -170,38 +188,3 @@ class TokenizeBody(Body):
 
 class DetokenizeBody(Body):
     tokens: List[int]
-
-
-B = TypeVar("B", bound=Body)
-
-
-async def body_of(request: HttpRequest, kind: type[B], use: Callable[[B], T]) -> tuple[B, T]:
-    """The body, and what `use` makes of it. Both are made off the event loop."""
-    data = await _read_body(request)
-    return await aside(len(data), lambda: (body := _parse_body(data, kind), use(body)))
-
-
-async def _read_body(request: HttpRequest) -> bytes:
-    data = bytearray()
-    async for chunk in request.stream():
-        data += chunk
-        if len(data) > MAX_REQUEST_BYTES:
-            raise BodyTooLargeError(f"the body is larger than {MAX_REQUEST_BYTES >> 20} MiB: send less")
-    return bytes(data)
-
-
-def _parse_body(data: bytes, kind: type[B]) -> B:
-    content = load_json(data, "the body")
-    if not isinstance(content, dict):
-        raise RequestError("the body is not a JSON object: correct it")
-    if len(content) > _MAX_FIELDS:
-        raise RequestError(f"the body has more than {_MAX_FIELDS} fields: leave out those that are not needed")
-    if unsupported := next((name for name in _UNSUPPORTED_FIELDS if content.get(name)), None):
-        raise RequestError(f"{unsupported} is not supported: use {_UNSUPPORTED_FIELDS[unsupported]} instead")
-    long_fields = _TOKEN_FIELDS & kind.model_fields.keys()
-    JsonAllowance().admit({name: value for name, value in content.items() if name not in long_fields}, "the body")
-    try:
-        return kind.model_validate(content)
-    except ValidationError as invalid:
-        error = invalid.errors()[0]
-        raise RequestError(f"{error['loc'][0] if error['loc'] else 'the body'} is not valid: {error['msg']}") from None

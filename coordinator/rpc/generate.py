@@ -12,7 +12,7 @@ from ...proto import coordinator_pb2 as pb
 from ...proto.convert import pack_scores, set_fields
 from ...proto.coordinator_pb2_grpc import CoordinatorServicer
 from ..cluster import Cluster
-from ..request_limits import FEW_SCORES, SMALL_BYTES
+from ..request_limits import SMALL_BYTES, has_many_scores
 from ..security.access import Access
 from ..security.gate import Context, explained, secret_in
 from ..serving.admission import generate
@@ -33,7 +33,7 @@ class CoordinatorService(CoordinatorServicer):
             asked = await asyncio.to_thread(_request_of, request) if is_large else _request_of(request)
             async with generate(deployment, [asked], request.model, tenant) as reply:
                 async for piece in reply.pieces():
-                    is_long = len(piece.logprobs) > FEW_SCORES
+                    is_long = has_many_scores([piece])
                     event = await asyncio.to_thread(_event_of, piece) if is_long else _event_of(piece)
                     await from_client(context.write(event))
 
@@ -69,6 +69,10 @@ def _chat_of(chat: pb.Chat, allowance: JsonAllowance) -> Chat:
         _json(allowance, chat.tool_choice_json or '"auto"', "tool_choice_json", str | dict),
         not chat.single_tool_call,
         _json(allowance, chat.template_kwargs_json or "{}", "template_kwargs_json", dict),
+        chat.reasoning_effort if chat.HasField("reasoning_effort") else None,
+        chat.thinking_budget if chat.HasField("thinking_budget") else None,
+        chat.continue_final_message,
+        chat.truncate,
     )
 
 
@@ -89,6 +93,9 @@ def _event_of(piece: Piece) -> pb.GenerateEvent:
             decode_tokens_per_s=completion.decode_tokens_per_s,
             stages=map(stage_status, completion.stages),
             cached_tokens=completion.cached_tokens,
+            reasoning_tokens=completion.reasoning_tokens,
+            stop_string=completion.stop_string,
+            dropped_messages=completion.dropped_messages,
         )
     return pb.GenerateEvent(
         text=piece.text,
@@ -98,4 +105,5 @@ def _event_of(piece: Piece) -> pb.GenerateEvent:
         tool_calls=[pb.ToolCall(**vars(call)) for call in piece.tool_calls],
         logprobs=[pack_scores(*scores) for scores in piece.logprobs],
         index=piece.index,
+        call_deltas=[pb.ToolCall(**vars(delta)) for delta in piece.call_deltas],
     )

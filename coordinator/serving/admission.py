@@ -13,6 +13,8 @@ from .counters import count_ended
 from .deployment import Deployment
 from .generation import Reply
 
+_MOST_OPEN = Limits.sequences  # of one request's choices. The rest follow as those end, and so crowd nobody out
+
 
 @asynccontextmanager
 async def generate(
@@ -27,15 +29,24 @@ async def generate(
         prompts = [prepare(deployment.model, replace(one, model=model), deployment.context) for one in requests]
         return Reply(prompts, deployment.requests.traffic, tenant)
 
-    choices = sum(request.n for request in requests)
+    choices = min(sum(request.n for request in requests), _MOST_OPEN)
     check_capacity(deployment, choices)
     reply = await asyncio.to_thread(prepared)
     check_capacity(deployment, choices)
+    opened = reply.generations[:choices]
+
+    def open_another() -> None:
+        if len(opened) < len(reply.generations):
+            check_capacity(deployment, 0)
+            opened.append(reply.generations[len(opened)])
+            deployment.open(opened[-1:])
+
+    reply.on_finish = open_another
     try:
-        deployment.open(reply.generations)
+        deployment.open(opened)
         yield reply
     finally:
-        for generation in reply.generations:
+        for generation in opened:
             outcome = "error" if generation.error else generation.answer.finish_reason or "cancelled"
             count_ended(deployment.name, outcome, generation.answer.completion([], generation.sequence.reused or 0))
             deployment.close_request(generation)
@@ -46,5 +57,8 @@ def check_capacity(deployment: Deployment, choices: int) -> None:
     if requests.refusal or not requests.outage.queues_requests:
         raise UnavailableError(f"{deployment.name} is not ready: {requests.refusal or deployment.detail}")
     unfinished = len(requests.unfinished)
-    if unfinished + choices > Limits.sequences * max(1, len(deployment.pipelines)) + deployment.policy.max_queue:
+    if (
+        choices
+        and unfinished + choices > Limits.sequences * max(1, len(deployment.pipelines)) + deployment.policy.max_queue
+    ):
         raise OverloadedError(f"{deployment.name} has {unfinished} requests already: try again shortly")

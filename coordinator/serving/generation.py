@@ -9,7 +9,6 @@ from ...engine.prepare import Prepared
 from ...engine.requests.outputs import Piece, StageInfo
 from ...engine.sampling.params import Scores
 from ...engine.sampling.sampler import LogitBias
-from ..scheduling.sequence import Sequence as ScheduledSequence
 from .counters import Traffic
 from .packed_scores import packed
 
@@ -22,15 +21,13 @@ class Generation:
     ) -> None:
         self.sampling = prepared.request.sampling.seeded(index)  # fixed here, so that a replay draws the same numbers
         self.grammar, self.logit_bias = prepared.grammar, LogitBias.of(self.sampling.logit_bias)
-        self.answer = prepared.new_answer()
+        self.thinking, self.answer = prepared.thinking, prepared.new_answer()
         self.prompt_length = len(prepared.tokens)
-        self.sequence = ScheduledSequence(
-            list(prepared.tokens), self.prompt_length + prepared.budget, self.sampling, self.prompt_length
-        )
+        self.sequence = prepared.new_sequence(self.sampling)
         self.sequence.adapter = prepared.model.adapter_number(prepared.request.model)
         self.sequence.tenant = tenant
         self.sequence.options_bytes = len(self.grammar.encode()) + sum(array.nbytes for array in self.logit_bias)
-        self.wanted_length = self.sequence.max_length
+        self.wanted_length, self._wanted_tokens = self.sequence.max_length, prepared.budget
         self.suspicion = 0  # from stages that have failed on it since its latest token
         self.stages: list[StageInfo] = []
         self.error: LayerlineError | None = None
@@ -49,10 +46,15 @@ class Generation:
             self._unread.completion = self.answer.completion(self.stages, self.sequence.reused or 0)
         self._on_news()
 
+    def score(self, position: int, rows: list[Scores]) -> None:
+        """Of the prompt's tokens after `position`. A replay sends them again."""
+        kept = (packed(Scores(row.logprob, row.top[: self.sampling.logprobs or 0])) for row in rows)
+        self.answer.prompt_scores[position : position + len(rows)] = kept
+
     def confine(self, context: int) -> bool:
         """Fits the answer to a plan's context, which may be shorter than the first. False if it is too long already."""
         self.sequence.max_length = min(self.wanted_length, context)
-        self.answer.budget = self.sequence.max_length - self.prompt_length
+        self.answer.budget = min(self._wanted_tokens, self.sequence.max_length - self.prompt_length)
         return len(self.sequence.tokens) < context
 
     def fail(self, error: LayerlineError) -> None:
@@ -82,6 +84,7 @@ class Reply:
     """All the choices of a request."""
 
     def __init__(self, prompts: Sequence[Prepared], traffic: Traffic | None = None, tenant: str = "") -> None:
+        self.on_finish: Callable[[], None] = lambda: None  # of a choice
         self._has_news, traffic = asyncio.Event(), traffic or Traffic()
         choices = [prepared for prepared in prompts for _ in range(prepared.request.n)]
         self.generations = [
@@ -96,8 +99,10 @@ class Reply:
             self._has_news.clear()
             for generation in self.generations:
                 error, piece = generation.error, generation.take_unread()
-                unfinished -= piece.completion is not None
-                if piece.tokens:
+                if piece.completion:
+                    unfinished -= 1
+                    self.on_finish()
+                if piece.tokens or piece.completion:
                     yield piece
                 if error:
                     raise error

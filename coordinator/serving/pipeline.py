@@ -16,12 +16,12 @@ from ...engine.prepare import prepare
 from ...engine.requests.outputs import StageInfo
 from ...engine.requests.request import Request
 from ...engine.sampling.params import Sampling
+from ...engine.scheduling.scheduler import PipelineShape
 from ...proto import worker_pb2 as pb
 from ...proto.coordinator_pb2 import LinkStatus
 from ...proto.net.channels import MAX_HIDDEN_BYTES
 from ..fleet.member import Member
 from ..planning.plan import Replica
-from ..scheduling.scheduler import PipelineShape
 from .generation import Generation, Reply
 from .step_driver import StepDriver
 

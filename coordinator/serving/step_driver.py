@@ -8,17 +8,17 @@ from itertools import accumulate
 
 from ...engine.errors import BackendError, RequestError
 from ...engine.features import NGRAM
-from ...engine.graph.batch import NO_TOKEN
+from ...engine.graph.batch import NO_TOKEN, Purpose
 from ...engine.loaded_model import LoadedModel
 from ...engine.sampling.params import Scores
+from ...engine.scheduling.scheduler import Drafter, PipelineShape, Scheduler
+from ...engine.scheduling.sequence import ScheduledStep, Sequence
 from ...proto import worker_pb2 as pb
 from ...proto.convert import unpack_scores
 from ..fleet.member import Member
-from ..scheduling.scheduler import Drafter, PipelineShape, Scheduler
-from ..scheduling.sequence import ScheduledStep, Sequence
-from ..scheduling.speculation.cost_model import CostModel
-from ..scheduling.speculation.draft_model import ModelDrafter
-from ..scheduling.speculation.ngram import NgramDrafter
+from ..speculation.cost_model import CostModel
+from ..speculation.draft_model import ModelDrafter
+from ..speculation.ngram import NgramDrafter
 from .generation import Generation
 from .wire import step_message
 
@@ -68,6 +68,11 @@ class StepDriver:
                 generation.fail((RequestError if failure.blames_request else BackendError)(failure.reason))
                 self.scheduler.finish(generation.sequence)
 
+        for sequence, chunk in zip(step.members, step.chunks, strict=True) if result.scored else ():
+            if chunk.purpose == Purpose.SCORE and sequence in self.generations:
+                rows = [Scores(*unpack_scores(scores)) for scores in result.scored[chunk.sequence].rows]
+                self.generations[sequence].score(chunk.position, rows)
+
         def accept(sequence: Sequence, token: int) -> bool:
             generation, scores = self.generations[sequence], result.scores.get(sequence.id)
             if not generation.is_over:
@@ -95,6 +100,12 @@ class StepDriver:
         if step.draft_tokens:  # each sequence gets one token at least
             firsts = accumulate((chunk.outputs for chunk in step.chunks[:-1]), initial=0)
             return all(NO_TOKEN <= token < vocabulary for token in tokens) and all(tokens[at] >= 0 for at in firsts)
+        if scored := {chunk.sequence: chunk.outputs for chunk in step.chunks if chunk.purpose == Purpose.SCORE}:
+            rows = (chunk.purpose == Purpose.SCORE for chunk in step.chunks for _ in range(chunk.outputs))
+            return scored == {sequence: len(one.rows) for sequence, one in result.scored.items()} and all(
+                token == NO_TOKEN if is_scored else 0 <= token < vocabulary
+                for token, is_scored in zip(tokens, rows, strict=True)
+            )
         return all(0 <= token < vocabulary for token in tokens)
 
     def _record_times(self, result: pb.StepResult, step: ScheduledStep, arrived_at: float) -> None:
@@ -105,7 +116,9 @@ class StepDriver:
         sent_at = self._sent_at.pop(step.id)
         if not result.is_final:
             self._sent_at[step.id] = arrived_at
-        if not step.begin_sampling and all(chunk.outputs for chunk in step.chunks):  # it only decodes
+        if not (step.begin_sampling or result.scored) and all(
+            chunk.outputs for chunk in step.chunks
+        ):  # it only decodes
             self._costs.record_step(arrived_at - sent_at, step.draft_tokens)
 
     def _drafter(self) -> Drafter | None:

@@ -11,10 +11,10 @@ from ...engine.graph.batch import Batch
 from ...engine.graph.tensors import StringArray, tensor_digest
 from ...engine.loaded_model import LoadedModel
 from ...engine.models.lora import is_adapters
+from ...engine.scheduling.sequence import ScheduledStep
 from ...proto import worker_pb2 as pb
 from ...proto.coordinator_pb2 import Sampling
 from ...proto.net.channels import MAX_HIDDEN_BYTES
-from ..scheduling.sequence import ScheduledStep
 from .generation import Generation
 
 _SAMPLING_FIELDS = set(Sampling.DESCRIPTOR.fields_by_name) - {"logit_bias"}
@@ -72,4 +72,5 @@ def _sampler_setup(generation: Generation) -> pb.SamplerSetup:
         prompt_length=generation.prompt_length,
         pause_tokens=generation.answer.end_tokens,
         grammar=generation.grammar,
+        thinking=generation.thinking and pb.ThinkingBudget(**vars(generation.thinking)),
     )

@@ -2,44 +2,52 @@
 
 import codecs
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from ..requests.outputs import Completion, Piece, StageInfo
 from ..sampling.params import Scores
 from ..text.markers import unfinished_match
-from ..text.vocabulary import Vocabulary
-from .splitter import Expectation, Splitter
+from .expectation import Expectation
+from .splitter import Splitter
 
 
 class Answer:
-    """Decides when an answer ends. It hands out only whole characters, and nothing that may become a stop string."""
+    """Decides when an answer ends. It hands out only whole characters, and nothing that may become a stop string.
+
+    Stop strings bind the content alone: not a thought, and not a call.
+    """
 
     def __init__(
         self,
-        vocabulary: Vocabulary,
+        bytes_of: Callable[[int], bytes],
+        end_tokens: Collection[int],
         prompt: Sequence[int],
         budget: int,
         stop: Sequence[str] = (),
-        ignore_end: bool = False,
-        splitter: Splitter | None = None,
+        expected: Expectation | None = None,
+        dropped_messages: int = 0,
     ) -> None:
-        self.budget = budget
+        self.budget, self.end_tokens = budget, end_tokens
         self.finish_reason: str | None = None
-        self.end_tokens = frozenset() if ignore_end else vocabulary.end_tokens
-        self._vocabulary, self._prompt, self._stop = vocabulary, prompt, stop
-        self._splitter = splitter or Splitter(Expectation())
+        self.prompt_scores: list[Scores] = []  # they go out with the first token
+        self._bytes_of, self._prompt, self._stop, self._dropped_messages = bytes_of, prompt, stop, dropped_messages
+        self._splitter = Splitter(expected or Expectation())
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._whole = Piece()
-        self._held = ""
+        self._held, self._reasoning_tokens = "", 0
+        self._stop_string: str | None = None
         self._started = self._first_token = self._last_token = time.perf_counter()
 
     def add(self, token: int, scores: Scores | None = None) -> Piece:
         """Returns what is now certain."""
-        self._last_token = time.perf_counter()
+        self._last_token, piece = time.perf_counter(), Piece()
         if not self._whole.tokens:
-            self._first_token = self._last_token
-        piece = Piece(tokens=[token], logprobs=[scores] if scores else [])
-        self._splitter.feed(self._certain_text(token), piece, is_last=self.finish_reason is not None)
+            self._first_token, piece.prompt_logprobs = self._last_token, self.prompt_scores
+        if self.budget:
+            piece.tokens, piece.logprobs = [token], [scores] if scores else []
+            self._read(token, piece)
+        else:  # only the prompt was wanted
+            self.finish_reason = "length"
         self._whole.extend(piece)
         if self.finish_reason == "stop" and self._whole.tool_calls:
             self.finish_reason = "tool_calls"
@@ -54,17 +62,23 @@ class Answer:
             decode_tokens_per_s=(len(self._whole.tokens) - 1) / decode_seconds if decode_seconds else 0.0,
             stages=stages,
             cached_tokens=cached_tokens,
+            reasoning_tokens=self._reasoning_tokens,
+            stop_string=self._stop_string,
+            dropped_messages=self._dropped_messages,
         )
 
-    def _certain_text(self, token: int) -> str:
+    def _read(self, token: int, piece: Piece) -> None:
         is_end = token in self.end_tokens
         if is_end or len(self._whole.tokens) + 1 >= self.budget:
             self.finish_reason = "stop" if is_end else "length"
-        data = b"" if is_end else self._vocabulary.bytes_of(token)
-        text = self._held + self._decoder.decode(data, final=self.finish_reason is not None)
-        if stops := [at for stop in self._stop if (at := text.find(stop)) >= 0]:
-            self.finish_reason, certain = "stop", min(stops)
+        is_last = self.finish_reason is not None
+        text = self._decoder.decode(b"" if is_end else self._bytes_of(token), final=is_last)
+        self._splitter.feed(text, piece, is_last, was_cut=is_last and not is_end)
+        self._reasoning_tokens += self._splitter.is_thinking or bool(piece.reasoning)
+        content = self._held + piece.text
+        if stops := [(at, stop) for stop in self._stop if (at := content.find(stop)) >= 0]:
+            self.finish_reason, (certain, self._stop_string) = "stop", min(stops)
+            piece.call_deltas, piece.tool_calls, piece.cut_call = [], [], ""
         else:
-            certain = len(text) if self.finish_reason else unfinished_match(text, self._stop)
-        self._held = text[certain:]
-        return text[:certain]
+            certain = len(content) if is_last or piece.call_deltas else unfinished_match(content, self._stop)
+        piece.text, self._held = content[:certain] + piece.cut_call, content[certain:]

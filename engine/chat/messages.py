@@ -1,10 +1,11 @@
 """Checks messages in OpenAI's form, and brings them into the form that chat templates take."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from ..errors import RequestError
-from ..requests.json_input import JsonAllowance, TooManyValuesError
+from ..requests.json_input import JsonAllowance, NotJsonError, TooManyValuesError, load_json
 from ..requests.request import Message
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
@@ -14,13 +15,19 @@ def template_messages(messages: Sequence[Any]) -> list[Message]:
     if not messages:
         raise RequestError("messages is empty: send at least one")
     allowance = JsonAllowance()
-    return [_message(message, f"messages[{index}]", allowance) for index, message in enumerate(messages)]
+    checked = [_message(message, f"messages[{index}]", allowance) for index, message in enumerate(messages)]
+    return with_whole_characters(checked)
 
 
-def without_system_role(messages: Sequence[Message]) -> list[Message]:
-    """For templates that refuse one: the system message goes in front of the first message."""
-    system, first, *rest = messages
-    return [first | {"content": f"{system['content']}\n\n{first['content']}"}, *rest]
+def with_whole_characters(value: Any) -> Any:
+    """A client that cuts text at a UTF-16 unit leaves half an emoji, which becomes U+FFFD."""
+    if isinstance(value, str):
+        return value if value.isascii() else value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    if isinstance(value, list | tuple):
+        return list(map(with_whole_characters, value))
+    if isinstance(value, dict):
+        return {with_whole_characters(key): with_whole_characters(item) for key, item in value.items()}
+    return value
 
 
 def _message(message: Any, where: str, allowance: JsonAllowance) -> Message:
@@ -31,6 +38,8 @@ def _message(message: Any, where: str, allowance: JsonAllowance) -> Message:
         raise RequestError(f"{where} has no content: add it")
     result: Message = {"role": _ROLES[role], "content": _text(message.get("content"), f"{where}.content")}
     result |= {key: message[key] for key in ("name", "tool_call_id", "reasoning_content") if _has_text(message, key)}
+    if "reasoning_content" not in result and _has_text(message, "reasoning"):
+        result["reasoning_content"] = message["reasoning"]
     if calls := message.get("tool_calls"):
         result["tool_calls"] = [
             _call(call, where, allowance) for call in (calls if isinstance(calls, list) else [None])
@@ -55,7 +64,7 @@ def _text(content: Any, where: str) -> str:
 def _call(call: Any, where: str, allowance: JsonAllowance) -> dict[str, Any]:
     try:
         name, arguments = call["function"]["name"], call["function"].get("arguments") or {}
-        arguments = allowance.parse(arguments, f"{where}.tool_calls") if isinstance(arguments, str) else arguments
+        arguments = _arguments(arguments, f"{where}.tool_calls", allowance) if isinstance(arguments, str) else arguments
         if isinstance(name, str) and isinstance(arguments, dict):
             return {
                 "id": str(call.get("id", "")),
@@ -67,6 +76,20 @@ def _call(call: Any, where: str, allowance: JsonAllowance) -> dict[str, Any]:
     except (KeyError, TypeError, AttributeError, RequestError):
         pass
     raise RequestError(f"{where}.tool_calls is malformed: give each a function with a name, and JSON arguments")
+
+
+def _arguments(source: str, where: str, allowance: JsonAllowance) -> Any:
+    """An earlier call may have been cut off, or never have been JSON. It keeps what can be read of it."""
+    try:
+        value = load_json(source, where)
+    except NotJsonError:
+        from pydantic_core import from_json
+
+        value = None
+        with suppress(ValueError):
+            value = from_json(with_whole_characters(source), allow_partial="trailing-strings")
+    allowance.admit(value, where)
+    return value if isinstance(value, dict) else {}
 
 
 def _has_text(message: dict[str, Any], key: str) -> bool:

@@ -29,6 +29,10 @@ class TemplateRefusal(TemplateFailure):
     """The template's own `raise_exception`."""
 
 
+class TemplateOverrun(TemplateFailure):
+    """It went past a limit, so another try would only cost as much again."""
+
+
 _idle: LifoQueue[subprocess.Popen[bytes] | None] = LifoQueue()  # None stands for one that is yet to be started
 for _ in range(_CHILDREN):
     _idle.put(None)
@@ -50,17 +54,17 @@ def render(source: str, variables: dict[str, Any]) -> str:
             child = _start()
         line = _exchange(child, request)
     except OSError as error:
-        raise TemplateFailure(f"its process is not running: {error.strerror}") from None
+        raise TemplateOverrun(f"its process is not running: {error.strerror}") from None
     finally:
         if child and not line:
             child.kill()
             child.communicate()
         _idle.put(child if line else None)
     if not line:
-        raise TemplateFailure(f"it took more than {CPU_SECONDS} s")
+        raise TemplateOverrun(f"it took more than {CPU_SECONDS} s")
     outcome, text = json.loads(line)
     if outcome != "text":
-        raise (TemplateRefusal if outcome == "refusal" else TemplateFailure)(text[:500])
+        raise {"refusal": TemplateRefusal, "overrun": TemplateOverrun}.get(outcome, TemplateFailure)(text[:500])
     return text
 
 
@@ -102,7 +106,9 @@ def _serve() -> None:
         except TemplateRefusal as refusal:
             reply = "refusal", str(refusal)
         except MemoryError:
-            reply = "failure", "it took too much memory"
+            reply = "overrun", "it took too much memory"
+        except TemplateOverrun as overrun:
+            reply = "overrun", str(overrun)
         except Exception as error:  # a template is a program, and can fail in any way
             reply = "failure", str(error)
         print(json.dumps(reply), flush=True)
@@ -110,12 +116,22 @@ def _serve() -> None:
 
 def _compiler() -> Callable[[str], Any]:
     """With the settings and helpers that templates expect from transformers."""
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
+    from jinja2.ext import Extension
+    from jinja2.sandbox import SandboxedEnvironment
 
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    environment.filters["tojson"] = _to_json
+    class Generation(Extension):
+        """Marks the assistant's text, for training."""
+
+        tags = {"generation"}  # noqa: RUF012
+
+        def parse(self, parser: Any) -> Any:
+            next(parser.stream)
+            return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+    # Templates may change their lists, as Kimi's do: each rendering has its own copy of all that it is given.
+    extensions = ["jinja2.ext.loopcontrols", Generation]
+    environment = SandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+    environment.filters.update(tojson=_to_json, from_json=json.loads)
     helpers = {"raise_exception": _refuse, "strftime_now": _format_now}
     return lru_cache(maxsize=16)(lambda source: environment.from_string(source, helpers))
 
@@ -125,7 +141,7 @@ def _limited(template: Any, variables: dict[str, Any]) -> str:
     for part in template.generate(variables):
         parts.append(part)
         if (length := length + len(part)) > MAX_CHARACTERS:
-            raise TemplateFailure(f"it wrote more than {MAX_CHARACTERS:,} characters")
+            raise TemplateOverrun(f"it wrote more than {MAX_CHARACTERS:,} characters")
     return "".join(parts)
 
 

@@ -1,6 +1,9 @@
 """Builds Lark grammars, and refuses the ones that llguidance cannot enforce."""
 
 import json
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import count
 from typing import Any
 
 from ..errors import RequestError
@@ -24,19 +27,40 @@ class Lark:
 
     def __init__(self) -> None:
         self._rules: list[str] = []
+        self._names: dict[str, str] = {}  # by definition, so that each is written once
+        self._numbers = count()
 
     def rule(self, body: str, attributes: str = "") -> str:
-        name = f"part{len(self._rules)}"
-        self._rules.append(f"{name}{attributes}: {body}")
-        return name
+        return self._named("part", f"{attributes}: {body}")
+
+    def terminal(self, body: str) -> str:
+        return self._named("PART", f": {body}")
+
+    def reserve(self) -> str:
+        """A name for a rule that refers to itself."""
+        return f"part{next(self._numbers)}"
+
+    def claim(self, name: str) -> bool:
+        """Whether the caller is the first to ask, and so has to define it."""
+        is_new, self._names[name] = name not in self._names, name
+        return is_new
+
+    def define(self, name: str, body: str) -> None:
+        self._rules.append(f"{name}: {body}")
 
     def text(self, text: str) -> str:
         return json.dumps(text, ensure_ascii=False)
 
+    def regex(self, pattern: str, but_not: Sequence[str] = ()) -> str:
+        return self.terminal(f"/{pattern}/" + (f" & ~/{'|'.join(but_not)}/" if but_not else ""))
+
+    def shortest(self, pattern: str) -> str:
+        """It ends at its first match, even where other text could go on."""
+        return self.rule(f"/{pattern}/", "[lazy]")
+
     def text_through(self, marker: str) -> str:
         """Any text, up to and including the first `marker`."""
-        escaped = "".join(letter if letter.isalnum() else f"\\x{{{ord(letter):x}}}" for letter in marker)
-        return self.rule(f"/{ANY_TEXT}{escaped}/", "[lazy]")
+        return self.shortest(ANY_TEXT + literal_pattern(marker))
 
     def json(self, schema: Any) -> str:
         schema = {} if schema is True else schema
@@ -67,6 +91,27 @@ class Lark:
         if is_error:
             raise RequestError(f"the grammar or schema cannot be enforced ({first_line(messages[0])}): simplify it")
         return grammar
+
+    def _named(self, prefix: str, definition: str) -> str:
+        if (key := prefix + definition) not in self._names:
+            self._names[key] = f"{prefix}{next(self._numbers)}"
+            self._rules.append(self._names[key] + definition)
+        return self._names[key]
+
+
+def literal_pattern(text: str) -> str:
+    """A regular expression for exactly this text, which both Python and llguidance read."""
+    return "".join(
+        one if one.isalnum() or one in '_<>="' or not one.isascii() else f"\\x{ord(one):02x}" for one in text
+    )
+
+
+@lru_cache(maxsize=1024)
+def can_enforce(schema_source: str) -> bool:
+    try:
+        return bool((lark := Lark()).grammar(lark.json(json.loads(schema_source))))
+    except RequestError:
+        return False
 
 
 def first_line(message: str) -> str:

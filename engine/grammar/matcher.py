@@ -10,10 +10,11 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from ..arrays import Floats
 from ..errors import RequestError
-from ..sampling.sampler import top_tokens
+from ..sampling.sampler import Constraint, top_tokens
 from .budget import TOO_COSTLY, Budget
 from .deep_stack import on_deep_stack
 from .lark import first_line
+from .thinking_limit import ThinkingBudget, ThinkingLimit
 
 _QUICK_TOKENS = 128
 _QUICK_SECONDS = 0.003  # a full mask shares work among tokens, so it wins where each is slow to check
@@ -34,7 +35,7 @@ class TokenTable:
         # One-character lexemes (see gbnf.py) take far more parser items per mask than llguidance allows by default.
         items = 1_000_000 + 15 * len(token_bytes)
         self.limits = LLParserLimits(step_max_items=items, step_lexer_fuel=2_000_000, max_items_in_row=10_000)
-        self.end_tokens = frozenset(end_tokens)
+        self.token_bytes, self.end_tokens = token_bytes, frozenset(end_tokens)
         tokens = [
             data if data and token not in self.end_tokens and data[0] != 0xFF else _NO_TEXT % token
             for token, data in enumerate(token_bytes)
@@ -90,3 +91,8 @@ class Matcher:
         if "items" in problem:  # one of the table's limits
             raise RequestError(TOO_COSTLY)
         raise RequestError(f"the grammar could not go on ({problem}): simplify it")
+
+
+def constraint_of(table: TokenTable, grammar: str, budget: ThinkingBudget | None) -> Constraint | None:
+    matcher = Matcher(table, grammar) if grammar else None
+    return ThinkingLimit(budget, table.token_bytes, matcher) if budget else matcher

@@ -30,6 +30,10 @@ class JsonAllowance:
         self._left -= count_values(value, what, most=self._left)
 
 
+class NotJsonError(RequestError):
+    pass
+
+
 class TooManyValuesError(RequestError):
     def __init__(self, what: str) -> None:
         super().__init__(
@@ -52,7 +56,7 @@ def load_json(given: str | bytes, what: str) -> Any:
     except RecursionError:
         raise RequestError(f"{what} nests more than {MAX_DEPTH} deep: flatten it") from None
     except ValueError as error:
-        raise RequestError(f"{what} is not valid JSON ({error}): correct it") from None
+        raise NotJsonError(f"{what} is not valid JSON ({error}): correct it") from None
 
 
 def count_values(value: Any, what: str, most: int = MAX_VALUES, depth: int = MAX_DEPTH) -> int:

@@ -1,6 +1,6 @@
 """What a caller gets back."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..sampling.params import Scores
@@ -21,6 +21,15 @@ class ToolCall:
     arguments: str  # a JSON object
 
 
+@dataclass(frozen=True)
+class CallDelta:
+    """More of a call that is being written. Those with one id add up to its arguments."""
+
+    id: str
+    name: str
+    arguments: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Completion:
     text: str
@@ -34,6 +43,9 @@ class Completion:
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     logprobs: list[Scores] = field(default_factory=list)  # one per token, if asked for
+    reasoning_tokens: int = 0
+    stop_string: str | None = None  # the one that ended it
+    dropped_messages: int = 0  # the oldest ones, for which the context had no room
 
 
 @dataclass
@@ -47,6 +59,14 @@ class Piece:
     tool_calls: list[ToolCall] = field(default_factory=list)
     logprobs: list[Scores] = field(default_factory=list)
     index: int = 0  # which of the n choices
+    call_deltas: list[CallDelta] = field(default_factory=list)  # `tool_calls` has each call once it is whole
+    cut_call: str = ""  # the end of `text`, if that is a call which was cut short
+    prompt_logprobs: list[Scores] = field(default_factory=list)  # on a choice's first piece, from the second token on
+
+    def add_call_delta(self, delta: CallDelta) -> None:
+        if self.call_deltas and self.call_deltas[-1].id == delta.id:
+            delta = replace(delta, arguments=self.call_deltas.pop().arguments + delta.arguments)
+        self.call_deltas.append(delta)
 
     def extend(self, other: "Piece") -> None:
         self.text += other.text
@@ -54,8 +74,11 @@ class Piece:
         self.reasoning += other.reasoning
         self.tool_calls += other.tool_calls
         self.logprobs += other.logprobs
+        self.call_deltas += other.call_deltas
+        self.cut_call += other.cut_call
+        self.prompt_logprobs += other.prompt_logprobs
 
     def completed(self, **facts: Any) -> Completion:
         """This piece as a whole answer, with the rest of a `Completion`'s fields."""
-        parts = {name: getattr(self, name) for name in ("text", "tokens", "reasoning", "tool_calls", "logprobs")}
-        return Completion(**parts, **facts)
+        names = "text", "tokens", "reasoning", "tool_calls", "logprobs"
+        return Completion(**{name: getattr(self, name) for name in names}, **facts)

@@ -1,7 +1,7 @@
 """What a caller asks for, in a cluster or in one process."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypedDict
@@ -13,7 +13,9 @@ Message = dict[str, Any]  # in OpenAI's form: {"role": ..., "content": ...}
 
 MAX_CHOICES = 16
 MAX_STOPS, MAX_STOP_LENGTH = 32, 256
-MAX_TOOLS = 128
+MAX_PROMPTS = 256  # of one request, times its choices
+MAX_TOOLS = 1024
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _TOOL_NAME = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 
@@ -23,10 +25,6 @@ class Tool:
     description: str
     parameters: dict[str, Any]  # a JSON schema
     is_closed: bool  # takes only the arguments that it names, unless its schema says otherwise: models invent others
-
-    @property
-    def enforced_schema(self) -> dict[str, Any]:
-        return {"additionalProperties": not self.is_closed} | self.parameters
 
     @classmethod
     def from_openai(cls, tool: Any) -> "Tool":
@@ -60,8 +58,15 @@ class Chat:
     tool_choice: Any = "auto"  # "auto", "none", "required" or {"type": "function", "function": {"name": ...}}
     parallel_tool_calls: bool = True
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    reasoning_effort: str | None = None
+    thinking_budget: int | None = None  # in tokens
+    continue_final_message: bool = False  # if that is the assistant's
+    truncate: bool = False  # drop the oldest turns when the context is full
 
     def __post_init__(self) -> None:
+        if self.reasoning_effort not in (None, *EFFORTS):
+            raise RequestError(f"the reasoning effort is not valid: use one of {', '.join(EFFORTS)}")
+        check_range("the thinking budget", self.thinking_budget or 0, 0, MAX_INT)
         check_range("the number of tools", len(self.tools), 0, MAX_TOOLS)
         names = [tool.name for tool in self.offered_tools]
         if self.tool_choice not in ("auto", "none", "required") and self.forced_tool not in names:
@@ -82,15 +87,31 @@ class Chat:
     def must_call(self) -> bool:
         return self.tool_choice not in ("auto", "none")
 
+    @property
+    def continues(self) -> bool:
+        last = self.messages[-1] if self.messages else None
+        return self.continue_final_message and isinstance(last, dict) and last.get("role") == "assistant"
+
+
+@dataclass(frozen=True)
+class Infill:
+    """Asks for the text between two others."""
+
+    prefix: str
+    suffix: str
+    files: Sequence[tuple[str, str]] = ()  # (name, text) of others, as context
+
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
     """What every front end turns its own requests into."""
 
-    prompt: Chat | str | Sequence[int]  # text is continued as it is
+    prompt: Chat | Infill | str | Sequence[int]  # text is continued as it is
     sampling: Sampling = field(default_factory=Sampling)
     max_tokens: int | None = None
     stop: Sequence[str] = ()
+    stop_tokens: Sequence[int] = ()
+    scores_prompt: bool = False  # report the log-probabilities of the prompt's tokens too
     ignore_end: bool = False
     grammar: str | None = None  # GBNF
     json_schema: Any = None
@@ -98,13 +119,21 @@ class Request:
     model: str = ""  # if it names one of the model's adapters, that one applies
 
     def __post_init__(self) -> None:
-        check_range("max_tokens", 1 if self.max_tokens is None else self.max_tokens, 1, MAX_INT)
+        check_range("max_tokens", self.max_tokens or 0, 0, MAX_INT)
+        check_range("the number of stop tokens", len(self.stop_tokens), 0, MAX_STOP_LENGTH)
+        object.__setattr__(self, "stop", [stop for stop in self.stop if stop != ""])  # as forms send an empty field
         check_range("n", self.n, 1, MAX_CHOICES)
         check_range("the number of stop strings", len(self.stop), 0, MAX_STOPS)
         for stop in self.stop:
             check_range("the length of a stop string", len(stop), 1, MAX_STOP_LENGTH)
         if self.grammar is not None and self.json_schema is not None:
             raise RequestError("there is both a grammar and a JSON schema: give one of them")
+        chat = self.prompt
+        is_bound = (
+            self.grammar is not None or self.json_schema is not None or (isinstance(chat, Chat) and chat.must_call)
+        )
+        if is_bound and isinstance(chat, Chat) and chat.continues and chat.messages[-1].get("content"):
+            raise RequestError("a begun answer cannot be held to a grammar, a schema or a call: leave one of them out")
 
 
 class Options(TypedDict, total=False):
@@ -121,9 +150,21 @@ class Options(TypedDict, total=False):
     tool_choice: Any
     parallel_tool_calls: bool
     chat_template_kwargs: Mapping[str, Any]
+    reasoning_effort: str | None
+    thinking_budget: int | None
+    continue_final_message: bool
+    truncate: bool
 
 
 Prompt = str | Sequence[Message] | Sequence[int]
+
+
+def listed(prompts: Iterable[Prompt]) -> list[Prompt]:
+    """Text is iterable too, and would be answered letter by letter."""
+    given = [None] if isinstance(prompts, str) else list(prompts)
+    if any(prompt is None or isinstance(prompt, dict | int) for prompt in given):
+        raise RequestError("generate_many takes a list of prompts, and this is one prompt: put it in a list")
+    return [prompt for prompt in given if prompt is not None]
 
 
 def request_of(prompt: Prompt, sampling: Sampling | None, options: Options, n: int = 1) -> Request:
@@ -143,6 +184,10 @@ def request_of(prompt: Prompt, sampling: Sampling | None, options: Options, n: i
             options.get("tool_choice", "auto"),
             options.get("parallel_tool_calls", True),
             options.get("chat_template_kwargs", {}),
+            options.get("reasoning_effort"),
+            options.get("thinking_budget"),
+            options.get("continue_final_message", False),
+            options.get("truncate", False),
         )
     elif unused := _chat_options(options):
         kind = "raw" if isinstance(given, str) else "a prompt of token ids"
@@ -162,7 +207,9 @@ def request_of(prompt: Prompt, sampling: Sampling | None, options: Options, n: i
 
 def _chat_options(options: Options) -> list[str]:
     """Those that are set, and that only a chat template can obey."""
-    names = [name for name in ("system", "tools", "chat_template_kwargs") if options.get(name)]
+    chat_only = "system", "tools", "chat_template_kwargs", "reasoning_effort", "continue_final_message", "truncate"
+    names = [name for name in chat_only if options.get(name)]
+    names += ["thinking_budget"] * (options.get("thinking_budget") is not None)
     return names + ["tool_choice"] * (options.get("tool_choice") not in (None, "auto", "none"))
 
 
@@ -175,4 +222,4 @@ def answer_budget(prompt_length: int, max_tokens: int | None, context: int) -> i
             f"the prompt has {prompt_length} tokens, but the context holds {context} with the answer: "
             "shorten the prompt or raise the context"
         )
-    return min(max_tokens or context, context - prompt_length)
+    return min(context if max_tokens is None else max_tokens, context - prompt_length)

@@ -1,4 +1,4 @@
-"""A whole model as one stage, for one sequence at a time."""
+"""A whole model as one stage. `feed` and `score` run one sequence with no scheduler."""
 
 from collections.abc import Sequence
 
@@ -16,7 +16,8 @@ from .stage import Stage
 
 
 class SingleStage(Stage):
-    def __init__(self, model: LoadedModel, backend: Backend, context: int | None) -> None:
+    def __init__(self, model: LoadedModel, backend: Backend, context: int | None, most_states: int = 1) -> None:
+        """It takes up to `most_states` slots of recurrent state, if they fit in half of what is left."""
         family, layers = model.family, range(model.family.layers)
         rows = min(backend.max_rows, STEP_ROWS) if family.sinks else backend.max_rows
         program, step = family.program(layers), row_step(backend.device.backend)
@@ -30,7 +31,9 @@ class SingleStage(Stage):
         pages, window_pages = pages_for(held), min(window_pool_pages(needs.window), pages_for(held))
         if 0 < window_pages < pages:
             rows = min(rows, PAGE_TOKENS * (window_pages - window_span(needs.window)))
-        limits = Limits(pages, held, rows, states=1, window_pages=window_pages if window_pages < pages else 0)
+        spare = max(0, backend.device.memory + uncached - needs.total(pages)) // 2
+        self.window, states = needs.window, min(most_states, 1 + spare // needs.state) if needs.state else 0
+        limits = Limits(pages, held, rows, states=states, window_pages=window_pages if window_pages < pages else 0)
         super().__init__(family, layers, backend, model.file, limits)
 
     def feed(self, tokens: Sequence[int], position: int, outputs: int) -> Floats:
@@ -41,8 +44,9 @@ class SingleStage(Stage):
         """As `feed`, but gives the log-probability of the token that follows each of these."""
         chunk = self._chunk(tokens, position, len(tokens))._replace(purpose=Purpose.SCORE, next_token=next_token)
         batch = Batch.of([chunk])
-        return sample_batch({}, batch, self.forward(batch)).logprobs[chunk.sequence]
+        return [scores.logprob for scores in sample_batch({}, batch, self.forward(batch)).scored[chunk.sequence]]
 
     def _chunk(self, tokens: Sequence[int], position: int, outputs: int) -> Chunk:
         pages, ring = range(min(self.limits.pages, pages_for(position + len(tokens)))), self.limits.window_pages
-        return Chunk(0, tokens, position, pages, outputs, 0, self.adapter, [page % ring for page in pages if ring])
+        state = 0 if self.limits.states else None
+        return Chunk(0, tokens, position, pages, outputs, state, self.adapter, [page % ring for page in pages if ring])

@@ -73,8 +73,7 @@ class Sampler:
                 raise RequestError("the grammar allows no token of this model here: correct it")
         token = best if sampling.temperature == 0 else self._draw(*candidates(logits, float(logits[best]), sampling))
         if logprobs is not None:
-            top = top_tokens(logprobs, sampling.logprobs).tolist() if sampling.logprobs else []
-            self.scores = Scores(float(logprobs[token]), [(other, float(logprobs[other])) for other in top])
+            self.scores = scores_of(logprobs, token, sampling.logprobs or 0)
         self._append(token)
         return token
 
@@ -173,6 +172,11 @@ def top_tokens(logits: Floats, count: int) -> NDArray[np.intp]:
         pool = logits[: len(logits) // _GROUPS * _GROUPS].reshape(-1, _GROUPS).max(axis=0)
     bound = np.partition(pool, -count)[-count]
     return _most_likely_first(logits, np.flatnonzero(logits >= max(bound, _LEAST)))[:count]
+
+
+def scores_of(logprobs: Floats, token: int, alternatives: int) -> Scores:
+    top = top_tokens(logprobs, alternatives).tolist() if alternatives else []
+    return Scores(float(logprobs[token]), [(other, float(logprobs[other])) for other in top])
 
 
 def log_softmax(logits: Floats, peak: float) -> Floats:

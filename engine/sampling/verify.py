@@ -9,21 +9,23 @@ from ..arrays import Floats
 from ..errors import BackendError, LayerlineError, NumericError, RequestError
 from ..graph.batch import NO_TOKEN, Batch, Purpose
 from .params import Scores
-from .sampler import Sampler, log_softmax
+from .sampler import Sampler, log_softmax, scores_of
 from .top_k import TopK
 
 
 @dataclass
 class Sampled:
-    tokens: list[int] = field(default_factory=list)  # one per row of logits; NO_TOKEN after a wrong draft token
+    tokens: list[int] = field(default_factory=list)  # one per row of logits; NO_TOKEN if scored, or after a wrong draft
     scores: dict[int, Scores] = field(default_factory=dict)  # by sequence, where its sampler was asked for them
-    logprobs: dict[int, list[float]] = field(default_factory=dict)  # by sequence, for chunks that are scored
+    scored: dict[int, list[Scores]] = field(default_factory=dict)  # by sequence, for chunks that are scored
     failures: dict[int, LayerlineError] = field(default_factory=dict)
     should_pause: bool = False  # multi-step decode: a sequence has failed, or may have ended
 
 
-def sample_batch(samplers: Mapping[int, Sampler], batch: Batch, logits: Floats | TopK) -> Sampled:
-    """One sequence's failure leaves the others alone, unless it is numeric."""
+def sample_batch(
+    samplers: Mapping[int, Sampler], batch: Batch, logits: Floats | TopK, alternatives: int = 0
+) -> Sampled:
+    """One sequence's failure leaves the others alone, unless it is numeric. `alternatives` is for scored rows."""
     sampled, inputs = Sampled(), batch.tokens.tolist()
     columns = batch.sequences, batch.purposes, batch.outputs, batch.first_rows + batch.counts, batch.next_tokens
     for sequence, purpose, outputs, end, next_token in zip(*(column.tolist() for column in columns), strict=True):
@@ -31,7 +33,7 @@ def sample_batch(samplers: Mapping[int, Sampler], batch: Batch, logits: Floats |
             continue
         last_row, following = len(sampled.tokens) + outputs, [*inputs[end - outputs + 1 : end], next_token]
         if purpose == Purpose.SCORE:
-            sampled.logprobs[sequence] = [_score(sampled, token, logits) for token in following]
+            sampled.scored[sequence] = [_score(sampled, token, logits, alternatives) for token in following]
             continue
         for draft in following if purpose == Purpose.VERIFY else [NO_TOKEN]:
             if not _draw(sampled, samplers, sequence, logits) or sampled.tokens[-1] != draft:
@@ -40,14 +42,14 @@ def sample_batch(samplers: Mapping[int, Sampler], batch: Batch, logits: Floats |
     return sampled
 
 
-def _score(sampled: Sampled, token: int, logits: Floats | TopK) -> float:
+def _score(sampled: Sampled, token: int, logits: Floats | TopK, alternatives: int) -> Scores:
     row = len(sampled.tokens)
     values = logits.whole_row(row) if isinstance(logits, TopK) else logits[row]
     if not 0 <= token < len(values):
         raise RequestError("a step scores a token outside the vocabulary")
-    sampled.tokens.append(token)
+    sampled.tokens.append(NO_TOKEN)
     with np.errstate(invalid="ignore"):  # the caller reports NaN
-        return float(log_softmax(values, values.max())[token])
+        return scores_of(log_softmax(values, values.max()), token, alternatives)
 
 
 def _draw(sampled: Sampled, samplers: Mapping[int, Sampler], sequence: int, logits: Floats | TopK) -> bool:

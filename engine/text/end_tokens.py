@@ -24,6 +24,7 @@ AMBIGUOUS_ENDS = {"</s>", "<eos>"}  # in Qwen's and Gemma's vocabularies, </s> i
 
 # These end an answer and a tool call, in a vocabulary that has both.
 _HARMONY_PAIRS = {"<|return|>", "<|call|>"}, {"<|flush|>", "<|calls|>"}  # gpt-oss's, Solar's
+_MUSE_MARKERS = {"<|eom|>", "<|eot|>", "<|message|>"}
 _GLM_PAIR = {"<|user|>", "<|observation|>"}
 
 
@@ -34,5 +35,6 @@ def ending_spellings(controls: Collection[str]) -> set[str]:
 
 
 def continuing_spellings(controls: Collection[str]) -> set[str]:
-    """Those that never do, whatever the file says. A Harmony turn has several messages, each closed by <|end|>."""
-    return {"<|end|>"} if any(pair.issubset(controls) for pair in _HARMONY_PAIRS) else set()
+    """Those that never do, whatever the file says. They part the messages of one turn, in Harmony and in Muse."""
+    is_harmony = any(pair.issubset(controls) for pair in _HARMONY_PAIRS)
+    return {"<|end|>"} if is_harmony else {"<|eom|>"} if _MUSE_MARKERS.issubset(controls) else set()

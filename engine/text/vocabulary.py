@@ -74,7 +74,7 @@ class Vocabulary:
                 "download or convert it again"
             )
         self.kinds: list[int] = self.numbers("token_type", Kind.NORMAL)
-        self.bos, self.eos = self._named("bos"), self._named("eos")
+        self.bos, self.eos = self.named("bos"), self.named("eos")
         if self.algorithm == Algorithm.SENTENCEPIECE and len(self) > 2:  # its defaults
             self.bos, self.eos = 1 if self.bos is None else self.bos, 2 if self.eos is None else self.eos
         named = self._named_ends()
@@ -144,12 +144,12 @@ class Vocabulary:
 
     def _named_ends(self) -> set[int]:
         roles = "eot", "eom", "fim_pad", "fim_rep", "fim_sep"
-        ends = {token for token in (self.eos, *map(self._named, roles)) if token is not None}
+        ends = {token for token in (self.eos, *map(self.named, roles)) if token is not None}
         listed = self._header.metadata.get(KEY + "eos_token_ids")  # Ollama's key
         if isinstance(listed, np.ndarray) and listed.dtype.kind in "iu":
             ends.update(listed[(listed >= 0) & (listed < len(self))].tolist())
         return ends
 
-    def _named(self, role: str) -> int | None:
+    def named(self, role: str) -> int | None:
         token = self._header.value(f"{KEY}{role}_token_id", int, -1)
         return token if 0 <= token < len(self) else None

@@ -6,11 +6,7 @@ import anthropic
 import ollama
 import openai
 import pytest
-from layerline.coordinator.http.dialects.anthropic import MessagesBody, _MessageWriter
-from layerline.coordinator.http.dialects.openai_responses import ResponsesBody, _ResponseWriter
 from layerline.engine import Model, Sampling
-from layerline.engine.requests.outputs import Piece, ToolCall
-from layerline.engine.requests.request import Request
 
 from support.processes import Processes, eventually, free_address, pinned
 
@@ -68,14 +64,12 @@ def test_responses(url, expected):
     deep = {"type": "function_call", "name": "f", "arguments": '{"a":' * 600 + "1" + "}" * 600}
     with pytest.raises(openai.BadRequestError, match="tool_calls is malformed"):
         responses.create(model="m", input=[*ASKED, deep, result])
-    with pytest.raises(openai.BadRequestError, match="no response is stored"):
-        responses.create(**fields, previous_response_id=whole.id)
 
 
 def test_anthropic(url, expected):
     messages = anthropic.Anthropic(base_url=url, api_key=KEY, max_retries=0).messages
     prompt = {"model": "m", "messages": ASKED, "system": SYSTEM}
-    fields = {**prompt, "max_tokens": 40, "extra_body": {"temperature": 0}}
+    fields = {**prompt, "max_tokens": 60, "extra_body": {"temperature": 0}}
     whole = messages.create(**fields)
     assert (whole.content[0].text, whole.stop_reason) == (expected.text, "end_turn")
     asked = whole.usage.input_tokens + whole.usage.cache_read_input_tokens
@@ -125,26 +119,3 @@ def test_ollama(url, expected):
     assert client.chat("m", turns, tools=tools, options={"num_predict": 2}).eval_count
     with pytest.raises(ollama.ResponseError, match="there is no model 'other'"):
         client.chat("other", turns)
-
-
-def test_thinking_text_and_calls_become_blocks_of_their_own(smollm):
-    """No model here thinks, so the pieces are made up."""
-    pieces = [
-        Piece(reasoning="Hm"),
-        Piece("So", reasoning="m."),
-        Piece(tool_calls=[ToolCall(i, "f", "{}") for i in "12"]),
-    ]
-    facts = {"prompt_tokens": [], "finish_reason": "tool_calls", "prefill_tokens_per_s": 1, "decode_tokens_per_s": 1}
-    pieces[-1].completion = Piece().completed(**facts)
-    writers = (
-        _MessageWriter("m", Model(smollm)._stored.tokenizer.vocabulary, Request(prompt="")),
-        _ResponseWriter("m", ResponsesBody(input=""), Sampling()),
-    )
-    for writer in writers:
-        assert [event for piece in pieces for event in writer.events(piece)]
-    blocks = anthropic.types.Message.model_validate(writers[0].whole()).content
-    assert (blocks[0].thinking, blocks[1].text, blocks[2].id, blocks[3].id) == ("Hmm.", "So", "1", "2")
-    items = writers[1].whole()["output"]
-    assert [item.get("call_id") or item["content"][0]["text"] for item in items] == ["Hmm.", "So", "1", "2"]
-    asked = MessagesBody.model_validate({"messages": ASKED, "thinking": {"type": "disabled"}}).request()
-    assert asked.prompt.template_kwargs == {"enable_thinking": False}

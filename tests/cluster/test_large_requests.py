@@ -8,8 +8,8 @@ from http.client import HTTPConnection
 import grpc
 import pytest
 from layerline.client import RequestError, Sampling
-from layerline.coordinator.http import schemas
-from layerline.coordinator.http.dialects import anthropic, ollama, openai_responses
+from layerline.coordinator.http import bodies, schemas
+from layerline.coordinator.http.dialects import anthropic, llama_server, ollama, responses_input
 from layerline.engine.loaded_model import LoadedModel
 from layerline.proto import coordinator_pb2 as pb
 from pydantic import ValidationError
@@ -43,8 +43,10 @@ def kinds_of(base):
 
 
 def test_no_field_of_any_body_makes_an_error_for_each_item():
-    kinds = kinds_of(schemas.Body)
-    assert {kind.__module__ for kind in kinds} >= {module.__name__ for module in (anthropic, ollama, openai_responses)}
+    kinds = kinds_of(bodies.Body)
+    assert {kind.__module__ for kind in kinds} >= {
+        module.__name__ for module in (anthropic, llama_server, ollama, responses_input)
+    }
     for kind in kinds:
         for wrong in [1.5] * 100, [[1.5] * 100], dict.fromkeys(map(str, range(100)), "a"):
             with pytest.raises(ValidationError) as invalid:
@@ -58,7 +60,7 @@ def test_too_many_values_are_refused_before_they_are_built(item):
     tracemalloc.start()
     try:
         with pytest.raises(RequestError, match="too many values"):
-            schemas._parse_body(data, schemas.CompletionBody)
+            bodies._parse_body(data, schemas.CompletionBody)
         assert tracemalloc.get_traced_memory()[1] < 2 * len(data)
     finally:
         tracemalloc.stop()

@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from layerline.engine import Features, LayerlineError, Lora, Model, Sampling
+from layerline.engine.grammar.matcher import TokenTable, constraint_of
+from layerline.engine.grammar.thinking_limit import ThinkingBudget
 
 
 def test_threads_that_share_a_model_get_what_each_would_alone(tiny_model):
@@ -50,3 +52,38 @@ def test_sizes_and_folders_may_be_text(tmp_path):
 def test_what_cannot_be_obeyed_is_refused(tiny_model, options, phrase):
     with pytest.raises(LayerlineError, match=phrase):
         Model(tiny_model, **options)
+
+
+@pytest.mark.parametrize("kind", ["tiny_model", "tiny_hybrid"])
+def test_streams_batches_and_cached_prefixes_give_what_a_fresh_model_does(request, kind):
+    path, options = request.getfixturevalue(kind), {"max_tokens": 30, "ignore_end": True, "system": "Shared. " * 20}
+    prompts, sampling = [f"Question {number}" for number in range(12)], Sampling(seed=1)
+
+    def fresh(prompt):
+        with Model(path, backend="cpu") as model:
+            return model.generate(prompt, sampling, **options)
+
+    expected = list(map(fresh, prompts))
+    with Model(path, backend="cpu") as model:
+        stream = model.stream(prompts[0], sampling, **options)
+        pieces = [next(stream)]
+        assert len(pieces[0].tokens) == 1
+        model.logits([1, 2, 3])  # overwrites the cache under the open stream
+        assert [one.tokens for one in model.generate_many(prompts, sampling, **options)] == [
+            one.tokens for one in expected
+        ]
+        assert "".join(piece.text for piece in [*pieces, *stream]) == expected[0].text
+        next(model.stream(prompts[1], sampling, **options))  # and is abandoned
+        again = model.generate(prompts[1], sampling, **options)
+    assert (again.tokens, again.cached_tokens >= 160, expected[1].cached_tokens) == (expected[1].tokens, True, 0)
+
+
+def test_a_thinking_budget_holds_for_a_thought_that_the_model_opens():
+    table = TokenTable([bytes([byte]) for byte in range(256)] + [b""], [256])
+    limit, written = constraint_of(table, "", ThinkingBudget(3, "<t>", "</t>", list(b"</t>"))), bytearray()
+    for wanted in "\n<t>abé-----<t>more".encode():
+        logits = np.eye(257, dtype=np.float32)[wanted]
+        limit.mask(logits, 1)
+        written.append(logits.argmax())
+        limit.consume(written[-1])
+    assert written.decode() == "\n<t>abé</t>-<t>more"  # a character is finished first

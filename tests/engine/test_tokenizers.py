@@ -25,11 +25,9 @@ from layerline.engine.text.vocabulary import KEY, SPACE_MARK, Kind, Vocabulary
 from support import llama_cpp
 from support.changed_files import write_changed
 from support.processes import assert_one_line_error, layerline
-from support.vocabularies import MIXED_TEXT, write_byte_bpe
+from support.vocabularies import MIXED_TEXT, needs_vectors, write_byte_bpe
 
-VECTORS = llama_cpp.VOCABULARIES / "ggml-vocab-llama-spm.gguf"
 SEPARATOR = "\n__ggml_vocab_test__\n"
-needs_vectors = pytest.mark.skipif(not VECTORS.exists(), reason="run .ci/fetch-vocabularies for real vocabularies")
 
 
 def our_ids(path, text=MIXED_TEXT):

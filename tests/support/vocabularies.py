@@ -1,13 +1,19 @@
 """Hard texts, and small tokenizers trained on them, so that every way of cutting the texts changes the ids."""
 
 import json
+import os
 import random
 import struct
 from functools import cache
+from pathlib import Path
 
+import pytest
 from layerline.engine.files.gguf.writing import write_gguf
 from layerline.engine.text.vocabulary import KEY, SPACE_MARK
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
+
+VECTORS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "layerline-ci", "vocabularies-2")
+needs_vectors = pytest.mark.skipif(not VECTORS.exists(), reason="run .ci/fetch-vocabularies for real vocabularies")
 
 TEXTS = [
     "def f(x_1, *args):\n\tif x_1 >= 10000 and args[0] != 'a':\n        return {\"k\": 3.14159e-10}  # done\r\n",
@@ -33,7 +39,7 @@ def _trained_byte_bpe():
     return json.loads(tokenizer.to_str())["model"]
 
 
-def write_byte_bpe(path, split, architecture="llama"):
+def write_byte_bpe(path, split, architecture="llama", controls=()):
     """A GGUF file with no tensors. Its merges cross every kind of boundary, unless the split keeps them from it."""
     model = _trained_byte_bpe()
     keys = {
@@ -42,6 +48,9 @@ def write_byte_bpe(path, split, architecture="llama"):
         "merges": [" ".join(merge) for merge in model["merges"]],
         **({"pre": split} if split else {}),
     }
+    if controls:  # the first ends a turn
+        keys |= {"token_type": [1] * len(keys["tokens"]) + [3] * len(controls), "eos_token_id": len(keys["tokens"])}
+        keys["tokens"] += controls
     write_gguf(path, {"general.architecture": architecture, **{KEY + key: keys[key] for key in keys}}, [], None)
     return path
 

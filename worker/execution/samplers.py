@@ -1,5 +1,6 @@
 """The last stage's part of a step: set samplers up, sample, and say what came of it."""
 
+import math
 import time
 from collections.abc import Callable
 from functools import cached_property
@@ -8,9 +9,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ...engine.arrays import Floats
-from ...engine.errors import LayerlineError, RequestError
+from ...engine.errors import LayerlineError, NumericError, RequestError
 from ...engine.graph.batch import Batch
-from ...engine.sampling.params import Sampling
+from ...engine.sampling.params import MAX_LOGPROBS, Sampling
 from ...engine.sampling.sampler import Constraint, LogitBias, Sampler
 from ...engine.sampling.top_k import TopK
 from ...engine.sampling.verify import sample_batch
@@ -40,7 +41,7 @@ class StepSampler:
                 samplers[setup.sequence] = self._sampler(setup)
             except LayerlineError as error:
                 unfit[setup.sequence] = error
-        sampled = sample_batch(samplers, batch, logits)
+        sampled = sample_batch(samplers, batch, logits, MAX_LOGPROBS)
         result = pb.StepResult(address=step.address, step=step.id, tokens=sampled.tokens, is_final=sampled.should_pause)
         for sequence, error in (sampled.failures | unfit).items():
             result.failures[sequence].CopyFrom(
@@ -48,24 +49,35 @@ class StepSampler:
             )
         for sequence, scores in sampled.scores.items():
             result.scores[sequence].CopyFrom(pack_scores(*scores))
+        for sequence, rows in sampled.scored.items():
+            if any(math.isnan(scores.logprob) for scores in rows):
+                raise NumericError([sequence])
+            result.scored[sequence].rows.extend(pack_scores(*scores) for scores in rows)
         result.sampling_seconds = time.perf_counter() - started
         return result
 
     def _sampler(self, setup: pb.SamplerSetup) -> Sampler:
         history = ints_of(setup.history)
         bias = LogitBias(ints_of(setup.biased_tokens), ints_of(setup.biases).view(np.float32))
-        named = np.concatenate([history, bias.tokens, np.array(setup.pause_tokens, np.int32)])
+        named = np.concatenate(
+            [history, bias.tokens, np.array([*setup.pause_tokens, *setup.thinking.closing_tokens], np.int32)]
+        )
         is_whole = len(history) > 0 and len(bias.tokens) == len(bias.values)
         if not (is_whole and 0 <= named.min() <= named.max() < self._vocabulary):
             raise RequestError("a sampler names a token outside the vocabulary")
         prompt, answered = history[: setup.prompt_length].tolist(), history[setup.prompt_length :].tolist()
-        matcher = self._matcher(setup.grammar) if setup.grammar else None
+        matcher = self._constraint(setup) if setup.grammar or setup.HasField("thinking") else None
         return Sampler(Sampling(**set_fields(setup.sampling)), prompt, answered, setup.pause_tokens, matcher, bias)
 
-    def _matcher(self, grammar: str) -> Constraint:
-        from ...engine.grammar.matcher import Matcher
+    def _constraint(self, setup: pb.SamplerSetup) -> Constraint | None:
+        from ...engine.grammar.matcher import constraint_of
+        from ...engine.grammar.thinking_limit import ThinkingBudget
 
-        return Matcher(self._token_table, grammar)
+        given = setup.thinking
+        budget = ThinkingBudget(
+            given.tokens, given.opening, given.closing, list(given.closing_tokens), given.may_reopen
+        )
+        return constraint_of(self._token_table, setup.grammar, budget if setup.HasField("thinking") else None)
 
     @cached_property
     def _token_table(self) -> "TokenTable":

@@ -9,17 +9,15 @@ from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 from pydantic import Field
 
-from ....engine.errors import RequestError
 from ....engine.kv_cache.streaming import ENDLESS
 from ....engine.prepare import prepare
 from ....engine.requests.outputs import Completion, Piece
 from ....engine.requests.request import Chat, Message, Request
 from ....engine.sampling.params import Sampling
-from ....engine.text.vocabulary import Vocabulary
+from ..bodies import Body, List, Whole, body_of
 from ..framing import Json
 from ..responses import json_response
-from ..schemas import Body, List, body_of
-from .common import call, function, parts_of, respond, thinking, unsupported
+from .common import call, function, parts_of, respond, result_parts, unsupported
 
 router = APIRouter()
 
@@ -41,42 +39,64 @@ class _ToolChoice(Body):
     disable_parallel_tool_use: bool = False
 
 
-class _Format(Body):
+class _Output(Body):
     format: Json | None = None
+    effort: str | None = None
+
+
+class _Thinking(Body):
+    type: str = ""
+    budget_tokens: Whole | None = None
 
 
 class MessagesBody(Body):
     messages: List[_Turn]
     system: str | List[Json] = ""
-    max_tokens: int | None = None
+    max_tokens: Whole | None = None
     stop_sequences: List[str] = Field(default_factory=list)
     stream: bool = False
     temperature: float | None = None
-    top_k: int | None = None
+    top_k: Whole | None = None
     top_p: float | None = None
     tools: List[Json] = Field(default_factory=list)
     tool_choice: _ToolChoice = _ToolChoice()
-    thinking: Json | None = None
-    output_config: _Format = _Format()
+    thinking: _Thinking = _Thinking()
+    output_config: _Output = _Output()
 
     def request(self) -> Request:
-        if self.messages and self.messages[-1].role == "assistant":
-            raise RequestError("an answer cannot be begun for the model: end messages with a user's")
-        messages: list[Message] = [{"role": "system", "content": self.system}] if self.system else []
+        blocks = [{"type": "text", "text": self.system}] if isinstance(self.system, str) else self.system
+        system = [block for block in map(_without_billing, blocks) if block.get("text") != ""]
+        messages: list[Message] = [{"role": "system", "content": system}] if system else []
         messages += [message for turn in self.messages for message in _messages(turn)]
-        if others := [tool["type"] for tool in self.tools if tool.get("type") not in (None, "custom")]:
-            raise unsupported("a tool", others[0])
-        tools = [function(tool.get("name"), tool.get("description"), tool.get("input_schema")) for tool in self.tools]
+        # Hosted tools, such as web_search, have no schema, and nothing here could run them.
+        offered = (tool for tool in self.tools if tool.get("type") in (None, "custom"))
+        tools = [function(tool.get("name"), tool.get("description"), tool.get("input_schema")) for tool in offered]
         choice = self.tool_choice
         wanted = {"any": "required", "tool": function(choice.name, None, None)}.get(choice.type, choice.type)
-        variables = thinking(self.thinking.get("type") != "disabled" if self.thinking else None)
+        chat = Chat(
+            messages,
+            tools,
+            wanted,
+            not choice.disable_parallel_tool_use,
+            {"enable_thinking": self.thinking.type != "disabled"} if self.thinking.type else {},
+            "none" if self.thinking.type == "disabled" else self.output_config.effort,
+            self.thinking.budget_tokens,
+            continue_final_message=True,
+        )
         return Request(
-            prompt=Chat(messages, tools, wanted, not choice.disable_parallel_tool_use, variables),
+            prompt=chat,
             sampling=Sampling.of(temperature=self.temperature, top_k=self.top_k, top_p=self.top_p),
             max_tokens=self.max_tokens,
             stop=self.stop_sequences,
             json_schema=(self.output_config.format or {}).get("schema"),
         )
+
+
+def _without_billing(block: Json) -> Json:
+    """Claude Code's first line differs in every request, and would keep all that follows out of the prefix cache."""
+    text = block.get("text")
+    is_billing = isinstance(text, str) and text.startswith("x-anthropic-billing-header:")
+    return block | {"text": str(text).partition("\n")[2].lstrip()} if is_billing else block
 
 
 def _messages(turn: _Turn) -> Iterator[Message]:
@@ -86,23 +106,29 @@ def _messages(turn: _Turn) -> Iterator[Message]:
         match block.get("type"):
             case "text":
                 message["content"].append(block)
-            case "thinking" | "redacted_thinking":
+            case "redacted_thinking":
+                pass
+            case "thinking":
                 message["reasoning_content"] = block.get("thinking")
             case "tool_use":
                 message.setdefault("tool_calls", []).append(
                     call(block.get("id"), block.get("name"), block.get("input"))
                 )
             case "tool_result":
-                yield {"role": "tool", "tool_call_id": block.get("tool_use_id"), "content": block.get("content") or ""}
+                yield {
+                    "role": "tool",
+                    "tool_call_id": block.get("tool_use_id"),
+                    "content": result_parts(block.get("content")),
+                }
             case other:
                 raise unsupported("content", other)
-    if message["content"] or "tool_calls" in message:
+    if message["content"] or "tool_calls" in message or message.get("reasoning_content"):
         yield message
 
 
 class _MessageWriter:
-    def __init__(self, model: str, vocabulary: Vocabulary, request: Request) -> None:
-        self._vocabulary, self._stops = vocabulary, request.stop
+    def __init__(self, model: str, streams: bool) -> None:
+        self._streams = streams
         self._blocks: list[Json] = []
         self._message: Json = {
             "id": f"msg_{secrets.token_hex(12)}",
@@ -118,14 +144,16 @@ class _MessageWriter:
             blank = {"content": [], "stop_reason": None, "stop_sequence": None}
             usage = {"input_tokens": 0, "output_tokens": 0}  # the last event has the counts
             yield {"type": "message_start", "message": self._message | blank | {"usage": usage}}
-        for kind, text, tool_call in parts_of(piece):
+        for kind, text, tool_call in parts_of(piece, self._streams):
             block_type, delta_type, key = _BLOCKS[kind]
-            if tool_call or not self._blocks or self._blocks[-1]["type"] != block_type:
+            last = self._blocks[-1] if self._blocks else {}
+            if (last.get("type"), last.get("id")) != (block_type, tool_call and tool_call.id):
                 yield from self._close_block()
                 fields = {"id": tool_call.id, "name": tool_call.name, "input": {}} if tool_call else {key: ""}
                 self._blocks.append({"type": block_type, **fields} | ({"signature": ""} if kind == "reasoning" else {}))
                 yield self._block_event("start", content_block=dict(self._blocks[-1]))
-            self._blocks[-1] |= {"input": json.loads(text)} if tool_call else {key: self._blocks[-1][key] + text}
+            if not self._streams:
+                self._blocks[-1] |= {"input": json.loads(text)} if tool_call else {key: self._blocks[-1][key] + text}
             yield self._block_event("delta", delta={"type": delta_type, key: text})
         if whole := piece.completion:
             yield from self._close_block()
@@ -144,8 +172,7 @@ class _MessageWriter:
         return {"type": f"content_block_{what}", "index": len(self._blocks) - 1, **fields}
 
     def _ending(self, whole: Completion) -> Json:
-        written = b"".join(map(self._vocabulary.bytes_of, whole.tokens)).decode(errors="replace")
-        stop = min((stop for stop in self._stops if stop in written), key=written.index, default=None)
+        stop = whole.stop_string
         reasons = {"length": "max_tokens", "tool_calls": "tool_use", "stop": "stop_sequence" if stop else "end_turn"}
         return {"stop_reason": reasons[whole.finish_reason], "stop_sequence": stop}
 
@@ -163,7 +190,7 @@ def _usage(whole: Completion) -> Json:
 async def messages(http: HttpRequest) -> Response:
     body, request = await body_of(http, MessagesBody, MessagesBody.request)
     deployment = http.app.state.cluster.deployment(body.model)
-    writer = _MessageWriter(body.model or deployment.name, deployment.model.tokenizer.vocabulary, request)
+    writer = _MessageWriter(body.model or deployment.name, body.stream)
     return respond(http, body.model, request, writer, body.stream)
 
 

@@ -7,11 +7,14 @@ from fastapi import Request as HttpRequest
 from fastapi import Response
 
 from ....engine.errors import RequestError
-from ....engine.requests.outputs import Piece, ToolCall
+from ....engine.requests.outputs import CallDelta, Piece, ToolCall
 from ....engine.requests.request import Request
 from ...cluster import Cluster
+from ...request_limits import has_many_scores
 from ...serving.admission import generate
 from ..framing import Json
+from ..long_json import long_json_response
+from ..openai import streamed_text
 from ..responses import Deferred, EventStream, json_response
 
 Kind = Literal["reasoning", "text", "call"]
@@ -35,20 +38,29 @@ def respond(http: HttpRequest, model: str, request: Request, writer: Writer, str
             async for piece in reply.pieces():
                 for event in writer.events(piece):
                     if streams:
-                        await stream.event(event)
-        return None if streams else json_response(writer.whole())
+                        await (stream.long_event if has_many_scores([piece]) else stream.event)(event)
+        if streams:
+            return None
+        return (
+            long_json_response(writer.whole())
+            if request.sampling.logprobs is not None
+            else json_response(writer.whole())
+        )
 
     return Deferred(work)
 
 
-def parts_of(piece: Piece) -> Iterator[tuple[Kind, str, ToolCall | None]]:
-    """In the order in which a model writes them. A call's text is its arguments."""
+def parts_of(piece: Piece, streams: bool) -> Iterator[tuple[Kind, str, CallDelta | ToolCall | None]]:
+    """In the order in which a model writes them. A call's text is its arguments, or if it `streams`, more of them."""
     if piece.reasoning:
         yield "reasoning", piece.reasoning, None
-    if piece.text:
-        yield "text", piece.text, None
-    for call in piece.tool_calls:
+    cut_call, text = piece.cut_call, streamed_text(piece)
+    if text:
+        yield "text", text, None
+    for call in piece.call_deltas if streams else piece.tool_calls:
         yield "call", call.arguments, call
+    if cut_call and not streams:
+        yield "text", cut_call, None
 
 
 def function(name: Any, description: Any, parameters: Any) -> Json:
@@ -59,8 +71,18 @@ def call(identifier: Any, name: Any, arguments: Any) -> Json:
     return {"id": identifier, "function": {"name": name, "arguments": arguments}}
 
 
-def thinking(is_wanted: bool | None) -> Json:
-    return {} if is_wanted is None else {"enable_thinking": is_wanted}
+def result_parts(content: Any) -> Any:
+    """A tool's result as text parts. An agent cannot take a picture out of its history, so that becomes a note."""
+
+    def as_text(part: Any) -> Any:
+        kind = part.get("type") if isinstance(part, dict) else None
+        if kind == "tool_reference":
+            return {"type": "text", "text": f"The tool {part.get('tool_name')} is now available."}
+        if kind in ("image", "input_image", "document", "input_file"):
+            return {"type": "text", "text": f"[{kind.removeprefix('input_')} left out: this model reads text only]"}
+        return part
+
+    return list(map(as_text, content)) if isinstance(content, list) else content or ""
 
 
 def unsupported(what: str, kind: Any) -> RequestError:

@@ -1,6 +1,5 @@
 """Ollama's API."""
 
-import hashlib
 import time
 from collections.abc import Iterator
 from datetime import UTC, datetime
@@ -13,43 +12,55 @@ from pydantic import Field
 
 from ....engine.errors import RequestError
 from ....engine.requests.outputs import Completion, Piece
-from ....engine.requests.request import Chat, Message, Request
+from ....engine.requests.request import Chat, Infill, Message, Request
 from ....engine.sampling.params import WHOLE_CONTEXT, Sampling
 from ...cluster import Cluster
+from ..bodies import List, Whole, body_of
 from ..framing import Json
+from ..openai import Speller, scored_tokens, speller
 from ..responses import json_response
-from ..schemas import Body, List, SamplingBody, body_of
-from .common import respond, thinking
+from ..schemas import SamplingBody, ThinkingBody
+from .common import respond
+from .ollama_models import served_name
 
 router = APIRouter()
 
 
 class _Options(SamplingBody):
-    num_predict: int = -1
+    num_predict: Whole = -1
     stop: List[str] = Field(default_factory=list)
 
 
-class _OllamaBody(Body):
+class _OllamaBody(ThinkingBody):
     stream: bool = True
     format: Literal["", "json"] | Json = ""
     options: _Options = _Options()
     think: bool | str | None = None  # text is a level of effort
+    truncate: bool = True
+    logprobs: bool = False
+    top_logprobs: Whole = 0
 
-    def request_for(self, prompt: Chat | str) -> Request:
+    def request_for(self, prompt: Chat | Infill | str) -> Request:
         options = self.options
         sampling = Sampling.of(
             **options.model_dump(exclude={"model", "top_k", "repeat_last_n", "seed", "num_predict", "stop"}),
             top_k=options.top_k and max(0, options.top_k),
             repeat_window=WHOLE_CONTEXT if (options.repeat_last_n or 0) < 0 else options.repeat_last_n,
             seed=None if options.seed < 0 else options.seed,
+            logprobs=self.top_logprobs if self.logprobs or self.top_logprobs else None,
         )
         limit = None if options.num_predict < 0 else options.num_predict
         schema = {"type": "object"} if self.format == "json" else self.format or None
         return Request(prompt=prompt, sampling=sampling, max_tokens=limit, stop=options.stop, json_schema=schema)
 
-    @property
-    def variables(self) -> Json:
-        return thinking(None if self.think is None else bool(self.think))
+    def chat_of(self, messages: list[Message], tools: list[Json]) -> Chat:
+        fields = self.thinking_fields()
+        if self.think is not None and self.think is not True:
+            fields["reasoning_effort"] = self.think or "none"
+        variables = {"enable_thinking": True} if self.think is True else {}
+        return Chat(
+            messages, tools, template_kwargs=variables, continue_final_message=True, truncate=self.truncate, **fields
+        )
 
 
 class _ChatBody(_OllamaBody):
@@ -57,7 +68,7 @@ class _ChatBody(_OllamaBody):
     tools: List[Json] = Field(default_factory=list)
 
     def request(self) -> Request | None:
-        chat = Chat(list(map(_message, self.messages)), self.tools, template_kwargs=self.variables)
+        chat = self.chat_of(list(map(_message, self.messages)), self.tools)
         return self.request_for(chat) if self.messages else None
 
 
@@ -71,14 +82,16 @@ class _GenerateBody(_OllamaBody):
     context: List[int] = Field(default_factory=list)
 
     def request(self) -> Request | None:
-        if self.suffix or self.template or self.images or self.context:
-            raise RequestError("suffix, template, images and context are not supported: leave them out")
-        if self.raw and self.system:
-            raise RequestError("raw uses no chat template, so system has no place: leave one of them out")
+        if self.template or self.images or self.context:
+            raise RequestError("template, images and context are not supported: leave them out")
+        if (self.raw or self.suffix) and self.system:
+            raise RequestError("raw and suffix use no chat template, so system has no place: leave one of them out")
+        if self.suffix:
+            return self.request_for(Infill(self.prompt, self.suffix))
         turns = [
             {"role": role, "content": text} for role, text in (("system", self.system), ("user", self.prompt)) if text
         ]
-        prompt = self.prompt if self.raw else Chat(turns, template_kwargs=self.variables)
+        prompt = self.prompt if self.raw else self.chat_of(turns, [])
         return self.request_for(prompt) if self.prompt else None
 
 
@@ -90,14 +103,14 @@ def _message(message: Json) -> Message:
 
 
 class _LineWriter:
-    def __init__(self, model: str, is_chat: bool) -> None:
+    def __init__(self, model: str, is_chat: bool, spelling: Speller) -> None:
         self._model, self._is_chat, self._started = model, is_chat, time.perf_counter_ns()
-        self._all = Piece()
+        self._all, self._spelling = Piece(), spelling
 
     def events(self, piece: Piece) -> Iterator[Json]:
         self._all.extend(piece)
         self._all.completion = piece.completion
-        if piece.text or piece.reasoning or piece.tool_calls or piece.completion:
+        if piece.text or piece.reasoning or piece.tool_calls or piece.logprobs or piece.completion:
             yield self.line(piece)
 
     def whole(self) -> Json:
@@ -112,6 +125,8 @@ class _LineWriter:
             content = {"message": {"role": "assistant", "content": piece.text, **content}}
         else:
             content["response"] = piece.text
+        if piece.logprobs:
+            content["logprobs"] = scored_tokens(piece, self._spelling)
         ending = self._ending(piece.completion) if piece.completion else {"done": False}
         return {"model": self._model, "created_at": datetime.now(UTC).isoformat(), **content, **ending}
 
@@ -126,16 +141,17 @@ class _LineWriter:
             "prompt_eval_duration": round(1e9 * computed / whole.prefill_tokens_per_s),
             "eval_count": answered,
             "eval_duration": round(1e9 * answered / whole.decode_tokens_per_s) if whole.decode_tokens_per_s else 0,
-        }
+        } | ({"dropped_messages": whole.dropped_messages} if whole.dropped_messages else {})
 
 
 def _answer(http: HttpRequest, body: _ChatBody | _GenerateBody, request: Request | None) -> Response:
     cluster: Cluster = http.app.state.cluster
-    name = body.model if body.model in cluster.model_names() else body.model.removesuffix(":latest")
-    writer = _LineWriter(body.model or cluster.deployment(name).name, isinstance(body, _ChatBody))
+    deployment = cluster.deployment(name := served_name(cluster, body.model))
+    spelling = speller(deployment.model.tokenizer.vocabulary)
+    writer = _LineWriter(body.model or deployment.name, isinstance(body, _ChatBody), spelling)
     if request:
         return respond(http, name, request, writer, body.stream)
-    cluster.deployment(name)  # with nothing to answer, a client only asks for the model to be loaded
+    # With nothing to answer, a client only asks for the model to be loaded.
     return json_response(writer.line(Piece()) | {"done": True, "done_reason": "load"})
 
 
@@ -147,22 +163,3 @@ async def chat(http: HttpRequest) -> Response:
 @router.post("/api/generate")
 async def generate(http: HttpRequest) -> Response:
     return _answer(http, *await body_of(http, _GenerateBody, _GenerateBody.request))
-
-
-@router.get("/api/tags")
-async def tags(http: HttpRequest) -> Response:
-    cluster: Cluster = http.app.state.cluster
-    entries = []
-    for name in cluster.model_names():
-        model = cluster.deployment(name).model
-        entries.append(
-            {
-                "name": name,
-                "model": name,
-                "modified_at": datetime.fromtimestamp(model.file.modified, UTC).isoformat(),
-                "size": sum(tensor.nbytes for tensor in model.file.header.tensors.values()),
-                "digest": hashlib.sha256(f"{name} {model.file.identity}".encode()).hexdigest(),
-                "details": {"format": "gguf", "family": model.family.architecture},
-            }
-        )
-    return json_response({"models": entries})

@@ -1,99 +1,39 @@
-"""OpenAI's Responses API, with no stored state."""
+"""OpenAI's Responses API."""
 
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Any
 
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
-from pydantic import Field
+from pydantic_core import from_json
 
-from ....engine.errors import RequestError
-from ....engine.requests.outputs import Completion, Piece, ToolCall
-from ....engine.requests.request import Chat, Message, Request
+from ....engine.requests.outputs import CallDelta, Completion, Piece, ToolCall
+from ....engine.requests.request import Request
 from ....engine.sampling.params import Sampling
+from ..bodies import body_of
 from ..framing import Json
-from ..schemas import Body, List, ResponseFormat, body_of
-from .common import Kind, call, function, parts_of, respond, thinking, unsupported
+from .common import Kind, parts_of, respond
+from .response_store import ResponseStore
+from .responses_input import ResponsesBody
 
 router = APIRouter()
 
-_ITEMS = {"reasoning": "reasoning", "text": "message", "call": "function_call"}
-_TEXTS = {"reasoning": "reasoning_text", "message": "output_text", "function_call": "function_call_arguments"}
-
-
-class _Text(Body):
-    format: ResponseFormat | None = None
-
-
-class ResponsesBody(Body):
-    input: str | List[Json]
-    instructions: str = ""
-    max_output_tokens: int | None = None
-    stream: bool = False
-    temperature: float | None = None
-    top_p: float | None = None
-    tools: List[Json] = Field(default_factory=list)
-    tool_choice: str | Json = "auto"
-    parallel_tool_calls: bool = True
-    text: _Text = _Text()
-    reasoning: Json | None = None
-    previous_response_id: str = ""
-    conversation: str | Json = ""
-    background: bool = False
-
-    def request(self) -> Request:
-        if self.previous_response_id or self.conversation or self.background:
-            raise RequestError("no response is stored: send the whole conversation as input, and wait for the answer")
-        messages: list[Message] = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        for item in [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input:
-            _add_item(messages, item)
-        if others := [tool.get("type") for tool in self.tools if tool.get("type") != "function"]:
-            raise unsupported("a tool", others[0])
-        tools = [function(tool.get("name"), tool.get("description"), tool.get("parameters")) for tool in self.tools]
-        choice, effort = self.tool_choice, (self.reasoning or {}).get("effort")
-        wanted = choice if isinstance(choice, str) else function(choice.get("name"), None, None)
-        variables = thinking(effort != "none" if effort else None)
-        return Request(
-            prompt=Chat(messages, tools, wanted, self.parallel_tool_calls, variables),
-            sampling=Sampling.of(temperature=self.temperature, top_p=self.top_p),
-            max_tokens=self.max_output_tokens,
-            json_schema=self.text.format and self.text.format.schema_to_enforce(),
-        )
-
-
-def _add_item(messages: list[Message], item: Json) -> None:
-    match item.get("type", "message"):
-        case "message":
-            messages.append({"role": item.get("role"), "content": _content(item.get("content"))})
-        case "function_call":
-            if not messages or messages[-1]["role"] != "assistant":
-                messages.append({"role": "assistant"})
-            made = call(item.get("call_id"), item.get("name"), item.get("arguments"))
-            messages[-1].setdefault("tool_calls", []).append(made)
-        case "function_call_output":
-            messages.append(
-                {"role": "tool", "tool_call_id": item.get("call_id"), "content": _content(item.get("output"))}
-            )
-        case "reasoning":  # templates leave earlier thinking out
-            pass
-        case other:
-            raise unsupported("an input item", other)
-
-
-def _content(content: Any) -> Any:
-    def renamed(part: Any) -> Any:
-        is_text = isinstance(part, dict) and part.get("type") in ("input_text", "output_text")
-        return part | {"type": "text"} if is_text else part
-
-    return list(map(renamed, content)) if isinstance(content, list) else content
+_TEXTS = {  # by an item's type: the name of its text in events
+    "reasoning": "reasoning_text",
+    "message": "output_text",
+    "function_call": "function_call_arguments",
+    "custom_tool_call": "custom_tool_call_input",
+}
 
 
 class _ResponseWriter:
-    def __init__(self, model: str, body: ResponsesBody, sampling: Sampling) -> None:
-        self._numbers, self._has_begun = count(), False
+    def __init__(self, model: str, body: ResponsesBody, sampling: Sampling, keep: Callable[[Json], None]) -> None:
+        """`keep` gets the response before the client learns that it is complete."""
+        self._body, self._keep, self._numbers, self._has_begun = body, keep, count(), False
+        self._open: tuple[Kind, str | None] | None = None  # the last item's kind, and its call's id
         self._items: list[Json] = []
         self._response: Json = {
             "id": f"resp_{secrets.token_hex(12)}",
@@ -102,7 +42,8 @@ class _ResponseWriter:
             "status": "in_progress",
             "model": model,
             "output": self._items,
-            "store": False,
+            "store": body.store,
+            "previous_response_id": body.previous_response_id or None,
             "tools": body.tools,
             "tool_choice": body.tool_choice,
             "parallel_tool_calls": body.parallel_tool_calls,
@@ -114,29 +55,41 @@ class _ResponseWriter:
         if not self._has_begun:
             self._has_begun = True
             yield from (self._event(name, response=self._response) for name in ("created", "in_progress"))
-        for kind, text, tool_call in parts_of(piece):
-            if tool_call or not self._items or self._items[-1]["type"] != _ITEMS[kind]:
+        for kind, text, tool_call in parts_of(piece, self._body.stream):
+            if self._open != (kind, tool_call and tool_call.id):
                 yield from self._close_item("completed")
                 yield from self._open_item(kind, tool_call)
             holder, key = self._text_holder()
             holder[key] += text
-            yield self._text_event("delta", delta=text)
+            if key != "input":  # a custom tool's text is known only when its call's JSON is whole
+                yield self._text_event("delta", delta=text)
         if whole := piece.completion:
             status = "incomplete" if whole.finish_reason == "length" else "completed"
             yield from self._close_item(status)
             details = {"reason": "max_output_tokens"} if status == "incomplete" else None
             self._response |= {"status": status, "incomplete_details": details, "usage": _usage(whole)}
+            self._keep(self._response)
             yield self._event(status, response=self._response)
 
     def whole(self) -> Json:
         return self._response
 
-    def _open_item(self, kind: Kind, tool_call: ToolCall | None) -> Iterator[Json]:
-        item: Json = {"id": f"item_{secrets.token_hex(12)}", "type": _ITEMS[kind], "status": "in_progress"}
+    def _open_item(self, kind: Kind, tool_call: CallDelta | ToolCall | None) -> Iterator[Json]:
+        self._open = kind, tool_call.id if tool_call else None
+        item: Json = {"id": f"item_{secrets.token_hex(12)}", "status": "in_progress"}
         if tool_call:
-            item |= {"call_id": tool_call.id, "name": tool_call.name, "arguments": ""}
+            tool = self._body.offered[tool_call.name]
+            item |= {"call_id": tool_call.id, "name": tool.name} | (
+                {"namespace": tool.namespace} if tool.namespace else {}
+            )
+            item |= (
+                {"type": "custom_tool_call", "input": ""}
+                if tool.is_custom
+                else {"type": "function_call", "arguments": ""}
+            )
         else:
-            item |= {"content": [], "role": "assistant"} if kind == "text" else {"content": [], "summary": []}
+            item |= {"type": "message", "role": "assistant"} if kind == "text" else {"type": "reasoning", "summary": []}
+            item["content"] = []
         self._items.append(item)
         yield self._item_event("output_item.added", item=item)
         if not tool_call:
@@ -147,6 +100,9 @@ class _ResponseWriter:
         if self._items:
             item, (holder, key) = self._items[-1], self._text_holder()
             item["status"] = status
+            if key == "input":
+                item[key] = _custom_input(item[key])
+                yield self._text_event("delta", delta=item[key])
             yield self._text_event("done", **{key: holder[key]}, **({"name": item["name"]} if holder is item else {}))
             if holder is not item:
                 yield self._item_event("content_part.done", part=holder)
@@ -154,7 +110,9 @@ class _ResponseWriter:
 
     def _text_holder(self) -> tuple[Json, str]:
         item = self._items[-1]
-        return (item["content"][0], "text") if "content" in item else (item, "arguments")
+        return (
+            (item["content"][0], "text") if "content" in item else (item, "input" if "input" in item else "arguments")
+        )
 
     def _text_event(self, what: str, **fields: Any) -> Json:
         return self._item_event(f"{_TEXTS[self._items[-1]['type']]}.{what}", logprobs=[], **fields)
@@ -170,14 +128,39 @@ class _ResponseWriter:
 
 def _usage(whole: Completion) -> Json:
     asked, answered = len(whole.prompt_tokens), len(whole.tokens)
-    details = {"input_tokens_details": {"cached_tokens": whole.cached_tokens}, "output_tokens_details": {}}
-    return {"input_tokens": asked, "output_tokens": answered, "total_tokens": asked + answered, **details}
+    return {
+        "input_tokens": asked,
+        "output_tokens": answered,
+        "total_tokens": asked + answered,
+        "input_tokens_details": {"cached_tokens": whole.cached_tokens, "cache_write_tokens": 0},
+        "output_tokens_details": {"reasoning_tokens": whole.reasoning_tokens},
+    }
+
+
+def _custom_input(arguments: str) -> str:
+    """Of a call that may have been cut short."""
+    try:
+        return str(from_json(arguments, allow_partial="trailing-strings").get("input", ""))
+    except ValueError:
+        return ""
 
 
 @router.post("/v1/responses")
 async def responses(http: HttpRequest) -> Response:
-    body, request = await body_of(http, ResponsesBody, ResponsesBody.request)
+    store: ResponseStore = http.app.state.responses
+    tenant = http.scope["tenant"]
+
+    def read(body: ResponsesBody) -> tuple[list[Json], Request]:
+        return (items := body.items(store, tenant)), body.request(items)
+
+    def keep(response: Json) -> None:
+        if body.store:
+            store.put(tenant, response["id"], items + response["output"])
+            for item in response["output"]:
+                store.put(tenant, item["id"], item)
+
+    body, (items, request) = await body_of(http, ResponsesBody, read)
     deployment = http.app.state.cluster.deployment(body.model)
     sampling = request.sampling.with_defaults(deployment.model.sampling_defaults)  # the response reports it
-    writer = _ResponseWriter(body.model or deployment.name, body, sampling)
+    writer = _ResponseWriter(body.model or deployment.name, body, sampling, keep)
     return respond(http, body.model, request, writer, body.stream)

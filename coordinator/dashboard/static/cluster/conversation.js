@@ -28,7 +28,8 @@ export function useConversation() {
     const show = () => setTurns((shown) => [...shown]); // a turn that has been cleared stays away
     const timing = { asked: performance.now() };
     try {
-      for await (const chunk of streamChat({ ...settings, messages: messages(system, earlier, prompt) }, signal)) {
+      const request = { ...settings, messages: messages(system, earlier, prompt), truncate: true };
+      for await (const chunk of streamChat(request, signal)) {
         const [choice] = chunk.choices;
         if (choice) {
           timing.last = performance.now();
@@ -37,7 +38,7 @@ export function useConversation() {
           turn.answer += choice.delta.content ?? "";
           turn.reasoning += choice.delta.reasoning_content ?? "";
         }
-        if (chunk.usage) turn.summary = summary(chunk.usage.completion_tokens, timing);
+        if (chunk.usage) turn.summary = summary(chunk.usage, timing);
         show();
       }
     } catch (error) {
@@ -77,12 +78,13 @@ function messages(system, turns, prompt) {
   return [...(system ? [{ role: "system", content: system }] : []), ...exchanges, { role: "user", content: prompt }];
 }
 
-function summary(tokens, { asked, first, last, finish }) {
+function summary({ completion_tokens: tokens, dropped_messages: dropped }, { asked, first, last, finish }) {
   const parts = [
     plural(tokens, "token"),
     tokens > 1 && last > first && `${figure((1000 * (tokens - 1)) / (last - first))} tokens/s`,
     `first after ${milliseconds(first - asked)}`,
     finish === "length" && "cut off at the limit",
+    dropped && `the context is full: the oldest ${plural(dropped, "message")} left out`,
   ];
   return parts.filter(Boolean).join(" · ");
 }

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from itertools import repeat
 from weakref import WeakKeyDictionary, WeakSet
 
-from ....engine.errors import LayerlineError
-from ....engine.loaded_model import DraftSource
-from ....engine.runtime.draft_model import LANES
-from ..sequence import Sequence
+from ...engine.errors import LayerlineError
+from ...engine.loaded_model import DraftSource
+from ...engine.runtime.draft_model import LANES
+from ...engine.scheduling.sequence import Sequence
 from .cost_model import AcceptanceRate, CostModel
 
 log = logging.getLogger(__name__)

@@ -3,9 +3,9 @@
 import hashlib
 from dataclasses import dataclass, field
 
-from ...engine.graph.batch import Chunk
-from ...engine.kv_cache.pages import CacheCopy
-from ...engine.sampling.params import Sampling
+from ..graph.batch import Chunk
+from ..kv_cache.pages import CacheCopy
+from ..sampling.params import Sampling
 from .page_pool import Lease
 
 
@@ -20,6 +20,7 @@ class Sequence:
     adapter: int = 0
     tenant: str = ""  # stands for the API key of its request
     options_bytes: int = 0  # of its grammar and logit bias, which travel with the step that sets its sampler up
+    scores_prompt: bool = False  # the log-probability of each prompt token is wanted
     arrival: int = 0  # its place among all that the scheduler was given
     uncached: int = 0  # tokens that the prefix cache lacked when it began to wait
     # The rest holds while it is running, and starts afresh after a preemption or a new plan.
@@ -39,6 +40,11 @@ class Sequence:
     @property
     def may_draft(self) -> bool:
         return self.sampling.logprobs is None  # a result has one set of scores for a sequence
+
+    @property
+    def is_scored(self) -> bool:
+        """Until its first token, it needs the logits of every position, which no cache holds."""
+        return self.scores_prompt and len(self.tokens) == self.prompt_length
 
     @property
     def cache_salt(self) -> bytes:

@@ -6,8 +6,8 @@ position whose whole window is still there.
 
 from collections.abc import Collection, Sequence
 
-from ...engine.kv_cache.pages import PAGE_TOKENS, pages_for
-from ...engine.kv_cache.sliding_window import first_window_page, window_span
+from ..kv_cache.pages import PAGE_TOKENS, pages_for
+from ..kv_cache.sliding_window import first_window_page, window_span
 from .page_pool import Label, Lease, PagePool
 
 

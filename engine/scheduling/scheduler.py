@@ -10,9 +10,9 @@ from itertools import count
 from operator import attrgetter
 from typing import NamedTuple, Protocol
 
-from ...engine.graph.batch import NO_TOKEN, Chunk, Limits, Purpose
-from ...engine.kv_cache.streaming import Sinks
-from ...engine.units import ceil_div
+from ..graph.batch import NO_TOKEN, Chunk, Limits, Purpose
+from ..kv_cache.streaming import Sinks
+from ..units import ceil_div
 from .kv_cache import Admission, KvCacheManager
 from .sequence import ScheduledStep, Sequence
 
@@ -194,13 +194,15 @@ class Scheduler:
             # A prompt that has overtaken this one would otherwise wait for a whole chunk of it after all.
             is_in_the_way = left[sequence] > rows and any(one.arrival > sequence.arrival for one in step.members)
             setups = sum(one.setup_bytes for one in step.begin_sampling)
-            if rows <= 0 or is_in_the_way or (setups and setups + sequence.setup_bytes > MAX_SETUP_BYTES):
+            outputs = self.limits.sequences - len(decoding) - sum(chunk.outputs for chunk in step.chunks)
+            if min(rows, outputs) <= 0 or is_in_the_way or (setups and setups + sequence.setup_bytes > MAX_SETUP_BYTES):
                 break
             if sequence not in self.running and not (may_admit and self._admit(sequence)):
                 # Others may pass the oldest only while it waits for still older ones, so its wait has an end.
                 may_admit &= sequence is oldest and any(one.arrival < oldest.arrival for one in self.running)
                 continue
-            taken = self.cache.begin_chunk(sequence, rows)
+            scored = len(sequence.tokens) - 1 - sequence.sent if sequence.is_scored else 0  # the last row samples
+            taken = self.cache.begin_chunk(sequence, min(rows, scored, outputs) if scored else rows)
             self._add_chunk(step, sequence, taken, [])
             rows -= taken
         self._was_overtaken = oldest not in step.members
@@ -231,6 +233,7 @@ class Scheduler:
     def _add_chunk(self, step: ScheduledStep, sequence: Sequence, rows: int, drafts: list[int]) -> None:
         start, end = sequence.sent, sequence.sent + rows
         needs_output, tokens = end == len(sequence.tokens), sequence.tokens[start:end] + drafts
+        is_scored = sequence.is_scored and not needs_output
         step.members.append(sequence)
         step.chunks.append(
             Chunk(
@@ -238,11 +241,12 @@ class Scheduler:
                 tokens,
                 start,
                 sequence.lease.pages[:],
-                needs_output + len(drafts),
+                rows if is_scored else needs_output + len(drafts),
                 sequence.state,
                 sequence.adapter,
                 sequence.window_lease.pages[:],
-                Purpose.VERIFY if drafts else Purpose.SAMPLE,
+                Purpose.SCORE if is_scored else Purpose.VERIFY if drafts else Purpose.SAMPLE,
+                sequence.tokens[end] if is_scored else NO_TOKEN,
             )
         )
         step.draft_tokens += len(drafts)

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from enum import Enum, auto
 
-from ...engine.graph.batch import Limits
-from ...engine.kv_cache.pages import PAGE_TOKENS, CacheCopy, CacheGroup
-from ...engine.kv_cache.streaming import Sinks
+from ..graph.batch import Limits
+from ..kv_cache.pages import PAGE_TOKENS, CacheCopy, CacheGroup
+from ..kv_cache.streaming import Sinks
 from .page_pool import Lease, PagePool
 from .ring_pool import RingPool
 from .sequence import Sequence
@@ -44,7 +44,7 @@ class KvCacheManager:
 
     def cached_length(self, sequence: Sequence) -> int:
         """At most so many of its tokens need not be computed."""
-        return self.pages.cached_length(sequence.tokens, sequence.cache_salt)
+        return 0 if sequence.is_scored else self.pages.cached_length(sequence.tokens, sequence.cache_salt)
 
     def admit(self, sequence: Sequence, running: Collection[Sequence]) -> Admission:
         if self.states and not self.states.available:
@@ -163,6 +163,8 @@ class KvCacheManager:
 
     def _longest_prefix(self, sequence: Sequence) -> tuple[int, int | None, int | None]:
         """(the tokens that the full group has, how many of them every group has, the snapshot of the state there)"""
+        if sequence.is_scored:
+            return 0, 0, None
         if not (self.windows or self.states):
             return 0, None, None
         tokens, salt = sequence.tokens, sequence.cache_salt

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from itertools import accumulate, chain, pairwise
 
 import pytest
-from layerline.coordinator.scheduling.scheduler import MAX_SETUP_BYTES, PipelineShape, Scheduler
-from layerline.coordinator.scheduling.sequence import Sequence
 from layerline.engine.graph.batch import NO_TOKEN, Batch, Limits
 from layerline.engine.kv_cache.pages import PAGE_TOKENS, CacheGroup
 from layerline.engine.kv_cache.sliding_window import window_pool_pages, window_span
 from layerline.engine.kv_cache.streaming import ENDLESS, Sinks
+from layerline.engine.scheduling.scheduler import MAX_SETUP_BYTES, PipelineShape, Scheduler
+from layerline.engine.scheduling.sequence import Sequence
 
 END = 0
 

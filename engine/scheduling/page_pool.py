@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...engine.kv_cache.pages import PAGE_TOKENS, pages_for
+from ..kv_cache.pages import PAGE_TOKENS, pages_for
 
 
 class Label(NamedTuple):

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from weakref import WeakKeyDictionary
 
-from ..sequence import Sequence
+from ...engine.scheduling.sequence import Sequence
 from .cost_model import MAX_DRAFT_TOKENS, AcceptanceRate, CostModel
 
 _KEY_TOKENS = 2

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...engine.arrays import Ints
-from ...engine.graph.batch import common_length
-from ...engine.kv_cache.pages import PAGE_TOKENS, pages_for
-from ...engine.kv_cache.streaming import ENDLESS, STEP_ROWS, Sinks
+from ..arrays import Ints
+from ..graph.batch import common_length
+from ..kv_cache.pages import PAGE_TOKENS, pages_for
+from ..kv_cache.streaming import ENDLESS, STEP_ROWS, Sinks
 from .page_pool import Lease
 
 _OVERRUN = 96  # tokens that a multi-step decode or draft tokens may have written past those that were kept

@@ -1,0 +1,1 @@
+"""Answers a file of prompts, in order, and resumes after a kill."""

@@ -1,0 +1,67 @@
+"""Reads and checks a batch's input, all of it before anything is sent."""
+
+import hashlib
+import json
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from ...client.messages import request_message
+from ...engine.errors import RequestError
+from ...engine.requests.json_input import parse_json
+from ...engine.requests.request import Options, Prompt, request_of
+from ...engine.sampling.params import Sampling
+
+_SAMPLING = {field.name for field in fields(Sampling)}
+_OTHER_SPELLINGS = {"max_completion_tokens": "max_tokens", "custom_id": "id"}
+
+
+@dataclass(frozen=True)
+class Job:
+    line: int
+    id: Any
+    prompt: Prompt
+    sampling: Sampling
+    model: str
+    options: Options
+    digest: str  # of the request, so that a run resumes only from its own answers
+
+
+def read_jobs(path: Path, model: str, sampling: Sampling, options: Options) -> list[Job]:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise RequestError(f"cannot read {path} ({error}): give a JSONL file in UTF-8") from None
+    jobs = []
+    for number, line in enumerate(text.split("\n"), 1):
+        try:
+            jobs += [_job(number, parse_json(line, "it"), model, sampling, options)] if line.strip() else []
+        except RequestError as error:
+            raise RequestError(f"{path}, line {number}: {error}") from None
+        except (TypeError, ValueError, AttributeError, KeyError) as error:
+            raise RequestError(f"{path}, line {number}: a field has the wrong type ({error}): correct it") from None
+    if not jobs:
+        raise RequestError(f'{path} is empty: write a line such as {{"prompt": "Hello"}}')
+    return jobs
+
+
+def _job(line: int, given: Any, model: str, defaults: Sampling, options: Options) -> Job:
+    given = {"prompt": given} if isinstance(given, str) else given
+    if not isinstance(given, dict):
+        raise RequestError("it is not a JSON object: put each request on a line of its own")
+    if isinstance(body := given.get("body"), dict):  # a line of OpenAI's batch files
+        given = body | {"id": given.get("custom_id"), "raw": "prompt" in body}
+    given = {_OTHER_SPELLINGS.get(name, name): value for name, value in given.items() if value is not None}
+    identifier, model = given.pop("id", None), given.pop("model", model)
+    if ("prompt" in given) == ("messages" in given):
+        raise RequestError("it needs either prompt or messages: give one of them")
+    prompt = given.pop("prompt") if "prompt" in given else given.pop("messages")
+    if unknown := given.keys() - _SAMPLING - Options.__annotations__.keys():
+        raise RequestError(f"{min(unknown)[:80]!r} is not a field: see docs/commands.md, and put your own data in id")
+    chosen = defaults.chosen() | {name: given.pop(name) for name in _SAMPLING & given.keys()}
+    chosen["logit_bias"] = {int(token): bias for token, bias in chosen["logit_bias"].items()}
+    sampling = Sampling(**chosen)
+    options = Options(**{**options, **given})
+    message = request_message(model, request_of(prompt, sampling, options))
+    digest = hashlib.sha256(json.dumps(identifier).encode() + message.SerializeToString(deterministic=True))
+    return Job(line, identifier, prompt, sampling, model, options, digest.hexdigest()[:16])

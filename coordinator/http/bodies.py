@@ -1,0 +1,94 @@
+"""Reads a request's body. Unknown fields are ignored, unless they would change the answer."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from starlette.requests import Request as HttpRequest
+
+from ...engine.errors import RequestError
+from ...engine.requests.json_input import JsonAllowance, load_json
+from ..request_limits import MAX_REQUEST_BYTES, aside
+
+T = TypeVar("T")
+
+# Every list in a body is one of these. Otherwise pydantic builds an error for each wrong item, in each arm of a union.
+List = Annotated[list[T], Field(fail_fast=True)]
+# Many clients have one type for all numbers, and write 40.0.
+Whole = Annotated[int, BeforeValidator(lambda one: int(one) if isinstance(one, float) and one.is_integer() else one)]
+
+_TOKEN_FIELDS = {"prompt", "tokens", "logit_bias"}  # these alone may be long
+_MAX_FIELDS = 1000
+# Other servers obey these, so ignoring one would give a wrong answer. Each has what to use instead.
+_UNSUPPORTED_FIELDS = {
+    **dict.fromkeys(("functions", "function_call"), "tools and tool_choice"),
+    **dict.fromkeys(("guided_json", "structured_outputs"), "response_format"),
+    **dict.fromkeys(("guided_choice", "guided_regex", "guided_grammar", "allowed_token_ids"), "grammar"),
+    **dict.fromkeys(("grammar_lazy", "grammar_triggers"), "tools"),
+    **dict.fromkeys(("mirostat", "dynatemp_range", "use_beam_search"), "temperature"),
+    **dict.fromkeys(("xtc_probability", "top_a", "top_n_sigma", "typical_p", "tfs_z"), "top_k, top_p or min_p"),
+    **dict.fromkeys(("dry_multiplier", "no_repeat_ngram_size"), "repeat_penalty"),
+    **dict.fromkeys(("bad_words", "min_tokens"), "logit_bias"),
+    **dict.fromkeys(("documents", "system_prompt"), "a system message"),
+    "include_stop_str_in_output": "stop",
+    "prompt_logprobs": "echo with logprobs",
+    "truncate_prompt_tokens": "truncate",
+    "chat_template": "--chat-template",
+    "lora": "the adapter's name as the model",
+    "output_format": "output_config.format",
+}
+_SWITCHED_OFF = {"typical_p": 1, "tfs_z": 1, "top_n_sigma": -1}  # beside the values that count as false
+
+
+class BodyTooLargeError(RequestError):
+    pass
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    model: str = Field(default="", max_length=1024)  # every chunk of a stream repeats it
+
+    @model_validator(mode="before")
+    @classmethod
+    def _tidy(cls, given: Any) -> Any:
+        """Null means unset."""
+        if not isinstance(given, dict):
+            return given
+        for name, remedy in _UNSUPPORTED_FIELDS.items():
+            if given.get(name) and given[name] != _SWITCHED_OFF.get(name):
+                raise RequestError(f"{name} is not supported: use {remedy} instead")
+        return {key: value for key, value in given.items() if value is not None}
+
+
+B = TypeVar("B", bound=Body)
+
+
+async def body_of(request: HttpRequest, kind: type[B], use: Callable[[B], T]) -> tuple[B, T]:
+    """The body, and what `use` makes of it. Both are made off the event loop."""
+    data = await _read_body(request)
+    return await aside(len(data), lambda: (body := _parse_body(data, kind), use(body)))
+
+
+async def _read_body(request: HttpRequest) -> bytes:
+    data = bytearray()
+    async for chunk in request.stream():
+        data += chunk
+        if len(data) > MAX_REQUEST_BYTES:
+            raise BodyTooLargeError(f"the body is larger than {MAX_REQUEST_BYTES >> 20} MiB: send less")
+    return bytes(data)
+
+
+def _parse_body(data: bytes, kind: type[B]) -> B:
+    content = load_json(data, "the body")
+    if not isinstance(content, dict):
+        raise RequestError("the body is not a JSON object: correct it")
+    if len(content) > _MAX_FIELDS:
+        raise RequestError(f"the body has more than {_MAX_FIELDS} fields: leave out those that are not needed")
+    long_fields = _TOKEN_FIELDS & kind.model_fields.keys()
+    JsonAllowance().admit({name: value for name, value in content.items() if name not in long_fields}, "the body")
+    try:
+        return kind.model_validate(content)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        raise RequestError(f"{error['loc'][0] if error['loc'] else 'the body'} is not valid: {error['msg']}") from None

@@ -1,0 +1,96 @@
+"""Flattens a tool's JSON schema into plain alternatives. What it does not follow, it leaves loose, never stricter."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any
+from urllib.parse import unquote
+
+Schema = dict[str, Any]
+
+TYPES = ("string", "number", "boolean", "null", "array", "object")
+_MAX_OPTIONS = 256
+_MAX_VISITS = 2000
+_MAX_DEPTH = 32
+
+
+class _TooIntricate(Exception):
+    pass
+
+
+def options_of(schema: Any, root: Schema) -> list[Schema]:
+    """A valid value fits one of them. Each has one `type` and no reference or combinator at its top.
+
+    An `enum`, if there is one, holds values of that type.
+    """
+    try:
+        flat = _Flattener(root).flatten(schema, 0)
+    except _TooIntricate:
+        flat = [{}]
+    return [option for one in flat for option in _by_type(one)] or list(_by_type({}))
+
+
+def type_of(value: Any) -> str:
+    kinds = {str: "string", bool: "boolean", int: "number", float: "number", list: "array", dict: "object"}
+    return kinds.get(type(value), "null")
+
+
+def properties_of(schema: Schema) -> Schema:
+    """With those that are only named as required."""
+    return dict.fromkeys(required_of(schema), True) | _field(schema, "properties", dict)
+
+
+def required_of(schema: Schema) -> list[str]:
+    return list(dict.fromkeys(name for name in _field(schema, "required", list) if isinstance(name, str)))
+
+
+class _Flattener:
+    def __init__(self, root: Schema) -> None:
+        self._root, self._visits = root, 0
+
+    def flatten(self, schema: Any, depth: int) -> list[Schema]:
+        self._visits += 1
+        if depth > _MAX_DEPTH or self._visits > _MAX_VISITS:
+            raise _TooIntricate
+        if not isinstance(schema, dict):
+            return [{}]
+        # A value fits one member of each group.
+        groups = [[part] for part in _field(schema, "allOf", list)]
+        groups += filter(None, (_field(schema, "anyOf", list), _field(schema, "oneOf", list)))
+        if reference := _field(schema, "$ref", str):
+            groups.append([self._target(reference)])
+        options = [schema]
+        for group in groups:
+            members = [option for member in group for option in self.flatten(member, depth + 1)]
+            options = list(islice((_both(a, b) for a in options for b in members), _MAX_OPTIONS + 1))
+            if len(options) > _MAX_OPTIONS:
+                raise _TooIntricate
+        return options + [{"type": "null"}] * (schema.get("nullable") is True)
+
+    def _target(self, reference: str) -> Any:
+        start, *path = unquote(reference).split("/")
+        found: Any = self._root if start == "#" else None
+        for step in path:
+            found = found.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(found, dict) else None
+        return found
+
+
+def _both(first: Schema, second: Schema) -> Schema:
+    """Where both have a keyword, one of the two is enforced."""
+    properties = _field(first, "properties", dict) | _field(second, "properties", dict)
+    return first | second | {"properties": properties, "required": required_of(first) + required_of(second)}
+
+
+def _by_type(schema: Schema) -> Iterator[Schema]:
+    values = [schema["const"]] if "const" in schema else _field(schema, "enum", list)
+    if values:
+        for kind in dict.fromkeys(map(type_of, values)):
+            listed = {} if kind in ("array", "object") else {"enum": [one for one in values if type_of(one) == kind]}
+            yield {"type": kind} | listed
+        return
+    named = _field(schema, "type", list) or [schema.get("type")]
+    for kind in named if all(kind in (*TYPES, "integer") for kind in named) else TYPES:
+        yield {key: value for key, value in schema.items() if key != "enum"} | {"type": kind}
+
+
+def _field(schema: Schema, name: str, kind: type) -> Any:
+    return schema[name] if isinstance(schema.get(name), kind) else kind()
