@@ -6,6 +6,7 @@ import time
 import weakref
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from functools import partial
 from typing import Any, Self, Unpack
 
 import grpc
@@ -111,7 +112,7 @@ class Client:
         patience = Patience(self._timeout if timeout is None else timeout)
         while True:
             events = self._stub().Generate(request, patience.seconds_left, self._connection.metadata)
-            ending.add_done_callback(lambda _, call=weakref.ref(events): (live := call()) and live.cancel())
+            ending.add_done_callback(partial(_cancel, weakref.ref(events)))
             try:
                 yield from map(PieceReader().read, events)
                 return
@@ -124,6 +125,11 @@ class Client:
         with self._lock:
             self._channel = self._channel or open_channel(self._connection.address, self._connection.trust())
             return CoordinatorStub(self._channel)
+
+
+def _cancel(call: weakref.ref[Any], _: object) -> None:
+    if live := call():
+        live.cancel()
 
 
 def _completion(pieces: Iterator[Piece]) -> Completion:

@@ -12,4 +12,4 @@ _resolver = os.environ.setdefault("GRPC_DNS_RESOLVER", "native")
 GRPC_ASKS_THE_SYSTEM = _resolver == "native" and "grpc" not in sys.modules
 
 # The version of worker.proto. A coordinator and its workers must have the same one.
-PROTOCOL = 3
+PROTOCOL = 2

@@ -1,6 +1,6 @@
-"""Runs Claude Code, Codex and opencode against a scripted model on two stages, set up as docs/clients.md says.
+"""Runs real agents against a scripted model on two stages, set up as docs/clients.md says.
 
-    npm install --prefix DIR @anthropic-ai/claude-code @openai/codex opencode-ai
+    npm install --prefix DIR @anthropic-ai/claude-code @openai/codex opencode-ai ai @ai-sdk/openai zod
     unshare --net sh -c 'ip link set lo up && PATH=DIR/node_modules/.bin:$PATH python tests/real_agents.py'
 
 Each reads a file with a tool, answers, and is then resumed for a second turn.
@@ -9,6 +9,7 @@ Each reads a file with a tool, answers, and is then resumed for a second turn.
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -53,6 +54,32 @@ def opencode(url, home, work):
     return {"OPENCODE_DISABLE_MODELS_FETCH": "1", "OPENCODE_DISABLE_DEFAULT_PLUGINS": "1"}, turns, call
 
 
+_AI_SDK = """
+import { createOpenAI } from "@ai-sdk/openai";
+import { generateText, stepCountIs, tool } from "ai";
+import fs from "node:fs";
+import { z } from "zod";
+const model = createOpenAI({ baseURL: process.env.URL, apiKey: "unused" })("m");
+const execute = ({ path }) => fs.readFileSync(path, "utf8");
+const tools = { read: tool({ inputSchema: z.object({ path: z.string() }), execute }) };
+const messages = fs.existsSync("turns") ? JSON.parse(fs.readFileSync("turns")) : [];
+messages.push({ role: "user", content: process.argv[2] });
+const { text, response } = await generateText({ model, messages, tools, stopWhen: stepCountIs(3) });
+fs.writeFileSync("turns", JSON.stringify([...messages, ...response.messages]));
+console.log(text);
+"""
+
+
+def ai_sdk(url, home, work):
+    (work / "node_modules").symlink_to(Path(shutil.which("codex")).parents[1])
+    (work / "agent.mjs").write_text(_AI_SDK)
+    return (
+        {"URL": f"{url}/v1"},
+        [["node", "agent.mjs", one] for one in (FIRST, SECOND)],
+        xml_call("read", path="note.txt"),
+    )
+
+
 def tokens(url):
     text = urllib.request.urlopen(f"{url}/metrics").read().decode()
     counts = {kind: float(count) for kind, count in re.findall(r'_tokens_total\{kind="(\w+)".*\} (\S+)', text)}
@@ -82,6 +109,6 @@ if __name__ == "__main__":
     assert [name for _, name in socket.if_nameindex()] == ["lo"], "run this where there is only loopback"
     with tempfile.TemporaryDirectory() as folder, Processes(Path(folder), shows_logs=False) as processes:
         cluster = ScriptedCluster(processes, "Qwen3-Coder", CONTEXT, aliases=["claude-*"])
-        for agent in claude, codex, opencode:
+        for agent in claude, codex, opencode, ai_sdk:
             if agent.__name__ in sys.argv[1:] or not sys.argv[1:]:
                 check(agent, cluster, Path(folder, agent.__name__))

@@ -57,7 +57,6 @@ if __name__ == "__main__":
             folder, "theirs", "--model", "hf", "--model_args", f"pretrained={MODEL},dtype=float32", "--device", "cpu"
         )
     gap = np.abs(ours[1] - theirs[1]).max()
-    print(
-        f"accuracy {ours[0]} and {theirs[0]}; {len(ours[1])} log-likelihoods down to {theirs[1].min():.1f} differ by {gap:.4f}"
-    )
+    print(f"accuracy {ours[0]} and {theirs[0]}; {len(ours[1])} log-likelihoods down to {theirs[1].min():.1f}")
+    print(f"they differ by at most {gap:.4f}")
     assert (ours[0], ours[2]) == (theirs[0], theirs[2]) and gap < 0.05

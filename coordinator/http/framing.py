@@ -43,6 +43,8 @@ class _Anthropic(_NamedEvents):
     def error(self, message: str, status: int, code: str) -> Json:
         kinds = {401: "authentication", 403: "permission", 404: "not_found", 429: "rate_limit", 503: "overloaded"}
         kind = kinds.get(status, "invalid_request" if status < 500 else "api")
+        if code == "context_length_exceeded":  # Claude Code compacts its history when it reads these words
+            message = f"prompt is too long: {message}"
         return {"type": "error", "error": {"type": f"{kind}_error", "message": message}}
 
 

@@ -81,13 +81,14 @@ def _tags(lark: Lark, form: TaggedArguments, values: Values, shape: Schema, tool
     before, after = SPACE + pattern(form.before_key), pattern(*form.after_key)
     text, end = lark.text_through(form.value_end), lark.regex(SPACE + literal_pattern(form.value_end.lstrip()))
     required, members = required_of(shape), {}
+    needed = set(required)
     keys = {name: before + literal_pattern(name) + after for name in properties_of(shape)}
     for name, schema in properties_of(shape).items():
         options = options_of(schema, tool.parameters)
         if any(map(is_free_text, options)):
             members[name] = f"{lark.regex(keys[name])} {text}"
             continue
-        spellings = [_bare(lark, values, option, name in required) for option in options]
+        spellings = [_bare(lark, values, option, name in needed) for option in options]
         members[name] = f"{lark.regex(keys[name] + SPACE)} ({' | '.join(spellings)}) {end}"
     other = ""
     if other_properties(shape, tool.is_closed) is not False:

@@ -15,6 +15,7 @@ from .formats import SPACE, CallFormat, TaggedArguments, pattern
 Emit = Callable[[str], object]
 
 OTHER_KEY = r'[^<>"\n]{1,128}'
+_MAX_SHAPES = 16  # of a tool's arguments, whose types for one name are looked up
 NOT_JSON: Any = object()
 _STRUCTURE, _STRING_END = re.compile(r'[{}\[\]"]'), re.compile(r'(?:[^"\\]++|\\.)*+(")?', re.DOTALL)
 
@@ -89,7 +90,7 @@ def _tags(text: Scanner, form: TaggedArguments, tail: str, tool: Tool, emit: Emi
     while (found := (yield from text.match(tag))) and (name := found[1]) is not None:
         emit(f"{separator}{_string(name)}: ")
         schemas = [properties_of(shape)[name] for shape in shapes if name in properties_of(shape)] or [{}]
-        options = [option for schema in schemas for option in options_of(schema, tool.parameters)]
+        options = [option for schema in schemas[:_MAX_SHAPES] for option in options_of(schema, tool.parameters)]
         is_optional = not all(name in required_of(shape) for shape in shapes)
         says_string = None if len(form.after_key) == 1 else found[2] is not None
         yield from _tag_value(text, form.value_end, options, is_optional, says_string, emit)

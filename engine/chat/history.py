@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import count, groupby
 from typing import NamedTuple
 
-from ..grammar.schema_options import options_of, properties_of, required_of
+from ..grammar.schema_options import properties_of, required_of
 from ..requests.request import Message, Tool
 from .formats import CallFormat
 
@@ -124,7 +124,7 @@ def with_plain_schema(tool: Tool) -> Tool:
     """For a template that trips over a schema: each parameter has a type, and the rest in its description."""
     properties = {}
     for name, schema in properties_of(tool.parameters).items():
-        kind = options_of(schema, tool.parameters)[0]["type"]
+        kind = schema["type"] if isinstance(schema, dict) and isinstance(schema.get("type"), str) else "string"
         properties[name] = {"type": kind, "description": json.dumps(schema, ensure_ascii=False)}
     return replace(
         tool, parameters={"type": "object", "properties": properties, "required": required_of(tool.parameters)}

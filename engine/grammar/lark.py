@@ -1,6 +1,7 @@
 """Builds Lark grammars, and refuses the ones that llguidance cannot enforce."""
 
 import json
+import time
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import count
@@ -13,6 +14,7 @@ from .gbnf import gbnf_rules
 
 MAX_GRAMMAR_BYTES = 256 << 10
 _MAX_LARK_BYTES = 384 << 10  # one step may carry 64 of them
+_MAX_CPU_SECONDS = 3  # references let a small schema stand for a huge one
 MAX_SCHEMA_DEPTH = 32
 MAX_SCHEMA_REFERENCES = 200
 
@@ -28,7 +30,7 @@ class Lark:
     def __init__(self) -> None:
         self._rules: list[str] = []
         self._names: dict[str, str] = {}  # by definition, so that each is written once
-        self._numbers = count()
+        self._numbers, self._deadline = count(), time.thread_time() + _MAX_CPU_SECONDS
 
     def rule(self, body: str, attributes: str = "") -> str:
         return self._named("part", f"{attributes}: {body}")
@@ -93,6 +95,8 @@ class Lark:
         return grammar
 
     def _named(self, prefix: str, definition: str) -> str:
+        if time.thread_time() > self._deadline:
+            raise RequestError("the tools' schemas take too long to compile: simplify them")
         if (key := prefix + definition) not in self._names:
             self._names[key] = f"{prefix}{next(self._numbers)}"
             self._rules.append(self._names[key] + definition)

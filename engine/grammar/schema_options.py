@@ -9,7 +9,7 @@ Schema = dict[str, Any]
 
 TYPES = ("string", "number", "boolean", "null", "array", "object")
 _MAX_OPTIONS = 256
-_MAX_VISITS = 2000
+_MAX_VISITS = 50_000  # to schemas, and to the keys of those that are merged
 _MAX_DEPTH = 32
 
 
@@ -61,7 +61,7 @@ class _Flattener:
         options = [schema]
         for group in groups:
             members = [option for member in group for option in self.flatten(member, depth + 1)]
-            options = list(islice((_both(a, b) for a in options for b in members), _MAX_OPTIONS + 1))
+            options = list(islice((self._both(a, b) for a in options for b in members), _MAX_OPTIONS + 1))
             if len(options) > _MAX_OPTIONS:
                 raise _TooIntricate
         return options + [{"type": "null"}] * (schema.get("nullable") is True)
@@ -73,11 +73,14 @@ class _Flattener:
             found = found.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(found, dict) else None
         return found
 
-
-def _both(first: Schema, second: Schema) -> Schema:
-    """Where both have a keyword, one of the two is enforced."""
-    properties = _field(first, "properties", dict) | _field(second, "properties", dict)
-    return first | second | {"properties": properties, "required": required_of(first) + required_of(second)}
+    def _both(self, first: Schema, second: Schema) -> Schema:
+        """Where both have a keyword, one of the two is enforced."""
+        properties = _field(first, "properties", dict) | _field(second, "properties", dict)
+        required = required_of(first) + required_of(second)
+        self._visits += len(first) + len(second) + len(properties) + len(required)
+        if self._visits > _MAX_VISITS:
+            raise _TooIntricate
+        return first | second | {"properties": properties, "required": required}
 
 
 def _by_type(schema: Schema) -> Iterator[Schema]:
@@ -88,7 +91,7 @@ def _by_type(schema: Schema) -> Iterator[Schema]:
             yield {"type": kind} | listed
         return
     named = _field(schema, "type", list) or [schema.get("type")]
-    for kind in named if all(kind in (*TYPES, "integer") for kind in named) else TYPES:
+    for kind in dict.fromkeys(named) if all(kind in (*TYPES, "integer") for kind in named) else TYPES:
         yield {key: value for key, value in schema.items() if key != "enum"} | {"type": kind}
 
 

@@ -1,6 +1,6 @@
 """`layerline`, with a model that says what a file tells it to: `scripted.py FILE ARGUMENTS...`.
 
-It is for synthetic models, whose first 256 tokens are the bytes. The layers run, and grammars and budgets bind, as ever.
+It is for synthetic models, whose first 256 tokens are the bytes. The layers run and grammars bind, as ever.
 """
 
 import json

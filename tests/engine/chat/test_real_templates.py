@@ -366,3 +366,11 @@ def test_fill_in_the_middle_uses_the_models_own_tokens(vocabulary, marks):
         "x = 1" + "<file_sep>filename\n" * (vocabulary == "starcoder") + "{}def f({}):{}".format(*marks)
     )
     assert replay(ready, f"a, b{marks[0]}more").text == "a, b"
+
+
+def test_a_small_schema_that_stands_for_a_huge_one_still_gets_an_answer():
+    offered = tool("f", x={"$ref": "#/$defs/d0"})
+    steps = {f"d{at}": {"anyOf": [{"$ref": f"#/$defs/d{at + 1}"}] * 2} for at in range(60)}
+    offered["function"]["parameters"]["$defs"] = steps
+    text = '<tool_call>{"name": "f", "arguments": {"x": [1]}}</tool_call>'
+    assert calls_of(replay(prepared(model_with(QWEN3), tools=[offered]), text)) == [("f", {"x": [1]})]
