@@ -1,6 +1,7 @@
 """Between the client's arguments and results, and the messages that carry them."""
 
 import json
+import re
 from collections import defaultdict
 from typing import Any
 
@@ -11,6 +12,7 @@ from ..engine.sampling.params import Scores
 from ..proto import coordinator_pb2 as pb
 from ..proto.convert import unpack_scores
 
+_HALF_PAIR = re.compile("[\ud800-\udc7f\udd00-\udfff]")  # the surrogates between these stand for undecodable bytes
 STATUS_SECONDS = 5.0
 AT_ONCE = 64  # requests that generate_many keeps open: as many as a step holds
 
@@ -40,7 +42,7 @@ def request_message(model: str, request: Request) -> pb.GenerateRequest:
 
 def _chat_message(chat: Chat) -> pb.Chat:
     def turn(message: dict[str, Any]) -> pb.ChatMessage:
-        plain = {key: message[key] for key in ("role", "content") if isinstance(message.get(key), str)}
+        plain = {key: message[key] for key in ("role", "content") if _is_plain(message.get(key))}
         more = {key: value for key, value in message.items() if key not in plain}
         return pb.ChatMessage(**plain, more_json=json.dumps(more) if more else None)
 
@@ -55,6 +57,11 @@ def _chat_message(chat: Chat) -> pb.Chat:
         continue_final_message=chat.continue_final_message,
         truncate=chat.truncate,
     )
+
+
+def _is_plain(value: Any) -> bool:
+    """Half an emoji can travel only as JSON."""
+    return isinstance(value, str) and not _HALF_PAIR.search(value)
 
 
 class PieceReader:

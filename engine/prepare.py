@@ -96,12 +96,17 @@ def _text_tokens(model: LoadedModel, text: str, context: int) -> list[int]:
 def _chat_tokens(
     model: LoadedModel, chat: Chat, max_tokens: int | None, context: int
 ) -> tuple[list[int], Expectation, int]:
-    """With how many messages were dropped. System messages and the latest user's turn always stay."""
+    """With how many messages were dropped. System messages and the user's latest always stay."""
     messages = template_messages(chat.messages)
+    starts = [at for at, message in enumerate(messages) if message["role"] == "user"] or [0]
+    latest = starts[-1]
+    starts += [at for at in range(latest + 1, len(messages)) if messages[at]["role"] == "assistant"]  # an agent's steps
 
     @cache
     def from_message(first: int) -> tuple[list[int], Expectation, int]:
-        kept = [message for at, message in enumerate(messages) if at >= first or message["role"] == "system"]
+        kept = [
+            message for at, message in enumerate(messages) if at >= first or at == latest or message["role"] == "system"
+        ]
         text, expected = render_chat(model.template, chat, kept, model.tokenizer.adds_space)
         return _text_tokens(model, text, context), expected, len(messages) - len(kept)
 
@@ -113,7 +118,6 @@ def _chat_tokens(
 
     if not chat.truncate or fits(0):
         return from_message(0)
-    starts = [at for at, message in enumerate(messages) if message["role"] == "user"] or [0]
     return from_message(starts[bisect_left(starts, True, hi=len(starts) - 1, key=fits)])
 
 

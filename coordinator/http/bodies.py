@@ -37,6 +37,7 @@ _UNSUPPORTED_FIELDS = {
     "lora": "the adapter's name as the model",
     "output_format": "output_config.format",
 }
+_CONSTRAINTS = ("stop", "stop_token_ids", "logit_bias", "grammar", "json_schema", "response_format")  # of some routes
 _SWITCHED_OFF = {"typical_p": 1, "tfs_z": 1, "top_n_sigma": -1}  # beside the values that count as false
 
 
@@ -58,6 +59,8 @@ class Body(BaseModel):
         for name, remedy in _UNSUPPORTED_FIELDS.items():
             if given.get(name) and given[name] != _SWITCHED_OFF.get(name):
                 raise RequestError(f"{name} is not supported: use {remedy} instead")
+        if foreign := next((name for name in _CONSTRAINTS if given.get(name) and name not in cls.model_fields), None):
+            raise RequestError(f"{foreign} is not supported: use this API's own field, or /v1/chat/completions")
         return {key: value for key, value in given.items() if value is not None}
 
 

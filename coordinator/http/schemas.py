@@ -9,6 +9,7 @@ from ...engine.errors import RequestError
 from ...engine.requests.request import MAX_PROMPTS, Chat, Infill, Request
 from ...engine.sampling.params import WHOLE_CONTEXT, Sampling, check_range
 from .bodies import Body, List, Whole
+from .tool_results import result_parts
 
 _BANNED = -100  # the bias that llama-server's `false` stands for
 
@@ -112,20 +113,30 @@ class Reasoning(Body):
     enabled: bool = True
 
 
+class _Thinking(Body):
+    """As Anthropic, DeepSeek and Z.ai have it."""
+
+    type: str = ""
+    budget_tokens: Whole | None = None
+
+
 class ThinkingBody(Body):
     """Servers differ in how they name these, and so do their clients."""
 
     reasoning_effort: str | None = None
     reasoning: Reasoning = Reasoning()
+    thinking: _Thinking = _Thinking()
     thinking_budget: Whole | None = Field(
         default=None, validation_alias=AliasChoices("thinking_budget", "thinking_token_budget", "reasoning_budget")
     )
 
-    def thinking_fields(self) -> dict[str, Any]:
-        """Of a `Chat`. As in llama-server, a budget of -1 is none."""
-        effort = (self.reasoning_effort or self.reasoning.effort) if self.reasoning.enabled else "none"
-        budget = self.reasoning.max_tokens if self.thinking_budget is None else self.thinking_budget
-        return {"reasoning_effort": effort, "thinking_budget": None if budget == -1 else budget}
+    def thinking_fields(self, effort: str | None = None) -> dict[str, Any]:
+        """Of a `Chat`. `effort` is from the API's own field. As in llama-server, a budget of -1 is none."""
+        is_off = not self.reasoning.enabled or self.thinking.type == "disabled"
+        effort = effort or self.reasoning_effort or self.reasoning.effort or ("high" if self.thinking.type else None)
+        budgets = self.thinking_budget, self.reasoning.max_tokens, self.thinking.budget_tokens
+        budget = next((one for one in budgets if one not in (None, -1)), None)
+        return {"reasoning_effort": "none" if is_off else effort, "thinking_budget": budget}
 
 
 class ChatBody(GenerationBody, ThinkingBody):
@@ -144,7 +155,7 @@ class ChatBody(GenerationBody, ThinkingBody):
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs: set that to true")
         chat = Chat(
-            self.messages,
+            list(map(_with_text_results, self.messages)),
             self.tools,
             self.tool_choice,
             self.parallel_tool_calls,
@@ -154,8 +165,13 @@ class ChatBody(GenerationBody, ThinkingBody):
             **self.thinking_fields(),
         )
         if chat.continue_final_message and not chat.continues:
-            raise RequestError("only an assistant's message can be continued: end messages with one")
+            raise RequestError("only an assistant's text can be continued: end messages with that")
         return [self._request(chat, self.top_logprobs if self.logprobs else None)]
+
+
+def _with_text_results(message: Any) -> Any:
+    is_result = isinstance(message, dict) and message.get("role") == "tool" and isinstance(message.get("content"), list)
+    return message | {"content": result_parts(message["content"])} if is_result else message
 
 
 class CompletionBody(GenerationBody):

@@ -3,8 +3,8 @@
 import json
 
 from ..grammar.lark import ANY_TEXT, Lark, literal_pattern
-from ..grammar.schema_options import Schema, options_of, properties_of, required_of
-from ..grammar.values import PYTHON_WORDS, Values, any_order, other_properties
+from ..grammar.schema_options import Schema, options_of, other_properties, properties_of, required_of
+from ..grammar.values import PYTHON_WORDS, Values, any_order
 from ..requests.request import Tool
 from .arguments import OTHER_KEY, is_free_text
 from .expectation import Expectation, Start
@@ -58,7 +58,7 @@ def _calls(lark: Lark, expected: Expectation, checks_arguments: bool) -> str:
     for tool in expected.tools:
         tool = tool if checks_arguments else Tool(tool.name, "", {"type": "object"}, is_closed=False)
         options.append(f"{lark.terminal(f'{lark.text(tool.name)} {after_name}')} ({_arguments(lark, expected, tool)})")
-    call = lark.rule(f"({' | '.join(options)}) {_marker(lark, *(f' {tail}' for tail in form.tail if tail))}")
+    call = lark.rule(" | ".join(options))
     closings = [f" {closing}" if closing else "" for closing in form.closing]
     if expected.has_one_call or not form.next_opening:
         return lark.rule(f"{call} {_marker(lark, *closings)}")
@@ -68,37 +68,43 @@ def _calls(lark: Lark, expected: Expectation, checks_arguments: bool) -> str:
 
 
 def _arguments(lark: Lark, expected: Expectation, tool: Tool) -> str:
+    """With the call's tail."""
     form = expected.format.calls.arguments
+    tail = _marker(lark, *(f" {tail}" for tail in expected.format.calls.tail if tail))
     shapes = [one for one in options_of(tool.parameters, tool.parameters) if one["type"] == "object"] or [{}]
     if isinstance(form, TaggedArguments):
         values = Values(lark, tool.parameters)
-        return " | ".join(_tags(lark, form, values, shape, tool) or '""' for shape in shapes)
+        return " | ".join(_tags(lark, form, values, shape, tool, tail) for shape in shapes)
     values = Values(lark, tool.parameters, form.quote)
-    return " | ".join(values.object(shape, tool.is_closed) for shape in shapes)
+    return " | ".join(f"{values.object(shape, tool.is_closed)} {tail}" for shape in shapes)
 
 
-def _tags(lark: Lark, form: TaggedArguments, values: Values, shape: Schema, tool: Tool) -> str:
+def _tags(lark: Lark, form: TaggedArguments, values: Values, shape: Schema, tool: Tool, tail: str) -> str:
     before, after = SPACE + pattern(form.before_key), pattern(*form.after_key)
     text, end = lark.text_through(form.value_end), lark.regex(SPACE + literal_pattern(form.value_end.lstrip()))
     required, members = required_of(shape), {}
-    needed = set(required)
+    needed, text_keys = set(required), []
     keys = {name: before + literal_pattern(name) + after for name in properties_of(shape)}
     for name, schema in properties_of(shape).items():
         options = options_of(schema, tool.parameters)
         if any(map(is_free_text, options)):
             members[name] = f"{lark.regex(keys[name])} {text}"
+            text_keys.append(lark.regex(keys[name]))
             continue
-        spellings = [_bare(lark, values, option, name in needed) for option in options]
+        spellings = [_bare(lark, values, option) for option in options] + ['"null"'] * (name not in needed)
         members[name] = f"{lark.regex(keys[name] + SPACE)} ({' | '.join(spellings)}) {end}"
     other = ""
     if other_properties(shape, tool.is_closed) is not False:
         other = f"{lark.regex(before + OTHER_KEY + after, but_not=list(keys.values()))} {text}"
-    return any_order(lark, members, required, other, "")
+    last = (
+        f"({' | '.join(text_keys)}) {lark.text_through(form.loose_ends[-1])}" if text_keys and form.loose_ends else ""
+    )
+    return any_order(lark, members, required, other, "", tail, last)
 
 
-def _bare(lark: Lark, values: Values, option: Schema, is_required: bool) -> str:
+def _bare(lark: Lark, values: Values, option: Schema) -> str:
     if option["type"] == "string":
-        return " | ".join(map(lark.text, option["enum"] + ["null"] * (not is_required)))
+        return " | ".join(map(lark.text, option["enum"]))
     allowed = map(json.dumps, option.get("enum") or {"boolean": [True, False], "null": [None]}.get(option["type"], []))
     words = {spelling: word for word, spelling in PYTHON_WORDS.items()}
     return " | ".join([values.option(option), *(lark.text(words[one]) for one in allowed if one in words)])

@@ -43,6 +43,8 @@ class TaggedArguments:
     before_key: str
     after_key: tuple[str, ...]  # of two, the first says that the value is a string, and the second that it is JSON
     value_end: str  # as it stands. If it begins with a line break, so does a value
+    # Models may leave that line break out. A string then ends where a tag or the call's tail follows, as in these.
+    loose_ends: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +90,9 @@ GENERIC = replace(HERMES, example='<tool_call>\n{"name": "NAME", "arguments": {.
 QWEN_XML = CallFormat(
     opening=("<tool_call> <function=", "<function="),
     after_name=(">",),
-    arguments=TaggedArguments("<parameter=", (">",), "\n</parameter>"),
+    arguments=TaggedArguments(
+        "<parameter=", (">",), "\n</parameter>", ("</parameter>\n<parameter=", "</parameter>\n</function>")
+    ),
     tail=("</function>",),
     next_opening=("</tool_call> <tool_call> <function=", "<tool_call> <function=", "<function="),
     closing=("</tool_call>", ""),

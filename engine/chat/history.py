@@ -1,6 +1,7 @@
 """Reshapes a history for templates that would refuse it, or leave part of it out."""
 
 import json
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import count, groupby
@@ -44,14 +45,10 @@ def with_paired_calls(messages: Sequence[Message], form: CallFormat) -> list[Mes
     result, numbers = list[Message](), count()
     for turn, answers in _turns(messages):
         calls, pairs = turn.get("tool_calls", []), list[tuple[Message, list[Message]]]()
-        identifiers = {call["id"] for call in calls}
-        named = {one["tool_call_id"]: one for one in reversed(answers) if one.get("tool_call_id") in identifiers}
-        taken = set(map(id, named.values()))
-        others = (one for one in answers if id(one) not in taken)
-        for call in calls:
+        paired_answers, others = _pair(calls, answers)
+        for call, answer in zip(calls, paired_answers, strict=True):
             name, number = call["function"]["name"], next(numbers)
             identifier = form.history_id(name, number) if form.history_id else call["id"] or f"call_{number}"
-            answer = named.pop(call["id"], None) or next(others, None)
             paired = [answer | {"tool_call_id": identifier, "name": name}] if answer else []
             pairs.append((call | {"id": identifier}, paired))
         if form.next_opening or not pairs:
@@ -131,16 +128,38 @@ def with_plain_schema(tool: Tool) -> Tool:
     )
 
 
+def _pair(calls: Sequence[Message], answers: list[Message]) -> tuple[list[Message | None], list[Message]]:
+    """(each call's result, the results that are left). By id, then by the tool's name, and last by their order."""
+    paired: list[Message | None] = [None] * len(calls)
+    for field, wanted in (
+        ("tool_call_id", [call["id"] for call in calls]),
+        ("name", [call["function"]["name"] for call in calls]),
+        ("role", ["tool"] * len(calls)),
+    ):
+        waiting, left = defaultdict[str | None, deque[int]](deque), []
+        for at, key in enumerate(wanted):
+            waiting[key] += [at] * (paired[at] is None)
+        for answer in answers:
+            if places := waiting[answer.get(field)]:
+                paired[places.popleft()] = answer
+            else:
+                left.append(answer)
+        answers = left
+    return paired, answers
+
+
 def _turns(messages: Sequence[Message]) -> Iterator[tuple[Message, list[Message]]]:
-    """Each message with the tool results that follow it. Those at the start follow an empty one."""
-    turn, answers = {}, list[Message]()
-    for message in messages:
+    """Each message with the tool results that follow it. A system message among those comes after them."""
+    turn, answers, notes = {}, list[Message](), list[Message]()
+    for message in [*messages, {"role": "user"}]:
         if message["role"] == "tool":
             answers.append(message)
+        elif message["role"] == "system" and "tool_calls" in turn:
+            notes.append(message)
         else:
             yield turn, answers
-            turn, answers = message, []
-    yield turn, answers
+            yield from ((note, []) for note in notes)
+            turn, answers, notes = message, [], []
 
 
 def _joined(messages: Sequence[Message]) -> Message:

@@ -35,12 +35,10 @@ def render_chat(
     )
     begun_thought = ""
     if chat.continues:
-        if "tool_calls" in last or len(messages) < 2:
-            raise RequestError(
-                "only text after a user's message can be continued: end messages with a user's or a tool's"
-            )
+        if len(messages) < 2:
+            raise RequestError("there is only an assistant's message: put a user's before it")
         begun = last["content"]
-        if thought and begun.lstrip().startswith(thought.opening) and thought.closing not in begun:
+        if thought and begun.lstrip().startswith(thought.opening):
             begun_thought = begun.lstrip()
         elif thought and not begun and "reasoning_content" in last:
             begun_thought = thought.opening + last["reasoning_content"]
@@ -49,13 +47,14 @@ def render_chat(
         messages = messages[:-1]
     text = _fitted(template, messages, tools, variables, opens_turn=True)
     ending = text.rstrip()
+    if thought and begun_thought:
+        words, closing, content = begun_thought.removeprefix(thought.opening).partition(thought.closing)
+        text = ending.removesuffix(thought.opening) if ending.endswith(thought.opening) else text
+        text += thought.opening + template.escaped(words) + closing + template.escaped(content)
+        start = Start.IN_CONTENT if content.strip() else Start.AFTER_THOUGHT if closing else Start.IN_THOUGHT
+        return text, replace(expected, start=start, continues_thought=bool(words.strip()))
     if not thought or (ending.endswith(thought.closing) and not form.channels):
         return text, replace(expected, start=Start.AFTER_THOUGHT, trims_start=adds_space or bool(tools))
-    if begun_thought:
-        text = ending.removesuffix(thought.opening) if ending.endswith(thought.opening) else text
-        words = begun_thought.removeprefix(thought.opening)
-        expected = replace(expected, start=Start.IN_THOUGHT, continues_thought=bool(words.strip()))
-        return text + thought.opening + template.escaped(words), expected
     start = Start.IN_THOUGHT if ending.endswith(thought.opening) else Start.OPEN
     return text, replace(expected, start=start, trims_start=True)
 
@@ -98,9 +97,10 @@ def _fitted(
 ) -> str:
     """Renders the history as it is if the template takes it, and otherwise in ever plainer shapes."""
     form = template.format.calls
-    has_later_system = any(message["role"] == "system" for message in messages[1:])
+    messages = messages if form is GENERIC else history.with_paired_calls(messages, form)
+    has_later_system = any(one["role"] == "system" for one in messages[1:])
     messages = history.with_one_system_message(messages, has_later_system and template.keeps_later_system_messages)
-    messages = history.with_calls_as_text(messages) if form is GENERIC else history.with_paired_calls(messages, form)
+    messages = history.with_calls_as_text(messages) if form is GENERIC else messages
     shape = template.call_shape if any("tool_calls" in message for message in messages) else history.CallShape()
     if template.format is GPT_OSS:
         messages = history.with_thinking_key(messages)

@@ -5,10 +5,10 @@ import secrets
 from collections.abc import Sequence
 from functools import cached_property
 
-from ..grammar.schema_options import required_of
 from ..requests.outputs import CallDelta, Piece, ToolCall
+from ..text.markers import unfinished_match
 from ..text.scanner import Scanner, Waiting
-from .arguments import Mismatch, loaded, read_arguments
+from .arguments import Mismatch, is_valid, loaded, read_arguments
 from .expectation import Expectation, Start
 from .formats import SPACE, JsonArguments, pattern
 
@@ -29,6 +29,8 @@ class Splitter:
     def feed(self, text: str, piece: Piece, is_last: bool, was_cut: bool = False) -> None:
         """Adds what is certain to `piece`. `was_cut` says that the answer ends against the model's will."""
         self._text.text += text
+        if was_cut and self._expected.format.channels and (thought := self._expected.format.thought):
+            self._text.text = self._text.text[: unfinished_match(self._text.text, [thought.closing])]
         self._text.is_last, self._piece, self._was_cut = is_last, piece, was_cut
         next(self._reading, None)
 
@@ -56,6 +58,7 @@ class Splitter:
         calls = f"|(?P<call>(?={pattern(*self._form.opening)}))" if expected.tools else ""
         header = re.compile(f"(?P<thought>{pattern(thought.opening)})|{pattern(*channels.content_headers)}{calls}")
         kind = {Start.IN_THOUGHT: "thought", Start.IN_CONTENT: "content"}.get(expected.start)
+        has_spoken = False
         while (yield from text.has_more()):
             if kind is None:
                 yield from text.skip_space()
@@ -66,6 +69,8 @@ class Splitter:
             if kind == "thought":
                 yield from self._thought(thought.closing, [])
             elif not (kind == "call" and (yield from self._calls())):
+                self._say("\n\n" * has_spoken)
+                has_spoken = True
                 yield from text.until([thought.closing], self._say)
                 text.take(len(thought.closing))
             kind = None
@@ -121,9 +126,7 @@ class Splitter:
                 calls.append((yield from self._call(head, streams=False)))
         except Mismatch:
             calls.clear()
-        is_whole = all(
-            set(required_of(self._tools[call.name].parameters)) <= loaded(call.arguments).keys() for call in calls
-        )
+        is_whole = all(is_valid(loaded(call.arguments), self._tools[call.name]) for call in calls)
         is_in_thought = not any(thought_closing and thought_closing in call.arguments for call in calls)
         if not (
             calls and is_whole and is_in_thought and text.is_last and not self._was_cut and ending.fullmatch(text.text)

@@ -8,6 +8,7 @@ from urllib.parse import unquote
 Schema = dict[str, Any]
 
 TYPES = ("string", "number", "boolean", "null", "array", "object")
+_MORE_PROPERTIES = ("patternProperties", "dependentSchemas", "dependencies", "if", "unevaluatedProperties")
 _MAX_OPTIONS = 256
 _MAX_VISITS = 50_000  # to schemas, and to the keys of those that are merged
 _MAX_DEPTH = 32
@@ -27,6 +28,33 @@ def options_of(schema: Any, root: Schema) -> list[Schema]:
     except _TooIntricate:
         flat = [{}]
     return [option for one in flat for option in _by_type(one)] or list(_by_type({}))
+
+
+def fits(value: Any, option: Schema, root: Schema, is_closed: bool = False) -> bool:
+    """Whether a value has the types, keys and enum values that one of `options_of` asks for."""
+
+    def fits_any(item: Any, schema: Any) -> bool:
+        return schema is not False and (
+            not isinstance(schema, dict) or any(fits(item, one, root) for one in options_of(schema, root))
+        )
+
+    if option["type"] == "integer":
+        return type(value) is int
+    if option["type"] != type_of(value) or value not in option.get("enum", [value]):
+        return False
+    if isinstance(value, list) and "prefixItems" not in option:
+        return all(fits_any(item, option.get("items")) for item in value)
+    if isinstance(value, dict):
+        named, others = properties_of(option), other_properties(option, is_closed)
+        return value.keys() >= {*required_of(option)} and all(
+            fits_any(value[key], named.get(key, others)) for key in value
+        )
+    return True
+
+
+def other_properties(schema: Schema, is_closed: bool) -> Any:
+    """The schema of the properties that it does not name, or False if there may be none."""
+    return any(name in schema for name in _MORE_PROPERTIES) or schema.get("additionalProperties", not is_closed)
 
 
 def type_of(value: Any) -> str:
@@ -70,6 +98,7 @@ class _Flattener:
         start, *path = unquote(reference).split("/")
         found: Any = self._root if start == "#" else None
         for step in path:
+            found = {str(at): one for at, one in enumerate(found)} if isinstance(found, list) else found
             found = found.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(found, dict) else None
         return found
 

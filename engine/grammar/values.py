@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .lark import ANY_TEXT, Lark, can_enforce, literal_pattern
-from .schema_options import Schema, options_of, properties_of, required_of
+from .schema_options import Schema, options_of, other_properties, properties_of, required_of
 
 PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # templates print these for bare values
 
@@ -13,13 +13,12 @@ _SPACE = r"[ \t\r\n]{0,40}"
 _INTEGER = "-?(0|[1-9][0-9]*)"
 _NUMBER = _INTEGER + r"(\.[0-9]+)?([eE][+-]?[0-9]+)?"
 _LETTER = r'([^"\\\x00-\x1f]|\\["\\\x2fbfnrt]|\\u[0-9a-fA-F]{4}(\\u[dD][c-fC-F][0-9a-fA-F]{2})?)'
-_BARE_KEY = r"[^\s:,{}\[\]<]{1,128}"
+_BARE_KEY = r"[^\s:{}<][^\n:{}<]{0,127}"
 _BITS = 64  # of a rule's parameter, which records the keys that an object has had
 _MAX_DEPTH = 32
 _MAX_COUNT = 256  # longer limits on strings and arrays are left loose
 _FORMATS = ("date", "time", "date-time", "duration", "uuid", "ipv4", "ipv6")
 _INTEGER_LIMITS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
-_MORE_PROPERTIES = ("patternProperties", "dependentSchemas", "dependencies", "if", "unevaluatedProperties")
 
 
 class Values:
@@ -53,23 +52,22 @@ class Values:
         if kind == "string":
             return self._string(schema)
         if kind == "integer":
-            return self._limited(schema, _INTEGER_LIMITS) or lark.regex(_INTEGER)
+            exact = [name for name in _INTEGER_LIMITS if type(schema.get(name)) is int and abs(schema[name]) < 2**53]
+            return self._limited(schema, exact) or lark.regex(_INTEGER)
         return lark.regex(_NUMBER) if kind == "number" else self._one_of([None] if kind == "null" else [True, False])
 
     def object(self, schema: Schema, is_closed: bool, depth: int = 0) -> str:
-        lark, keys = self._lark, {name: self._key(name) for name in properties_of(schema)}
+        lark = self._lark
         members = {
-            name: f"{lark.regex(keys[name])} {self._colon} {self.value(value, depth)}"
+            name: f"{self._key(name)} {self._colon} {self.value(value, depth)}"
             for name, value in properties_of(schema).items()
         }
         other, others = "", other_properties(schema, is_closed)
         if others is not False:
-            key = lark.regex(_BARE_KEY if self._quote else f'"{_LETTER}*"', but_not=list(keys.values()))
+            key = self._other_key(list(map(self._key_pattern, members)))
             other = f"{key} {self._colon} {self.value(others, depth)}"
-        inside = any_order(lark, members, required_of(schema), other, self._comma)
-        return lark.rule(
-            f"{lark.regex(literal_pattern('{') + _SPACE)} {inside} {lark.regex(_SPACE + literal_pattern('}'))}"
-        )
+        opening, closing = lark.regex(literal_pattern("{") + _SPACE), lark.regex(_SPACE + literal_pattern("}"))
+        return lark.rule(f"{opening} {any_order(lark, members, required_of(schema), other, self._comma, closing)}")
 
     def _anything(self) -> str:
         name = "any_quoted_value" if self._quote else "any_value"
@@ -90,7 +88,8 @@ class Values:
         if quote := literal_pattern(self._quote):
             return self._lark.shortest(f"{quote}{ANY_TEXT}{quote}")
         least, most = _counts(schema, "minLength", "maxLength")
-        limited = self._limited(schema, ["pattern", *["format"] * (schema.get("format") in _FORMATS)])
+        # A pattern is left loose: llguidance would forbid valid escapes under it.
+        limited = self._limited(schema, ["format"] * (schema.get("format") in _FORMATS))
         return limited or self._lark.regex(f'"{_LETTER}{{{least},{most or ""}}}"')
 
     def _limited(self, schema: Schema, keywords: Sequence[str]) -> str | None:
@@ -103,28 +102,48 @@ class Values:
         spellings = [spelling for value in values for spelling in _spellings(value)]
         return self._lark.regex(_either(spellings + ["None"] * bool(self._quote and values[0] is None)))
 
+    def _other_key(self, named: list[str]) -> str:
+        lark = self._lark
+        if not self._quote:
+            return lark.regex(f'"{_LETTER}*"', but_not=named)
+        return f"({lark.regex(_BARE_KEY, named)} ({self._colon} {lark.regex('[A-Za-z_]+')})* | {self._string({})})"
+
     def _key(self, name: str) -> str:
+        """A bare key is cut at its colons, or the greedy lexer would take a shorter key's colon for a part of it."""
+        lark, parts = self._lark, [part.strip() for part in name.split(":")]
+        if not self._quote or len(parts) == 1 or not all(parts):
+            return lark.regex(self._key_pattern(name))
+        bare = f" {self._colon} ".join(lark.regex(literal_pattern(part)) for part in parts)
+        return f"({bare} | {lark.regex(literal_pattern(self._quote + name + self._quote))})"
+
+    def _key_pattern(self, name: str) -> str:
         return _either([name, self._quote + name + self._quote] if self._quote else _spellings(name))
 
 
-def other_properties(schema: Schema, is_closed: bool) -> Any:
-    """The schema of the properties that it does not name, or False if there may be none."""
-    return any(name in schema for name in _MORE_PROPERTIES) or schema.get("additionalProperties", not is_closed)
+def any_order(
+    lark: Lark,
+    members: Mapping[str, str],
+    required: Sequence[str],
+    other: str,
+    separator: str,
+    ending: str,
+    last: str = "",
+) -> str:
+    """Each member at most once, the required ones among them, and any number of `other`. Then `ending`.
 
-
-def any_order(lark: Lark, members: Mapping[str, str], required: Sequence[str], other: str, separator: str) -> str:
-    """Each member at most once, the required ones among them, and any number of `other`."""
+    `last` is a member that brings its own ending.
+    """
     ordered = [members[name] for name in dict.fromkeys([*required, *members])]
     counted, free = ordered[:_BITS], [*ordered[_BITS:], *filter(None, [other])]
     if not counted:
-        return f"({other} ({separator} {other})*)?" if other else ""
+        return f"({other} ({separator} {other})*)? {ending}" if other else ending
     member, rest, needed = lark.reserve(), lark.reserve(), min(len(required), _BITS)
     once = [f"{body} {rest}::set_bit({bit}) %if bit_clear({bit})" for bit, body in enumerate(counted)]
-    lark.define(f"{member}::_", "\n | ".join([*once, *(f"{body} {rest}::_" for body in free)]))
+    lark.define(f"{member}::_", "\n | ".join([*once, *(f"{body} {rest}::_" for body in free), *filter(None, [last])]))
     has_more = "" if free else f" %if not(is_ones([0:{len(counted)}]))"
     has_enough = f" %if is_ones([0:{needed}])" if needed else ""
-    lark.define(f"{rest}::_", f'{separator} {member}::_{has_more}\n | ""{has_enough}')
-    return lark.rule(f"{member}::0x0") + ("" if needed else "?")
+    lark.define(f"{rest}::_", f"{separator} {member}::_{has_more}\n | {ending}{has_enough}")
+    return lark.rule(f"{member}::0x0" + ("" if needed else f" | {ending}"))
 
 
 def _counts(schema: Schema, least_name: str, most_name: str) -> tuple[int, int]:
@@ -135,7 +154,8 @@ def _counts(schema: Schema, least_name: str, most_name: str) -> tuple[int, int]:
 
 
 def _spellings(value: Any) -> list[str]:
-    return [json.dumps(value, ensure_ascii=False), json.dumps(value)]
+    whole = [str(int(value))] if isinstance(value, float) and value.is_integer() else []
+    return [json.dumps(value, ensure_ascii=False), json.dumps(value), *whole]
 
 
 def _either(texts: Sequence[str]) -> str:

@@ -90,7 +90,8 @@ class Chat:
     @property
     def continues(self) -> bool:
         last = self.messages[-1] if self.messages else None
-        return self.continue_final_message and isinstance(last, dict) and last.get("role") == "assistant"
+        is_text = isinstance(last, dict) and last.get("role") == "assistant" and not last.get("tool_calls")
+        return self.continue_final_message and is_text
 
 
 @dataclass(frozen=True)

@@ -183,6 +183,8 @@ def test_a_thinking_budget_ends_the_thought(cluster, path, fields):
         ("/v1/chat/completions", {"messages": ASKED, "reasoning_effort": "none"}),
         ("/v1/responses", {"input": "Hi", "reasoning": {"effort": "none"}}),
         ("/v1/messages", {"messages": ASKED, "thinking": {"type": "disabled"}}),
+        ("/v1/messages", {"messages": ASKED, "reasoning_effort": "none"}),
+        ("/v1/chat/completions", {"messages": ASKED, "thinking": {"type": "disabled"}}),
         ("/api/generate", {"prompt": "Hi", "think": False, "stream": False}),
     ],
 )
@@ -197,7 +199,11 @@ def test_fields_that_change_the_answer_are_obeyed_or_refused(cluster):
         post(cluster, "/v1/completions", {"prompt": "x", "stop_token_ids": [ord("c")]})[1]["choices"][0]["text"] == "ab"
     )
     assert post(cluster, "/v1/completions", {"prompt": "x", "mirostat": 0, "typical_p": 1.0})[0] == 200
-    for path, fields in ("/v1/completions", {"min_tokens": 3}), ("/api/generate", {"options": {"mirostat": 2}}):
+    for path, fields in (
+        ("/v1/completions", {"min_tokens": 3}),
+        ("/api/generate", {"options": {"mirostat": 2}}),
+        ("/v1/responses", {"stop_token_ids": [5]}),
+    ):
         status, text = post(cluster, path, {"prompt": "x"} | fields)
         assert (status, "is not supported: use" in text) == (400, True)
     scored = ollama.Client(cluster.url).generate("m", "x", raw=True, logprobs=True, top_logprobs=2).logprobs

@@ -148,3 +148,14 @@ def test_batch_keeps_order_and_resumes_after_a_kill(cluster, alone, tmp_path):
         source.write_text(f'"fine"\n{wrong}\n')
         assert_one_line_error(layerline(*command), "line 2")
     assert output.read_bytes() == before
+
+    body = {"messages": [{"role": "user", "content": "a\ud83d"}], "max_tokens": 9.0, "stream": False, "logprobs": True}
+    body |= {
+        "logit_bias": [[5, -1]],
+        "response_format": {"type": "json_schema", "json_schema": {"schema": {"const": 7}}},
+    }
+    source.write_text(json.dumps({"custom_id": "x", "body": body}))
+    output.unlink()
+    assert layerline(*command).returncode == 0
+    record = json.loads(output.read_text())
+    assert (record["id"], record["text"], len(record["logprobs"])) == ("x", "7", 2)

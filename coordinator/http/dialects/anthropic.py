@@ -17,7 +17,9 @@ from ....engine.sampling.params import Sampling
 from ..bodies import Body, List, Whole, body_of
 from ..framing import Json
 from ..responses import json_response
-from .common import call, function, parts_of, respond, result_parts, unsupported
+from ..schemas import ThinkingBody
+from ..tool_results import result_parts
+from .common import call, function, parts_of, respond, unsupported
 
 router = APIRouter()
 
@@ -44,12 +46,7 @@ class _Output(Body):
     effort: str | None = None
 
 
-class _Thinking(Body):
-    type: str = ""
-    budget_tokens: Whole | None = None
-
-
-class MessagesBody(Body):
+class MessagesBody(ThinkingBody):
     messages: List[_Turn]
     system: str | List[Json] = ""
     max_tokens: Whole | None = None
@@ -60,7 +57,6 @@ class MessagesBody(Body):
     top_p: float | None = None
     tools: List[Json] = Field(default_factory=list)
     tool_choice: _ToolChoice = _ToolChoice()
-    thinking: _Thinking = _Thinking()
     output_config: _Output = _Output()
 
     def request(self) -> Request:
@@ -78,9 +74,7 @@ class MessagesBody(Body):
             tools,
             wanted,
             not choice.disable_parallel_tool_use,
-            {"enable_thinking": self.thinking.type != "disabled"} if self.thinking.type else {},
-            "none" if self.thinking.type == "disabled" else self.output_config.effort,
-            self.thinking.budget_tokens,
+            **self.thinking_fields(self.output_config.effort),
             continue_final_message=True,
         )
         return Request(
@@ -106,7 +100,7 @@ def _messages(turn: _Turn) -> Iterator[Message]:
         match block.get("type"):
             case "text":
                 message["content"].append(block)
-            case "redacted_thinking":
+            case "redacted_thinking" | "server_tool_use" | "web_search_tool_result":  # from Anthropic's own servers
                 pass
             case "thinking":
                 message["reasoning_content"] = block.get("thinking")

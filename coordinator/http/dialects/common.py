@@ -71,19 +71,5 @@ def call(identifier: Any, name: Any, arguments: Any) -> Json:
     return {"id": identifier, "function": {"name": name, "arguments": arguments}}
 
 
-def result_parts(content: Any) -> Any:
-    """A tool's result as text parts. An agent cannot take a picture out of its history, so that becomes a note."""
-
-    def as_text(part: Any) -> Any:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind == "tool_reference":
-            return {"type": "text", "text": f"The tool {part.get('tool_name')} is now available."}
-        if kind in ("image", "input_image", "document", "input_file"):
-            return {"type": "text", "text": f"[{kind.removeprefix('input_')} left out: this model reads text only]"}
-        return part
-
-    return list(map(as_text, content)) if isinstance(content, list) else content or ""
-
-
 def unsupported(what: str, kind: Any) -> RequestError:
     return RequestError(f"{what} of type {str(kind)[:40]!r} is not supported: remove it")

@@ -54,9 +54,7 @@ class _OllamaBody(ThinkingBody):
         return Request(prompt=prompt, sampling=sampling, max_tokens=limit, stop=options.stop, json_schema=schema)
 
     def chat_of(self, messages: list[Message], tools: list[Json]) -> Chat:
-        fields = self.thinking_fields()
-        if self.think is not None and self.think is not True:
-            fields["reasoning_effort"] = self.think or "none"
+        fields = self.thinking_fields(self.think if isinstance(self.think, str) else "none" * (self.think is False))
         variables = {"enable_thinking": True} if self.think is True else {}
         return Chat(
             messages, tools, template_kwargs=variables, continue_final_message=True, truncate=self.truncate, **fields

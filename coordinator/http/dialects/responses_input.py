@@ -14,7 +14,8 @@ from ...request_limits import MAX_REQUEST_BYTES
 from ..bodies import Body, List, Whole
 from ..framing import Json
 from ..schemas import ResponseFormat, ThinkingBody
-from .common import call, function, result_parts, unsupported
+from ..tool_results import result_parts
+from .common import call, function, unsupported
 from .response_store import ResponseStore
 
 _TEXT_INPUT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
@@ -145,6 +146,8 @@ def _add_item(messages: list[Message], item: Json) -> None:
 
 def _content(content: Any) -> Any:
     def renamed(part: Any) -> Any:
+        if isinstance(part, dict) and part.get("type") == "refusal":
+            return {"type": "text", "text": part.get("refusal")}
         is_text = isinstance(part, dict) and part.get("type") in ("input_text", "output_text")
         return part | {"type": "text"} if is_text else part
 

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import pytest
 from layerline.engine.chat import sandbox
@@ -76,7 +77,8 @@ def random_parameter(rng, depth=0):
 
 def random_object(rng, depth):
     members = {
-        name: random_parameter(rng, depth) for name in rng.sample(["a", "ab", "file_path", "-n", "é"], rng.randrange(5))
+        name: random_parameter(rng, depth)
+        for name in rng.sample(["a", "ab", "file_path", "-n", "é", "a:title", "ids[]", "x, y"], rng.randrange(5))
     }
     required = [name for name in members if rng.random() < 0.5]
 
@@ -187,6 +189,7 @@ XML_CALL = "<function=read>\n<parameter=path>\na\n</parameter>\n</function>"
         (QWEN35, f"As {XML_CALL}, so.</think><tool_call>{XML_CALL}</tool_call>", f"As {XML_CALL}, so.", ""),
         (CODER, f"Let me look.\n\n{XML_CALL}\n</tool_call>", "", "Let me look."),
         (CODER, XML_CALL, "", ""),
+        (CODER, "<tool_call>\n<function=read>\n<parameter=path>a</parameter>\n</function>\n</tool_call>", "", ""),
         (QWEN3, '<tool_call>{"name":"read","arguments":{\n  "path": "\\u0061"\n}}</tool_call>', "", ""),
         (LLAMA, '{"type": "function", "name": "read", "parameters": {"path": "a"}}', "", ""),
         (
@@ -222,6 +225,12 @@ def test_a_call_that_is_only_drafted_in_a_thought_is_not_made():
         ({"allOf": [{"$ref": "#/$defs/Unit"}]}, True, "null_island", "null_island"),
         ({"type": ["string", "integer"]}, True, "12", 12),
         ({}, True, "[1, 2", "[1, 2"),
+        ({"type": ["string", "integer"]}, True, "3.10", "3.10"),
+        ({"anyOf": [TEXT, {"type": "array", "items": TEXT}]}, True, "[1, 2]", "[1, 2]"),
+        ({"$ref": "#/$defs/Either/anyOf/0"}, True, "8080", "8080"),
+        ({"enum": [0.5, 1.0]}, True, "1", 1),
+        (COUNT, False, "null", None),
+        ({"type": "integer", "maximum": 2**64 - 1}, True, str(2**63 + 1), 2**63 + 1),
         (
             {"$ref": "#/$defs/Tree"},
             True,
@@ -233,7 +242,11 @@ def test_a_call_that_is_only_drafted_in_a_thought_is_not_made():
 def test_bare_values_follow_their_schema(schema, is_required, written, value):
     offered = tool("f", ["x"] * is_required, x=schema)
     tree = {"type": "object", "properties": {"n": COUNT, "kids": {"type": "array", "items": {"$ref": "#/$defs/Tree"}}}}
-    offered["function"]["parameters"]["$defs"] = {"Unit": {"enum": ["celsius", "null_island"]}, "Tree": tree}
+    offered["function"]["parameters"]["$defs"] = {
+        "Unit": {"enum": ["celsius", "null_island"]},
+        "Tree": tree,
+        "Either": {"anyOf": [TEXT]},
+    }
     text = f"<tool_call>\n<function=f>\n<parameter=x>\n{written}\n</parameter>\n</function>\n</tool_call>"
     assert calls_of(replay(prepared(model_with(CODER), tools=[offered]), text)) == [("f", {"x": value})]
 
@@ -374,3 +387,61 @@ def test_a_small_schema_that_stands_for_a_huge_one_still_gets_an_answer():
     offered["function"]["parameters"]["$defs"] = steps
     text = '<tool_call>{"name": "f", "arguments": {"x": [1]}}</tool_call>'
     assert calls_of(replay(prepared(model_with(QWEN3), tools=[offered]), text)) == [("f", {"x": [1]})]
+
+
+@pytest.mark.parametrize("name", [QWEN35, "GLM-4.6", GEMMA, QWEN3])
+def test_arguments_that_a_schema_does_not_name_or_names_twice(name):
+    def shape(kind, path):
+        return {"properties": {"kind": {"const": kind}, "path": path}, "required": ["kind", "path"]}
+
+    schemas = {
+        "env": {"additionalProperties": TEXT},
+        "union": {"oneOf": [shape("s", TEXT), shape("i", COUNT)]},
+        "free": {"properties": {"h": {"type": "object"}}},
+    }
+    tools = [{"function": {"name": one, "parameters": schema}} for one, schema in schemas.items()]
+    calls = [
+        ("env", {"PORT": "8080"}),
+        ("union", {"kind": "s", "path": "12"}),
+        ("union", {"kind": "i", "path": 12}),
+        ("free", {"h": {"my key": "en", "og:title": True, "a,b": [1, {"c": None}]}}),
+    ]
+    ready = prepared(model_with(name), tools=tools)
+    assert calls_of(replay(ready, as_the_template_writes(name, ready, calls))) == calls
+
+
+def test_a_value_whose_line_break_is_left_out_swallows_no_other():
+    text = "<function=read>\n<parameter=path>\na</parameter>\n<parameter=limit>\n5\n</parameter>\n</function>"
+    assert calls_of(replay(prepared(model_with(CODER), tools=[READ]), text)) == [("read", {"path": "a", "limit": 5})]
+
+
+def test_an_invalid_call_in_a_thought_is_not_made():
+    draft = XML_CALL.replace("</function>", "<parameter=limit>\nabc\n</parameter>\n</function>")
+    result = replay(prepared(model_with(QWEN35), tools=[READ]), draft)
+    assert (result.reasoning, result.tool_calls) == (draft, [])
+
+
+def test_results_find_their_calls_by_name_and_past_a_system_message():
+    calls = [{"function": {"name": name}} for name in ("weather", "time")]
+    results = turn("tool", "noon", name="time"), turn("developer", "Hurry."), turn("tool", "sunny", name="weather")
+    ready = prepared(model_with(GPT_OSS), [turn("user", "?"), turn("assistant", "", tool_calls=calls), *results])
+    said = re.findall(r'functions\.(\w+) to=assistant.*?"(\w+)"', spelt(ready.model, ready.tokens))
+    assert said == [("weather", "sunny"), ("time", "noon")]
+
+
+def test_truncation_drops_an_agents_oldest_steps_and_keeps_its_task():
+    steps = [one for at in range(30) for one in (called("{}"), turn("tool", f"R{at}. " + "word " * 100))]
+    ready = prepared(model_with(QWEN3), [turn("user", "TASK"), *steps], context=2000, truncate=True)
+    text = spelt(ready.model, ready.tokens)
+    assert ("TASK" in text, "R0." in text, "R29." in text, 1300 < len(ready.tokens) <= 1500) == (
+        True,
+        False,
+        True,
+        True,
+    )
+
+
+def test_a_begun_answer_keeps_its_own_thought():
+    messages = [turn("user", "?"), turn("assistant", "<think>\na\n</think>\nThe")]
+    ready = prepared(model_with(QWEN35), messages, continue_final_message=True)
+    assert spelt(ready.model, ready.tokens).endswith("assistant\n<think>\na\n</think>\nThe")
