@@ -13,6 +13,8 @@ from .kv_cache.streaming import Sinks
 from .units import parse_size
 
 NGRAM = "ngram"
+NO_PROJECTOR = "none"
+MAX_IMAGE_TOKENS = 4096
 
 
 @dataclass(frozen=True, init=False)
@@ -50,6 +52,8 @@ class Features:
     lora: tuple[Lora, ...] = ()
     draft: str = ""  # NGRAM, or a model
     draft_backend: str | None = None
+    mmproj: str = ""  # the image encoder's file, or NO_PROJECTOR. If empty, the model's own is looked for
+    image_tokens: int = 0  # the most of one image, where the encoder takes any size; 0 is the encoder's usual limit
 
     def __post_init__(self) -> None:
         given: Any = self.lora  # a caller may give one adapter alone, or only its path
@@ -65,6 +69,9 @@ class Features:
             raise ModelError(str(error)) from None
         if min(self.kv_offload, self.expert_cache) < 0:
             raise ModelError("a size of kv_offload or expert_cache is negative: correct it")
+        object.__setattr__(self, "mmproj", os.path.expanduser(self.mmproj))
+        if not 0 <= self.image_tokens <= MAX_IMAGE_TOKENS:
+            raise ModelError(f"image_tokens is {self.image_tokens}: use a value from 1 to {MAX_IMAGE_TOKENS}")
         if sinks and self.kv_offload:
             raise ModelError("sinks overwrite their own pages, so none can be offloaded: use attention or kv_offload")
         names = [adapter.served_name for adapter in self.lora]
