@@ -2,21 +2,23 @@
 
 import re
 import secrets
-from collections.abc import Callable, Iterator
-from itertools import accumulate
+from collections.abc import Callable, Iterable, Iterator
+from itertools import accumulate, chain
 
 from ..errors import RequestError
 from ..graph.tensors import Header
 from .bpe import byte_bpe, character_bpe
-from .rules import text_rules
+from .rules import text_frame, text_rules
 from .spellings import Spellings
 from .vocabulary import SPACE_MARK, Kind, Vocabulary
-from .word_ends import SLICE, byte_bpe_ends, sentencepiece_ends, slices
+from .word_ends import SLICE, WORDPIECE_ENDS, byte_bpe_ends, sentencepiece_ends, slices
+from .wordpiece import wordpiece
 
 # Put inside a control token's spelling, this keeps it from being recognised. Nobody can type it by design or chance.
 _ESCAPE = f"\ufdd0{secrets.randbits(64)}\ufdd0"
 _MAX_ESCAPED = 200_000  # characters of control tokens in a request's messages; each grows twentyfold
 _BATCH_PARTS = 1024
+_END_OF_TEXT = -1
 _CUT_TOKENS = 256  # more than a cut at any place can add
 _LEADING_SPACE = re.compile(r"\A[^\S\x1c-\x1f]+")  # Python counts these four as whitespace, and Unicode does not
 
@@ -24,16 +26,23 @@ _LEADING_SPACE = re.compile(r"\A[^\S\x1c-\x1f]+")  # Python counts these four as
 class Tokenizer:
     def __init__(self, header: Header) -> None:
         self.vocabulary = vocabulary = Vocabulary(header)
-        split, adds_bos, self.adds_space, self._strips_after = text_rules(header, vocabulary)
-        self.prompt_start = [vocabulary.bos] if adds_bos and vocabulary.bos is not None else []
-        self._words = byte_bpe(vocabulary, split) if split else character_bpe(vocabulary)
+        split, adds_bos, self.adds_space, self._strips_after, normalization = text_rules(header, vocabulary)
+        # Around a text that is embedded, and between a query and a document. `encode` adds none of them.
+        self.text_start, self.separator, self.text_end = text_frame(header, vocabulary, adds_bos)
+        self.prompt_start = list(self.text_start)
+        self._marks_spaces = not (split or normalization)
+        if split:
+            self._words, self._word_ends = byte_bpe(vocabulary, split), byte_bpe_ends(split)
+        elif normalization:
+            self._words, self._word_ends = wordpiece(vocabulary, normalization), WORDPIECE_ENDS
+        else:
+            self._words, self._word_ends = character_bpe(vocabulary), sentencepiece_ends(vocabulary.spellings)
         user_defined = {
             text for text, token in vocabulary.special.items() if vocabulary.kinds[token] == Kind.USER_DEFINED
         }
         self._any_special = Spellings(vocabulary.special)
         self._user_defined = Spellings(user_defined)
         self._control = Spellings(vocabulary.special.keys() - user_defined)
-        self._word_ends = byte_bpe_ends(split) if split else sentencepiece_ends(vocabulary.spellings)
 
     def encode(self, text: str, *, special: bool = False) -> list[int]:
         """With `special`, the spellings of control tokens become those tokens. No BOS is added."""
@@ -41,10 +50,17 @@ class Tokenizer:
 
     def tokens_of(self, text: str, *, special: bool = False) -> Iterator[int]:
         """As `encode`, in little memory however long the text is."""
-        for batch in self._batches(text, special):
-            plain = iter(self._words.encode_batch_fast([part for part in batch if isinstance(part, str)]))
-            for part in batch:
-                yield from next(plain).ids if isinstance(part, str) else [part]
+        return chain.from_iterable(self._encoded(self._parts(text, special)))
+
+    def encode_many(self, texts: Iterable[str]) -> list[list[int]]:
+        """As `encode` of each. Short texts share calls into the library, which spreads them over the cores."""
+        encoded: list[list[int]] = [[]]
+        for tokens in self._encoded(part for text in texts for part in chain(self._parts(text, False), [_END_OF_TEXT])):
+            if tokens == [_END_OF_TEXT]:
+                encoded.append([])
+            else:
+                encoded[-1] += tokens
+        return encoded[:-1]
 
     def surely_exceeds(self, text: str, limit: int) -> bool:
         """Whether a prompt has far more tokens than `limit`, at a cost that grows with the limit and not the text."""
@@ -75,9 +91,16 @@ class Tokenizer:
 
         return escape
 
-    def _batches(self, text: str, special: bool) -> Iterator[list[str | int]]:
+    def _encoded(self, parts: Iterable[str | int]) -> Iterator[list[int]]:
+        """The tokens of each part."""
+        for batch in self._batches(parts):
+            plain = iter(self._words.encode_batch_fast([part for part in batch if isinstance(part, str)]))
+            for part in batch:
+                yield next(plain).ids if isinstance(part, str) else [part]
+
+    def _batches(self, parts: Iterable[str | int]) -> Iterator[list[str | int]]:
         batch, size = list[str | int](), 0
-        for part in self._parts(text, special):
+        for part in parts:
             batch.append(part)
             size += len(part) if isinstance(part, str) else 0
             if size >= SLICE or len(batch) == _BATCH_PARTS:
@@ -102,4 +125,4 @@ class Tokenizer:
         piece = piece.replace(_ESCAPE, "")
         if self.adds_space and piece:
             piece = " " + piece
-        return piece.replace(" ", SPACE_MARK) if self.vocabulary.marks_spaces else piece
+        return piece.replace(" ", SPACE_MARK) if self._marks_spaces else piece

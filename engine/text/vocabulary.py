@@ -29,9 +29,15 @@ class Algorithm(StrEnum):
     BYTE_BPE = "gpt2"
     SENTENCEPIECE = "llama"
     CHARACTER_BPE = "gemma4"  # SentencePiece's spellings, with a list of merges in place of scores
+    WORDPIECE = "bert"  # a piece that starts a word is spelt with SentencePiece's space before it
 
 
 _MAX_SURPLUS = 256  # tokens with no row in the embedding. Many more would mean another model's tokenizer
+_BERT_TOKENS = {  # the roles that files name each by, and its id in the first BERT
+    "[CLS]": (("bos", "cls"), 101),
+    "[SEP]": (("seperator", "separator", "eos"), 102),  # GGUF's own key is misspelt
+    "[UNK]": (("unknown",), 100),
+}
 _TURN_MARKER = re.compile(r"<\|\w+\|>|<start_of_turn>")
 _BRACKETED = re.compile(r"<.+>|\[.+\]")
 BYTE_SPELLING = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -55,7 +61,9 @@ def with_plain_spaces(spelling: str, kind: int) -> str:
 def _algorithm(header: Header) -> Algorithm:
     name = header.value(KEY + "model", str)
     if name not in list(Algorithm):
-        raise ModelError(f"the tokenizer {name!r} is not supported: use a model with byte BPE or SentencePiece")
+        raise ModelError(
+            f"the tokenizer {name!r} is not supported: use a model with byte BPE, SentencePiece BPE or WordPiece"
+        )
     # Ollama's Gemma 4 files call their tokenizer SentencePiece, but their scores are only the ids.
     return Algorithm.CHARACTER_BPE if header.value(KEY + "pre", str, "") == "gemma4" else Algorithm(name)
 
@@ -79,7 +87,8 @@ class Vocabulary:
             self.bos, self.eos = 1 if self.bos is None else self.bos, 2 if self.eos is None else self.eos
         named = self._named_ends()
         self._correct_control_kinds({self.spelling_of(token) for token in (self.bos, *named)})
-        special = np.flatnonzero(np.isin(self.kinds, (Kind.UNKNOWN, Kind.CONTROL, Kind.USER_DEFINED))).tolist()
+        verbatim = () if self.algorithm == Algorithm.WORDPIECE else (Kind.USER_DEFINED,)  # it normalizes them first
+        special = np.flatnonzero(np.isin(self.kinds, (Kind.UNKNOWN, Kind.CONTROL, *verbatim))).tolist()
         if self.marks_spaces:
             for token in special:
                 self.spellings[token] = with_plain_spaces(self.spellings[token], self.kinds[token])
@@ -100,7 +109,7 @@ class Vocabulary:
             return b""
         spelling, kind = self.spellings[token], self.kinds[token]
         if kind == Kind.USER_DEFINED:
-            return spelling.encode()
+            return (with_plain_spaces(spelling, kind) if self.marks_spaces else spelling).encode()
         # Ollama's Gemma 4 files give bytes the kind of ordinary text.
         may_be_byte = kind == Kind.BYTE or self.algorithm == Algorithm.CHARACTER_BPE
         if may_be_byte and (match := BYTE_SPELLING.fullmatch(spelling)):
@@ -153,3 +162,11 @@ class Vocabulary:
     def named(self, role: str) -> int | None:
         token = self._header.value(f"{KEY}{role}_token_id", int, -1)
         return token if 0 <= token < len(self) else None
+
+    def bert_token(self, spelling: str) -> int:
+        """[CLS], [SEP] or [UNK], whatever the model calls it. Old files have no key for some."""
+        roles, usual = _BERT_TOKENS[spelling]
+        for token in (*map(self.named, roles), self.special.get(spelling), usual):
+            if token is not None and token < len(self):
+                return token
+        raise ModelError(f"the model has no {spelling} token: download or convert it again")

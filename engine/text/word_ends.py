@@ -14,6 +14,9 @@ _WINDOW = 1 << 15  # a search holds the interpreter's lock
 # Every split ends a word between a letter or digit and these. Not an apostrophe: to some, "it's" is one word.
 _BEFORE_PUNCTUATION = r"[^\W_](?=[\r\n!-&(-/:-@\[-`{-~、。，])"
 
+# Before whitespace, punctuation and Chinese characters. Not before a control character, which is only dropped.
+WORDPIECE_ENDS = re.compile(r".(?=[ \t\r\n\xa0\u3000!-/:-@\[-`{-~、。，\u4e00-\u9fff])", re.DOTALL)
+
 
 def byte_bpe_ends(split: WordSplit) -> re.Pattern[str]:
     before_space = "[A-Za-z0-9]" if split.spans_spaces else r"\S"

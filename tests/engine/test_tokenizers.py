@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from layerline.engine.errors import ModelError
+from layerline.engine.errors import ModelError, RequestError
 from layerline.engine.files.gguf.file import GgufFile
 from layerline.engine.files.gguf.writing import write_gguf
 from layerline.engine.loaded_model import LoadedModel
@@ -25,7 +25,15 @@ from layerline.engine.text.vocabulary import KEY, SPACE_MARK, Kind, Vocabulary
 from support import llama_cpp
 from support.changed_files import write_changed
 from support.processes import assert_one_line_error, layerline
-from support.vocabularies import MIXED_TEXT, needs_vectors, write_byte_bpe
+from support.vocabularies import (
+    MIXED_TEXT,
+    TEXTS,
+    VECTORS,
+    needs_vectors,
+    wordpiece_tokenizer,
+    write_byte_bpe,
+    write_wordpiece,
+)
 
 SEPARATOR = "\n__ggml_vocab_test__\n"
 
@@ -36,7 +44,14 @@ def our_ids(path, text=MIXED_TEXT):
 
 @cache
 def real_tokenizer(name):
-    return Tokenizer(GgufFile(llama_cpp.VOCABULARIES / f"ggml-vocab-{name}.gguf").header)
+    return Tokenizer(GgufFile(VECTORS / f"ggml-vocab-{name}.gguf").header)
+
+
+def llama_cpps_cases(name):
+    path = VECTORS / f"ggml-vocab-{name}.gguf"
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
+    assert len(texts) >= 46
+    return texts, [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
 
 
 def text_for_llama_cpp(split):
@@ -271,10 +286,7 @@ def test_a_file_that_names_no_split_gets_its_architectures_only_one(architecture
     ],
 )
 def test_real_vocabularies_pass_llama_cpps_cases(name):
-    path, tokenizer = llama_cpp.VOCABULARIES / f"ggml-vocab-{name}.gguf", real_tokenizer(name)
-    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(SEPARATOR).split(SEPARATOR)
-    expected = [list(map(int, line.split())) for line in Path(f"{path}.out").read_text().splitlines()]
-    assert len(texts) >= 46
+    tokenizer, (texts, expected) = real_tokenizer(name), llama_cpps_cases(name)
     assert [tokenizer.encode(text) for text in texts] == expected
     for text, tokens in zip(texts, expected, strict=True):
         prefix = " " * (name in ("llama-spm", "phi-3") and text != "")
@@ -286,7 +298,7 @@ def test_real_vocabularies_pass_llama_cpps_cases(name):
 @pytest.mark.parametrize("name", ["llama-spm", "gemma-4", "deepseek-llm"])
 def test_real_vocabularies_equal_llama_cpp_on_the_hard_text(name):
     text = MIXED_TEXT + "".join("\n" * length + "a" for length in range(70))
-    path = llama_cpp.VOCABULARIES / f"ggml-vocab-{name}.gguf"
+    path = VECTORS / f"ggml-vocab-{name}.gguf"
     assert real_tokenizer(name).encode(text) == llama_cpp.tokenize(path, text)
 
 
@@ -303,7 +315,7 @@ def test_real_vocabularies_have_the_right_end_tokens(name, ends):
 @llama_cpp.needs("llama-tokenize")
 def test_phi_3_strips_whitespace_after_special_tokens_as_llama_cpp_does():
     text = "<s> a<|user|>\n Hi \n<|end|>\n<|assistant|>\t\r\nb </s> c<|endoftext|>\n<unk> d<|end|>\x1c"
-    path = llama_cpp.VOCABULARIES / "ggml-vocab-phi-3.gguf"
+    path = VECTORS / "ggml-vocab-phi-3.gguf"
     assert real_tokenizer("phi-3").encode(text, special=True) == llama_cpp.tokenize(path, text, special=True)
 
 
@@ -367,3 +379,97 @@ def test_a_prompt_is_given_up_early_only_if_it_cannot_fit(tmp_path):
     text = MIXED_TEXT * (100_000 // len(MIXED_TEXT))
     assert not tokenizer.surely_exceeds(text, len(tokenizer.encode(text)))
     assert tokenizer.surely_exceeds(text + "\ud800", 1000)  # it never comes to what it would refuse
+
+
+def our_wordpiece(tmp_path, original=None, **keys):
+    return Tokenizer(GgufFile(write_wordpiece(tmp_path / "v.gguf", original or wordpiece_tokenizer(), **keys)).header)
+
+
+@needs_vectors
+def test_wordpiece_passes_llama_cpps_cases():
+    tokenizer, (texts, expected) = real_tokenizer("bert-bge"), llama_cpps_cases("bert-bge")
+    assert tokenizer.encode_many(texts) == expected
+    assert (tokenizer.text_start, tokenizer.separator, tokenizer.text_end) == ([101], [102], [102])
+    assert b"".join(map(tokenizer.vocabulary.bytes_of, tokenizer.encode("Tokenizing Café"))) == b" tokenizing cafe"
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"lowercase": False}, {"strip_accents": False}, {"lowercase": False, "strip_accents": True}],
+    ids=str,
+)
+def test_wordpiece_equals_the_original_under_each_normalizer_however_it_is_sliced(settings, tmp_path, monkeypatch):
+    original = wordpiece_tokenizer(**settings)
+    tokenizer = our_wordpiece(tmp_path, original, **{f"normalizer.{key}": settings[key] for key in settings})
+    text = f"{MIXED_TEXT} a\0b\x1cc\ufffd ΟΔΟΣ İ ##a ▁a {'a' * 100} {'a' * 101}"
+    assert tokenizer.encode(text) == original.encode(text).ids
+    monkeypatch.setattr(word_ends, "SLICE", 0)
+    assert tokenizer.encode(text) == original.encode(text).ids
+
+
+def test_wordpiece_composes_accents_if_the_file_says_so(tmp_path):
+    original, keys = wordpiece_tokenizer(lowercase=False), {"normalizer.lowercase": False}
+    for nfc in (True, False):
+        composed, apart = our_wordpiece(tmp_path, original, **keys, **{"normalizer.nfc": nfc}).encode_many(
+            ["ï", "i\u0308"]
+        )
+        assert (composed == apart) == nfc
+
+
+def test_wordpiece_finds_added_words_in_any_case_and_control_tokens_only_if_asked(tmp_path):
+    original = wordpiece_tokenizer()
+    original.add_tokens(["covid-19"])
+    tokenizer, text = our_wordpiece(tmp_path, original), "COVID-19 [SEP] a covid-19s"
+    assert tokenizer.encode(text, special=True) == original.encode(text).ids
+    assert 3 not in tokenizer.encode(text)
+
+
+def test_wordpiece_takes_linear_time_and_long_texts_without_spaces(tmp_path):
+    tokenizer, start = our_wordpiece(tmp_path), time.process_time()
+    assert tokenizer.encode("a" * 200_000 + " e" + "\u0301" * 100_000) == [1, *tokenizer.encode("e")]
+    assert time.process_time() - start < 2
+    assert max(map(len, word_ends.slices("中文" * word_ends.MAX_WORD, word_ends.WORDPIECE_ENDS))) < 2 * word_ends.SLICE
+
+
+@pytest.mark.parametrize(
+    ("keys", "first", "last"),
+    [
+        ({}, 2, 3),
+        ({"add_bos_token": False, "add_eos_token": False, "add_sep_token": False}, 2, 3),
+        ({"cls_token_id": 4, "seperator_token_id": 0, "eos_token_id": 3}, 4, 0),
+    ],
+)
+def test_bert_always_frames_a_text(keys, first, last, tmp_path):
+    tokenizer = our_wordpiece(tmp_path, **keys)
+    assert (tokenizer.text_start, tokenizer.separator, tokenizer.text_end) == ([first], [last], [last])
+    assert tokenizer.encode("") == []
+
+
+def test_wordpiece_without_its_control_tokens_is_refused(tmp_path):
+    with pytest.raises(ModelError, match=r"has no \[CLS\] token"):
+        our_wordpiece(tmp_path, tokens=["a"], token_type=[1])
+
+
+@pytest.mark.parametrize(
+    ("keys", "frame"),
+    [
+        ({}, ([1], [], [])),
+        ({"add_eos_token": True}, ([1], [2], [2])),
+        ({"add_bos_token": False, "add_eos_token": True}, ([], [2], [2])),
+        ({"add_eos_token": True, "add_sep_token": True, "seperator_token_id": 0}, ([1], [2, 0], [2])),
+    ],
+)
+def test_other_tokenizers_frame_a_text_as_their_keys_say_and_prompts_get_no_end(keys, frame, tmp_path):
+    tokenizer = tokenizer_with(tmp_path, {}, **keys)
+    assert (tokenizer.text_start, tokenizer.separator, tokenizer.text_end) == frame
+    assert tokenizer.encode_prompt("a") == [*frame[0], 3 + ord("a")]
+
+
+def test_many_texts_are_encoded_as_each_alone_is(tmp_path):
+    texts = ["", *TEXTS * 100, "", "<x><bos>[CLS]<x>", MIXED_TEXT * 6, ""]
+    byte_level = Tokenizer(GgufFile(write_byte_bpe(tmp_path / "bpe.gguf", "qwen2")).header)
+    for tokenizer in (byte_level, our_wordpiece(tmp_path), tokenizer_with(tmp_path, {"<x>": Kind.USER_DEFINED})):
+        assert tokenizer.encode_many(texts) == [tokenizer.encode(text) for text in texts]
+        assert tokenizer.encode_many([]) == []
+        with pytest.raises(RequestError, match="not valid Unicode"):
+            tokenizer.encode_many(["a", "\ud800"])

@@ -55,6 +55,35 @@ def write_byte_bpe(path, split, architecture="llama", controls=()):
     return path
 
 
+def wordpiece_tokenizer(lowercase=True, strip_accents=None):
+    """Laid out as BERT's tokenizer.json is, with [CLS] as 2 and [SEP] as 3. Some of the texts' letters are unknown."""
+    tokenizer = Tokenizer(models.WordPiece(unk_token="[UNK]"))
+    tokenizer.normalizer = normalizers.BertNormalizer(lowercase=lowercase, strip_accents=strip_accents)
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    normalized = tokenizer.normalizer.normalize_str(" ".join(TEXTS[:3] + TEXTS[4:]))
+    words = [word for word, _ in tokenizer.pre_tokenizer.pre_tokenize_str(normalized)]
+    letters = sorted(set("".join(words)) - set("y한"))
+    pieces = [*letters, *(f"##{letter}" for letter in letters if letter.isascii()), *words[::3]]
+    pieces += [f"##{word[-2:]}" for word in words[::4]]
+    controls = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    ids = {text: token for token, text in enumerate(dict.fromkeys(controls + pieces))}
+    tokenizer.model = models.WordPiece(ids, unk_token="[UNK]")
+    tokenizer.add_special_tokens(controls)
+    return tokenizer
+
+
+def write_wordpiece(path, tokenizer, **keys):
+    """A GGUF file with no tensors. Like the oldest files, it names no token unless `keys` do."""
+    added = tokenizer.get_added_tokens_decoder()
+    texts = [tokenizer.id_to_token(token) for token in range(tokenizer.get_vocab_size())]
+    kinds = [1 if token not in added else 3 if added[token].special else 4 for token in range(len(texts))]
+    marked = [text[2:] if text.startswith("##") else SPACE_MARK + text for text in texts]
+    tokens = [text if kind == 3 else other for text, other, kind in zip(texts, marked, kinds, strict=True)]
+    keys = {"model": "bert", "tokens": tokens, "token_type": kinds, **keys}
+    write_gguf(path, {"general.architecture": "bert", **{KEY + key: keys[key] for key in keys}}, [], None)
+    return path
+
+
 def sentencepiece_tokenizer(size):
     """Laid out as Llama 2's tokenizer.json is. Rare characters are left to the byte tokens."""
     trained = Tokenizer(models.BPE())
