@@ -15,17 +15,24 @@ from ..output import note, progress_bars
 def convert(
     model: ModelArgument,
     out: Annotated[Path, Argument(metavar="OUT.gguf")],
-    quant: Annotated[str | None, Option(help="Such as F16, Q8_0 (the default), Q6_K or Q4_K_M.")] = None,
-    force: Annotated[bool, Option("--force", help="Replace OUT.gguf if it exists.")] = False,
+    quant: Annotated[
+        str | None, Option(help="Such as F16, Q8_0, Q6_K or Q4_K_M. Default: Q8_0, or F16 for a BERT folder.")
+    ] = None,
+    force: Annotated[bool, Option("--force", help="Replace OUT.gguf and mmproj-OUT.gguf.")] = False,
     threads: Annotated[int | None, Option(min=1, max=256, help="CPU threads. Default: one a core, up to 32.")] = None,
 ) -> None:
     """Write a GGUF file from a Hugging Face model, or from another GGUF file."""
     from ...engine.files.sources import convert_model
 
+    def check_target(path: Path) -> None:
+        if os.path.lexists(path) and not force:
+            raise LayerlineError(f"{path} exists: choose another name, or add --force to replace it")
+
     if out.suffix.lower() != ".gguf" or out.is_dir():
         raise LayerlineError(f"{out} is not the name of a GGUF file: give one that ends in .gguf")
-    if os.path.lexists(out) and not force:
-        raise LayerlineError(f"{out} exists: choose another name, or add --force to replace it")
+    check_target(out)
     with progress_bars() as progress:
-        convert_model(model, out, quant, progress, threads)
+        _, *projectors = convert_model(model, out, quant, progress, threads, check_target)
     note(f"Wrote {out} ({format_size(out.stat().st_size)})")
+    for path in projectors:
+        note(f"Wrote its vision encoder, {path} ({format_size(path.stat().st_size)}): keep the two in one folder")

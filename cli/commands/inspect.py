@@ -11,7 +11,7 @@ from ...engine.units import format_size
 from ..flags.common import CacheDirFlag, JsonFlag, ModelArgument
 from ..output import print_json, print_table, printable
 
-_LAYER_NUMBER = re.compile(r"^blk\.\d+\.")
+_LAYER_NUMBER = re.compile(r"\bblk\.\d+\.")
 
 
 def inspect(
@@ -21,10 +21,12 @@ def inspect(
     as_json: JsonFlag = False,
 ) -> None:
     """Show a model's shapes, weight types and memory needs, without downloading its weights."""
-    from ...engine.files.sources import model_name, read_header
-    from ...engine.files.summary import summarize
+    from ...engine.files.sources import model_name, read_header, read_projector_header
+    from ...engine.files.summary import summarize, summarize_projector
 
     summary = {"name": model_name(model), **summarize(read_header(model, cache_dir))}
+    projector = None if summary["problem"] else read_projector_header(model, cache_dir)
+    summary["projector"] = projector and summarize_projector(projector)
     if as_json:
         print_json(summary)
     else:
@@ -34,6 +36,10 @@ def inspect(
 def _print_summary(summary: dict[str, Any], every_tensor: bool) -> None:
     size = f"{summary['parameters'] / 1e6:,.0f}M parameters, {format_size(summary['bytes'])}"
     print(printable(f"{summary['name']}: {summary['architecture']}, {size}"))
+    if summary["purpose"]:
+        print(f"It is for {summary['purpose']}.")
+    if projector := summary["projector"]:
+        print(f"It reads images, with an mmproj file: {projector['type']}, {format_size(projector['bytes'])}.")
     _section("Settings", _settings(summary))
     types = summary["types"].items()
     _section("Weight types", [(name, f"{use['tensors']} tensors", format_size(use["bytes"])) for name, use in types])

@@ -5,9 +5,9 @@ from ..output import printable, progress_bars
 
 
 def pull(model: ModelArgument, cache_dir: CacheDirFlag = None) -> None:
-    """Download a model into the cache, and print the path of its GGUF file."""
-    from ...engine.files.sources import resolve_model
+    """Download a model and any vision encoder into the cache, and print the path of its GGUF file."""
+    from ...engine.files.sources import pull_model
 
     with progress_bars() as progress:
-        path = resolve_model(model, cache_dir, progress)
+        path = pull_model(model, cache_dir, progress)
     print(printable(str(path)))

@@ -4,6 +4,7 @@ from ..graph.tensors import Header
 from ..models import load_family
 from ..text.rules import text_rules
 from ..text.vocabulary import Vocabulary
+from .projectors import refuse_projector
 
 
 class PlannedHeader(Header):
@@ -21,5 +22,6 @@ def check_tokenizer(header: Header) -> None:
 
 def check_runnable(header: Header) -> None:
     """A weight type that cannot run has been refused already, when the header was parsed."""
+    refuse_projector(header)
     load_family(header)
     check_tokenizer(header)

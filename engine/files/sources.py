@@ -6,25 +6,32 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..errors import ModelError
 from ..graph.tensors import Header
 from ..progress import Progress, no_progress
 from .gguf.file import GgufFile
 from .gguf.parts import common_stem
-from .hub.cache import RepoCache
+from .hub.cache import DEFAULT_QUANT, RepoCache
+from .projectors import find_projector, may_be_projector, may_see, projector_path, refuse_projector
 from .runnable import PlannedHeader, check_runnable
 
 if TYPE_CHECKING:
+    from .convert.hf_folder import Folder
+    from .convert.quants import Quant
     from .hub.repo import Repo
 
 # Converting and the Hub client are imported where they are needed: a cached model opens without them.
-DEFAULT_QUANT = "Q8_0"  # of a conversion
 SYNTHETIC = "synthetic:"
 _REPO = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>\w[\w.-]*))?", re.ASCII)
 
 Check = Callable[[Header], None]
+
+
+class _RemoteGguf(NamedTuple):
+    repo: "Repo"
+    files: list[str]
 
 
 def default_cache_dir() -> Path:
@@ -43,14 +50,21 @@ def model_name(source: str) -> str:
 
 
 def resolve_model(
-    source: str, cache_dir: Path | None = None, progress: Progress = no_progress, check: Check = check_runnable
+    source: str,
+    cache_dir: Path | None = None,
+    progress: Progress = no_progress,
+    check: Check = check_runnable,
+    with_projector: bool = True,
 ) -> Path:
     """Downloads and converts only what the cache lacks; a cached model needs no network.
 
-    `check` may refuse a GGUF file by its header, before its weights are downloaded.
+    `check` may refuse a GGUF file by its header, before its weights are downloaded. `with_projector` downloads a GGUF
+    repository's mmproj file along with the model.
     """
     path = Path(os.path.expanduser(source))
     if os.path.isfile(path):
+        if may_be_projector(path.name):
+            refuse_projector(GgufFile(path).header, str(path))
         return path
     if source.startswith(SYNTHETIC):
         from .synthetic.model import cached_synthetic
@@ -63,7 +77,7 @@ def resolve_model(
     cache = RepoCache(cache_dir or default_cache_dir(), key)
     if cached := _find_cached(cache, quant):
         return cached
-    if outdated := cache.outdated(quant or DEFAULT_QUANT):
+    if outdated := cache.outdated(quant):
         from .hub.models import cached_safetensors
 
         # Its weights may be gone, or the cache read-only or full. The old file is then all that there is.
@@ -72,8 +86,27 @@ def resolve_model(
                 return _convert_into(cache, folder, quant, model_name(source), progress)
         return outdated
     if not os.path.isdir(path):
-        path = _download(key, quant, cache, progress, check)
+        path = _download(key, quant, cache, progress, check, with_projector)
     return path if path.is_file() else _convert_into(cache, path, quant, model_name(source), progress)
+
+
+def pull_model(source: str, cache_dir: Path | None = None, progress: Progress = no_progress) -> Path:
+    """As `resolve_model`, but also asks the Hub for the mmproj file of a model that was downloaded without one."""
+    if os.path.exists(os.path.expanduser(source)) or not is_repo_name(source):
+        return resolve_model(source, cache_dir, progress)
+    name, quant = _parse_repo(source)
+    if not (path := RepoCache(cache_dir or default_cache_dir(), name).downloaded(quant)):
+        return resolve_model(source, cache_dir, progress)
+    if may_see(header := GgufFile(path).header) and not find_projector(path, header):
+        from .hub.models import download_projector
+        from .hub.repo import Repo
+
+        try:
+            repo = Repo(name, waits=False)
+        except ModelError:  # a cached model needs no network
+            return path
+        download_projector(repo, path, header, progress)
+    return path
 
 
 def read_header(source: str, cache_dir: Path | None = None) -> Header:
@@ -81,43 +114,59 @@ def read_header(source: str, cache_dir: Path | None = None) -> Header:
 
     For a model that is still to be converted, the tokenizer's keys are left out.
     """
-    path = Path(os.path.expanduser(source))
-    if os.path.isfile(path):
-        return GgufFile(path).header
-    if source.startswith(SYNTHETIC):
+    if source.startswith(SYNTHETIC) and not os.path.isfile(source):
         from .synthetic.model import named_synthetic, synthetic_header
 
         return PlannedHeader.of(synthetic_header(*named_synthetic(source.removeprefix(SYNTHETIC))))
-    name, quant = (None, None) if os.path.isdir(path) else _parse_repo(source)
-    cache = RepoCache(cache_dir or default_cache_dir(), name) if name else None
-    if cache and (cached := _find_cached(cache, quant) or cache.outdated(quant or DEFAULT_QUANT)):
-        return GgufFile(cached).header
+    if path := _file_at_hand(source, cache_dir):
+        return GgufFile(path).header
 
-    from .convert.from_hf import converted_header
-    from .convert.hf_folder import HfFolder
-    from .convert.hf_tokenizer import check_convertible
-    from .convert.quants import writable_quant
-    from .hub.models import RemoteFolder, choose_gguf, gguf_header, safetensors_description
+    from .convert.from_hf import checked_header
+    from .hub.models import gguf_header
 
-    origin = _open_repo(name) if name else path
-    if isinstance(origin, Path):
-        folder = HfFolder(origin)
-        config, shapes = folder.config, folder.shapes
-    elif chosen := choose_gguf(origin, quant):
-        return gguf_header(origin, chosen[1])
-    else:
-        config, shapes = safetensors_description(origin)
-        folder = RemoteFolder(origin)
-    header = converted_header(config, shapes, writable_quant(quant or DEFAULT_QUANT), model_name(source))
-    check_convertible(folder)
-    return PlannedHeader.of(header)
+    origin = _origin(source)
+    if isinstance(origin, _RemoteGguf):
+        return gguf_header(*origin)
+    return PlannedHeader.of(checked_header(*origin, model_name(source)))
+
+
+def read_projector_header(source: str, cache_dir: Path | None = None) -> Header | None:
+    """The header of the mmproj file that would be found after `resolve_model`. It fetches no weights either."""
+    if source.startswith(SYNTHETIC) and not os.path.isfile(source):
+        return None
+    if path := _file_at_hand(source, cache_dir):
+        projector = find_projector(path, GgufFile(path).header)
+        return projector and GgufFile(projector).header
+
+    from .convert.from_hf import converted_projector_header
+    from .hub.models import choose_remote_projector, gguf_header
+
+    origin = _origin(source)
+    if not isinstance(origin, _RemoteGguf):
+        return converted_projector_header(*origin, model_name(source))
+    if not any(map(may_be_projector, origin.repo.files)):
+        return None
+    chosen = choose_remote_projector(origin.repo, origin.files[0], gguf_header(*origin))
+    return chosen and chosen[1]
 
 
 def convert_model(
-    source: str, out: Path, quant: str | None = None, progress: Progress = no_progress, threads: int | None = None
-) -> None:
-    """`quant` is the type to write. The QUANT of `owner/repo:QUANT` picks among GGUF files, or stands in for it."""
+    source: str,
+    out: Path,
+    quant: str | None = None,
+    progress: Progress = no_progress,
+    threads: int | None = None,
+    check_target: Callable[[Path], None] = lambda path: None,
+) -> list[Path]:
+    """Gives the files written: `out`, then any mmproj file, which `check_target` may refuse first.
+
+    `quant` is the type to write. The QUANT of `owner/repo:QUANT` picks among GGUF files, or stands in for it.
+    """
+    from .convert.from_hf import convert_folder
+    from .convert.hf_folder import HfFolder
+    from .convert.hf_vision import has_vision
     from .convert.quants import writable_quant
+    from .convert.requantize import requantize
 
     if quant:
         writable_quant(quant)  # refused before any download
@@ -127,14 +176,55 @@ def convert_model(
     elif not os.path.exists(path):
         name, named_quant = _parse_repo(source)
         cache = RepoCache(default_cache_dir(), name)
-        path = cache.downloaded(named_quant) or _download(name, named_quant, cache, progress)
+        path = cache.downloaded(named_quant) or _download(name, named_quant, cache, progress, None, False)
         quant = quant or (named_quant if path.is_dir() else None)
-    _convert(path, out, quant or DEFAULT_QUANT, model_name(source), progress, threads)
+    if path.is_dir():
+        if has_vision(folder := HfFolder(path)):
+            check_target(projector_path(out))
+        return convert_folder(folder, out, _quant_for(folder, quant), model_name(source), progress, threads=threads)
+    original = GgufFile(path)
+    if os.path.exists(out) and any(map(out.samefile, original.paths)):
+        raise ModelError(f"{out} is the model that is being converted: give the new file another name")
+    requantize(original, out, writable_quant(quant or DEFAULT_QUANT), progress, threads)
+    return [out]
 
 
 def _find_cached(cache: RepoCache, quant: str | None) -> Path | None:
-    converted = cache.converted(quant or DEFAULT_QUANT)
+    converted = cache.converted(quant)
     return cache.downloaded(quant) or (converted if os.path.isfile(converted) else None)
+
+
+def _file_at_hand(source: str, cache_dir: Path | None) -> Path | None:
+    """The GGUF file that is named, or a repository's in the cache."""
+    path = Path(os.path.expanduser(source))
+    if os.path.isfile(path):
+        return path
+    if os.path.isdir(path):
+        return None
+    name, quant = _parse_repo(source)
+    cache = RepoCache(cache_dir or default_cache_dir(), name)
+    return _find_cached(cache, quant) or cache.outdated(quant)
+
+
+def _origin(source: str) -> "_RemoteGguf | tuple[Folder, Quant]":
+    """What a model would be downloaded or converted from."""
+    from .convert.hf_folder import HfFolder
+    from .hub.models import RemoteFolder, choose_gguf
+
+    path = Path(os.path.expanduser(source))
+    name, quant = (None, None) if os.path.isdir(path) else _parse_repo(source)
+    origin = _open_repo(name) if name else path
+    if not isinstance(origin, Path) and (chosen := choose_gguf(origin, quant)):
+        return _RemoteGguf(origin, chosen[1])
+    folder = HfFolder(origin) if isinstance(origin, Path) else RemoteFolder(origin)
+    return folder, _quant_for(folder, quant)
+
+
+def _quant_for(folder: "Folder", named: str | None) -> "Quant":
+    from .convert.from_hf import own_default_quant
+    from .convert.quants import writable_quant
+
+    return writable_quant(named or own_default_quant(folder) or DEFAULT_QUANT)
 
 
 def _open_repo(name: str) -> "Repo | Path":
@@ -152,21 +242,21 @@ def _open_repo(name: str) -> "Repo | Path":
         raise
 
 
-def _download(name: str, quant: str | None, cache: RepoCache, progress: Progress, check: Check | None = None) -> Path:
+def _download(
+    name: str, quant: str | None, cache: RepoCache, progress: Progress, check: Check | None, with_projector: bool
+) -> Path:
     """A GGUF file, or a folder of safetensors. A model that cannot be converted is refused before its weights come."""
-    from .convert.from_hf import converted_header
-    from .convert.hf_tokenizer import check_convertible
-    from .convert.quants import writable_quant
-    from .hub.models import RemoteFolder, choose_gguf, download_safetensors, gguf_header, safetensors_description
+    from .convert.from_hf import checked_header
+    from .hub.models import RemoteFolder, choose_gguf, download_projector, download_safetensors, gguf_header
 
     repo = _open_repo(name)
     if isinstance(repo, Path):
         return repo
     chosen = choose_gguf(repo, quant)
     if chosen is None:
-        converted_header(*safetensors_description(repo), writable_quant(quant or DEFAULT_QUANT), name)
-        check_convertible(RemoteFolder(repo))
-        return download_safetensors(repo, progress)
+        folder = RemoteFolder(repo)
+        checked_header(folder, _quant_for(folder, quant), name)
+        return download_safetensors(repo, folder, progress)
     label, files = chosen
     if (path := cache.downloaded(label)) is None:
         header = gguf_header(repo, files)  # even `convert` needs all the parts, and weight types that it can read
@@ -174,6 +264,8 @@ def _download(name: str, quant: str | None, cache: RepoCache, progress: Progress
             check(header)
         repo.download(files, cache.commit_folder(repo.commit), progress)
         path = cache.commit_folder(repo.commit) / files[0]
+        if with_projector:  # before the record, so that an interrupted download is taken up again
+            download_projector(repo, path, header, progress)
         cache.record({label}, GgufFile(path).paths)
     paths = GgufFile(path).paths
     with suppress(ModelError):  # this only saves a request next time, and the cache may be read-only
@@ -181,28 +273,17 @@ def _download(name: str, quant: str | None, cache: RepoCache, progress: Progress
     return path
 
 
-def _convert_into(cache: RepoCache, folder: Path, quant: str | None, name: str, progress: Progress) -> Path:
-    from .convert.from_hf import convert_folder
-    from .convert.quants import writable_quant
+def _convert_into(cache: RepoCache, path: Path, quant: str | None, name: str, progress: Progress) -> Path:
+    from .convert.from_hf import convert_folder, own_default_quant
+    from .convert.hf_folder import HfFolder
 
-    out = cache.converted(quant or DEFAULT_QUANT)
+    folder = HfFolder(path)
     cache.remove_abandoned()
-    convert_folder(folder, out, writable_quant(quant or DEFAULT_QUANT), name, progress, private=True)
+    if default := own_default_quant(folder):
+        cache.record_default(default)
+    out = cache.converted(quant)
+    convert_folder(folder, out, _quant_for(folder, quant), name, progress, private=True)
     return out
-
-
-def _convert(path: Path, out: Path, quant: str, name: str, progress: Progress, threads: int | None) -> None:
-    from .convert.from_hf import convert_folder
-    from .convert.quants import writable_quant
-    from .convert.requantize import requantize
-
-    if path.is_dir():
-        convert_folder(path, out, writable_quant(quant), name, progress, threads=threads)
-        return
-    source = GgufFile(path)
-    if os.path.exists(out) and any(map(out.samefile, source.paths)):
-        raise ModelError(f"{out} is the model that is being converted: give the new file another name")
-    requantize(source, out, writable_quant(quant), progress, threads)
 
 
 def _parse_repo(source: str) -> tuple[str, str | None]:
@@ -215,9 +296,9 @@ def _parse_repo(source: str) -> tuple[str, str | None]:
 def _folder_digest(path: Path) -> str:
     """Changes when the folder's files do."""
     try:
-        files = sorted(
-            (file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in path.iterdir() if file.is_file()
-        )
+        pooling = path.glob("*/config.json") if (path / "modules.json").exists() else ()
+        listed = (file for file in (*path.iterdir(), *pooling) if file.is_file())
+        files = sorted((file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in listed)
     except OSError as error:
         raise ModelError(f"cannot read {path} ({error.strerror}): check its permissions") from None
     return hashlib.sha256(repr((str(path.resolve()), files)).encode()).hexdigest()[:16]

@@ -12,10 +12,17 @@ from ..graph.footprint import DEFAULT_CONTEXT_CAP, footprint
 from ..graph.tensors import Header, StringArray
 from ..kv_cache.pages import PAGE_TOKENS, pages_for
 from ..models import load_family
+from .projectors import is_projector, projector_type, refuse_projector
 from .runnable import check_tokenizer
 
 _SHORT_CONTEXT = 4096
 _LONGEST_LIST = 16  # longer ones are shown by their length
+_POOLED_PURPOSES = {  # by pooling_type
+    1: "embeddings, from the mean of all tokens",
+    2: "embeddings, from the first token",
+    3: "embeddings, from the last token",
+    4: "reranking",
+}
 
 
 def summarize(header: Header) -> dict[str, Any]:
@@ -26,12 +33,14 @@ def summarize(header: Header) -> dict[str, Any]:
         sizes[tensor.format.name] += tensor.nbytes
     memory = problem = None
     try:
+        refuse_projector(header)
         memory = _memory(header)
         check_tokenizer(header)
     except ModelError as error:
         problem = str(error)
     return {
         "architecture": header.value("general.architecture", str, "unknown"),
+        "purpose": _purpose(header),
         "parameters": sum(math.prod(tensor.shape) for tensor in tensors),
         "bytes": sizes.total(),
         "types": {name: {"tensors": counts[name], "bytes": size} for name, size in sizes.most_common()},
@@ -43,6 +52,20 @@ def summarize(header: Header) -> dict[str, Any]:
             for tensor in tensors
         ],
     }
+
+
+def summarize_projector(header: Header) -> dict[str, Any]:
+    return {"type": projector_type(header), "bytes": sum(tensor.nbytes for tensor in header.tensors.values())}
+
+
+def _purpose(header: Header) -> str | None:
+    """None for a model that generates text."""
+    if is_projector(header):
+        return "encoding a model's images or sound"
+    pooling = header.metadata.get(f"{header.metadata.get('general.architecture')}.pooling_type")
+    if type(pooling) is int and pooling in _POOLED_PURPOSES:
+        return _POOLED_PURPOSES[pooling]
+    return "reranking" if "cls.output.weight" in header.tensors else None
 
 
 def _memory(header: Header) -> dict[str, Any]:

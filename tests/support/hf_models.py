@@ -3,7 +3,7 @@
 import json
 
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 VOCABULARY = 300
@@ -212,3 +212,93 @@ def _feed_forward(config):
     shapes |= {"mlp.experts.gate_up_proj": (count, 2 * inner, width), "mlp.experts.down_proj": (count, width, inner)}
     shapes["mlp.shared_expert_gate.weight"] = (1, width)
     return shapes | gated("mlp.shared_expert", config["shared_expert_intermediate_size"])
+
+
+BERT = {
+    "model_type": "bert",
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "max_position_embeddings": 128,
+}
+VISION = {
+    "hidden_size": 32,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "image_size": 32,
+    "patch_size": 8,
+}
+
+
+def write_bert_folder(folder, tokenizer, pooling="mean_tokens"):
+    """A sentence-transformers model, or with no `pooling` a cross-encoder."""
+    width, inner = BERT["hidden_size"], BERT["intermediate_size"]
+    layer = {f"attention.{name}": (width, width) for name in ("self.query", "self.key", "self.value", "output.dense")}
+    layer |= {"intermediate.dense": (inner, width), "output.dense": (width, inner)}
+    layer |= {"attention.output.LayerNorm": (width,), "output.LayerNorm": (width,)}
+    modules = {f"encoder.layer.{i}.{name}": layer[name] for i in range(BERT["num_hidden_layers"]) for name in layer}
+    tables = {"word": VOCABULARY, "position": BERT["max_position_embeddings"], "token_type": 2}
+    weights = _affine_weights(
+        modules | {"embeddings.LayerNorm": (width,), "pooler.dense": (width, width)},
+        {f"embeddings.{name}_embeddings": (rows, width) for name, rows in tables.items()},
+    )
+    weights["embeddings.position_ids"] = np.arange(BERT["max_position_embeddings"])[None]
+    files = {"config.json": BERT | {"architectures": ["BertModel" if pooling else "BertForSequenceClassification"]}}
+    if pooling:
+        steps = {"Transformer": "", "Pooling": "1_Pooling", "Normalize": "2_Normalize"}
+        files["modules.json"] = [{"type": f"sentence_transformers.models.{one}", "path": steps[one]} for one in steps]
+        files["1_Pooling/config.json"] = {"pooling_mode_mean_tokens": False, f"pooling_mode_{pooling}": True}
+    else:
+        weights = {f"bert.{name}": weights[name] for name in weights} | _affine_weights({"classifier": (1, width)}, {})
+    _write_json(folder, files)
+    save_file(weights, folder / "model.safetensors")
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+def write_smolvlm_folder(folder):
+    """Its text model is that of `llama-linear`."""
+    text, width, inner = CONFIGS["llama-linear"], VISION["hidden_size"], VISION["intermediate_size"]
+    weights = load_file(write_folder("llama-linear", folder) / "model.safetensors")
+    weights = {name.replace("model.", "model.text_model."): values for name, values in weights.items()}
+    layer = {f"self_attn.{name}_proj": (width, width) for name in ("q", "k", "v", "out")}
+    layer |= {"layer_norm1": (width,), "layer_norm2": (width,), "mlp.fc1": (inner, width), "mlp.fc2": (width, inner)}
+    modules = {f"encoder.layers.{i}.{name}": layer[name] for i in range(VISION["num_hidden_layers"]) for name in layer}
+    modules |= {"embeddings.patch_embedding": (width, 3, 8, 8), "post_layernorm": (width,)}
+    weights |= _affine_weights(
+        {f"model.vision_model.{name}": shape for name, shape in modules.items()},
+        {
+            "model.vision_model.embeddings.position_embedding": (16, width),
+            "model.connector.modality_projection.proj": (text["hidden_size"], 4 * width),
+        },
+    )
+    save_file(weights, folder / "model.safetensors")
+    files = {
+        "config.json": {"model_type": "idefics3", "scale_factor": 2, "text_config": text, "vision_config": VISION},
+        "preprocessor_config.json": {"image_mean": [0.25, 0.5, 0.75], "size": {"longest_edge": 64}},
+        "chat_template.json": {"chat_template": "{% for message in messages %}{{ message.content }}{% endfor %}"},
+    }
+    _write_json(folder, files)
+    return folder
+
+
+def _affine_weights(biased, unbiased):
+    """Both map modules to the shapes of their weights."""
+    shapes = {f"{name}.weight": shape for name, shape in (biased | unbiased).items()}
+    shapes |= {f"{name}.bias": shape[:1] for name, shape in biased.items()}
+    random = np.random.default_rng(2)
+    return {
+        name: (random.standard_normal(shape) / shape[-1] ** 0.5 + ("norm" in name.lower() and "weight" in name)).astype(
+            np.float32
+        )
+        for name, shape in shapes.items()
+    }
+
+
+def _write_json(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(json.dumps(content))

@@ -37,6 +37,11 @@ class MockHub(ThreadingHTTPServer):
             monkeypatch.delenv(name, raising=False)
         monkeypatch.setenv("LAYERLINE_CACHE_DIR", str(home / "cache"))
 
+    def publish(self, name, folder):
+        files = (file for file in folder.rglob("*") if file.is_file())
+        self.repos[name] = {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
+        return name
+
     def stop(self):
         self.shutdown()
         self.server_close()

@@ -1,64 +1,121 @@
 """Converts a Hugging Face model folder to GGUF."""
 
 import math
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ...arrays import Floats
+from ...graph.formats import F16, F32
 from ...graph.tensors import Header, Tensor
 from ...models import load_family
 from ...progress import Progress, no_progress
-from ..gguf.writing import write_gguf
+from ..atomic import replacing
+from ..gguf.writing import fill_gguf
+from ..projectors import PROJECTOR_ARCHITECTURE, projector_path
 from .encoding import Encoder
-from .hf_config import Config, GenerationConfig
-from .hf_folder import HfFolder, Shapes
-from .hf_keys import model_keys
+from .hf_bert import bert_keys, bert_recipes
+from .hf_config import BertConfig, Config, GenerationConfig
+from .hf_folder import Folder, HfFolder
+from .hf_keys import Keys, model_keys
 from .hf_tensors import Recipe, recipes
-from .hf_tokenizer import tokenizer_metadata
+from .hf_tokenizer import check_convertible, tokenizer_metadata
+from .hf_vision import has_vision, vision_keys, vision_recipes
+from .hf_wordpiece import wordpiece_metadata
 from .quants import Quant, converted_tensors, quant_keys
 
 
-def converted_header(config: Config, shapes: Shapes, quant: Quant, name: str) -> Header:
+def own_default_quant(folder: Folder) -> str | None:
+    """Encoders are small, and their vectors are compared with those that other programs have stored."""
+    return F16.name if isinstance(folder.config, BertConfig) else None
+
+
+def converted_header(folder: Folder, quant: Quant, name: str) -> Header:
     """What `convert_folder` writes, apart from the tokenizer. Refuses a model that would not run."""
-    metadata = {
-        "general.architecture": config.architecture,
-        "general.name": name,
-        **quant_keys(quant),
-        **model_keys(config),
-    }
-    sizes = {target: recipe.shape[::-1] for target, recipe in _recipes(config, shapes).items()}
-    header = Header(metadata, converted_tensors(metadata, sizes, quant))
+    config = folder.config
+    if isinstance(config, BertConfig):
+        architecture, keys = "bert", bert_keys(config, folder)
+    else:
+        architecture, keys = config.architecture, model_keys(config)
+    header = _header(architecture, name, keys, _recipes(folder), quant)
     load_family(header)
     return header
 
 
+def converted_projector_header(folder: Folder, quant: Quant, name: str) -> Header | None:
+    """Of the mmproj file that goes with a model of that quant."""
+    if not has_vision(folder):
+        return None
+    keys = {"general.type": "mmproj", **vision_keys(folder)}
+    return _header(PROJECTOR_ARCHITECTURE, name, keys, vision_recipes(folder), F32 if quant == F32 else F16)
+
+
+def checked_header(folder: Folder, quant: Quant, name: str) -> Header:
+    """As `converted_header`, and also refuses a tokenizer or an encoder that cannot be converted."""
+    header = converted_header(folder, quant, name)
+    converted_projector_header(folder, quant, name)
+    if isinstance(folder.config, BertConfig):
+        wordpiece_metadata(folder, folder.config.vocab_size)
+    else:
+        check_convertible(folder)
+    return header
+
+
 def convert_folder(
-    path: Path,
+    folder: HfFolder,
     out: Path,
     quant: Quant,
     name: str,
     progress: Progress = no_progress,
     private: bool = False,
     threads: int | None = None,
-) -> None:
-    folder = HfFolder(path)
-    header, made = converted_header(folder.config, folder.shapes, quant, name), _recipes(folder.config, folder.shapes)
-    metadata = {**header.metadata, **tokenizer_metadata(folder, header.tensors["token_embd.weight"].rows)}
-    metadata |= folder.settings(GenerationConfig, "generation_config.json").sampling_keys()
+) -> list[Path]:
+    """Gives the files written: the model, then any mmproj. Even after a kill, no model lies beside another's mmproj."""
+    header, projector = converted_header(folder, quant, name), converted_projector_header(folder, quant, name)
+    keys = _text_metadata(folder, header.tensors["token_embd.weight"].rows)
+    replaces = os.path.lexists(out)
 
-    def pieces_of(tensor: Tensor) -> Iterator[np.ndarray]:
-        return encoder.encode(tensor, made[tensor.name].pieces(folder))
+    def write(path: Path, header: Header, more: Keys, made: Mapping[str, Recipe], what: str) -> None:
+        def pieces_of(tensor: Tensor) -> Iterator[np.ndarray]:
+            return encoder.encode(tensor, made[tensor.name].pieces(folder))
 
-    report = partial(progress, f"Converting to {quant.name}")
-    with Encoder(threads) as encoder:
-        write_gguf(out, metadata, list(header.tensors.values()), pieces_of, report, private)
+        scratch = files.enter_context(replacing(path, private))
+        fill_gguf(scratch, {**header.metadata, **more}, [*header.tensors.values()], pieces_of, partial(progress, what))
+
+    with Encoder(threads) as encoder, ExitStack() as files:  # renamed in the reverse order, so the model comes last
+        write(out, header, keys, _recipes(folder), f"Converting to {quant.name}")
+        if not projector:
+            return [out]
+        write(projector_path(out), projector, {}, vision_recipes(folder), "Converting the vision encoder")
+        if replaces:
+            out.unlink(missing_ok=True)
+        return [out, projector_path(out)]
 
 
-def _recipes(config: Config, shapes: Shapes) -> dict[str, Recipe]:
-    made = recipes(config, shapes)
+def _header(architecture: str, name: str, keys: Keys, made: Mapping[str, Recipe], quant: Quant) -> Header:
+    metadata = {"general.architecture": architecture, "general.name": name, **quant_keys(quant), **keys}
+    sizes = {target: recipe.shape[::-1] for target, recipe in made.items()}
+    return Header(metadata, converted_tensors(metadata, sizes, quant))
+
+
+def _text_metadata(folder: Folder, size: int) -> dict[str, Any]:
+    if isinstance(folder.config, BertConfig):
+        return wordpiece_metadata(folder, size)
+    return (
+        tokenizer_metadata(folder, size) | folder.settings(GenerationConfig, "generation_config.json").sampling_keys()
+    )
+
+
+def _recipes(folder: Folder) -> dict[str, Recipe]:
+    config = folder.config
+    if isinstance(config, BertConfig):
+        return bert_recipes(config, folder)
+    made = recipes(config, folder.shapes)
     if config.rope.rope_type == "llama3":
         made["rope_freqs.weight"] = Recipe((config.head_size // 2,), lambda folder: _llama3_divisors(config))
     return made

@@ -24,6 +24,8 @@ ARCHITECTURES = {  # by model_type
     "gemma3_text": "gemma3",
     "bitnet": "bitnet",
 }
+SMOLVLM_TYPES = ("idefics3", "smolvlm")  # whose vision encoder is converted too
+_SMOLVLM_TEXT_DEFAULTS = {"model_type": "llama", "num_attention_heads": 32, "rms_norm_eps": 1e-6}
 _WITH_VISION = ("gemma3", "qwen3_5", "qwen3_5_moe")  # their text model is described under text_config
 _QWEN35_DEFAULTS = {"partial_rotary_factor": 0.25, "head_dim": 256, "global_period": 4}
 # What transformers assumes where a file is silent, as Gemma's own files are.
@@ -150,10 +152,15 @@ class Config(BaseModel):
         if kind in _WITH_VISION and isinstance(given.get("text_config"), dict):
             kind = f"{kind}_text"
             given = given["text_config"] | {"model_type": kind}
-        if isinstance(kind, str) and kind not in ARCHITECTURES:
-            raise ModelError(
-                f"the architecture {kind!r} cannot be converted: use a GGUF file, or one of {', '.join(ARCHITECTURES)}"
-            )
+        if kind in SMOLVLM_TYPES and isinstance(given.get("text_config"), dict):
+            given = _SMOLVLM_TEXT_DEFAULTS | given["text_config"]
+            if (kind := given["model_type"]) != "llama":
+                raise ModelError(f"SmolVLM with a {kind!r} text model is not supported: use one that has a Llama")
+        elif isinstance(kind, str) and kind not in (*ARCHITECTURES, *SMOLVLM_TYPES):
+            known = ", ".join([*ARCHITECTURES, "bert", *SMOLVLM_TYPES])
+            raise ModelError(f"the architecture {kind!r} cannot be converted: use a GGUF file, or one of {known}")
+        elif kind in SMOLVLM_TYPES:
+            raise ValueError("it has no text_config")
         if quantization is not None and not is_ternary:
             raise ModelError("the model is already quantized: convert the original weights, or use a GGUF file")
         if isinstance(ropes := given.get("rope_parameters"), dict) and "full_attention" in ropes:  # one per layer type
@@ -179,6 +186,31 @@ class Config(BaseModel):
             "original_max_position_embeddings": self.max_position_embeddings,
         }
         return given.model_copy(update={key: getattr(given, key) or value for key, value in usual.items()})
+
+
+class BertConfig(BaseModel):
+    """config.json. The defaults are transformers' own."""
+
+    architectures: list[str] | None = None
+    vocab_size: Count = 30522
+    num_hidden_layers: Count = 12
+    hidden_size: Count = 768
+    intermediate_size: Count = 3072
+    num_attention_heads: Count = 12
+    hidden_act: str = "gelu"
+    layer_norm_eps: Positive = 1e-12
+    max_position_embeddings: Count = 512
+    type_vocab_size: Count = 2
+    position_embedding_type: str = "absolute"
+    is_decoder: bool = False
+    id2label: dict[str, str] = {}
+    quantization_config: None = None
+
+
+class ModelType(BaseModel):
+    """As much of config.json as says how to read the rest."""
+
+    model_type: str
 
 
 class AddedToken(BaseModel):

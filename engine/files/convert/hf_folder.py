@@ -1,6 +1,8 @@
 """A Hugging Face model folder: its settings and safetensors."""
 
-from pathlib import Path
+from abc import ABC, abstractmethod
+from functools import cached_property
+from pathlib import Path, PurePath
 
 import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, which safetensors asks for by name)
 import numpy as np
@@ -9,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from ...arrays import Floats
 from ...errors import ModelError
-from .hf_config import Config, Settings, parse_json
+from .hf_config import BertConfig, Config, ModelType, Settings, parse_json
 
 WEIGHT_FILES = "model*.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
@@ -31,21 +33,41 @@ def read_safetensors(path: Path) -> dict[str, Floats]:
         raise ModelError(f"cannot read {path} ({error}): download it again") from None
 
 
-class HfFolder:
+class Folder(ABC):
+    """All but the weights, here or on the Hub."""
+
+    path: PurePath
+    shapes: Shapes
+
+    @abstractmethod
+    def read(self, name: str) -> bytes | None: ...
+
+    def settings(self, kind: type[Settings], name: str) -> Settings:
+        """A missing file has no settings."""
+        text = self.read(name)
+        return parse_json(kind, b"{}" if text is None else text, str(self.path / name))
+
+    @cached_property
+    def config(self) -> Config | BertConfig:
+        if self.settings(ModelType, "config.json").model_type == "bert":
+            return self.settings(BertConfig, "config.json")
+        return self.settings(Config, "config.json")
+
+
+class HfFolder(Folder):
     def __init__(self, path: Path) -> None:
         self.path = path
         if not (path / "config.json").is_file():
             raise ModelError(f"{path} has no config.json: give a .gguf file, or a Hugging Face model folder")
-        self.config = self.settings(Config, "config.json")
         types = (*_FLOAT_TYPES, "U8") if self.config.quantization_config else _FLOAT_TYPES
         self._files: dict[str, Path] = {}
-        self.shapes: Shapes = {}
+        self.shapes = {}
         for file in sorted(path.glob(WEIGHT_FILES)):
             try:
                 with safe_open(file, "np") as tensors:
                     for name in tensors.keys():  # noqa: SIM118  (not a dict)
                         tensor = tensors.get_slice(name)
-                        if tensor.get_dtype() not in types:
+                        if tensor.get_dtype() not in types and not name.endswith("position_ids"):  # which BERT saves
                             raise ModelError(f"{file} stores {name} as {tensor.get_dtype()}: use unquantized weights")
                         self._files[name], self.shapes[name] = file, tuple(tensor.get_shape())
             except (SafetensorError, OSError) as error:
@@ -59,16 +81,11 @@ class HfFolder:
 
     def read(self, name: str) -> bytes | None:
         try:
-            return (self.path / name).read_bytes()
+            return Path(self.path, name).read_bytes()
         except FileNotFoundError:
             return None
         except OSError as error:
             raise ModelError(f"cannot read {self.path / name} ({error.strerror}): check its permissions") from None
-
-    def settings(self, kind: type[Settings], name: str) -> Settings:
-        """A missing file has no settings."""
-        text = self.read(name)
-        return parse_json(kind, b"{}" if text is None else text, str(self.path / name))
 
     def rows(self, name: str, start: int, stop: int) -> Floats:
         # Opened for each piece, so that the mapped pages do not pile up.

@@ -14,7 +14,7 @@ _ACTIVATIONS = {"gemma3": "gelu_pytorch_tanh", "bitnet-b1.58": "relu2"}  # the r
 
 def model_keys(config: Config) -> Keys:
     architecture = config.architecture
-    _require(config.hidden_act == _ACTIVATIONS.get(architecture, "silu"), f"the activation {config.hidden_act!r}")
+    require(config.hidden_act == _ACTIVATIONS.get(architecture, "silu"), f"the activation {config.hidden_act!r}")
     keys = _common(config) | _rope(config)
     if config.num_experts:
         keys |= _experts(config)
@@ -27,7 +27,7 @@ def model_keys(config: Config) -> Keys:
     return {f"{architecture}.{key}": value for key, value in keys.items() if value is not None}
 
 
-def _require(condition: bool, what: str) -> None:
+def require(condition: bool, what: str) -> None:
     if not condition:
         raise ModelError(f"{what} is not supported: use another model")
 
@@ -48,9 +48,9 @@ def _common(config: Config) -> Keys:
 
 def _rope(config: Config) -> Keys:
     rope = config.rope
-    _require(rope.rope_type in ("default", "llama3", "linear", "yarn"), f"the RoPE scaling {rope.rope_type!r}")
+    require(rope.rope_type in ("default", "llama3", "linear", "yarn"), f"the RoPE scaling {rope.rope_type!r}")
     share = rope.partial_rotary_factor or 1
-    _require(share == 1 or config.architecture.startswith("qwen35"), f"partial_rotary_factor = {share}")
+    require(share == 1 or config.architecture.startswith("qwen35"), f"partial_rotary_factor = {share}")
     keys: Keys = {"rope.freq_base": rope.rope_theta, "rope.dimension_count": int(config.head_size * share)}
     if rope.rope_type in ("linear", "yarn"):
         keys["rope.scaling.type"], keys["rope.scaling.factor"] = rope.rope_type, rope.factor
@@ -61,7 +61,7 @@ def _rope(config: Config) -> Keys:
 
 
 def _experts(config: Config) -> Keys:
-    _require(config.norm_topk_prob, "norm_topk_prob = false")
+    require(config.norm_topk_prob, "norm_topk_prob = false")
     return {
         "expert_count": config.num_experts,
         "expert_used_count": config.num_experts_per_tok,
@@ -72,9 +72,9 @@ def _experts(config: Config) -> Keys:
 
 def _gemma(config: Config) -> Keys:
     implied = score_divisor(config.num_hidden_layers, config.hidden_size, config.num_attention_heads, config.head_size)
-    _require(config.query_pre_attn_scalar == implied, f"query_pre_attn_scalar = {config.query_pre_attn_scalar}")
+    require(config.query_pre_attn_scalar == implied, f"query_pre_attn_scalar = {config.query_pre_attn_scalar}")
     local = config.local_rope
-    _require(not local or local.rope_type == "default", "RoPE scaling in local layers")
+    require(not local or local.rope_type == "default", "RoPE scaling in local layers")
     return {
         "attention.sliding_window": config.sliding_window,
         "attention.sliding_window_pattern": _layer_pattern(config),

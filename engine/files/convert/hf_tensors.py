@@ -18,19 +18,23 @@ from .hf_config import ARCHITECTURES, Config, Ternary
 from .hf_folder import HfFolder, Shapes
 
 _NOT_TEXT = re.compile(
-    r"(model\.)?(vision_tower|multi_modal_projector|visual|mtp)\.|.*(rotary_emb\.inv_freq|weight_scale)$"
+    r"(model\.)?(vision_tower|vision_model|multi_modal_projector|connector|visual|mtp)\."
+    r"|.*(rotary_emb\.inv_freq|weight_scale)$"
 )
 _EXPERT = re.compile(r"(?<=\.experts\.)(\d{1,9})\.")
 # To spellings that the gguf package knows.
 _RESPELLINGS = {
     "model.language_model.": "model.",
     "language_model.": "",
+    "model.text_model.": "model.",
     ".dt_bias": ".dt_proj.bias",
     "experts.down_proj.weight": "experts.down_proj",
     "experts.down_proj": "experts.down_proj.weight",
     ".attn_sub_norm": ".inner_attn_ln",
     ".ffn_sub_norm": ".ffn_layernorm",
 }
+
+Listing = dict[str, tuple[str, tuple[int, ...]]]  # GGUF name -> Hugging Face name and shape
 
 
 @dataclass(frozen=True)
@@ -71,10 +75,34 @@ def in_gguf_order(config: Config, name: str, origin: str, matrix: Floats) -> Flo
         raise ModelError(f"{origin} does not divide into this model's heads: it is for another model") from None
 
 
+def check_depth(layers: int, shapes: Shapes) -> None:
+    if layers > len(shapes):
+        raise ModelError(f"config.json has {layers} layers, but there are {len(shapes)} tensors: download both again")
+
+
+def affine(target: str, origin: str, *shape: int) -> Listing:
+    """A weight of this shape, and its bias."""
+    return {f"{target}.weight": (f"{origin}.weight", shape), f"{target}.bias": (f"{origin}.bias", shape[:1])}
+
+
+def listed_recipes(listing: Listing, shapes: Shapes, names: dict[str, str]) -> dict[str, Recipe]:
+    """Copies tensors as they are. `names` gives the folder's own name for each, and all of them must be listed."""
+    for origin, shape in listing.values():
+        if origin not in names:
+            raise ModelError(f"the model has no tensor {origin!r}: download it again")
+        if (found := shapes[names[origin]]) != shape:
+            raise ModelError(
+                f"the tensor {origin!r} has the shape {list(found)}, but config.json implies {list(shape)}: "
+                "download both again"
+            )
+    if unknown := sorted(names.keys() - {origin for origin, _ in listing.values()}):
+        raise ModelError(f"the model has {unknown[0]!r}, which has no place in its architecture: use another model")
+    return {target: _rows(names[origin], shape) for target, (origin, shape) in listing.items()}
+
+
 def recipes(config: Config, shapes: Shapes) -> dict[str, Recipe]:
     """By GGUF name."""
-    if (layers := config.num_hidden_layers) > len(shapes):
-        raise ModelError(f"config.json has {layers} layers, but there are {len(shapes)} tensors: download both again")
+    check_depth(config.num_hidden_layers, shapes)
     target = gguf_namer(config)
     made: dict[str, Recipe] = {}
     experts: dict[str, dict[int, str]] = {}

@@ -1,8 +1,7 @@
 """A Hugging Face tokenizer as GGUF metadata."""
 
 import json
-from pathlib import PurePath
-from typing import Any, Protocol
+from typing import Any
 
 import tokenizers
 from pydantic import RootModel
@@ -12,32 +11,23 @@ from ...text.split_patterns import DIGIT_PATTERN, GPT2_PATTERN
 from ...text.splits import MAIN_NAMES, WORD_SPLITS, chosen_split
 from ...text.vocabulary import BYTE_SPELLING, KEY, SPACE_MARK, Algorithm, Kind, with_plain_spaces
 from .hf_config import AddedToken, GenerationConfig, TokenizerConfig
-from .hf_folder import HfFolder
+from .hf_folder import Folder
 from .sentencepiece_model import ScoredPiece, read_sentencepiece
 
 Json = dict[str, Any]
 _UNMERGED_SCORE = -1e9
 
 
-class Files(Protocol):
-    """A model's folder, here or on the Hub."""
-
-    @property
-    def path(self) -> PurePath: ...
-
-    def read(self, name: str) -> bytes | None: ...
-
-
-def check_convertible(folder: Files) -> None:
+def check_convertible(folder: Folder) -> None:
     """Refuses a kind of tokenizer, or a split, that `tokenizer_metadata` would refuse."""
-    _pieces_and_keys(_tokenizer_json(folder), folder)
+    _pieces_and_keys(tokenizer_json(folder), folder)
 
 
-def tokenizer_metadata(folder: HfFolder, size: int) -> Json:
+def tokenizer_metadata(folder: Folder, size: int) -> Json:
     """`size` is the number of rows in the embedding, which may be more than the tokenizer has tokens."""
-    tokenizer, settings = _tokenizer_json(folder), folder.settings(TokenizerConfig, "tokenizer_config.json")
+    tokenizer, settings = tokenizer_json(folder), folder.settings(TokenizerConfig, "tokenizer_config.json")
     pieces, keys = _pieces_and_keys(tokenizer, folder)
-    for token, added in _added_tokens(folder, tokenizer, settings).items():
+    for token, added in added_tokens(folder, tokenizer, settings).items():
         if token not in pieces or pieces[token].kind != Kind.UNKNOWN:
             is_control = added.special or added.content.startswith("<|")
             pieces[token] = ScoredPiece(added.content, Kind.CONTROL if is_control else Kind.USER_DEFINED)
@@ -62,7 +52,9 @@ def tokenizer_metadata(folder: HfFolder, size: int) -> Json:
     return metadata
 
 
-def _pieces_and_keys(tokenizer: Json | None, folder: Files) -> tuple[dict[int, ScoredPiece], Json]:
+def _pieces_and_keys(tokenizer: Json | None, folder: Folder) -> tuple[dict[int, ScoredPiece], Json]:
+    if tokenizer and (tokenizer["model"]["type"] != "BPE" or not tokenizer["model"]["merges"]):
+        raise _unconvertible(folder)
     steps = _steps(tokenizer, "pre_tokenizer") if tokenizer else []
     if tokenizer and any(step["type"] == "ByteLevel" for step in steps):
         return _byte_bpe(tokenizer, folder)
@@ -74,7 +66,7 @@ def _pieces_and_keys(tokenizer: Json | None, folder: Files) -> tuple[dict[int, S
     return pieces, {"model": "llama", "pre": "default", **keys}
 
 
-def _other_end_tokens(folder: HfFolder, eos: int | None, pieces: list[ScoredPiece]) -> dict[str, int]:
+def _other_end_tokens(folder: Folder, eos: int | None, pieces: list[ScoredPiece]) -> dict[str, int]:
     """transformers stops at every id in generation_config.json. GGUF has three keys for them."""
     listed = folder.settings(GenerationConfig, "generation_config.json").eos_token_id
     ids = dict.fromkeys([listed] if isinstance(listed, int) else listed or [])
@@ -83,20 +75,17 @@ def _other_end_tokens(folder: HfFolder, eos: int | None, pieces: list[ScoredPiec
     return {f"{role}_token_id": token for role, token in zip(roles, others, strict=False)}
 
 
-def _tokenizer_json(folder: Files) -> Json | None:
+def tokenizer_json(folder: Folder) -> Json | None:
     """Passed through the library that defines the format, which checks it and brings old forms up to date."""
     if (text := folder.read("tokenizer.json")) is None:
         return None
     try:
-        tokenizer = json.loads(tokenizers.Tokenizer.from_buffer(text).to_str())
+        return json.loads(tokenizers.Tokenizer.from_buffer(text).to_str())
     except Exception as error:  # the library raises no narrower type
         raise ModelError(f"{folder.path / 'tokenizer.json'} is malformed ({error}): download it again") from None
-    if tokenizer["model"]["type"] != "BPE" or not tokenizer["model"]["merges"]:
-        raise _unconvertible(folder)
-    return tokenizer
 
 
-def _unconvertible(folder: Files) -> ModelError:
+def _unconvertible(folder: Folder) -> ModelError:
     return ModelError(f"the tokenizer in {folder.path} is neither byte BPE nor SentencePiece BPE: use another model")
 
 
@@ -106,7 +95,7 @@ def _steps(tokenizer: Json, stage: str) -> list[Json]:
     return next((root[key] for key in ("pretokenizers", "normalizers", "processors") if key in root), [root])
 
 
-def _byte_bpe(tokenizer: Json, folder: Files) -> tuple[dict[int, ScoredPiece], Json]:
+def _byte_bpe(tokenizer: Json, folder: Folder) -> tuple[dict[int, ScoredPiece], Json]:
     patterns, model = _patterns(_steps(tokenizer, "pre_tokenizer")), tokenizer["model"]
     templates = [step["single"] for step in _steps(tokenizer, "post_processor") if step.get("single")]
     adds_bos = any("SpecialToken" in template[0] for template in templates)
@@ -140,7 +129,7 @@ def _patterns(steps: list[Json]) -> tuple[str, ...] | None:
 
 
 def _sentencepiece(
-    original: bytes | None, tokenizer: Json | None, folder: Files
+    original: bytes | None, tokenizer: Json | None, folder: Folder
 ) -> tuple[dict[int, ScoredPiece], bool]:
     """The pieces by id, and whether a space goes before the text."""
     if original is not None:
@@ -173,16 +162,18 @@ def _splits_at_spaces(step: Json) -> bool:
     return step["type"] == "Split" and step["pattern"] == {"String": " "}
 
 
-def _added_tokens(folder: HfFolder, tokenizer: Json | None, settings: TokenizerConfig) -> dict[int, AddedToken]:
+def added_tokens(folder: Folder, tokenizer: Json | None, settings: TokenizerConfig) -> dict[int, AddedToken]:
     """Three generations of transformers keep them in three files. The newest wins."""
     oldest = folder.settings(RootModel[dict[str, int]], "added_tokens.json").root
     added = {token: AddedToken(content=spelling) for spelling, token in oldest.items()} | settings.added_tokens_decoder
     return added | {entry["id"]: AddedToken(**entry) for entry in (tokenizer["added_tokens"] if tokenizer else [])}
 
 
-def _chat_template(folder: HfFolder, settings: TokenizerConfig) -> str | None:
+def _chat_template(folder: Folder, settings: TokenizerConfig) -> str | None:
     if (separate := folder.read("chat_template.jinja")) is not None:
         return separate.decode("utf-8-sig", errors="replace")
+    if folder.read("chat_template.json") is not None:  # a processor's, which knows of images
+        settings = folder.settings(TokenizerConfig, "chat_template.json")
     if isinstance(settings.chat_template, list):
         return next((entry.template for entry in settings.chat_template if entry.name == "default"), None)
     return settings.chat_template

@@ -15,7 +15,7 @@ from .parser import EncodedValue
 
 PIECE_VALUES = 1 << 22  # read at a time
 # Small matrices that llama.cpp needs as they are.
-_KEPT_EXACT = ("norm", "ffn_gate_inp", "conv1d", "tid2eid", "_ape")
+_KEPT_EXACT = ("norm", "ffn_gate_inp", "conv1d", "tid2eid", "_ape", "position_embd", "token_types", "patch_embd")
 
 
 def stored_tensor(name: str, shape: tuple[int, ...], wanted: WeightFormat) -> Tensor:
@@ -60,24 +60,36 @@ def write_gguf(
 ) -> None:
     """`pieces_of` yields a tensor's stored bytes in order. Whole numbers are written as u32, others as f32."""
     with replacing(path, private) as scratch:
-        writer = _Writer(scratch, metadata["general.architecture"])
-        for key, value in metadata.items():
-            if key != "general.architecture":
-                writer.add_key_value(key, value, _value_type(value))
+        fill_gguf(scratch, metadata, tensors, pieces_of, report)
+
+
+def fill_gguf(
+    path: Path,
+    metadata: Mapping[str, Any],
+    tensors: Sequence[Tensor],
+    pieces_of: Callable[[Tensor], Iterable[np.ndarray]],
+    report: Callable[[int, int], None],
+) -> None:
+    """As `write_gguf`, but in place."""
+    writer = _Writer(path, metadata["general.architecture"])
+    for key, value in metadata.items():
+        if key != "general.architecture":
+            plain = value.tolist() if isinstance(value, np.ndarray) else value
+            writer.add_key_value(key, plain, _value_type(plain))
+    for tensor in tensors:
+        kind = gguf.GGMLQuantizationType(tensor.format.type_id)
+        writer.add_tensor_info(tensor.name, tensor.shape[::-1], np.dtype(np.float32), tensor.nbytes, kind)
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+    finally:
+        writer.close()
+    done, total = 0, sum(tensor.nbytes for tensor in tensors)
+    with path.open("ab") as file:
         for tensor in tensors:
-            kind = gguf.GGMLQuantizationType(tensor.format.type_id)
-            writer.add_tensor_info(tensor.name, tensor.shape[::-1], np.dtype(np.float32), tensor.nbytes, kind)
-        try:
-            writer.write_header_to_file()
-            writer.write_kv_data_to_file()
-            writer.write_ti_data_to_file()
-        finally:
-            writer.close()
-        done, total = 0, sum(tensor.nbytes for tensor in tensors)
-        with scratch.open("ab") as file:
-            for tensor in tensors:
-                file.write(bytes(-file.tell() % writer.data_alignment))
-                for piece in pieces_of(tensor):
-                    done += file.write(np.ascontiguousarray(piece).data)
-                    report(done, total)
             file.write(bytes(-file.tell() % writer.data_alignment))
+            for piece in pieces_of(tensor):
+                done += file.write(np.ascontiguousarray(piece).data)
+                report(done, total)
+        file.write(bytes(-file.tell() % writer.data_alignment))

@@ -3,6 +3,7 @@
 import json
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path, PurePosixPath
 
 from huggingface_hub import constants, try_to_load_from_cache
@@ -11,13 +12,16 @@ from ...errors import ModelError
 from ...graph.tensors import Header
 from ...progress import Progress
 from ..atomic import replacing
-from ..convert.hf_config import Config, parse_json
-from ..convert.hf_folder import WEIGHT_FILES, WEIGHT_INDEX, Shapes
+from ..convert.hf_bert import pooling_files
+from ..convert.hf_config import BertConfig
+from ..convert.hf_folder import WEIGHT_FILES, WEIGHT_INDEX, Folder, Shapes
 from ..convert.quants import writable_quants
 from ..gguf.parser import TruncatedHeaderError, parse_gguf
 from ..gguf.parts import joined_header, part_names
+from ..projectors import choose_projector, may_see
 from .quants import choose_quant, quants_on_offer
 from .repo import Repo
+from .retries import HubUnreachableError
 
 _SMALL_FILES = (
     "config.json",
@@ -27,21 +31,30 @@ _SMALL_FILES = (
     "generation_config.json",
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     WEIGHT_INDEX,
 )
+_BERT_FILES = ("vocab.txt", "modules.json", "sentence_bert_config.json")
 _FIRST_READ_BYTES = 1 << 18
 _MAX_HEADER_BYTES = 256 << 20
 
 
-class RemoteFolder:
-    """A repository's small files, read as those of a folder are."""
+class RemoteFolder(Folder):
+    """A repository's small files and the shapes of its tensors, read as those of a folder are."""
 
     def __init__(self, repo: Repo) -> None:
-        self._repo, self.path = repo, PurePosixPath(repo.name)
+        self._repo, self.path, self._read = repo, PurePosixPath(repo.name), dict[str, bytes]()
+        files = _safetensors_files(repo)
+        _ = self.config  # which refuses most models, with one request
+        self.shapes = {name: shape for file in files for name, shape in _shapes(repo, file).items()}
 
     def read(self, name: str) -> bytes | None:
         repo = self._repo
-        return repo.read(name, 0, min(repo.size(name), _MAX_HEADER_BYTES)) if name in repo.files else None
+        if name in repo.files and name not in self._read:
+            self._read[name] = repo.read(name, 0, min(repo.size(name), _MAX_HEADER_BYTES))
+        return self._read.get(name)
 
 
 def choose_gguf(repo: Repo, quant: str | None) -> tuple[str, list[str]] | None:
@@ -80,26 +93,44 @@ def _part_header(repo: Repo, file: str) -> Header:
                 raise
 
 
-def safetensors_description(repo: Repo) -> tuple[Config, Shapes]:
-    files = _safetensors_files(repo)
-    text = repo.read("config.json", 0, min(repo.size("config.json"), _MAX_HEADER_BYTES))
-    config, shapes = parse_json(Config, text, f"{repo.name}/config.json"), {}
-    for file in files:
-        # A safetensors file starts with the length of a JSON header, and then that header.
-        length = int.from_bytes(repo.read(file, 0, 8), "little")
+def choose_remote_projector(repo: Repo, model: str, header: Header) -> tuple[str, Header] | None:
+    """The repository's mmproj file for one of its GGUF models, with its header."""
+
+    @cache
+    def header_of(file: str) -> Header | None:
         try:
-            entries = json.loads(repo.read(file, 8, 8 + length) if length < _MAX_HEADER_BYTES else b"")
-            shapes |= {name: tuple(map(int, entries[name]["shape"])) for name in entries if name != "__metadata__"}
-        except (ValueError, TypeError, LookupError):
-            raise ModelError(f"{repo.name}/{file} is not a safetensors file: use another repository") from None
-    return config, shapes
+            return _part_header(repo, file)
+        except HubUnreachableError:
+            raise
+        except ModelError:
+            return None
+
+    file = choose_projector(model, header, repo.files, header_of) if may_see(header) else None
+    return (file, found) if file and (found := header_of(file)) else None
 
 
-def download_safetensors(repo: Repo, progress: Progress) -> Path:
+def download_projector(repo: Repo, model: Path, header: Header, progress: Progress) -> None:
+    """Puts it beside `model`, wherever the repository has it."""
+    if chosen := choose_remote_projector(repo, model.name, header):
+        repo.download([chosen[0]], model.parent, progress, flat=True)
+
+
+def _shapes(repo: Repo, file: str) -> Shapes:
+    """A safetensors file starts with the length of a JSON header, and then that header."""
+    length = int.from_bytes(repo.read(file, 0, 8), "little")
+    try:
+        entries = json.loads(repo.read(file, 8, 8 + length) if length < _MAX_HEADER_BYTES else b"")
+        return {name: tuple(map(int, entries[name]["shape"])) for name in entries if name != "__metadata__"}
+    except (ValueError, TypeError, LookupError):
+        raise ModelError(f"{repo.name}/{file} is not a safetensors file: use another repository") from None
+
+
+def download_safetensors(repo: Repo, remote: RemoteFolder, progress: Progress) -> Path:
     """Into the Hugging Face cache, as its client lays it out where there are no links, so other tools share them."""
     root = Path(constants.HF_HUB_CACHE) / f"models--{repo.name.replace('/', '--')}"
     folder, newest = root / "snapshots" / repo.commit, root / "refs" / "main"
-    repo.download([*(file for file in _SMALL_FILES if file in repo.files), *_safetensors_files(repo)], folder, progress)
+    small = [*_SMALL_FILES, *([*_BERT_FILES, *pooling_files(remote)] if isinstance(remote.config, BertConfig) else [])]
+    repo.download([*(file for file in small if file in repo.files), *_safetensors_files(repo)], folder, progress)
     if cached_safetensors(repo.name) != folder:
         with suppress(ModelError), replacing(newest) as scratch:  # a read-only cache that is complete will do
             scratch.write_text(repo.commit)

@@ -19,6 +19,11 @@ def may_be_model(name: str) -> bool:
     return name.lower().endswith(".gguf") and not _NOT_A_MODEL.search(name)
 
 
+def without_quants(name: str) -> str:
+    """In capitals."""
+    return _QUANT.sub("", name.upper())
+
+
 def quants_on_offer(files: Iterable[str]) -> dict[str, list[str]]:
     """Label -> its files. Where a quant's name does not single a model out, the label is the model's whole name."""
     models: dict[str, list[str]] = defaultdict(list)

@@ -48,9 +48,13 @@ class Repo:
         """`stop` must lie within the file."""
         return b"".join(self._pieces(file, start, stop))
 
-    def download(self, files: Sequence[str], folder: Path, progress: Progress) -> None:
-        """Fetches those that `folder` lacks. A file gets its name only once it is whole and checked."""
-        contents = {file: self._content(file) for file in files if not (folder / file).is_file()}
+    def download(self, files: Sequence[str], folder: Path, progress: Progress, flat: bool = False) -> None:
+        """Fetches those that `folder` lacks. A file gets its name only once it is whole and checked.
+
+        If `flat`, the repository's own folders are left out of the paths.
+        """
+        paths = {file: folder / (file.rpartition("/")[2] if flat else file) for file in files}
+        contents = {file: self._content(file) for file in files if not paths[file].is_file()}
         done, total = 0, sum(content.size for content in contents.values())
 
         def report(size: int) -> None:
@@ -58,7 +62,7 @@ class Repo:
 
         try:
             for file, content in contents.items():
-                path = folder / file
+                path = paths[file]
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with WeakFileLock(folder / ".download.lock"):  # another process may want the same file
                     if not path.is_file():
