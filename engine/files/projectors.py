@@ -10,8 +10,8 @@ from pathlib import Path, PurePath
 from ..errors import ModelError
 from ..graph.tensors import Header
 from .gguf.file import GgufFile
+from .gguf.names import may_be_model, may_be_projector, without_quants
 from .gguf.parts import common_stem
-from .hub.quants import may_be_model, without_quants
 
 PROJECTOR_ARCHITECTURE = "clip"
 _TEXT_ARCHITECTURES = {  # by projector type
@@ -24,10 +24,6 @@ _TEXT_ARCHITECTURES = {  # by projector type
 _PREFERRED_FORMATS = ("F16", "BF16", "F32", "Q8_0")
 _NO_NAME = re.compile(r"MMPROJ|GGML|GGUF|HF|I1|IMATRIX|MODELS?|MERGED|ORIGINAL|OUTPUT|SOURCE|SRC|TEMP|TMP|UNSLOTH")
 _MAX_LINKS = 8
-
-
-def may_be_projector(name: str) -> bool:
-    return name.lower().endswith(".gguf") and "mmproj" in name.lower()
 
 
 def is_projector(header: Header) -> bool:

@@ -12,9 +12,10 @@ from ..errors import ModelError
 from ..graph.tensors import Header
 from ..progress import Progress, no_progress
 from .gguf.file import GgufFile
+from .gguf.names import may_be_projector
 from .gguf.parts import common_stem
 from .hub.cache import DEFAULT_QUANT, RepoCache
-from .projectors import find_projector, may_be_projector, may_see, projector_path, refuse_projector
+from .projectors import find_projector, may_see, projector_path, refuse_projector
 from .runnable import PlannedHeader, check_runnable
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from .quants import may_be_model
+from ..gguf.names import may_be_model
 
 DEFAULT_QUANT = "Q8_0"  # of a conversion
 

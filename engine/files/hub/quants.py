@@ -5,23 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import PurePosixPath
 
+from ..gguf.names import DRAFT, QUANT, may_be_model
 from ..gguf.parts import common_stem
 
 # Of these, the first on offer is the default: about 4 bits a weight, and then ever more.
 PREFERRED_QUANTS = ("Q4_K_M", "Q4_K_S", "IQ4_XS", "Q4_0", "Q5_K_M", "Q5_K_S", "Q6_K", "Q8_0", "F16", "BF16")
-_QUANT = re.compile(r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q\d|I2_S|B?FP?(?:16|32)|(?:MX|NV)FP4)(?:_[A-Z0-9]+)*(?![A-Z0-9])")
-_DRAFT = "(?:mtp|dflash|eagle3|dspark)"  # heads for speculative decoding, which are published beside their model
-_NOT_A_MODEL = re.compile(rf"mmproj|^{_DRAFT}-|^imatrix|imatrix\.gguf$", re.IGNORECASE)  # of a file's name
-_DOUBTFUL = re.compile(rf"[._-]{_DRAFT}-|(?i:^{_DRAFT}/|imatrix[^/]*$)")  # of its path
-
-
-def may_be_model(name: str) -> bool:
-    return name.lower().endswith(".gguf") and not _NOT_A_MODEL.search(name)
-
-
-def without_quants(name: str) -> str:
-    """In capitals."""
-    return _QUANT.sub("", name.upper())
+_DOUBTFUL = re.compile(rf"[._-]{DRAFT}-|(?i:^{DRAFT}/|imatrix[^/]*$)")  # of a file's path
 
 
 def quants_on_offer(files: Iterable[str]) -> dict[str, list[str]]:
@@ -31,7 +20,7 @@ def quants_on_offer(files: Iterable[str]) -> dict[str, list[str]]:
     # Some publishers put such a word in the name of every model, to say how it was made.
     for file in [file for file in candidates if not _DOUBTFUL.search(file)] or candidates:
         models[common_stem(file)].append(file)
-    quants = {stem: (_QUANT.findall(stem.upper()) or [None])[-1] for stem in models}
+    quants = {stem: (QUANT.findall(stem.upper()) or [None])[-1] for stem in models}
     names = {stem: PurePosixPath(stem).name for stem in models}
     offers = {}
     for stem, parts in models.items():
