@@ -11,17 +11,25 @@ import numpy as np
 from .chat.formats import is_marker
 from .chat.sampling_defaults import sampling_defaults
 from .chat.template import ChatTemplate
-from .errors import ModelError
-from .features import Features
+from .errors import ModelError, RequestError
+from .features import NO_PROJECTOR, Features
 from .files.gguf.file import GgufFile
+from .files.projectors import find_projector, refuse_projector
 from .files.sources import resolve_model
+from .graph.batch import Limits
 from .graph.tensors import Header, TensorSource
 from .models import Family, load_family
 from .models.key_bias import safe_cache_types
+from .models.vision import is_encoders, with_projector
 from .progress import Progress, no_progress
 from .sampling.params import Sampling
+from .scheduling.scheduler import PipelineShape
 from .text.infill import InfillTokens
 from .text.tokenizer import Tokenizer
+
+COMPLETION, VISION, EMBEDDING, RERANK = "completion", "vision", "embedding", "rerank"
+_ABILITIES = {COMPLETION: "write text", VISION: "see images", EMBEDDING: "make embeddings", RERANK: "rerank documents"}
+_ROUTES = {COMPLETION: "/v1/chat/completions", EMBEDDING: "/v1/embeddings", RERANK: "/v1/rerank"}
 
 
 class DraftSource(Protocol):
@@ -32,8 +40,11 @@ class DraftSource(Protocol):
     def draft(self, tokens: Sequence[int], sampling: Sampling, count: int, tenant: str) -> list[int]: ...
 
 
-def family_of_header(header: Header, features: Features) -> Family:
-    """For planning, when the weights may not have been downloaded."""
+def family_of_header(header: Header, features: Features, mmproj: Header | None = None) -> Family:
+    """For planning, when the weights may not have been downloaded. `mmproj` is the one that comes with the model."""
+    if features.mmproj:
+        mmproj = None if features.mmproj == NO_PROJECTOR else GgufFile(Path(features.mmproj)).header
+    header = with_projector(header, mmproj) if mmproj else header
     return _family(header.with_tensors(_adapter_tensors(header, features)), features, None)
 
 
@@ -54,6 +65,10 @@ def _adapter_tensors(header: Header, features: Features) -> dict[str, np.ndarray
 class LoadedModel:
     def __init__(self, path: Path, features: Features | None = None) -> None:
         self.file, self.features = GgufFile(path), features or Features()
+        refuse_projector(self.file.header, str(path))
+        self.mmproj = self._open_projector()
+        if self.mmproj:
+            self.file.attach(self.mmproj, with_projector(self.file.header, self.mmproj.header))
         self.file.add_tensors(_adapter_tensors(self.file.header, self.features))
         self.family = _family(self.file.header, self.features, self.file)
         self.adapters = [adapter.served_name for adapter in self.features.lora]
@@ -67,7 +82,30 @@ class LoadedModel:
         progress: Progress = no_progress,
         features: Features | None = None,
     ) -> "LoadedModel":
-        return cls(resolve_model(source, cache_dir, progress), features)
+        return cls(
+            resolve_model(source, cache_dir, progress, with_projector=not (features and features.mmproj)), features
+        )
+
+    @cached_property
+    def capabilities(self) -> tuple[str, ...]:
+        if pooled := self.family.pooled:
+            return (RERANK if pooled.ranks else EMBEDDING,)
+        return (COMPLETION, VISION) if self.family.projector else (COMPLETION,)
+
+    def require(self, capability: str) -> None:
+        if capability in self.capabilities:
+            return
+        own = self.capabilities[0]
+        why = f" ({self.family.why_blind})" if (capability, own) == (VISION, COMPLETION) else ""
+        raise RequestError(
+            f"this model cannot {_ABILITIES[capability]}{why}, but it can {_ABILITIES[own]}, "
+            f"as at {_ROUTES[own]}: ask it for that, or use another model"
+        )
+
+    def pipeline_shape(self, stages: int, limits: Limits, efficient_rows: int, window: int) -> PipelineShape:
+        family = self.family
+        wholes = family.takes_whole_texts, family.whole_tile_rows
+        return PipelineShape(stages, limits, efficient_rows, family.sinks, window, bool(family.pooled), *wholes)
 
     def adapter_number(self, name: str) -> int:
         """As in a `Batch`. Any other name is the model's own."""
@@ -79,7 +117,7 @@ class LoadedModel:
 
     @cached_property
     def template(self) -> ChatTemplate:
-        return ChatTemplate(self.file.header, self.tokenizer)
+        return self._template(None)
 
     @cached_property
     def sampling_defaults(self) -> dict[str, float]:
@@ -107,7 +145,18 @@ class LoadedModel:
             source = path.read_text(encoding="utf-8-sig") if path else None
         except (OSError, UnicodeError) as error:
             raise ModelError(f"cannot read the chat template {path} ({error}): give a Jinja file in UTF-8") from None
-        self.template = ChatTemplate(self.file.header, self.tokenizer, source)
+        self.template = self._template(source)
+
+    def _template(self, source: str | None) -> ChatTemplate:
+        projector = self.family.projector
+        return ChatTemplate(self.file.header, self.tokenizer, source, projector.placeholder if projector else "")
+
+    def _open_projector(self) -> GgufFile | None:
+        if self.features.mmproj:
+            return None if self.features.mmproj == NO_PROJECTOR else GgufFile(Path(self.features.mmproj))
+        is_inside = any(map(is_encoders, self.file.header.tensors))
+        path = None if is_inside else find_projector(self.file.path, self.file.header)
+        return GgufFile(path) if path else None
 
     @cached_property
     def _markers(self) -> dict[int, bytes]:

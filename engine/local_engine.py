@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
+
+from .arrays import Floats
 from .chat.answer import Answer
 from .errors import LayerlineError
 from .grammar.matcher import TokenTable, constraint_of
@@ -13,7 +16,7 @@ from .requests.outputs import Piece, StageInfo
 from .runtime.single_stage import SingleStage
 from .sampling.sampler import Sampler
 from .sampling.verify import sample_batch
-from .scheduling.scheduler import PipelineShape, Scheduler
+from .scheduling.scheduler import Scheduler
 from .scheduling.sequence import Sequence
 
 
@@ -37,9 +40,7 @@ class LocalEngine:
     def forget_cache(self) -> None:
         """After something else has written to the stage's cache. Open requests carry on with a prefill."""
         stage = self._stage
-        self._scheduler = Scheduler(
-            PipelineShape(1, stage.limits, stage.limits.rows, self._model.family.sinks, stage.window)
-        )
+        self._scheduler = Scheduler(self._model.pipeline_shape(1, stage.limits, stage.limits.rows, stage.window))
         self._samplers: dict[int, Sampler] = {}
         for sequence in self._requests:
             if not sequence.is_finished:
@@ -63,6 +64,21 @@ class LocalEngine:
             self.forget_cache()
             raise
 
+    def pool(self, sequences: list[Sequence]) -> Floats:
+        """For a model that pools: runs these to their ends, and gives each one's row."""
+        rows: dict[Sequence, Floats] = {}
+        try:
+            for sequence in sequences:
+                sequence.adapter = self._stage.adapter
+                self._scheduler.add(sequence)
+            while step := self._scheduler.next_step():
+                pooled = self._stage.pooled(Batch.of(step.chunks, step.copies)).copy()
+                rows.update(zip(self._scheduler.complete_pooled(step.id), pooled, strict=True))
+        except BaseException:
+            self.forget_cache()
+            raise
+        return np.stack([rows[sequence] for sequence in sequences])
+
     def _step(self) -> None:
         step = self._scheduler.next_step()
         assert step is not None, "a request is open, and no step is in flight"
@@ -70,7 +86,8 @@ class LocalEngine:
             self._samplers.pop(identifier, None)
         self._samplers |= {sequence.id: self._sampler(sequence) for sequence in step.begin_sampling}
         batch = Batch.of(step.chunks, step.copies)
-        sampled = sample_batch(self._samplers, batch, self._stage.forward(batch))
+        images = self._stage.image_rows(batch, step.image) if step.image else None
+        sampled = sample_batch(self._samplers, batch, self._stage.forward(batch, images))
 
         def accept(sequence: Sequence, token: int) -> bool:
             request = self._requests[sequence]

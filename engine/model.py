@@ -14,9 +14,11 @@ from .backends.detect import Choice
 from .backends.names import backend_name
 from .errors import BackendError, ModelError, RequestError
 from .features import Features
-from .loaded_model import LoadedModel
+from .loaded_model import COMPLETION, LoadedModel
 from .local_engine import LocalEngine, LocalRequest
 from .prepare import checked_tokens, prepare
+from .prepare_pooling import prepare_texts
+from .requests.embedding import EmbedRequest, PoolRequest, RerankRequest
 from .requests.outputs import Completion, Piece, StageInfo
 from .requests.request import MAX_PROMPTS, Options, Prompt, listed, request_of
 from .runtime.offload import open_with_fallback
@@ -59,7 +61,7 @@ class Model:
         self._stage = SingleStage(self._stored, opened, context, _MOST_STATES)
         info = StageInfo("local", self.device.backend, self.device.name, (0, self._stage.layers[-1]))
         self._engine = LocalEngine(self._stored, self._stage, info)
-        self.context = self._stage.context
+        self.context, self.capabilities = self._stage.context, self._stored.capabilities
         self._lock, self._is_closed = threading.Lock(), False
         self._abandoned: list[LocalRequest] = []
 
@@ -86,12 +88,24 @@ class Model:
                 completions += map(self._completion, requests)
         return completions
 
+    def embed(
+        self, texts: str | Sequence[str | Sequence[int]], *, dimensions: int | None = None, truncate: bool = False
+    ) -> Floats:
+        """[texts, dimensions], each of length 1. One text alone gives one vector."""
+        vectors = self._pool(EmbedRequest([texts] if isinstance(texts, str) else texts, dimensions, truncate))
+        return vectors[0] if isinstance(texts, str) else vectors
+
+    def rerank(self, query: str, documents: Sequence[str], *, truncate: bool = False) -> list[float]:
+        """A score for each document, in their order. The higher it is, the better the document answers the query."""
+        return self._pool(RerankRequest(query, documents, truncate)).tolist()
+
     def tokenize(self, text: str) -> list[int]:
         """With no BOS and no control tokens."""
         return self._stored.tokenizer.encode(text)
 
     def logits(self, tokens: Sequence[int]) -> Floats:
         """[tokens, vocabulary]: row i scores what follows token i."""
+        self._stored.require(COMPLETION)
         if not 0 < len(tokens) <= self.context:
             raise RequestError(f"there are {len(tokens)} tokens: give from 1 to {self.context}, the context")
         checked, rows = (
@@ -137,6 +151,14 @@ class Model:
             self._abandoned += (
                 requests  # with no lock: the garbage collector may close a stream in the middle of a step
             )
+
+    def _pool(self, request: PoolRequest) -> Floats:
+        texts, rows = prepare_texts(self._stored, request, self.context), []
+        for start in range(0, len(texts.own), MAX_PROMPTS):
+            sequences = list(map(texts.new_sequence, range(len(texts.own))[start : start + MAX_PROMPTS]))
+            with self._sole_use():
+                rows.append(self._engine.pool(sequences))
+        return texts.answer(np.concatenate(rows)).values
 
     def _next_piece(self, request: LocalRequest) -> Piece:
         """Whoever waits runs the next step, for all."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache
 from numbers import Integral
+from typing import NamedTuple
 
 from .chat.answer import Answer
 from .chat.answer_grammar import answer_rule
@@ -14,10 +15,12 @@ from .chat.prompt import render_chat, thinking_tokens
 from .errors import PromptTooLongError, RequestError
 from .grammar.lark import Lark
 from .grammar.thinking_limit import ThinkingBudget
-from .loaded_model import LoadedModel
+from .loaded_model import COMPLETION, LoadedModel
+from .prompt_images import PlacedTile, PromptImages
 from .requests.request import Chat, Infill, Request, answer_budget
 from .sampling.params import Sampling
 from .scheduling.sequence import Sequence
+from .scheduling.tiles import Tile
 
 _ANSWER_SHARE = 4  # a truncated chat leaves a quarter of the context for its answer, or max_tokens if that is less
 
@@ -32,12 +35,13 @@ class Prepared:
     expected: Expectation
     thinking: ThinkingBudget | None = None
     dropped_messages: int = 0
+    tiles: tuple[Tile, ...] = ()
 
     def new_sequence(self, sampling: Sampling) -> Sequence:
         """One token is drawn even if none is wanted: that ends the prompt."""
-        length = len(self.tokens)
+        length, is_scored = len(self.tokens), self.request.scores_prompt
         return Sequence(
-            list(self.tokens), length + max(1, self.budget), sampling, length, scores_prompt=self.request.scores_prompt
+            list(self.tokens), length + max(1, self.budget), sampling, length, scores_prompt=is_scored, tiles=self.tiles
         )
 
     def new_answer(self) -> Answer:
@@ -54,24 +58,35 @@ class Prepared:
         )
 
 
-def prepare(model: LoadedModel, request: Request, context: int) -> Prepared:
+class _ChatPrompt(NamedTuple):
+    tokens: list[int]
+    placed: list[PlacedTile]
+    expected: Expectation
+    dropped_messages: int
+
+
+def prepare(model: LoadedModel, request: Request, context: int, tenant: str = "") -> Prepared:
+    model.require(COMPLETION)
+    images, placed = PromptImages(model, tenant), []
     request = replace(request, sampling=request.sampling.with_defaults(model.sampling_defaults))
     prompt, expected, thinking, dropped = request.prompt, Expectation(), None, 0
     if isinstance(prompt, Chat):
-        tokens, expected, dropped = _chat_tokens(model, prompt, request.max_tokens, context)
+        tokens, placed, expected, dropped = _chat_tokens(model, prompt, images, request.max_tokens, context)
         thinking = _thinking_budget(model, prompt, expected)
     elif isinstance(prompt, Infill):
         _check_length(model, "".join([prompt.prefix, prompt.suffix, *map("\n".join, prompt.files)]), context)
         tokens = model.infill.prompt(Infill(**with_whole_characters(vars(prompt))))
     elif isinstance(prompt, str):
-        tokens = _text_tokens(model, with_whole_characters(prompt), context)
+        _check_length(model, prompt, context)
+        tokens = model.tokenizer.encode_prompt(with_whole_characters(prompt))
     else:
         answer_budget(len(prompt), None, context)  # before each token is looked at
         tokens = checked_tokens(model, prompt, "the prompt")
     checked_tokens(model, request.sampling.logit_bias, "logit_bias")
     checked_tokens(model, request.stop_tokens, "stop_token_ids")
     budget = answer_budget(len(tokens), request.max_tokens, context)
-    return Prepared(request, model, tokens, budget, _grammar(request, expected), expected, thinking, dropped)
+    grammar = _grammar(request, expected)
+    return Prepared(request, model, tokens, budget, grammar, expected, thinking, dropped, images.tiles(placed))
 
 
 def checked_tokens(model: LoadedModel, tokens: Iterable[int], what: str) -> list[int]:
@@ -88,31 +103,27 @@ def _check_length(model: LoadedModel, text: str, context: int) -> None:
         )
 
 
-def _text_tokens(model: LoadedModel, text: str, context: int) -> list[int]:
-    _check_length(model, text, context)
-    return model.tokenizer.encode_prompt(text)
-
-
 def _chat_tokens(
-    model: LoadedModel, chat: Chat, max_tokens: int | None, context: int
-) -> tuple[list[int], Expectation, int]:
-    """With how many messages were dropped. System messages and the user's latest always stay."""
-    messages = template_messages(chat.messages)
+    model: LoadedModel, chat: Chat, images: PromptImages, max_tokens: int | None, context: int
+) -> _ChatPrompt:
+    """Where it is truncated, system messages and the user's latest always stay."""
+    messages = template_messages(chat.messages, images.text_for)
     starts = [at for at, message in enumerate(messages) if message["role"] == "user"] or [0]
     latest = starts[-1]
     starts += [at for at in range(latest + 1, len(messages)) if messages[at]["role"] == "assistant"]  # an agent's steps
 
     @cache
-    def from_message(first: int) -> tuple[list[int], Expectation, int]:
+    def from_message(first: int) -> _ChatPrompt:
         kept = [
             message for at, message in enumerate(messages) if at >= first or at == latest or message["role"] == "system"
         ]
         text, expected = render_chat(model.template, chat, kept, model.tokenizer.adds_space)
-        return _text_tokens(model, text, context), expected, len(messages) - len(kept)
+        _check_length(model, text, context)
+        return _ChatPrompt(*images.tokenize(text), expected, len(messages) - len(kept))
 
     def fits(first: int) -> bool:
         try:
-            return len(from_message(first)[0]) + min(context // _ANSWER_SHARE, max_tokens or context) <= context
+            return len(from_message(first).tokens) + min(context // _ANSWER_SHARE, max_tokens or context) <= context
         except PromptTooLongError:
             return False
 

@@ -212,25 +212,25 @@ class TensorInfo(_message.Message):
     def __init__(self, name: _Optional[str] = ..., type: _Optional[int] = ..., shape: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("key", "name", "metadata_json", "tensors", "file_identity", "adapters_digest", "features")
+    __slots__ = ("key", "name", "metadata_json", "tensors", "file_identity", "additions", "features")
     KEY_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     METADATA_JSON_FIELD_NUMBER: _ClassVar[int]
     TENSORS_FIELD_NUMBER: _ClassVar[int]
     FILE_IDENTITY_FIELD_NUMBER: _ClassVar[int]
-    ADAPTERS_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    ADDITIONS_FIELD_NUMBER: _ClassVar[int]
     FEATURES_FIELD_NUMBER: _ClassVar[int]
     key: str
     name: str
     metadata_json: str
     tensors: _containers.RepeatedCompositeFieldContainer[TensorInfo]
     file_identity: str
-    adapters_digest: str
+    additions: str
     features: Features
-    def __init__(self, key: _Optional[str] = ..., name: _Optional[str] = ..., metadata_json: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., file_identity: _Optional[str] = ..., adapters_digest: _Optional[str] = ..., features: _Optional[_Union[Features, _Mapping]] = ...) -> None: ...
+    def __init__(self, key: _Optional[str] = ..., name: _Optional[str] = ..., metadata_json: _Optional[str] = ..., tensors: _Optional[_Iterable[_Union[TensorInfo, _Mapping]]] = ..., file_identity: _Optional[str] = ..., additions: _Optional[str] = ..., features: _Optional[_Union[Features, _Mapping]] = ...) -> None: ...
 
 class Features(_message.Message):
-    __slots__ = ("kv_quant", "cache_types", "attention", "expert_cache")
+    __slots__ = ("kv_quant", "cache_types", "attention", "expert_cache", "takes_images", "image_tokens")
     class CacheTypesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -242,11 +242,15 @@ class Features(_message.Message):
     CACHE_TYPES_FIELD_NUMBER: _ClassVar[int]
     ATTENTION_FIELD_NUMBER: _ClassVar[int]
     EXPERT_CACHE_FIELD_NUMBER: _ClassVar[int]
+    TAKES_IMAGES_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     kv_quant: str
     cache_types: _containers.ScalarMap[int, str]
     attention: str
     expert_cache: int
-    def __init__(self, kv_quant: _Optional[str] = ..., cache_types: _Optional[_Mapping[int, str]] = ..., attention: _Optional[str] = ..., expert_cache: _Optional[int] = ...) -> None: ...
+    takes_images: bool
+    image_tokens: int
+    def __init__(self, kv_quant: _Optional[str] = ..., cache_types: _Optional[_Mapping[int, str]] = ..., attention: _Optional[str] = ..., expert_cache: _Optional[int] = ..., takes_images: _Optional[bool] = ..., image_tokens: _Optional[int] = ...) -> None: ...
 
 class LoadStage(_message.Message):
     __slots__ = ("address", "model", "device_index", "first_layer", "last_layer", "limits", "next_worker", "next_address", "next_identity", "previous_identity", "allows_larger", "goal")
@@ -349,7 +353,7 @@ class Loaded(_message.Message):
     def __init__(self, on_cpu: _Optional[str] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("address", "id", "batch", "hidden", "part_of", "iterations", "begin_sampling", "end_sampling", "busy_seconds", "number", "oldest_in_flight")
+    __slots__ = ("address", "id", "batch", "hidden", "part_of", "iterations", "begin_sampling", "end_sampling", "busy_seconds", "number", "oldest_in_flight", "image")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
@@ -361,6 +365,7 @@ class Step(_message.Message):
     BUSY_SECONDS_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     OLDEST_IN_FLIGHT_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_FIELD_NUMBER: _ClassVar[int]
     address: StageAddress
     id: int
     batch: bytes
@@ -372,7 +377,18 @@ class Step(_message.Message):
     busy_seconds: _containers.RepeatedScalarFieldContainer[float]
     number: int
     oldest_in_flight: int
-    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., id: _Optional[int] = ..., batch: _Optional[bytes] = ..., hidden: _Optional[bytes] = ..., part_of: _Optional[int] = ..., iterations: _Optional[int] = ..., begin_sampling: _Optional[_Iterable[_Union[SamplerSetup, _Mapping]]] = ..., end_sampling: _Optional[_Iterable[int]] = ..., busy_seconds: _Optional[_Iterable[float]] = ..., number: _Optional[int] = ..., oldest_in_flight: _Optional[int] = ...) -> None: ...
+    image: ImagePart
+    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., id: _Optional[int] = ..., batch: _Optional[bytes] = ..., hidden: _Optional[bytes] = ..., part_of: _Optional[int] = ..., iterations: _Optional[int] = ..., begin_sampling: _Optional[_Iterable[_Union[SamplerSetup, _Mapping]]] = ..., end_sampling: _Optional[_Iterable[int]] = ..., busy_seconds: _Optional[_Iterable[float]] = ..., number: _Optional[int] = ..., oldest_in_flight: _Optional[int] = ..., image: _Optional[_Union[ImagePart, _Mapping]] = ...) -> None: ...
+
+class ImagePart(_message.Message):
+    __slots__ = ("first_row", "pixels", "width")
+    FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
+    PIXELS_FIELD_NUMBER: _ClassVar[int]
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
+    first_row: int
+    pixels: bytes
+    width: int
+    def __init__(self, first_row: _Optional[int] = ..., pixels: _Optional[bytes] = ..., width: _Optional[int] = ...) -> None: ...
 
 class SamplerSetup(_message.Message):
     __slots__ = ("sequence", "sampling", "history", "prompt_length", "pause_tokens", "grammar", "biased_tokens", "biases", "thinking")
@@ -417,7 +433,7 @@ class ScoredRows(_message.Message):
     def __init__(self, rows: _Optional[_Iterable[_Union[_coordinator_pb2.Scores, _Mapping]]] = ...) -> None: ...
 
 class StepResult(_message.Message):
-    __slots__ = ("address", "step", "tokens", "is_final", "failures", "busy_seconds", "scores", "scored", "sampling_seconds")
+    __slots__ = ("address", "step", "tokens", "is_final", "failures", "busy_seconds", "scores", "scored", "pooled", "sampling_seconds")
     class FailuresEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -447,6 +463,7 @@ class StepResult(_message.Message):
     BUSY_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SCORES_FIELD_NUMBER: _ClassVar[int]
     SCORED_FIELD_NUMBER: _ClassVar[int]
+    POOLED_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_SECONDS_FIELD_NUMBER: _ClassVar[int]
     address: StageAddress
     step: int
@@ -456,8 +473,9 @@ class StepResult(_message.Message):
     busy_seconds: _containers.RepeatedScalarFieldContainer[float]
     scores: _containers.MessageMap[int, _coordinator_pb2.Scores]
     scored: _containers.MessageMap[int, ScoredRows]
+    pooled: bytes
     sampling_seconds: float
-    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., step: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., is_final: _Optional[bool] = ..., failures: _Optional[_Mapping[int, Failure]] = ..., busy_seconds: _Optional[_Iterable[float]] = ..., scores: _Optional[_Mapping[int, _coordinator_pb2.Scores]] = ..., scored: _Optional[_Mapping[int, ScoredRows]] = ..., sampling_seconds: _Optional[float] = ...) -> None: ...
+    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., step: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., is_final: _Optional[bool] = ..., failures: _Optional[_Mapping[int, Failure]] = ..., busy_seconds: _Optional[_Iterable[float]] = ..., scores: _Optional[_Mapping[int, _coordinator_pb2.Scores]] = ..., scored: _Optional[_Mapping[int, ScoredRows]] = ..., pooled: _Optional[bytes] = ..., sampling_seconds: _Optional[float] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("reason", "blames_request")

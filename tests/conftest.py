@@ -13,7 +13,7 @@ from layerline.engine.files.sources import convert_model, resolve_model
 from layerline.engine.files.synthetic.model import Shapes, write_synthetic
 from layerline.engine.graph.formats import Q8_0
 
-from support import hf_models
+from support import encoder_models, hf_models
 from support.converted_families import ARCHIVE
 from support.processes import Processes
 
@@ -114,4 +114,12 @@ def families(tmp_path_factory):
     """A folder of small models that llama.cpp's converter wrote. NAME.npz has the logits of NAME.gguf."""
     with tarfile.open(ARCHIVE) as archive:
         archive.extractall(folder := tmp_path_factory.mktemp("families"), filter="data")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def encoders(tmp_path_factory):
+    """Likewise, of models that pool or see. The latter have an mmproj-NAME.gguf."""
+    with tarfile.open(encoder_models.ARCHIVE) as archive:
+        archive.extractall(folder := tmp_path_factory.mktemp("encoders"), filter="data")
     return folder

@@ -46,7 +46,7 @@ def take_survey(survey: pb.Survey, services: Services) -> pb.Findings:
 def _survey_model(survey: pb.Survey, services: Services, findings: pb.Findings) -> None:
     model, devices = survey.model, services.devices
     family = family_of(model)
-    layers = [family.program(range(index, index + 1)).tensors for index in range(family.layers)]
+    layers = [family.stage_tensors(range(index, index + 1)) for index in range(family.layers)]
     if survey.fetch_layers:
         wanted = (tensor for index, tensors in enumerate(layers) if index in survey.fetch_layers for tensor in tensors)
         services.weights.source_for(model, list(dict.fromkeys(wanted)), no_progress)

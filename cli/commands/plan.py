@@ -29,7 +29,7 @@ def plan(
     from ...coordinator.planning.demand import Demand
     from ...coordinator.planning.preview import described_supply, preview, reported_supply
     from ...engine.files.runnable import check_runnable
-    from ...engine.files.sources import read_header
+    from ...engine.files.sources import read_header, read_projector_header
     from ...engine.loaded_model import family_of_header
     from ..flags.policy import policy_for
 
@@ -42,9 +42,10 @@ def plan(
     else:
         with ClientFlags(coordinator or DEFAULT_COORDINATOR, api_key, ca, insecure).connect() as client:
             supply = reported_supply(client.status())
+    projectors = [None if entry.mmproj else read_projector_header(entry.source, cache_dir) for entry in policy.models]
     claims = [
-        (entry, Demand(family_of_header(header, entry.features)))
-        for entry, header in zip(policy.models, headers, strict=True)
+        (entry, Demand(family_of_header(header, entry.features, projector)))
+        for entry, header, projector in zip(policy.models, headers, projectors, strict=True)
     ]
     models = preview(claims, supply)
     if json:

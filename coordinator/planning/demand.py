@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...engine.backends.names import row_step
-from ...engine.graph.footprint import expert_cache_bytes, footprint
+from ...engine.graph.footprint import encoder_bytes, expert_cache_bytes, footprint
 from ...engine.graph.ops import Op
 from ...engine.graph.program import Program
 from ...engine.kv_cache.sliding_window import window_pool_pages
@@ -46,12 +46,14 @@ class Demand:
         self.lengths = np.arange(self.layers + 1)[None, :] - np.arange(self.layers + 1)[:, None]
         cuts = [cut in family.legal_cuts for cut in range(self.layers + 1)]
         self.is_legal = np.outer(cuts, cuts) & (self.lengths > 0)
+        encoder = family.projector.programs.items() if family.projector else ()
+        self.encoder_bytes = sum(encoder_bytes(program, limits, 1) for program, limits in encoder)
         self.check_range = family.check_range
         self._family, whole = family, family.program(range(family.layers))
         self._parts = family.parts(range(family.layers))
         if family.features.expert_cache:
             pool_sizes(whole, family.features.expert_cache)  # refuses what is too small
-        self.scratch = cache(lambda rows: footprint(whole, rows).scratch)
+        self.scratch = cache(lambda rows: footprint(whole, family.step_rows(rows)).scratch)
         self.window = footprint(whole, 0).window
         self._needs = cache(self._count_needs)
         self.total = self._needs((), False, 1)
@@ -93,6 +95,8 @@ class Demand:
         weights[0] += embedding.weights
         whole = family.program(range(count))
         weights[0, count] = footprint(part(whole.ops), 0, step).weights  # a tied embedding counts once
+        for program, limits in family.projector.programs.items() if family.projector else ():
+            weights[0] += encoder_bytes(program, limits, step) * (is_overridden(program.ops, overrides) == offloaded)
         if size := expert_cache_bytes(whole, self.features.expert_cache, step):
             weights -= np.maximum(0, _range_sums([layer.experts for layer in layers]) - size)
         sizes = ((one.page, one.window_page, one.read, one.state) for one in layers)

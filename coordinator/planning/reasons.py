@@ -27,6 +27,8 @@ def why_it_does_not_fit(demand: Demand, supply: Supply, pages: int, fitting_page
         remedies.append(f"use a context of {tokens} or less")
     elif needed > offered > cache + scratch:
         remedies.append(f"use a quantization of {format_size(offered - cache - scratch)} or less")
+    if demand.encoder_bytes:
+        remedies.append(f"do without images and their encoder's {format_size(demand.encoder_bytes)} (mmproj: none)")
     return (
         f"the model does not fit: with {pages * PAGE_TOKENS} tokens of cache it needs {format_size(needed)}, "
         f"and the workers offer {format_size(offered)}, {cause}: {', or '.join(remedies)}"

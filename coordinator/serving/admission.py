@@ -4,16 +4,24 @@ import asyncio
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from itertools import islice
 
-from ...engine.errors import OverloadedError, UnavailableError
+import numpy as np
+
+from ...engine.arrays import Floats
+from ...engine.errors import LayerlineError, OverloadedError, UnavailableError
 from ...engine.graph.batch import Limits
 from ...engine.prepare import prepare
+from ...engine.prepare_pooling import PreparedTexts, prepare_texts
+from ...engine.requests.embedding import Pooled, PoolRequest
 from ...engine.requests.request import Request
-from .counters import count_ended
+from .counters import count_ended, count_pooled
 from .deployment import Deployment
 from .generation import Reply
+from .served import PooledText
 
 _MOST_OPEN = Limits.sequences  # of one request's choices. The rest follow as those end, and so crowd nobody out
+_MOST_OPEN_TEXTS = 4 * Limits.sequences  # of a replica, shared out among its requests for embeddings or scores
 
 
 @asynccontextmanager
@@ -26,7 +34,7 @@ async def generate(
     """
 
     def prepared() -> Reply:
-        prompts = [prepare(deployment.model, replace(one, model=model), deployment.context) for one in requests]
+        prompts = [prepare(deployment.model, replace(one, model=model), deployment.context, tenant) for one in requests]
         return Reply(prompts, deployment.requests.traffic, tenant)
 
     choices = min(sum(request.n for request in requests), _MOST_OPEN)
@@ -46,17 +54,69 @@ async def generate(
         deployment.open(opened)
         yield reply
     finally:
+        reply.on_finish = lambda: None  # a cycle would keep its images in memory
         for generation in opened:
             outcome = "error" if generation.error else generation.answer.finish_reason or "cancelled"
             count_ended(deployment.name, outcome, generation.answer.completion([], generation.sequence.reused or 0))
             deployment.close_request(generation)
 
 
+async def pool(deployment: Deployment, request: PoolRequest, model: str = "", tenant: str = "") -> Pooled:
+    """Embeddings or scores. Cancelling it frees the work."""
+    check_capacity(deployment, 1)
+    texts = await asyncio.to_thread(prepare_texts, deployment.model, request, deployment.context)
+    check_capacity(deployment, 1)
+    outcome, tokens = "cancelled", 0
+    deployment.requests.pooling += 1
+    try:
+        rows = await _rows_of(deployment, texts, deployment.model.adapter_number(model), tenant)
+        answer = await asyncio.to_thread(texts.answer, rows) if len(rows) > _MOST_OPEN else texts.answer(rows)
+        outcome, tokens = "stop", answer.tokens
+        return answer
+    except LayerlineError:
+        outcome = "error"
+        raise
+    finally:
+        deployment.requests.pooling -= 1
+        count_pooled(deployment.name, outcome, tokens)
+
+
+async def _rows_of(deployment: Deployment, texts: PreparedTexts, adapter: int, tenant: str) -> Floats:
+    rows = np.empty((len(texts.own), deployment.model.family.result.width), np.float32)
+    requests, has_news, unopened = deployment.requests, asyncio.Event(), iter(range(len(rows)))
+    opened: dict[PooledText, int] = {}
+    try:
+        while True:
+            share = max(1, _MOST_OPEN_TEXTS * len(deployment.pipelines) // requests.pooling)
+            more = {
+                PooledText(
+                    replace(texts.new_sequence(at), adapter=adapter, tenant=tenant), has_news.set, requests.traffic
+                ): at
+                for at in islice(unopened, max(0, share - len(opened)))
+            }
+            if more:
+                check_capacity(deployment, 0)
+                opened |= more
+                deployment.open(list(more))
+            if not opened:
+                return rows
+            await has_news.wait()
+            has_news.clear()
+            for text in [text for text in opened if text.is_over]:
+                if text.error:
+                    raise text.error
+                rows[opened.pop(text)] = text.row
+                deployment.close_request(text)
+    finally:
+        for text in opened:
+            deployment.close_request(text)
+
+
 def check_capacity(deployment: Deployment, choices: int) -> None:
     requests = deployment.requests
     if requests.refusal or not requests.outage.queues_requests:
         raise UnavailableError(f"{deployment.name} is not ready: {requests.refusal or deployment.detail}")
-    unfinished = len(requests.unfinished)
+    unfinished = requests.pooling or len(requests.unfinished)
     if (
         choices
         and unfinished + choices > Limits.sequences * max(1, len(deployment.pipelines)) + deployment.policy.max_queue

@@ -52,3 +52,8 @@ def count_ended(model: str, outcome: str, whole: Completion) -> None:
     _FIRST_TOKEN.labels(model).observe((counts["prompt"] - counts["cached"]) / whole.prefill_tokens_per_s)
     if whole.decode_tokens_per_s:
         _PER_TOKEN.labels(model).observe(1 / whole.decode_tokens_per_s)
+
+
+def count_pooled(model: str, outcome: str, tokens: int) -> None:
+    _REQUESTS.labels(model, outcome).inc()
+    _TOKENS.labels(model, "prompt").inc(tokens)

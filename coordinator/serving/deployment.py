@@ -27,10 +27,10 @@ from ..planning.planner import whole_layouts
 from ..planning.replanning import Held, Past, layouts_of
 from ..planning.supply import Supply
 from .blame import DEATH, FAILURE
-from .generation import Generation
 from .open_requests import OpenRequests
 from .pipeline import Fault, Outcome, Pipeline, PipelineChange, PipelineSettings
 from .prefetch import Prefetcher
+from .served import ServedSequence
 from .tensor_server import TensorServer
 from .wire import model_message
 
@@ -92,14 +92,14 @@ class Deployment:
         is_closing = any(pipeline.is_closing for pipeline in self.pipelines)
         return self.plan is not None and (is_affected or is_closing or not self.is_intact)
 
-    def open(self, generations: Sequence[Generation]) -> None:
-        self.requests.open.update(dict.fromkeys(generations))
+    def open(self, sequences: Sequence[ServedSequence]) -> None:
+        self.requests.open.update(dict.fromkeys(sequences))
         self._dispatch(self._fleet.clock.now())
 
-    def close_request(self, generation: Generation) -> None:
-        self.requests.remove(generation)
+    def close_request(self, served: ServedSequence) -> None:
+        self.requests.remove(served)
         for pipeline in self.pipelines:
-            pipeline.steps.remove(generation)
+            pipeline.steps.remove(served)
 
     def reconcile(
         self, supply: Supply, others: Sequence["Deployment"], exact_workers: int | None, may_move: bool, now: float
@@ -163,7 +163,7 @@ class Deployment:
             pipeline.follow_moves()
             wanted.append(self._follow(pipeline, pipeline.check_progress(self.policy.stall_timeout, now), now))
         closing = (pipeline for pipeline in self.pipelines if pipeline.is_closing)
-        if done := [one for one in closing if all(g.is_over for g in one.steps.generations.values())]:
+        if done := [one for one in closing if all(served.is_over for served in one.steps.served.values())]:
             self._drop(done)
             wanted.append(Replan.IF_BROKEN)
         if self._expire_failures(now) | self.prefetcher.forget_absent():
@@ -191,8 +191,8 @@ class Deployment:
             has_members=bool(fleet.present()),
             flapping=[name for name, member in fleet.members.items() if fleet.is_flapping(member)],
             failures=dict(self._backoff.failures),
-            longest_request=max((len(generation.sequence.tokens) for generation in unfinished), default=0),
-            longest_wanted=max((generation.wanted_length for generation in unfinished), default=0),
+            longest_request=max((len(served.sequence.tokens) for served in unfinished), default=0),
+            longest_wanted=max((served.wanted_length for served in unfinished), default=0),
             returns_end_at=fleet.returns_end_at,
             silence=fleet.silence,
         )

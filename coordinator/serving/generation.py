@@ -4,16 +4,16 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 
-from ...engine.errors import LayerlineError
 from ...engine.prepare import Prepared
-from ...engine.requests.outputs import Piece, StageInfo
+from ...engine.requests.outputs import Piece
 from ...engine.sampling.params import Scores
 from ...engine.sampling.sampler import LogitBias
 from .counters import Traffic
 from .packed_scores import packed
+from .served import ServedSequence
 
 
-class Generation:
+class Generation(ServedSequence):
     """One choice of one prompt."""
 
     def __init__(
@@ -22,17 +22,12 @@ class Generation:
         self.sampling = prepared.request.sampling.seeded(index)  # fixed here, so that a replay draws the same numbers
         self.grammar, self.logit_bias = prepared.grammar, LogitBias.of(self.sampling.logit_bias)
         self.thinking, self.answer = prepared.thinking, prepared.new_answer()
-        self.prompt_length = len(prepared.tokens)
-        self.sequence = prepared.new_sequence(self.sampling)
+        super().__init__(prepared.new_sequence(self.sampling), on_news, traffic)
         self.sequence.adapter = prepared.model.adapter_number(prepared.request.model)
         self.sequence.tenant = tenant
         self.sequence.options_bytes = len(self.grammar.encode()) + sum(array.nbytes for array in self.logit_bias)
-        self.wanted_length, self._wanted_tokens = self.sequence.max_length, prepared.budget
-        self.suspicion = 0  # from stages that have failed on it since its latest token
-        self.stages: list[StageInfo] = []
-        self.error: LayerlineError | None = None
-        self._unread, self._on_news = Piece(index=index), on_news
-        self._traffic, self._waits_since, self._has_begun, self._counted_prompt = traffic, time.monotonic(), False, 0
+        self._wanted_tokens, self._unread = prepared.budget, Piece(index=index)
+        self._waits_since, self._has_begun = time.monotonic(), False
 
     @property
     def is_over(self) -> bool:
@@ -52,21 +47,9 @@ class Generation:
         self.answer.prompt_scores[position : position + len(rows)] = kept
 
     def confine(self, context: int) -> bool:
-        """Fits the answer to a plan's context, which may be shorter than the first. False if it is too long already."""
         self.sequence.max_length = min(self.wanted_length, context)
         self.answer.budget = min(self._wanted_tokens, self.sequence.max_length - self.prompt_length)
         return len(self.sequence.tokens) < context
-
-    def fail(self, error: LayerlineError) -> None:
-        self.error = error
-        self._on_news()
-
-    def count_prompt(self) -> None:
-        """Adds to the traffic what has been sent of the prompt since the last call."""
-        computed = min(self.sequence.sent, self.prompt_length) - (self.sequence.reused or 0)
-        if computed > self._counted_prompt:
-            self._traffic.prompt_tokens += computed - self._counted_prompt
-            self._counted_prompt = computed
 
     def take_unread(self) -> Piece:
         piece, self._unread = self._unread, Piece(index=self._unread.index)

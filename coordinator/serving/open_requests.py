@@ -7,32 +7,33 @@ from ...engine.units import format_size
 from ...proto.net.channels import MAX_HIDDEN_BYTES
 from .blame import Blame
 from .counters import Traffic
-from .generation import Generation
 from .outage import Outage
 from .pipeline import Pipeline
+from .served import ServedSequence
 
 
 class OpenRequests:
     def __init__(self) -> None:
-        self.open: dict[Generation, None] = {}  # in order of arrival
+        self.open: dict[ServedSequence, None] = {}  # in order of arrival
+        self.pooling = 0  # requests for embeddings or scores, each of which keeps some of its texts open
         self.refusal = ""  # for all new requests
         self.outage, self.traffic = Outage(), Traffic()
-        self._blame = Blame[Generation]()
-        self._too_long_since: dict[Generation, float] = {}
+        self._blame = Blame[ServedSequence]()
+        self._too_long_since: dict[ServedSequence, float] = {}
 
     @property
-    def unfinished(self) -> list[Generation]:
+    def unfinished(self) -> list[ServedSequence]:
         """The other open ones only wait to be read."""
-        return [generation for generation in self.open if not generation.is_over]
+        return [served for served in self.open if not served.is_over]
 
-    def remove(self, generation: Generation) -> None:
-        self.open.pop(generation, None)
-        self._too_long_since.pop(generation, None)
+    def remove(self, served: ServedSequence) -> None:
+        self.open.pop(served, None)
+        self._too_long_since.pop(served, None)
 
     def take_traffic(self) -> Traffic:
         """Since the last call."""
-        for generation in self.open:
-            generation.count_prompt()
+        for served in self.open:
+            served.count_prompt()
         return self.traffic.take()
 
     def dispatch(self, pipelines: Sequence[Pipeline], context: int, recovery_wait: float, now: float) -> None:
@@ -40,34 +41,36 @@ class OpenRequests:
         serving = [pipeline for pipeline in pipelines if pipeline.is_serving and not pipeline.is_closing]
         if serving:
             self.outage.end()
-        placed = {generation for pipeline in pipelines for generation in pipeline.steps.generations.values()}
+        placed = {served for pipeline in pipelines for served in pipeline.steps.served.values()}
         if self._blame.is_isolating(placed) or not serving:
             return
-        waiting = [g for g in self.unfinished if g not in placed and self._fits(g, context, recovery_wait, now)]
-        for generation in self._blame.to_start(waiting):
-            pipeline = serving[0] if len(serving) == 1 else min(serving, key=lambda one: one.burden(generation))
-            pipeline.add(generation, now)
+        waiting = [s for s in self.unfinished if s not in placed and self._fits(s, context, recovery_wait, now)]
+        for served in self._blame.to_start(waiting):
+            pipeline = serving[0] if len(serving) == 1 else min(serving, key=lambda one: one.burden(served))
+            pipeline.add(served, now)
+        for pipeline in serving if waiting else ():
+            pipeline.steps.send_steps()
 
-    def suspect(self, generations: Collection[Generation], weight: int, reason: str) -> bool:
+    def suspect(self, sequences: Collection[ServedSequence], weight: int, reason: str) -> bool:
         """Returns whether a request was found to be the cause, and failed."""
-        if culprit := self._blame.culprit(generations, weight):
+        if culprit := self._blame.culprit(sequences, weight):
             culprit.fail(BackendError(f"this request made a stage fail again, so it is not replayed: {reason}"))
         return culprit is not None
 
     def fail_all(self, reason: str) -> None:
         self.outage.queues_requests = False
-        for generation in self.unfinished:
-            generation.fail(UnavailableError(reason))
+        for served in self.unfinished:
+            served.fail(UnavailableError(reason))
 
-    def _fits(self, generation: Generation, context: int, recovery_wait: float, now: float) -> bool:
+    def _fits(self, served: ServedSequence, context: int, recovery_wait: float, now: float) -> bool:
         """If not, it waits: the workers that held a longer context may come back."""
-        if generation.sequence.setup_bytes > MAX_HIDDEN_BYTES:  # no message could take it to the last stage
+        if served.sequence.setup_bytes > MAX_HIDDEN_BYTES:  # no message could take it to the last stage
             size = format_size(MAX_HIDDEN_BYTES)
-            generation.fail(RequestError(f"the tokens, grammar and logit_bias take more than {size}: send less"))
+            served.fail(RequestError(f"the tokens, grammar and logit_bias take more than {size}: send less"))
             return False
-        if generation.confine(context):
-            self._too_long_since.pop(generation, None)
+        if served.confine(context):
+            self._too_long_since.pop(served, None)
             return True
-        if now - self._too_long_since.setdefault(generation, now) >= recovery_wait:
-            generation.fail(UnavailableError(f"the workers now hold only {context} tokens of context: add one"))
+        if now - self._too_long_since.setdefault(served, now) >= recovery_wait:
+            served.fail(UnavailableError(f"the workers now hold only {context} tokens of context: add one"))
         return False

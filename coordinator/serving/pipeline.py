@@ -16,13 +16,15 @@ from ...engine.prepare import prepare
 from ...engine.requests.outputs import StageInfo
 from ...engine.requests.request import Request
 from ...engine.sampling.params import Sampling
-from ...engine.scheduling.scheduler import PipelineShape
+from ...engine.scheduling.sequence import Sequence
 from ...proto import worker_pb2 as pb
 from ...proto.coordinator_pb2 import LinkStatus
 from ...proto.net.channels import MAX_HIDDEN_BYTES
 from ..fleet.member import Member
 from ..planning.plan import Replica
-from .generation import Generation, Reply
+from .counters import Traffic
+from .generation import Reply
+from .served import PooledText, ServedSequence
 from .step_driver import StepDriver
 
 _CACHED_PROMPT_WORTH = 2  # requests: how much busier a replica may be and still get a follow-up turn
@@ -31,7 +33,7 @@ _CACHED_PROMPT_WORTH = 2  # requests: how much busier a replica may be and still
 class Fault(NamedTuple):
     reason: str
     culprit: Member | None = None
-    suspects: Collection[Generation] = ()  # that may have caused it
+    suspects: Collection[ServedSequence] = ()  # that may have caused it
 
 
 class PipelineChange(Enum):
@@ -76,17 +78,15 @@ class Pipeline:
         ]
         self._key, self._model = message.key, model
         self._addresses = [member.hello.address for member in members]
-        self._trial: Generation | None = None
+        self._trial: ServedSequence | None = None
         family, nodes = model.family, [node for node, _ in replica.stages]
-        rows = min(MAX_HIDDEN_BYTES // (4 * family.carried.width), *(node.rows for node in nodes))
+        rows = min(MAX_HIDDEN_BYTES // (4 * family.carried.width), family.step_rows(min(node.rows for node in nodes)))
         limits = replica.limits(settings.context, min(rows, STEP_ROWS) if family.sinks else rows)
         devices = (
             member.hello.devices[(node.helper or node).device_index]
             for member, node in zip(members, nodes, strict=True)
         )
-        shape = PipelineShape(
-            len(members), limits, min(one.efficient_rows for one in devices), family.sinks, settings.window
-        )
+        shape = model.pipeline_shape(len(members), limits, min(one.efficient_rows for one in devices), settings.window)
         stages = [(member, self._address(index)) for index, member in enumerate(members)]
         self.steps = StepDriver(model, shape, settings.keeps_prefixes, stages)
         common = pb.LoadStage(model=message, allows_larger=settings.allows_larger, goal=settings.goal)
@@ -105,16 +105,16 @@ class Pipeline:
         tokens = min(sum(sequence.sent for sequence in scheduler.running), (pool.size - pool.available) * PAGE_TOKENS)
         return tokens * self.steps.row_seconds * self.replica.total_rate if self.is_ready else 0
 
-    def add(self, generation: Generation, now: float) -> None:
+    def add(self, served: ServedSequence, now: float) -> None:
         if not self.steps.scheduler.in_flight:
             self._last_news = now
-        generation.stages = self.stages
-        self.steps.add(generation)
+        served.stages = self.stages
+        self.steps.add(served)
 
-    def burden(self, generation: Generation) -> float:
+    def burden(self, served: ServedSequence) -> float:
         """How busy this replica would be with one more request. A prompt that it has mostly cached counts for less."""
-        cached_share = self.steps.scheduler.cache.cached_length(generation.sequence) / len(generation.sequence.tokens)
-        return (len(self.steps.generations) + 1 - _CACHED_PROMPT_WORTH * cached_share) / self.replica.total_rate
+        cached_share = self.steps.scheduler.cache.cached_length(served.sequence) / len(served.sequence.tokens)
+        return (len(self.steps.served) + 1 - _CACHED_PROMPT_WORTH * cached_share) / self.replica.total_rate
 
     def describe_loading(self) -> str:
         loading = (f"{self.members[stage].name}: {text}" for stage, text in self.progress.items())
@@ -198,9 +198,13 @@ class Pipeline:
 
     def _start_trial(self, now: float) -> None:
         """A pipeline is ready once tokens have crossed every stage, and the link from the last back to the first."""
-        request = Request(prompt=[0], sampling=Sampling(temperature=0), max_tokens=3, ignore_end=True)
-        (self._trial,) = Reply([prepare(self._model, request, self.steps.scheduler.limits.context)]).generations
+        if self._model.family.pooled:  # it never uses that link
+            self._trial = PooledText(Sequence([0], 1, prompt_length=1), lambda: None, Traffic())
+        else:
+            request = Request(prompt=[0], sampling=Sampling(temperature=0), max_tokens=3, ignore_end=True)
+            (self._trial,) = Reply([prepare(self._model, request, self.steps.scheduler.limits.context)]).generations
         self.add(self._trial, now)
+        self.steps.send_steps()
 
     def _send_loads(self, common: pb.LoadStage) -> None:
         for index, (member, stage) in enumerate(zip(self.members, self.stages, strict=True)):

@@ -6,6 +6,8 @@ import time
 from collections.abc import Collection
 from itertools import accumulate
 
+import numpy as np
+
 from ...engine.errors import BackendError, RequestError
 from ...engine.features import NGRAM
 from ...engine.graph.batch import NO_TOKEN, Purpose
@@ -20,6 +22,7 @@ from ..speculation.cost_model import CostModel
 from ..speculation.draft_model import ModelDrafter
 from ..speculation.ngram import NgramDrafter
 from .generation import Generation
+from .served import PooledText, ServedSequence
 from .wire import step_message
 
 
@@ -31,7 +34,7 @@ class StepDriver:
         keeps_prefixes: bool,
         stages: list[tuple[Member, pb.StageAddress]],
     ) -> None:
-        self.generations: dict[Sequence, Generation] = {}
+        self.served: dict[Sequence, ServedSequence] = {}
         self.is_closed = False
         self.busy_seconds = [0.0] * len(stages)
         self.sampling_seconds = self.scheduling_seconds = 0.0
@@ -40,21 +43,23 @@ class StepDriver:
         self._sent_at: dict[int, float] = {}  # by step: when its present iteration began
         self.scheduler = Scheduler(shape, keeps_prefixes, self._drafter())
 
-    def add(self, generation: Generation) -> None:
-        self.generations[generation.sequence] = generation
-        self.scheduler.add(generation.sequence)
-        self._send_steps()
+    def add(self, served: ServedSequence) -> None:
+        """A prompt leaves at once, so that the next can share its pages. Texts to pool wait for `send_steps`."""
+        self.served[served.sequence] = served
+        self.scheduler.add(served.sequence)
+        if isinstance(served, Generation):
+            self.send_steps()
 
-    def remove(self, generation: Generation) -> None:
-        if self.generations.pop(generation.sequence, None):
-            self.scheduler.finish(generation.sequence)
-            self._send_steps()
+    def remove(self, served: ServedSequence) -> None:
+        if self.served.pop(served.sequence, None):
+            self.scheduler.finish(served.sequence)
+            self.send_steps()
 
-    def in_flight(self, step_id: int | None = None, sequence_ids: Collection[int] = ()) -> list[Generation]:
+    def in_flight(self, step_id: int | None = None, sequence_ids: Collection[int] = ()) -> list[ServedSequence]:
         """Those in any step, or in that one, and perhaps only those with these ids."""
         steps = (step for step in self.scheduler.in_flight.values() if step_id in (None, step.id))
         members = {one: None for step in steps for one in step.members if not sequence_ids or one.id in sequence_ids}
-        return [self.generations[sequence] for sequence in members if sequence in self.generations]
+        return [self.served[sequence] for sequence in members if sequence in self.served]
 
     def take_result(self, result: pb.StepResult) -> bool:
         """Returns False if it makes no sense."""
@@ -62,6 +67,27 @@ class StepDriver:
         if step is None or not self._is_sound(result, step):
             return False
         self._record_times(result, step, started)
+        (self._take_rows if step.chunks[0].purpose == Purpose.POOL else self._take_tokens)(result, step)
+        self.send_steps()
+        self.scheduling_seconds += time.perf_counter() - started
+        return True
+
+    def send_steps(self) -> None:
+        (first, first_address), (last, last_address) = self._stages[0], self._stages[-1]
+        while not self.is_closed and (step := self.scheduler.next_step()):
+            self._sent_at[step.id] = time.perf_counter()
+            starting = map(self._generation, step.begin_sampling)
+            first.send(pb.WorkerOrder(step=step_message(first_address, step, starting, min(self.scheduler.in_flight))))
+        for step_id in self.scheduler.steps_to_end_early():
+            last.send(pb.WorkerOrder(end_iterations=pb.EndIterations(address=last_address, step=step_id)))
+
+    def _take_rows(self, result: pb.StepResult, step: ScheduledStep) -> None:
+        rows = np.frombuffer(result.pooled, np.float32).reshape(-1, self._model.family.result.width)
+        for sequence, row in zip(self.scheduler.complete_pooled(step.id), rows, strict=True):
+            if isinstance(text := self.served.pop(sequence, None), PooledText):
+                text.end(row)
+
+    def _take_tokens(self, result: pb.StepResult, step: ScheduledStep) -> None:
         for generation in self.in_flight(step.id, list(result.failures)) if result.failures else ():
             if not generation.is_over:
                 failure = result.failures[generation.sequence.id]
@@ -69,33 +95,30 @@ class StepDriver:
                 self.scheduler.finish(generation.sequence)
 
         for sequence, chunk in zip(step.members, step.chunks, strict=True) if result.scored else ():
-            if chunk.purpose == Purpose.SCORE and sequence in self.generations:
+            if chunk.purpose == Purpose.SCORE and sequence in self.served:
                 rows = [Scores(*unpack_scores(scores)) for scores in result.scored[chunk.sequence].rows]
-                self.generations[sequence].score(chunk.position, rows)
+                self._generation(sequence).score(chunk.position, rows)
 
         def accept(sequence: Sequence, token: int) -> bool:
-            generation, scores = self.generations[sequence], result.scores.get(sequence.id)
+            generation, scores = self._generation(sequence), result.scores.get(sequence.id)
             if not generation.is_over:
                 generation.add(token, Scores(*unpack_scores(scores)) if scores else None)
             return generation.is_over
 
         self.scheduler.complete(result.step, list(result.tokens), result.is_final, accept)
-        self._send_steps()
-        self.scheduling_seconds += time.perf_counter() - started
-        return True
 
-    def _send_steps(self) -> None:
-        (first, first_address), (last, last_address) = self._stages[0], self._stages[-1]
-        while not self.is_closed and (step := self.scheduler.next_step()):
-            self._sent_at[step.id] = time.perf_counter()
-            starting = (self.generations[sequence] for sequence in step.begin_sampling)
-            first.send(pb.WorkerOrder(step=step_message(first_address, step, starting, min(self.scheduler.in_flight))))
-        for step_id in self.scheduler.steps_to_end_early():
-            last.send(pb.WorkerOrder(end_iterations=pb.EndIterations(address=last_address, step=step_id)))
+    def _generation(self, sequence: Sequence) -> Generation:
+        generation = self.served[sequence]
+        assert isinstance(generation, Generation)
+        return generation
 
     def _is_sound(self, result: pb.StepResult, step: ScheduledStep) -> bool:
         tokens, vocabulary = result.tokens, self._model.family.vocabulary
-        if (len(tokens), len(result.busy_seconds)) != (len(step.sampled), len(self._stages)):
+        if len(result.busy_seconds) != len(self._stages):
+            return False
+        if step.chunks[0].purpose == Purpose.POOL:
+            return len(result.pooled) == 4 * len(step.sampled) * self._model.family.result.width
+        if len(tokens) != len(step.sampled):
             return False
         if step.draft_tokens:  # each sequence gets one token at least
             firsts = accumulate((chunk.outputs for chunk in step.chunks[:-1]), initial=0)
@@ -123,5 +146,5 @@ class StepDriver:
 
     def _drafter(self) -> Drafter | None:
         if self._model.draft:
-            return ModelDrafter(self._model.draft, self._costs, self._send_steps)
+            return ModelDrafter(self._model.draft, self._costs, self.send_steps)
         return NgramDrafter(self._costs) if self._model.features.draft == NGRAM else None

@@ -8,6 +8,7 @@ from ...engine.files.gguf.file import GgufFile
 from ...engine.graph.tensors import Tensor, tensor_digest
 from ...engine.loaded_model import LoadedModel
 from ...engine.models.lora import is_adapters
+from ...engine.models.vision import is_encoders
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ class TensorServer:
     async def source_of(self, tensor: Tensor) -> GgufFile:
         if not await self.is_intact():
             raise UnavailableError("the model's file has changed under the coordinator: restore it, or let it finish")
-        return self._model.file if is_adapters(tensor) else self._file
+        return self._file if self._is_in_file(tensor) else self._model.file
 
     async def digest(self, tensor: Tensor) -> str:
         source = await self.source_of(tensor)
@@ -40,9 +41,12 @@ class TensorServer:
             self._digests[tensor] = await asyncio.to_thread(tensor_digest, source, tensor)
         return self._digests[tensor]
 
+    def _is_in_file(self, tensor: Tensor) -> bool:
+        return not (is_adapters(tensor) or (self._model.mmproj and is_encoders(tensor.name)))
+
     def _take_up_if_equal(self) -> None:
         family = self._model.family
-        tensors = [tensor for tensor in family.program(range(family.layers)).tensors if not is_adapters(tensor)]
+        tensors = list(filter(self._is_in_file, family.stage_tensors(range(family.layers))))
         try:
             file = self._file.reopened()
             if file.identity == self._rejected or file.header_digest != self._file.header_digest:

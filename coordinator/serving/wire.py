@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from ...engine.errors import ModelError
-from ...engine.graph.batch import Batch
+from ...engine.graph.batch import Batch, ImagePart
 from ...engine.graph.tensors import StringArray, tensor_digest
 from ...engine.loaded_model import LoadedModel
 from ...engine.models.lora import is_adapters
@@ -28,18 +28,21 @@ def model_message(key: str, name: str, model: LoadedModel) -> pb.Model:
         if not key.startswith("tokenizer.") and not isinstance(value, StringArray)
     }
     tensors = [pb.TensorInfo(name=t.name, type=t.format.type_id, shape=t.shape) for t in file.header.tensors.values()]
+    adapters = (tensor_digest(file, tensor) for tensor in file.header.tensors.values() if is_adapters(tensor))
     message = pb.Model(
         key=key,
         name=name,
         metadata_json=json.dumps(metadata),
         tensors=tensors,
         file_identity=file.identity,
-        adapters_digest=" ".join(tensor_digest(file, t) for t in file.header.tensors.values() if is_adapters(t)),
+        additions=" ".join([*adapters, model.mmproj.identity if model.mmproj else ""]).strip(),
         features=pb.Features(
             kv_quant=features.kv_quant,
             cache_types=model.family.cache_types,
             attention=features.attention,
             expert_cache=features.expert_cache,
+            takes_images=bool(model.family.projector),
+            image_tokens=features.image_tokens,
         ),
     )
     if message.ByteSize() > MAX_HIDDEN_BYTES:
@@ -59,7 +62,14 @@ def step_message(
         oldest_in_flight=oldest_in_flight,
         begin_sampling=map(_sampler_setup, starting),
         end_sampling=step.end_sampling,
+        image=step.image and _image_part(step.image),
     )
+
+
+def _image_part(part: ImagePart) -> pb.ImagePart:
+    if part.pixels is None:
+        return pb.ImagePart(first_row=part.first_row)
+    return pb.ImagePart(first_row=part.first_row, pixels=part.pixels.tobytes(), width=part.pixels.shape[1])
 
 
 def _sampler_setup(generation: Generation) -> pb.SamplerSetup:

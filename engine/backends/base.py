@@ -16,8 +16,8 @@ class Executable(Protocol):
     def run(self, batch: Batch, hidden: Floats | None, segment: int = 0) -> Floats:
         """Runs a segment of the step; the first applies the copies of pages and states.
 
-        The caller has checked `batch`, and `hidden` is [rows, width] if the program has an input. The result is valid
-        until the next call.
+        The caller has checked `batch`, and `hidden` is [rows, width] if the program has an input. An input of images'
+        rows is left out of a step that has none. The result is valid until the next call.
         """
         ...
 

@@ -9,18 +9,13 @@ from pathlib import Path, PurePath
 
 from ..errors import ModelError
 from ..graph.tensors import Header
+from ..models.vision import PROJECTORS
 from .gguf.file import GgufFile
 from .gguf.names import may_be_model, may_be_projector, without_quants
 from .gguf.parts import common_stem
 
 PROJECTOR_ARCHITECTURE = "clip"
-_TEXT_ARCHITECTURES = {  # by projector type
-    "idefics3": ("llama",),
-    "gemma3": ("gemma3",),
-    "gemma4v": ("gemma4",),
-    "gemma4uv": ("gemma4",),
-    "qwen3vl_merger": ("qwen3vl", "qwen3vlmoe", "qwen35", "qwen35moe"),
-}
+_TEXT_ARCHITECTURES = {name: kind.text_models for name, kind in PROJECTORS.items()}
 _PREFERRED_FORMATS = ("F16", "BF16", "F32", "Q8_0")
 _NO_NAME = re.compile(r"MMPROJ|GGML|GGUF|HF|I1|IMATRIX|MODELS?|MERGED|ORIGINAL|OUTPUT|SOURCE|SRC|TEMP|TMP|UNSLOTH")
 _MAX_LINKS = 8

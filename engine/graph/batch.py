@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays import Ints
+from ..arrays import Bytes, Ints
 from ..errors import RequestError
 from ..kv_cache.pages import PAGE_TOKENS, CacheCopy, CacheGroup, pages_for
 
 NO_TOKEN = -1
+AXES = 3
 
 
 def common_length(first: Ints, second: Ints) -> int:
@@ -49,11 +50,12 @@ class Limits:
 
 
 class Purpose(IntEnum):
-    """What the last stage does with a chunk's logits."""
+    """What the last stage does with a chunk's output rows."""
 
     SAMPLE = 0  # draws the next token
     VERIFY = 1  # the chunk ends in draft tokens: draws a token for each row, for as long as they were right
     SCORE = 2  # gives the log-probability of the token that follows each row
+    POOL = 3  # gives the row itself: an embedding, or a reranker's scores
 
 
 class Chunk(NamedTuple):
@@ -69,6 +71,20 @@ class Chunk(NamedTuple):
     window_pages: Sequence[int] = ()  # indexed as `pages` is. Any page will do before the first row's window
     purpose: Purpose = Purpose.SAMPLE
     next_token: int = NO_TOKEN  # to score in the last row
+    token_types: Sequence[int] = ()  # 1 for an image's rows, or for the second text of a pair. If left out, all are 0
+    places: Ints | None = None  # [rows, 3] for M-RoPE: (time, y, x). If left out, all three are the position
+
+    def row_places(self) -> Ints:
+        if self.places is not None:
+            return self.places
+        return np.arange(self.position, self.position + len(self.tokens), dtype=np.int32).repeat(AXES).reshape(-1, AXES)
+
+
+class ImagePart(NamedTuple):
+    """For the first stage, which keeps the rows of the latest tile: a step has one chunk of a tile at most."""
+
+    first_row: int  # of the tile's, that the chunk begins with
+    pixels: Bytes | None = None  # [y, x, colour], if it is another tile than the latest
 
 
 @dataclass(frozen=True)
@@ -85,6 +101,8 @@ class Batch:
     states: Ints  # [S] slots, or none
     block_table: Ints = field(metadata={"dimensions": 3})  # [S, pages, cache groups], padded with zeros
     copies: Ints = field(metadata={"dimensions": 2})  # a CacheCopy each, made in this order before the step
+    token_types: Ints  # [rows], or none
+    places: Ints = field(metadata={"dimensions": 2})  # [rows, AXES], or none
     tokens: Ints  # [rows]. Last, so that `encode` ends with them
 
     @classmethod
@@ -98,6 +116,11 @@ class Batch:
             (c.sequence, len(c.tokens), c.position, c.outputs, c.purpose, c.next_token, c.adapter) for c in chunks
         ]
         sequences, counts, positions, outputs, purposes, next_tokens, adapters = np.array(scalars, np.int32).T.copy()
+        types, places = [], np.empty((0, AXES), np.int32)
+        if any(chunk.token_types for chunk in chunks):
+            types = [kind for chunk in chunks for kind in chunk.token_types or [0] * len(chunk.tokens)]
+        if any(chunk.places is not None for chunk in chunks):
+            places = np.concatenate([chunk.row_places() for chunk in chunks], dtype=np.int32)
         return cls(
             sequences,
             counts,
@@ -109,6 +132,8 @@ class Batch:
             np.array([chunk.state for chunk in chunks if chunk.state is not None], np.int32),
             block_table,
             np.array(copies, np.int32).reshape(-1, len(CacheCopy._fields)),
+            np.array(types, np.int32),
+            places,
             np.array([token for chunk in chunks for token in chunk.tokens], np.int32),
         )
 
@@ -137,7 +162,16 @@ class Batch:
     def followed_by(self, tokens: Sequence[int]) -> "Batch":
         """The decode step after this one, in which every sequence got one of these tokens."""
         positions, given = self.positions + self.counts, np.array(tokens, np.int32)
-        return replace(self, counts=self.outputs, positions=positions, copies=self.copies[:0], tokens=given)
+        places = self.places[self.output_rows] + 1 if len(self.places) else self.places
+        return replace(
+            self,
+            counts=self.outputs,
+            positions=positions,
+            copies=self.copies[:0],
+            token_types=self.token_types[:0],
+            places=places,
+            tokens=given,
+        )
 
     @property
     def rows(self) -> int:
@@ -157,6 +191,15 @@ class Batch:
         if self.rows == len(self.counts):
             return self.positions
         return np.arange(self.rows, dtype=np.int32) + (self.positions - self.first_rows).repeat(self.counts)
+
+    @property
+    def row_types(self) -> Ints:
+        return self.token_types if len(self.token_types) else np.zeros(self.rows, np.int32)
+
+    @property
+    def row_places(self) -> Ints:
+        """[rows, AXES]"""
+        return self.places if len(self.places) else self.row_positions.repeat(AXES).reshape(-1, AXES)
 
     @property
     def row_adapters(self) -> Ints:
@@ -193,6 +236,10 @@ class Batch:
         if tables != len(pools) or not all(_all_below(self.block_table[..., at], n) for at, n in enumerate(pools)):
             raise RequestError("a step names a page outside the cache")
         self.check_tokens(vocabulary)
+        if len(self.token_types) not in (0, self.rows) or not _all_below(self.token_types, 2):
+            raise RequestError("a step's token types do not match its rows")
+        if self.places.shape not in ((0, AXES), (self.rows, AXES)) or not _all_below(self.places, 2**31):
+            raise RequestError("a step's places do not match its rows")
         if is_recurrent and len(set(self.states.tolist())) != size:
             raise RequestError("a step does not give each sequence a recurrent state of its own")
         if not _all_below(self.states, limits.states):

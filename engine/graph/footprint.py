@@ -64,6 +64,11 @@ def footprint(program: Program, rows: int, row_step: int = 1) -> Footprint:
     return Footprint(weights, scratch, page, window_page, max(windows, default=0), state, experts - used, experts)
 
 
+def encoder_bytes(program: Program, limits: Limits, row_step: int) -> int:
+    """All that a program of an image encoder takes."""
+    return footprint(program, limits.rows, row_step).total(limits.pages)
+
+
 def fit_context(trained: int, wanted: int | None, room: int) -> int:
     """The context to use, where memory has `room` for that many tokens of cache."""
     if wanted is not None and not 2 <= wanted <= trained:

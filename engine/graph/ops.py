@@ -23,6 +23,7 @@ CONVOLUTION_TAPS = 4
 MAX_USED_EXPERTS = 32
 MAX_EXPERTS = 4096
 MAX_EXPERT_GROUPS = 32
+ALL_AHEAD = 1 << 30  # for Attention.ahead
 
 
 @dataclass(frozen=True)
@@ -71,11 +72,20 @@ class RecurrentState:
         return 4 * ((CONVOLUTION_TAPS - 1) * self.channels + self.value_heads * self.key_size * self.value_size)
 
 
+class RowIndex(IntEnum):
+    """What Embed looks up for a row. Kernels know these by number."""
+
+    TOKEN = 0
+    POSITION = 1
+    TOKEN_TYPE = 2
+
+
 @dataclass(frozen=True)
 class Embed:
     table: Tensor
     out: Buffer
     scale: float = 1.0
+    index: RowIndex = RowIndex.TOKEN
 
     @property
     def flow(self) -> Flow:
@@ -129,6 +139,9 @@ class Function(IntEnum):
     GELU_GATE = 3  # gelu(out) * x
     SQUARED_RELU = 4  # max(x, 0)^2
     SILU = 5  # silu(x)
+    GELU = 6  # gelu(x), in the tanh form
+    EXACT_GELU = 7  # x * (1 + erf(x / sqrt(2))) / 2
+    CLAMP = 8  # x, held within `bounds`
 
 
 @dataclass(frozen=True)
@@ -144,6 +157,8 @@ class Pointwise:
     start: int = 0
     is_first: bool = False  # a COPY into a part of `out`, whose other parts are written later
     heads: int = 1
+    bounds: tuple[Tensor, Tensor] | None = None  # of one value each
+    only_images: bool = False  # rows whose token type is 0 stay as they are, and need nothing in x
 
     @property
     def width(self) -> int:
@@ -157,7 +172,8 @@ class Pointwise:
 
     @property
     def flow(self) -> Flow:
-        ignores_out = self.function in (Function.COPY, Function.SQUARED_RELU, Function.SILU)
+        combines = self.function in (Function.ADD, Function.SIGMOID_GATE, Function.GELU_GATE)
+        ignores_out = not (combines or self.only_images)
         replaces = self.is_first or (ignores_out and self.x.width >= self.out.width)
         return Flow(reads=(self.x,) if replaces else (self.x, self.out), writes=(self.out,))
 
@@ -417,7 +433,7 @@ class RopeAndCacheLatent:
 
 @dataclass(frozen=True)
 class Attention:
-    """Causal attention of the queries that start each row of `qkv`, over each sequence's pages."""
+    """Attention of the queries that start each row of `qkv`, over each sequence's pages. Causal, but for `ahead`."""
 
     qkv: Buffer
     heads: int
@@ -427,6 +443,8 @@ class Attention:
     window: int = 0  # if set, a query sees only this many keys, its own included
     sink_queries: Buffer | None = None  # if set, it sees the cache's sinks besides, and scores them with these
     sink_logits: Tensor | None = None  # each head's learned score, which joins the softmax and has no value
+    ahead: int = 0  # a query also sees up to so many later keys of its own chunk. Not with sinks
+    ahead_only_in_images: bool = False  # in chunks whose token type is 1
 
     @property
     def sink_tokens(self) -> int:
@@ -548,12 +566,21 @@ class SoftCap:
         return Flow(reads=(self.out,), writes=(self.out,))
 
 
+class Pooling(IntEnum):
+    """What an output row is made of. Kernels know these by number."""
+
+    OWN = 0
+    FIRST = 1  # the first row of its chunk
+    MEAN = 2  # of its chunk's rows, up to itself
+
+
 @dataclass(frozen=True)
 class SelectOutputs:
     """Keeps only the rows that need output."""
 
     x: Buffer
     out: Buffer
+    pooling: Pooling = Pooling.OWN
 
     @property
     def flow(self) -> Flow:

@@ -28,6 +28,8 @@ class Rope:
     long_divisors: Tensor | None = None  # LongRoPE: these serve instead if the context exceeds `original_context`
     temperature: float = 0.0  # queries are multiplied by 1 + temperature * ln(1 + position // original_context)
     original_context: int = 1
+    axes: tuple[int, ...] = ()  # M-RoPE: which of its row's three places each pair turns by, instead of the position
+    repeats: int = 1  # 2-D RoPE: the pairs form so many runs, each with the speeds of that much shorter a head
 
     @property
     def magnitude(self) -> float:
@@ -37,7 +39,7 @@ class Rope:
     def frequencies(self, source: TensorSource, context: int) -> NDArray[np.float64]:
         """Radians per position, for each pair."""
         pair = np.arange(self.dimensions // 2, dtype=np.float64)
-        speed = self.base ** (-2 * pair / self.dimensions)
+        speed = self.base ** (-2 * (pair * self.repeats % max(1, len(pair))) / self.dimensions)
         if divisors := self.long_divisors if self.long_divisors and context > self.original_context else self.divisors:
             speed /= read_floats(source, divisors)[0]
         if not self.yarn_context:

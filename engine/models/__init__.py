@@ -3,11 +3,12 @@
 from ..errors import ModelError
 from ..features import Features
 from ..graph.tensors import Header
+from .bert import Bert, NomicBert
 from .bitnet import BitNet, BitNet158
 from .deepseek2 import DeepSeek2
 from .deepseek4 import DeepSeek4
 from .family import Family
-from .gemma3 import Gemma3
+from .gemma3 import Gemma3, GemmaEmbedding
 from .gemma4 import Gemma4
 from .glm4moe import Glm4Moe
 from .glm5_next import Glm5Next
@@ -19,7 +20,7 @@ from .mistral3 import Mistral3
 from .muse_glimmer import MuseGlimmer
 from .nemotron_h import NemotronH
 from .phi3 import Phi3
-from .qwen import Qwen2, Qwen3
+from .qwen import Qwen2, Qwen3, Qwen3Vl
 from .qwen4exp import Qwen4Exp
 from .qwen35 import Qwen3Next, Qwen35
 
@@ -28,6 +29,8 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen2": Qwen2,
     "qwen3": Qwen3,
     "qwen3moe": Qwen3,
+    "qwen3vl": Qwen3Vl,
+    "qwen3vlmoe": Qwen3Vl,
     "qwen35": Qwen35,
     "qwen35moe": Qwen35,
     "qwen3next": Qwen3Next,
@@ -50,6 +53,9 @@ FAMILIES: dict[str, type[Family]] = {
     "bitnet": BitNet,
     "bitnet-b1.58": BitNet158,
     "bitnet-25": BitNet158,
+    "bert": Bert,
+    "nomic-bert": NomicBert,
+    "gemma-embedding": GemmaEmbedding,
 }
 
 

@@ -1,36 +1,41 @@
-"""What all families share: hyperparameters, checked tensor look-up, and the two ends of a model."""
+"""What all families share: the common hyperparameters, the legal cuts, and the two ends of a model."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from itertools import zip_longest
 
 import numpy as np
 
 from ..errors import ModelError
 from ..features import Features
-from ..graph.formats import I32
+from ..graph.batch import Limits
 from ..graph.ngrams import NgramLookup
-from ..graph.ops import Buffer, Embed, Matmul, Norm, Op, Projection, SelectOutputs, SoftCap
+from ..graph.ops import Buffer, Embed, Function, Matmul, Norm, Op, Pointwise, Projection, SelectOutputs, SoftCap
 from ..graph.program import Program
-from ..graph.tensors import Header, T, Tensor
+from ..graph.tensors import Header, Tensor
 from .lora import adapted
+from .pooling import PooledHead
+from .reader import HeaderReader
 from .unsupported import Neutral
+from .vision import load_projector
+
+_MOST_WHOLE_ROWS, _MOST_WHOLE_VALUES = 8192, 8 << 20  # of a text that passes in one step, which crosses in one message
 
 
-class Family(ABC):
+class Family(HeaderReader, ABC):
     """Describes any layer range of one model as a program. A subclass says what a layer is."""
 
     has_sliding_window = False
     has_output_norm = True
     default_epsilon: float | None = None
-    other_names: tuple[tuple[str, str], ...] = ()  # (part of a tensor's name, what Ollama's converter writes for it)
+    is_causal = True
+    marks_second_text = False  # of a pair, by its token type
+    sees_whole_images = False  # an image's rows attend to its later ones too, in some layers at least
 
     def __init__(self, header: Header, features: Features) -> None:
-        self.header, self.features = header, features
+        super().__init__(header, header.value("general.architecture", str))
+        self.features = features
         self.cache_types: Mapping[int, str] = {}  # of the layers for which `features.kv_quant` is not safe
-        self.architecture = header.value("general.architecture", str)
         self._blocks, drafts = self.count("block_count"), self.value("nextn_predict_layers", int, 0)
         self.require(0 <= drafts < self._blocks, f"{drafts} of its {self._blocks} blocks are for drafting")
         self.layers = self._blocks - drafts
@@ -46,14 +51,22 @@ class Family(ABC):
             )
         epsilon_key = self.spelling("attention.layer_norm_rms_epsilon", "attention.layer_norm_epsilon")
         self.epsilon = self.positive(epsilon_key, self.default_epsilon)
-        self.logit_scale, self.logit_cap = 1.0, 0.0
+        self.embedding_scale, self.logit_scale, self.logit_cap = 1.0, 1.0, 0.0
         self.embedding = self.tensor("token_embd.weight", self.width, None)
         self.vocabulary = self.embedding.shape[1]
         self.hidden = Buffer("hidden", self.width)
         self.carried = self.hidden  # what one stage sends the next. Token ids reach every stage besides
         self.lookup: NgramLookup | None = None
         self.normed = Buffer("normed", self.width)
-        self.logits = Buffer("logits", self.vocabulary, per_output=True)
+        self.pooled = PooledHead.of(self, self.width, self.is_causal)
+        self.result = self.pooled.out if self.pooled else Buffer("logits", self.vocabulary, per_output=True)
+        self.takes_whole_texts = bool(self.pooled and self.pooled.needs_whole_texts)  # so no prefix is reusable
+        if self.takes_whole_texts:
+            self.trained_context = min(self.trained_context, _MOST_WHOLE_ROWS, _MOST_WHOLE_VALUES // self.width)
+        if self.pooled and (sinks or (features.codec and self.takes_whole_texts)):
+            raise ModelError("this model keeps no text in its cache, since it pools: leave attention and kv_quant out")
+        self.projector, self.why_blind = load_projector(header, features, 0 if self.pooled else self.width)
+        self.image_rows = self.projector and Buffer("image_rows", self.projector.out_width, lasts=True)
 
     @abstractmethod
     def layer(self, index: int) -> list[Op]:
@@ -66,8 +79,23 @@ class Family(ABC):
     def program(self, layers: range) -> Program:
         first, last = layers.start == 0, layers.stop == self.layers
         ops = [op for part in self.parts(layers) for op in part]
-        ends = None if first else self.carried, self.logits if last else self.carried
+        ends = self.image_rows if first else self.carried, self.result if last else self.carried
         return Program(tuple(ops), *ends, carried=self.carried, lookup=self.lookup if first else None)
+
+    def stage_tensors(self, layers: range) -> tuple[Tensor, ...]:
+        """All that a stage reads. The first holds the image encoder too."""
+        encoder = self.projector.stored if self.projector and layers.start == 0 else ()
+        return *self.program(layers).tensors, *encoder
+
+    def step_rows(self, usual: int) -> int:
+        """That a stage must have room for, since some chunks cannot be cut."""
+        if self.whole_tile_rows:
+            return max(usual, self.whole_tile_rows + Limits.sequences)
+        return max(usual, self.trained_context) if self.takes_whole_texts else usual
+
+    @property
+    def whole_tile_rows(self) -> int:
+        return self.projector.most_rows if self.projector and self.sees_whole_images else 0
 
     @cached_property
     def legal_cuts(self) -> frozenset[int]:
@@ -106,9 +134,14 @@ class Family(ABC):
         return self.sinks.cache_tokens if self.sinks else self.trained_context
 
     def embed(self) -> list[Op]:
-        return [Embed(self.embedding, self.hidden)]
+        images = [Pointwise(Function.COPY, self.image_rows, self.hidden, only_images=True)] if self.image_rows else []
+        return [Embed(self.embedding, self.hidden, self.embedding_scale), *images]
 
     def head(self) -> list[Op]:
+        if self.pooled:
+            normed = Buffer("final_normed", self.width) if self.has_output_norm else self.hidden
+            norms = [self.norm("output_norm", self.hidden, normed)] if self.has_output_norm else []
+            return [*norms, *self.pooled.ops(normed)]
         selected = Buffer("selected", self.width, per_output=True)
         normed = Buffer("selected_normed", self.width, per_output=True) if self.has_output_norm else selected
         output = Projection(
@@ -120,8 +153,8 @@ class Family(ABC):
         return [
             SelectOutputs(self.hidden, selected),
             *([self.norm("output_norm", selected, normed)] if self.has_output_norm else []),
-            Matmul(normed, (output,), self.logits),
-            *([SoftCap(self.logit_cap, self.logits)] if self.logit_cap else []),
+            Matmul(normed, (output,), self.result),
+            *([SoftCap(self.logit_cap, self.result)] if self.logit_cap else []),
         ]
 
     def skips(self, tensor_name: str) -> bool:
@@ -129,6 +162,8 @@ class Family(ABC):
         match tensor_name.split("."):
             case ["v" | "a" | "mm" | "mtp", _, *_]:  # Ollama keeps the encoders and the draft head in the same file
                 return True
+            case ["output", _]:
+                return bool(self.pooled)
             case [*_, "input_scale"]:  # is for rounding activations to NVFP4, which we do not do
                 return True
             case ["blk", index, *_] if index.isdecimal() and len(index) < 10:
@@ -137,44 +172,6 @@ class Family(ABC):
 
     def norm(self, name: str, x: Buffer, out: Buffer) -> Norm:
         return Norm(x, self.tensor(f"{name}.weight", x.width), self.epsilon, out)
-
-    def projection(self, name: str, columns: int, rows: int, experts: int | None = None) -> Projection:
-        each = (experts,) if experts else ()
-        weight, bias = self.tensor(f"{name}.weight", columns, rows, *each), self.optional(f"{name}.bias", rows, *each)
-        return Projection(weight, bias, self.optional(f"{name}.scale", experts or 1))
-
-    def find(self, name: str) -> Tensor | None:
-        names = name, *(name.replace(usual, other) for usual, other in self.other_names)
-        return next(filter(None, map(self.header.tensors.get, names)), None)
-
-    def tensor(self, name: str, *shape: int | None) -> Tensor:
-        """None in `shape` stands for any size. A file may add dimensions of 1."""
-        tensor = self.find(name)
-        if tensor is None:
-            raise ModelError(f"the model has no tensor {name}: download or convert it again")
-        if len(tensor.shape) < len(shape) or any(
-            wanted not in (None, size) for wanted, size in zip_longest(shape, tensor.shape, fillvalue=1)
-        ):
-            raise ModelError(
-                f"the model's {name} has shape {list(tensor.shape)}, but its header implies {list(shape)}: "
-                "download or convert it again"
-            )
-        self.require(tensor.format != I32 or "tid2eid" in name, f"its {name} holds whole numbers")
-        return tensor
-
-    def optional(self, name: str, *shape: int | None) -> Tensor | None:
-        return self.tensor(name, *shape) if self.find(name) else None
-
-    def value(self, key: str, kind: type[T], default: T | None = None) -> T:
-        return self.header.value(f"{self.architecture}.{key}", kind, default)
-
-    def has_key(self, key: str) -> bool:
-        return f"{self.architecture}.{key}" in self.header.metadata
-
-    def count(self, key: str, default: int | None = None) -> int:
-        value = self.value(key, int, default)
-        self.require(0 < value < 2**31, f"{key} is {value}")
-        return value
 
     def layer_counts(self, key: str, default: Sequence[int] | None = None) -> list[int]:
         """A number that is given once, or for each layer. A layer that it does not concern may have zero."""
@@ -188,14 +185,6 @@ class Family(ABC):
         self.require(is_sound and len(counts) == self.layers and any(counts), f"{key} lacks a count for each layer")
         return list(map(int, counts))
 
-    def numbers(self, key: str) -> tuple[int, ...]:
-        """A list of whole numbers, none negative."""
-        value = self.header.metadata.get(f"{self.architecture}.{key}")
-        given = value.tolist() if isinstance(value, np.ndarray) else value
-        is_sound = isinstance(given, list) and all(type(number) is int and 0 <= number < 2**64 for number in given)
-        self.require(is_sound, f"{key} is not a list of whole numbers")
-        return tuple(given) if isinstance(given, list) else ()
-
     def layer_flags(self, key: str) -> list[bool] | None:
         """A setting that has an entry for each layer, if it is given so."""
         value = self.header.metadata.get(f"{self.architecture}.{key}")
@@ -203,34 +192,3 @@ class Family(ABC):
             return None
         self.require(len(value) >= self.layers, f"{key} does not cover every layer")
         return [bool(flag) for flag in value[: self.layers]]
-
-    def positive(self, key: str, default: float | None = None) -> float:
-        value = self.value(key, float, default)
-        self.require(0 < value < math.inf, f"{key} is {value}")
-        return value
-
-    def positive_or(self, key: str, unset: float) -> float:
-        """Of a setting for which llama.cpp writes 0 when it is not set."""
-        return self.positive(key) if self.value(key, float, 0.0) else unset
-
-    def spelling(self, *keys: str) -> str:
-        """The first of these names for one setting that the file uses."""
-        return next(filter(self.has_key, keys), keys[0])
-
-    def require_neutral(self, keys: Neutral) -> None:
-        """A key may have one value, or one for each layer."""
-        for key, neutral in keys.items():
-            given = self.header.metadata.get(f"{self.architecture}.{key}", [])
-            for value in given if isinstance(given, list | np.ndarray) else [given]:
-                is_neutral = any(_is_same(value, usual) for usual in neutral)
-                self.require(is_neutral, f"Layerline does not support {key} = {value!s:.40}")
-
-    def require(self, condition: bool, problem: str) -> None:
-        if not condition:
-            raise ModelError(f"this {self.architecture} model cannot be run ({problem}): use another file")
-
-
-def _is_same(value: object, usual: float | str) -> bool:
-    if isinstance(value, int | float | np.number | np.bool_) and not isinstance(usual, str):
-        return math.isclose(float(value), usual, rel_tol=1e-5)  # files hold float32
-    return isinstance(value, str) and value == usual

@@ -1,13 +1,14 @@
-"""Gemma 3's text model."""
+"""Gemma 3's text model, and EmbeddingGemma."""
 
 from dataclasses import replace
 
 from ..features import Features
-from ..graph.ops import Activation, Embed, Op
+from ..graph.ops import Activation
 from ..graph.rope import Rope
 from ..graph.tensors import Header
 from .post_norms import PostNorms
 from .unsupported import Neutral
+from .vision import is_encoders
 
 _STRETCHED_CONTEXT, _STRETCH = 131072, 8.0  # of every size but the two smallest
 
@@ -23,9 +24,11 @@ class Gemma(PostNorms):
     activation = Activation.GELU
     usual_rope = Rope(0, 1e6, half_split=True)
     default_epsilon = 1e-6
+    sees_whole_images = True
 
     def __init__(self, header: Header, features: Features) -> None:
         super().__init__(header, features)
+        self.embedding_scale = self.width**0.5
         base = self.positive(self.spelling("rope.freq_base_swa", "rope.local.freq_base"), 1e4)
         factor = self.positive("rope.scaling.attn_factor", 1.0)
         self.local_rope = Rope(self.rope.dimensions, base, half_split=True, attention_factor=factor)
@@ -33,9 +36,6 @@ class Gemma(PostNorms):
     def neutral_keys(self) -> Neutral:
         implied = {"embedding_scale": (0, self.width**0.5), "rope.dimension_count_swa": (self.local_rope.dimensions,)}
         return {**super().neutral_keys(), **implied}
-
-    def embed(self) -> list[Op]:
-        return [Embed(self.embedding, self.hidden, scale=self.width**0.5)]
 
 
 class Gemma3(Gemma):
@@ -50,7 +50,18 @@ class Gemma3(Gemma):
     def _is_from_ollama(self) -> bool:
         """Its converter leaves the stretch of the global layers unsaid."""
         return (
-            any(name.startswith(("v.", "mm.")) for name in self.header.tensors)
+            ("clip.vision.block_count" not in self.header.metadata and any(map(is_encoders, self.header.tensors)))
             or any(map(self.has_key, ("rope.global.freq_base", "rope.local.freq_base", "mm.tokens_per_image")))
             or not self.has_key("attention.layer_norm_rms_epsilon")
         )
+
+
+class GemmaEmbedding(Gemma3):
+    is_causal = False
+
+    def __init__(self, header: Header, features: Features) -> None:
+        super().__init__(header, features)
+        self.window = self.window and self.window // 2 + 1  # the file's reaches half as far to either side
+
+    def keys_ahead(self, index: int) -> int:
+        return self.window - 1 if self.local_layers[index] else super().keys_ahead(index)

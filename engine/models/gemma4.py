@@ -25,6 +25,7 @@ class Gemma4(Gemma):
         # Each layer's own embedding travels behind the hidden state, so that only the first stage holds the table.
         self._own_width = self.value("embedding_length_per_layer_input", int, 0)
         self.require(self._own_width >= 0 == self._own_width % 4 == self.width % 4, "its widths do not divide by 4")
+        self.sees_whole_images = not self._own_width
         if self._own_width:
             self.carried = Buffer("hidden_and_embeddings", self.width + self.layers * self._own_width)
 
@@ -74,6 +75,9 @@ class Gemma4(Gemma):
     def attention_shape(self, index: int) -> AttentionShape:
         shape = super().attention_shape(self.cache_owner(index))._replace(heads=self.layer_heads[index])
         return shape._replace(head_size=self._local_head_size) if self.local_layers[index] else shape
+
+    def keys_ahead(self, index: int) -> int:
+        return super().keys_ahead(index) if self.local_layers[index] else 0
 
     def cache_owner(self, index: int) -> int:
         if index < self._first_sharing:

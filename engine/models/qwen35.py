@@ -1,8 +1,11 @@
 """Qwen3-Next, and Qwen3.5, dense or with experts: most layers have a Gated DeltaNet in place of attention."""
 
+from dataclasses import replace
+
 from ..features import Features
 from ..graph.ops import CONVOLUTION_TAPS, Buffer, DeltaNet, DropGates, GateHeads, Matmul, Op, RecurrentState
 from ..graph.tensors import Header
+from .rope_keys import read_axes
 from .transformer import Transformer
 from .unsupported import Neutral
 
@@ -26,6 +29,9 @@ class Qwen35(Transformer):
         key_heads, value_heads, size = self._heads
         self.require(value_heads % key_heads == 0, f"{value_heads} value heads do not share {key_heads} key heads")
         self.require_head_size(size)
+        if self.projector:
+            pairs = self.rope.dimensions // 2
+            self.rope = replace(self.rope, axes=read_axes(self, pairs, rope_sections(pairs)))
 
     def neutral_keys(self) -> Neutral:
         implied = {"ssm.norm_epsilon": (self.epsilon,), "ssm.v_head_reordered": (not self.is_grouped,)}

@@ -1,8 +1,10 @@
 """Reads a file's `rope.*` keys."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
+from ..graph.batch import AXES
 from ..graph.rope import NO_ROPE, Rope, yarn_magnitude
 from .family import Family
 
@@ -34,6 +36,14 @@ def read_rope(family: Family, head_size: int, usual: Rope) -> Rope:
         original = family.count("rope.scaling.original_context_length")
         return replace(rope, divisors=short, long_divisors=long, original_context=original)
     return rope
+
+
+def read_axes(family: Family, pairs: int, usual_sections: Sequence[int]) -> tuple[int, ...]:
+    """M-RoPE: the pairs take the axes in turn, until an axis has had its section. The rest have the first."""
+    key = family.spelling("rope.dimension_sections", "rope.mrope_section", "mrope_sections")
+    sections = family.numbers(key) if family.has_key(key) else usual_sections
+    family.require(len(sections) >= AXES, f"{key} has too few sections")
+    return tuple(pair % AXES if pair < AXES * sections[pair % AXES] else 0 for pair in range(pairs))
 
 
 def _with_yarn(family: Family, rope: Rope, usual_context: int) -> Rope:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ..errors import ModelError
 from ..features import Features
-from ..graph.ops import Activation, Attention, Buffer, Gating, KvCache, Matmul, Op, Projection, RopeAndCache
+from ..graph.ops import ALL_AHEAD, Activation, Attention, Buffer, Gating, KvCache, Matmul, Op, Projection, RopeAndCache
 from ..graph.rope import Rope
 from ..graph.tensors import Header
 from ..kv_cache import quantization
@@ -71,6 +71,7 @@ class Transformer(Family):
             **(FOR_PLAIN_GATING if self.has_experts and not self.usual_gating else {}),
             **(FOR_YARN if self.rope.yarn_context else {}),
             **(FOR_CLAMPED_SILU if self.activation == Activation.CLAMPED_SILU else {}),
+            "attention.causal": (self.is_causal,),
             "attention.scale": (0, self.score_scale),
             "hidden_activation": _ACTIVATION_NAMES[self.activation],
             "final_logit_softcapping": (self.logit_cap,),
@@ -130,10 +131,15 @@ class Transformer(Family):
         sink_queries, sink_logits = None, self.optional(f"{prefix}_sinks.weight", heads)
         if self.sinks and not 0 < window <= self.sinks.window:  # a local layer stays local
             sink_queries, window = None if window else Buffer("sink_queries", attended.width), self.sinks.window
+        ahead = self.keys_ahead(index), self.is_causal and self.keys_ahead(index) > 0
         return [
             RopeAndCache(qkv, heads, cache, rope, query_norm, key_norm, self.epsilon, sink_queries, self.norms_values),
-            Attention(qkv, heads, cache, self.score_scale, attended, window, sink_queries, sink_logits),
+            Attention(qkv, heads, cache, self.score_scale, attended, window, sink_queries, sink_logits, *ahead),
         ]
+
+    def keys_ahead(self, index: int) -> int:
+        """How many later keys a query sees. In a causal model, that is within an image."""
+        return ALL_AHEAD if not self.is_causal or self.whole_tile_rows else 0
 
     def feed_forward(self, index: int) -> list[Op]:
         """Adds the FFN of `self.normed` to `self.hidden`."""
@@ -159,6 +165,6 @@ class Transformer(Family):
             raise ModelError(f"heads of {size} values cannot be compressed: leave kv_quant out")
         codec = quantization.CODECS[self.cache_types.get(owner, self.features.kv_quant)]
         # The full group's block table is the one that the scheduler counts a sequence by, so it is never left empty.
-        keeps_window = self.local_layers[owner] and not self.sinks and not all(self.local_layers)
+        keeps_window = self.local_layers[owner] and self.is_causal and not self.sinks and not all(self.local_layers)
         group = CacheGroup.WINDOW if keeps_window else CacheGroup.FULL
         return KvCache(owner, kv_heads, size, codec, self.sinks, group)

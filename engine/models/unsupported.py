@@ -15,8 +15,6 @@ def without(keys: Neutral, *obeyed: str) -> Neutral:
 
 
 FOR_ALL: Neutral = {
-    "attention.causal": (True,),
-    "pooling_type": (0, -1, 2**32 - 1),  # none, or unspecified; the others make it an embedding model
     "attention.max_alibi_bias": _OFF,
     "attention.clamp_kqv": _OFF,
     "attention.qk_clip": _OFF,

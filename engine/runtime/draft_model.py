@@ -27,6 +27,8 @@ _SPARE_TOKENS = 256  # at the end of a vocabulary, where models of one family di
 
 class DraftModel:
     def __init__(self, draft: LoadedModel, target: LoadedModel) -> None:
+        if draft.family.pooled or target.family.pooled:
+            raise ModelError("an embedding model or a reranker writes no text: leave draft out, or name another model")
         family, layers = draft.family, range(draft.family.layers)
         ours, theirs = (model.tokenizer.vocabulary.spellings for model in (draft, target))
         pairs = islice(zip(ours, theirs, strict=False), max(0, max(len(ours), len(theirs)) - _SPARE_TOKENS))

@@ -15,7 +15,7 @@ from ..backends.base import Backend, Executable
 from ..backends.detect import Choice, open_backend
 from ..errors import BackendError
 from ..graph.batch import Batch, Limits
-from ..graph.ops import Buffer, Op
+from ..graph.ops import Buffer, Op, Pointwise
 from ..graph.program import Program, live_after
 from ..graph.tensors import Tensor, TensorSource
 
@@ -81,9 +81,17 @@ class OffloadingBackend:
                 "remove it or the tensor overrides, or use --backend cpu"
             )
         hidden = program.carried
-        assert hidden, "only a model's program is cut between devices"
-        runs = groupby(blocks_of(program.ops, hidden), key=self._is_for_cpu)
-        runs = [(on_cpu, tuple(op for block in blocks for op in block)) for on_cpu, blocks in runs]
+        if not hidden:  # an image encoder is one block
+            return (self._open_cpu() if self._is_for_cpu(program.ops) else self._main).compile(program, source, limits)
+        blocks = list(blocks_of(program.ops, hidden))
+
+        def is_for_cpu(block: Block) -> bool:
+            """Images' rows arrive where the program begins, so all that read them run there."""
+            reads_images = any(isinstance(op, Pointwise) and op.only_images for op in block)
+            return self._is_for_cpu(blocks[0] if reads_images else block)
+
+        runs = groupby(blocks, key=is_for_cpu)
+        runs = [(on_cpu, tuple(op for block in run for op in block)) for on_cpu, run in runs]
         segments: dict[bool, list[Program]] = {}
         order = []
         for index, (on_cpu, ops) in enumerate(runs):

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..backends.detect import Choice
 from ..errors import ModelError, RequestError
-from ..loaded_model import LoadedModel
+from ..loaded_model import COMPLETION, LoadedModel
 from ..progress import Progress, no_progress
 from .offload import open_with_fallback
 from .single_stage import SingleStage
@@ -31,6 +31,7 @@ def measure_perplexity(
     model: LoadedModel, text: str, choice: Choice, context: int | None = None, progress: Progress = no_progress
 ) -> Perplexity:
     """Cuts the text into windows of `context` tokens, runs each from an empty cache, and scores its second half."""
+    model.require(COMPLETION)
     family, tokenizer = model.family, model.tokenizer
     context = context or min(DEFAULT_CONTEXT, family.trained_context)
     if context < 3:

@@ -9,13 +9,14 @@ import numpy as np
 from ..arrays import Floats
 from ..backends.base import Backend, Executable
 from ..errors import BackendError, NumericError, RequestError
-from ..graph.batch import Batch, Limits
+from ..graph.batch import Batch, ImagePart, Limits
 from ..graph.footprint import footprint
 from ..graph.tensors import TensorSource
 from ..kv_cache.streaming import ENDLESS, STEP_ROWS
 from ..models import Family
 from ..sampling.top_k import HasTopK, TopK
 from .expert_cache import CachedExperts
+from .image_encoder import ImageEncoder
 from .ngram_table import NgramTable
 
 log = logging.getLogger(__name__)
@@ -28,11 +29,13 @@ class Stage:
         family.check_range(layers)
         self.layers = layers
         self.limits = limits
-        self.vocabulary = family.vocabulary
+        self.vocabulary, self.pools = family.vocabulary, bool(family.pooled)
         self._program = family.program(layers)
         self._ring_reach = ENDLESS if family.sinks else 0
         if family.sinks and (limits.context != family.sinks.cache_tokens or limits.rows > STEP_ROWS):
             raise BackendError("a stage's limits do not suit its sinks")
+        if limits.context > family.trained_context and family.takes_whole_texts:  # positions index a table
+            raise BackendError("a stage's context is longer than its model's")
         program, self._ngrams = self._program, None
         if lookup := program.lookup:
             program, self._ngrams = replace(program, input=lookup.out, lookup=None), NgramTable(lookup, source, limits)
@@ -41,6 +44,13 @@ class Stage:
             self.executable = CachedExperts(backend, program, source, limits, family.features.expert_cache)
         else:
             self.executable = backend.compile(program, source, limits)
+        self.encoder = None
+        try:
+            if family.projector and layers.start == 0:
+                self.encoder = ImageEncoder(family.projector, backend, source)
+        except BaseException:
+            self.executable.close()
+            raise
         self._top_k_source = self.executable if isinstance(self.executable, HasTopK) else None
         self._lists_to_check = 3
         self._expected: Batch | None = None
@@ -54,6 +64,20 @@ class Stage:
         self._check(batch)
         _ = batch.first_rows, batch.row_sequences, batch.row_positions, batch.output_rows
         self._expected = batch
+
+    def image_rows(self, batch: Batch, part: ImagePart) -> Floats:
+        """What the first stage takes in place of hidden states, in a step that has a chunk of an image."""
+        if not self.encoder:
+            raise RequestError("a step has an image for a stage with no encoder")
+        self._check(batch)
+        return self.encoder.input_for(batch, part)
+
+    def pooled(self, batch: Batch, hidden: Floats | None = None) -> Floats:
+        """On the last stage of a model that pools: a row for each text that ends in this step."""
+        rows = self.forward(batch, hidden)
+        if (is_bad := ~np.isfinite(rows).all(axis=1)).any():
+            raise NumericError(batch.sequences[batch.row_sequences[batch.output_rows[is_bad]]].tolist())
+        return rows
 
     def forward(self, batch: Batch, hidden: Floats | None = None) -> Floats:
         """Hidden states [rows, width] or, on the last stage, logits [outputs, vocabulary].
@@ -83,6 +107,8 @@ class Stage:
 
     def close(self) -> None:
         self.executable.close()
+        if self.encoder:
+            self.encoder.close()
 
     def _check(self, batch: Batch) -> None:
         batch.check(self.limits, self.vocabulary, bool(self._program.states), self._ring_reach)
@@ -93,7 +119,7 @@ class Stage:
             batch.check_tokens(self.vocabulary)
         else:
             self._check(batch)
-        if self._program.input is None:
+        if self._program.input is None or (self.encoder and not batch.token_types.any()):
             return self._ngrams.embed(batch) if self._ngrams else None
         if hidden is None or hidden.dtype != np.float32 or hidden.size != batch.rows * self._program.input.width:
             raise RequestError("a step's hidden states do not match its rows")

@@ -24,7 +24,9 @@ class Admission(Enum):
 
 
 class KvCacheManager:
-    def __init__(self, limits: Limits, sinks: Sinks | None, window: int, keeps_prefixes: bool) -> None:
+    def __init__(
+        self, limits: Limits, sinks: Sinks | None, window: int, keeps_prefixes: bool, whole_rows: int = 0
+    ) -> None:
         self.pages = (
             RingPool(limits.pages, sinks, keeps_prefixes)
             if sinks
@@ -32,7 +34,7 @@ class KvCacheManager:
         )
         self.windows = None
         if limits.window_pages:
-            self.windows = WindowPool(limits.window_pages, window, keeps_prefixes, limits.host_window_pages)
+            self.windows = WindowPool(limits.window_pages, window, keeps_prefixes, limits.host_window_pages, whole_rows)
         self.states = StatePool(limits.states, keeps_prefixes) if limits.states else None
         self._keeps_prefixes, self._is_ring = keeps_prefixes, sinks is not None
         self._state_copies: list[CacheCopy] = []
@@ -44,12 +46,12 @@ class KvCacheManager:
 
     def cached_length(self, sequence: Sequence) -> int:
         """At most so many of its tokens need not be computed."""
-        return 0 if sequence.is_scored else self.pages.cached_length(sequence.tokens, sequence.cache_salt)
+        return 0 if sequence.is_scored else self.pages.cached_length(sequence.labels, sequence.cache_salt)
 
     def admit(self, sequence: Sequence, running: Collection[Sequence]) -> Admission:
         if self.states and not self.states.available:
             return Admission.NO_ROOM
-        tokens, salt = sequence.tokens, sequence.cache_salt
+        tokens, salt = sequence.labels, sequence.cache_salt
         cached, reusable, snapshot = self._longest_prefix(sequence)
         # Each sequence that runs may soon need another page.
         missing = [pool.pages_needed(tokens, reusable, salt) + len(running) - pool.available for pool in self._pools]
@@ -70,13 +72,15 @@ class KvCacheManager:
             if snapshot is not None and reused and snapshot != sequence.state:
                 self._state_copies.append(CacheCopy(CacheGroup.STATE, snapshot, sequence.state))
             points = {at // PAGE_TOKENS * PAGE_TOKENS for at in sequence.resume_points[:2]}
-            sequence.checkpoints = sorted(at for at in points if at > reused and self._keeps_prefixes)
+            # From within a tile, the next turn would have to encode it again.
+            points = {tile.end if (tile := sequence.tile_at(at)) and at > tile.start else at for at in points}
+            sequence.checkpoints = sorted(at for at in points if reused < at < len(tokens) and self._keeps_prefixes)
         return Admission.ADMITTED
 
     def begin_chunk(self, sequence: Sequence, rows: int) -> int:
         """Makes room for up to so many more rows of a prompt, and returns for how many."""
         if self.states and sequence.state is not None and sequence.checkpoints[:1] == [sequence.sent]:
-            slot = self.states.snapshot(sequence.tokens[: sequence.checkpoints.pop(0)], sequence.cache_salt)
+            slot = self.states.snapshot(sequence.labels[: sequence.checkpoints.pop(0)], sequence.cache_salt)
             if slot is not None:
                 self._state_copies.append(CacheCopy(CacheGroup.STATE, sequence.state, slot))
         end = min(sequence.sent + rows, len(sequence.tokens), *sequence.checkpoints)
@@ -132,9 +136,9 @@ class KvCacheManager:
 
     def publish(self, sequence: Sequence) -> None:
         """Offers what it has sent to other sequences, and lets go of what has left its window."""
-        self.pages.publish(sequence.lease, sequence.tokens, sequence.sent)
+        self.pages.publish(sequence.lease, sequence.labels, sequence.sent)
         if self.windows:
-            self.windows.publish(sequence.window_lease, sequence.tokens, sequence.sent)
+            self.windows.publish(sequence.window_lease, sequence.labels, sequence.sent)
             if sequence.backup is None:  # or it may have to go back
                 self.windows.slide(sequence.window_lease, sequence.sent, sequence.resume_points)
 
@@ -148,9 +152,9 @@ class KvCacheManager:
     def release(self, sequence: Sequence) -> None:
         """What it has computed stays in the prefix cache."""
         for pool, lease in zip(self._pools, self._leases(sequence), strict=False):
-            pool.release(lease, sequence.tokens, sequence.sent)
+            pool.release(lease, sequence.labels, sequence.sent)
         if self.states and sequence.state is not None:
-            seen = [] if sequence.has_overrun else sequence.tokens[: sequence.sent]
+            seen = [] if sequence.has_overrun else sequence.labels[: sequence.sent]
             self.states.release(sequence.state, seen, sequence.cache_salt)
 
     @property
@@ -167,7 +171,7 @@ class KvCacheManager:
             return 0, 0, None
         if not (self.windows or self.states):
             return 0, None, None
-        tokens, salt = sequence.tokens, sequence.cache_salt
+        tokens, salt = sequence.labels, sequence.cache_salt
         cached = length = self.cached_length(sequence)
         while True:
             in_windows, snapshot = self.windows.longest_prefix(tokens[:length], salt) if self.windows else length, None

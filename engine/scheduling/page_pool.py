@@ -17,7 +17,7 @@ class Label(NamedTuple):
     tokens: tuple[int, ...]
 
     def digest(self) -> bytes:
-        return hashlib.blake2b(self.parent + array("i", self.tokens).tobytes(), digest_size=16).digest()
+        return hashlib.blake2b(self.parent + array("q", self.tokens).tobytes(), digest_size=16).digest()
 
 
 @dataclass(eq=False)

@@ -10,11 +10,12 @@ from itertools import count
 from operator import attrgetter
 from typing import NamedTuple, Protocol
 
-from ..graph.batch import NO_TOKEN, Chunk, Limits, Purpose
+from ..graph.batch import NO_TOKEN, Chunk, ImagePart, Limits, Purpose
 from ..kv_cache.streaming import Sinks
 from ..units import ceil_div
 from .kv_cache import Admission, KvCacheManager
 from .sequence import ScheduledStep, Sequence
+from .tiles import places_of
 
 MAX_SETUP_BYTES = 8 << 20  # of samplers that one step sets up, unless it has only one
 _CHUNKS_PER_STAGE = 10  # a prompt cut this finely keeps every stage busy for about nine tenths of its prefill
@@ -41,11 +42,15 @@ class PipelineShape(NamedTuple):
     efficient_rows: int
     sinks: Sinks | None = None
     window: int = 0  # of the layers in the sliding-window cache group
+    pools: bool = False  # a sequence ends with its prompt, whose last row is its result
+    takes_whole_texts: bool = False  # a prompt must pass in one chunk
+    whole_tile_rows: int = 0  # the most of a tile that must pass in one chunk
 
 
 class Scheduler:
     def __init__(self, shape: PipelineShape, keeps_prefixes: bool = True, drafter: Drafter | None = None) -> None:
-        self.cache = KvCacheManager(shape.limits, shape.sinks, shape.window, keeps_prefixes)
+        keeps_prefixes &= not shape.takes_whole_texts
+        self.cache = KvCacheManager(shape.limits, shape.sinks, shape.window, keeps_prefixes, shape.whole_tile_rows)
         self.computed_tokens = self.draft_tokens = self.accepted_drafts = 0
         self.waiting: list[Sequence] = []  # the oldest first
         self.running: list[Sequence] = []  # likewise
@@ -56,6 +61,9 @@ class Scheduler:
         self._ended: list[int] = []
         self._was_overtaken = False  # the oldest prompt, in the latest step that had any
         self._wants_reserved = False  # a waiting prompt would fit, but for pages that were taken in advance
+        self._encoded = 0  # the label of the tile whose rows the first stage has
+        # Texts that are pooled never meet again in a decode step, so each step in flight may have its own.
+        self._most_running = shape.limits.sequences * (shape.stages + 1 if shape.pools else 1)
 
     def add(self, sequence: Sequence) -> None:
         sequence.steps_in_flight, sequence.has_sampler, sequence.backup = 0, False, None
@@ -137,6 +145,14 @@ class Scheduler:
                 elif not sequence.steps_in_flight:
                     self.cache.trim(sequence)
 
+    def complete_pooled(self, step_id: int) -> list[Sequence]:
+        """Takes the end of a step of a model that pools. Returns the sequence of each row of its result."""
+        ended = self.in_flight[step_id].sampled
+        for sequence in ended:
+            sequence.is_finished = True
+        self.complete(step_id, [NO_TOKEN] * len(ended), True, lambda *_: True)
+        return ended
+
     def _wait(self, sequence: Sequence) -> None:
         sequence.uncached = len(sequence.tokens) - self.cache.cached_length(sequence)
         insort(self.waiting, sequence, key=_arrival)
@@ -184,28 +200,46 @@ class Scheduler:
     def _add_prefill(self, step: ScheduledStep, decoding: list[Sequence], may_admit: bool) -> None:
         """The shortest prompts go first, but the oldest never sits out two steps in a row."""
         self._wants_reserved = False
-        left = {s: len(s.tokens) - s.sent for s in self.running if not s.has_sampler and not s.is_finished}
-        if may_admit and len(self.running) < self.limits.sequences:
+        left = {s: rest for s in self.running if not (s.has_sampler or s.is_finished) and (rest := _unsent([s]))}
+        # While a tile is half sent, no other may take its place on the first stage. So its turn must come.
+        amid_tile = next((sequence for sequence in left if sequence.tiles and self._is_amid_tile(sequence)), None)
+        if may_admit and len(self.running) < self._most_running:
             left |= {sequence: sequence.uncached for sequence in self.waiting}
         if not left:
             return
-        oldest, rows = min(left, key=_arrival), min(self._chunk_rows(), self.limits.rows - _unsent(decoding))
+        oldest, most_rows = amid_tile or min(left, key=_arrival), self.limits.rows - _unsent(decoding)
+        rows, outputs, setups = min(self._chunk_rows(), most_rows), self.limits.sequences - len(decoding), 0
+        running, youngest = set(self.running), 0
         for sequence in sorted(left, key=lambda s: (not (self._was_overtaken and s is oldest), left[s], s.arrival)):
             # A prompt that has overtaken this one would otherwise wait for a whole chunk of it after all.
-            is_in_the_way = left[sequence] > rows and any(one.arrival > sequence.arrival for one in step.members)
-            setups = sum(one.setup_bytes for one in step.begin_sampling)
-            outputs = self.limits.sequences - len(decoding) - sum(chunk.outputs for chunk in step.chunks)
+            is_in_the_way = left[sequence] > rows and youngest > sequence.arrival
             if min(rows, outputs) <= 0 or is_in_the_way or (setups and setups + sequence.setup_bytes > MAX_SETUP_BYTES):
                 break
-            if sequence not in self.running and not (may_admit and self._admit(sequence)):
+            if sequence not in running and not (may_admit and self._admit(sequence)):
                 # Others may pass the oldest only while it waits for still older ones, so its wait has an end.
                 may_admit &= sequence is oldest and any(one.arrival < oldest.arrival for one in self.running)
                 continue
-            scored = len(sequence.tokens) - 1 - sequence.sent if sequence.is_scored else 0  # the last row samples
-            taken = self.cache.begin_chunk(sequence, min(rows, scored, outputs) if scored else rows)
-            self._add_chunk(step, sequence, taken, [])
-            rows -= taken
+            tile, wanted = sequence.tile_at(sequence.sent), sequence.run_end - sequence.sent
+            if tile and (step.image or (amid_tile and tile.label != self._encoded)):
+                continue
+            if not (tile.is_whole if tile else self._shape.takes_whole_texts):
+                scored = len(sequence.tokens) - 1 - sequence.sent if sequence.is_scored else 0  # the last row samples
+                wanted = min(rows, scored, outputs) if scored else min(rows, wanted)
+            elif wanted > (rows if step.members else most_rows):
+                if tile:
+                    continue
+                break
+            if tile:
+                step.image = ImagePart(sequence.sent - tile.start, None if tile.label == self._encoded else tile.pixels)
+                self._encoded = tile.label
+            self._add_chunk(step, sequence, self.cache.begin_chunk(sequence, wanted), [])
+            rows, outputs = rows - len(step.chunks[-1].tokens), outputs - step.chunks[-1].outputs
+            setups, youngest = setups + sequence.setup_bytes * sequence.has_sampler, max(youngest, sequence.arrival)
         self._was_overtaken = oldest not in step.members
+
+    def _is_amid_tile(self, sequence: Sequence) -> bool:
+        tile = sequence.tile_at(sequence.sent)
+        return tile is not None and tile.start < sequence.sent and tile.label == self._encoded
 
     def _chunk_rows(self) -> int:
         """Large chunks are efficient. Small ones fill the pipeline sooner, and keep other answers flowing."""
@@ -218,7 +252,7 @@ class Scheduler:
         return max(1, pending // (_CHUNKS_PER_STAGE * stages * efficient_rows)) * efficient_rows
 
     def _admit(self, sequence: Sequence) -> bool:
-        if len(self.running) >= self.limits.sequences:
+        if len(self.running) >= self._most_running:
             return False
         if (admission := self.cache.admit(sequence, self.running)) != Admission.ADMITTED:
             self._wants_reserved |= admission == Admission.ROOM_IS_RESERVED
@@ -234,6 +268,10 @@ class Scheduler:
         start, end = sequence.sent, sequence.sent + rows
         needs_output, tokens = end == len(sequence.tokens), sequence.tokens[start:end] + drafts
         is_scored = sequence.is_scored and not needs_output
+        purpose = Purpose.SCORE if is_scored else Purpose.VERIFY if drafts else Purpose.SAMPLE
+        types = [int(at >= sequence.second_text) for at in range(start, end)] if sequence.second_text else []
+        if sequence.tiles and sequence.tile_at(start):
+            tokens, types = [0] * rows, [1] * rows  # where Gemma 4 looks up more for a row, it is token 0's
         step.members.append(sequence)
         step.chunks.append(
             Chunk(
@@ -245,15 +283,17 @@ class Scheduler:
                 sequence.state,
                 sequence.adapter,
                 sequence.window_lease.pages[:],
-                Purpose.SCORE if is_scored else Purpose.VERIFY if drafts else Purpose.SAMPLE,
+                Purpose.POOL if self._shape.pools else purpose,
                 sequence.tokens[end] if is_scored else NO_TOKEN,
+                types,
+                places_of(sequence.tiles, start, len(tokens)) if sequence.tiles else None,
             )
         )
         step.draft_tokens += len(drafts)
         self.draft_tokens += len(drafts)
         self.computed_tokens += len(tokens)
         sequence.sent, sequence.steps_in_flight = end, sequence.steps_in_flight + 1
-        if needs_output and not sequence.has_sampler:
+        if needs_output and not (sequence.has_sampler or self._shape.pools):
             sequence.has_sampler = True
             step.begin_sampling.append(sequence)
 

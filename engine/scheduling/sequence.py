@@ -3,10 +3,11 @@
 import hashlib
 from dataclasses import dataclass, field
 
-from ..graph.batch import Chunk
+from ..graph.batch import Chunk, ImagePart
 from ..kv_cache.pages import CacheCopy
 from ..sampling.params import Sampling
 from .page_pool import Lease
+from .tiles import Tile
 
 
 @dataclass(eq=False)
@@ -21,6 +22,8 @@ class Sequence:
     tenant: str = ""  # stands for the API key of its request
     options_bytes: int = 0  # of its grammar and logit bias, which travel with the step that sets its sampler up
     scores_prompt: bool = False  # the log-probability of each prompt token is wanted
+    tiles: tuple[Tile, ...] = ()  # of its images, in order
+    second_text: int = 0  # where a reranker's document begins, if its tokens have a type of their own
     arrival: int = 0  # its place among all that the scheduler was given
     uncached: int = 0  # tokens that the prefix cache lacked when it began to wait
     # The rest holds while it is running, and starts afresh after a preemption or a new plan.
@@ -36,6 +39,27 @@ class Sequence:
     backup: int | None = None  # while draft tokens are verified, a slot with the state from before them
     checkpoints: list[int] = field(default_factory=list)  # positions still to be snapshotted, in order
     has_overrun: bool = False  # a multi-step decode has taken its state past the tokens that it kept
+    _labels: list[int] = field(default_factory=list, init=False, repr=False)
+
+    @property
+    def labels(self) -> list[int]:
+        """What the prefix cache knows it by: its tokens, but with each image's own label for its rows."""
+        if not self.tiles:
+            return self.tokens
+        is_new = not self._labels
+        self._labels += self.tokens[len(self._labels) :]
+        for tile in self.tiles if is_new else ():
+            self._labels[tile.start : tile.end] = [tile.label] * (tile.end - tile.start)
+        return self._labels
+
+    def tile_at(self, position: int) -> Tile | None:
+        return next((tile for tile in self.tiles if tile.start <= position < tile.end), None)
+
+    @property
+    def run_end(self) -> int:
+        """Where the text or the tile ends that is to be sent next."""
+        edges = (edge for tile in self.tiles for edge in (tile.start, tile.end) if edge > self.sent)
+        return next(edges, len(self.tokens))
 
     @property
     def may_draft(self) -> bool:
@@ -71,6 +95,7 @@ class ScheduledStep:
     iterations: int = 1  # above 1, it is a multi-step decode
     draft_tokens: int = 0
     is_ending_early: bool = False
+    image: ImagePart | None = None
 
     @property
     def sampled(self) -> list[Sequence]:

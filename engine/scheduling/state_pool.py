@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 
 def _packed(tokens: Sequence[int], salt: bytes) -> bytes:
-    return salt + array("i", tokens).tobytes()
+    return salt + array("q", tokens).tobytes()
 
 
 class StatePool:
@@ -31,7 +31,7 @@ class StatePool:
         if best is None:
             return 0, None
         self._snapshots.move_to_end(best)
-        return (len(best) - len(salt)) // 4, self._snapshots[best]
+        return (len(best) - len(salt)) // 8, self._snapshots[best]
 
     def take(self) -> int:
         """One must be available."""

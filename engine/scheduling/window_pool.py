@@ -14,9 +14,12 @@ from .page_pool import Label, Lease, PagePool
 class WindowPool(PagePool):
     """Each lease has a quota of one window, which nobody else can take. So a prompt, once admitted, always gets on."""
 
-    def __init__(self, size: int, window: int, keeps_prefixes: bool = True, host_size: int = 0) -> None:
+    def __init__(
+        self, size: int, window: int, keeps_prefixes: bool = True, host_size: int = 0, whole_rows: int = 0
+    ) -> None:
+        """A prompt with images has a larger quota, since up to `whole_rows` of them must pass in one chunk."""
         super().__init__(size, keeps_prefixes, host_size)
-        self._window = window
+        self._window, self._whole_rows = window, whole_rows
         self._quotas: dict[Lease, int] = {}
 
     @property
@@ -28,7 +31,8 @@ class WindowPool(PagePool):
         return self.available + max(0, self._quotas[lease] - _held(lease))
 
     def pages_needed(self, tokens: Sequence[int], reusable: int | None, salt: bytes) -> int:
-        return min(pages_for(len(tokens)), window_span(self._window))
+        chunk = self._whole_rows if self._whole_rows and min(tokens) < 0 else 0
+        return min(pages_for(len(tokens)), window_span(self._window + chunk))
 
     def longest_prefix(self, tokens: Sequence[int], salt: bytes) -> int:
         """How many of `tokens` a sequence can skip, as far as this pool goes."""

@@ -137,15 +137,19 @@ def write_model(name, out):
     np.savez(out / f"{name}.npz", **logits)
 
 
-if __name__ == "__main__":
+def write_archive(path, write, names):
     with torch.no_grad(), tempfile.TemporaryDirectory() as scratch:
-        if sys.argv[1:]:
-            with tarfile.open(ARCHIVE) as archive:
+        if sys.argv[1:] and path.exists():
+            with tarfile.open(path) as archive:
                 archive.extractall(scratch, filter="data")
-        for model_name in sys.argv[1:] or CONFIGS:
-            write_model(model_name, Path(scratch))
-        with tarfile.open(ARCHIVE, "w:xz", preset=9) as archive:
+        for name in sys.argv[1:] or names:
+            write(name, Path(scratch))
+        with tarfile.open(path, "w:xz", preset=9) as archive:
             for file in sorted(Path(scratch).iterdir()):
                 entry = tarfile.TarInfo(file.name)  # with no owner and no time
                 entry.size = file.stat().st_size
                 archive.addfile(entry, io.BytesIO(file.read_bytes()))
+
+
+if __name__ == "__main__":
+    write_archive(ARCHIVE, write_model, CONFIGS)

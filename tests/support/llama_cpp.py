@@ -1,16 +1,12 @@
 """llama.cpp's tools, as oracles."""
 
 import json
-import os
 import shutil
 import subprocess
 import tempfile
-from pathlib import Path
 
 import numpy as np
 import pytest
-
-VOCABULARIES = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "layerline-ci", "vocabularies")
 
 
 def has(tool):

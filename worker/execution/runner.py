@@ -83,7 +83,7 @@ class StageRunner:
         family = wire.family_of(load.model)
         layers, limits = wire.layers_of(load, family), wire.limits_of(load)
         backend, program = self._services.devices.for_stage(load.device_index), family.program(layers)
-        tensors, self._on_cpu = program.tensors, backend.describe_fallback(program)
+        tensors, self._on_cpu = family.stage_tensors(layers), backend.describe_fallback(program)
         source = self._services.weights.source_for(load.model, tensors, self._report_progress)
         self.assignment.report(progress="loading weights")
         stage = Stage(family, layers, backend, Watched(source, tensors, self._report_progress), limits)

@@ -55,7 +55,13 @@ class StepLoop:
     def _run_step(self, incoming: Incoming, batch: Batch, started: float) -> pb.StepResult | None:
         """Sends the step on. Only the last stage has a result."""
         step, hidden = incoming.step, wire.hidden_of(incoming)
-        if self._stage.is_last:
+        if step.HasField("image"):
+            hidden = self._stage.image_rows(batch, wire.image_of(step.image))
+            step.ClearField("image")
+        if self._stage.is_last and self._stage.pools:
+            rows = self._stage.pooled(batch, hidden).tobytes()
+            result = pb.StepResult(address=step.address, step=step.id, pooled=rows, is_final=True)
+        elif self._stage.is_last:
             result = self._sampler.sample(step, batch, self._stage.logits(batch, hidden))
             result.is_final |= step.iterations <= 1 or step.id in self.assignment.ended_early
         else:

@@ -7,8 +7,8 @@ import numpy as np
 
 from ...engine.arrays import Bytes, Floats, Ints
 from ...engine.errors import ModelError, RequestError
-from ...engine.features import Features
-from ...engine.graph.batch import Batch, Limits
+from ...engine.features import NO_PROJECTOR, Features
+from ...engine.graph.batch import Batch, ImagePart, Limits
 from ...engine.graph.formats import FORMATS_BY_ID, type_name
 from ...engine.graph.tensors import Header, Tensor
 from ...engine.kv_cache.quantization import codec_name
@@ -21,7 +21,13 @@ _OF_THE_PLAN = "address", "next_worker", "next_address", "next_identity", "previ
 
 def family_of(model: pb.Model) -> Family:
     given = model.features
-    features = Features(kv_quant=given.kv_quant, attention=given.attention, expert_cache=given.expert_cache)
+    features = Features(
+        kv_quant=given.kv_quant,
+        attention=given.attention,
+        expert_cache=given.expert_cache,
+        mmproj="" if given.takes_images else NO_PROJECTOR,
+        image_tokens=given.image_tokens,
+    )
     family = load_family(header_of(model), features)
     family.cache_types = {layer: codec_name(name) for layer, name in given.cache_types.items()}
     return family
@@ -73,6 +79,14 @@ def can_serve(held: pb.LoadStage, wanted: pb.LoadStage) -> bool:
 
 def hidden_of(message: Incoming) -> Floats:
     return ints_of(message.step.hidden if message.hidden is None else message.hidden).view(np.float32)
+
+
+def image_of(part: pb.ImagePart) -> ImagePart:
+    if not (pixels := part.pixels):
+        return ImagePart(part.first_row)
+    if part.width < 1 or len(pixels) % (3 * part.width):
+        raise RequestError("a step's image ends within a row")
+    return ImagePart(part.first_row, np.frombuffer(pixels, np.uint8).reshape(-1, part.width, 3))
 
 
 def next_iteration(step: pb.Step, batch: Batch, tokens: list[int]) -> pb.Step:

@@ -13,6 +13,7 @@ from ...engine.errors import ModelError
 from ...engine.files.gguf.file import GgufFile
 from ...engine.graph.tensors import Table, Tensor, TensorSource, map_table, tensor_digest
 from ...engine.models.lora import is_adapters
+from ...engine.models.vision import is_encoders
 from ...engine.progress import Progress, no_progress
 from ...engine.units import format_size
 from ...proto import worker_pb2 as pb
@@ -47,14 +48,19 @@ class Watched:
         return map_table(self._source, tensor)
 
 
+def _is_added(tensor: Tensor) -> bool:
+    """Whether it may come from another file than the model's."""
+    return is_adapters(tensor) or is_encoders(tensor.name)
+
+
 class _Supplemented:
-    """The model's own tensors from one source, which may be a local copy, and its adapters' from another."""
+    """The model's own tensors from one source, which may be a local copy, and those that were added from another."""
 
     def __init__(self, own: TensorSource, added: TensorSource) -> None:
         self._own, self._added = own, added
 
     def read_rows(self, tensor: Tensor, rows: range | None = None) -> Iterator[tuple[int, Bytes]]:
-        return (self._added if is_adapters(tensor) else self._own).read_rows(tensor, rows)
+        return (self._added if _is_added(tensor) else self._own).read_rows(tensor, rows)
 
     def map_table(self, tensor: Tensor) -> Table:
         return map_table(self._own, tensor)
@@ -69,8 +75,8 @@ class WeightStore:
         def find(wanted: Sequence[Tensor]) -> TensorSource:
             return self._persist("the weights", lambda control: self._find(control, model, wanted, progress), progress)
 
-        own = [tensor for tensor in tensors if not is_adapters(tensor)]
-        added = list(filter(is_adapters, tensors))
+        own = [tensor for tensor in tensors if not _is_added(tensor)]
+        added = list(filter(_is_added, tensors))
         copy = next((copy for copy in self._intact_copies() if copy.identity == model.file_identity), None)
         if not (added and self._local_copies):
             return copy or find(tensors)

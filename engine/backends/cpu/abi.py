@@ -18,6 +18,7 @@ class StepData(Structure):
         *_fields(
             c_void_p, "tokens row_positions row_sequences first_rows counts output_rows block_table states adapters"
         ),
+        *_fields(c_void_p, "token_types places"),
     )
 
 
@@ -30,7 +31,7 @@ class Matrix(Structure):
 
 
 class EmbedOp(Structure):
-    _fields_ = (("table", Matrix), ("out", c_void_p))
+    _fields_ = (("table", Matrix), ("out", c_void_p), ("index", c_int32))
 
 
 class NormOp(Structure):
@@ -52,7 +53,11 @@ class NormGroupsOp(Structure):
 
 
 class PointwiseOp(Structure):
-    _fields_ = (*_fields(c_void_p, "x out"), *_fields(c_int32, "x_width out_width width function heads"))
+    _fields_ = (
+        *_fields(c_void_p, "x out"),
+        *_fields(c_int32, "x_width out_width width function heads only_images"),
+        *_fields(c_float, "least most"),
+    )
 
 
 class MatmulOp(Structure):
@@ -104,6 +109,7 @@ class AnglesOp(Structure):
         ("pairs", c_int32),
         ("magnitude", c_float),
         ("last_place", c_int32),
+        ("axes", c_void_p),
     )
 
 
@@ -144,7 +150,7 @@ class AttentionOp(Structure):
         ("heads", Heads),
         *_fields(c_void_p, "out sink_logits"),
         ("scale", c_float),
-        *_fields(c_int32, "window sinks"),
+        *_fields(c_int32, "window sinks ahead ahead_only_in_images"),
     )
 
 
@@ -176,7 +182,7 @@ class AdapterOp(Structure):
 
 
 class SelectOp(Structure):
-    _fields_ = (*_fields(c_void_p, "x out"), ("width", c_int32))
+    _fields_ = (*_fields(c_void_p, "x out"), *_fields(c_int32, "width pooling"))
 
 
 class KeyDecayOp(Structure):

@@ -50,10 +50,10 @@ class CpuExecutable:
             raise BackendError("the model was closed: load it again")
         for copy in batch.copies.tolist() if segment == 0 else ():
             table.copy(*copy)
-        if program.input is not None:
+        if program.input is not None and hidden is not None:
             table.buffers[program.input][: batch.rows] = hidden
         arrays = batch.tokens, batch.row_positions, batch.row_sequences, batch.first_rows, batch.counts
-        arrays += batch.output_rows, batch.block_table, batch.states, batch.adapters
+        arrays += batch.output_rows, batch.block_table, batch.states, batch.adapters, batch.token_types, batch.places
         arrays = [np.ascontiguousarray(array, np.int32) for array in arrays]
         outputs = len(batch.output_rows)
         sizes = batch.rows, len(batch.counts), outputs, batch.block_table.shape[1], 0

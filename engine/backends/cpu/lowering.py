@@ -73,7 +73,7 @@ class PhaseTable:
             case ops.Embed():
                 table = self.weights.matrix(ops.Projection(op.table))
                 table.scale = op.scale
-                self._add("embed", abi.EmbedOp(table, at(op.out)))
+                self._add("embed", abi.EmbedOp(table, at(op.out), op.index))
             case ops.Norm():
                 settings = op.x.width, op.x.per_output, op.epsilon, op.accumulate
                 scale = read_floats(self._source, op.scale).item() if op.scale else 1.0
@@ -87,7 +87,8 @@ class PhaseTable:
             case ops.Pointwise():
                 sides = at(op.x) + 4 * op.starts[0], at(op.out) + 4 * op.starts[1]
                 sizes = op.x.width // op.heads, op.out.width // op.heads, op.width
-                self._add("pointwise", abi.PointwiseOp(*sides, *sizes, op.function, op.heads))
+                bounds = (read_floats(self._source, bound).item() for bound in op.bounds or ())
+                self._add("pointwise", abi.PointwiseOp(*sides, *sizes, op.function, op.heads, op.only_images, *bounds))
             case ops.HeadMatmul():
                 matrix, stride = self.weights.first_expert(ops.Projection(op.weight), 0, op.rows, op.rows)
                 sides = *self._inputs(op.x, [op.weight]), at(op.out), op.x.width, op.out.width
@@ -122,7 +123,14 @@ class PhaseTable:
                 memory = self._cos_sin(op.rope), at(op.queries), at(op.compressed), floats(op.norm), at(op.plain)
                 self._add("latent", abi.LatentOp(self._heads(op), *memory, op.plain.width // op.heads, op.epsilon))
             case ops.Attention():
-                settings = floats(op.sink_logits), op.scale, op.window, op.sink_tokens
+                settings = (
+                    floats(op.sink_logits),
+                    op.scale,
+                    op.window,
+                    op.sink_tokens,
+                    op.ahead,
+                    op.ahead_only_in_images,
+                )
                 self._add("attention", abi.AttentionOp(self._heads(op), at(op.out), *settings))
             case ops.DropGates():
                 self._add("drop_gates", abi.GatesOp(at(op.x), at(op.out), op.x.width, op.heads, op.head_size))
@@ -144,7 +152,7 @@ class PhaseTable:
             case ops.SoftCap():
                 self._add("soft_cap", abi.SoftCapOp(at(op.out), op.out.width, op.out.per_output, op.limit))
             case ops.SelectOutputs():
-                self._add("select", abi.SelectOp(at(op.x), at(op.out), op.x.width))
+                self._add("select", abi.SelectOp(at(op.x), at(op.out), op.x.width, op.pooling))
             case _:
                 assert_never(op)
 
@@ -241,7 +249,10 @@ class PhaseTable:
         if (rope, last_place) not in self._angles:
             self._angles[rope, last_place] = table = self._keep(self._floats(self._limits.rows, rope.dimensions))
             frequencies = self._keep(rope.frequencies(self._source, self._limits.context))
-            self._add("angles", abi.AnglesOp(frequencies, table, rope.dimensions // 2, rope.magnitude, last_place))
+            axes = self._keep(np.array(rope.axes, np.int32)) if rope.axes else None
+            self._add(
+                "angles", abi.AnglesOp(frequencies, table, rope.dimensions // 2, rope.magnitude, last_place, axes)
+            )
         return self._angles[rope, last_place]
 
     def _heads(self, op: ops.CacheOp) -> abi.Heads:

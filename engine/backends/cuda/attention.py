@@ -64,7 +64,8 @@ class AttentionLayer:
 
     def _rope(self, rope: Rope) -> RopeData:
         turns, pairs = address(self._weights.turns(rope, self._limits.context)), rope.dimensions // 2
-        return RopeData(turns, pairs, rope.half_split, rope.original_context, rope.magnitude, rope.temperature)
+        settings = rope.half_split, rope.original_context, rope.magnitude, rope.temperature
+        return RopeData(turns, address(self._weights.axes(rope)), pairs, *settings)
 
     def _kernel(self, name: str, file: str = "attention.cu") -> int:
         return kernel(file, name, **self._defines)

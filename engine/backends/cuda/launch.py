@@ -57,6 +57,7 @@ class Heads(Structure):
 class RopeData(Structure):
     _fields_ = (
         ("turns", c_void_p),
+        ("axes", c_void_p),
         ("pairs", c_int),
         ("half_split", c_int),
         ("original_context", c_int),

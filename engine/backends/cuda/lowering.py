@@ -94,7 +94,7 @@ class Lowering:
         match op:
             case ops.Embed():
                 (table,) = self._weights.stacked([ops.Projection(op.table)])
-                arguments = table.tiles, table.spans, step, self.floats(op.out), op.out.width, float(op.scale)
+                arguments = table.tiles, table.spans, step, self.floats(op.out), op.out.width, float(op.scale), op.index
                 yield Launch(kernel("unpack.cu", "embed", FORMAT=table.format.name), (rows,), 64, arguments)
             case ops.Norm() if rows == 1 and op in self._fusable_norms:
                 self._matmuls.owed_norms[op.out] = op
@@ -110,7 +110,9 @@ class Lowering:
             case ops.Pointwise():
                 x, out = map(self._columns_from, (op.x, op.out), op.starts)
                 grid = ceil_div(op.width * op.heads, 256), rows
-                yield Launch(kernel("rowwise.cu", "pointwise"), grid, 256, (op.function, op.width, op.heads, *x, *out))
+                bounds = map(self._weights.scalar, op.bounds or (None, None))
+                arguments = op.function, op.width, op.heads, *x, *out, step, op.only_images, *bounds
+                yield Launch(kernel("rowwise.cu", "pointwise"), grid, 256, arguments)
             case ops.HeadMatmul():
                 yield self._matmuls.by_head(op, rows)
             case ops.Matmul():
@@ -150,7 +152,7 @@ class Lowering:
             case ops.SoftCap():
                 yield self._elementwise("soft_cap", op.out, rows, float(op.limit))
             case ops.SelectOutputs():
-                arguments = self.floats(op.x), op.x.width, step, self.floats(op.out)
+                arguments = self.floats(op.x), op.x.width, step, self.floats(op.out), op.pooling
                 yield Launch(kernel("rowwise.cu", "select_outputs"), (rows,), 1024, arguments)
             case _:
                 assert_never(op)

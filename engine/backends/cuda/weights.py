@@ -116,6 +116,11 @@ class Weights:
             self._uploaded[rope] = cupy.asarray(rope.frequencies(self._source, context) / (2 * np.pi))
         return self._uploaded[rope]
 
+    def axes(self, rope: Rope) -> Any | None:
+        if rope.axes and rope.axes not in self._uploaded:
+            self._uploaded[rope.axes] = cupy.asarray(np.array(rope.axes, np.int32))
+        return self._uploaded.get(rope.axes)
+
     def _matrix(self, parts: tuple[Projection, ...], interleaved: bool) -> Matrix:
         unscaled = tuple(Projection(part.weight, part.bias) for part in parts)  # a tied head shares the embedding
         if (unscaled, interleaved) not in self._uploaded:

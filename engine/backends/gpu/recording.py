@@ -43,6 +43,7 @@ class Task(NamedTuple):
     bucket: Bucket
     segment: int
     result: Buffer  # that goes to the host: the segment's own, or the best of its logits
+    has_input: bool
 
 
 class RecordingExecutable(ABC, Generic[Recording]):
@@ -82,7 +83,7 @@ class RecordingExecutable(ABC, Generic[Recording]):
     def record_single_rows(self) -> None:
         """That uploads every weight, so that serving starts with none missing."""
         for index, segment in enumerate(self.program.segments):
-            self._recording(Task(Bucket(1, int(segment.gives_logits)), index, segment.result))
+            self._recording(Task(Bucket(1, int(segment.gives_logits)), index, segment.result, bool(segment.input)))
 
     def close(self) -> None:
         if not self.is_closed:
@@ -94,7 +95,7 @@ class RecordingExecutable(ABC, Generic[Recording]):
         if self.is_closed:
             raise BackendError("the model was closed: load it again")
         outputs = len(batch.output_rows) if result.per_output else 0
-        task = Task(Bucket(bucket_size(batch.rows), bucket_size(outputs)), segment, result)
+        task = Task(Bucket(bucket_size(batch.rows), bucket_size(outputs)), segment, result, hidden is not None)
         with self.on_device():
             return self.replay(self._recording(task), task, batch, hidden, outputs if result.per_output else batch.rows)
 

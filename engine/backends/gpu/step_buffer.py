@@ -3,7 +3,8 @@
 It is packed so that one copy takes it to the GPU. Its sections are int32:
     sizes         rows, outputs, sequences
     rows          a Row each: token, position, where its block table starts, state slot, how many rows of its sequence
-                  come before it and after it in this step, adapter. Beyond the step's own, the position is UNUSED
+                  come before it and after it in this step, adapter, token type, three places. Beyond the step's own,
+                  the position is UNUSED
     output_rows   [outputs]
     first_rows    [sequences], then UNUSED
     query tiles   for each number of query heads that share a KV head, if the backend asks: their count in the first
@@ -22,7 +23,7 @@ from ...units import ceil_div, round_up
 from .recording import Bucket
 
 TILE_QUERIES = 16
-_ROW_WORDS = 7
+_ROW_WORDS = 11
 _UNUSED = -1
 
 
@@ -70,6 +71,8 @@ class StepBuffer:
             (batch.tokens, batch.row_positions, starts, states, before, after, batch.row_adapters)
         ):
             self._rows[:count, index] = column
+        self._rows[:count, 7] = batch.token_types if len(batch.token_types) else 0
+        self._rows[:count, 8:] = batch.places if len(batch.places) else batch.row_positions[:, None]
         self._rows[count : self._used_rows, 1], self._used_rows = _UNUSED, count
         sections["sizes"][:] = count, len(batch.output_rows), sequences
         sections["output_rows"][: len(batch.output_rows)] = batch.output_rows

@@ -75,7 +75,8 @@ class ReferenceExecutable:
     def _apply(self, op: ops.Op, batch: Batch, values: dict[ops.Buffer, Floats]) -> None:
         match op:
             case ops.Embed():
-                values[op.out] = self._weights[op.table][batch.tokens] * op.scale
+                indices = batch.tokens, batch.row_positions, batch.row_types
+                values[op.out] = self._weights[op.table][indices[op.index]] * op.scale
             case ops.Norm():
                 normed = self._norm(values[op.x], op.weight, op.epsilon)
                 values[op.out] = values[op.out] + normed if op.accumulate else normed
@@ -89,13 +90,17 @@ class ReferenceExecutable:
                     groups = groups - groups.mean(axis=2, keepdims=True)
                 normed = weight * self._norm(groups, None, op.epsilon) + (self._weights[op.bias] if op.bias else 0)
                 columns[:] = normed.reshape(columns.shape)
+            case ops.Pointwise() if op.only_images and not batch.row_types.any():
+                pass
             case ops.Pointwise():
                 sides = values[op.x], _target(op, len(values[op.x]), values)
                 x, out = (
                     side.reshape(len(side), op.heads, -1)[..., start : start + op.width]
                     for side, start in zip(sides, op.starts, strict=True)
                 )
-                out[:] = pointwise(op.function, x, out)
+                rows = batch.row_types > 0 if op.only_images else slice(None)
+                bounds = [self._weights[bound].item() for bound in op.bounds or ()]
+                out[rows] = pointwise(op.function, x, out, bounds)[rows]
             case ops.HeadMatmul():
                 matrices = self._weights[op.weight].reshape(op.heads, op.rows, -1)
                 sides = values[op.x], _target(op, batch.rows, values)
@@ -171,7 +176,7 @@ class ReferenceExecutable:
             case ops.SoftCap():
                 values[op.out] = (op.limit * np.tanh(values[op.out] / op.limit)).astype(np.float32)
             case ops.SelectOutputs():
-                values[op.out] = values[op.x][batch.output_rows]
+                values[op.out] = _pooled(values[op.x], batch, op.pooling)
             case _:
                 assert_never(op)
 
@@ -271,7 +276,8 @@ class ReferenceExecutable:
         if op.sink_queries and cache.sinks:
             places = np.minimum(positions, cache.sinks.last_place)
             buffers[op.sink_queries] = self._turned(queries, rope, places).reshape(batch.rows, -1)
-        queries[:], keys = (self._turned(x, rope, positions) for x in (queries, keys))
+        by_pair = batch.row_places[:, list(rope.axes)] if rope.axes else positions
+        queries[:], keys = (self._turned(x, rope, by_pair) for x in (queries, keys))
         if op.stores:
             self._store(cache, batch, keys, self._norm(values, None, op.epsilon) if op.norms_values else values)
 
@@ -297,7 +303,8 @@ class ReferenceExecutable:
         return batch.block_table[..., self._pools[cache].group]
 
     def _turned(self, heads: Floats, rope: Rope, positions: Ints) -> Floats:
-        angles = positions[:, None, None] * self._frequencies[rope]
+        """`positions` is [rows], or [rows, pairs]."""
+        angles = positions.reshape(len(positions), 1, -1) * self._frequencies[rope]
         cos, sin = np.cos(angles) * rope.magnitude, np.sin(angles) * rope.magnitude
         pair = np.arange(rope.dimensions // 2)
         first, second = (pair, pair + len(pair)) if rope.half_split else (2 * pair, 2 * pair + 1)
@@ -324,7 +331,8 @@ class ReferenceExecutable:
             keys = keys.swapaxes(-1, -2) * op.scale
             scores = np.concatenate([of_sinks @ keys[..., :sinks], usual @ keys[..., sinks:]], axis=-1)
             distances = np.arange(position, length)[:, None] - seen
-            scores[..., (distances < 0) | ((distances >= window) & (seen >= sinks))] = -np.inf
+            ahead = op.ahead if batch.row_types[first] or not op.ahead_only_in_images else 0
+            scores[..., (distances < -ahead) | ((distances >= window) & (seen >= sinks))] = -np.inf
             learned = self._weights[op.sink_logits].reshape(kv_heads, -1, 1, 1) if op.sink_logits else -np.inf
             peaks = np.maximum(scores.max(axis=-1, keepdims=True), learned)
             weights = np.exp(scores - peaks)
@@ -332,6 +340,15 @@ class ReferenceExecutable:
             attended = weights / totals @ values[..., : cache.value_size]
             out[rows] = attended.transpose(2, 0, 1, 3).reshape(count, -1)
         return out
+
+
+def _pooled(x: Floats, batch: Batch, pooling: ops.Pooling) -> Floats:
+    rows = batch.output_rows
+    firsts = batch.first_rows[batch.row_sequences[rows]]
+    if pooling != ops.Pooling.MEAN:
+        return x[firsts if pooling == ops.Pooling.FIRST else rows]
+    means = [x[first : row + 1].mean(axis=0) for first, row in zip(firsts, rows, strict=True)]
+    return np.array(means, np.float32).reshape(len(rows), x.shape[1])
 
 
 def _blank(cache: ops.KvCache | sparse_ops.RowCache, pages: int) -> np.ndarray:

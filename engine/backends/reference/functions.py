@@ -1,5 +1,8 @@
 """The functions of single rows: activations and routing."""
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 
 from ...arrays import Floats
@@ -38,7 +41,7 @@ def softmax(x: Floats, axis: int) -> Floats:
     return np.exp(x - np.logaddexp.reduce(x, axis=axis, keepdims=True))
 
 
-def pointwise(function: ops.Function, x: Floats, out: Floats) -> Floats:
+def pointwise(function: ops.Function, x: Floats, out: Floats, bounds: Sequence[float]) -> Floats:
     match function:
         case ops.Function.COPY:
             return x
@@ -52,6 +55,12 @@ def pointwise(function: ops.Function, x: Floats, out: Floats) -> Floats:
             return activate(x, ops.Activation.SQUARED_RELU)
         case ops.Function.SILU:
             return activate(x)
+        case ops.Function.GELU:
+            return activate(x, ops.Activation.GELU)
+        case ops.Function.EXACT_GELU:
+            return x / 2 * np.vectorize(math.erfc, [np.float32])(-x / 2**0.5)
+        case ops.Function.CLAMP:
+            return np.clip(x, bounds[0], bounds[1])
 
 
 def sigmoid(x: Floats) -> Floats:

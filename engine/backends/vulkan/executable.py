@@ -59,11 +59,11 @@ class VulkanExecutable(RecordingExecutable[_Recording]):
         return explained()
 
     def record(self, task: Task) -> _Recording:
-        bucket, segment, result = task
+        bucket, segment, result, has_input = task
         program, lowering = self.program.segments[segment], self._lowering
         dispatches = lowering.work(bucket, segment)
         work: list[Work] = [lowering.step_upload(bucket.rows)] if segment == 0 else []
-        if program.input is not None:
+        if program.input is not None and has_input:
             source = self._mirrors[program.input].region.part(0, 4 * bucket.rows * stride_of(program.input))
             work.append(Copy(source, lowering.floats(program.input), waits=False))
         work += dispatches
@@ -79,7 +79,7 @@ class VulkanExecutable(RecordingExecutable[_Recording]):
         first, *rest = self._submits(recording, keys * self._operations_per_key[task.segment])
         if task.segment == 0:
             self._lowering.step_buffer.write(batch)
-        if given is not None:
+        if given is not None and hidden is not None:
             self._mirror(given)[: batch.rows] = hidden
         self._commands.run([first], list(self._lowering.copies(batch)) if task.segment == 0 else ())
         for recorded in rest:

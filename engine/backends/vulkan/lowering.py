@@ -41,6 +41,8 @@ class _Function(IntEnum):
     SOFT_CAP = 9
     KEEP_RANKS = 10
     KEEP_OUTPUT_RANKS = 11
+    SELECT_FIRST = 12
+    SELECT_MEAN = 13
 
 
 class Lowering:
@@ -120,10 +122,7 @@ class Lowering:
             case ops.NormGroups():
                 yield self._norm_groups(op)
             case ops.Pointwise():
-                quads = stride_of(op.x) // 4, op.x.width // op.heads // 4, *(start // 4 for start in op.starts)
-                yield self._rowwise(
-                    "combine", op.out, [self.floats(op.x), *quads, op.width, op.heads], (2, op.function)
-                )
+                yield self._combine(op)
             case ops.HeadMatmul():
                 yield from self._head_matmul(op)
             case ops.Matmul():
@@ -162,7 +161,8 @@ class Lowering:
             case ops.SoftCap():
                 yield self._pointwise(_Function.SOFT_CAP, op.out, op.out, limit=op.limit)
             case ops.SelectOutputs():
-                yield self._pointwise(_Function.SELECT, op.x, op.out)
+                function = (_Function.SELECT, _Function.SELECT_FIRST, _Function.SELECT_MEAN)[op.pooling]
+                yield self._pointwise(function, op.x, op.out)
             case ops.Gate():
                 yield self._pointwise(op.activation, op.x, op.out)
             case ops.KeepOwnRanks():
@@ -183,9 +183,15 @@ class Lowering:
     def _embed(self, op: ops.Embed) -> Iterator[Dispatch]:
         for index, piece in enumerate(self.weights.stacked((ops.Projection(op.table),))):
             pointers = piece.tiles, piece.grid, self.step["rows"], self.floats(op.out)
-            arguments = [*pointers, piece.groups, piece.first_row, piece.rows, float(op.scale)]
+            arguments = [*pointers, piece.groups, piece.first_row, piece.rows, float(op.scale), op.index]
             grid = ceil_div(piece.groups, _THREADS), self._bucket.rows
             yield Dispatch(Kernel("embed", _THREADS, piece.tiling.constants), grid, arguments, index == 0)
+
+    def _combine(self, op: ops.Pointwise) -> Dispatch:
+        quads = stride_of(op.x) // 4, op.x.width // op.heads // 4, *(start // 4 for start in op.starts)
+        arguments = [self.floats(op.x), *quads, op.width, op.heads, self.step["rows"]]
+        arguments += map(self.weights.floats, op.bounds or (None, None))
+        return self._rowwise("combine", op.out, arguments, (2, op.function), (3, op.only_images))
 
     def _norm(self, op: ops.Norm) -> Dispatch:
         threads, (operand, target) = self._threads_for_a_row(op.x), self._output(op.out)
@@ -263,13 +269,14 @@ class Lowering:
         rope, cache, norms = op.rope, op.cache, map(self.weights.floats, (op.query_norm, op.key_norm))
         heads, turns, rows = self._heads(op, op.qkv), self.weights.turns(rope, self.limits.context), self._bucket.rows
         sinks = op.sink_queries and self.floats(op.sink_queries), cache.sinks.last_place if cache.sinks else 0
-        arguments = [heads, turns, *norms, *sinks, rope.dimensions // 2, rope.half_split]
+        arguments = [heads, turns, self.weights.axes(rope), *norms, *sinks, rope.dimensions // 2, rope.half_split]
         arguments += [
             *map(float, (rope.magnitude, op.epsilon, rope.temperature)),
             rope.original_context,
             op.norms_values,
         ]
-        kernel = Kernel("rope", max(32, power_of_two_from(cache.head_size // 4)), cache_constants(cache))
+        constants = *cache_constants(cache), (18, bool(rope.axes))
+        kernel = Kernel("rope", max(32, power_of_two_from(cache.head_size // 4)), constants)
         yield Dispatch(self._for_tables(kernel), (op.qkv.width // cache.head_size, rows), arguments)
         if cache.codec and op.stores:
             kernel = self._for_tables(head_kernel("encode", cache))
@@ -290,6 +297,7 @@ class Lowering:
     def _attention(self, op: ops.Attention) -> Iterator[Dispatch]:
         rows = self._bucket.rows
         kernel, queries, splits = plan_attention(self._gpu, op, rows, self.limits.context)
+        kernel = kernel._replace(constants=(*kernel.constants, (19, op.ahead), (22, op.ahead_only_in_images)))
         parts = self._parts(op)
         grid = op.cache.kv_heads * ceil_div(op.heads // op.cache.kv_heads, queries), splits, rows
         arguments = [
@@ -401,7 +409,8 @@ class Lowering:
         limit: float = 0,
         has_gate: bool = True,
     ) -> Dispatch:
-        arguments = [self.floats(x), stride_of(x) // 4, run // 4, paired // 4, float(limit), self.step["output_rows"]]
+        arguments = [self.floats(x), stride_of(x) // 4, run // 4, paired // 4, float(limit)]
+        arguments += self.step["output_rows"], self.step["rows"]
         return self._rowwise("pointwise", out, arguments, (2, function), (3, has_gate))
 
     def _rowwise(

@@ -75,6 +75,9 @@ class Weights:
 
         return self._once(rope, upload)
 
+    def axes(self, rope: Rope) -> Region | None:
+        return self._once(rope.axes, lambda: self._memory.upload(np.array(rope.axes, np.uint32))) if rope.axes else None
+
     def levels(self, codec: Codec | None) -> Region | None:
         if codec is None:
             return None

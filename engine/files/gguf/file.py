@@ -10,7 +10,7 @@ import xxhash
 
 from ...arrays import Bytes
 from ...errors import ModelError
-from ...graph.tensors import Table, Tensor
+from ...graph.tensors import Header, Table, Tensor
 from .mapping import copied_rows, map_file, mapped_rows, mapped_table
 from .parser import EncodedValue, parse_gguf
 from .parts import joined_header, part_names
@@ -80,6 +80,10 @@ class GgufFile:
         """In memory alone."""
         self._added |= arrays
         self.header = self.header.with_tensors(arrays)
+
+    def attach(self, other: "GgufFile", header: Header) -> None:
+        """Reads the other file's tensors too. `header` describes the two together."""
+        self._holders, self.header = self._holders | other._holders, header
 
     def read_rows(self, tensor: Tensor, rows: range | None = None) -> Iterator[tuple[int, Bytes]]:
         if tensor.name in self._added:

@@ -139,7 +139,11 @@ def download_safetensors(repo: Repo, remote: RemoteFolder, progress: Progress) -
 
 def cached_safetensors(repo_name: str) -> Path | None:
     config = try_to_load_from_cache(repo_name, "config.json")
-    return Path(config).parent if isinstance(config, str) and any(Path(config).parent.glob(WEIGHT_FILES)) else None
+    if not isinstance(config, str) or not any((folder := Path(config).parent).glob(WEIGHT_FILES)):
+        return None
+    # transformers fetches an embedding model without the file that says how it pools.
+    lacks_pooling = b'"BertModel"' in Path(config).read_bytes() and not (folder / "modules.json").exists()
+    return None if lacks_pooling else folder
 
 
 def _weight_files(repo: Repo) -> list[str]:

@@ -58,6 +58,34 @@ def test_attention_in_a_window(name, window):
     assert_conforms(name, Program(steps, qkv, out), tensors, interleaved_sequences(tensors.random), F16_ROUNDING)
 
 
+@pytest.mark.parametrize(
+    ("heads", "size", "codec", "window", "ahead", "only_in_images"),
+    [
+        (2, 80, "f16", 0, ops.ALL_AHEAD, False),
+        (6, 32, "f16", 41, 40, False),
+        (4, 512, "f16", 20, ops.ALL_AHEAD, True),
+        (4, 32, "turbo:4+qjl", 20, ops.ALL_AHEAD, True),
+    ],
+)
+def test_attention_sees_ahead_and_turns_by_places(name, heads, size, codec, window, ahead, only_in_images):
+    tensors, cache = RandomTensors(), ops.KvCache(0, 2, size, CODECS[codec])
+    qkv, out = ops.Buffer("qkv", (heads + 4) * size), ops.Buffer("out", heads * size)
+    rope = Rope(size - 8, 100.0, True, axes=tuple(pair % 3 for pair in range(size // 2 - 4)), repeats=2)
+    attention = ops.Attention(
+        qkv, heads, cache, size**-0.5, out, window, ahead=ahead, ahead_only_in_images=only_in_images
+    )
+
+    def marked(batch):
+        places = tensors.random.integers(300, size=(batch.rows, 3), dtype=np.int32)
+        return batch if batch.rows == 1 else replace(batch, token_types=1 - batch.row_sequences % 2, places=places)
+
+    program, batches = (
+        Program((ops.RopeAndCache(qkv, heads, cache, rope), attention), qkv, out),
+        interleaved_sequences(tensors.random),
+    )
+    assert_conforms(name, program, tensors, map(marked, batches), 2e-2 if cache.codec else F16_ROUNDING)
+
+
 @pytest.mark.parametrize("codec", ["f16", "q8_0"])
 def test_layers_differ_in_their_heads_and_cache_groups_and_may_share_a_cache(name, codec):
     limits, tensors, x = replace(LIMITS, window_pages=7, host_window_pages=1), RandomTensors(), ops.Buffer("x", 128)

@@ -140,13 +140,16 @@ def test_products_of_a_norm_take_inputs_of_any_size(name, width, spread):
     assert_conforms(name, program, tensors, map(prompt, [1, 2, 1]), matmul_tolerance(name, Q8_0), spread)
 
 
-def test_select_outputs(name):
+@pytest.mark.parametrize("pooling", ops.Pooling, ids=lambda pooling: pooling.name)
+def test_select_outputs(name, pooling):
     x, out = ops.Buffer("x", 50), ops.Buffer("out", 50, per_output=True)
     batches = [
         Batch.of([Chunk(index, [0] * count, 0, [index], outputs) for index, (count, outputs) in enumerate(shape)])
         for shape in ([(5, 1), (9, 0), (4, 3)], [(1, 0), (1, 1)], [(20, 0)])
     ]
-    assert_conforms(name, Program((ops.SelectOutputs(x, out),), x, out), RandomTensors(), batches, F32_ROUNDING)
+    assert_conforms(
+        name, Program((ops.SelectOutputs(x, out, pooling),), x, out), RandomTensors(), batches, F32_ROUNDING
+    )
 
 
 @pytest.mark.parametrize("fmt", [Q4_0, Q4_K, Q6_K], ids=lambda fmt: fmt.name)
@@ -294,8 +297,30 @@ def test_norm_groups(name, size, groups, start, weights, has_bias):
 def test_pointwise(name, function, width, other, start, heads):
     tensors, x, out = RandomTensors(), ops.Buffer("x", width), ops.Buffer("out", other)
     first = ops.Matmul(x, (ops.Projection(tensors.matrix(width, other, F32)),), out)
-    program = then_multiplied(tensors, [first, ops.Pointwise(function, x, out, start, heads=heads)], x, out)
+    bounds = (tensors.floats(-2, -1, 1), tensors.floats(0.5, 1, 1)) if function == ops.Function.CLAMP else None
+    program = then_multiplied(tensors, [first, ops.Pointwise(function, x, out, start, False, heads, bounds)], x, out)
     assert_conforms(name, program, tensors, map(prompt, [1, 9, 70]), matmul_tolerance(name, F16), spread=2)
+
+
+def test_exact_gelu_is_not_the_tanh_form(name):
+    x = ops.Buffer("x", 512)
+    program = Program((ops.Pointwise(ops.Function.EXACT_GELU, x, x),), x, x)
+    assert_conforms(name, program, RandomTensors(), [prompt(3)], F32_ROUNDING, spread=3)
+
+
+def test_rows_are_embedded_by_position_and_type_and_only_images_are_replaced(name):
+    tensors, out, added = RandomTensors(), ops.Buffer("out", 96), ops.Buffer("added", 96)
+    steps, images = [ops.Embed(tensors.matrix(96, 9, F16), out)], ops.Buffer("images", 192, lasts=True)
+    steps.append(ops.Pointwise(ops.Function.COPY, images, out, only_images=True))
+    for index, rows in (ops.RowIndex.POSITION, 64), (ops.RowIndex.TOKEN_TYPE, 2):
+        steps += (
+            ops.Embed(tensors.matrix(96, rows, F16), added, index=index),
+            ops.Pointwise(ops.Function.ADD, added, out),
+        )
+    steps.append(ops.Pointwise(ops.Function.ADD, images, out, 96, only_images=True))
+    text, image = Chunk(0, [8, 0, 3], 61, [0, 1]), Chunk(1, [0] * 4, 5, [2], token_types=[0, 1, 1, 1])
+    batches = [Batch.of(chunks) for chunks in ([text, image], [text], [image, text])]
+    assert_conforms(name, Program(tuple(steps), images, out), tensors, batches, F32_ROUNDING)
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,7 @@ def with_keys(path, out, keys):
     ("name", "key", "value"),
     [
         ("qwen3", "attention.causal", False),
-        ("qwen3", "pooling_type", 3),
+        ("qwen3", "pooling_type", 9),
         ("qwen3", "attention.scale", 0.5),
         ("qwen3", "attention.rope_pattern", [True, False, True]),
         ("qwen2", "attention.clamp_kqv", 8.0),

@@ -1,4 +1,4 @@
-// Causal attention over the paged cache, with a running softmax.
+// Attention over the paged cache, with a running softmax.
 //
 // A tile is a few queries of one sequence that share a KV head. Keys are taken in spans that start at fixed
 // positions, and a masked key adds exactly zero, so a query's result does not depend on the tile it is in.
@@ -150,11 +150,13 @@ static void run_attention(const void *untyped, const StepData *step, int item, i
         if (op->sink_logits) tile.peaks[query] = op->sink_logits[query_heads[query]], tile.totals[query][0] = 1;
         memset(tile.sums[query], 0, size * sizeof(float));
     }
+    const int first_row = step->first_rows[tile.sequence], length = step->row_positions[first_row] + step->counts[tile.sequence];
+    const int ahead = op->ahead_only_in_images && !token_type(step, first_row) ? 0 : op->ahead;
     for (int is_sinks = op->sinks > 0; is_sinks >= 0; is_sinks--) {
         for (int query = 0; query < queries; query++) {
             const int end = step->row_positions[rows[query]] + 1, oldest = op->window ? end - op->window : 0;
             firsts[query] = is_sinks ? 0 : oldest > op->sinks ? oldest : op->sinks;
-            ends[query] = is_sinks ? smaller(end, op->sinks) : end;
+            ends[query] = is_sinks ? smaller(end, op->sinks) : end + smaller(ahead, length - end);
             const float *usual = head_of(heads, rows[query], query_heads[query]);
             set_query(&tile, query, is_sinks ? heads->sink_queries + places[query] : usual, op->scale);
         }

@@ -15,7 +15,7 @@
 #define EXPORT __attribute__((visibility("default")))
 #endif
 
-enum { PAGE_TOKENS = 32, MAX_HEAD_SIZE = 576, MAX_PROJECTIONS = 4, CONVOLUTION_TAPS = 4 };
+enum { PAGE_TOKENS = 32, MAX_HEAD_SIZE = 576, MAX_PROJECTIONS = 4, CONVOLUTION_TAPS = 4, AXES = 3 };
 enum { MAX_EXPERTS = 4096, MAX_USED_EXPERTS = 32, MAX_EXPERT_GROUPS = 32 };
 enum { SILU, GELU, SQUARED_RELU, CLAMPED_SWIGLU, CLAMPED_SILU };
 
@@ -39,6 +39,7 @@ typedef struct {
     const int32_t *block_table;                             // [sequences, table_width, cache groups]
     const int32_t *states;                                  // [sequences], if the model has any
     const int32_t *adapters;                                // [sequences]
+    const int32_t *token_types, *places;                    // [rows] and [rows, AXES], if any differ from the usual
 } StepData;
 
 // A kernel cuts its op into items, which threads run in any order.
@@ -66,6 +67,7 @@ typedef struct {
 typedef struct {
     Matrix table;
     float *out;
+    int32_t index;
 } EmbedOp;
 
 typedef struct {
@@ -89,6 +91,8 @@ typedef struct {
     const float *x;  // both from their starts on
     float *out;
     int32_t x_width, out_width, width, function, heads;  // the widths are a head's
+    int32_t only_images;
+    float least, most;
 } PointwiseOp;
 
 typedef struct {
@@ -157,6 +161,7 @@ typedef struct {
     int32_t pairs;
     float magnitude;
     int32_t last_place;  // later positions turn as this one does
+    const int32_t *axes;  // [pairs], with M-RoPE
 } AnglesOp;
 
 // One part of a compressed page (see kv_cache/quantization.py). With no bits, there is no such part.
@@ -197,7 +202,7 @@ typedef struct {
     float *out;
     const float *sink_logits;
     float scale;
-    int32_t window, sinks;
+    int32_t window, sinks, ahead, ahead_only_in_images;
 } AttentionOp;
 
 typedef struct {
@@ -246,7 +251,7 @@ typedef struct {
 typedef struct {
     const float *x;
     float *out;
-    int32_t width;
+    int32_t width, pooling;
 } SelectOp;
 
 INLINE int smaller(int a, int b) { return a < b ? a : b; }
@@ -265,6 +270,8 @@ INLINE int row_items(const void *op, const StepData *step) {
     (void)op;
     return ceil_div(step->rows, ITEM_ROWS);
 }
+
+INLINE int token_type(const StepData *step, int row) { return step->token_types ? step->token_types[row] : 0; }
 
 INLINE vfloat sigmoid(vfloat x) { return 1.0f / (1.0f + exponential(-x)); }
 INLINE vfloat silu(vfloat x) { return x / (1.0f + exponential(-x)); }

@@ -310,7 +310,8 @@ static void run_embed(const void *untyped, const StepData *step, int row, int ro
     (void)rows;
     const EmbedOp *op = untyped;
     const Matrix *table = &op->table;
-    int token = step->tokens[row], half = token % PANEL_ROWS / LANES;
+    const int indices[] = {step->tokens[row], step->row_positions[row], token_type(step, row)};
+    const int token = indices[op->index], half = token % PANEL_ROWS / LANES;
     const Format *format = table->format;
     const uint8_t *stored = table->panels + token / PANEL_ROWS * panel_bytes(table) + half * LANES * format->block_bytes;
     float *out = op->out + (size_t)row * table->columns;

@@ -6,7 +6,8 @@ static void run_angles(const void *untyped, const StepData *step, int item, int 
     FOR_SHARE(row, step->rows) {
         float *out = op->cos_sin + (size_t)row * op->pairs * 2;
         for (int pair = 0; pair < op->pairs; pair++) {
-            double angle = smaller(step->row_positions[row], op->last_place) * op->frequencies[pair];
+            const int place = op->axes && step->places ? step->places[row * AXES + op->axes[pair]] : step->row_positions[row];
+            double angle = smaller(place, op->last_place) * op->frequencies[pair];
             out[2 * pair] = (float)cos(angle) * op->magnitude;
             out[2 * pair + 1] = (float)sin(angle) * op->magnitude;
         }

@@ -60,26 +60,43 @@ static void run_norm(const void *untyped, const StepData *step, int item, int it
 
 EXPORT const Kernel kernel_norm = {norm_items, run_norm};
 
+static void take_mean_off(float *x, int width) {
+    vfloat sums = {0};
+    for (int at = 0; at < width; at += LANES) sums += load_some(x + at, width - at);
+    const float mean = sum_lanes(sums) / width;
+    for (int at = 0; at < width; at += LANES) store_some(x + at, load_some(x + at, width - at) - mean, width - at);
+}
+
 static void run_norm_groups(const void *untyped, const StepData *step, int item, int items) {
     const NormGroupsOp *op = untyped;
     FOR_SHARE(row, step->rows)
         for (int group = 0; group < op->groups; group++) {
             float *values = op->out + (size_t)row * op->width + group * op->size;
-            float sum = 0;
-            for (int at = 0; op->bias && at < op->size; at++) sum += values[at];
-            for (int at = 0; op->bias && at < op->size; at++) values[at] -= sum / op->size;
+            if (op->bias) take_mean_off(values, op->size);
             normalize(values, op->weight ? op->weight + group * op->weight_step : NULL, op->size, op->epsilon, false, values);
-            for (int at = 0; op->bias && at < op->size; at++) values[at] += op->bias[at];
+            for (int at = 0, left = op->size; op->bias && left > 0; at += LANES, left -= LANES)
+                store_some(values + at, load_some(values + at, left) + load_some(op->bias + at, left), left);
         }
 }
 
 EXPORT const Kernel kernel_norm_groups = {row_items, run_norm_groups};
 
+// With Abramowitz and Stegun's formula 7.1.26 for erfc, whose error is below 2e-7.
+INLINE vfloat exact_gelu(vfloat x) {
+    const vfloat size = (vfloat)((vword)x & 0x7fffffff), t = 1.0f / (1.0f + 0.23164189f * size);
+    static const float terms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+    vfloat series = splat(1.061405429f);
+    UNROLL for (int term = 0; term < 4; term++) series = fused(series, t, splat(terms[term]));
+    const vfloat tail = 0.5f * t * series * exponential(-0.5f * x * x);
+    return x * choose(x < 0, tail, 1.0f - tail);
+}
+
 static void run_pointwise(const void *untyped, const StepData *step, int item, int items) {
-    enum { COPY, ADD, SIGMOID_GATE, GELU_GATE, SQUARE_POSITIVE };
+    enum { COPY, ADD, SIGMOID_GATE, GELU_GATE, SQUARE_POSITIVE, SILU_OF_X, GELU_OF_X, EXACT_GELU, CLAMP };
     const PointwiseOp *op = untyped;
     FOR_SHARE(row, step->rows * op->heads)
-        for (int at = 0, left = op->width; left > 0; at += LANES, left -= LANES) {
+        for (int at = 0, left = op->only_images && !token_type(step, row / op->heads) ? 0 : op->width; left > 0;
+             at += LANES, left -= LANES) {
             float *out = op->out + (size_t)row * op->out_width + at;
             const vfloat x = load_some(op->x + (size_t)row * op->x_width + at, left), old = load_some(out, left);
             switch (op->function) {
@@ -88,7 +105,10 @@ static void run_pointwise(const void *untyped, const StepData *step, int item, i
                 case SIGMOID_GATE: store_some(out, old * sigmoid(x), left); break;
                 case GELU_GATE: store_some(out, gated(old, x, GELU), left); break;
                 case SQUARE_POSITIVE: store_some(out, activate(x, SQUARED_RELU), left); break;
-                default: store_some(out, silu(x), left);
+                case SILU_OF_X: store_some(out, silu(x), left); break;
+                case GELU_OF_X: store_some(out, activate(x, GELU), left); break;
+                case EXACT_GELU: store_some(out, exact_gelu(x), left); break;
+                case CLAMP: store_some(out, larger(splat(op->least), -larger(splat(-op->most), -x)), left); break;
             }
         }
 }
@@ -172,9 +192,16 @@ static int select_items(const void *op, const StepData *step) {
 
 static void run_select(const void *untyped, const StepData *step, int item, int items) {
     const SelectOp *op = untyped;
-    FOR_SHARE(row, step->outputs)
-        memcpy(op->out + (size_t)row * op->width, op->x + (size_t)step->output_rows[row] * op->width,
-               op->width * sizeof(float));
+    enum { OWN, FIRST, MEAN };
+    FOR_SHARE(output, step->outputs) {
+        const int own = step->output_rows[output], first = op->pooling == OWN ? own : step->first_rows[step->row_sequences[own]];
+        float *restrict out = op->out + (size_t)output * op->width;
+        memcpy(out, op->x + (size_t)first * op->width, op->width * sizeof(float));
+        if (op->pooling != MEAN) continue;
+        for (int row = first + 1; row <= own; row++)
+            for (int at = 0; at < op->width; at++) out[at] += op->x[(size_t)row * op->width + at];
+        for (int at = 0; at < op->width; at++) out[at] /= own + 1 - first;
+    }
 }
 
 EXPORT const Kernel kernel_select = {select_items, run_select};

@@ -1,4 +1,4 @@
-// Causal attention on tensor cores. Compiled for each shape: see sources.py.
+// Attention on tensor cores. Compiled for each shape: see sources.py.
 
 #if KEY_BITS
 // Turns attention's result back out of the rotated space. A warp does a head. Grid: (heads in fours, rows).
@@ -18,6 +18,11 @@ KERNEL(128) rotate_back(const float *rotated, BufferView out) {
 struct Partial {
     float sums[VALUE_SIZE], peak, total;
 };
+
+// How many later keys the query `later` rows after this one sees.
+DEVICE int keys_ahead(const Row &row, int later) {
+    return !AHEAD || (AHEAD_ONLY_IN_IMAGES && !row.token_type) ? 0 : min(AHEAD, row.after - later);
+}
 
 // What a lane gives mma, of a page. The fragments of a sketch follow those of the keys.
 #if KEY_BITS
@@ -79,7 +84,8 @@ KERNEL(128) attend(Heads heads, StepData step, float scale, const float *sink_lo
     if (tile_index < 1) return wait_for_inputs();
     const int4 tile = step.query_tiles[tile_index];
     const int first_position = step.rows[tile.x].position;
-    const int last_page = (first_position + min(tile.y + 15, tile.z - 1) / group) / PAGE_TOKENS;
+    const int last_row = min(tile.y + 15, tile.z - 1) / group;
+    const int last_page = (first_position + last_row + keys_ahead(step.rows[tile.x], last_row)) / PAGE_TOKENS;
     if (split > last_page) return wait_for_inputs();
     const int *block_table = step.block_table + step.rows[tile.x].table;
     // A split may have no page inside the window. It still leaves an empty part for `merge`.
@@ -97,11 +103,11 @@ KERNEL(128) attend(Heads heads, StepData step, float scale, const float *sink_lo
     if (splits > 1) prefetch_own();
     wait_for_inputs();
 
-    int rows[2], head_indices[2], positions[2];
+    int rows[2], head_indices[2], positions[2], aheads[2];
     UNROLL for (int half = 0; half < 2; half++) {
         const int query = min(tile.y + half * 8 + lane / 4, tile.z - 1);
         rows[half] = tile.x + query / group, positions[half] = first_position + query / group;
-        head_indices[half] = kv_head * group + query % group;
+        head_indices[half] = kv_head * group + query % group, aheads[half] = keys_ahead(step.rows[tile.x], query / group);
     }
     // Each lane's own: (upper, lower) of each step.
     __shared__ uint4 spare_queries[SPARE_STEPS + !SPARE_STEPS][128];
@@ -152,7 +158,7 @@ KERNEL(128) attend(Heads heads, StepData step, float scale, const float *sink_lo
                 const int age = visible - (at / 2 * 8 + at % 2);
                 const bool is_sink = SINKS && positions[half] - age < SINKS;
                 const bool is_seen = for_sinks ? is_sink : !is_sink && (!WINDOW || age < WINDOW);
-                score = age >= 0 && is_seen ? score * scale : MINUS_INFINITY;
+                score = age >= -aheads[half] && is_seen ? score * scale : MINUS_INFINITY;
                 peak = fmaxf(peak, score);
             }
             peak = quad_max(peak);
@@ -206,7 +212,8 @@ KERNEL(MERGE_WARPS * 32) merge(const Partial *partials, int splits, StepData ste
     let_next_kernel_start();
     constexpr int PARTS = (VALUE_SIZE + 31) / 32;
     const int row = blockIdx.y, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    const int used = row < step.sizes->rows ? min(splits, step.rows[row].position / PAGE_TOKENS + 1) : 0;
+    const Row &own = step.rows[row];
+    const int used = row < step.sizes->rows ? min(splits, (own.position + keys_ahead(own, 0)) / PAGE_TOKENS + 1) : 0;
     wait_for_inputs();
     if (!used) return;
     partials += ((u64)row * gridDim.x + blockIdx.x) * splits;

@@ -19,7 +19,7 @@ struct StepSizes {
     int rows, outputs, sequences;
 };
 struct Row {
-    int token, position, table, state, before, after, adapter;
+    int token, position, table, state, before, after, adapter, token_type, places[3];
 };
 struct StepData {
     const StepSizes *sizes;

@@ -2,6 +2,7 @@
 
 struct Rope {
     const double *turns;  // each pair's revolutions per position
+    const int *axes;      // each pair's, with M-RoPE
     int pairs, half_split, original_context;
     float magnitude, temperature;
 
@@ -77,7 +78,8 @@ KERNEL(128) rope(Heads heads, StepData step, Rope rope, const float *query_norm,
         const int pair = min(part * 32 + lane, HEAD_SIZE / 2 - 1);
         const bool is_split = rope.half_split && pair < pairs;
         at[part][0] = is_split ? pair : 2 * pair, at[part][1] = at[part][0] + (is_split ? pairs : 1);
-        turns[part] = pair < pairs && !is_value ? rope.turn(pair, position) : make_float2(1, 0);
+        const int place = HAS_AXES && pair < pairs ? step.rows[row].places[rope.axes[pair]] : position;
+        turns[part] = pair < pairs && !is_value ? rope.turn(pair, place) : make_float2(1, 0);
         UNROLL for (int side = 0; side < 2; side++) weights[part][side] = norm ? norm[at[part][side]] : 1;
     }
     wait_for_inputs();

@@ -82,10 +82,12 @@ KERNEL(NORM_THREADS) norm_groups(float *out, int width, int size, const float *w
 }
 
 // x and `out` point to their first columns, and `columns` are a head's. Grid: (all heads' columns, rows).
-enum Function { COPY, ADD, SIGMOID_GATE, GELU_GATE, SQUARE_POSITIVE, SILU_OF_X };
-KERNEL(256) pointwise(int function, int columns, int heads, const float *x, int x_width, float *out, int width) {
+enum Function { COPY, ADD, SIGMOID_GATE, GELU_GATE, SQUARE_POSITIVE, SILU_OF_X, GELU_OF_X, EXACT_GELU, CLAMP };
+KERNEL(256) pointwise(int function, int columns, int heads, const float *x, int x_width, float *out, int width,
+                      StepData step, int only_images, float least, float most) {
     let_next_kernel_start();
     wait_for_inputs();
+    if (only_images && !step.rows[blockIdx.y].token_type) return;
     const int head = (blockIdx.x * 256 + threadIdx.x) / columns, column = (blockIdx.x * 256 + threadIdx.x) % columns;
     if (head >= heads) return;
     const float value = x[(u64)blockIdx.y * x_width + x_width / heads * head + column];
@@ -96,6 +98,9 @@ KERNEL(256) pointwise(int function, int columns, int heads, const float *x, int 
     if (function == GELU_GATE) *out = gated(*out, value, GELU);
     if (function == SQUARE_POSITIVE) *out = activate(value, SQUARED_RELU);
     if (function == SILU_OF_X) *out = silu(value);
+    if (function == GELU_OF_X) *out = activate(value, GELU);
+    if (function == EXACT_GELU) *out = 0.5f * value * erfcf(-0.70710678f * value);
+    if (function == CLAMP) *out = value < least ? least : value > most ? most : value;
 }
 
 // Grid: (columns, rows).
@@ -205,12 +210,19 @@ KERNEL(256) finish_rows(BufferView x, const float *bias, int columns, float *out
 }
 
 // A block does a row.
-KERNEL(1024) select_outputs(const float *x, int width, StepData step, float *out) {
+enum Pooling { OWN, FIRST, MEAN };
+KERNEL(1024) select_outputs(const float *x, int width, StepData step, float *out, int pooling) {
     let_next_kernel_start();
     wait_for_inputs();
     if (blockIdx.x >= step.sizes->outputs) return;
-    x += (u64)step.output_rows[blockIdx.x] * width;
-    for (int column = threadIdx.x; column < width; column += 1024) out[(u64)blockIdx.x * width + column] = x[column];
+    const int own = step.output_rows[blockIdx.x], before = pooling == OWN ? 0 : step.rows[own].before;
+    const int rows = pooling == MEAN ? before + 1 : 1;
+    x += (u64)(own - before) * width;
+    for (int column = threadIdx.x; column < width; column += 1024) {
+        float sum = x[column];
+        for (int row = 1; row < rows; row++) sum += x[(u64)row * width + column];
+        out[(u64)blockIdx.x * width + column] = pooling == MEAN ? sum / rows : sum;
+    }
 }
 
 // A block does a row.

@@ -16,11 +16,12 @@ KERNEL(64) dequantize(const u8 *weights, int spans, uint4 *out) {
 }
 
 // A block looks up one token.
-KERNEL(64) embed(const u8 *weights, int spans, StepData step, float *out, int width, float scale) {
+KERNEL(64) embed(const u8 *weights, int spans, StepData step, float *out, int width, float scale, int index) {
     let_next_kernel_start();
     wait_for_inputs();
     if (blockIdx.x >= step.sizes->rows) return;
-    const int token = step.rows[blockIdx.x].token;
+    const Row &row = step.rows[blockIdx.x];
+    const int token = index == 0 ? row.token : index == 1 ? row.position : row.token_type;  // ops.RowIndex
     for (int start = threadIdx.x * 64; start < width; start += 64 * 64) {
         FORMAT held;
         held.load(weights + ((u64)token / TILE_ROWS * spans + start / SPAN) * FORMAT::TILE_BYTES,

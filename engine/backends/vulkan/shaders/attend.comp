@@ -1,5 +1,5 @@
 #version 450
-// Causal attention in F32, a block of keys at a time. First each thread scores one key for all the queries. Then the
+// Attention in F32, a block of keys at a time. First each thread scores one key for all the queries. Then the
 // threads form TEAMS, which share out the block's pages, and in which each thread sums four dimensions of the values.
 #include "common.glsl"
 #include "queries.glsl"
@@ -52,7 +52,7 @@ void main() {
             }
         }
         UNROLL for (uint query = 0; query < QUERIES; query++) {
-            if (key >= own.end_key || !sees(position_of(own, query), key)) scores[query] = 2 * NO_SCORE;
+            if (key >= own.end_key || !sees(own, position_of(own, query), key)) scores[query] = 2 * NO_SCORE;
 #ifdef SUBGROUPS
             const uint ordered = subgroupMax(to_ordered(scores[query]));
             if (subgroupElect()) atomicMax(best_scores[query], ordered, IN_WORKGROUP);

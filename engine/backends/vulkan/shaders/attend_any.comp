@@ -36,7 +36,7 @@ void main() {
     if (row.position == UNUSED) return;
     // The keys that it sees are numbered from 0: the sinks, then the window.
     const uint end = row.position + 1, seen_sinks = min(sinks, end), oldest = max(seen_sinks, end - min(end, window));
-    const uint keys = seen_sinks + end - oldest, blocks = ceil_div(keys, THREADS);
+    const uint keys = seen_sinks + end + keys_ahead(row, 0) - oldest, blocks = ceil_div(keys, THREADS);
     if (gl_WorkGroupID.y >= blocks) return;
 
     const bool is_inside = THREAD < HEAD_SIZE;

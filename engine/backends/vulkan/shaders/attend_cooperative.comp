@@ -1,5 +1,5 @@
 #version 450
-// Causal attention on matrix cores, a page of keys at a time. Each subgroup has one fragment's worth of the queries.
+// Attention on matrix cores, a page of keys at a time. Each subgroup has one fragment's worth of the queries.
 // The softmax works in shared memory, with LANES threads to a query.
 #include "common.glsl"
 #include "cooperative.glsl"
@@ -33,23 +33,23 @@ void share_page(Queries own, uint first_key, bool is_values) {
     }
 }
 
-vec4 seen_scores(uint query, uint quad, uint position, uint first_key) {
+vec4 seen_scores(Queries own, uint query, uint quad, uint position, uint first_key) {
     vec4 four = scores[query * SCORE_STRIDE + quad];
     UNROLL for (uint lane = 0; lane < 4; lane++)
-        if (!sees(position, first_key + 4 * quad + lane)) four[lane] = 2 * NO_SCORE;
+        if (!sees(own, position, first_key + 4 * quad + lane)) four[lane] = 2 * NO_SCORE;
     return four;
 }
 
 // Turns a page's scores into weights. `total` counts only this thread's.
-void weigh(uint position, uint first_key, inout float best, inout float total) {
+void weigh(Queries own, uint position, uint first_key, inout float best, inout float total) {
     const uint query = THREAD / LANES, lane = THREAD % LANES;
     vec4 most = vec4(best);
-    UNROLL for (uint quad = 0; quad < KEY_QUADS; quad++) most = max(most, seen_scores(query, quad, position, first_key));
+    UNROLL for (uint quad = 0; quad < KEY_QUADS; quad++) most = max(most, seen_scores(own, query, quad, position, first_key));
     const float better = max(max(most.x, most.y), max(most.z, most.w)), shrunk = exp(best - better);
     best = better, total *= shrunk;
     for (uint vector = lane; vector < PAGE_TOKENS / 8; vector += LANES) {
-        const vec4 first = exp(seen_scores(query, 2 * vector, position, first_key) - best);
-        const vec4 second = exp(seen_scores(query, 2 * vector + 1, position, first_key) - best);
+        const vec4 first = exp(seen_scores(own, query, 2 * vector, position, first_key) - best);
+        const vec4 second = exp(seen_scores(own, query, 2 * vector + 1, position, first_key) - best);
         weights[query * WEIGHT_STRIDE + vector] = uvec4(to_halves(first), to_halves(second));
         total += dot(first + second, vec4(1));
     }
@@ -96,7 +96,7 @@ void main() {
         }
         barrier();
         share_page(own, first_key, true);
-        weigh(position_of(own, query), first_key, best, total);
+        weigh(own, position_of(own, query), first_key, best, total);
         barrier();
         Sums shrunk;
         coopMatLoad(shrunk, kept, first_query * FRAGMENT / 4, FRAGMENT / 4, BY_ROWS);

@@ -42,7 +42,8 @@ struct Row {
     uint table;          // where its sequence's pages start in the block table
     uint state;          // its sequence's slot
     uint before, after;  // its sequence's other rows in this step
-    uint adapter;
+    uint adapter, token_type;
+    uint time, y, x;     // its places, for M-RoPE
 };
 POINTER(Rows, Row, 4);
 const uint UNUSED = 0xffffffffu;  // the position of a row, or the first row of a sequence, beyond the step's own

@@ -31,3 +31,9 @@ uint value_index(uint kv_head, uint position, uint quad) {
     if (LATENT > 0) return key_index(kv_head, position, quad);
     return ((2 * kv_head + 1) * PAGE_TOKENS + position % PAGE_TOKENS) * HEAD_QUADS + quad;
 }
+
+layout(constant_id = 19) const uint AHEAD = 0;  // see Attention in ops.py
+layout(constant_id = 22) const bool AHEAD_ONLY_IN_IMAGES = false;
+
+// How many later keys the query `later` rows after this one sees.
+uint keys_ahead(Row row, uint later) { return AHEAD_ONLY_IN_IMAGES && row.token_type == 0 ? 0 : min(AHEAD, row.after - later); }

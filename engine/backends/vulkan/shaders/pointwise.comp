@@ -5,6 +5,7 @@
 
 const uint SILU = 0, GELU = 1, SQUARED_RELU = 2, CLAMPED_SWIGLU = 3, CLAMPED_SILU = 4;  // ops.Activation
 const uint COPY = 5, SELECT = 6, DROP_GATES = 7, GATE_HEADS = 8, SOFT_CAP = 9, KEEP_RANKS = 10, KEEP_OUTPUT_RANKS = 11;
+const uint SELECT_FIRST = 12, SELECT_MEAN = 13;
 layout(constant_id = 2) const uint FUNCTION = COPY;
 layout(constant_id = 3) const bool HAS_GATE = true;  // of an activation
 
@@ -45,7 +46,16 @@ vec4 second_half(uint start, uint quad) {
     return values;
 }
 
+vec4 pooled(uint last, uint quad) {
+    const uint first = last - rows.at[last].before;
+    vec4 sum = x.at[first * x_quads + quad];
+    if (FUNCTION == SELECT_FIRST) return sum;
+    for (uint row = first + 1; row <= last; row++) sum += x.at[row * x_quads + quad];
+    return sum / (last + 1 - first);
+}
+
 vec4 compute(uint row, uint quad) {
+    if (FUNCTION == SELECT_FIRST || FUNCTION == SELECT_MEAN) return pooled(selected.at[row], quad);
     if (FUNCTION == KEEP_RANKS || FUNCTION == KEEP_OUTPUT_RANKS) {  // x has each column's owner
         const uint adapter = rows.at[FUNCTION == KEEP_RANKS ? row : selected.at[row]].adapter;
         return mix(vec4(0), target.floats.at[row * target.quads + quad], equal(x.at[quad], vec4(adapter)));

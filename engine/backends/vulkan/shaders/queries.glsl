@@ -34,13 +34,16 @@ bool find_queries(out Queries own) {
     own.first_head = own.kv_head * group + skipped;
     own.heads = min(own.heads_in_row, group - skipped);
     own.first_key = first_key_of(own.first.position);
-    own.end_key = own.first.position + own.rows;
+    own.end_key = own.first.position + own.rows + keys_ahead(own.first, own.rows - 1);
     return own.first.position != UNUSED && own.first.before % (QUERIES / own.heads_in_row) == 0;
 }
 
 bool is_real(Queries own, uint query) { return query / own.heads_in_row < own.rows && query % own.heads_in_row < own.heads; }
 uint position_of(Queries own, uint query) { return own.first.position + query / own.heads_in_row; }
-bool sees(uint position, uint key) { return key <= position && position - key < window; }
+bool sees(Queries own, uint position, uint key) {
+    if (AHEAD > 0 && key > position) return key - position <= keys_ahead(own.first, position - own.first.position);
+    return key <= position && position - key < window;
+}
 
 vec4 query_quad(Queries own, uint query, uint quad) {
     const uint start = head_start(heads, own.first_row + query / own.heads_in_row, own.first_head + query % own.heads_in_row);

@@ -7,10 +7,12 @@
 #include "sum.glsl"
 
 layout(constant_id = 12) const uint KEY_BITS = 0;
+layout(constant_id = 18) const bool HAS_AXES = false;
 
 layout(push_constant) uniform Arguments {
     Heads heads;
     Words2 turns;
+    Words axes;  // each pair's, with M-RoPE
     Floats4 query_norm, key_norm;
     OutFloats4 sink_queries;
     uint last_place, pairs;
@@ -22,11 +24,11 @@ layout(push_constant) uniform Arguments {
 
 shared float unrotated[HEAD_SIZE];
 
-float rotated(uint dimension, uint position) {
+float rotated(uint dimension, uvec3 places) {
     if (dimension >= 2 * pairs) return unrotated[dimension];
     const uint pair = half_split ? dimension % pairs : dimension / 2, gap = half_split ? pairs : 1;
     const bool is_second = half_split ? dimension >= pairs : dimension % 2 == 1;
-    const vec2 angle = angle_of(turns, pair, position);
+    const vec2 angle = angle_of(turns, pair, HAS_AXES ? places[axes.at[pair]] : places.x);
     const float partner = is_second ? unrotated[dimension - gap] : -unrotated[dimension + gap];
     return (unrotated[dimension] * angle.x + partner * angle.y) * magnitude;
 }
@@ -54,11 +56,12 @@ void main() {
     barrier();
     if (!is_inside) return;
     if (!is_value) {
-        UNROLL for (uint lane = 0; lane < 4; lane++) values[lane] = rotated(4 * quad + lane, row.position);
+        const uvec3 places = HAS_AXES ? uvec3(row.time, row.y, row.x) : uvec3(row.position);
+        UNROLL for (uint lane = 0; lane < 4; lane++) values[lane] = rotated(4 * quad + lane, places);
     }
     if (is_query && !IS_NULL(sink_queries)) {
         vec4 early;
-        UNROLL for (uint lane = 0; lane < 4; lane++) early[lane] = rotated(4 * quad + lane, min(row.position, last_place));
+        UNROLL for (uint lane = 0; lane < 4; lane++) early[lane] = rotated(4 * quad + lane, uvec3(min(row.position, last_place)));
         sink_queries.at[sink_query_start(heads, gl_WorkGroupID.y, head) + quad] = early;
     }
     if (spoils || !is_query && !fits_f16(values)) values = vec4(is_value && KEY_BITS == 0 ? 0 : uintBitsToFloat(0x7fc00000u));
