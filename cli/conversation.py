@@ -7,14 +7,14 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from typing import TextIO
 
 from ..client import Client, Completion, Piece
 from ..engine.errors import LayerlineError, RequestError, UnavailableError
-from ..engine.requests.request import Message, Options, Prompt
+from ..engine.requests.request import Message, Options, Prompt, with_images
 from .flags.answer import AnswerFlags
 from .output import note, print_json, printable
 
@@ -82,10 +82,30 @@ def wait_until_ready(client: Client, name: str, check: Callable[[], bool]) -> No
         time.sleep(_POLL_SECONDS)
 
 
+def require_abilities(name: str, capabilities: Sequence[str], has_images: bool = False) -> None:
+    """Before anything is loaded, or typed."""
+    if "completion" not in capabilities:
+        work, route = ("scores documents", "rerank") if "rerank" in capabilities else ("gives embeddings", "embeddings")
+        raise RequestError(
+            f"{name} {work}, and writes no text: choose another model, or use a coordinator's /v1/{route}"
+        )
+    if has_images and "vision" not in capabilities:
+        raise RequestError(f"{name} reads text only: leave --image out, or use a model with an image encoder (mmproj)")
+
+
+def _require_served_abilities(client: Client, name: str, flags: AnswerFlags) -> None:
+    """The coordinator itself answers for an alias, or a name that is missing."""
+    models = client.status()["models"]
+    for model in models:
+        if model["capabilities"] and (name == model["name"] or (not name and len(models) == 1)):
+            require_abilities(model["name"], model["capabilities"], bool(flags.image))
+
+
 def converse_with(client: Client, model: str, prompt: str | None, flags: AnswerFlags) -> None:
     with client:
         deadline = time.monotonic() + _QUIET_SECONDS  # workers started a moment ago are still on their way
         wait_until_ready(client, model, lambda: time.monotonic() < deadline)
+        _require_served_abilities(client, model, flags)
         converse(client, model, prompt, flags)
 
 
@@ -131,6 +151,8 @@ def _next_line() -> str:
 
 def _chat_turn(client: Client, model: str, history: list[Message], line: str, flags: AnswerFlags) -> list[Message]:
     asked, said = [*history, {"role": "user", "content": line}], []
+    if not history and (images := flags.options.get("images")):  # they go with the first message, and stay there
+        asked = with_images(asked, images)
     try:
         if (completion := _answer(client, model, asked, flags, said)) and completion.dropped_messages:
             note(f"[the context is full: the oldest {completion.dropped_messages} messages were dropped]")
@@ -146,9 +168,8 @@ def _chat_turn(client: Client, model: str, history: list[Message], line: str, fl
 
 def _answer(client: Client, model: str, prompt: Prompt, flags: AnswerFlags, said: list[str]) -> Completion | None:
     """Adds to `said` as it goes, so that an interrupted answer is not lost."""
-    pieces = client.stream(
-        prompt, flags.sampling(), model=model, **(flags.options | Options(truncate=not isinstance(prompt, str)))
-    )
+    options = flags.options if isinstance(prompt, str) else flags.options | Options(truncate=True, images=())
+    pieces = client.stream(prompt, flags.sampling(), model=model, **options)
     completion, was_thinking = None, False
     try:
         for piece in pieces:

@@ -37,7 +37,9 @@ def print_table(rows: Sequence[Sequence[str]], file: TextIO | None = None, inden
 
 def print_model(model: dict[str, Any], file: TextIO | None = None) -> None:
     """`model` is an entry of the status's `models`."""
-    facts = "; ".join(filter(None, [f"context {model['context']}" if model["ready"] else "", model["detail"]]))
+    abilities = ", ".join(name for name in model["capabilities"] if name != "completion")
+    context = f"context {model['context']}" if model["ready"] else ""
+    facts = "; ".join(filter(None, [context, abilities, model["detail"]]))
     requests = f", {model['active_requests']} active requests" if model["active_requests"] else ""
     print(printable(f"{model['name']}: {model['state']}, {facts}{requests}"), file=file)
     stages = [

@@ -2,9 +2,9 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from contextlib import aclosing
-from typing import Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 import grpc
 
@@ -13,13 +13,27 @@ from ..engine.requests.outputs import Completion, Piece
 from ..engine.requests.request import Options, Prompt, listed, request_of
 from ..engine.sampling.params import Sampling
 from ..proto.convert import status_dict
-from ..proto.coordinator_pb2 import StatusRequest
+from ..proto.coordinator_pb2 import GenerateRequest, StatusRequest
 from ..proto.coordinator_pb2_grpc import CoordinatorStub
 from ..proto.net.addresses import DEFAULT_COORDINATOR
 from ..proto.net.channels import open_async_channel
 from .connection import Connection
-from .messages import AT_ONCE, STATUS_SECONDS, PieceReader, request_message
+from .messages import (
+    AT_ONCE,
+    STATUS_SECONDS,
+    PieceReader,
+    Texts,
+    embed_message,
+    request_message,
+    rerank_message,
+    vectors_of,
+)
 from .patience import Patience
+
+if TYPE_CHECKING:
+    from ..engine.arrays import Floats
+
+T = TypeVar("T")
 
 
 class AsyncClient:
@@ -50,7 +64,10 @@ class AsyncClient:
         timeout: float | None = None,
         **options: Unpack[Options],
     ) -> AsyncGenerator[Piece, None]:
-        request = request_message(model, request_of(prompt, sampling, options, n))
+        def message() -> GenerateRequest:
+            return request_message(model, request_of(prompt, sampling, options, n))
+
+        request = await asyncio.to_thread(message) if options.get("images") else message()  # they may be files
         patience = Patience(self._timeout if timeout is None else timeout)
         while True:
             stub, reader = await self._stub(), PieceReader()
@@ -60,9 +77,7 @@ class AsyncClient:
                     yield reader.read(event)
                 return
             except grpc.RpcError as error:
-                await asyncio.sleep(
-                    patience.pause_after(await asyncio.to_thread(self._connection.explain, error, True))
-                )
+                await self._pause(patience, error)
             finally:
                 events.cancel()
 
@@ -103,6 +118,35 @@ class AsyncClient:
             for task in tasks:
                 task.cancel()
 
+    async def embed(
+        self,
+        texts: Texts,
+        *,
+        dimensions: int | None = None,
+        truncate: bool = False,
+        model: str = "",
+        timeout: float | None = None,
+    ) -> "Floats":
+        request = embed_message(model, texts, dimensions, truncate)
+
+        async def read(call: Any) -> list[Any]:
+            return [event async for event in call]
+
+        return vectors_of(await self._call((await self._stub()).Embed, request, timeout, read), texts)
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        truncate: bool = False,
+        model: str = "",
+        timeout: float | None = None,
+    ) -> list[float]:
+        request = rerank_message(model, query, documents, truncate)
+        reply = await self._call((await self._stub()).Rerank, request, timeout, lambda call: call)
+        return list(reply.scores)
+
     async def status(self) -> dict[str, Any]:
         stub, metadata = await self._stub(), self._connection.metadata
         try:
@@ -119,6 +163,22 @@ class AsyncClient:
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
+
+    async def _call(
+        self, start: Callable[..., Any], request: Any, timeout: float | None, read: Callable[[Any], Awaitable[T]]
+    ) -> T:
+        patience = Patience(self._timeout if timeout is None else timeout)
+        while True:
+            call = start(request, timeout=patience.seconds_left, metadata=self._connection.metadata)
+            try:
+                return await read(call)
+            except grpc.RpcError as error:
+                await self._pause(patience, error)
+            finally:
+                call.cancel()
+
+    async def _pause(self, patience: Patience, error: grpc.RpcError) -> None:
+        await asyncio.sleep(patience.pause_after(await asyncio.to_thread(self._connection.explain, error, True)))
 
     async def _stub(self) -> CoordinatorStub:
         async with self._lock:

@@ -4,10 +4,10 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from functools import partial
-from typing import Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 import grpc
 
@@ -21,8 +21,22 @@ from ..proto.coordinator_pb2_grpc import CoordinatorStub
 from ..proto.net.addresses import DEFAULT_COORDINATOR
 from ..proto.net.channels import open_channel
 from .connection import Connection
-from .messages import AT_ONCE, STATUS_SECONDS, PieceReader, request_message
+from .messages import (
+    AT_ONCE,
+    STATUS_SECONDS,
+    PieceReader,
+    Texts,
+    embed_message,
+    request_message,
+    rerank_message,
+    vectors_of,
+)
 from .patience import Patience
+
+if TYPE_CHECKING:
+    from ..engine.arrays import Floats
+
+T = TypeVar("T")
 
 
 class Client:
@@ -90,6 +104,32 @@ class Client:
             threads.shutdown(wait=False, cancel_futures=True)
             ending.set_result(None)
 
+    def embed(
+        self,
+        texts: Texts,
+        *,
+        dimensions: int | None = None,
+        truncate: bool = False,
+        model: str = "",
+        timeout: float | None = None,
+    ) -> "Floats":
+        """[texts, dimensions], each of length 1. One string gives one vector."""
+        request = embed_message(model, texts, dimensions, truncate)
+        return vectors_of(self._call(self._stub().Embed, request, timeout, list), texts)
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        truncate: bool = False,
+        model: str = "",
+        timeout: float | None = None,
+    ) -> list[float]:
+        """A score for each document, in their order. Higher is more relevant."""
+        request = rerank_message(model, query, documents, truncate)
+        return self._call(self._stub().Rerank.future, request, timeout, lambda call: list(call.result().scores))
+
     def status(self) -> dict[str, Any]:
         """What `layerline status --json` prints."""
         try:
@@ -120,6 +160,17 @@ class Client:
                 time.sleep(patience.pause_after(self._connection.explain(error, has_timeout=True)))
             finally:
                 events.cancel()
+
+    def _call(self, start: Callable[..., Any], request: Any, timeout: float | None, read: Callable[[Any], T]) -> T:
+        patience = Patience(self._timeout if timeout is None else timeout)
+        while True:
+            call = start(request, patience.seconds_left, self._connection.metadata)
+            try:
+                return read(call)
+            except grpc.RpcError as error:
+                time.sleep(patience.pause_after(self._connection.explain(error, has_timeout=True)))
+            finally:
+                call.cancel()
 
     def _stub(self) -> CoordinatorStub:
         with self._lock:

@@ -3,14 +3,25 @@
 import json
 import re
 from collections import defaultdict
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..engine import errors
+from ..engine.images import bytes_of, is_image
+from ..engine.requests.embedding import EmbedRequest, RerankRequest
 from ..engine.requests.outputs import CallDelta, Piece, StageInfo, ToolCall
 from ..engine.requests.request import Chat, Infill, Request
 from ..engine.sampling.params import Scores
 from ..proto import coordinator_pb2 as pb
 from ..proto.convert import unpack_scores
+from ..proto.net.channels import MAX_MESSAGE_BYTES
+
+if TYPE_CHECKING:
+    from ..engine.arrays import Floats
+
+M = TypeVar("M", pb.GenerateRequest, pb.EmbedRequest, pb.RerankRequest)
+Texts = str | Iterable[str | Sequence[int]]
 
 _HALF_PAIR = re.compile("[\ud800-\udc7f\udd00-\udfff]")  # the surrogates between these stand for undecodable bytes
 STATUS_SECONDS = 5.0
@@ -20,8 +31,8 @@ AT_ONCE = 64  # requests that generate_many keeps open: as many as a step holds
 def request_message(model: str, request: Request) -> pb.GenerateRequest:
     prompt = request.prompt
     assert not isinstance(prompt, Infill)
-    try:
-        return pb.GenerateRequest(
+    with _explained():
+        message = pb.GenerateRequest(
             model=model,
             chat=_chat_message(prompt) if isinstance(prompt, Chat) else None,
             text=prompt if isinstance(prompt, str) else None,
@@ -34,6 +45,40 @@ def request_message(model: str, request: Request) -> pb.GenerateRequest:
             json_schema=None if request.json_schema is None else json.dumps(request.json_schema),
             n=request.n,
         )
+    return _sendable(message)
+
+
+def embed_message(model: str, texts: Texts, dimensions: int | None, truncate: bool) -> pb.EmbedRequest:
+    with _explained():
+        request = EmbedRequest([texts] if isinstance(texts, str) else list(texts), dimensions)
+        items = (pb.Text(text=one) if isinstance(one, str) else pb.Text(tokens={"ids": one}) for one in request.texts)
+        return _sendable(pb.EmbedRequest(model=model, texts=items, dimensions=dimensions, truncate=truncate))
+
+
+def rerank_message(model: str, query: str, documents: Iterable[str], truncate: bool) -> pb.RerankRequest:
+    with _explained():
+        request = RerankRequest(query, documents if isinstance(documents, str) else list(documents))
+        return _sendable(pb.RerankRequest(model=model, query=query, documents=request.documents, truncate=truncate))
+
+
+def vectors_of(events: Sequence[pb.EmbedEvent], texts: Texts) -> "Floats":
+    import numpy as np
+
+    vectors = np.concatenate([np.frombuffer(event.values, "<f4").reshape(-1, event.dimensions) for event in events])
+    return vectors[0] if isinstance(texts, str) else vectors
+
+
+def _sendable(message: M) -> M:
+    """gRPC would refuse it with the status of a full queue, and it would be sent again and again."""
+    if message.ByteSize() > MAX_MESSAGE_BYTES:
+        raise errors.RequestError(f"the request is larger than {MAX_MESSAGE_BYTES >> 20} MiB: send less")
+    return message
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
     except UnicodeError:
         raise errors.RequestError("the text is not valid Unicode: send it as UTF-8") from None
     except (TypeError, ValueError) as error:
@@ -41,13 +86,8 @@ def request_message(model: str, request: Request) -> pb.GenerateRequest:
 
 
 def _chat_message(chat: Chat) -> pb.Chat:
-    def turn(message: dict[str, Any]) -> pb.ChatMessage:
-        plain = {key: message[key] for key in ("role", "content") if _is_plain(message.get(key))}
-        more = {key: value for key, value in message.items() if key not in plain}
-        return pb.ChatMessage(**plain, more_json=json.dumps(more) if more else None)
-
     return pb.Chat(
-        messages=map(turn, chat.messages),
+        messages=(_turn_message(turn, f"messages[{index}]") for index, turn in enumerate(chat.messages)),
         tools_json=json.dumps(list(chat.tools)),
         tool_choice_json=json.dumps(chat.tool_choice),
         single_tool_call=not chat.parallel_tool_calls,
@@ -57,6 +97,15 @@ def _chat_message(chat: Chat) -> pb.Chat:
         continue_final_message=chat.continue_final_message,
         truncate=chat.truncate,
     )
+
+
+def _turn_message(message: dict[str, Any], where: str) -> pb.ChatMessage:
+    plain = {key: message[key] for key in ("role", "content") if _is_plain(message.get(key))}
+    more, images = {key: value for key, value in message.items() if key not in plain}, []
+    if isinstance(parts := more.get("content"), list):
+        images = [bytes_of(part, f"{where}.content[{index}]") for index, part in enumerate(parts) if is_image(part)]
+        more["content"] = [{"type": "image"} if is_image(part) else part for part in parts]
+    return pb.ChatMessage(**plain, more_json=json.dumps(more) if more else None, images=images)
 
 
 def _is_plain(value: Any) -> bool:

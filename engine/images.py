@@ -79,6 +79,12 @@ def is_image(part: Any) -> bool:
     return isinstance(part, dict) and part.get("type") in ("image", "image_url")
 
 
+def base64_part(text: str) -> dict[str, Any]:
+    """For the APIs that send bare base64."""
+    is_known = text.startswith((*_BASE64_STARTS, "data:"))
+    return {"type": "image_url", "image_url": text if is_known else f"data:;base64,{text}"}
+
+
 def bytes_of(part: dict[str, Any], where: str) -> bytes:
     """Of {"type": "image", "data": bytes}, or of OpenAI's part with a data URL."""
     data, url = part.get("data"), part.get("image_url")
@@ -94,7 +100,9 @@ def bytes_of(part: dict[str, Any], where: str) -> bytes:
     if not url.startswith(_BASE64_STARTS):
         header = url[:256].partition(",")[0]
         if not header.lstrip().lower().startswith("data:"):
-            raise RequestError(f"{where} is a URL or a path, which is never opened: send the image's bytes, in base64")
+            raise RequestError(
+                f"{where} names a URL or a file, which is never opened: send the image's bytes, in base64"
+            )
         if not header.rstrip().lower().endswith("base64"):
             raise RequestError(f"{where} is a data URL with no base64: write data:image/png;base64, and then the bytes")
         start = len(header) + 1

@@ -88,14 +88,16 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., repeat_penalty: _Optional[float] = ..., repeat_window: _Optional[int] = ..., seed: _Optional[int] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., logprobs: _Optional[int] = ...) -> None: ...
 
 class ChatMessage(_message.Message):
-    __slots__ = ("role", "content", "more_json")
+    __slots__ = ("role", "content", "more_json", "images")
     ROLE_FIELD_NUMBER: _ClassVar[int]
     CONTENT_FIELD_NUMBER: _ClassVar[int]
     MORE_JSON_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
     role: str
     content: str
     more_json: str
-    def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ..., more_json: _Optional[str] = ...) -> None: ...
+    images: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, role: _Optional[str] = ..., content: _Optional[str] = ..., more_json: _Optional[str] = ..., images: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Chat(_message.Message):
     __slots__ = ("messages", "tools_json", "tool_choice_json", "single_tool_call", "template_kwargs_json", "reasoning_effort", "thinking_budget", "continue_final_message", "truncate")
@@ -213,6 +215,56 @@ class Finish(_message.Message):
     dropped_messages: int
     def __init__(self, reason: _Optional[str] = ..., prompt_tokens: _Optional[_Iterable[int]] = ..., prefill_tokens_per_s: _Optional[float] = ..., decode_tokens_per_s: _Optional[float] = ..., stages: _Optional[_Iterable[_Union[StageStatus, _Mapping]]] = ..., cached_tokens: _Optional[int] = ..., reasoning_tokens: _Optional[int] = ..., stop_string: _Optional[str] = ..., dropped_messages: _Optional[int] = ...) -> None: ...
 
+class Text(_message.Message):
+    __slots__ = ("text", "tokens")
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    tokens: Tokens
+    def __init__(self, text: _Optional[str] = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ...) -> None: ...
+
+class EmbedRequest(_message.Message):
+    __slots__ = ("model", "texts", "dimensions", "truncate")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    TEXTS_FIELD_NUMBER: _ClassVar[int]
+    DIMENSIONS_FIELD_NUMBER: _ClassVar[int]
+    TRUNCATE_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    texts: _containers.RepeatedCompositeFieldContainer[Text]
+    dimensions: int
+    truncate: bool
+    def __init__(self, model: _Optional[str] = ..., texts: _Optional[_Iterable[_Union[Text, _Mapping]]] = ..., dimensions: _Optional[int] = ..., truncate: _Optional[bool] = ...) -> None: ...
+
+class EmbedEvent(_message.Message):
+    __slots__ = ("values", "dimensions", "tokens")
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    DIMENSIONS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    values: bytes
+    dimensions: int
+    tokens: int
+    def __init__(self, values: _Optional[bytes] = ..., dimensions: _Optional[int] = ..., tokens: _Optional[int] = ...) -> None: ...
+
+class RerankRequest(_message.Message):
+    __slots__ = ("model", "query", "documents", "truncate")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    QUERY_FIELD_NUMBER: _ClassVar[int]
+    DOCUMENTS_FIELD_NUMBER: _ClassVar[int]
+    TRUNCATE_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    query: str
+    documents: _containers.RepeatedScalarFieldContainer[str]
+    truncate: bool
+    def __init__(self, model: _Optional[str] = ..., query: _Optional[str] = ..., documents: _Optional[_Iterable[str]] = ..., truncate: _Optional[bool] = ...) -> None: ...
+
+class RerankReply(_message.Message):
+    __slots__ = ("scores", "tokens")
+    SCORES_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    scores: _containers.RepeatedScalarFieldContainer[float]
+    tokens: int
+    def __init__(self, scores: _Optional[_Iterable[float]] = ..., tokens: _Optional[int] = ...) -> None: ...
+
 class StatusRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
@@ -298,7 +350,7 @@ class WorkerStatus(_message.Message):
     def __init__(self, name: _Optional[str] = ..., backend: _Optional[str] = ..., state: _Optional[str] = ..., device: _Optional[str] = ..., memory: _Optional[int] = ..., address: _Optional[str] = ..., detail: _Optional[str] = ..., passed_over: _Optional[_Iterable[str]] = ..., devices: _Optional[_Iterable[_Union[DeviceStatus, _Mapping]]] = ..., gpu_layers: _Optional[int] = ..., overrides: _Optional[_Iterable[_Union[Override, _Mapping]]] = ..., host: _Optional[str] = ...) -> None: ...
 
 class ModelStatus(_message.Message):
-    __slots__ = ("name", "ready", "stages", "active_requests", "state", "detail", "context", "cache_tokens", "pages_in_use", "predicted_tokens_per_s", "predicted_total_tokens_per_s", "adapters", "sampling_seconds", "scheduling_seconds", "guessed_tokens", "accepted_guesses", "computed_tokens", "queued_requests", "recoveries", "layer_count", "kv_quant", "attention")
+    __slots__ = ("name", "ready", "stages", "active_requests", "state", "detail", "context", "cache_tokens", "pages_in_use", "predicted_tokens_per_s", "predicted_total_tokens_per_s", "adapters", "sampling_seconds", "scheduling_seconds", "guessed_tokens", "accepted_guesses", "computed_tokens", "queued_requests", "recoveries", "layer_count", "kv_quant", "attention", "capabilities")
     NAME_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
     STAGES_FIELD_NUMBER: _ClassVar[int]
@@ -321,6 +373,7 @@ class ModelStatus(_message.Message):
     LAYER_COUNT_FIELD_NUMBER: _ClassVar[int]
     KV_QUANT_FIELD_NUMBER: _ClassVar[int]
     ATTENTION_FIELD_NUMBER: _ClassVar[int]
+    CAPABILITIES_FIELD_NUMBER: _ClassVar[int]
     name: str
     ready: bool
     stages: _containers.RepeatedCompositeFieldContainer[StageStatus]
@@ -343,7 +396,8 @@ class ModelStatus(_message.Message):
     layer_count: int
     kv_quant: str
     attention: str
-    def __init__(self, name: _Optional[str] = ..., ready: _Optional[bool] = ..., stages: _Optional[_Iterable[_Union[StageStatus, _Mapping]]] = ..., active_requests: _Optional[int] = ..., state: _Optional[str] = ..., detail: _Optional[str] = ..., context: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., pages_in_use: _Optional[int] = ..., predicted_tokens_per_s: _Optional[float] = ..., predicted_total_tokens_per_s: _Optional[float] = ..., adapters: _Optional[_Iterable[str]] = ..., sampling_seconds: _Optional[float] = ..., scheduling_seconds: _Optional[float] = ..., guessed_tokens: _Optional[int] = ..., accepted_guesses: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., queued_requests: _Optional[int] = ..., recoveries: _Optional[int] = ..., layer_count: _Optional[int] = ..., kv_quant: _Optional[str] = ..., attention: _Optional[str] = ...) -> None: ...
+    capabilities: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, name: _Optional[str] = ..., ready: _Optional[bool] = ..., stages: _Optional[_Iterable[_Union[StageStatus, _Mapping]]] = ..., active_requests: _Optional[int] = ..., state: _Optional[str] = ..., detail: _Optional[str] = ..., context: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., pages_in_use: _Optional[int] = ..., predicted_tokens_per_s: _Optional[float] = ..., predicted_total_tokens_per_s: _Optional[float] = ..., adapters: _Optional[_Iterable[str]] = ..., sampling_seconds: _Optional[float] = ..., scheduling_seconds: _Optional[float] = ..., guessed_tokens: _Optional[int] = ..., accepted_guesses: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., queued_requests: _Optional[int] = ..., recoveries: _Optional[int] = ..., layer_count: _Optional[int] = ..., kv_quant: _Optional[str] = ..., attention: _Optional[str] = ..., capabilities: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class StageStatus(_message.Message):
     __slots__ = ("worker", "backend", "device", "first_layer", "last_layer", "busy_seconds", "replica", "weight_bytes", "cache_bytes", "scratch_bytes", "memory", "progress", "link_problem", "on_cpu")

@@ -39,6 +39,16 @@ class CoordinatorStub:
                 request_serializer=layerline_dot_proto_dot_coordinator__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=layerline_dot_proto_dot_coordinator__pb2.GenerateEvent.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_stream(
+                '/layerline.v1.Coordinator/Embed',
+                request_serializer=layerline_dot_proto_dot_coordinator__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=layerline_dot_proto_dot_coordinator__pb2.EmbedEvent.FromString,
+                _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/layerline.v1.Coordinator/Rerank',
+                request_serializer=layerline_dot_proto_dot_coordinator__pb2.RerankRequest.SerializeToString,
+                response_deserializer=layerline_dot_proto_dot_coordinator__pb2.RerankReply.FromString,
+                _registered_method=True)
         self.Status = channel.unary_unary(
                 '/layerline.v1.Coordinator/Status',
                 request_serializer=layerline_dot_proto_dot_coordinator__pb2.StatusRequest.SerializeToString,
@@ -57,6 +67,19 @@ class CoordinatorServicer:
     def Generate(self, request, context):
         """Streams an answer. Cancelling the call frees its work.
         """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """Streams the texts' vectors, in order, about 1 MiB at a time.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -81,6 +104,16 @@ def add_CoordinatorServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=layerline_dot_proto_dot_coordinator__pb2.GenerateRequest.FromString,
                     response_serializer=layerline_dot_proto_dot_coordinator__pb2.GenerateEvent.SerializeToString,
+            ),
+            'Embed': grpc.unary_stream_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=layerline_dot_proto_dot_coordinator__pb2.EmbedRequest.FromString,
+                    response_serializer=layerline_dot_proto_dot_coordinator__pb2.EmbedEvent.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=layerline_dot_proto_dot_coordinator__pb2.RerankRequest.FromString,
+                    response_serializer=layerline_dot_proto_dot_coordinator__pb2.RerankReply.SerializeToString,
             ),
             'Status': grpc.unary_unary_rpc_method_handler(
                     servicer.Status,
@@ -120,6 +153,60 @@ class Coordinator:
             '/layerline.v1.Coordinator/Generate',
             layerline_dot_proto_dot_coordinator__pb2.GenerateRequest.SerializeToString,
             layerline_dot_proto_dot_coordinator__pb2.GenerateEvent.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/layerline.v1.Coordinator/Embed',
+            layerline_dot_proto_dot_coordinator__pb2.EmbedRequest.SerializeToString,
+            layerline_dot_proto_dot_coordinator__pb2.EmbedEvent.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/layerline.v1.Coordinator/Rerank',
+            layerline_dot_proto_dot_coordinator__pb2.RerankRequest.SerializeToString,
+            layerline_dot_proto_dot_coordinator__pb2.RerankReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -11,13 +11,14 @@ from pydantic import ConfigDict, TypeAdapter, ValidationError, create_model
 from ...client.messages import request_message
 from ...coordinator.http.schemas import ResponseFormat
 from ...engine.errors import RequestError
+from ...engine.images import base64_part, bytes_of
 from ...engine.requests.json_input import parse_json
 from ...engine.requests.request import Options, Prompt, request_of
 from ...engine.sampling.params import Sampling
 
 _SAMPLING = {field.name for field in fields(Sampling)}
 _TYPES = Options.__annotations__ | Sampling.__annotations__
-_TYPES |= {"prompt": str | list[int] | list[dict[str, Any]], "stop": str | list[str]}
+_TYPES |= {"prompt": str | list[int] | list[dict[str, Any]], "stop": str | list[str], "images": list[str]}
 _FIELDS: dict[str, Any] = {name: (kind, None) for name, kind in _TYPES.items()}
 _Line = create_model("Line", __config__=ConfigDict(extra="forbid"), **_FIELDS)
 _PAIRS = TypeAdapter(list[tuple[int, float]])
@@ -65,6 +66,8 @@ def _job(line: int, given: Any, model: str, defaults: Sampling, options: Options
     given["prompt"] = given.pop("messages", given.get("prompt"))
     given = _checked(given)
     prompt = given.pop("prompt")
+    if "images" in given:  # never paths: the input may be someone else's
+        given["images"] = [bytes_of(base64_part(one), f"images[{index}]") for index, one in enumerate(given["images"])]
     chosen = defaults.chosen() | {name: given.pop(name) for name in _SAMPLING & given.keys()}
     sampling = Sampling(**chosen)
     options = Options(**{**options, **given})

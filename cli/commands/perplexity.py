@@ -1,7 +1,7 @@
 """`layerline perplexity`: measures how well a model predicts a text."""
 
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
@@ -27,8 +27,10 @@ def perplexity(
     """Measure how well a model predicts a text, by llama-perplexity's method."""
     from ...engine.backends.detect import Choice
     from ...engine.backends.names import backend_name
+    from ...engine.features import NO_PROJECTOR
     from ...engine.loaded_model import LoadedModel
     from ...engine.runtime.perplexity import measure_perplexity
+    from ..conversation import require_abilities
     from ..flags.policy import policy_for, with_features
 
     (entry,) = with_features(policy_for(None, model, None), features).models
@@ -40,7 +42,8 @@ def perplexity(
     except OSError as error:
         raise LayerlineError(f"cannot read {file} ({error.strerror}): check the path and its permissions") from None
     with progress_bars() as progress:
-        stored = LoadedModel.open(model, progress=progress, features=entry.features)
+        stored = LoadedModel.open(model, progress=progress, features=replace(entry.features, mmproj=NO_PROJECTOR))
+        require_abilities(entry.served_name, stored.capabilities)
         shown = progress if sys.stderr.isatty() else no_progress
         result = measure_perplexity(stored, text, choice, context, shown)
     if as_json:

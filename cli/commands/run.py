@@ -44,7 +44,7 @@ def run(
     from ...coordinator.config.load import open_model
     from ...engine.chat.sandbox import warm_up
     from ...engine.prepare import prepare
-    from ..conversation import converse, read_prompt
+    from ..conversation import converse, read_prompt, require_abilities
     from ..flags.policy import policy_for, with_features
     from ..local_cluster import local_cluster
 
@@ -64,6 +64,7 @@ def run(
     pins = backends if len(backends) == count else (backends or [None]) * count
     with progress_bars() as progress:
         stored = open_model(policy.models[0], progress=progress)
+    require_abilities(policy.models[0].served_name, stored.capabilities, bool(flags.image))
     if not flags.raw:
         warm_up()
     with local_cluster(

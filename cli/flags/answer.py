@@ -8,8 +8,9 @@ from typing import Annotated, Any
 from typer import Option
 
 from ...engine.errors import LayerlineError
+from ...engine.images import image_of
 from ...engine.requests.json_input import parse_json
-from ...engine.requests.request import Options, request_of
+from ...engine.requests.request import Options, read_image, request_of
 from ...engine.sampling.params import Sampling
 from .common import JsonFlag
 
@@ -31,6 +32,9 @@ class AnswerFlags:
     seed: Annotated[int | None, Option(help="Makes the answer repeatable.")] = None
     stop: Annotated[list[str] | None, Option(help="End the answer before this text. May be repeated.")] = None
     system: Annotated[str | None, Option(help="A system message.")] = None
+    image: Annotated[
+        list[str] | None, Option(metavar="FILE", help="A PNG, JPEG, WebP or GIF for the model to see. May be repeated.")
+    ] = None
     raw: Annotated[bool, Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False
     grammar: Annotated[str | None, Option(help="Hold the answer to a GBNF grammar: a file, or the text.")] = None
     json_schema: Annotated[str | None, Option(help="Hold the answer to a JSON schema: a file, or the text.")] = None
@@ -38,8 +42,8 @@ class AnswerFlags:
     json: JsonFlag = False
 
     def __post_init__(self) -> None:
-        if self.raw and (self.system is not None or self.think is not None):
-            flag = "--think" if self.system is None else "--system"
+        if self.raw and (self.system is not None or self.think is not None or self.image):
+            flag = "--image" if self.image else "--think" if self.system is None else "--system"
             raise LayerlineError(f"--raw uses no chat template, so {flag} has no place: leave one of them out")
         request_of("", self.sampling(), self.options)  # bad values are refused before a model is loaded
 
@@ -49,6 +53,7 @@ class AnswerFlags:
         schema = _file_or_text("--json-schema", self.json_schema, "{")
         return Options(
             system=self.system,
+            images=[_checked_image(path) for path in self.image or ()],
             raw=self.raw,
             max_tokens=self.max_tokens,
             stop=self.stop or (),
@@ -60,6 +65,10 @@ class AnswerFlags:
     def sampling(self) -> Sampling:
         names = {field.name for field in fields(Sampling)} & vars(self).keys()
         return Sampling.of(**{name: getattr(self, name) for name in names})
+
+
+def _checked_image(path: str) -> bytes:
+    return image_of({"type": "image", "data": read_image(path, "--image")}, repr(path[:200])).data
 
 
 def _file_or_text(flag: str, value: str | None, sign_of_text: str) -> str | None:

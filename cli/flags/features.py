@@ -27,3 +27,9 @@ class FeatureFlags(CacheFlags):
         str | None, Option(metavar="ngram|MODEL", help="Speculative decoding: where draft tokens come from.")
     ] = None
     draft_backend: Annotated[str | None, Option(help="For a draft model. Default: the best.")] = None
+    mmproj: Annotated[
+        str | None, Option(metavar="FILE|none", help="The image encoder. Default: the one that comes with the model.")
+    ] = None
+    image_tokens: Annotated[
+        int | None, Option(min=1, help="The most that one image takes, if the encoder takes any size.")
+    ] = None

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from ...engine.errors import LayerlineError
-from ...engine.features import NGRAM
+from ...engine.features import NGRAM, NO_PROJECTOR, Features
 from ...engine.files.sources import SYNTHETIC, is_repo_name
 from ...engine.loaded_model import LoadedModel
 from ...engine.progress import Progress, no_progress
@@ -59,6 +59,7 @@ def _anchored(model: ModelPolicy, folder: Path) -> ModelPolicy:
     paths = {
         "source": located(model.source),
         "draft": model.draft if model.draft in ("", NGRAM) else located(model.draft),
+        "mmproj": model.mmproj if model.mmproj in ("", NO_PROJECTOR) else str(path_of(model.mmproj).absolute()),
         "chat_template": model.chat_template and path_of(model.chat_template),
         "lora": tuple(one.model_copy(update={"path": path_of(one.path)}) for one in model.lora),
     }
@@ -112,5 +113,6 @@ def open_model(entry: ModelPolicy, cache_dir: Path | None = None, progress: Prog
     if entry.draft not in ("", NGRAM):
         from ...engine.runtime.draft_model import DraftModel
 
-        stored.draft = DraftModel(LoadedModel.open(entry.draft, cache_dir, progress), stored)
+        draft = LoadedModel.open(entry.draft, cache_dir, progress, Features(mmproj=NO_PROJECTOR))
+        stored.draft = DraftModel(draft, stored)
     return stored

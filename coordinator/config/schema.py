@@ -21,7 +21,7 @@ from pydantic import (
 
 from ...engine.backends.names import BACKEND_NAMES, backend_name, members
 from ...engine.errors import ModelError
-from ...engine.features import NGRAM, Features, Lora
+from ...engine.features import MAX_IMAGE_TOKENS, NGRAM, NO_PROJECTOR, Features, Lora
 from ...engine.files.sources import model_name
 from ...engine.kv_cache.quantization import CODECS, codec_name
 from ...engine.kv_cache.streaming import Sinks
@@ -102,6 +102,13 @@ def _draft(value: Any) -> str:
     return NGRAM if str(value).strip().lower() == NGRAM else str(value)
 
 
+def _projector(value: Any) -> str:
+    """YAML reads no and off as false."""
+    if value is True:
+        return ""
+    return NO_PROJECTOR if value is False or str(value).strip().lower() == NO_PROJECTOR else str(value)
+
+
 class ModelPolicy(_Section):
     source: str
     name: str = ""
@@ -122,6 +129,8 @@ class ModelPolicy(_Section):
     lora: Annotated[tuple[Adapter, ...], BeforeValidator(_adapters, list[Adapter | str] | Adapter | str)] = ()
     draft: Annotated[str, BeforeValidator(_draft)] = ""  # ngram, or a model
     draft_backend: BackendName | None = None
+    mmproj: Annotated[str, BeforeValidator(_projector, str | bool)] = ""  # the image encoder's file, or none
+    image_tokens: Annotated[int, Field(ge=1, le=MAX_IMAGE_TOKENS)] | None = None  # the most that one image takes
 
     @property
     def features(self) -> Features:
@@ -133,6 +142,8 @@ class ModelPolicy(_Section):
             lora=tuple(Lora(adapter.path, adapter.scale, adapter.name) for adapter in self.lora),
             draft=self.draft,
             draft_backend=self.draft_backend,
+            mmproj=self.mmproj,
+            image_tokens=self.image_tokens or 0,
         )
 
     @property

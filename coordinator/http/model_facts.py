@@ -16,6 +16,7 @@ class ModelFacts:
     parameters: int
     size: int  # in bytes
     quant: str
+    dimensions: int  # of an embedding, or 0
 
     @classmethod
     def of(cls, deployment: Deployment) -> "ModelFacts":
@@ -26,4 +27,5 @@ class ModelFacts:
         quant = mixes.get(header.value("general.file_type", int, -1)) or sizes.most_common(1)[0][0]
         parameters = sum(math.prod(tensor.shape) for tensor in header.tensors.values())
         trained = deployment.model.family.trained_context
-        return cls(deployment.context, trained, parameters, sizes.total(), quant)
+        dimensions = deployment.model.family.result.width if "embedding" in deployment.model.capabilities else 0
+        return cls(deployment.context, trained, parameters, sizes.total(), quant, dimensions)

@@ -20,7 +20,8 @@ from ..cluster import Cluster
 from ..request_limits import MAX_REQUEST_BYTES, has_many_scores
 from ..serving.admission import generate
 from ..telemetry.metrics import exposition
-from .bodies import body_of
+from . import embeddings
+from .bodies import body_of, reserving
 from .dialects import anthropic, llama_server, ollama, ollama_models, openai_responses
 from .dialects.response_store import ResponseStore
 from .long_json import long_json_response
@@ -37,8 +38,10 @@ def create_app(cluster: Cluster, dashboard: APIRouter) -> FastAPI:
     handlers: Any = {LayerlineError: _refused, HTTPException: _no_such_route, ClientDisconnect: _gone}
     app = FastAPI(openapi_url=None, exception_handlers=handlers)
     app.state.cluster, app.state.responses = cluster, ResponseStore()
+    app.add_middleware(reserving)
     for routes in (
         router,
+        embeddings.router,
         openai_responses.router,
         anthropic.router,
         ollama.router,
@@ -98,19 +101,20 @@ async def detokenize(request: Request) -> Response:
     return json_response({"content": content})
 
 
-@router.post("/v1/embeddings")
-@router.post("/embeddings")
 @router.post("/v1/images/{rest:path}")
 @router.post("/v1/audio/{rest:path}")
 async def unsupported() -> Response:
-    raise RequestError("Layerline generates text only: use another server for embeddings, images and audio")
+    raise RequestError("Layerline generates text only: use another server to make images, and for audio")
 
 
 def _tokenize(cluster: Cluster, body: TokenizeBody) -> Iterator[Any]:
-    tokenizer = cluster.deployment(body.model).model.tokenizer
+    stored = cluster.deployment(body.model).model
+    tokenizer = stored.tokenizer
     tokens = array("i", tokenizer.tokens_of(body.content, special=body.parse_special))
     if body.add_special and tokens[:1].tolist() != tokenizer.prompt_start:
         tokens = array("i", tokenizer.prompt_start) + tokens
+    if body.add_special and "completion" not in stored.capabilities and tokens[-1:].tolist() != tokenizer.text_end:
+        tokens.extend(tokenizer.text_end)  # so that /v1/embeddings gives these ids the text's own vector
     piece = cache(lambda token: {"id": token, "piece": _text_or_bytes(spelt(tokenizer.vocabulary, token))})
     return map(piece, tokens) if body.with_pieces else iter(tokens)
 
@@ -171,12 +175,13 @@ def _model_entry(cluster: Cluster, name: str) -> dict[str, Any]:
         "n_ctx_train": facts.trained_context,
         "n_params": facts.parameters,
         "size": facts.size,
-    }
+    } | ({"n_embd": facts.dimensions} if facts.dimensions else {})
     entry = {"id": name or deployment.name, "object": "model", "created": _STARTED, "owned_by": "layerline"}
     return entry | {
         "context_length": facts.context,
         "max_model_len": facts.context,
         "quantization": facts.quant,
+        "capabilities": deployment.model.capabilities,
         "meta": meta,
     }
 

@@ -1,7 +1,7 @@
 """The bodies of OpenAI's routes, with the fields that llama-server and vLLM add."""
 
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import AliasChoices, Field
 
@@ -9,6 +9,7 @@ from ...engine.errors import RequestError
 from ...engine.requests.request import MAX_PROMPTS, Chat, Infill, Request
 from ...engine.sampling.params import WHOLE_CONTEXT, Sampling, check_range
 from .bodies import Body, List, Whole
+from .image_parts import with_openai_image
 from .tool_results import result_parts
 
 _BANNED = -100  # the bias that llama-server's `false` stands for
@@ -140,6 +141,8 @@ class ThinkingBody(Body):
 
 
 class ChatBody(GenerationBody, ThinkingBody):
+    image_field: ClassVar[str] = "messages"
+
     messages: List[Any]
     tools: List[Any] = Field(default_factory=list)
     tool_choice: str | dict[str, Any] = "auto"
@@ -155,7 +158,7 @@ class ChatBody(GenerationBody, ThinkingBody):
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs: set that to true")
         chat = Chat(
-            list(map(_with_text_results, self.messages)),
+            list(map(_with_plain_parts, self.messages)),
             self.tools,
             self.tool_choice,
             self.parallel_tool_calls,
@@ -169,9 +172,12 @@ class ChatBody(GenerationBody, ThinkingBody):
         return [self._request(chat, self.top_logprobs if self.logprobs else None)]
 
 
-def _with_text_results(message: Any) -> Any:
-    is_result = isinstance(message, dict) and message.get("role") == "tool" and isinstance(message.get("content"), list)
-    return message | {"content": result_parts(message["content"])} if is_result else message
+def _with_plain_parts(message: Any) -> Any:
+    if not isinstance(message, dict) or not isinstance(parts := message.get("content"), list):
+        return message
+    return message | {
+        "content": result_parts(parts) if message.get("role") == "tool" else list(map(with_openai_image, parts))
+    }
 
 
 class CompletionBody(GenerationBody):

@@ -4,21 +4,25 @@ import asyncio
 from typing import Any
 
 from ...engine import errors
+from ...engine.requests.embedding import Pooled, PoolRequest
 from ...engine.requests.json_input import MAX_TOKEN_VALUES, MAX_VALUES, JsonAllowance, TooManyValuesError
 from ...engine.requests.outputs import Piece
-from ...engine.requests.request import Chat, Request
+from ...engine.requests.request import Chat, Message, Request
 from ...engine.sampling.params import Sampling
 from ...proto import coordinator_pb2 as pb
 from ...proto.convert import pack_scores, set_fields
 from ...proto.coordinator_pb2_grpc import CoordinatorServicer
 from ..cluster import Cluster
-from ..request_limits import SMALL_BYTES, has_many_scores
+from ..request_limits import SMALL_BYTES, aside, has_many_scores
 from ..security.access import Access
 from ..security.gate import Context, explained, secret_in
-from ..serving.admission import generate
+from ..serving.admission import generate, pool
 from ..stalls import from_client
 from ..telemetry.status import fleet_status, stage_status
 from .enrolment import enrol
+from .pooling import embed_events, embed_request_of, rerank_request_of
+
+_FEW_MESSAGES = 256
 
 
 class CoordinatorService(CoordinatorServicer):
@@ -29,13 +33,24 @@ class CoordinatorService(CoordinatorServicer):
         tenant = self._access.tenant_of(secret_in(context.invocation_metadata()))
         async with explained(context):
             deployment = self._cluster.deployment(request.model)
-            is_large = request.ByteSize() > SMALL_BYTES
-            asked = await asyncio.to_thread(_request_of, request) if is_large else _request_of(request)
+            asked = await asyncio.to_thread(_request_of, request) if _is_large(request) else _request_of(request)
             async with generate(deployment, [asked], request.model, tenant) as reply:
                 async for piece in reply.pieces():
                     is_long = has_many_scores([piece])
                     event = await asyncio.to_thread(_event_of, piece) if is_long else _event_of(piece)
                     await from_client(context.write(event))
+
+    async def Embed(self, request: pb.EmbedRequest, context: Context) -> None:
+        async with explained(context):
+            asked = await aside(request.ByteSize(), lambda: embed_request_of(request))
+            for event in embed_events(await self._pool(request.model, asked, context)):
+                await from_client(context.write(event))
+
+    async def Rerank(self, request: pb.RerankRequest, context: Context) -> pb.RerankReply:
+        async with explained(context):
+            asked = await aside(request.ByteSize(), lambda: rerank_request_of(request))
+            pooled = await self._pool(request.model, asked, context)
+            return pb.RerankReply(scores=pooled.values.tolist(), tokens=pooled.tokens)
 
     async def Status(self, request: pb.StatusRequest, context: Context) -> pb.FleetStatus:
         return fleet_status(self._cluster)
@@ -44,6 +59,16 @@ class CoordinatorService(CoordinatorServicer):
         async with explained(context):
             secret = secret_in(context.invocation_metadata())
             return enrol(self._cluster, self._access, self._control_port, request, secret)
+
+    async def _pool(self, model: str, request: PoolRequest, context: Context) -> Pooled:
+        tenant = self._access.tenant_of(secret_in(context.invocation_metadata()))
+        return await pool(self._cluster.deployment(model), request, model, tenant)
+
+
+def _is_large(message: pb.GenerateRequest) -> bool:
+    """`ByteSize` would copy every image."""
+    turns = message.chat.messages
+    return len(turns) > _FEW_MESSAGES or any(turn.images for turn in turns) or message.ByteSize() > SMALL_BYTES
 
 
 def _request_of(message: pb.GenerateRequest) -> Request:
@@ -64,7 +89,7 @@ def _request_of(message: pb.GenerateRequest) -> Request:
 
 def _chat_of(chat: pb.Chat, allowance: JsonAllowance) -> Chat:
     return Chat(
-        [set_fields(turn) | _json(allowance, turn.more_json or "{}", "more_json", dict) for turn in chat.messages],
+        [_message_of(turn, allowance) for turn in chat.messages],
         _json(allowance, chat.tools_json or "[]", "tools_json", list),
         _json(allowance, chat.tool_choice_json or '"auto"', "tool_choice_json", str | dict),
         not chat.single_tool_call,
@@ -74,6 +99,21 @@ def _chat_of(chat: pb.Chat, allowance: JsonAllowance) -> Chat:
         chat.continue_final_message,
         chat.truncate,
     )
+
+
+def _message_of(turn: pb.ChatMessage, allowance: JsonAllowance) -> Message:
+    given = {name: value for name, value in set_fields(turn).items() if name != "images"}
+    message = given | _json(allowance, turn.more_json or "{}", "more_json", dict)
+    if not turn.images:
+        return message
+    content, images = message.get("content"), [{"type": "image", "data": data} for data in turn.images]
+    parts = content if isinstance(content, list) else [{"type": "text", "text": content}] if content else []
+    places = [index for index, part in enumerate(parts) if part == {"type": "image"}]
+    if places and len(places) != len(images):
+        raise errors.RequestError(f"a message has {len(images)} images and {len(places)} parts for them: give one each")
+    for index, image in zip(places, images, strict=False):
+        parts[index] = image
+    return message | {"content": parts if places else images + parts}
 
 
 def _json(allowance: JsonAllowance, text: str, name: str, kind: Any) -> Any:

@@ -118,6 +118,7 @@ def _model_status(deployment: Deployment) -> pb.ModelStatus:
         layer_count=deployment.demand.layers,
         kv_quant=deployment.policy.kv_quant,
         attention=deployment.policy.attention,
+        capabilities=deployment.model.capabilities,
     )
     for pipeline in deployment.pipelines:
         steps, pool = pipeline.steps, pipeline.steps.scheduler.cache.pages

@@ -1,6 +1,7 @@
 """JSON from users, kept small and shallow enough for everything that walks it."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from ..errors import RequestError
@@ -11,8 +12,6 @@ MAX_TOKEN_VALUES = 1_000_000  # in those lists
 
 _MAX_KEYS = 300_000  # a logit_bias has one for each token
 _SLICE = 1 << 16
-# The parser holds the interpreter's lock throughout, unless it has Python to call.
-_YIELDING: dict[str, Any] = {"parse_int": lambda text: int(text), "parse_float": lambda text: float(text)}
 
 
 class JsonAllowance:
@@ -45,14 +44,19 @@ def parse_json(text: str, what: str) -> Any:
     return JsonAllowance().parse(text, what)
 
 
-def load_json(given: str | bytes, what: str) -> Any:
-    """Refuses, unparsed, what no request may hold. The caller has yet to `count_values`."""
+def load_json(given: str | bytes | bytearray, what: str, strings: Mapping[str, str] | None = None) -> Any:
+    """Refuses, unparsed, what no request may hold. The caller has yet to `count_values`.
+
+    `strings` were taken out of it, and go back in place of the numbers that are their keys.
+    """
     try:
         text = given if isinstance(given, str) else given.decode(json.detect_encoding(given), "surrogatepass")
-        if len(text) <= _SLICE:
+        if len(text) <= _SLICE and not strings:
             return json.loads(text)
         _check_punctuation(text, what)
-        return json.loads(text, **_YIELDING)
+        known = strings or {}
+        # The parser holds the interpreter's lock throughout, unless it has Python to call.
+        return json.loads(text, parse_int=lambda one: int(one), parse_float=lambda one: known.get(one) or float(one))
     except RecursionError:
         raise RequestError(f"{what} nests more than {MAX_DEPTH} deep: flatten it") from None
     except ValueError as error:

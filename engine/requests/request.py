@@ -1,5 +1,6 @@
 """What a caller asks for, in a cluster or in one process."""
 
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,9 +8,11 @@ from functools import cached_property
 from typing import Any, TypedDict
 
 from ..errors import PromptTooLongError, RequestError
+from ..images import MAX_IMAGE_BYTES, bytes_of
 from ..sampling.params import MAX_INT, Sampling, check_range
 
 Message = dict[str, Any]  # in OpenAI's form: {"role": ..., "content": ...}
+ImageSource = bytes | str | os.PathLike[str]  # a file's bytes, its path, or a data URL
 
 MAX_CHOICES = 16
 MAX_STOPS, MAX_STOP_LENGTH = 32, 256
@@ -141,6 +144,7 @@ class Options(TypedDict, total=False):
     """The keyword arguments of `Client` and `Model`."""
 
     system: str | None
+    images: Sequence[ImageSource] | ImageSource  # go before the text of the user's last message
     raw: bool  # continue the text as it is, with no chat template
     max_tokens: int | None
     stop: Sequence[str]
@@ -169,7 +173,10 @@ def listed(prompts: Iterable[Prompt]) -> list[Prompt]:
 
 
 def request_of(prompt: Prompt, sampling: Sampling | None, options: Options, n: int = 1) -> Request:
-    """`prompt` is a user's message (or with `raw`, text to continue), a list of messages, or token ids."""
+    """`prompt` is a user's message (or with `raw`, text to continue), a list of messages, or token ids.
+
+    It reads the files that `images` names, so it is for callers, and no server may use it.
+    """
     if unknown := options.keys() - Options.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}; sampling settings go in Sampling(...)")
     given: Any = prompt
@@ -179,6 +186,8 @@ def request_of(prompt: Prompt, sampling: Sampling | None, options: Options, n: i
         if options.get("raw"):
             raise RequestError("raw uses no chat template, so messages have no place: give text, or leave raw out")
         system = options.get("system")
+        if images := options.get("images"):
+            given = with_images(given, images)
         given = Chat(
             [*([] if system is None else [{"role": "system", "content": system}]), *given],
             options.get("tools", ()),
@@ -206,10 +215,38 @@ def request_of(prompt: Prompt, sampling: Sampling | None, options: Options, n: i
     )
 
 
+def with_images(messages: Sequence[Message], images: Sequence[ImageSource] | ImageSource) -> list[Message]:
+    users = [index for index, one in enumerate(messages) if isinstance(one, dict) and one.get("role") == "user"]
+    if not users:
+        raise RequestError("images go with a user's message, and there is none: add one")
+    is_one = isinstance(images, bytes | bytearray | str) or not isinstance(images, Iterable)
+    sources: Any = [images] if is_one else images
+    parts = [{"type": "image", "data": read_image(one, f"images[{index}]")} for index, one in enumerate(sources)]
+    result, content = list(messages), messages[users[-1]].get("content")
+    rest = content if isinstance(content, list) else [{"type": "text", "text": content}] if content else []
+    result[users[-1]] = result[users[-1]] | {"content": parts + rest}
+    return result
+
+
+def read_image(source: Any, where: str) -> bytes:
+    if isinstance(source, str) and (source.startswith("data:") or "://" in source[:16]):
+        return bytes_of({"type": "image_url", "image_url": source}, where)
+    if isinstance(source, str | os.PathLike):
+        where = repr(os.fspath(source)[:200])
+        try:
+            with open(os.path.expanduser(source), "rb") as file:
+                source = file.read(MAX_IMAGE_BYTES + 1)
+        except (OSError, ValueError) as error:
+            raise RequestError(f"cannot read {where} ({getattr(error, 'strerror', error)}): check the path") from None
+    if not isinstance(source, bytes | bytearray | memoryview):
+        raise RequestError(f"{where} is a {type(source).__name__}: give an image file's bytes, or its path")
+    return bytes_of({"type": "image", "data": source}, where)
+
+
 def _chat_options(options: Options) -> list[str]:
     """Those that are set, and that only a chat template can obey."""
     chat_only = "system", "tools", "chat_template_kwargs", "reasoning_effort", "continue_final_message", "truncate"
-    names = [name for name in chat_only if options.get(name)]
+    names = [name for name in chat_only if options.get(name)] + ["images"] * bool(options.get("images"))
     names += ["thinking_budget"] * (options.get("thinking_budget") is not None)
     return names + ["tool_choice"] * (options.get("tool_choice") not in (None, "auto", "none"))
 

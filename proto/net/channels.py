@@ -13,7 +13,7 @@ DEFAULT_SILENCE_SECONDS = 5.0  # between a coordinator and its workers
 PATIENT_SILENCE_SECONDS = 20.0  # for clients, and transfers of weights
 BEATS_PER_SILENCE = 5
 
-_MAX_MESSAGE_BYTES = 2 * MAX_HIDDEN_BYTES
+MAX_MESSAGE_BYTES = 2 * MAX_HIDDEN_BYTES
 
 Options = list[tuple[str, int | str]]
 
@@ -121,8 +121,8 @@ def _common_options(silence: float) -> Options:
     """A connection ends within `silence` of its peer's last word. gRPC's threads answer pings, even during a step."""
     interval, timeout = int(1000 * silence / BEATS_PER_SILENCE), int(700 * silence)
     return [
-        ("grpc.max_send_message_length", _MAX_MESSAGE_BYTES),
-        ("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES),
+        ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+        ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
         ("grpc.keepalive_time_ms", interval),
         ("grpc.keepalive_timeout_ms", timeout),
         ("grpc.http2.ping_timeout_ms", timeout),

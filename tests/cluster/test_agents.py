@@ -154,11 +154,11 @@ def test_stored_responses_are_bounded_and_kept_from_other_keys():
     store.put("quiet", "item_q", "x")
     for number in range(100):
         store.put("busy", f"item_{number}", "x" * 1000)
-    assert store.source_of("quiet", "item_q", "item_") == '"x"'
-    assert store.source_of("busy", "item_99", "item_")
+    assert store.get("quiet", "item_q", "item_").source == '"x"'
+    assert store.get("busy", "item_99", "item_")
     for tenant, identifier in ("busy", "item_90"), ("busy", "item_q"), ("", "item_99"):
         with pytest.raises(RequestError, match="is not stored"):
-            store.source_of(tenant, identifier, "item_")
+            store.get(tenant, identifier, "item_")
 
 
 @pytest.mark.parametrize(

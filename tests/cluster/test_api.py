@@ -181,7 +181,7 @@ def test_models_health_and_tokens(api):
     tokens = api.call("/tokenize", {"content": text})[1]["tokens"]
     assert tokens[0] == 1
     assert api.call("/detokenize", {"tokens": tokens})[1] == {"content": text}
-    with pytest.raises(openai.BadRequestError, match="text only"):
+    with pytest.raises(openai.BadRequestError, match="it can write text"):
         api.openai.embeddings.create(model="m", input="hi")
 
 
@@ -201,7 +201,7 @@ BAD_CHATS = [
     ({"messages": []}, 400, "messages is empty"),
     ({"messages": [{"role": "wizard", "content": "hi"}]}, 400, "role"),
     ({"messages": [{"role": "user", "content": 5}]}, 400, "content"),
-    ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "only text is supported"),
+    ({"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, 400, "input_audio"),
     ({"messages": [{"role": "user", "content": "word " * 5000}]}, 400, "context holds 4096"),
     ({"messages": [{"role": "user", "content": "x" * 4_000_000}]}, 400, "context holds 4096"),
     ({"messages": [{"role": "assistant", "tool_calls": [{"function": 5}]}]}, 400, "tool_calls"),

@@ -93,9 +93,9 @@ def test_anthropic(url, expected):
     turns = [*ASKED, {"role": "assistant", "content": final.content}, {"role": "user", "content": [result]}]
     assert messages.create(model="m", messages=turns, tools=tools, max_tokens=2).usage.output_tokens
 
-    picture = [{"role": "user", "content": [{"type": "image", "source": {}}]}]
-    with pytest.raises(anthropic.BadRequestError, match="'image' is not supported"):
-        messages.create(model="m", messages=picture, max_tokens=2)
+    document = [{"role": "user", "content": [{"type": "document", "source": {}}]}]
+    with pytest.raises(anthropic.BadRequestError, match="'document' is not supported"):
+        messages.create(model="m", messages=document, max_tokens=2)
     with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
         anthropic.Anthropic(base_url=url, api_key="wrong").messages.create(**fields)
 

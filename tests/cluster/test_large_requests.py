@@ -1,16 +1,19 @@
 """Requests whose cost could far exceed their size. `benchmarks/large_requests.py` times them."""
 
+import base64
 import json
 import tracemalloc
-from contextlib import closing
+from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 
 import grpc
 import pytest
-from layerline.client import RequestError, Sampling
-from layerline.coordinator.http import bodies, schemas
+from layerline.client import OverloadedError, RequestError, Sampling
+from layerline.coordinator.http import bodies, long_strings, schemas
 from layerline.coordinator.http.dialects import anthropic, llama_server, ollama, responses_input
+from layerline.coordinator.request_limits import MAX_BYTES_WITH_IMAGES, MAX_REQUEST_BYTES, Reservation
 from layerline.engine.loaded_model import LoadedModel
+from layerline.engine.requests.json_input import load_json
 from layerline.proto import coordinator_pb2 as pb
 from pydantic import ValidationError
 
@@ -120,3 +123,63 @@ def test_many_logprobs_come_whole_on_every_route(served):
     assert [entry["logprob"] for entry in chat["choices"][1]["logprobs"]["content"]] == drawn
     assert plain["choices"][1]["logprobs"]["token_logprobs"] == drawn
     assert set(map(len, plain["choices"][1]["logprobs"].values())) == {150}
+
+
+def in_each_api(text):
+    """(a kind of body, one with that base64 as an image)"""
+    url, source = f"data:image/jpeg;base64,{text}", {"type": "base64", "data": text}
+    result = {"type": "tool_result", "content": [{"type": "image", "source": source}]}
+    output = {"type": "function_call_output", "output": [{"type": "input_image", "image_url": url}]}
+    return [
+        (
+            schemas.ChatBody,
+            {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]},
+        ),
+        (anthropic.MessagesBody, {"messages": [{"role": "user", "content": [result]}]}),
+        (responses_input.ResponsesBody, {"input": [output]}),
+        (ollama._ChatBody, {"messages": [{"role": "user", "images": [text]}]}),
+        (ollama._GenerateBody, {"images": [text]}),
+    ]
+
+
+def test_only_images_may_pass_the_limit_on_text():
+    text = "A" * (MAX_REQUEST_BYTES + 1)
+    for kind, body in in_each_api(text):
+        data = json.dumps(body | {"model": "\N{CAT}"}, ensure_ascii=False).encode()
+        tracemalloc.start()
+        try:
+            parsed = bodies._parse_body(data, kind)
+            assert tracemalloc.get_traced_memory()[1] < 3 * len(data)
+        finally:
+            tracemalloc.stop()
+        assert parsed == kind.model_validate(body | {"model": "\N{CAT}"})
+    image = in_each_api(text)[0][1]["messages"][0]["content"]
+    for fields in (
+        {"messages": [{"role": "user", "content": text}]},
+        {"messages": [{"role": "user", "content": "a " * len(text)}]},
+        {"messages": [{"role": "tool", "content": [{"type": "search_result", "content": image}]}]},
+        CHAT | {"tools": image},
+    ):
+        with pytest.raises(bodies.BodyTooLargeError, match="8 MiB, apart from any images"):
+            bodies._parse_body(json.dumps(fields).encode(), schemas.ChatBody)
+
+
+def test_long_strings_come_back_as_they_were(monkeypatch):
+    monkeypatch.setattr(long_strings, "_SLICE", 101)
+    text = base64.encodebytes(bytes(range(256)) * 9).decode()
+    others = f'a "{text}', f'{text}" b', f"{text}\\", f"{text}\N{CAT}", "\\" * 2000
+    value = {"image": text, "list": [1.5, f"data:,{text}", *others, text[:70]]}
+    for source in (plain := json.dumps(value)), plain.replace("/", "\\/").replace("+", "\\u002B"):
+        rest, strings = long_strings.without_long_strings(source.encode(), len(source))
+        assert {text, f"data:,{text}"} <= {*strings.values()}
+        assert load_json(rest, "it", strings) == value
+
+
+def test_large_requests_share_one_allowance():
+    with ExitStack() as open_requests:
+        with pytest.raises(OverloadedError, match="large images"):
+            for _ in range(10):
+                open_requests.enter_context(Reservation()).grow(MAX_BYTES_WITH_IMAGES)
+        open_requests.enter_context(Reservation()).grow(MAX_REQUEST_BYTES)
+    with Reservation() as later:
+        later.grow(MAX_BYTES_WITH_IMAGES)

@@ -38,6 +38,7 @@ def bench(
     from ....coordinator.config.load import open_model
     from ....coordinator.dashboard.benchmarks import FORMAT_VERSION
     from ....engine.graph.batch import Limits
+    from ...conversation import require_abilities
     from ...flags.policy import policy_for, with_features
     from . import report
     from .load import Case
@@ -56,6 +57,7 @@ def bench(
         raise LayerlineError(f"the policy pins stages to {len(pinned)} workers: leave --workers out")
     with progress_bars() as progress:
         stored = open_model(entry, cache_dir, progress)
+    require_abilities(entry.served_name, stored.capabilities)
     cases = [Case(*load, tokens, stored.family.vocabulary, sampling, *stored.adapters[:1]) for load in loads]
 
     results = []

@@ -112,7 +112,7 @@ class Links:
             return
         for model in self._fleet["models"]:
             stages = ", ".join("{} {}-{}".format(stage["worker"], *stage["layers"]) for stage in model["stages"])
-            facts = "; ".join(filter(None, [model["state"], model["detail"], stages]))
+            facts = "; ".join(filter(None, [model["state"], model["detail"], ", ".join(model["capabilities"]), stages]))
             yield Check("ok" if model["ready"] else "warning", f"Model {model['name']}", facts)
         if problem := self._fleet["policy_problem"]:
             yield Check("warning", "Fleet file", problem)

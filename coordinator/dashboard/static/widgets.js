@@ -28,8 +28,8 @@ export function Notice({ tone, text, children }) {
   return html`<p class="notice ${tone}" role=${role}>${text && html`<${Message} text=${text} />`}${children}</p>`;
 }
 
-export function Panel({ title, name, tools, children }) {
-  return html`<section class="panel ${name}" aria-label=${title}>
+export function Panel({ title, name, tools, children, ...events }) {
+  return html`<section class="panel ${name}" aria-label=${title} ...${events}>
     <header><h2>${title}</h2>${tools}</header>
     ${children}
   </section>`;

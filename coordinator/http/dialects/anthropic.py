@@ -3,7 +3,7 @@
 import json
 import secrets
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
@@ -16,6 +16,7 @@ from ....engine.requests.request import Chat, Message, Request
 from ....engine.sampling.params import Sampling
 from ..bodies import Body, List, Whole, body_of
 from ..framing import Json
+from ..image_parts import with_openai_image
 from ..responses import json_response
 from ..schemas import ThinkingBody
 from ..tool_results import result_parts
@@ -47,6 +48,8 @@ class _Output(Body):
 
 
 class MessagesBody(ThinkingBody):
+    image_field: ClassVar[str] = "messages"
+
     messages: List[_Turn]
     system: str | List[Json] = ""
     max_tokens: Whole | None = None
@@ -98,8 +101,8 @@ def _messages(turn: _Turn) -> Iterator[Message]:
     message: dict[str, Any] = {"role": turn.role, "content": []}
     for block in [{"type": "text", "text": turn.content}] if isinstance(turn.content, str) else turn.content:
         match block.get("type"):
-            case "text":
-                message["content"].append(block)
+            case "text" | "image":
+                message["content"].append(with_openai_image(block))
             case "redacted_thinking" | "server_tool_use" | "web_search_tool_result":  # from Anthropic's own servers
                 pass
             case "thinking":

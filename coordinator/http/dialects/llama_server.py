@@ -116,7 +116,8 @@ async def props(http: HttpRequest, model: str = "") -> Response:
             "total_slots": Limits.sequences,
             "model_alias": deployment.name,
             "model_path": deployment.name,  # where the file lies is not a client's business
-            "modalities": {"vision": False, "audio": False},
+            "modalities": {"vision": "vision" in stored.capabilities, "audio": False},
+            "capabilities": stored.capabilities,
             "chat_template": stored.template.source,
             "bos_token": vocabulary.spelling_of(vocabulary.bos),
             "eos_token": vocabulary.spelling_of(vocabulary.eos),

@@ -4,13 +4,14 @@ import time
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from json import loads
-from typing import Literal
+from typing import ClassVar, Literal
 
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 from pydantic import Field
 
 from ....engine.errors import RequestError
+from ....engine.images import base64_part
 from ....engine.requests.outputs import Completion, Piece
 from ....engine.requests.request import Chat, Infill, Message, Request
 from ....engine.sampling.params import WHOLE_CONTEXT, Sampling
@@ -62,6 +63,8 @@ class _OllamaBody(ThinkingBody):
 
 
 class _ChatBody(_OllamaBody):
+    image_field: ClassVar[str] = "messages"
+
     messages: List[Json] = Field(default_factory=list)
     tools: List[Json] = Field(default_factory=list)
 
@@ -71,6 +74,8 @@ class _ChatBody(_OllamaBody):
 
 
 class _GenerateBody(_OllamaBody):
+    image_field: ClassVar[str] = "images"
+
     prompt: str = ""
     system: str = ""
     raw: bool = False
@@ -80,24 +85,27 @@ class _GenerateBody(_OllamaBody):
     context: List[int] = Field(default_factory=list)
 
     def request(self) -> Request | None:
-        if self.template or self.images or self.context:
-            raise RequestError("template, images and context are not supported: leave them out")
-        if (self.raw or self.suffix) and self.system:
-            raise RequestError("raw and suffix use no chat template, so system has no place: leave one of them out")
+        if self.template or self.context:
+            raise RequestError("template and context are not supported: leave them out")
+        if (self.raw or self.suffix) and (self.system or self.images):
+            mode, unused = "raw" if self.raw else "suffix", "system has" if self.system else "images have"
+            raise RequestError(f"{mode} uses no chat template, so {unused} no place: leave one of them out")
         if self.suffix:
             return self.request_for(Infill(self.prompt, self.suffix))
-        turns = [
-            {"role": role, "content": text} for role, text in (("system", self.system), ("user", self.prompt)) if text
-        ]
+        turns = [{"role": "system", "content": self.system}] if self.system else []
+        turns.append(_message({"role": "user", "content": self.prompt, "images": self.images}))
         prompt = self.prompt if self.raw else self.chat_of(turns, [])
-        return self.request_for(prompt) if self.prompt else None
+        return self.request_for(prompt) if self.prompt or self.images else None
 
 
 def _message(message: Json) -> Message:
-    if message.get("images"):
-        raise RequestError("only text is supported: remove the images")
+    content, images = message.get("content") or "", message.get("images") or []
+    if not isinstance(images, list) or not all(isinstance(image, str) for image in images):
+        raise RequestError("a message's images are not a list of strings: send each image's bytes in base64")
+    if images:
+        content = [*map(base64_part, images), *([{"type": "text", "text": content}] if content else [])]
     renamed = {"reasoning_content": message.get("thinking"), "name": message.get("tool_name")}
-    return message | renamed | {"content": message.get("content") or ""}
+    return message | renamed | {"content": content}
 
 
 class _LineWriter:

@@ -58,16 +58,15 @@ async def show(http: HttpRequest) -> Response:
     }
     # Clients size their prompts by the model's context, so this is the one that is served.
     info |= {"general.parameter_count": facts.parameters, f"{architecture}.context_length": facts.context}
-    abilities = {
-        "completion": True,
-        "tools": model.template.source,
-        "insert": model.infill.is_supported,
-        "thinking": model.template.format.thought,
-    }
+    abilities = list(model.capabilities)
+    if "completion" in abilities:
+        more = {"tools": model.template.source, "insert": model.infill.is_supported}
+        abilities += [name for name, is_there in more.items() if is_there]
+        abilities += ["thinking"] * bool(model.template.format.thought)
     return json_response(
         {key: entry[key] for key in ("details", "modified_at")}
         | {"template": model.template.source, "parameters": f"num_ctx {facts.context}", "modelfile": ""}
-        | {"model_info": info, "capabilities": [name for name, is_there in abilities.items() if is_there]}
+        | {"model_info": info, "capabilities": abilities}
     )
 
 
@@ -82,6 +81,7 @@ def _entry(cluster: Cluster, name: str) -> Json:
         "size": facts.size,
         "digest": hashlib.sha256(f"{name} {model.file.identity}".encode()).hexdigest(),
         "context_length": facts.context,
+        "capabilities": model.capabilities,
         "details": {
             "format": "gguf",
             "family": family,

@@ -15,9 +15,10 @@ from ....engine.requests.request import Request
 from ....engine.sampling.params import Sampling
 from ..bodies import body_of
 from ..framing import Json
+from ..image_parts import image_letters
 from .common import Kind, parts_of, respond
 from .response_store import ResponseStore
-from .responses_input import ResponsesBody
+from .responses_input import ResponsesBody, take_images
 
 router = APIRouter()
 
@@ -150,16 +151,19 @@ async def responses(http: HttpRequest) -> Response:
     store: ResponseStore = http.app.state.responses
     tenant = http.scope["tenant"]
 
-    def read(body: ResponsesBody) -> tuple[list[Json], Request]:
-        return (items := body.items(store, tenant)), body.request(items)
+    def read(body: ResponsesBody) -> tuple[list[Json], Request, list[str], int]:
+        items = body.items(store, tenant)
+        request, recalled = body.request(items), image_letters(items) - image_letters(body.input)
+        return items, request, take_images(items), recalled
 
     def keep(response: Json) -> None:
         if body.store:
-            store.put(tenant, response["id"], items + response["output"])
+            store.put(tenant, response["id"], items + response["output"], images)
             for item in response["output"]:
                 store.put(tenant, item["id"], item)
 
-    body, (items, request) = await body_of(http, ResponsesBody, read)
+    body, (items, request, images, recalled) = await body_of(http, ResponsesBody, read)
+    http.scope["reservation"].grow(recalled)
     deployment = http.app.state.cluster.deployment(body.model)
     sampling = request.sampling.with_defaults(deployment.model.sampling_defaults)  # the response reports it
     writer = _ResponseWriter(body.model or deployment.name, body, sampling, keep)

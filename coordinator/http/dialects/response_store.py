@@ -3,12 +3,23 @@
 import json
 import threading
 from collections import Counter, OrderedDict
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from ....engine.errors import RequestError
 
 MAX_BYTES = 64 << 20
 _ENTRY_BYTES = 300  # of its key and its place in the table
+_IMAGE_DISCOUNT = 4  # so that a conversation with as many images as one request may have fits several times
+
+
+class Entry(NamedTuple):
+    source: str  # JSON, which is compact
+    images: Sequence[str]  # kept out of the JSON, so that they are neither encoded nor copied
+
+    @property
+    def size(self) -> int:
+        return len(self.source) + sum(map(len, self.images)) // _IMAGE_DISCOUNT + _ENTRY_BYTES
 
 
 class ResponseStore:
@@ -16,20 +27,20 @@ class ResponseStore:
 
     def __init__(self, max_bytes: int = MAX_BYTES) -> None:
         self._max_bytes, self._lock = max_bytes, threading.Lock()
-        self._entries: dict[str, OrderedDict[str, str]] = {}  # by tenant, then by id: JSON, which is compact
+        self._entries: dict[str, OrderedDict[str, Entry]] = {}  # by tenant, then by id
         self._sizes = Counter[str]()
 
-    def put(self, tenant: str, identifier: str, value: Any) -> None:
-        source = json.dumps(value, separators=(",", ":"))
+    def put(self, tenant: str, identifier: str, value: Any, images: Sequence[str] = ()) -> None:
+        entry = Entry(json.dumps(value, separators=(",", ":")), images)
         with self._lock:
-            self._entries.setdefault(tenant, OrderedDict())[identifier] = source
-            self._sizes[tenant] += len(source) + _ENTRY_BYTES
+            self._entries.setdefault(tenant, OrderedDict())[identifier] = entry
+            self._sizes[tenant] += entry.size
             while self._sizes.total() > self._max_bytes:
                 ((largest, _),) = self._sizes.most_common(1)
-                self._sizes[largest] -= len(self._entries[largest].popitem(last=False)[1]) + _ENTRY_BYTES
+                self._sizes[largest] -= self._entries[largest].popitem(last=False)[1].size
 
-    def source_of(self, tenant: str, identifier: Any, prefix: str) -> str:
-        """The JSON of an entry whose id begins with `prefix`."""
+    def get(self, tenant: str, identifier: Any, prefix: str) -> Entry:
+        """An entry whose id begins with `prefix`."""
         with self._lock:
             entries = self._entries.get(tenant, OrderedDict())
             if not (isinstance(identifier, str) and identifier.startswith(prefix) and identifier in entries):

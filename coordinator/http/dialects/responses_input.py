@@ -3,16 +3,17 @@
 import json
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from pydantic import Field
 
 from ....engine.errors import RequestError
 from ....engine.requests.request import Chat, Message, Request
 from ....engine.sampling.params import Sampling
-from ...request_limits import MAX_REQUEST_BYTES
+from ...request_limits import MAX_BYTES_WITH_IMAGES, MAX_REQUEST_BYTES
 from ..bodies import Body, List, Whole
 from ..framing import Json
+from ..image_parts import image_letters, with_openai_image
 from ..schemas import ResponseFormat, ThinkingBody
 from ..tool_results import result_parts
 from .common import call, function, unsupported
@@ -36,6 +37,8 @@ class _Text(Body):
 
 
 class ResponsesBody(ThinkingBody):
+    image_field: ClassVar[str] = "input"
+
     input: str | List[Json] = Field(default_factory=list)
     instructions: str = ""
     max_output_tokens: Whole | None = None
@@ -64,14 +67,22 @@ class ResponsesBody(ThinkingBody):
 
         def stored(identifier: Any, prefix: str) -> Any:
             nonlocal room
-            if (room := room - len(source := store.source_of(tenant, identifier, prefix))) < 0:
+            source, images = store.get(tenant, identifier, prefix)
+            if (room := room - len(source)) < 0:
                 raise RequestError(f"the stored items come to over {MAX_REQUEST_BYTES >> 20} MiB: refer to fewer")
-            return json.loads(source)
+            value = json.loads(source)
+            for part, image in zip(_image_parts(value), images, strict=True):
+                part["image_url"] = image
+            return value
 
         items = stored(self.previous_response_id, "resp_") if self.previous_response_id else []
         for item in [{"role": "user", "content": self.input}] if isinstance(self.input, str) else self.input:
             is_reference = item.get("type") == "item_reference" or item.keys() == {"id"}
             items.append(stored(item.get("id"), "item_") if is_reference else item)
+        if image_letters(items) > MAX_BYTES_WITH_IMAGES:
+            raise RequestError(
+                f"the conversation has over {MAX_BYTES_WITH_IMAGES >> 20} MiB of images: begin a new one"
+            )
         return items
 
     def request(self, items: list[Json]) -> Request:
@@ -97,6 +108,24 @@ class ResponsesBody(ThinkingBody):
             max_tokens=self.max_output_tokens,
             json_schema=self.text.format and self.text.format.schema_to_enforce(),
         )
+
+
+def take_images(items: list[Json]) -> list[str]:
+    """Leaves an empty URL in place of each."""
+    images = []
+    for part in list(_image_parts(items)):
+        images.append(with_openai_image(part)["image_url"])
+        part.clear()
+        part |= {"type": "input_image", "image_url": ""}
+    return images
+
+
+def _image_parts(items: Any) -> Iterator[Json]:
+    for item in items if isinstance(items, list) else ():
+        for parts in item.get("content"), item.get("output"):
+            yield from (
+                part for part in (parts if isinstance(parts, list) else ()) if with_openai_image(part) is not part
+            )
 
 
 def _offered(tool: Any, namespace: str | None) -> Iterator[OfferedTool]:
@@ -149,6 +178,6 @@ def _content(content: Any) -> Any:
         if isinstance(part, dict) and part.get("type") == "refusal":
             return {"type": "text", "text": part.get("refusal")}
         is_text = isinstance(part, dict) and part.get("type") in ("input_text", "output_text")
-        return part | {"type": "text"} if is_text else part
+        return part | {"type": "text"} if is_text else with_openai_image(part)
 
     return list(map(renamed, content)) if isinstance(content, list) else content

@@ -3,15 +3,27 @@
 import { html, useLayoutEffect, useRef, useState } from "../libraries.js";
 import { keep, recall } from "../storage.js";
 import { Notice, Panel, Select } from "../widgets.js";
+import { AttachButton, Thumbnails, useAttachments } from "./attachments.js";
 import { useConversation } from "./conversation.js";
 
 export function Chat({ models, isLive }) {
+  // A model that could not be opened has no capabilities, and a request to it gives the reason.
+  const writers = models.filter(({ capabilities }) => capabilities.length === 0 || capabilities.includes("completion"));
+  if (writers.length > 0) return html`<${ChatBox} models=${writers} isLive=${isLive} />`;
+  return html`<${Panel} title="Chat" name="chat">
+    <p class="quiet-text">No model here writes text. Use <code>/v1/embeddings</code> or <code>/v1/rerank</code>.</p>
+  <//>`;
+}
+
+function ChatBox({ models, isLive }) {
   const conversation = useConversation();
+  const attachments = useAttachments();
   const { turns, isAnswering } = conversation;
   const [form, input] = [useRef(), useRef()];
   const [choice, setChoice] = useState(() => recall("model"));
   const names = models.flatMap((model) => [model.name, ...model.adapters]);
   const model = names.includes(choice) ? choice : names[0];
+  const sees = models.find((one) => [one.name, ...one.adapters].includes(model)).capabilities.includes("vision");
 
   // The settings and a half-typed message belong to the conversation, and outlive a reload with it.
   const fields = () => [...form.current.querySelectorAll("[name]")];
@@ -35,10 +47,11 @@ export function Chat({ models, isLive }) {
   function send(event) {
     event.preventDefault();
     const prompt = input.current.value.trim();
-    if (!prompt || isAnswering || !isLive) return;
+    if (!(prompt || attachments.images.length) || isAnswering || !isLive) return;
     input.current.value = "";
     keepFields();
-    conversation.ask(prompt, settings());
+    conversation.ask({ prompt, images: attachments.images }, settings());
+    attachments.clear();
     input.current.focus();
   }
 
@@ -48,9 +61,27 @@ export function Chat({ models, isLive }) {
     form.current.requestSubmit();
   }
 
+  function takeFiles(event, { files }) {
+    if (files.length === 0) return;
+    event.preventDefault();
+    if (sees) attachments.add([...files]);
+    else attachments.refuse(`${model} reads text only: use a model that sees images`);
+  }
+
+  const fileEvents = {
+    onPaste(event) {
+      const { types } = event.clipboardData; // a spreadsheet's cells come as text, as markup and as a picture
+      if (!(types.includes("text/plain") && types.includes("text/html"))) takeFiles(event, event.clipboardData);
+    },
+    onDrop: (event) => takeFiles(event, event.dataTransfer),
+    onDragOver(event) {
+      if (event.dataTransfer.types.includes("Files")) event.preventDefault();
+    },
+  };
+
   // These buttons go away when they are pressed, and would take the focus with them.
-  const thenType = (action) => () => {
-    action();
+  const thenType = (action) => (subject) => {
+    action(subject);
     input.current.focus();
   };
 
@@ -60,13 +91,16 @@ export function Chat({ models, isLive }) {
       onChange=${choose} />`}
     <button onClick=${thenType(conversation.clear)} disabled=${turns.length === 0}>New chat</button>
   `;
-  return html`<${Panel} title="Chat" name="chat" tools=${tools}>
+  return html`<${Panel} title="Chat" name="chat" tools=${tools} ...${fileEvents}>
     <${Transcript} turns=${turns} model=${model} onRetry=${thenType(() => conversation.retry(settings()))} />
     <form ref=${form} onSubmit=${send} onInput=${keepFields}
       onKeyDown=${(event) => event.key === "Escape" && conversation.stop()}>
+      ${attachments.problem && html`<${Notice} tone="bad" text=${attachments.problem} />`}
+      <${Thumbnails} images=${attachments.images} onRemove=${thenType(attachments.remove)} />
       <div class="composer">
         <textarea ref=${input} name="message" rows="2" aria-label="Message" placeholder="Ask something"
           onKeyDown=${sendOnEnter} />
+        ${sees && html`<${AttachButton} onFiles=${thenType(attachments.add)} />`}
         ${isAnswering
           ? html`<button key="stop" type="button" onClick=${thenType(conversation.stop)}>Stop</button>`
           : html`<button key="send" class="primary" disabled=${!isLive}>Send</button>`}
@@ -120,7 +154,8 @@ function Transcript({ turns, model, onRetry }) {
 
 function Turn({ turn, onRetry }) {
   return html`
-    <p class="prompt" dir="auto">${turn.prompt}</p>
+    <${Thumbnails} images=${turn.images} />
+    ${turn.prompt && html`<p class="prompt" dir="auto">${turn.prompt}</p>`}
     ${turn.reasoning &&
     html`<details class="notes"><summary>Reasoning</summary><p class="reasoning">${turn.reasoning}</p></details>`}
     ${(turn.answer || turn.isOpen) && html`<p class="answer ${turn.isOpen ? "open" : ""}" dir="auto">${turn.answer}</p>`}

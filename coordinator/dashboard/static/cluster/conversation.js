@@ -5,7 +5,9 @@ import { figure, milliseconds, plural } from "../format.js";
 import { useEffect, useLayoutEffect, useRef, useState } from "../libraries.js";
 import { keep, recall } from "../storage.js";
 
-/** A turn is { prompt, answer, reasoning, summary, problem, isOpen }. */
+const KEPT_IMAGE_LETTERS = 1_500_000; // a tab's storage holds a few million, and the text must always fit
+
+/** A turn is { prompt, images, answer, reasoning, summary, problem, isOpen }. */
 export function useConversation() {
   const [turns, setTurns] = useState(keptTurns);
   const isAnswering = turns.at(-1)?.isOpen ?? false;
@@ -14,21 +16,21 @@ export function useConversation() {
   useEffect(() => stop, []);
   // An answer grows in place, and is saved when it ends or the page goes, rather than at every token.
   useLayoutEffect(() => {
-    const save = () => keep("turns", turns);
+    const save = () => keep("turns", withFewImages(turns));
     save();
     addEventListener("pagehide", save);
     return () => removeEventListener("pagehide", save);
   }, [turns.at(-1), isAnswering]);
 
   /** `earlier` are the turns that the new one follows. */
-  async function ask(prompt, { system, ...settings }, earlier = turns) {
+  async function ask({ prompt, images }, { system, ...settings }, earlier = turns) {
     const { signal } = (streaming.current = new AbortController());
-    const turn = { prompt, answer: "", reasoning: "", summary: "", problem: "", isOpen: true };
+    const turn = { prompt, images, answer: "", reasoning: "", summary: "", problem: "", isOpen: true };
     setTurns([...earlier, turn]);
     const show = () => setTurns((shown) => [...shown]); // a turn that has been cleared stays away
     const timing = { asked: performance.now() };
     try {
-      const request = { ...settings, messages: messages(system, earlier, prompt), truncate: true };
+      const request = { ...settings, messages: messages(system, earlier, turn), truncate: true };
       for await (const chunk of streamChat(request, signal)) {
         const [choice] = chunk.choices;
         if (choice) {
@@ -54,7 +56,7 @@ export function useConversation() {
     isAnswering,
     ask,
     stop,
-    retry: (settings) => ask(turns.at(-1).prompt, settings, turns.slice(0, -1)),
+    retry: (settings) => ask(turns.at(-1), settings, turns.slice(0, -1)),
     clear() {
       stop();
       setTurns([]);
@@ -64,18 +66,31 @@ export function useConversation() {
 
 function keptTurns() {
   const cutShort = { isOpen: false, problem: "the page was left before the answer was complete" };
-  return (recall("turns") ?? []).map((turn) => (turn.isOpen ? { ...turn, ...cutShort } : turn));
+  return (recall("turns") ?? []).map((turn) => ({ images: [], ...turn, ...(turn.isOpen && cutShort) }));
+}
+
+function withFewImages(turns) {
+  let room = KEPT_IMAGE_LETTERS;
+  function kept({ name, url = "" }) {
+    if (url.length > room) return { name };
+    room -= url.length;
+    return { name, url };
+  }
+  return turns.map((turn) => ({ ...turn, images: turn.images.map(kept) }));
 }
 
 // A turn with no answer is left out, since many templates insist that the roles alternate.
-function messages(system, turns, prompt) {
+function messages(system, turns, latest) {
   const exchanges = turns
     .filter((turn) => turn.answer)
-    .flatMap((turn) => [
-      { role: "user", content: turn.prompt },
-      { role: "assistant", content: turn.answer },
-    ]);
-  return [...(system ? [{ role: "system", content: system }] : []), ...exchanges, { role: "user", content: prompt }];
+    .flatMap((turn) => [question(turn), { role: "assistant", content: turn.answer }]);
+  return [...(system ? [{ role: "system", content: system }] : []), ...exchanges, question(latest)];
+}
+
+function question({ prompt, images }) {
+  const parts = images.filter(({ url }) => url).map(({ url }) => ({ type: "image_url", image_url: { url } }));
+  if (parts.length === 0) return { role: "user", content: prompt };
+  return { role: "user", content: prompt ? [...parts, { type: "text", text: prompt }] : parts };
 }
 
 function summary({ completion_tokens: tokens, dropped_messages: dropped }, { asked, first, last, finish }) {

@@ -38,11 +38,13 @@ function Facts({ model }) {
   const queue = model.queued_requests ? `, ${count(model.queued_requests)} queued` : "";
   const kind = model.attention === "full" ? model.kv_quant : `${model.kv_quant}, ${model.attention}`;
   const inUse = model.pages_in_use * PAGE_TOKENS;
+  const speed = model.capabilities.includes("completion") && model.predicted_tokens_per_s;
   const facts = [
+    ["Capabilities", model.capabilities.some((name) => name !== "completion") && model.capabilities.join(", ")],
     ["Requests", `${count(model.active_requests - model.queued_requests)} running${queue}`],
     [`Cache (${kind})`, model.cache_tokens && `${count(inUse)} of ${count(model.cache_tokens)} tokens`],
     ["Context", model.context && (model.attention === "full" ? count(model.context) : "endless")],
-    ["Predicted, one stream", model.predicted_tokens_per_s && `${figure(model.predicted_tokens_per_s)} tokens/s`],
+    ["Predicted, one stream", speed && `${figure(speed)} tokens/s`],
     ["Draft acceptance rate", model.guessed_tokens && percent(model.accepted_guesses / model.guessed_tokens)],
     ["Recoveries", model.recoveries],
   ];
