@@ -15,6 +15,7 @@ from .requests.embedding import EmbedRequest, Pooled, PoolRequest, RerankRequest
 from .scheduling.sequence import Sequence
 
 _SHORT_LETTERS = 4096  # such texts are tokenized together, and longer ones only as far as they could fit
+_TIKTOKEN_IDS = 100_000
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def _to_embed(model: LoadedModel, request: EmbedRequest, context: int) -> Prepar
         if isinstance(text, str):
             tokens = start + next(encoded) + end
         else:
-            tokens = checked_tokens(model, text[: context + 1], f"input {index}")
+            tokens = _given_ids(model, text, context, f"input {index}")
         if not tokens:
             raise RequestError(f"input {index} is empty: give it some text")
         if len(tokens) > context:
@@ -71,6 +72,20 @@ def _to_embed(model: LoadedModel, request: EmbedRequest, context: int) -> Prepar
             tokens = tokens[: context - len(end)] + end
         texts.append(tokens)
     return PreparedTexts(request, texts)
+
+
+def _given_ids(model: LoadedModel, ids: Listed[int], context: int, what: str) -> list[int]:
+    """LangChain sends tiktoken's ids by default. In a large vocabulary, only the lack of a frame gives them away."""
+    start, end = model.tokenizer.text_start, model.tokenizer.text_end
+    advice = "With LangChain, set check_embedding_ctx_length=False"
+    try:
+        tokens = checked_tokens(model, ids[: context + 1], what)
+    except RequestError as error:
+        raise RequestError(f"{error}. {advice}") from None
+    is_framed = tokens[: len(start)] == start and list(ids[len(ids) - len(end) :]) == end
+    if tokens and not is_framed and model.family.vocabulary >= _TIKTOKEN_IDS:
+        raise RequestError(f"{what} does not start with {start} and end with {end}: send this model's ids. {advice}")
+    return tokens
 
 
 def _to_rank(model: LoadedModel, request: RerankRequest, context: int) -> PreparedTexts:

@@ -1,5 +1,6 @@
 """BERT and Nomic BERT: encoders, which norm the hidden state after each block."""
 
+from ..errors import ModelError
 from ..features import Features
 from ..graph.ops import Activation, Buffer, Embed, Function, Matmul, NormGroups, Op, Pointwise, RowIndex
 from ..graph.rope import NO_ROPE
@@ -48,6 +49,13 @@ class Bert(NomicBert):
         super().__init__(header, features)
         self._positions = self.tensor("position_embd.weight", self.width, None)
         self.trained_context = min(self.trained_context, self._positions.rows)
+        if self.pooled and self.pooled.ranks:
+            self.require(bool(self.token_types), "it is DistilBERT, whose classifier is of another kind")
+        if self.pooled and self.pooled.ranks and not self.find("cls.weight"):
+            raise ModelError(
+                "this reranker's file lacks BERT's pooler, which llama.cpp's converter drops, so its scores would be "
+                "wrong: name the original repository or folder, which Layerline converts itself"
+            )
 
     def added_embeddings(self, out: Buffer) -> list[Embed]:
         return [*super().added_embeddings(out), Embed(self._positions, out, index=RowIndex.POSITION)]

@@ -39,7 +39,7 @@ def drawings():
     ImageDraw.Draw(circle).ellipse((250, 10, 390, 150), "red")
     for top in 40, 200, 360:
         ImageDraw.Draw(squares).rectangle((15, top, 105, top + 90), "blue")
-    return [(circle, "What is in this picture?"), (squares, "Describe the shapes and their colours.")]
+    return [(circle, "What is in this picture?"), (squares, "Can you describe this image?")]
 
 
 EMBEDDER, CROSS_ENCODER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"

@@ -2,15 +2,16 @@
 
 import numpy as np
 import pytest
-from layerline.engine import Features, LayerlineError, Model
+from layerline.engine import Features, LayerlineError, Model, prepare_pooling
 from layerline.engine.errors import PromptTooLongError, RequestError
 from layerline.engine.loaded_model import LoadedModel
 from layerline.engine.prepare_pooling import prepare_texts
 from layerline.engine.requests.embedding import EmbedRequest, RerankRequest
 
-from support.encoder_models import POOLING, QUERY, TEXTS
+from support.changed_files import rewritten
+from support.encoder_models import CROSS_ENCODER, EMBEDDER, POOLING, QUERY, REAL_RESULTS, SEARCH, SENTENCES, TEXTS
 from support.family_checks import tolerance_of
-from support.numbers import NATIVE_BACKENDS, squared_error
+from support.numbers import CUDA, NATIVE_BACKENDS, VULKAN, squared_error
 from support.scheduled import Scheduled
 
 
@@ -62,6 +63,14 @@ def test_lengths_dimensions_and_token_ids(encoders):
                 model.embed(texts, **options)
 
 
+def test_ids_that_may_be_tiktokens_are_refused(encoders, monkeypatch):
+    monkeypatch.setattr(prepare_pooling, "_TIKTOKEN_IDS", 288)
+    with Model(encoders / "qwen3-embedding.gguf", backend="cpu") as model:
+        assert np.array_equal(model.embed([[*b"Hi", 287]]), model.embed(["Hi"]))
+        with pytest.raises(RequestError, match="check_embedding_ctx_length"):
+            model.embed([[*b"Hi"]])
+
+
 def test_a_rerankers_query_and_documents_stay_text_and_are_cut_on_request(encoders):
     with Model(encoders / "qwen3-reranker.gguf", backend="cpu", context=700) as model:
         with pytest.raises(PromptTooLongError, match="document 1"):
@@ -87,3 +96,23 @@ def test_a_model_says_what_it_can_do_instead(encoders, tiny_model):
                 ask()
     with pytest.raises(LayerlineError, match="leave attention and kv_quant out"):
         LoadedModel(encoders / "bert.gguf", Features(kv_quant="q8_0"))
+
+
+@pytest.mark.parametrize("backend_name", ["cpu", CUDA, VULKAN])
+def test_the_real_minilm_models_match_transformers(backend_name):
+    expected = np.load(REAL_RESULTS)
+    with Model(EMBEDDER, backend=backend_name) as embedder, Model(CROSS_ENCODER, backend=backend_name) as reranker:
+        vectors, scores = embedder.embed(SENTENCES), reranker.rerank(SEARCH, SENTENCES)
+    cosines = (vectors * expected["embeddings"]).sum(axis=1) / np.linalg.norm(expected["embeddings"], axis=1)
+    assert cosines.min() > 0.99999
+    assert np.abs(scores - expected["scores"]).max() < (1e-3 if backend_name == "cpu" else 2e-2)
+    assert np.argsort(scores).tolist() == np.argsort(expected["scores"]).tolist()
+
+
+def test_a_cross_encoder_without_its_pooler_is_refused(encoders, tmp_path):
+    def as_llama_cpp_writes_it(metadata, arrays):
+        del metadata["bert.pooling_type"]
+        arrays["cls.output.weight"] = np.ones(96, np.float32)
+
+    with pytest.raises(LayerlineError, match="lacks BERT's pooler"):
+        LoadedModel(rewritten(encoders / "bert.gguf", tmp_path / "cross.gguf", as_llama_cpp_writes_it))
