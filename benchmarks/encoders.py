@@ -94,7 +94,7 @@ def main() -> None:
     parser.add_argument("--peer-flags", default="", help="more of them, as in --peer-flags='-fa off -np 32'")
     parser.add_argument("--backend", default="cpu")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--words", type=int, nargs="*", default=[12, 150], help="of a text, on average")
+    parser.add_argument("--words", type=int, nargs="*", default=[12, 100], help="of a text, on average")
     parser.add_argument("--requests", type=int, default=8, help="of a round")
     parser.add_argument("--sizes", nargs="*", default=["1024x768"], help="of pictures")
     parser.add_argument("--rounds", type=int, default=3)
@@ -106,7 +106,7 @@ def main() -> None:
         flags, keys = ["--mmproj", model.mmproj.path, "-c", context, "-np", 1], {"mmproj": str(model.mmproj.path)}
     else:
         works = {f"{words} words: texts a second": embedding(words, options.requests) for words in options.words}
-        flags, keys = ["--embeddings", "-c", 64 * context, "-np", 64, "-b", context, "-ub", context], {}
+        flags, keys = ["--embeddings", "-c", 32 * context, "-np", 32, "-b", context, "-ub", context], {}
     setup = model.file.path, 1, options.backend, options.threads
     with (
         cluster(*setup, flags=["--http", address], context=context, **keys),

@@ -28,10 +28,10 @@ class PreparedTexts:
     end: list[int] = field(default_factory=list)
     marks_second_text: bool = False
 
-    def new_sequence(self, index: int) -> Sequence:
-        tokens = self.start + self.own[index] + self.end
+    def new_sequence(self, index: int, adapter: int = 0, tenant: str = "") -> Sequence:
+        tokens, second = self.start + self.own[index] + self.end, len(self.start) * self.marks_second_text
         return Sequence(
-            tokens, len(tokens), prompt_length=len(tokens), second_text=len(self.start) * self.marks_second_text
+            tokens, len(tokens), prompt_length=len(tokens), adapter=adapter, tenant=tenant, second_text=second
         )
 
     def answer(self, rows: Floats) -> Pooled:

@@ -89,9 +89,7 @@ async def _rows_of(deployment: Deployment, texts: PreparedTexts, adapter: int, t
         while True:
             share = max(1, _MOST_OPEN_TEXTS * len(deployment.pipelines) // requests.pooling)
             more = {
-                PooledText(
-                    replace(texts.new_sequence(at), adapter=adapter, tenant=tenant), has_news.set, requests.traffic
-                ): at
+                PooledText(texts.new_sequence(at, adapter, tenant), has_news.set, requests.traffic): at
                 for at in islice(unopened, max(0, share - len(opened)))
             }
             if more:

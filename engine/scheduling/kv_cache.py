@@ -46,7 +46,9 @@ class KvCacheManager:
 
     def cached_length(self, sequence: Sequence) -> int:
         """At most so many of its tokens need not be computed."""
-        return 0 if sequence.is_scored else self.pages.cached_length(sequence.labels, sequence.cache_salt)
+        if sequence.is_scored or not self._keeps_prefixes:
+            return 0
+        return self.pages.cached_length(sequence.labels, sequence.cache_salt)
 
     def admit(self, sequence: Sequence, running: Collection[Sequence]) -> Admission:
         if self.states and not self.states.available:

@@ -137,7 +137,7 @@ class PagePool:
     def _match(self, tokens: Sequence[int], salt: bytes) -> tuple[Lease, Label]:
         """The full pages that the cache has for `tokens`, not yet held; and what the next page would have to be."""
         lease = Lease(salt=salt, digest=salt)
-        reusable = len(tokens) - 1  # the last token must be computed, for its logits
+        reusable = (len(tokens) - 1) * self._keeps_prefixes  # the last token must be computed, for its logits
         while True:
             label = Label(lease.digest, tuple(tokens[lease.reused : min(lease.reused + PAGE_TOKENS, reusable)]))
             page = self._children.get(label.parent, {}).get(label.tokens)

@@ -9,12 +9,14 @@ from ..sampling.params import Sampling
 from .page_pool import Lease
 from .tiles import Tile
 
+_USUAL_SAMPLING = Sampling()  # checking a new one would take as long as scheduling a short text to pool
+
 
 @dataclass(eq=False)
 class Sequence:
     tokens: list[int]  # the prompt, then the answer so far
     max_length: int  # no step goes beyond it
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: Sampling = field(default_factory=lambda: _USUAL_SAMPLING)
     prompt_length: int = 0
     is_finished: bool = False
     reused: int | None = None  # prompt tokens found in the prefix cache

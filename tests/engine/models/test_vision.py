@@ -8,8 +8,10 @@ from layerline.coordinator.planning.demand import Demand
 from layerline.engine import Features, LayerlineError, Sampling, prompt_images
 from layerline.engine.errors import OverloadedError, PromptTooLongError, RequestError
 from layerline.engine.graph.footprint import footprint
-from layerline.engine.graph.tensors import read_floats
+from layerline.engine.graph.formats import Q8_0
+from layerline.engine.graph.tensors import Tensor, read_floats
 from layerline.engine.loaded_model import LoadedModel
+from layerline.engine.models.vision.derived import ZEROS, DerivedTensors, gathered_rows
 from layerline.engine.models.vision.projector import Size
 from layerline.engine.prepare import prepare
 from layerline.engine.requests.request import Chat, Request
@@ -19,7 +21,7 @@ from PIL import Image
 from support.changed_files import rewritten
 from support.encoder_models import GEMMA4_ROWS, VISION, pictures, png, question
 from support.family_checks import tolerance_of
-from support.numbers import NATIVE_BACKENDS, backend, squared_error
+from support.numbers import NATIVE_BACKENDS, RandomTensors, backend, squared_error
 from support.scheduled import Scheduled
 
 
@@ -105,6 +107,13 @@ def test_deepstack_reaches_layers_whose_experts_are_cached_or_on_the_cpu(encoder
     assert error_of(opened(encoders, "qwen3vlmoe", expert_cache=half), golden, backend_name) < tolerance_of(
         backend_name
     )
+
+
+def test_quantized_rows_are_reordered_and_padded_as_they_are():
+    tensors, order = RandomTensors(), np.array([40, 2, ZEROS, 77, ZEROS], np.int32)
+    stored, made = tensors.matrix(64, 80, Q8_0), Tensor("made", Q8_0, (64, len(order)))
+    derived = DerivedTensors(tensors, {made: gathered_rows(stored, order)})
+    assert np.array_equal(read_floats(derived, made), read_floats(tensors, stored)[order] * (order != ZEROS)[:, None])
 
 
 def test_placement_counts_the_encoder_on_the_first_stage(encoders):

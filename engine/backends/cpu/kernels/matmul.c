@@ -252,6 +252,10 @@ static void run_panel(const MatmulOp *op, int panel, int first_token, int tokens
     float *out = op->out + (size_t)first_token * op->out_width;
     for (; panel >= panels_of(matrix); matrix++) panel -= panels_of(matrix), out += matrix->rows;
 
+    // Each token's results go to a line of their own, far from the next one's. Those are fetched meanwhile.
+    for (int token = 0; token < tokens; token++)
+        for (int row = 0; row < PANEL_ROWS; row += CACHE_LINE / sizeof(float))
+            __builtin_prefetch(out + (size_t)token * op->out_width + panel * PANEL_ROWS + row, 1, 2);
     Sums sums[GROUP_TOKENS], ups[GROUP_TOKENS];
     multiply_panel(op, matrix, panel, first_token, tokens, sums);
     if (op->gated) multiply_panel(op, matrix + 1, panel, first_token, tokens, ups);
@@ -275,9 +279,13 @@ int count_panels(const MatmulOp *op) {
 
 static int count_tokens(const MatmulOp *op, const StepData *step) { return op->per_output ? step->outputs : step->rows; }
 
+// With many tokens, as an encoder has, an item takes one group of them. It then reads no other's inputs.
+static int token_shares(int tokens) { return tokens > 4 * GROUP_TOKENS ? ceil_div(tokens, GROUP_TOKENS) : 1; }
+
 static int matmul_items(const void *op, const StepData *step) {
-    int shares = step->threads == 1 ? 1 : 3 * step->threads;
-    return count_tokens(op, step) ? smaller(count_panels(op), shares) : 0;
+    const int tokens = count_tokens(op, step), across = token_shares(tokens);
+    const int shares = step->threads == 1 ? 1 : across == 1 ? 3 * step->threads : ceil_div(8 * step->threads, across);
+    return tokens ? across * smaller(count_panels(op), shares) : 0;
 }
 
 // Shares shrink towards the end, so that streams are long and yet the threads finish together.
@@ -295,8 +303,10 @@ void multiply_panels(const MatmulOp *op, int begin, int end, int first_token, in
 }
 
 static void run_matmul(const void *op, const StepData *step, int item, int items) {
-    const int panels = count_panels(op), tokens = count_tokens(op, step);
-    multiply_panels(op, tapered_start(panels, item, items), tapered_start(panels, item + 1, items), 0, tokens);
+    const int panels = count_panels(op), tokens = count_tokens(op, step), across = token_shares(tokens);
+    const int share = item / across, shares = items / across, first = share_start(tokens, item % across, across);
+    multiply_panels(op, tapered_start(panels, share, shares), tapered_start(panels, share + 1, shares), first,
+                    share_start(tokens, item % across + 1, across) - first);
 }
 
 EXPORT const Kernel kernel_matmul = {matmul_items, run_matmul};

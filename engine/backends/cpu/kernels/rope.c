@@ -63,9 +63,10 @@ static void run_rope(const void *untyped, const StepData *step, int item, int it
                 continue;
             }
             uint16_t *values = keys + PAGE_TOKENS * size;
-            for (int at = 0; at < size; at++) {
-                keys[at * PAGE_TOKENS + slot] = to_f16(key[at]);
-                values[slot * size + at] = to_f16(value[at]);
+            for (int at = 0; at < size; at += LANES) {
+                const vhalf of_key = to_halves(load_floats(key + at)), of_value = to_halves(load_floats(value + at));
+                UNROLL for (int lane = 0; lane < LANES; lane++) keys[(at + lane) * PAGE_TOKENS + slot] = of_key[lane];
+                memcpy(values + slot * size + at, &of_value, sizeof of_value);
             }
         }
 }

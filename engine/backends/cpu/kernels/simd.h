@@ -68,7 +68,7 @@ INLINE void store_some(float *to, vfloat v, int count) {
 //   larger(a, b)        the maximum; b if either is NaN
 //   load_halves(p)      LANES 16-bit values, zero-extended; load_bytes(p) likewise
 //   look_up(table, v)   table[byte] for each byte of v, which is below 16
-//   load_f16(p), to_f16(x), sum_lanes(v), max_lanes(v), store_int8(p, v)
+//   load_f16(p), to_f16(x), to_halves(v), sum_lanes(v), max_lanes(v), store_int8(p, v)
 //   dot_unsigned(sum, codes, x), dot_signed(sum, codes, x)
 //       add to each lane the dot product of its four code bytes with the four signed bytes of x.
 //       Unsigned codes are below 128. dot_signed adds SIGNED_BIAS to every code, which the caller takes off again.

@@ -11,6 +11,7 @@ INLINE vword look_up(const void *table, vword v) {
 }
 INLINE vfloat load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 INLINE uint16_t to_f16(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
+INLINE vhalf to_halves(vfloat v) { return (vhalf)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
 INLINE float sum_lanes(vfloat v) {
     __m128 four = _mm256_castps256_ps128(v) + _mm256_extractf128_ps(v, 1), two = four + _mm_movehl_ps(four, four);
     return two[0] + two[1];

@@ -11,6 +11,7 @@ INLINE vword look_up(const void *table, vword v) {
 }
 INLINE vfloat load_f16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 INLINE uint16_t to_f16(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
+INLINE vhalf to_halves(vfloat v) { return (vhalf)_mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
 INLINE float sum_lanes(vfloat v) { return _mm512_reduce_add_ps(v); }
 INLINE float max_lanes(vfloat v) { return _mm512_reduce_max_ps(v); }
 INLINE void store_int8(int8_t *to, vint v) { _mm_storeu_si128((void *)to, _mm512_cvtepi32_epi8((__m512i)v)); }

@@ -15,6 +15,7 @@ INLINE vword load_bytes(const void *from) {
 INLINE vword look_up(const void *table, vword v) { return (vword)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)v); }
 INLINE vfloat load_f16(const void *from) { return (vfloat)vcvt_f32_f16(vreinterpret_f16_u16(load_four_shorts(from))); }
 INLINE uint16_t to_f16(float x) { return vget_lane_u16(vreinterpret_u16_f16(vcvt_f16_f32(vdupq_n_f32(x))), 0); }
+INLINE vhalf to_halves(vfloat v) { return (vhalf)vreinterpret_u16_f16(vcvt_f16_f32((float32x4_t)v)); }
 INLINE float sum_lanes(vfloat v) { return vaddvq_f32((float32x4_t)v); }
 INLINE float max_lanes(vfloat v) { return vmaxvq_f32((float32x4_t)v); }
 INLINE void store_int8(int8_t *to, vint v) {

@@ -13,3 +13,5 @@ INLINE uint16_t to_f16(float x) {
     if (magnitude < 0x38800000) return sign | (uint32_t)__builtin_rintf(__builtin_fabsf(x) * 0x1p24f);
     return sign | (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;  // round to nearest even
 }
+
+INLINE vhalf to_halves(vfloat v) { return (vhalf){to_f16(v[0]), to_f16(v[1]), to_f16(v[2]), to_f16(v[3])}; }
