@@ -50,7 +50,10 @@ async def serving_http(
     task = asyncio.create_task(server.serve([listener]))
     scheme, bound = "https" if access.uses_https else "http", Address(address.host, listener.getsockname()[1])
     log.info("Serving OpenAI's API at %s://%s/v1", scheme, bound)
-    log.info("The dashboard is at %s://%s/", scheme, bound.shareable())
+    shared = bound.shareable(ipv6=":" in bound.host)
+    log.info("The dashboard is at %s://%s/", scheme, shared)
+    if shared.is_loopback and not bound.shareable().is_loopback:
+        log.warning("This network has only IPv6, which %s does not take: give --http [::]:%d", bound, bound.port)
     if not (address.is_loopback or access.http_needs_key):
         log.warning("INSECURE: the HTTP API asks for no key")
     elif not (address.is_loopback or access.uses_https):

@@ -14,9 +14,10 @@ from ..engine.files.gguf.file import GgufFile
 from ..proto import worker_pb2 as pb
 from ..proto.auth.trust import worker_name
 from ..proto.coordinator_pb2 import Enrolment
-from ..proto.net.addresses import Address, AddressError, check_free, local_host_towards, own_hosts, unknown_host
+from ..proto.net.addresses import Address, AddressError, check_free, local_host_towards, unknown_host
 from ..proto.net.allocator import keep_message_buffers
 from ..proto.net.channels import BEATS_PER_SILENCE, open_channel, status_of
+from ..proto.net.interfaces import own_hosts
 from ..proto.worker_pb2_grpc import ControlStub
 from .devices import Devices
 from .execution.registry import StageRegistry
@@ -32,6 +33,8 @@ log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 0.2
 _REFUSED_RETRY_SECONDS = 2.0
+_SLOW_RETRY_SECONDS = 1.0  # once the coordinator is overdue
+_OVERDUE_SECONDS, _REMINDER_SECONDS = 15.0, 300.0
 _CALL_SECONDS = 3.0
 _KEEP_LAYERS_SECONDS = 600.0  # for a coordinator that has gone
 
@@ -98,6 +101,7 @@ class Worker:
 
     def _enrol(self, patience: float) -> Enrolment:
         enroller, started, has_warned = self._enroller, time.monotonic(), False
+        remind_after = _OVERDUE_SECONDS
         while not (enroller.locate() and (enrolment := enroller.enrol(self._instance))):
             waited = time.monotonic() - started
             if waited >= patience:
@@ -112,7 +116,10 @@ class Worker:
                 log.info(
                     "Waiting for the coordinator%s", f" at {given}" if is_known else f", since {enroller.absence()}"
                 )
-            time.sleep(_RETRY_SECONDS)
+            elif waited >= remind_after:
+                remind_after = waited + min(waited, _REMINDER_SECONDS)
+                log.warning("Still waiting after %.0f s, since %s", waited, enroller.absence())
+            time.sleep(_RETRY_SECONDS if waited < _OVERDUE_SECONDS else _SLOW_RETRY_SECONDS)
         return enrolment
 
     def _serve(self, policy: Enrolment) -> None:

@@ -1,5 +1,6 @@
 """What a worker is told on its command line, and how the fleet's policy combines with it."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,7 +32,7 @@ class WorkerSettings:
     advertise: Address | None = None
     local_copies: tuple[Path, ...] = ()
     maps_files: bool = True
-    patience: float = 30.0  # seconds to wait for the coordinator at first; once joined, a worker waits for ever
+    patience: float = math.inf  # seconds to wait for the coordinator at first; once joined, a worker waits for ever
 
     def choice(self, policy: Enrolment) -> Choice:
         """A pin in the policy outranks the worker's own."""

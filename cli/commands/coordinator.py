@@ -5,7 +5,8 @@ from functools import partial
 from typing import Annotated
 
 from ...engine.errors import LayerlineError
-from ...proto.net.addresses import DEFAULT_COORDINATOR, Address, check_free, own_hosts
+from ...proto.net.addresses import DEFAULT_COORDINATOR, Address, check_free
+from ...proto.net.interfaces import own_hosts
 from ..flags.common import (
     CacheDirFlag,
     ChatTemplateFlag,

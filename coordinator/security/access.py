@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from ...engine.errors import AccessError, LayerlineError
 from ...proto.auth.private_files import COORDINATOR_FOLDER, default_state_dir
 from ...proto.auth.tokens import can_be_sent
-from ...proto.net.addresses import Address, host_of, own_hosts
+from ...proto.net.addresses import Address, host_of
+from ...proto.net.interfaces import own_hosts
 from .vault import Vault, digest_of, is_among
 
 if TYPE_CHECKING:
@@ -121,7 +122,8 @@ class Access:
             raise LayerlineError(f"cannot keep keys in {folder} ({error.strerror}): set --state-dir") from None
         named = [address.host for address in addresses if not address.is_wildcard]
         names = socket.gethostname(), f"{socket.gethostname().partition('.')[0]}.local"  # the latter is mDNS's
-        hosts = [*names, "localhost", "127.0.0.1", "::1", *own_hosts(), *named, *map(host_of, settings.allowed_hosts)]
+        own = "localhost", "127.0.0.1", "::1", *own_hosts(ipv6=True)
+        hosts = [*names, *own, *named, *map(host_of, settings.allowed_hosts)]
         hosts = [host for host in dict.fromkeys(hosts) if host and host.isascii()]
         certificates = Certificates(authority, hosts, settings.certificate, folder)
         ca_file = settings.authority[0] if settings.authority else folder / "ca.pem"

@@ -32,7 +32,6 @@ spec:
             - --listen=0.0.0.0:7472
             - --health=0.0.0.0:7473
             - --cache-size=45GiB
-            - --wait=3600
           env:
             - { name: LAYERLINE_LOG_FORMAT, value: json }
           ports:

@@ -8,6 +8,8 @@ from contextlib import suppress
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from .interfaces import own_hosts
+
 DEFAULT_PORT = 7470
 DEFAULT_COORDINATOR = f"127.0.0.1:{DEFAULT_PORT}"
 
@@ -35,7 +37,7 @@ class Address(NamedTuple):
     @property
     def is_loopback(self) -> bool:
         try:
-            return ipaddress.ip_address(self.host).is_loopback
+            return ipaddress.ip_address(self.host.removeprefix("::ffff:")).is_loopback  # as [::] sees IPv4
         except ValueError:
             return self.host == "localhost"
 
@@ -48,9 +50,9 @@ class Address(NamedTuple):
     def is_wildcard(self) -> bool:
         return self.host in ("0.0.0.0", "::")
 
-    def shareable(self) -> "Address":
-        """What others should dial to reach a server that listens here."""
-        return Address(next(iter(own_hosts()), "127.0.0.1"), self.port) if self.is_wildcard else self
+    def shareable(self, ipv6: bool = True) -> "Address":
+        """What others should dial to reach a server that listens here. gRPC takes IPv6 even on 0.0.0.0."""
+        return Address(next(iter(own_hosts(ipv6)), "127.0.0.1"), self.port) if self.is_wildcard else self
 
 
 def _is_name(host: str) -> bool:
@@ -86,21 +88,6 @@ def unknown_host(address: Address) -> str:
     return "" if resolved(address) else f"the host {address.host!r} is unknown: check the name, or use its IP address"
 
 
-def own_hosts() -> list[str]:
-    """This machine's IPv4 addresses beyond loopback, those of containers and tunnels last."""
-    import psutil
-
-    states, virtual = psutil.net_if_stats(), ("docker", "br-", "veth", "virbr", "cni", "tun", "utun", "wg", "tailscale")
-    found = [
-        (name.startswith(virtual), entry.address)
-        for name, entries in psutil.net_if_addrs().items()
-        for entry in entries
-        if entry.family == socket.AF_INET and name in states and states[name].isup
-    ]
-    usable = (host for _, host in sorted(found, key=lambda pair: pair[0]))
-    return [host for host in usable if not host.startswith(("127.", "169.254."))]
-
-
 def check_free(address: Address) -> None:
     """gRPC says only that binding failed. This says why."""
     open_listener(address).close()
@@ -109,7 +96,8 @@ def check_free(address: Address) -> None:
 def open_listener(address: Address) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-        listener = socket.create_server(address, family=family, backlog=2048)
+        takes_both = address.host == "::" and socket.has_dualstack_ipv6()
+        listener = socket.create_server(address, family=family, backlog=2048, dualstack_ipv6=takes_both)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # accepted sockets inherit it
         return listener
     except OSError as error:

@@ -9,7 +9,8 @@ from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from queue import Empty, SimpleQueue
 
-from .addresses import Address, own_hosts
+from .addresses import Address
+from .interfaces import own_hosts
 
 log = logging.getLogger(__name__)
 

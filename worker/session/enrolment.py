@@ -18,9 +18,10 @@ from ...proto.auth.tokens import Token, bearer
 from ...proto.auth.trust import TrustError, belongs_to, offered_chain, pinned
 from ...proto.coordinator_pb2 import Enrolment, EnrolRequest
 from ...proto.coordinator_pb2_grpc import CoordinatorStub
-from ...proto.net.addresses import DEFAULT_COORDINATOR, DEFAULT_PORT, Address, own_hosts, unknown_host
+from ...proto.net.addresses import DEFAULT_COORDINATOR, DEFAULT_PORT, Address, unknown_host
 from ...proto.net.channels import Tls, is_unreachable, open_channel, status_of
 from ...proto.net.discovery import MISSING_EXTRA, announced, can_discover
+from ...proto.net.interfaces import own_hosts
 from ...proto.worker_pb2 import TensorNames
 from ...proto.worker_pb2_grpc import WeightsStub
 from ..settings import WorkerSettings

@@ -9,8 +9,9 @@ from typer import Exit, Option
 
 from ....proto.net.addresses import DEFAULT_COORDINATOR, Address
 from ...flags.client import ApiKeyFlag, CaFlag
-from ...flags.common import CacheDirFlag, JsonFlag, StateDirFlag, env_flag, with_flag_groups
-from ...flags.join import JoinFlags, default_worker_name
+from ...flags.common import JsonFlag, with_flag_groups
+from ...flags.join import JoinFlags
+from ...flags.worker import WorkerFlags
 from ...output import print_json, printable
 from .report import Check, Redactor, line_of
 
@@ -20,34 +21,24 @@ Section = Callable[[], Iterable[Check]]
 @with_flag_groups
 def doctor(
     joining: JoinFlags,
+    flags: WorkerFlags,
     api_key: ApiKeyFlag = None,
     ca: CaFlag = None,
     listen: Annotated[
         list[str] | None,
         Option(envvar="LAYERLINE_LISTEN", metavar="HOST:PORT", help="A port to check here. May be repeated."),
     ] = None,
-    name: Annotated[str | None, env_flag("NAME", "Of this machine's worker. Default: the host's name.")] = None,
-    cache_dir: CacheDirFlag = None,
-    state_dir: StateDirFlag = None,
     json: JsonFlag = False,
 ) -> None:
-    """Check this machine and its links, for a bug report."""
-    from ....engine.files.sources import default_cache_dir
-    from ....proto.auth.private_files import default_state_dir
-    from ....worker.settings import WorkerSettings
+    """Check this machine and its links, for a bug report. It takes the flags of `worker`."""
     from .links import Links
     from .machine import check_backends, check_drivers, check_folder, check_system
     from .ports import check_port
+    from .worker import check_worker
 
-    ports = [Address.parse(text) for text in listen or [DEFAULT_COORDINATOR]]
-    settings = WorkerSettings(
-        coordinator=joining.address(),
-        name=name or default_worker_name(),
-        cache_dir=cache_dir or default_cache_dir(),
-        state_dir=state_dir or default_state_dir(),
-        token=joining.read_token(),
-        insecure=joining.insecure,
-    )
+    ports = [(Address.parse(text), bool(listen)) for text in listen or [DEFAULT_COORDINATOR]]
+    ports += [(health, True)] if (health := flags.health_address()) else []
+    settings = flags.settings(joining, listen[0] if listen else None)
     links = Links(settings, api_key, ca)
     sections: dict[str, Section] = {
         "System": check_system,
@@ -57,8 +48,9 @@ def doctor(
             check_folder("Cache", settings.cache_dir, "--cache-dir", wants_room=True),
             check_folder("State", settings.state_dir, "--state-dir", wants_room=False),
         ],
-        "Ports": lambda: [check_port(address, is_wanted=bool(listen)) for address in ports],
+        "Ports": lambda: [check_port(address, is_wanted) for address, is_wanted in ports],
         "Coordinator": links.check_coordinator,
+        "Worker": lambda: check_worker(settings, links.enrolment),
         "Neighbours": links.check_neighbours,
     }
     redact = Redactor([settings.token, api_key, *map(os.environ.get, ("LAYERLINE_ADMIN_KEY", "HF_TOKEN"))])

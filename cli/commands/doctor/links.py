@@ -8,6 +8,7 @@ from typing import Any
 
 from ....engine.errors import AccessError, LayerlineError
 from ....proto.auth.trust import TrustError, check_dates, offered_chain, worker_name
+from ....proto.coordinator_pb2 import Enrolment
 from ....proto.health import probe_health
 from ....proto.net.addresses import DEFAULT_COORDINATOR, Address, AddressError, unknown_host
 from ....proto.net.channels import open_channel
@@ -25,7 +26,7 @@ class Links:
 
     def __init__(self, settings: WorkerSettings, api_key: str | None, ca: str | None) -> None:
         self._settings, self._api_key, self._ca = settings, api_key, ca
-        self._has_enrolled = False
+        self.enrolment: Enrolment | None = None
         self._fleet: dict[str, Any] | None = None
 
     def check_coordinator(self) -> Iterator[Check]:
@@ -92,7 +93,7 @@ class Links:
         except (LayerlineError, AddressError) as error:
             yield Check("failed", "Joining", str(error))
             return
-        self._has_enrolled = True
+        self.enrolment = enrolment
         yield Check("ok", "Joining", f"a worker here is admitted, with protocol {enrolment.protocol}")
         control = Address(enroller.coordinator.host, enrolment.control_port)
         try:
@@ -126,7 +127,7 @@ class Links:
             return Check("failed", name, f"{facts}, which only its machine reaches: give it this --coordinator too")
         seconds, problem = _connect(address)
         figures = f"connected in {1000 * seconds:.1f} ms"
-        if self._has_enrolled and not problem:
+        if self.enrolment and not problem:
             tls = self._enroller.tls
             link = probe_link(open_channel(address, tls and tls.expecting(worker_name(""))), name, text)
             figures, problem = _figures(link.seconds, link.speed), link.problem

@@ -71,7 +71,7 @@ def check_backends() -> Iterator[Check]:
         elif device.is_software:
             yield Check("info", name, "it is software, which only a pin chooses")
         else:
-            role = ", and is the one that a worker takes" * (device is chosen)
+            role = ", and is the one that a worker takes by default" * (device is chosen)
             yield Check("ok", name, f"{format_size(device.memory)}; it passes its self-test{role}")
     if chosen is None:
         yield Check("failed", "Backends", "none works: mend one of the above")

@@ -10,6 +10,7 @@ import time
 from ....proto.health import probe_health
 from ....proto.net.addresses import Address
 
+_WAIT = {"LAYERLINE_WAIT": "30"}  # for the coordinator, so that `ray up` can say that there is none
 _RESTART_PAUSE_SECONDS = 2.0  # lets the reason be fetched, and keeps a worker that cannot start from spinning
 
 
@@ -24,7 +25,8 @@ class Keeper:
             stdin=subprocess.PIPE,
             stderr=subprocess.PIPE,
             errors="replace",
-            env=os.environ | ({"LAYERLINE_TOKEN": token} if token else {}),  # a command line is there for all to read
+            # A command line is there for all to read.
+            env=_WAIT | os.environ | ({"LAYERLINE_TOKEN": token} if token else {}),
         )
         threading.Thread(target=self._watch, daemon=True).start()
 
