@@ -23,6 +23,7 @@ from .rpc.admin import AdminService
 from .rpc.control import ControlService
 from .rpc.generate import CoordinatorService
 from .rpc.health import add_standard_services
+from .rpc.relay import RelayService
 from .rpc.size_guard import SizeGuard
 from .rpc.weights import WeightsService
 from .security.access import Access, SecuritySettings
@@ -100,6 +101,7 @@ async def serving(
     add_standard_services(front, cluster)
     add_ControlServicer_to_server(ControlService(cluster, access), control)
     add_WeightsServicer_to_server(WeightsService(cluster, access), control)
+    RelayService(cluster.fleet, access).add_to(control)
     ticking = asyncio.create_task(_keep_ticking(cluster))
     await control.start()
     await front.start()

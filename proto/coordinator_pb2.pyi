@@ -128,7 +128,7 @@ class Tokens(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("model", "chat", "text", "tokens", "sampling", "max_tokens", "stop", "ignore_end", "grammar", "json_schema", "n")
+    __slots__ = ("model", "chat", "text", "tokens", "sampling", "max_tokens", "stop", "ignore_end", "grammar", "json_schema", "n", "resume")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     CHAT_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
@@ -140,6 +140,7 @@ class GenerateRequest(_message.Message):
     GRAMMAR_FIELD_NUMBER: _ClassVar[int]
     JSON_SCHEMA_FIELD_NUMBER: _ClassVar[int]
     N_FIELD_NUMBER: _ClassVar[int]
+    RESUME_FIELD_NUMBER: _ClassVar[int]
     model: str
     chat: Chat
     text: str
@@ -151,10 +152,31 @@ class GenerateRequest(_message.Message):
     grammar: str
     json_schema: str
     n: int
-    def __init__(self, model: _Optional[str] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., text: _Optional[str] = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., ignore_end: _Optional[bool] = ..., grammar: _Optional[str] = ..., json_schema: _Optional[str] = ..., n: _Optional[int] = ...) -> None: ...
+    resume: Resume
+    def __init__(self, model: _Optional[str] = ..., chat: _Optional[_Union[Chat, _Mapping]] = ..., text: _Optional[str] = ..., tokens: _Optional[_Union[Tokens, _Mapping]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., ignore_end: _Optional[bool] = ..., grammar: _Optional[str] = ..., json_schema: _Optional[str] = ..., n: _Optional[int] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ...) -> None: ...
+
+class Resume(_message.Message):
+    __slots__ = ("checkpoint", "choices")
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
+    CHOICES_FIELD_NUMBER: _ClassVar[int]
+    checkpoint: str
+    choices: _containers.RepeatedCompositeFieldContainer[Received]
+    def __init__(self, checkpoint: _Optional[str] = ..., choices: _Optional[_Iterable[_Union[Received, _Mapping]]] = ...) -> None: ...
+
+class Received(_message.Message):
+    __slots__ = ("tokens", "written_bytes", "call_id", "is_finished")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    WRITTEN_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CALL_ID_FIELD_NUMBER: _ClassVar[int]
+    IS_FINISHED_FIELD_NUMBER: _ClassVar[int]
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    written_bytes: int
+    call_id: str
+    is_finished: bool
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., written_bytes: _Optional[int] = ..., call_id: _Optional[str] = ..., is_finished: _Optional[bool] = ...) -> None: ...
 
 class GenerateEvent(_message.Message):
-    __slots__ = ("text", "tokens", "finish", "reasoning", "tool_calls", "logprobs", "index", "call_deltas")
+    __slots__ = ("text", "tokens", "finish", "reasoning", "tool_calls", "logprobs", "index", "call_deltas", "checkpoint")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     FINISH_FIELD_NUMBER: _ClassVar[int]
@@ -163,6 +185,7 @@ class GenerateEvent(_message.Message):
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
     CALL_DELTAS_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_FIELD_NUMBER: _ClassVar[int]
     text: str
     tokens: _containers.RepeatedScalarFieldContainer[int]
     finish: Finish
@@ -171,7 +194,8 @@ class GenerateEvent(_message.Message):
     logprobs: _containers.RepeatedCompositeFieldContainer[Scores]
     index: int
     call_deltas: _containers.RepeatedCompositeFieldContainer[ToolCall]
-    def __init__(self, text: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., reasoning: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., logprobs: _Optional[_Iterable[_Union[Scores, _Mapping]]] = ..., index: _Optional[int] = ..., call_deltas: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ...) -> None: ...
+    checkpoint: str
+    def __init__(self, text: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., finish: _Optional[_Union[Finish, _Mapping]] = ..., reasoning: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., logprobs: _Optional[_Iterable[_Union[Scores, _Mapping]]] = ..., index: _Optional[int] = ..., call_deltas: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., checkpoint: _Optional[str] = ...) -> None: ...
 
 class ToolCall(_message.Message):
     __slots__ = ("id", "name", "arguments")
@@ -282,18 +306,22 @@ class FleetStatus(_message.Message):
     def __init__(self, workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., models: _Optional[_Iterable[_Union[ModelStatus, _Mapping]]] = ..., links: _Optional[_Iterable[_Union[LinkStatus, _Mapping]]] = ..., policy_problem: _Optional[str] = ...) -> None: ...
 
 class LinkStatus(_message.Message):
-    __slots__ = ("source", "target", "seconds", "speed", "problem")
+    __slots__ = ("source", "target", "seconds", "speed", "problem", "way", "address")
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     TARGET_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
     SPEED_FIELD_NUMBER: _ClassVar[int]
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    WAY_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
     source: str
     target: str
     seconds: float
     speed: float
     problem: str
-    def __init__(self, source: _Optional[str] = ..., target: _Optional[str] = ..., seconds: _Optional[float] = ..., speed: _Optional[float] = ..., problem: _Optional[str] = ...) -> None: ...
+    way: str
+    address: str
+    def __init__(self, source: _Optional[str] = ..., target: _Optional[str] = ..., seconds: _Optional[float] = ..., speed: _Optional[float] = ..., problem: _Optional[str] = ..., way: _Optional[str] = ..., address: _Optional[str] = ...) -> None: ...
 
 class DeviceStatus(_message.Message):
     __slots__ = ("backend", "name", "memory", "speed", "batched_speed", "rows", "host_memory")
@@ -322,7 +350,7 @@ class Override(_message.Message):
     def __init__(self, pattern: _Optional[str] = ..., device: _Optional[str] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("name", "backend", "state", "device", "memory", "address", "detail", "passed_over", "devices", "gpu_layers", "overrides", "host")
+    __slots__ = ("name", "backend", "state", "device", "memory", "address", "detail", "passed_over", "devices", "gpu_layers", "overrides", "host", "other_addresses", "peer_id")
     NAME_FIELD_NUMBER: _ClassVar[int]
     BACKEND_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -335,6 +363,8 @@ class WorkerStatus(_message.Message):
     GPU_LAYERS_FIELD_NUMBER: _ClassVar[int]
     OVERRIDES_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
+    OTHER_ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    PEER_ID_FIELD_NUMBER: _ClassVar[int]
     name: str
     backend: str
     state: str
@@ -347,7 +377,9 @@ class WorkerStatus(_message.Message):
     gpu_layers: int
     overrides: _containers.RepeatedCompositeFieldContainer[Override]
     host: str
-    def __init__(self, name: _Optional[str] = ..., backend: _Optional[str] = ..., state: _Optional[str] = ..., device: _Optional[str] = ..., memory: _Optional[int] = ..., address: _Optional[str] = ..., detail: _Optional[str] = ..., passed_over: _Optional[_Iterable[str]] = ..., devices: _Optional[_Iterable[_Union[DeviceStatus, _Mapping]]] = ..., gpu_layers: _Optional[int] = ..., overrides: _Optional[_Iterable[_Union[Override, _Mapping]]] = ..., host: _Optional[str] = ...) -> None: ...
+    other_addresses: _containers.RepeatedScalarFieldContainer[str]
+    peer_id: str
+    def __init__(self, name: _Optional[str] = ..., backend: _Optional[str] = ..., state: _Optional[str] = ..., device: _Optional[str] = ..., memory: _Optional[int] = ..., address: _Optional[str] = ..., detail: _Optional[str] = ..., passed_over: _Optional[_Iterable[str]] = ..., devices: _Optional[_Iterable[_Union[DeviceStatus, _Mapping]]] = ..., gpu_layers: _Optional[int] = ..., overrides: _Optional[_Iterable[_Union[Override, _Mapping]]] = ..., host: _Optional[str] = ..., other_addresses: _Optional[_Iterable[str]] = ..., peer_id: _Optional[str] = ...) -> None: ...
 
 class ModelStatus(_message.Message):
     __slots__ = ("name", "ready", "stages", "active_requests", "state", "detail", "context", "cache_tokens", "pages_in_use", "predicted_tokens_per_s", "predicted_total_tokens_per_s", "adapters", "sampling_seconds", "scheduling_seconds", "guessed_tokens", "accepted_guesses", "computed_tokens", "queued_requests", "recoveries", "layer_count", "kv_quant", "attention", "capabilities")
@@ -457,7 +489,7 @@ class EnrolRequest(_message.Message):
     def __init__(self, name: _Optional[str] = ..., labels: _Optional[_Mapping[str, str]] = ..., oldest_protocol: _Optional[int] = ..., newest_protocol: _Optional[int] = ..., instance: _Optional[str] = ..., signing_request: _Optional[bytes] = ..., unix_time: _Optional[float] = ...) -> None: ...
 
 class Enrolment(_message.Message):
-    __slots__ = ("protocol", "control_port", "backend", "prefer", "forbid", "device", "threads", "memory", "gpu_layers", "overrides", "rule_id", "may_resume", "silence_seconds", "certificate", "renew_after_seconds", "worker_key", "revoked")
+    __slots__ = ("protocol", "control_port", "backend", "prefer", "forbid", "device", "threads", "memory", "gpu_layers", "overrides", "rule_id", "may_resume", "silence_seconds", "certificate", "renew_after_seconds", "worker_key", "revoked", "is_loopback_only")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     CONTROL_PORT_FIELD_NUMBER: _ClassVar[int]
     BACKEND_FIELD_NUMBER: _ClassVar[int]
@@ -475,6 +507,7 @@ class Enrolment(_message.Message):
     RENEW_AFTER_SECONDS_FIELD_NUMBER: _ClassVar[int]
     WORKER_KEY_FIELD_NUMBER: _ClassVar[int]
     REVOKED_FIELD_NUMBER: _ClassVar[int]
+    IS_LOOPBACK_ONLY_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     control_port: int
     backend: str
@@ -492,4 +525,5 @@ class Enrolment(_message.Message):
     renew_after_seconds: float
     worker_key: str
     revoked: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, protocol: _Optional[int] = ..., control_port: _Optional[int] = ..., backend: _Optional[str] = ..., prefer: _Optional[_Iterable[str]] = ..., forbid: _Optional[_Iterable[str]] = ..., device: _Optional[int] = ..., threads: _Optional[int] = ..., memory: _Optional[int] = ..., gpu_layers: _Optional[int] = ..., overrides: _Optional[_Iterable[_Union[Override, _Mapping]]] = ..., rule_id: _Optional[str] = ..., may_resume: _Optional[bool] = ..., silence_seconds: _Optional[float] = ..., certificate: _Optional[bytes] = ..., renew_after_seconds: _Optional[float] = ..., worker_key: _Optional[str] = ..., revoked: _Optional[_Iterable[str]] = ...) -> None: ...
+    is_loopback_only: bool
+    def __init__(self, protocol: _Optional[int] = ..., control_port: _Optional[int] = ..., backend: _Optional[str] = ..., prefer: _Optional[_Iterable[str]] = ..., forbid: _Optional[_Iterable[str]] = ..., device: _Optional[int] = ..., threads: _Optional[int] = ..., memory: _Optional[int] = ..., gpu_layers: _Optional[int] = ..., overrides: _Optional[_Iterable[_Union[Override, _Mapping]]] = ..., rule_id: _Optional[str] = ..., may_resume: _Optional[bool] = ..., silence_seconds: _Optional[float] = ..., certificate: _Optional[bytes] = ..., renew_after_seconds: _Optional[float] = ..., worker_key: _Optional[str] = ..., revoked: _Optional[_Iterable[str]] = ..., is_loopback_only: _Optional[bool] = ...) -> None: ...

@@ -26,7 +26,7 @@ class WorkerEvent(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., report: _Optional[_Union[StageReport, _Mapping]] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., findings: _Optional[_Union[Findings, _Mapping]] = ..., leaving: _Optional[bool] = ..., number: _Optional[int] = ..., received: _Optional[int] = ...) -> None: ...
 
 class WorkerOrder(_message.Message):
-    __slots__ = ("load", "unload", "step", "end_iterations", "survey", "relink", "release", "drained", "farewell", "revoked", "number", "received")
+    __slots__ = ("load", "unload", "step", "end_iterations", "survey", "relink", "release", "drained", "farewell", "revoked", "callback", "number", "received")
     LOAD_FIELD_NUMBER: _ClassVar[int]
     UNLOAD_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
@@ -37,6 +37,7 @@ class WorkerOrder(_message.Message):
     DRAINED_FIELD_NUMBER: _ClassVar[int]
     FAREWELL_FIELD_NUMBER: _ClassVar[int]
     REVOKED_FIELD_NUMBER: _ClassVar[int]
+    CALLBACK_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     RECEIVED_FIELD_NUMBER: _ClassVar[int]
     load: LoadStage
@@ -49,12 +50,13 @@ class WorkerOrder(_message.Message):
     drained: bool
     farewell: bool
     revoked: Revoked
+    callback: Callback
     number: int
     received: int
-    def __init__(self, load: _Optional[_Union[LoadStage, _Mapping]] = ..., unload: _Optional[_Union[Unload, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., end_iterations: _Optional[_Union[EndIterations, _Mapping]] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., relink: _Optional[_Union[Relink, _Mapping]] = ..., release: _Optional[bool] = ..., drained: _Optional[bool] = ..., farewell: _Optional[bool] = ..., revoked: _Optional[_Union[Revoked, _Mapping]] = ..., number: _Optional[int] = ..., received: _Optional[int] = ...) -> None: ...
+    def __init__(self, load: _Optional[_Union[LoadStage, _Mapping]] = ..., unload: _Optional[_Union[Unload, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., end_iterations: _Optional[_Union[EndIterations, _Mapping]] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., relink: _Optional[_Union[Relink, _Mapping]] = ..., release: _Optional[bool] = ..., drained: _Optional[bool] = ..., farewell: _Optional[bool] = ..., revoked: _Optional[_Union[Revoked, _Mapping]] = ..., callback: _Optional[_Union[Callback, _Mapping]] = ..., number: _Optional[int] = ..., received: _Optional[int] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("name", "may_rename", "labels", "problem", "address", "machine", "devices", "passed_over", "gpu_layers", "overrides", "rule_id", "instance", "resumes", "is_returning", "holdings", "is_drained", "host_memory")
+    __slots__ = ("name", "may_rename", "labels", "problem", "address", "machine", "devices", "passed_over", "gpu_layers", "overrides", "rule_id", "instance", "resumes", "is_returning", "holdings", "is_drained", "host_memory", "other_addresses", "peer_id")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -79,6 +81,8 @@ class Hello(_message.Message):
     HOLDINGS_FIELD_NUMBER: _ClassVar[int]
     IS_DRAINED_FIELD_NUMBER: _ClassVar[int]
     HOST_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    OTHER_ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    PEER_ID_FIELD_NUMBER: _ClassVar[int]
     name: str
     may_rename: bool
     labels: _containers.ScalarMap[str, str]
@@ -96,7 +100,9 @@ class Hello(_message.Message):
     holdings: _containers.RepeatedCompositeFieldContainer[Holding]
     is_drained: bool
     host_memory: int
-    def __init__(self, name: _Optional[str] = ..., may_rename: _Optional[bool] = ..., labels: _Optional[_Mapping[str, str]] = ..., problem: _Optional[str] = ..., address: _Optional[str] = ..., machine: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[DeviceOffer, _Mapping]]] = ..., passed_over: _Optional[_Iterable[str]] = ..., gpu_layers: _Optional[int] = ..., overrides: _Optional[_Iterable[_Union[_coordinator_pb2.Override, _Mapping]]] = ..., rule_id: _Optional[str] = ..., instance: _Optional[str] = ..., resumes: _Optional[bool] = ..., is_returning: _Optional[bool] = ..., holdings: _Optional[_Iterable[_Union[Holding, _Mapping]]] = ..., is_drained: _Optional[bool] = ..., host_memory: _Optional[int] = ...) -> None: ...
+    other_addresses: _containers.RepeatedScalarFieldContainer[str]
+    peer_id: str
+    def __init__(self, name: _Optional[str] = ..., may_rename: _Optional[bool] = ..., labels: _Optional[_Mapping[str, str]] = ..., problem: _Optional[str] = ..., address: _Optional[str] = ..., machine: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[DeviceOffer, _Mapping]]] = ..., passed_over: _Optional[_Iterable[str]] = ..., gpu_layers: _Optional[int] = ..., overrides: _Optional[_Iterable[_Union[_coordinator_pb2.Override, _Mapping]]] = ..., rule_id: _Optional[str] = ..., instance: _Optional[str] = ..., resumes: _Optional[bool] = ..., is_returning: _Optional[bool] = ..., holdings: _Optional[_Iterable[_Union[Holding, _Mapping]]] = ..., is_drained: _Optional[bool] = ..., host_memory: _Optional[int] = ..., other_addresses: _Optional[_Iterable[str]] = ..., peer_id: _Optional[str] = ...) -> None: ...
 
 class Holding(_message.Message):
     __slots__ = ("file_identity", "epoch", "first_layer", "last_layer", "goal")
@@ -145,17 +151,55 @@ class Survey(_message.Message):
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
         key: str
-        value: str
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+        value: Routes
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Routes, _Mapping]] = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     PEERS_FIELD_NUMBER: _ClassVar[int]
     FETCH_LAYERS_FIELD_NUMBER: _ClassVar[int]
     id: int
     model: Model
-    peers: _containers.ScalarMap[str, str]
+    peers: _containers.MessageMap[str, Routes]
     fetch_layers: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, id: _Optional[int] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., peers: _Optional[_Mapping[str, str]] = ..., fetch_layers: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., peers: _Optional[_Mapping[str, Routes]] = ..., fetch_layers: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Route(_message.Message):
+    __slots__ = ("worker", "identity", "peer_id", "way", "address")
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    PEER_ID_FIELD_NUMBER: _ClassVar[int]
+    WAY_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    worker: str
+    identity: str
+    peer_id: str
+    way: str
+    address: str
+    def __init__(self, worker: _Optional[str] = ..., identity: _Optional[str] = ..., peer_id: _Optional[str] = ..., way: _Optional[str] = ..., address: _Optional[str] = ...) -> None: ...
+
+class Routes(_message.Message):
+    __slots__ = ("routes",)
+    ROUTES_FIELD_NUMBER: _ClassVar[int]
+    routes: _containers.RepeatedCompositeFieldContainer[Route]
+    def __init__(self, routes: _Optional[_Iterable[_Union[Route, _Mapping]]] = ...) -> None: ...
+
+class ReverseRequest(_message.Message):
+    __slots__ = ("route", "ticket")
+    ROUTE_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    route: Route
+    ticket: str
+    def __init__(self, route: _Optional[_Union[Route, _Mapping]] = ..., ticket: _Optional[str] = ...) -> None: ...
+
+class Callback(_message.Message):
+    __slots__ = ("ticket", "identity", "address")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    ticket: str
+    identity: str
+    address: str
+    def __init__(self, ticket: _Optional[str] = ..., identity: _Optional[str] = ..., address: _Optional[str] = ...) -> None: ...
 
 class Findings(_message.Message):
     __slots__ = ("id", "problem", "speeds", "links", "stored_layers")
@@ -186,10 +230,10 @@ class Ping(_message.Message):
     def __init__(self, padding: _Optional[bytes] = ...) -> None: ...
 
 class Pong(_message.Message):
-    __slots__ = ("address",)
-    ADDRESS_FIELD_NUMBER: _ClassVar[int]
-    address: str
-    def __init__(self, address: _Optional[str] = ...) -> None: ...
+    __slots__ = ("peer_id",)
+    PEER_ID_FIELD_NUMBER: _ClassVar[int]
+    peer_id: str
+    def __init__(self, peer_id: _Optional[str] = ...) -> None: ...
 
 class StageAddress(_message.Message):
     __slots__ = ("pipeline", "epoch", "stage")
@@ -253,16 +297,14 @@ class Features(_message.Message):
     def __init__(self, kv_quant: _Optional[str] = ..., cache_types: _Optional[_Mapping[int, str]] = ..., attention: _Optional[str] = ..., expert_cache: _Optional[int] = ..., takes_images: _Optional[bool] = ..., image_tokens: _Optional[int] = ...) -> None: ...
 
 class LoadStage(_message.Message):
-    __slots__ = ("address", "model", "device_index", "first_layer", "last_layer", "limits", "next_worker", "next_address", "next_identity", "previous_identity", "allows_larger", "goal")
+    __slots__ = ("address", "model", "device_index", "first_layer", "last_layer", "limits", "next", "previous_identity", "allows_larger", "goal")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     DEVICE_INDEX_FIELD_NUMBER: _ClassVar[int]
     FIRST_LAYER_FIELD_NUMBER: _ClassVar[int]
     LAST_LAYER_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
-    NEXT_WORKER_FIELD_NUMBER: _ClassVar[int]
-    NEXT_ADDRESS_FIELD_NUMBER: _ClassVar[int]
-    NEXT_IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    NEXT_FIELD_NUMBER: _ClassVar[int]
     PREVIOUS_IDENTITY_FIELD_NUMBER: _ClassVar[int]
     ALLOWS_LARGER_FIELD_NUMBER: _ClassVar[int]
     GOAL_FIELD_NUMBER: _ClassVar[int]
@@ -272,13 +314,11 @@ class LoadStage(_message.Message):
     first_layer: int
     last_layer: int
     limits: Limits
-    next_worker: str
-    next_address: str
-    next_identity: str
+    next: Route
     previous_identity: str
     allows_larger: bool
     goal: str
-    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., device_index: _Optional[int] = ..., first_layer: _Optional[int] = ..., last_layer: _Optional[int] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., next_worker: _Optional[str] = ..., next_address: _Optional[str] = ..., next_identity: _Optional[str] = ..., previous_identity: _Optional[str] = ..., allows_larger: _Optional[bool] = ..., goal: _Optional[str] = ...) -> None: ...
+    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., device_index: _Optional[int] = ..., first_layer: _Optional[int] = ..., last_layer: _Optional[int] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., next: _Optional[_Union[Route, _Mapping]] = ..., previous_identity: _Optional[str] = ..., allows_larger: _Optional[bool] = ..., goal: _Optional[str] = ...) -> None: ...
 
 class Limits(_message.Message):
     __slots__ = ("pages", "context", "rows", "sequences", "states", "host_pages", "window_pages", "host_window_pages")
@@ -301,12 +341,12 @@ class Limits(_message.Message):
     def __init__(self, pages: _Optional[int] = ..., context: _Optional[int] = ..., rows: _Optional[int] = ..., sequences: _Optional[int] = ..., states: _Optional[int] = ..., host_pages: _Optional[int] = ..., window_pages: _Optional[int] = ..., host_window_pages: _Optional[int] = ...) -> None: ...
 
 class Relink(_message.Message):
-    __slots__ = ("address", "next_address")
+    __slots__ = ("address", "next")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
-    NEXT_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    NEXT_FIELD_NUMBER: _ClassVar[int]
     address: StageAddress
-    next_address: str
-    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., next_address: _Optional[str] = ...) -> None: ...
+    next: Route
+    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., next: _Optional[_Union[Route, _Mapping]] = ...) -> None: ...
 
 class Unload(_message.Message):
     __slots__ = ("pipeline", "epoch", "keep")
@@ -353,7 +393,7 @@ class Loaded(_message.Message):
     def __init__(self, on_cpu: _Optional[str] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("address", "id", "batch", "hidden", "part_of", "iterations", "begin_sampling", "end_sampling", "busy_seconds", "number", "oldest_in_flight", "image")
+    __slots__ = ("address", "id", "batch", "hidden", "part_of", "iterations", "begin_sampling", "end_sampling", "busy_seconds", "number", "oldest_in_flight", "image", "is_ping")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
@@ -366,6 +406,7 @@ class Step(_message.Message):
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     OLDEST_IN_FLIGHT_FIELD_NUMBER: _ClassVar[int]
     IMAGE_FIELD_NUMBER: _ClassVar[int]
+    IS_PING_FIELD_NUMBER: _ClassVar[int]
     address: StageAddress
     id: int
     batch: bytes
@@ -378,7 +419,8 @@ class Step(_message.Message):
     number: int
     oldest_in_flight: int
     image: ImagePart
-    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., id: _Optional[int] = ..., batch: _Optional[bytes] = ..., hidden: _Optional[bytes] = ..., part_of: _Optional[int] = ..., iterations: _Optional[int] = ..., begin_sampling: _Optional[_Iterable[_Union[SamplerSetup, _Mapping]]] = ..., end_sampling: _Optional[_Iterable[int]] = ..., busy_seconds: _Optional[_Iterable[float]] = ..., number: _Optional[int] = ..., oldest_in_flight: _Optional[int] = ..., image: _Optional[_Union[ImagePart, _Mapping]] = ...) -> None: ...
+    is_ping: bool
+    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., id: _Optional[int] = ..., batch: _Optional[bytes] = ..., hidden: _Optional[bytes] = ..., part_of: _Optional[int] = ..., iterations: _Optional[int] = ..., begin_sampling: _Optional[_Iterable[_Union[SamplerSetup, _Mapping]]] = ..., end_sampling: _Optional[_Iterable[int]] = ..., busy_seconds: _Optional[_Iterable[float]] = ..., number: _Optional[int] = ..., oldest_in_flight: _Optional[int] = ..., image: _Optional[_Union[ImagePart, _Mapping]] = ..., is_ping: _Optional[bool] = ...) -> None: ...
 
 class ImagePart(_message.Message):
     __slots__ = ("first_row", "pixels", "width")

@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from . import coordinator_pb2 as layerline_dot_proto_dot_coordinator__pb2
 from . import worker_pb2 as layerline_dot_proto_dot_worker__pb2
 
 GRPC_GENERATED_VERSION = '1.84.0'
@@ -264,6 +265,169 @@ class Weights:
             _registered_method=True)
 
 
+class RelayStub:
+    """On the same port too, for links whose sender cannot dial their receiver. Each call has a connection of its own.
+    """
+
+    def __init__(self, channel):
+        """Constructor.
+
+        Args:
+            channel: A grpc.Channel.
+        """
+        self.Reverse = channel.unary_unary(
+                '/layerline.v1.Relay/Reverse',
+                request_serializer=layerline_dot_proto_dot_worker__pb2.ReverseRequest.SerializeToString,
+                response_deserializer=layerline_dot_proto_dot_coordinator__pb2.Done.FromString,
+                _registered_method=True)
+        self.Send = channel.stream_stream(
+                '/layerline.v1.Relay/Send',
+                request_serializer=layerline_dot_proto_dot_worker__pb2.Step.SerializeToString,
+                response_deserializer=layerline_dot_proto_dot_worker__pb2.Pong.FromString,
+                _registered_method=True)
+        self.Collect = channel.stream_stream(
+                '/layerline.v1.Relay/Collect',
+                request_serializer=layerline_dot_proto_dot_worker__pb2.Pong.SerializeToString,
+                response_deserializer=layerline_dot_proto_dot_worker__pb2.Step.FromString,
+                _registered_method=True)
+
+
+class RelayServicer:
+    """On the same port too, for links whose sender cannot dial their receiver. Each call has a connection of its own.
+    """
+
+    def Reverse(self, request, context):
+        """Has the receiver dial the caller, and Collect there.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Send(self, request_iterator, context):
+        """Has the receiver Collect here, and passes everything on. The metadata names the receiver.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Collect(self, request_iterator, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+
+def add_RelayServicer_to_server(servicer, server):
+    rpc_method_handlers = {
+            'Reverse': grpc.unary_unary_rpc_method_handler(
+                    servicer.Reverse,
+                    request_deserializer=layerline_dot_proto_dot_worker__pb2.ReverseRequest.FromString,
+                    response_serializer=layerline_dot_proto_dot_coordinator__pb2.Done.SerializeToString,
+            ),
+            'Send': grpc.stream_stream_rpc_method_handler(
+                    servicer.Send,
+                    request_deserializer=layerline_dot_proto_dot_worker__pb2.Step.FromString,
+                    response_serializer=layerline_dot_proto_dot_worker__pb2.Pong.SerializeToString,
+            ),
+            'Collect': grpc.stream_stream_rpc_method_handler(
+                    servicer.Collect,
+                    request_deserializer=layerline_dot_proto_dot_worker__pb2.Pong.FromString,
+                    response_serializer=layerline_dot_proto_dot_worker__pb2.Step.SerializeToString,
+            ),
+    }
+    generic_handler = grpc.method_handlers_generic_handler(
+            'layerline.v1.Relay', rpc_method_handlers)
+    server.add_generic_rpc_handlers((generic_handler,))
+    server.add_registered_method_handlers('layerline.v1.Relay', rpc_method_handlers)
+
+
+ # This class is part of an EXPERIMENTAL API.
+class Relay:
+    """On the same port too, for links whose sender cannot dial their receiver. Each call has a connection of its own.
+    """
+
+    @staticmethod
+    def Reverse(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/layerline.v1.Relay/Reverse',
+            layerline_dot_proto_dot_worker__pb2.ReverseRequest.SerializeToString,
+            layerline_dot_proto_dot_coordinator__pb2.Done.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Send(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/layerline.v1.Relay/Send',
+            layerline_dot_proto_dot_worker__pb2.Step.SerializeToString,
+            layerline_dot_proto_dot_worker__pb2.Pong.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Collect(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/layerline.v1.Relay/Collect',
+            layerline_dot_proto_dot_worker__pb2.Pong.SerializeToString,
+            layerline_dot_proto_dot_worker__pb2.Step.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+
 class PeerStub:
     """On each worker.
     """
@@ -278,6 +442,11 @@ class PeerStub:
                 '/layerline.v1.Peer/Forward',
                 request_serializer=layerline_dot_proto_dot_worker__pb2.Step.SerializeToString,
                 response_deserializer=layerline_dot_proto_dot_worker__pb2.ForwardEnd.FromString,
+                _registered_method=True)
+        self.Collect = channel.stream_stream(
+                '/layerline.v1.Peer/Collect',
+                request_serializer=layerline_dot_proto_dot_worker__pb2.Pong.SerializeToString,
+                response_deserializer=layerline_dot_proto_dot_worker__pb2.Step.FromString,
                 _registered_method=True)
         self.Echo = channel.unary_unary(
                 '/layerline.v1.Peer/Echo',
@@ -296,6 +465,13 @@ class PeerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Collect(self, request_iterator, context):
+        """The caller receives. The metadata has the ticket of a Callback.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Echo(self, request, context):
         """Missing associated documentation comment in .proto file."""
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -309,6 +485,11 @@ def add_PeerServicer_to_server(servicer, server):
                     servicer.Forward,
                     request_deserializer=layerline_dot_proto_dot_worker__pb2.Step.FromString,
                     response_serializer=layerline_dot_proto_dot_worker__pb2.ForwardEnd.SerializeToString,
+            ),
+            'Collect': grpc.stream_stream_rpc_method_handler(
+                    servicer.Collect,
+                    request_deserializer=layerline_dot_proto_dot_worker__pb2.Pong.FromString,
+                    response_serializer=layerline_dot_proto_dot_worker__pb2.Step.SerializeToString,
             ),
             'Echo': grpc.unary_unary_rpc_method_handler(
                     servicer.Echo,
@@ -344,6 +525,33 @@ class Peer:
             '/layerline.v1.Peer/Forward',
             layerline_dot_proto_dot_worker__pb2.Step.SerializeToString,
             layerline_dot_proto_dot_worker__pb2.ForwardEnd.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Collect(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/layerline.v1.Peer/Collect',
+            layerline_dot_proto_dot_worker__pb2.Pong.SerializeToString,
+            layerline_dot_proto_dot_worker__pb2.Step.FromString,
             options,
             channel_credentials,
             insecure,

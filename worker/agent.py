@@ -12,7 +12,6 @@ import grpc
 from ..engine.errors import BackendError, LayerlineError, UnavailableError
 from ..engine.files.gguf.file import GgufFile
 from ..proto import worker_pb2 as pb
-from ..proto.auth.trust import worker_name
 from ..proto.coordinator_pb2 import Enrolment
 from ..proto.net.addresses import Address, AddressError, check_free, local_host_towards, unknown_host
 from ..proto.net.allocator import keep_message_buffers
@@ -25,6 +24,7 @@ from .services import Services
 from .session.control_stream import ControlStream
 from .session.enrolment import Enroller, check_control_port
 from .settings import WorkerSettings
+from .transport.dialer import Dialer
 from .transport.receiver import Receiver
 from .weights.cache import TensorCache
 from .weights.store import WeightStore
@@ -37,6 +37,7 @@ _SLOW_RETRY_SECONDS = 1.0  # once the coordinator is overdue
 _OVERDUE_SECONDS, _REMINDER_SECONDS = 15.0, 300.0
 _CALL_SECONDS = 3.0
 _KEEP_LAYERS_SECONDS = 600.0  # for a coordinator that has gone
+_MOST_ADDRESSES = 8
 
 
 class Worker:
@@ -49,7 +50,8 @@ class Worker:
             local_copies,
         )
         self._stages, self._control = StageRegistry(), ControlStream()
-        self._instance = secrets.token_hex(16)
+        self._dialer = Dialer(lambda: self._enroller.tls, lambda: self._control_address, lambda: self._silence)
+        self._instance, self._peer_id = secrets.token_hex(16), secrets.token_hex(8)
         self._policy = Enrolment()  # of the latest session
         self._devices: Devices | None = None
         self._receiver: Receiver | None = None
@@ -133,13 +135,18 @@ class Worker:
         with open_channel(self._control_address, self._enroller.tls, self._silence) as channel:
             check_control_port(channel, self._control_address)
             devices = self._devices = self._devices or self._open_devices(channel)
-            own_host = self._own_host()
-            receiver = self._open_receiver(own_host)
-            receiver.revoked = set(policy.revoked)
-            hello = self._hello(resumes, receiver.announced)
-            devices.describe(hello, own_host)
+            hosts = self._own_hosts()
+            receiver = self._open_receiver(hosts[0])
+            hello = self._hello(resumes, self._addresses(receiver.address, hosts))
+            receiver.revoked, receiver.pong = set(policy.revoked), pb.Pong(peer_id=self._peer_id)
+            devices.describe(hello, hosts[0])
             host = Services(
-                devices, self._weights, self._control.tell, self._stages.deliver, self._dial, self._check_device
+                devices,
+                self._weights,
+                self._control.tell,
+                self._stages.deliver,
+                self._dialer.connect,
+                self._check_device,
             )
             verb = "Resuming with" if resumes else "Joining"
             log.info("%s %s, on %s", verb, self._enroller.coordinator, hello.devices[0].backend)
@@ -166,15 +173,19 @@ class Worker:
                 self._is_drained = order.drained
             case "revoked":
                 receiver.revoked = set(order.revoked.identities)
+            case "callback":
+                receiver.call_back(order.callback)
             case _:
                 self._stages.obey(order, host)
 
-    def _hello(self, resumes: bool, address: str) -> pb.Hello:
+    def _hello(self, resumes: bool, addresses: list[Address]) -> pb.Hello:
         return pb.Hello(
             name=self._settings.name,
             may_rename=self._settings.may_rename,
             labels=self._settings.labels,
-            address=address,
+            address=str(addresses[0]),
+            other_addresses=map(str, addresses[1:]),
+            peer_id=self._peer_id,
             rule_id=self._policy.rule_id,
             instance=self._instance,
             resumes=resumes,
@@ -193,33 +204,34 @@ class Worker:
                 list(ControlStub(channel).Session(iter([refusal]), timeout=_CALL_SECONDS))
             raise
 
-    def _own_host(self) -> str:
-        """Debian resolves a machine's own name to loopback, where the other workers could not reach this one."""
-        coordinator = self._control_address
-        host = local_host_towards(coordinator)
-        is_by_own_name = Address(host, 0).is_loopback and not coordinator.is_loopback
-        return next(iter(own_hosts()), host) if is_by_own_name and self._enroller.tls else host
+    @property
+    def _may_listen_everywhere(self) -> bool:
+        """Only with TLS, and only if the cluster is meant to reach beyond this machine."""
+        is_private = self._policy.is_loopback_only and self._control_address.is_local
+        return self._enroller.tls is not None and not is_private
+
+    def _own_hosts(self) -> list[str]:
+        """First the one on the way to the coordinator, unless that is loopback, where only this machine finds it."""
+        host, others = local_host_towards(self._control_address), own_hosts(ipv6=True)[: _MOST_ADDRESSES - 1]
+        is_last = Address(host, 0).is_loopback and self._may_listen_everywhere
+        return list(dict.fromkeys([*others, host] if is_last else [host, *others]))
 
     def _open_receiver(self, own_host: str) -> Receiver:
-        """The port stays open between sessions, unless this machine's address has changed."""
-        listen, advertise = self._settings.listen, self._settings.advertise
-        if self._receiver and not listen and self._receiver.address.host != own_host:
+        """The port stays open between sessions, unless the address that it is bound to has changed."""
+        wanted = self._settings.listen or Address("0.0.0.0" if self._may_listen_everywhere else own_host, 0)
+        if self._receiver and self._receiver.address.host != wanted.host:
             self._receiver.close()
             self._receiver = None
         if self._receiver is None:
-            wanted = listen or Address(own_host, 0)
-            self._receiver = Receiver(wanted, self._stages.receive, lambda: self._enroller.tls, self._silence)
-        address = self._receiver.address
-        if address.is_wildcard:
-            address = Address(own_host, address.port)
-        self._receiver.announced = str(
-            Address(advertise.host, advertise.port or address.port) if advertise else address
-        )
+            tls, receive = lambda: self._enroller.tls, self._stages.receive
+            self._receiver = Receiver(wanted, receive, self._dialer, tls, self._silence)
         return self._receiver
 
-    def _dial(self, identity: str, address: str) -> grpc.Channel:
-        tls = self._enroller.tls
-        return open_channel(Address.parse(address), tls and tls.expecting(worker_name(identity)), self._silence)
+    def _addresses(self, bound: Address, hosts: list[str]) -> list[Address]:
+        """Where the other workers are to look for this one. gRPC takes IPv6 even on 0.0.0.0."""
+        if advertise := self._settings.advertise:
+            return [Address(advertise.host, advertise.port or bound.port)]
+        return [Address(host, bound.port) for host in hosts] if bound.is_wildcard else [bound]
 
     def _check_device(self, device_index: int) -> None:
         """A worker that has lost a device joins afresh, with what it has left."""

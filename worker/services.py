@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import grpc
-
 from ..proto import worker_pb2 as pb
 from .devices import Devices
+from .transport.connections import Connection
 from .weights.store import WeightStore
 
 
@@ -16,5 +15,5 @@ class Services:
     weights: WeightStore
     tell_coordinator: Callable[[pb.WorkerEvent], None]
     deliver_here: Callable[[pb.Step], None]
-    dial: Callable[[str, str], grpc.Channel]  # (an identity or none, an address) of another worker
+    connect: Callable[[pb.Route], Connection]  # to another worker
     check_device: Callable[[int], None]  # by device, after a failure on it

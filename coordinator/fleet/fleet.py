@@ -61,7 +61,7 @@ class Fleet:
         return member
 
     def resume(self, member: Member, hello: pb.Hello) -> None:
-        member.hello.address = hello.address
+        member.move(hello)
         member.connect(self.clock.now())
         self.members[member.name] = self.members.pop(member.name)  # the newest: it has no links to those who came since
         log.info("Worker %s is back, at %s", member.name, hello.address)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from ...proto import worker_pb2 as pb
 from ...proto.coordinator_pb2 import LinkStatus
 from ...proto.net.ledger import Ledger
+from ...proto.net.ways import DIRECT, RELAYED, REVERSED
 from ..planning.supply import Speed
 
 OrderQueue = asyncio.Queue[pb.WorkerOrder | None]  # of one session, which None ends
@@ -21,6 +22,7 @@ class Member:
     stored: dict[str, set[int]] = field(default_factory=dict)  # by model key: layers that it need not fetch
     problems: dict[str, str] = field(default_factory=dict)  # by model key: why it cannot run that model
     links: dict["Member", LinkStatus] = field(default_factory=dict)  # to others
+    doubted: set["Member"] = field(default_factory=set)  # the links to these are to be looked for afresh
     session: OrderQueue | None = None
     last_heard: float = 0.0
     is_leaving: bool = False  # it has been told to stop, and waits to be drained
@@ -32,6 +34,18 @@ class Member:
     @property
     def is_away(self) -> bool:
         return self.session is None
+
+    @property
+    def addresses(self) -> list[str]:
+        return [self.hello.address, *self.hello.other_addresses]
+
+    def move(self, hello: pb.Hello) -> None:
+        """Takes the addresses of a session that resumes. With new ones, it may be on another network."""
+        if [hello.address, *hello.other_addresses] != self.addresses:
+            self.hello.address, self.hello.other_addresses[:] = hello.address, hello.other_addresses
+            for peer in self.links:
+                self.doubted.add(peer)
+                peer.doubted.add(self)
 
     def connect(self, now: float) -> None:
         self.disconnect()
@@ -63,9 +77,22 @@ class Member:
     def nominal_speeds(self) -> list[Speed]:
         return [Speed(device.nominal_speed, device.nominal_speed) for device in self.hello.devices]
 
+    def route(self, peer: "Member", way: str, address: str = "") -> pb.Route:
+        """An address that the dialled end no longer has gives way to its first."""
+        known = {DIRECT: peer.addresses, REVERSED: self.addresses, RELAYED: [""]}[way]
+        address = address if address in known else known[0]
+        return pb.Route(worker=peer.name, identity=peer.identity, peer_id=peer.hello.peer_id, way=way, address=address)
+
+    def route_to(self, peer: "Member") -> pb.Route:
+        """The one that was last found to work, or else the plainest."""
+        link = self.links.get(peer, LinkStatus())
+        return self.route(peer, link.way or DIRECT, link.address)
+
     def cannot_reach(self, peer: "Member", why: str) -> LinkStatus:
+        route = self.route_to(peer)
+        where = {DIRECT: f"at {route.address}", REVERSED: f"by a call to {route.address}"}
         problem = (
-            f"{self.name} at {self.hello.address} cannot reach {peer.name} at {peer.hello.address} "
-            f"({why}): open that port, or set --listen and --advertise on {peer.name}"
+            f"{self.name} cannot reach {peer.name} {where.get(route.way, 'through the coordinator')} ({why}): "
+            "if that lasts, run `layerline doctor` on both"
         )
-        return LinkStatus(source=self.name, target=peer.name, problem=problem)
+        return LinkStatus(source=self.name, target=peer.name, problem=problem, way=route.way, address=route.address)

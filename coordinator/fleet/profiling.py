@@ -1,10 +1,9 @@
 """Profiling: has each worker measure its speed on each model, and its links to the other workers.
 
 It goes in rounds. First the speeds, one worker of a machine at a time, or they would measure each other.
-Then the links.
+Then the links, in the ways that `link_search.py` chooses.
 """
 
-import logging
 import math
 import secrets
 from collections.abc import Mapping
@@ -13,9 +12,8 @@ from typing import NamedTuple
 from ...proto import worker_pb2 as pb
 from ..planning.supply import Speed
 from .fleet import Fleet
+from .link_search import LinkSearch
 from .member import Member
-
-log = logging.getLogger(__name__)
 
 _RECHECK_SECONDS = 5.0  # for links that were blocked, and measurements that failed
 _PATIENCE_SECONDS = 120.0
@@ -27,20 +25,20 @@ class _Survey(NamedTuple):
     id: int
     deadline: float
     model: str  # its key, or empty for links
-    peers: Mapping[str, Member]
+    peers: Mapping[str, tuple[Member, str]]  # by name, with the way that is tried
 
 
 class _Round(NamedTuple):
     was_asked_for: bool
     rechecks: bool
-    troubles: list[int]  # when it began
-    tried: set[tuple[Member, str]]  # with a model's key, or an empty one for links
+    troubles: list[object]  # when it began
+    tried: set[tuple[Member, str]]  # with a model's key
 
 
 class Profiler:
     def __init__(self, fleet: Fleet) -> None:
         self.pending: dict[Member, _Survey] = {}
-        self._fleet = fleet
+        self._fleet, self._links = fleet, LinkSearch()
         self._round: _Round | None = None
         self._has_work = False
         self._recheck_at = fleet.clock.now() + _RECHECK_SECONDS
@@ -60,6 +58,7 @@ class Profiler:
             if self._round is None:
                 self._round = _Round(self._has_work, now >= self._recheck_at, self._troubles(), set())
                 self._has_work, self._recheck_at = False, math.inf if self._round.rechecks else self._recheck_at
+                self._links.start_round(set(self._fleet.members.values()))
             self._survey_speeds(self._round, models, now)
             if not self.pending:
                 self._survey_links(self._round, now)
@@ -78,17 +77,15 @@ class Profiler:
         if survey.model:
             _record_speeds(member, survey.model, findings)
         for link in findings.links:
-            peer = survey.peers.get(link.target)
-            if peer is None or peer.is_away:
-                continue
-            link.source = member.name
-            if link.problem and peer not in member.links:
-                log.warning("%s", member.cannot_reach(peer, link.problem).problem)
-            member.links[peer] = member.cannot_reach(peer, link.problem) if link.problem else link
+            peer, way = survey.peers.get(link.target, (None, ""))
+            if peer and not peer.is_away:
+                self._links.take(member, peer, way, link, self._fleet.clock.now())
 
-    def _troubles(self) -> list[int]:
-        members = self._fleet.members.values()
-        return [len(member.problems) + sum(bool(link.problem) for link in member.links.values()) for member in members]
+    def _troubles(self) -> list[object]:
+        return [
+            (len(member.problems), [(link.way, bool(link.problem)) for link in member.links.values()])
+            for member in self._fleet.members.values()
+        ]
 
     def _survey_speeds(self, current: _Round, models: Mapping[str, pb.Model], now: float) -> None:
         for member in self._fleet.present():
@@ -96,26 +93,24 @@ class Profiler:
                 is_known = key in member.speeds or (key in member.problems and not current.rechecks)
                 is_machine_busy = any(other.hello.machine == member.hello.machine for other in self.pending)
                 if not (is_known or is_machine_busy or (member, key) in current.tried):
-                    self._send(current, member, pb.Survey(model=model), key, {}, now)
+                    current.tried.add((member, key))
+                    self._send(member, pb.Survey(model=model), key, {}, now)
 
     def _survey_links(self, current: _Round, now: float) -> None:
         members = self._fleet.present()
-        for member in (member for member in members if (member, "") not in current.tried):
-            peers = {
-                other.name: other
-                for other in members
-                if other is not member
-                and (other not in member.links or (current.rechecks and member.links[other].problem))
-            }
+        for member in members:
+            survey, peers = pb.Survey(), {}
+            for peer in members:
+                if peer is not member and (routes := self._links.next_routes(member, peer, current.rechecks, now)):
+                    survey.peers[peer.name].routes.extend(routes)
+                    peers[peer.name] = peer, routes[0].way
             if peers:
-                addresses = {name: peer.hello.address for name, peer in peers.items()}
-                self._send(current, member, pb.Survey(peers=addresses), "", peers, now)
+                self._send(member, survey, "", peers, now)
 
     def _send(
-        self, current: _Round, member: Member, survey: pb.Survey, model: str, peers: Mapping[str, Member], now: float
+        self, member: Member, survey: pb.Survey, model: str, peers: Mapping[str, tuple[Member, str]], now: float
     ) -> None:
         survey.id = secrets.randbits(63)
-        current.tried.add((member, model))
         self.pending[member] = _Survey(survey.id, now + _PATIENCE_SECONDS, model, peers)
         member.send(pb.WorkerOrder(survey=survey))
 

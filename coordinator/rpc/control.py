@@ -88,7 +88,8 @@ async def identify(access: Access, context: Context, name: str | None = None) ->
 
 def _flaw_in(hello: pb.Hello) -> str:
     try:
-        Address.parse(hello.address)
+        for address in hello.address, *hello.other_addresses:
+            Address.parse(address)
     except AddressError as error:
         return str(error)
     if not hello.instance:

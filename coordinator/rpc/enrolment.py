@@ -23,6 +23,7 @@ def enrol(cluster: Cluster, access: Access, control_port: int, request: pb.Enrol
         control_port=control_port,
         rule_id=rule.identity(),
         silence_seconds=cluster.fleet.silence,
+        is_loopback_only=access.listen.is_loopback,
         **settings,
     )
     try:

@@ -77,7 +77,7 @@ class Pipeline:
             for node, layers in replica.stages
         ]
         self._key, self._model = message.key, model
-        self._addresses = [member.hello.address for member in members]
+        self._routes: dict[int, pb.Route] = {}  # by the stage that sends
         self._trial: ServedSequence | None = None
         family, nodes = model.family, [node for node, _ in replica.stages]
         rows = min(MAX_HIDDEN_BYTES // (4 * family.carried.width), family.step_rows(min(node.rows for node in nodes)))
@@ -121,12 +121,14 @@ class Pipeline:
         return "; ".join(loading) or "the first tokens are on their way through the stages"
 
     def follow_moves(self) -> None:
-        """Tells the stage before a worker that has a new address."""
-        for stage, member in enumerate(self.members):
-            if member.hello.address != self._addresses[stage]:
-                self._addresses[stage], before = member.hello.address, (stage - 1) % len(self.members)
-                relink = pb.Relink(address=self._address(before), next_address=member.hello.address)
-                self.members[before].send(pb.WorkerOrder(relink=relink))
+        """Has profiling look for another way round a broken link, and tells a stage whose route has changed."""
+        for stage, route in self._routes.items():
+            member, following = self.members[stage], self._after(stage)
+            if stage in self.broken_links:
+                member.doubted.add(following)
+            if (latest := member.route_to(following)) != route:
+                self._routes[stage] = latest
+                member.send(pb.WorkerOrder(relink=pb.Relink(address=self._address(stage), next=latest)))
 
     def notice_interruption(self, now: float) -> None:
         absences = [f"worker {member.name} has fallen silent" for member in self.members if member.is_away]
@@ -139,7 +141,7 @@ class Pipeline:
     def record_broken_links(self) -> None:
         """Later plans avoid them, until profiling finds them open."""
         for stage, link in self.broken_links.items():
-            self.members[stage].links[self.members[(stage + 1) % len(self.members)]] = link
+            self.members[stage].links[self._after(stage)] = link
 
     def check_progress(self, seconds: float, now: float) -> Fault | None:
         """A process that answers pings may still be stuck in its device."""
@@ -155,7 +157,7 @@ class Pipeline:
 
     def take_report(self, report: pb.StageReport, now: float) -> Outcome:
         stage, self._last_news = report.address.stage, now
-        member, following = self.members[stage], self.members[(stage + 1) % len(self.members)]
+        member, following = self.members[stage], self._after(stage)
         match report.WhichOneof("report"):
             case "failure":
                 suspects = self.steps.in_flight(report.step, report.sequences)
@@ -164,6 +166,7 @@ class Pipeline:
                 )
             case "link_problem":
                 self.broken_links.pop(stage, None)
+                member.doubted.discard(following)
                 if report.link_problem:
                     self.broken_links[stage] = member.cannot_reach(following, report.link_problem)
                 return PipelineChange.LINK
@@ -211,12 +214,14 @@ class Pipeline:
             load = pb.LoadStage(address=self._address(index), first_layer=stage.layers[0], last_layer=stage.layers[1])
             load.MergeFrom(common)
             load.device_index = self.replica.stages[index].node.device_index
-            following = self.members[(index + 1) % len(self.members)]
-            if following is not member:
-                load.next_worker, load.next_address = following.name, following.hello.address
-                load.next_identity = following.identity
+            if (following := self._after(index)) is not member:
+                self._routes[index] = member.route_to(following)
+                load.next.CopyFrom(self._routes[index])
             load.previous_identity = self.members[index - 1].identity
             member.send(pb.WorkerOrder(load=load))
+
+    def _after(self, stage: int) -> Member:
+        return self.members[(stage + 1) % len(self.members)]
 
     def _address(self, stage: int) -> pb.StageAddress:
         return pb.StageAddress(pipeline=self._key, epoch=self.epoch, stage=stage)

@@ -70,6 +70,8 @@ def _worker_status(cluster: Cluster, member: Member) -> pb.WorkerStatus:
         device=devices[0].name,
         memory=devices[0].memory,
         address=hello.address,
+        other_addresses=hello.other_addresses,
+        peer_id=hello.peer_id,
         detail=detail,
         passed_over=hello.passed_over,
         devices=devices,

@@ -1,11 +1,14 @@
+import inspect
 import json
 import socket
 import subprocess
 import sys
 
 import pytest
+from layerline.cli.commands.doctor.command import doctor
 from layerline.cli.commands.doctor.links import Links
 from layerline.cli.commands.doctor.report import Check
+from layerline.cli.commands.worker import worker
 from layerline.proto.net.addresses import Address
 from layerline.worker.settings import WorkerSettings
 
@@ -45,6 +48,20 @@ def test_each_problem_is_named_and_no_secret_is_shown(tmp_path, monkeypatch):
         assert phrase in result.stdout
     for secret in ("b" * 32, "open-sesame", str(tmp_path)):
         assert secret not in result.stdout
+
+
+def test_it_takes_every_flag_of_a_worker_and_checks_what_they_ask_for(tmp_path):
+    def flags_of(command):
+        return set(inspect.signature(command).parameters) - {"supervised", "ends_with_input"}
+
+    assert flags_of(worker) <= flags_of(doctor)
+    health = free_address()
+    flags = "--coordinator", free_address(), "--listen", free_address(), "--health", health, "--wait", 5, "--json"
+    report = layerline("doctor", *flags, "--backend", "cpu", "--memory", "64MiB", "--local-copy", tmp_path / "no.gguf")
+    assert states(json.loads(report.stdout), "worker") == {"Devices": "ok", "Local copy": "failed"}
+    assert states(json.loads(report.stdout), "ports")[health] == "ok"
+    assert "it would offer 64.0 MiB on" in report.stdout
+    assert_one_line_error(layerline("doctor", *flags, "--memory", "much"), "--memory")
 
 
 def test_health_needs_something_to_answer():
@@ -87,11 +104,12 @@ def test_a_blocked_neighbour_is_found_and_the_fleet_is_left_as_it_was(tmp_path, 
 
         result = hosts.run("c", "doctor", *hosts.joining, "--api-key", hosts.key, "--json")
         report = json.loads(result.stdout)
-        assert (result.returncode, report["ok"]) == (1, False)
+        assert (result.returncode, report["ok"]) == (0, True)
         assert states(report, "coordinator") == dict.fromkeys(
             [hosts.joining[1], "Joining", "Second port", "Model tiny"], "ok"
         )
-        assert states(report, "neighbours") == {"a": "ok", "b": "failed", "a to b": "ok", "b to a": "ok"}
+        assert states(report, "neighbours") == {"a": "ok", "b": "warning", "a to b": "ok", "b to a": "ok"}
+        assert "; through the coordinator, " in result.stdout
         assert hosts.token[-32:] not in result.stdout
         assert hosts.key[-32:] not in result.stdout
 

@@ -41,19 +41,17 @@ def test_twenty_workers_that_join_at_once_settle_on_one_plan(processes, tiny_mod
     assert processes.log("coordinator").count("Placing") == 1
 
 
-def test_a_worker_that_cannot_be_reached_is_planned_around_and_reported(processes, tiny_model, expected):
+def test_a_worker_that_cannot_be_dialled_is_a_stage_all_the_same(processes, tiny_model, expected):
     processes.coordinator(tiny_model, context=1024)
     processes.worker("a", "--memory", "2.8MiB")
     processes.worker("walled", "--memory", "2.8MiB", "--advertise", dead_end := free_address())
-    eventually(lambda: "a cannot reach walled" in processes.model()["detail"])
-    processes.worker("b", "--memory", "2.8MiB")
-    assert {stage["worker"] for stage in processes.ready(stages=2)["stages"]} == {"a", "b"}
+    assert {stage["worker"] for stage in processes.ready(stages=2)["stages"]} == {"a", "walled"}
     assert answer(processes).tokens == expected[:30]
-    address = processes.status()["workers"][0]["address"]
-    assert (
-        f"a at {address} cannot reach walled at {dead_end}"
-        in layerline("status", "--coordinator", processes.address).stdout
-    )
+    assert {link["target"]: link["way"] for link in processes.status()["links"]} == {
+        "walled": "reversed",
+        "a": "direct",
+    }
+    assert f"a cannot dial walled at {dead_end}" in processes.log("coordinator")
 
 
 def test_replicas_share_the_load_and_cover_for_each_other(processes, tiny_model, expected):

@@ -14,6 +14,7 @@ from itertools import count
 from support.processes import LAYERLINE, Processes
 
 HUB, PORT = "coordinator", 7470
+_BEHIND_NAT = 128  # the upper half of the network
 
 
 def can_make_namespaces():
@@ -25,7 +26,7 @@ class Hosts(Processes):
 
     def __init__(self, folder, shows_logs=True):
         super().__init__(folder, shows_logs)
-        self.addresses, self._numbers = {}, count(1)
+        self.addresses, self._numbers, self._behind_nat = {}, count(1), set()
         self._cleanup, self._prefix = ExitStack(), f"layerline-{secrets.token_hex(4)}"
         self.add_host(HUB)
         self.joining = ["--coordinator", f"{self.addresses[HUB]}:{PORT}"]
@@ -47,9 +48,11 @@ class Hosts(Processes):
         command = [*self.on(host), *LAYERLINE, *map(str, arguments)]
         return subprocess.run(command, capture_output=True, text=True, timeout=120, env=os.environ | environment)
 
-    def add_host(self, host):
+    def add_host(self, host, behind_nat=False):
+        """A host behind NAT dials out and gets replies, but no other can dial it."""
         if host in self.addresses:
             return
+        self._behind_nat |= {host} if behind_nat else set()
         subprocess.run(["ip", "netns", "add", self._namespace(host)], check=True)
         self._cleanup.callback(subprocess.run, ["ip", "netns", "delete", self._namespace(host)])
         if host == HUB:
@@ -58,6 +61,8 @@ class Hosts(Processes):
             self.ip(HUB, f"link add to-{host} type veth peer name eth0 netns {self._namespace(host)}")
             self.ip(HUB, f"link set to-{host} master eth0 up")
         self.move(host)
+        # Only a connection that is being opened has no source address yet. So this needs no firewall tools.
+        self.ip(host, f"rule add from 0.0.0.0/32 to 192.0.2.{_BEHIND_NAT}/25 prohibit")
         for device in ("eth0", "lo"):
             self.ip(host, f"link set {device} up")
 
@@ -69,7 +74,7 @@ class Hosts(Processes):
 
     def move(self, host):
         """Gives it an address that no host has had."""
-        self.addresses[host] = f"192.0.2.{next(self._numbers)}"
+        self.addresses[host] = f"192.0.2.{next(self._numbers) + _BEHIND_NAT * (host in self._behind_nat)}"
         self.ip(host, "-4 address flush dev eth0")
         self.ip(host, f"address add {self.addresses[host]}/24 dev eth0")
 
@@ -87,6 +92,11 @@ class Hosts(Processes):
                 self.ip(HUB, f"link set to-{host} type bridge_slave isolated {state}")
             if state == "on":
                 yield
+
+    def ways(self):
+        """Of the links that are open, by their ends: {"ab": "direct"}."""
+        links = self.status().get("links", ())
+        return {link["source"] + link["target"]: link["way"] for link in links if not link["problem"]}
 
     def process_ids(self):
         listings = (subprocess.check_output(["ip", "netns", "pids", self._namespace(host)]) for host in self.addresses)

@@ -1,7 +1,6 @@
 """A stage's place in one plan: where its steps come from, and where they go."""
 
 import threading
-from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -21,9 +20,8 @@ class Assignment:
         self.is_over = False
         self._lock, self._received = threading.Lock(), 0
         self.sender = None
-        if load.next_worker:
-            dial = partial(services.dial, load.next_identity)
-            self.sender = Sender(load.next_address, dial, lambda problem: self.report(link_problem=problem))
+        if load.HasField("next"):
+            self.sender = Sender(load.next, services.connect, lambda problem: self.report(link_problem=problem))
 
     def send(self, step: pb.Step, hidden: Floats | None = None) -> None:
         if self.sender:

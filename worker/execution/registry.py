@@ -31,7 +31,7 @@ class StageRegistry:
                     assignment.end_iterations(order.end_iterations.step)
             case "relink":
                 if (assignment := self._at(order.relink.address)) and assignment.sender:
-                    assignment.sender.redirect(order.relink.next_address)
+                    assignment.sender.redirect(order.relink.next)
             case "load":
                 self._load(Assignment(order.load, services), services)
             case "survey":

@@ -7,14 +7,10 @@ from collections.abc import Callable, Iterator
 from itertools import count
 from queue import Empty, SimpleQueue
 
-import grpc
-
 from ...proto import worker_pb2 as pb
-from ...proto.net.channels import status_of
-from ...proto.worker_pb2_grpc import PeerStub
 from .chunking import Outgoing
+from .connections import BROKEN, Connection, LinkError, greet
 
-_CONNECT_SECONDS = 3.0
 _RETRY_SECONDS = 0.2
 _LEAD_SECONDS = 0.0007  # long enough for the empty message to be out of the way
 _LONGEST_ITERATION_SECONDS = 0.025  # of a longer one, less than a hundredth could be saved
@@ -27,14 +23,16 @@ class Sender:
     receiver knows by its number whether it has had it.
     """
 
-    def __init__(self, address: str, dial: Callable[[str], grpc.Channel], on_change: Callable[[str], None]) -> None:
+    def __init__(
+        self, route: pb.Route, connect: Callable[[pb.Route], Connection], on_change: Callable[[str], None]
+    ) -> None:
         """`on_change` gets the problem when the link goes down, and an empty string when it is up again."""
-        self._address, self._dial, self._on_change = address, dial, on_change
+        self._route, self._connect, self._on_change = route, connect, on_change
         self._lock, self._closed = threading.Lock(), threading.Event()
         self._numbers = count(1)
         self._kept: dict[int, Outgoing] = {}  # by id, in the order sent
         self._outbox: SimpleQueue[Outgoing | None] | None = None
-        self._channel: grpc.Channel | None = None
+        self._connection: Connection | None = None
         self._is_down = False
         self.keeps_warm = False
         threading.Thread(target=self._run, name="link", daemon=True).start()
@@ -48,8 +46,8 @@ class Sender:
             if self._outbox:
                 self._outbox.put(message)
 
-    def redirect(self, address: str) -> None:
-        self._address = address
+    def redirect(self, route: pb.Route) -> None:
+        self._route = route
         self._disconnect()
 
     def close(self) -> None:
@@ -58,38 +56,34 @@ class Sender:
 
     def _run(self) -> None:
         while not self._closed.is_set():
-            problem = self._stream()
+            route, problem = self._route, BROKEN
+            try:
+                self._stream(route)
+            except LinkError as error:
+                problem = str(error)
             self._disconnect()
+            if route is not self._route:  # it was redirected, which is no break
+                continue
             if not (self._is_down or self._closed.is_set()):
                 self._is_down = True
                 self._on_change(problem)
             self._closed.wait(_RETRY_SECONDS)
 
-    def _stream(self) -> str:
-        """Returns why it ended."""
-        problem = "no connection"
-        try:
-            with self._lock:
-                if self._closed.is_set():
-                    return problem
-                self._channel = self._dial(self._address)
-                peer = PeerStub(self._channel)
-            peer.Echo(pb.Ping(), timeout=_CONNECT_SECONDS)
-            with self._lock:
-                self._outbox = outbox = SimpleQueue()
-                for message in self._kept.values():
-                    outbox.put(message)
-            if self._is_down:
-                self._is_down = False
-                self._on_change("")
-            problem = "the connection broke"
-            peer.Forward(self._messages(outbox))
-        except grpc.RpcError as error:
-            code, details = status_of(error)
-            return details if code == grpc.StatusCode.UNAUTHENTICATED else problem
-        except ValueError:  # the channel was closed between two calls
-            pass
-        return problem
+    def _stream(self, route: pb.Route) -> None:
+        connection = self._connect(route)
+        with self._lock:
+            self._connection = connection
+            if self._closed.is_set() or route is not self._route:
+                return
+        greet(connection, route)
+        with self._lock:
+            self._outbox = outbox = SimpleQueue()
+            for message in self._kept.values():
+                outbox.put(message)
+        if self._is_down:
+            self._is_down = False
+            self._on_change("")
+        connection.carry(self._messages(outbox))
 
     def _messages(self, outbox: SimpleQueue[Outgoing | None]) -> Iterator[pb.Step]:
         timer = WarmUpTimer()
@@ -106,11 +100,11 @@ class Sender:
 
     def _disconnect(self) -> None:
         with self._lock:
-            outbox, channel, self._outbox, self._channel = self._outbox, self._channel, None, None
+            outbox, connection, self._outbox, self._connection = self._outbox, self._connection, None, None
         if outbox:
             outbox.put(None)
-        if channel:
-            channel.close()
+        if connection:
+            connection.close()
 
 
 class WarmUpTimer:

@@ -16,7 +16,7 @@ from ...engine.models import Family, load_family
 from ...proto import worker_pb2 as pb
 from .chunking import Incoming
 
-_OF_THE_PLAN = "address", "next_worker", "next_address", "next_identity", "previous_identity", "allows_larger", "goal"
+_OF_THE_PLAN = "address", "next", "previous_identity", "allows_larger", "goal"
 
 
 def family_of(model: pb.Model) -> Family:

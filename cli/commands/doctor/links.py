@@ -7,14 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ....engine.errors import AccessError, LayerlineError
-from ....proto.auth.trust import TrustError, check_dates, offered_chain, worker_name
+from ....proto.auth.trust import TrustError, check_dates, offered_chain
 from ....proto.coordinator_pb2 import Enrolment
 from ....proto.health import probe_health
 from ....proto.net.addresses import DEFAULT_COORDINATOR, Address, AddressError, unknown_host
 from ....proto.net.channels import open_channel
-from ....worker.profiling import probe_link
+from ....proto.net.ways import DIRECT, RELAYED
+from ....proto.worker_pb2 import Route
 from ....worker.session.enrolment import Enroller, check_control_port
 from ....worker.settings import WorkerSettings
+from ....worker.transport.dialer import Dialer
+from ....worker.transport.probing import probe_link
 from ...flags.client import ClientFlags
 from .report import Check
 
@@ -63,7 +66,8 @@ class Links:
             if link["problem"]:
                 yield Check("failed", name, link["problem"])
             else:
-                yield Check("ok", name, f"{_figures(link['seconds'], link['speed'])}, as measured on joining")
+                figures = f"{link['way']}, {_figures(link['seconds'], link['speed'])}, as the workers measured it"
+                yield Check("warning" if link["way"] == RELAYED else "ok", name, figures)
 
     def _check_services(self, address: Address, seconds: float) -> Iterator[Check]:
         try:
@@ -119,22 +123,41 @@ class Links:
             yield Check("warning", "Fleet file", problem)
 
     def _check_worker(self, worker: dict[str, Any]) -> Check:
-        name, text = worker["name"], worker["address"]
+        name, addresses = worker["name"], [worker["address"], *worker["other_addresses"]]
         if worker["state"] in ("refused", "away"):
             return Check("warning", name, f"{worker['state']}: {worker['detail']}")
-        address, facts = Address.parse(text), f"{worker['state']}, {worker['backend']}, at {text}"
-        if address.is_loopback and not self._enroller.coordinator.is_local:
-            return Check("failed", name, f"{facts}, which only its machine reaches: give it this --coordinator too")
-        seconds, problem = _connect(address)
-        figures = f"connected in {1000 * seconds:.1f} ms"
-        if self.enrolment and not problem:
-            tls = self._enroller.tls
-            link = probe_link(open_channel(address, tls and tls.expecting(worker_name(""))), name, text)
-            figures, problem = _figures(link.seconds, link.speed), link.problem
-        if problem:
-            advice = f"{problem}: open that port, or set --listen and --advertise there"
-            return Check("failed", name, f"{facts}; {unknown_host(address) or advice}")
-        return Check("ok", name, f"{facts}; {figures}")
+        facts = f"{worker['state']}, {worker['backend']}"
+        if not self._enroller.coordinator.is_local:  # they would lead to this machine
+            addresses = [address for address in addresses if not Address.parse(address).is_loopback]
+        problem, figures = self._dial(worker, addresses) if addresses else ("it listens on loopback only", "")
+        if not problem:
+            return Check("ok", name, f"{facts}, {figures}")
+        facts += f"; it cannot be dialled at {worker['address']} ({problem})"
+        if self.enrolment:
+            link = probe_link(self._dialer(self.enrolment).connect, [Route(worker=name, way=RELAYED)])
+            if link.problem:
+                return Check("failed", name, f"{facts}, nor through the coordinator ({link.problem}): run doctor there")
+            facts += f"; through the coordinator, {_figures(link.seconds, link.speed)}"
+        advice = "For a direct one, open that port, or set --listen and --advertise there"
+        return Check("warning", name, f"{facts}. A link to it is reversed or relayed. {advice}")
+
+    def _dial(self, worker: dict[str, Any], addresses: list[str]) -> tuple[str, str]:
+        """(why none of the addresses works, or else how the best one does)"""
+        if not self.enrolment:
+            with ThreadPoolExecutor(len(addresses)) as pool:
+                tries = list(zip(pool.map(_connect, map(Address.parse, addresses)), addresses, strict=True))
+            (seconds, problem), address = min(tries, key=lambda one: bool(one[0][1]))
+            return problem, f"at {address}; connected in {1000 * seconds:.1f} ms"
+        routes = [
+            Route(worker=worker["name"], peer_id=worker["peer_id"], way=DIRECT, address=address)
+            for address in addresses
+        ]
+        link = probe_link(self._dialer(self.enrolment).connect, routes)
+        return link.problem, f"at {link.address}; {_figures(link.seconds, link.speed)}"
+
+    def _dialer(self, enrolment: Enrolment) -> Dialer:
+        control = Address(self._enroller.coordinator.host, enrolment.control_port)
+        return Dialer(lambda: self._enroller.tls, lambda: control, lambda: enrolment.silence_seconds)
 
 
 def _connect(address: Address) -> tuple[float, str]:
