@@ -17,7 +17,7 @@ from ..proto.coordinator_pb2 import GenerateRequest, StatusRequest
 from ..proto.coordinator_pb2_grpc import CoordinatorStub
 from ..proto.net.addresses import DEFAULT_COORDINATOR
 from ..proto.net.channels import open_async_channel
-from .connection import Connection
+from .connection import Connection, was_accepted
 from .messages import (
     AT_ONCE,
     STATUS_SECONDS,
@@ -28,7 +28,7 @@ from .messages import (
     rerank_message,
     vectors_of,
 )
-from .patience import Patience
+from .patience import RECONNECT_SECONDS, Contact, Patience
 
 if TYPE_CHECKING:
     from ..engine.arrays import Floats
@@ -47,12 +47,14 @@ class AsyncClient:
         ca: str | os.PathLike[str] | None = None,
         insecure: bool = False,
         timeout: float | None = None,
+        reconnect: float = RECONNECT_SECONDS,
     ) -> None:
-        """`timeout` is in seconds, for each whole request that names none of its own."""
-        self._timeout = timeout
+        """In seconds: `timeout` for each whole request that names none, `reconnect` for a lost coordinator's return."""
+        self._timeout, self._contact = timeout, Contact(reconnect)
         self._connection = Connection(address, api_key, ca, insecure)
         self._lock = asyncio.Lock()
         self._channel: grpc.aio.Channel | None = None
+        self._is_closed = False
 
     async def stream(
         self,
@@ -68,15 +70,19 @@ class AsyncClient:
             return request_message(model, request_of(prompt, sampling, options, n))
 
         request = await asyncio.to_thread(message) if options.get("images") else message()  # they may be files
-        patience = Patience(self._timeout if timeout is None else timeout)
+        patience = Patience(self._timeout if timeout is None else timeout, self._contact)
+        stub, reader = await self._stub(), PieceReader()
         while True:
-            stub, reader = await self._stub(), PieceReader()
             events = stub.Generate(request, timeout=patience.seconds_left, metadata=self._connection.metadata)
             try:
                 async for event in events:
+                    patience.note_progress()
                     yield reader.read(event)
                 return
             except grpc.RpcError as error:
+                if reader.is_complete(request):
+                    return
+                reader.resume(request)
                 await self._pause(patience, error)
             finally:
                 events.cancel()
@@ -155,6 +161,7 @@ class AsyncClient:
             raise await asyncio.to_thread(self._connection.explain, error) from None
 
     async def close(self) -> None:
+        self._is_closed = True
         if self._channel:
             await self._channel.close()
 
@@ -167,18 +174,24 @@ class AsyncClient:
     async def _call(
         self, start: Callable[..., Any], request: Any, timeout: float | None, read: Callable[[Any], Awaitable[T]]
     ) -> T:
-        patience = Patience(self._timeout if timeout is None else timeout)
+        patience = Patience(self._timeout if timeout is None else timeout, self._contact)
         while True:
             call = start(request, timeout=patience.seconds_left, metadata=self._connection.metadata)
             try:
-                return await read(call)
+                result = await read(call)
+                patience.note_progress()
+                return result
             except grpc.RpcError as error:
                 await self._pause(patience, error)
             finally:
                 call.cancel()
 
     async def _pause(self, patience: Patience, error: grpc.RpcError) -> None:
-        await asyncio.sleep(patience.pause_after(await asyncio.to_thread(self._connection.explain, error, True)))
+        """Raises the error unless there is to be another try."""
+        problem = await asyncio.to_thread(self._connection.explain, error, True)
+        await asyncio.sleep(patience.pause_after(problem, was_accepted(error)))
+        if self._is_closed:
+            raise problem from None
 
     async def _stub(self) -> CoordinatorStub:
         async with self._lock:

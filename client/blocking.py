@@ -2,10 +2,10 @@
 
 import os
 import threading
-import time
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, ThreadPoolExecutor, as_completed, wait
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
@@ -20,7 +20,7 @@ from ..proto.coordinator_pb2 import GenerateRequest, StatusRequest
 from ..proto.coordinator_pb2_grpc import CoordinatorStub
 from ..proto.net.addresses import DEFAULT_COORDINATOR
 from ..proto.net.channels import open_channel
-from .connection import Connection
+from .connection import Connection, was_accepted
 from .messages import (
     AT_ONCE,
     STATUS_SECONDS,
@@ -31,7 +31,7 @@ from .messages import (
     rerank_message,
     vectors_of,
 )
-from .patience import Patience
+from .patience import RECONNECT_SECONDS, Contact, Patience
 
 if TYPE_CHECKING:
     from ..engine.arrays import Floats
@@ -50,13 +50,15 @@ class Client:
         ca: str | os.PathLike[str] | None = None,
         insecure: bool = False,
         timeout: float | None = None,
+        reconnect: float = RECONNECT_SECONDS,
     ) -> None:
-        """`timeout` is in seconds, for each whole request that names none of its own."""
-        self._timeout = timeout
+        """In seconds: `timeout` for each whole request that names none, `reconnect` for a lost coordinator's return."""
+        self._timeout, self._contact = timeout, Contact(reconnect)
         self._connection = Connection(address, api_key, ca, insecure)
         self.address = str(self._connection.address)
         self._lock = threading.Lock()
         self._channel: grpc.Channel | None = None
+        self._closing = Future[None]()
 
     def stream(
         self,
@@ -138,6 +140,8 @@ class Client:
             raise self._connection.explain(error) from None
 
     def close(self) -> None:
+        with suppress(InvalidStateError):
+            self._closing.set_result(None)
         if self._channel:
             self._channel.close()
 
@@ -149,28 +153,43 @@ class Client:
 
     def _pieces(self, request: GenerateRequest, timeout: float | None, ending: Future[None]) -> Iterator[Piece]:
         """Another thread may cancel it, by giving `ending` its result."""
-        patience = Patience(self._timeout if timeout is None else timeout)
+        patience = Patience(self._timeout if timeout is None else timeout, self._contact)
+        reader = PieceReader()
         while True:
             events = self._stub().Generate(request, patience.seconds_left, self._connection.metadata)
             ending.add_done_callback(partial(_cancel, weakref.ref(events)))
             try:
-                yield from map(PieceReader().read, events)
+                for event in events:
+                    patience.note_progress()
+                    yield reader.read(event)
                 return
-            except grpc.RpcError as error:  # a full queue refuses a request before its first piece
-                time.sleep(patience.pause_after(self._connection.explain(error, has_timeout=True)))
+            except grpc.RpcError as error:
+                if reader.is_complete(request):
+                    return
+                reader.resume(request)
+                self._pause(patience, error, ending)
             finally:
                 events.cancel()
 
     def _call(self, start: Callable[..., Any], request: Any, timeout: float | None, read: Callable[[Any], T]) -> T:
-        patience = Patience(self._timeout if timeout is None else timeout)
+        patience = Patience(self._timeout if timeout is None else timeout, self._contact)
         while True:
             call = start(request, patience.seconds_left, self._connection.metadata)
             try:
-                return read(call)
+                result = read(call)
+                patience.note_progress()
+                return result
             except grpc.RpcError as error:
-                time.sleep(patience.pause_after(self._connection.explain(error, has_timeout=True)))
+                self._pause(patience, error)
             finally:
                 call.cancel()
+
+    def _pause(self, patience: Patience, error: grpc.RpcError, *endings: Future[None]) -> None:
+        """Raises the error unless there is to be another try."""
+        problem, endings = self._connection.explain(error, has_timeout=True), (self._closing, *endings)
+        is_over = any(ending.done() for ending in endings)
+        if is_over or wait(endings, patience.pause_after(problem, was_accepted(error)), FIRST_COMPLETED).done:
+            raise problem from None
 
     def _stub(self) -> CoordinatorStub:
         with self._lock:

@@ -12,7 +12,16 @@ from ..proto.auth.private_files import own_secrets
 from ..proto.auth.tokens import PIN, Token, bearer, can_be_sent
 from ..proto.auth.trust import TrustError, offered_chain, pin_of, pinned, verified
 from ..proto.net.addresses import Address, AddressError, unknown_host
-from ..proto.net.channels import Tls, is_unreachable, status_of
+from ..proto.net.channels import ACCEPTED, Tls, is_unreachable, status_of
+
+
+class UnreachableError(errors.UnavailableError):
+    """No coordinator answers."""
+
+
+def was_accepted(error: grpc.RpcError) -> bool:
+    """Whether the coordinator had let the request in."""
+    return ACCEPTED in tuple(error.initial_metadata() or ())  # pyright: ignore[reportAttributeAccessIssue]
 
 
 class Connection:
@@ -82,8 +91,8 @@ class Connection:
             raise TrustError(f"--ca is neither a pin nor a file of PEM certificates: check {self._ca[:200]!r}")
         return pins
 
-    def _unreachable(self) -> errors.UnavailableError:
-        return errors.UnavailableError(
+    def _unreachable(self) -> UnreachableError:
+        return UnreachableError(
             unknown_host(self.address)
             or f"no coordinator answers at {self.address}: start one there, or check the address"
         )

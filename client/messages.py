@@ -118,8 +118,21 @@ class PieceReader:
 
     def __init__(self) -> None:
         self._wholes: dict[int, Piece] = defaultdict(Piece)
+        self._checkpoint, self._finished = "", set[int]()
+
+    def is_complete(self, request: pb.GenerateRequest) -> bool:
+        return len(self._finished) == request.n
+
+    def resume(self, request: pb.GenerateRequest) -> None:
+        """Makes the request ask only for what has not been read."""
+        if not self._wholes:
+            return
+        if not self._checkpoint:
+            raise errors.UnavailableError("the answer was cut short, and this coordinator cannot resume: upgrade it")
+        request.resume.CopyFrom(pb.Resume(checkpoint=self._checkpoint, choices=map(self._received, range(request.n))))
 
     def read(self, event: pb.GenerateEvent) -> Piece:
+        self._checkpoint = self._checkpoint or event.checkpoint
         piece = Piece(
             event.text,
             list(event.tokens),
@@ -132,6 +145,7 @@ class PieceReader:
         self._wholes[piece.index].extend(piece)
         if event.HasField("finish"):
             finish = event.finish
+            self._finished.add(piece.index)
             piece.completion = self._wholes[piece.index].completed(
                 prompt_tokens=list(finish.prompt_tokens),
                 finish_reason=finish.reason,
@@ -144,3 +158,10 @@ class PieceReader:
                 dropped_messages=finish.dropped_messages,
             )
         return piece
+
+    def _received(self, index: int) -> pb.Received:
+        if index in self._finished:
+            return pb.Received(is_finished=True)
+        whole = self._wholes[index]
+        call_id = whole.call_deltas[-1].id if whole.call_deltas else ""
+        return pb.Received(tokens=whole.tokens, written_bytes=whole.written_bytes, call_id=call_id)

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..engine.errors import LayerlineError, UnavailableError, UnknownModelError
+from ..engine.errors import STOPPING, LayerlineError, UnavailableError, UnknownModelError
 from ..engine.loaded_model import LoadedModel
 from ..proto import worker_pb2 as pb
 from ..proto.net.channels import DEFAULT_SILENCE_SECONDS
@@ -94,7 +94,7 @@ class Cluster:
 
     def close(self) -> None:
         for deployment in self._all():
-            deployment.close("the coordinator is stopping", may_return=True)
+            deployment.close(STOPPING, may_return=True)
         self.deployments, self._retiring = {}, []
 
     def deployment(self, name: str) -> Deployment:

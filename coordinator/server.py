@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import grpc
 
+from ..engine.errors import STOPPING
 from ..proto.coordinator_pb2_grpc import add_AdminServicer_to_server, add_CoordinatorServicer_to_server
 from ..proto.net.addresses import Address
 from ..proto.net.allocator import keep_message_buffers
@@ -124,7 +125,7 @@ async def serving(
 
 async def _finish_requests(cluster: Cluster) -> None:
     """Refuses new requests, and waits until the open ones have been answered and read."""
-    cluster.refuse_requests("the coordinator is stopping")
+    cluster.refuse_requests(STOPPING)
     if cluster.open_requests:
         log.info("Stopping after %d open requests; a second signal stops at once", cluster.open_requests)
     while cluster.open_requests:

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+STOPPING = "the coordinator is stopping"  # clients know by these words that it is worth waiting for
+
 
 class LayerlineError(Exception):
     """Shown to the user as it is, with no traceback."""

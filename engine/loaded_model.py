@@ -17,9 +17,10 @@ from .files.gguf.file import GgufFile
 from .files.projectors import find_projector, refuse_projector
 from .files.sources import resolve_model
 from .graph.batch import Limits
-from .graph.tensors import Header, TensorSource
+from .graph.tensors import Header, TensorSource, tensor_digest
 from .models import Family, load_family
 from .models.key_bias import safe_cache_types
+from .models.lora import is_adapters
 from .models.vision import is_encoders, with_projector
 from .progress import Progress, no_progress
 from .sampling.params import Sampling
@@ -91,6 +92,14 @@ class LoadedModel:
         if pooled := self.family.pooled:
             return (RERANK if pooled.ranks else EMBEDDING,)
         return (COMPLETION, VISION) if self.family.projector else (COMPLETION,)
+
+    @cached_property
+    def stamp(self) -> str:
+        """Changes with the weights, and with the features that change what they compute."""
+        file, features = self.file, self.features
+        adapters = [tensor_digest(file, tensor) for tensor in file.header.tensors.values() if is_adapters(tensor)]
+        settings = features.kv_quant, features.attention, features.image_tokens
+        return repr((file.stamp, self.mmproj and self.mmproj.stamp, adapters, settings))
 
     def require(self, capability: str) -> None:
         if capability in self.capabilities:

@@ -1,5 +1,6 @@
 """From a request to what is run: prompt tokens, a grammar, and what to look for in the answer."""
 
+import hashlib
 from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -12,12 +13,13 @@ from .chat.answer_grammar import answer_rule
 from .chat.expectation import Expectation, Start
 from .chat.messages import template_messages, with_whole_characters
 from .chat.prompt import render_chat, thinking_tokens
-from .errors import PromptTooLongError, RequestError
+from .errors import PromptTooLongError, RequestError, UnavailableError
 from .grammar.lark import Lark
 from .grammar.thinking_limit import ThinkingBudget
 from .loaded_model import COMPLETION, LoadedModel
 from .prompt_images import PlacedTile, PromptImages
 from .requests.request import Chat, Infill, Request, answer_budget
+from .requests.resume import ChangedError, Received, Resume
 from .sampling.params import Sampling
 from .scheduling.sequence import Sequence
 from .scheduling.tiles import Tile
@@ -36,6 +38,12 @@ class Prepared:
     thinking: ThinkingBudget | None = None
     dropped_messages: int = 0
     tiles: tuple[Tile, ...] = ()
+    checkpoint: str = ""  # if the request may be resumed
+
+    @property
+    def received(self) -> list[Received]:
+        """What the caller already has of each choice."""
+        return list((self.request.resume or Resume()).choices) or [Received()] * self.request.n
 
     def new_sequence(self, sampling: Sampling) -> Sequence:
         """One token is drawn even if none is wanted: that ends the prompt."""
@@ -67,7 +75,9 @@ class _ChatPrompt(NamedTuple):
 
 def prepare(model: LoadedModel, request: Request, context: int, tenant: str = "") -> Prepared:
     model.require(COMPLETION)
-    images, placed = PromptImages(model, tenant), []
+    images, placed, present_context = PromptImages(model, tenant), [], context
+    if request.resume and request.resume.context:  # so that it drops the same turns, and ends at the same length
+        context = min(request.resume.context, max(context, model.family.most_cache_tokens))
     request = replace(request, sampling=request.sampling.with_defaults(model.sampling_defaults))
     prompt, expected, thinking, dropped = request.prompt, Expectation(), None, 0
     if isinstance(prompt, Chat):
@@ -86,7 +96,11 @@ def prepare(model: LoadedModel, request: Request, context: int, tenant: str = ""
     checked_tokens(model, request.stop_tokens, "stop_token_ids")
     budget = answer_budget(len(tokens), request.max_tokens, context)
     grammar = _grammar(request, expected)
-    return Prepared(request, model, tokens, budget, grammar, expected, thinking, dropped, images.tiles(placed))
+    prepared = Prepared(request, model, tokens, budget, grammar, expected, thinking, dropped)
+    if request.resume:
+        prepared = replace(prepared, checkpoint=_checkpoint(prepared, context))
+        _check_resume(prepared, request.resume, present_context)
+    return replace(prepared, tiles=images.tiles(placed))
 
 
 def checked_tokens(model: LoadedModel, tokens: Iterable[int], what: str) -> list[int]:
@@ -94,6 +108,25 @@ def checked_tokens(model: LoadedModel, tokens: Iterable[int], what: str) -> list
     if not all(isinstance(token, (int, Integral)) and 0 <= token < size for token in tokens):
         raise RequestError(f"{what} has an unknown token: use ids from 0 to {size - 1}")
     return [int(token) for token in tokens]
+
+
+def _checkpoint(prepared: Prepared, context: int) -> str:
+    """A seed that the caller did not choose is left out: any other goes on as well."""
+    model, request = prepared.model, prepared.request
+    sampling = vars(request.sampling) | {"logit_bias": sorted(request.sampling.logit_bias.items())}
+    facts = model.stamp, model.adapter_number(request.model), prepared.tokens, prepared.budget, list(request.stop)
+    return f"{context}-{hashlib.sha256(repr((facts, sampling, prepared.thinking)).encode()).hexdigest()[:32]}"
+
+
+def _check_resume(prepared: Prepared, resume: Resume, context: int) -> None:
+    if resume.checkpoint not in ("", prepared.checkpoint):
+        raise ChangedError
+    for choice in (choice for choice in resume.choices if not choice.is_finished):
+        if len(choice.tokens) >= max(1, prepared.budget):
+            raise RequestError("resume has as many tokens as the answer may have: mark that choice as finished")
+        checked_tokens(prepared.model, choice.tokens, "resume")
+        if len(prepared.tokens) + len(choice.tokens) >= context:
+            raise UnavailableError(f"the workers now hold only {context} tokens of context: add one")
 
 
 def _check_length(model: LoadedModel, text: str, context: int) -> None:

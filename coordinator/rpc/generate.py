@@ -7,11 +7,13 @@ from ...engine import errors
 from ...engine.requests.embedding import Pooled, PoolRequest
 from ...engine.requests.json_input import MAX_TOKEN_VALUES, MAX_VALUES, JsonAllowance, TooManyValuesError
 from ...engine.requests.outputs import Piece
-from ...engine.requests.request import Chat, Message, Request
-from ...engine.sampling.params import Sampling
+from ...engine.requests.request import MAX_CHOICES, Chat, Message, Request
+from ...engine.requests.resume import Received, Resume
+from ...engine.sampling.params import Sampling, check_range
 from ...proto import coordinator_pb2 as pb
 from ...proto.convert import pack_scores, set_fields
 from ...proto.coordinator_pb2_grpc import CoordinatorServicer
+from ...proto.net.channels import ACCEPTED
 from ..cluster import Cluster
 from ..request_limits import SMALL_BYTES, aside, has_many_scores
 from ..security.access import Access
@@ -35,9 +37,12 @@ class CoordinatorService(CoordinatorServicer):
             deployment = self._cluster.deployment(request.model)
             asked = await asyncio.to_thread(_request_of, request) if _is_large(request) else _request_of(request)
             async with generate(deployment, [asked], request.model, tenant) as reply:
+                await from_client(context.send_initial_metadata([ACCEPTED]))
+                checkpoint = reply.checkpoint
                 async for piece in reply.pieces():
                     is_long = has_many_scores([piece])
                     event = await asyncio.to_thread(_event_of, piece) if is_long else _event_of(piece)
+                    event.checkpoint, checkpoint = checkpoint, ""
                     await from_client(context.write(event))
 
     async def Embed(self, request: pb.EmbedRequest, context: Context) -> None:
@@ -84,7 +89,14 @@ def _request_of(message: pb.GenerateRequest) -> Request:
         grammar=given.get("grammar"),
         json_schema=_json(allowance, message.json_schema, "json_schema", dict) if "json_schema" in given else None,
         n=given.get("n", 1),
+        resume=_resume_of(message.resume),
     )
+
+
+def _resume_of(resume: pb.Resume) -> Resume:
+    check_range("the number of choices to resume", len(resume.choices), 0, MAX_CHOICES)
+    choices = [Received(one.tokens, one.written_bytes, one.call_id, one.is_finished) for one in resume.choices]
+    return Resume(resume.checkpoint, choices)
 
 
 def _chat_of(chat: pb.Chat, allowance: JsonAllowance) -> Chat:

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 
 from ...engine.prepare import Prepared
 from ...engine.requests.outputs import Piece
+from ...engine.requests.resume import Received
 from ...engine.sampling.params import Scores
 from ...engine.sampling.sampler import LogitBias
 from .counters import Traffic
@@ -17,12 +18,21 @@ class Generation(ServedSequence):
     """One choice of one prompt."""
 
     def __init__(
-        self, prepared: Prepared, index: int, on_news: Callable[[], None], traffic: Traffic, tenant: str
+        self,
+        prepared: Prepared,
+        received: Received,
+        index: int,
+        on_news: Callable[[], None],
+        traffic: Traffic,
+        tenant: str,
     ) -> None:
         self.sampling = prepared.request.sampling.seeded(index)  # fixed here, so that a replay draws the same numbers
         self.grammar, self.logit_bias = prepared.grammar, LogitBias.of(self.sampling.logit_bias)
         self.thinking, self.answer = prepared.thinking, prepared.new_answer()
         super().__init__(prepared.new_sequence(self.sampling), on_news, traffic)
+        if received.tokens:  # from here on, it is as after a new plan
+            self.answer.resume(received)
+            self.sequence.tokens += received.tokens
         self.sequence.adapter = prepared.model.adapter_number(prepared.request.model)
         self.sequence.tenant = tenant
         self.sequence.options_bytes = len(self.grammar.encode()) + sum(array.nbytes for array in self.logit_bias)
@@ -69,9 +79,12 @@ class Reply:
     def __init__(self, prompts: Sequence[Prepared], traffic: Traffic | None = None, tenant: str = "") -> None:
         self.on_finish: Callable[[], None] = lambda: None  # of a choice
         self._has_news, traffic = asyncio.Event(), traffic or Traffic()
-        choices = [prepared for prepared in prompts for _ in range(prepared.request.n)]
+        self.checkpoint = prompts[0].checkpoint
+        choices = [(prepared, received) for prepared in prompts for received in prepared.received]
         self.generations = [
-            Generation(one, index, self._has_news.set, traffic, tenant) for index, one in enumerate(choices)
+            Generation(prepared, received, index, self._has_news.set, traffic, tenant)
+            for index, (prepared, received) in enumerate(choices)
+            if not received.is_finished
         ]
 
     async def pieces(self) -> AsyncIterator[Piece]:

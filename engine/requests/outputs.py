@@ -63,6 +63,11 @@ class Piece:
     cut_call: str = ""  # the end of `text`, if that is a call which was cut short
     prompt_logprobs: list[Scores] = field(default_factory=list)  # on a choice's first piece, from the second token on
 
+    @property
+    def written_bytes(self) -> int:
+        texts = self.text, self.reasoning, *(delta.arguments for delta in self.call_deltas)
+        return sum(len(text.encode()) for text in texts)
+
     def add_call_delta(self, delta: CallDelta) -> None:
         if self.call_deltas and self.call_deltas[-1].id == delta.id:
             delta = replace(delta, arguments=self.call_deltas.pop().arguments + delta.arguments)

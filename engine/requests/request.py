@@ -10,6 +10,7 @@ from typing import Any, TypedDict
 from ..errors import PromptTooLongError, RequestError
 from ..images import MAX_IMAGE_BYTES, bytes_of
 from ..sampling.params import MAX_INT, Sampling, check_range
+from .resume import Resume
 
 Message = dict[str, Any]  # in OpenAI's form: {"role": ..., "content": ...}
 ImageSource = bytes | str | os.PathLike[str]  # a file's bytes, its path, or a data URL
@@ -121,12 +122,15 @@ class Request:
     json_schema: Any = None
     n: int = 1
     model: str = ""  # if it names one of the model's adapters, that one applies
+    resume: Resume | None = None
 
     def __post_init__(self) -> None:
         check_range("max_tokens", self.max_tokens or 0, 0, MAX_INT)
         check_range("the number of stop tokens", len(self.stop_tokens), 0, MAX_STOP_LENGTH)
         object.__setattr__(self, "stop", [stop for stop in self.stop if stop != ""])  # as forms send an empty field
         check_range("n", self.n, 1, MAX_CHOICES)
+        if self.resume and self.resume.checkpoint and len(self.resume.choices) != self.n:
+            raise RequestError(f"resume has {len(self.resume.choices)} choices, and n is {self.n}: send one for each")
         check_range("the number of stop strings", len(self.stop), 0, MAX_STOPS)
         for stop in self.stop:
             check_range("the length of a stop string", len(stop), 1, MAX_STOP_LENGTH)

@@ -15,6 +15,8 @@ BEATS_PER_SILENCE = 5
 
 MAX_MESSAGE_BYTES = 2 * MAX_HIDDEN_BYTES
 
+ACCEPTED = "layerline-accepted", "1"  # in the initial metadata of a request that has been admitted
+
 Options = list[tuple[str, int | str]]
 
 

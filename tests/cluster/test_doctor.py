@@ -60,7 +60,7 @@ def test_it_takes_every_flag_of_a_worker_and_checks_what_they_ask_for(tmp_path):
     report = layerline("doctor", *flags, "--backend", "cpu", "--memory", "64MiB", "--local-copy", tmp_path / "no.gguf")
     assert states(json.loads(report.stdout), "worker") == {"Devices": "ok", "Local copy": "failed"}
     assert states(json.loads(report.stdout), "ports")[health] == "ok"
-    assert "it would offer 64.0 MiB on" in report.stdout
+    assert "it would offer 64 MiB on" in report.stdout
     assert_one_line_error(layerline("doctor", *flags, "--memory", "much"), "--memory")
 
 

@@ -4,7 +4,7 @@ import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from layerline.client import Admin, LayerlineError, UnavailableError
+from layerline.client import Admin, Client, LayerlineError, UnavailableError
 from layerline.engine import Model
 
 from support import faulty
@@ -195,8 +195,8 @@ def test_the_coordinator_drains_and_after_a_restart_nothing_is_fetched_or_loaded
             eventually(lambda: processes.model()["active_requests"])
             processes.running["coordinator"].terminate()
             eventually(lambda: "Stopping after 1 open" in processes.log("coordinator"))
-            with pytest.raises(UnavailableError, match="the coordinator is stopping"):
-                processes.client.generate("hi")
+            with Client(processes.address) as new, pytest.raises(UnavailableError, match="the coordinator is stopping"):
+                new.generate("hi")
         assert answer.result(60).tokens == job.expected[0].tokens
     assert processes.running["coordinator"].wait(60) == 0
 

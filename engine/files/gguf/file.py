@@ -75,6 +75,8 @@ class GgufFile:
         self.header_digest = "+".join(part.header_digest for part in parts.values())
         # Equal in two processes only if both have opened the very same, unchanged files.
         self.identity = "+".join(part.identity for part in parts.values())
+        # Unlike that, this outlasts a reboot, which may number the disks anew.
+        self.stamp = [(part.header_digest, part.status.st_ino, part.status.st_mtime_ns) for part in parts.values()]
 
     def add_tensors(self, arrays: Mapping[str, np.ndarray]) -> None:
         """In memory alone."""
