@@ -191,7 +191,7 @@ def _why_not_found() -> str:
 
 
 def _candidates(pin: str) -> Iterator[Address]:
-    """Loopback only after this machine's own address: a worker listens where it reaches its coordinator."""
+    """This machine first, whose coordinator may listen on its address in the LAN alone."""
     yield from (Address(host, DEFAULT_PORT) for host in [*own_hosts()[:1], "127.0.0.1"])
     if can_discover():
         yield from announced(pin, _BROWSE_SECONDS)

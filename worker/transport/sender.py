@@ -47,8 +47,7 @@ class Sender:
                 self._outbox.put(message)
 
     def redirect(self, route: pb.Route) -> None:
-        self._route = route
-        self._disconnect()
+        self._disconnect(route)
 
     def close(self) -> None:
         self._closed.set()
@@ -98,8 +97,9 @@ class Sender:
             timer.beat(message.step.id)
             yield from message.messages()
 
-    def _disconnect(self) -> None:
+    def _disconnect(self, new_route: pb.Route | None = None) -> None:
         with self._lock:
+            self._route = new_route or self._route
             outbox, connection, self._outbox, self._connection = self._outbox, self._connection, None, None
         if outbox:
             outbox.put(None)
