@@ -50,6 +50,8 @@ def _print_status(fleet: dict[str, Any]) -> None:
         notes += [f"{worker['name']}: {worker['detail']}"] * bool(worker["detail"])
         notes += [f"{worker['name']} passed over {reason}" for reason in worker["passed_over"]]
     notes += [link["problem"] for link in fleet["links"] if link["problem"]]
+    indirect = (link for link in fleet["links"] if link["way"] in ("reversed", "relayed") and not link["problem"])
+    notes += [f"{one['source']} to {one['target']}: {one['way']}, {1000 * one['seconds']:.1f} ms" for one in indirect]
     notes += [f"The earlier policy stays: {fleet['policy_problem']}"] * bool(fleet["policy_problem"])
     print_table(rows)
     print("".join(f"\n{printable(line)}" for line in notes), end="\n" if notes else "")
