@@ -16,6 +16,7 @@ from layerline.engine.graph.formats import Q8_0
 from support import encoder_models, hf_models
 from support.converted_families import ARCHIVE
 from support.processes import Processes
+from support.stores import Stores
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GOLDEN = Path(__file__).parent / "golden"
@@ -60,7 +61,13 @@ def private_cache(tmp_path_factory):
             patch.delenv(name)
         patch.setenv("LAYERLINE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("LAYERLINE_STATE_DIR", str(tmp_path_factory.mktemp("state")))
+        patch.setenv("LAYERLINE_STORES", "none")  # workers then fetch their weights, as on another machine
         yield
+
+
+@pytest.fixture
+def stores(tmp_path, monkeypatch):
+    return Stores(tmp_path / "home", monkeypatch)
 
 
 @pytest.fixture(scope="session")

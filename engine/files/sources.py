@@ -14,7 +14,7 @@ from ..progress import Progress, no_progress
 from .gguf.file import GgufFile
 from .gguf.names import may_be_projector
 from .gguf.parts import common_stem
-from .hub.cache import DEFAULT_QUANT, RepoCache
+from .hub.cache import DEFAULT_QUANT, RepoCache, default_cache_dir
 from .projectors import find_projector, may_see, projector_path, refuse_projector
 from .runnable import PlannedHeader, check_runnable
 
@@ -33,12 +33,6 @@ Check = Callable[[Header], None]
 class _RemoteGguf(NamedTuple):
     repo: "Repo"
     files: list[str]
-
-
-def default_cache_dir() -> Path:
-    if chosen := os.environ.get("LAYERLINE_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "layerline"
 
 
 def is_repo_name(source: str) -> bool:

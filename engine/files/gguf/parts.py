@@ -15,6 +15,14 @@ def common_stem(name: str) -> str:
     return _SUFFIX.sub("", name)
 
 
+def named_parts(name: str) -> list[str]:
+    """All the parts of a model, going by the name of one of them."""
+    suffix = _SUFFIX.search(name)
+    if not suffix or not (count := int(suffix["count"] or 0)):
+        return [name]
+    return [f"{common_stem(name)}-{number:05}-of-{count:05}{suffix['extension']}" for number in range(1, count + 1)]
+
+
 def part_names(name: str, header: Header) -> list[str]:
     """All the parts, in order, of the model that the file `name` with this header belongs to."""
     count = header.value("split.count", int, 0)  # a merged file may keep the key, as 0
@@ -25,7 +33,7 @@ def part_names(name: str, header: Header) -> list[str]:
         raise ModelError(
             f"{name} is one of {count} parts, but is not named so: name them NAME-00001-of-{count:05}.gguf and so on"
         )
-    return [f"{common_stem(name)}-{number:05}-of-{count:05}{suffix['extension']}" for number in range(1, count + 1)]
+    return named_parts(name)
 
 
 def joined_header(parts: Mapping[str, Header]) -> Header:
