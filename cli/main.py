@@ -21,11 +21,13 @@ from .commands import (
     health,
     inspect,
     keys,
+    models,
     perplexity,
     plan,
     pull,
     resume,
     revoke,
+    rm,
     run,
     status,
     token,
@@ -47,7 +49,8 @@ for command in (
     *(run.run, ask.ask, chat.chat, batch.batch, coordinator.coordinator, worker.worker),
     *(drain.drain, resume.resume, revoke.revoke, token.token, keys.keys),
     *(status.status, devices.devices, doctor, health.health, plan.plan, cache.cache),
-    *(pull.pull, inspect.inspect, convert.convert, tokenize.tokenize, perplexity.perplexity, bench),
+    *(models.models, pull.pull, rm.rm),
+    *(inspect.inspect, convert.convert, tokenize.tokenize, perplexity.perplexity, bench),
 ):
     app.command()(command)
 app.add_typer(ray.app, name="ray")

@@ -64,7 +64,7 @@ class _JsonFormatter(logging.Formatter):
         return json.dumps(entry | ({"exception": self.formatException(record.exc_info)} if record.exc_info else {}))
 
 
-def start_logging(level: int) -> None:
+def start_logging(level: int, with_times: bool = True) -> None:
     class Formatter(logging.Formatter):
         def formatMessage(self, record: logging.LogRecord) -> str:
             return printable(super().formatMessage(record)).replace("\n", " ")
@@ -74,7 +74,7 @@ def start_logging(level: int) -> None:
         handler.setFormatter(_JsonFormatter())
     else:
         handler.setFormatter(
-            Formatter("%(asctime)s %(message)s" if level <= logging.INFO else "%(message)s", "%H:%M:%S")
+            Formatter("%(asctime)s %(message)s" if with_times and level <= logging.INFO else "%(message)s", "%H:%M:%S")
         )
     logger = logging.getLogger("layerline")
     logger.addHandler(handler)

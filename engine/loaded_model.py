@@ -14,8 +14,9 @@ from .chat.template import ChatTemplate
 from .errors import ModelError, RequestError
 from .features import NO_PROJECTOR, Features
 from .files.gguf.file import GgufFile
-from .files.projectors import find_projector, refuse_projector
+from .files.projectors import find_projector, refuse_projector, why_skipped
 from .files.sources import resolve_model
+from .files.stores import stored_sampling
 from .graph.batch import Limits
 from .graph.tensors import Header, TensorSource, tensor_digest
 from .models import Family, load_family
@@ -67,11 +68,14 @@ class LoadedModel:
     def __init__(self, path: Path, features: Features | None = None) -> None:
         self.file, self.features = GgufFile(path), features or Features()
         refuse_projector(self.file.header, str(path))
-        self.mmproj = self._open_projector()
+        skipped: list[str] = []
+        self.mmproj = self._open_projector(skipped)
         if self.mmproj:
             self.file.attach(self.mmproj, with_projector(self.file.header, self.mmproj.header))
         self.file.add_tensors(_adapter_tensors(self.file.header, self.features))
         self.family = _family(self.file.header, self.features, self.file)
+        if skipped and not self.mmproj:
+            self.family.why_blind = why_skipped(skipped)
         self.adapters = [adapter.served_name for adapter in self.features.lora]
         self.draft: DraftSource | None = None
 
@@ -83,9 +87,10 @@ class LoadedModel:
         progress: Progress = no_progress,
         features: Features | None = None,
     ) -> "LoadedModel":
-        return cls(
-            resolve_model(source, cache_dir, progress, with_projector=not (features and features.mmproj)), features
-        )
+        path = resolve_model(source, cache_dir, progress, with_projector=not (features and features.mmproj))
+        model = cls(path, features)
+        model.sampling_defaults |= stored_sampling(source, path, cache_dir)
+        return model
 
     @cached_property
     def capabilities(self) -> tuple[str, ...]:
@@ -160,11 +165,11 @@ class LoadedModel:
         projector = self.family.projector
         return ChatTemplate(self.file.header, self.tokenizer, source, projector.placeholder if projector else "")
 
-    def _open_projector(self) -> GgufFile | None:
+    def _open_projector(self, skipped: list[str]) -> GgufFile | None:
         if self.features.mmproj:
             return None if self.features.mmproj == NO_PROJECTOR else GgufFile(Path(self.features.mmproj))
         is_inside = any(map(is_encoders, self.file.header.tensors))
-        path = None if is_inside else find_projector(self.file.path, self.file.header)
+        path = None if is_inside else find_projector(self.file.path, self.file.header, skipped)
         return GgufFile(path) if path else None
 
     @cached_property

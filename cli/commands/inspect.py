@@ -22,11 +22,13 @@ def inspect(
 ) -> None:
     """Show a model's shapes, weight types and memory needs, without downloading its weights."""
     from ...engine.files.sources import model_name, read_header, read_projector_header
-    from ...engine.files.summary import summarize, summarize_projector
+    from ...engine.files.summary import summarize, summarize_projector, why_blind
 
-    summary = {"name": model_name(model), **summarize(read_header(model, cache_dir))}
-    projector = None if summary["problem"] else read_projector_header(model, cache_dir)
+    header, skipped = read_header(model, cache_dir), list[str]()
+    summary = {"name": model_name(model), **summarize(header)}
+    projector = None if summary["problem"] else read_projector_header(model, cache_dir, skipped)
     summary["projector"] = projector and summarize_projector(projector)
+    summary["why_blind"] = None if summary["problem"] else why_blind(header, projector, skipped)
     if as_json:
         print_json(summary)
     else:
@@ -38,7 +40,9 @@ def _print_summary(summary: dict[str, Any], every_tensor: bool) -> None:
     print(printable(f"{summary['name']}: {summary['architecture']}, {size}"))
     if summary["purpose"]:
         print(f"It is for {summary['purpose']}.")
-    if projector := summary["projector"]:
+    if summary["why_blind"]:
+        print(printable(f"It cannot read images: {summary['why_blind']}."))
+    elif projector := summary["projector"]:
         print(f"It reads images, with an mmproj file: {projector['type']}, {format_size(projector['bytes'])}.")
     _section("Settings", _settings(summary))
     types = summary["types"].items()

@@ -15,7 +15,9 @@ from ...engine.errors import LayerlineError
 
 T = TypeVar("T")
 
-ModelArgument = Annotated[str, Argument(help="A GGUF file, a Hugging Face model folder, or owner/repo[:QUANT].")]
+ModelArgument = Annotated[
+    str, Argument(help="A GGUF file, a model's folder, owner/repo[:QUANT], a Hub URL, or a name from `models`.")
+]
 PromptArgument = Annotated[str | None, Argument(help="Without it, read standard input, or chat on a terminal.")]
 CoordinatorFlag = Annotated[str, Option(metavar="HOST:PORT", envvar="LAYERLINE_COORDINATOR")]
 ServedModelFlag = Annotated[str, Option(help="Which model, if the coordinator serves several.")]

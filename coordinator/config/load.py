@@ -1,6 +1,7 @@
 """Reads the fleet file, says where it is wrong, and opens the models that it names."""
 
 import os
+import re
 from collections.abc import Sequence
 from difflib import get_close_matches
 from pathlib import Path
@@ -12,9 +13,12 @@ from pydantic_core import ErrorDetails
 from ...engine.errors import LayerlineError
 from ...engine.features import NGRAM, NO_PROJECTOR, Features
 from ...engine.files.sources import SYNTHETIC, is_repo_name
+from ...engine.files.stores import find_named
 from ...engine.loaded_model import LoadedModel
 from ...engine.progress import Progress, no_progress
 from .schema import ModelPolicy, Policy, plain_key
+
+_TAGGED = re.compile(r"\w[\w./-]+:\w[\w.@-]*")
 
 
 class PolicyError(LayerlineError):
@@ -53,8 +57,7 @@ def _anchored(model: ModelPolicy, folder: Path) -> ModelPolicy:
 
     def located(source: str) -> str:
         path = path_of(source)
-        is_name = (is_repo_name(source) or source.startswith(SYNTHETIC)) and not os.path.exists(path)
-        return source if is_name else str(path.absolute())
+        return source if not os.path.exists(path) and _is_name(source) else str(path.absolute())
 
     paths = {
         "source": located(model.source),
@@ -64,6 +67,15 @@ def _anchored(model: ModelPolicy, folder: Path) -> ModelPolicy:
         "lora": tuple(one.model_copy(update={"path": path_of(one.path)}) for one in model.lora),
     }
     return model.model_copy(update=paths)
+
+
+def _is_name(source: str) -> bool:
+    """A name with a tag stays one even if no store has it yet. A bare word may be a folder that is still to come."""
+    if is_repo_name(source) or source.startswith(SYNTHETIC) or "://" in source:
+        return True
+    if source.lower().endswith(".gguf") or os.path.isabs(source):
+        return False
+    return bool(_TAGGED.fullmatch(source) or find_named(source))
 
 
 def _repeated_key(node: yaml.Node | None, visited: set[int]) -> yaml.Node | None:

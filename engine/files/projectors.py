@@ -9,10 +9,12 @@ from pathlib import Path, PurePath
 
 from ..errors import ModelError
 from ..graph.tensors import Header
-from ..models.vision import PROJECTORS
+from ..models.vision import PROJECTORS, is_encoders
 from .gguf.file import GgufFile
 from .gguf.names import may_be_model, may_be_projector, without_quants
 from .gguf.parts import common_stem
+from .layouts.folders import manifest_projector
+from .layouts.ollama import blob_projector
 
 PROJECTOR_ARCHITECTURE = "clip"
 _TEXT_ARCHITECTURES = {name: kind.text_models for name, kind in PROJECTORS.items()}
@@ -56,15 +58,34 @@ def projector_path(model: Path) -> Path:
     return model.with_name(f"mmproj-{model.name}")
 
 
-def find_projector(model: Path, header: Header) -> Path | None:
-    """Looks beside the model, or any part of it, and uses no network."""
+def find_projector(model: Path, header: Header, skipped: list[str] | None = None) -> Path | None:
+    """Asks the model's store, then looks beside the model, or any part of it. It uses no network.
+
+    `skipped` gets the error of each mmproj file that cannot be read. Clients may see those, so they name no folder.
+    """
+
+    def header_of(file: str) -> Header | None:
+        try:
+            return GgufFile(Path(file)).header
+        except ModelError as error:
+            if skipped is not None:
+                skipped.append(str(error).replace(file, PurePath(file).name))
+            return None
+
     for path in _aliases(model) if may_see(header) else ():
+        named = blob_projector(path) or manifest_projector(path)
+        if named and (its := header_of(str(named))) and is_projector(its) and any(map(is_encoders, its.tensors)):
+            return named
         # Publishers give each large quant a folder, and leave the encoder above them.
         is_nested = path.parent.name and not without_quants(path.parent.name)
         files = [file for folder in path.parents[: 2 if is_nested else 1] for file in _files_in(folder)]
-        if chosen := choose_projector(str(path), header, files, _header_on_disk):
+        if chosen := choose_projector(str(path), header, files, header_of):
             return Path(chosen)
     return None
+
+
+def why_skipped(skipped: Sequence[str]) -> str:
+    return f"an mmproj file beside it cannot be used, since {skipped[0]}"
 
 
 def choose_projector(
@@ -148,10 +169,3 @@ def _files_in(folder: Path) -> list[str]:
     except OSError:
         return []
     return [str(folder / name) for name in names if os.path.isfile(folder / name)]
-
-
-def _header_on_disk(file: str) -> Header | None:
-    try:
-        return GgufFile(Path(file)).header
-    except ModelError:
-        return None

@@ -1,8 +1,8 @@
-"""Finds the GGUF file for a model: a path, a Hugging Face folder, `owner/repo[:QUANT]` or a synthetic one's name."""
+"""Finds the GGUF file for a model: a file, a folder, a name in a store or on the Hub, or a synthetic one's name."""
 
 import hashlib
+import logging
 import os
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +15,9 @@ from .gguf.file import GgufFile
 from .gguf.names import may_be_projector
 from .gguf.parts import common_stem
 from .hub.cache import DEFAULT_QUANT, RepoCache, default_cache_dir
-from .projectors import find_projector, may_see, projector_path, refuse_projector
+from .hub.names import is_repo_name, parse_repo_name, repo_part
+from .local import local_file
+from .projectors import find_projector, projector_path, refuse_projector
 from .runnable import PlannedHeader, check_runnable
 
 if TYPE_CHECKING:
@@ -25,7 +27,8 @@ if TYPE_CHECKING:
 
 # Converting and the Hub client are imported where they are needed: a cached model opens without them.
 SYNTHETIC = "synthetic:"
-_REPO = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>\w[\w.-]*))?", re.ASCII)
+
+log = logging.getLogger(__name__)
 
 Check = Callable[[Header], None]
 
@@ -35,13 +38,9 @@ class _RemoteGguf(NamedTuple):
     files: list[str]
 
 
-def is_repo_name(source: str) -> bool:
-    return bool(_REPO.fullmatch(source)) and not source.lower().endswith(".gguf")
-
-
 def model_name(source: str) -> str:
     """What a model is called if nobody names it."""
-    return common_stem(Path(os.path.abspath(source.partition(":")[0] if is_repo_name(source) else source)).name)
+    return common_stem(Path(os.path.abspath(repo_part(source) if is_repo_name(source) else source)).name)
 
 
 def resolve_model(
@@ -65,12 +64,18 @@ def resolve_model(
         from .synthetic.model import cached_synthetic
 
         return cached_synthetic(source.removeprefix(SYNTHETIC), cache_dir or default_cache_dir(), progress)
+    return local_file(source, cache_dir) or _own_file(source, cache_dir, progress, check, with_projector)
+
+
+def _own_file(source: str, cache_dir: Path | None, progress: Progress, check: Check, with_projector: bool) -> Path:
+    """The download or conversion in our cache, which is made if need be."""
+    path = Path(os.path.expanduser(source))
     if os.path.isdir(path):
         key, quant = f"{model_name(source)}-{_folder_digest(path)}", None
     else:
-        key, quant = _parse_repo(source)
+        key, quant = parse_repo_name(source)
     cache = RepoCache(cache_dir or default_cache_dir(), key)
-    if cached := _find_cached(cache, quant):
+    if cached := cache.current(quant):
         return cached
     if outdated := cache.outdated(quant):
         from .hub.models import cached_safetensors
@@ -85,22 +90,43 @@ def resolve_model(
     return path if path.is_file() else _convert_into(cache, path, quant, model_name(source), progress)
 
 
-def pull_model(source: str, cache_dir: Path | None = None, progress: Progress = no_progress) -> Path:
-    """As `resolve_model`, but also asks the Hub for the mmproj file of a model that was downloaded without one."""
+def pull_model(
+    source: str,
+    cache_dir: Path | None = None,
+    progress: Progress = no_progress,
+    refresh: bool = True,
+    copy: bool = False,
+) -> Path:
+    """As `resolve_model`, but a cached model gets the Hub's newest revision, and any mmproj file that it lacks.
+
+    With `copy`, a file in another tool's store does not spare the download.
+    """
     if os.path.exists(os.path.expanduser(source)) or not is_repo_name(source):
         return resolve_model(source, cache_dir, progress)
-    name, quant = _parse_repo(source)
-    if not (path := RepoCache(cache_dir or default_cache_dir(), name).downloaded(quant)):
-        return resolve_model(source, cache_dir, progress)
-    if may_see(header := GgufFile(path).header) and not find_projector(path, header):
-        from .hub.models import download_projector
-        from .hub.repo import Repo
+    name, quant = parse_repo_name(source)
+    cache = RepoCache(cache_dir or default_cache_dir(), name)
+    if not (path := cache.current(quant)):
+        if copy or not (path := local_file(source, cache_dir)):
+            return _own_file(source, cache_dir, progress, check_runnable, True)
+        log.info("%s is on this machine already. `layerline pull --copy` downloads a copy of our own", source)
+        return path
+    return _refreshed(name, quant, cache, path, progress) if refresh else path
 
-        try:
-            repo = Repo(name, waits=False)
-        except ModelError:  # a cached model needs no network
-            return path
-        download_projector(repo, path, header, progress)
+
+def _refreshed(name: str, quant: str | None, cache: RepoCache, path: Path, progress: Progress) -> Path:
+    from .hub.refresh import refresh_conversion, refresh_download
+    from .hub.repo import Repo
+
+    try:
+        repo = Repo(name, waits=False)
+    except ModelError as error:  # a cached model needs no network
+        log.warning("The cached %s is kept, and may be out of date: %s", name, error)
+        return path
+    if cache.downloaded(quant):
+        return refresh_download(repo, cache, quant, progress)
+    refresh_conversion(
+        repo, cache, path, lambda folder: _convert_into(cache, folder, quant, model_name(name), progress), progress
+    )
     return path
 
 
@@ -125,12 +151,14 @@ def read_header(source: str, cache_dir: Path | None = None) -> Header:
     return PlannedHeader.of(checked_header(*origin, model_name(source)))
 
 
-def read_projector_header(source: str, cache_dir: Path | None = None) -> Header | None:
+def read_projector_header(
+    source: str, cache_dir: Path | None = None, skipped: list[str] | None = None
+) -> Header | None:
     """The header of the mmproj file that would be found after `resolve_model`. It fetches no weights either."""
     if source.startswith(SYNTHETIC) and not os.path.isfile(source):
         return None
     if path := _file_at_hand(source, cache_dir):
-        projector = find_projector(path, GgufFile(path).header)
+        projector = find_projector(path, GgufFile(path).header, skipped)
         return projector and GgufFile(projector).header
 
     from .convert.from_hf import converted_projector_header
@@ -168,8 +196,10 @@ def convert_model(
     path = Path(os.path.expanduser(source))
     if source.startswith(SYNTHETIC):
         path = resolve_model(source, progress=progress)
+    elif local := local_file(source, None, to_convert=True):
+        path = local
     elif not os.path.exists(path):
-        name, named_quant = _parse_repo(source)
+        name, named_quant = parse_repo_name(source)
         cache = RepoCache(default_cache_dir(), name)
         path = cache.downloaded(named_quant) or _download(name, named_quant, cache, progress, None, False)
         quant = quant or (named_quant if path.is_dir() else None)
@@ -184,21 +214,13 @@ def convert_model(
     return [out]
 
 
-def _find_cached(cache: RepoCache, quant: str | None) -> Path | None:
-    converted = cache.converted(quant)
-    return cache.downloaded(quant) or (converted if os.path.isfile(converted) else None)
-
-
 def _file_at_hand(source: str, cache_dir: Path | None) -> Path | None:
     """The GGUF file that is named, or a repository's in the cache."""
-    path = Path(os.path.expanduser(source))
-    if os.path.isfile(path):
+    if (path := local_file(source, cache_dir)) or os.path.isdir(os.path.expanduser(source)):
         return path
-    if os.path.isdir(path):
-        return None
-    name, quant = _parse_repo(source)
+    name, quant = parse_repo_name(source)
     cache = RepoCache(cache_dir or default_cache_dir(), name)
-    return _find_cached(cache, quant) or cache.outdated(quant)
+    return cache.current(quant) or cache.outdated(quant)
 
 
 def _origin(source: str) -> "_RemoteGguf | tuple[Folder, Quant]":
@@ -207,7 +229,7 @@ def _origin(source: str) -> "_RemoteGguf | tuple[Folder, Quant]":
     from .hub.models import RemoteFolder, choose_gguf
 
     path = Path(os.path.expanduser(source))
-    name, quant = (None, None) if os.path.isdir(path) else _parse_repo(source)
+    name, quant = (None, None) if os.path.isdir(path) else parse_repo_name(source)
     origin = _open_repo(name) if name else path
     if not isinstance(origin, Path) and (chosen := choose_gguf(origin, quant)):
         return _RemoteGguf(origin, chosen[1])
@@ -278,14 +300,9 @@ def _convert_into(cache: RepoCache, path: Path, quant: str | None, name: str, pr
         cache.record_default(default)
     out = cache.converted(quant)
     convert_folder(folder, out, _quant_for(folder, quant), name, progress, private=True)
+    if path.parent.name == "snapshots":  # of the Hugging Face cache, where a folder is named by its commit
+        cache.record_revision(out, path.name)
     return out
-
-
-def _parse_repo(source: str) -> tuple[str, str | None]:
-    if not is_repo_name(source):
-        raise ModelError(f"{source} does not exist: give a .gguf file, a Hugging Face model folder or owner/repo")
-    repo, _, quant = source.partition(":")
-    return repo, quant or None
 
 
 def _folder_digest(path: Path) -> str:

@@ -49,8 +49,15 @@ def find_copies(repo: str, quant: str | None, cache_dir: Path | None = None) -> 
     for model in _named(cache_dir):
         if not model.is_ours and model.repo.lower() == repo.lower():
             offers.setdefault(model.name.rpartition(":")[2].partition("@")[0].upper(), []).append(model)
-    label = choose_quant({label: [one.path.name for one in models] for label, models in offers.items()}, quant)
+    files = {label: [f"{one.path.parent.name}/{one.path.name}" for one in models] for label, models in offers.items()}
+    label = choose_quant(files, quant)
     return iter(offers.get(label or ("" if quant else "LATEST"), ()))
+
+
+def stored_sampling(source: str, path: Path, cache_dir: Path | None = None) -> dict[str, float]:
+    """The sampling defaults in Ollama's manifest, if `source` is its name for the file at `path`."""
+    found = find_named(source, cache_dir) if path.parent.name == "blobs" else None
+    return {name: value for name, value in found.defaults.items() if name != "system"} if found else {}
 
 
 def _named(cache_dir: Path | None) -> Iterator[FoundModel]:

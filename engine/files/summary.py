@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ from ..graph.footprint import DEFAULT_CONTEXT_CAP, footprint
 from ..graph.tensors import Header, StringArray
 from ..kv_cache.pages import PAGE_TOKENS, pages_for
 from ..models import load_family
-from .projectors import is_projector, projector_type, refuse_projector
+from ..models.vision import is_encoders, with_projector
+from .projectors import is_projector, projector_type, refuse_projector, why_skipped
 from .runnable import check_tokenizer
 
 _SHORT_CONTEXT = 4096
@@ -56,6 +58,14 @@ def summarize(header: Header) -> dict[str, Any]:
 
 def summarize_projector(header: Header) -> dict[str, Any]:
     return {"type": projector_type(header), "bytes": sum(tensor.nbytes for tensor in header.tensors.values())}
+
+
+def why_blind(model: Header, projector: Header | None, skipped: Sequence[str]) -> str | None:
+    """Of a model that can run. None if it sees, or comes with no image encoder."""
+    header = with_projector(model, projector) if projector else model
+    if any(map(is_encoders, header.tensors)):
+        return load_family(header).why_blind or None
+    return why_skipped(skipped) if skipped else None
 
 
 def _purpose(header: Header) -> str | None:

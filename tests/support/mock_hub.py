@@ -16,6 +16,7 @@ class MockHub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.repos = {}  # name -> file -> bytes
+        self.commit = COMMIT
         self.token = None  # if set, every repo is gated
         self.allowance = self.per_request = 1 << 60  # bytes of files to send in all, and before each hang-up
         self.honours_ranges, self.corrupts = True, False
@@ -59,10 +60,10 @@ class _Handler(BaseHTTPRequestHandler):
         area, repo, file = route.groups()
         if area == "/api/models":
             siblings = [{"rfilename": name} for name in hub.repos[repo]]
-            return self._answer(200, {}, json.dumps({"id": repo, "sha": COMMIT, "siblings": siblings}).encode())
+            return self._answer(200, {}, json.dumps({"id": repo, "sha": hub.commit, "siblings": siblings}).encode())
         data = hub.repos[repo][file]
         described = {
-            "X-Repo-Commit": COMMIT,
+            "X-Repo-Commit": hub.commit,
             "X-Linked-Size": len(data),
             "X-Linked-Etag": hashlib.sha256(data).hexdigest(),
         }

@@ -119,6 +119,19 @@ class TensorCache:
             freed += files[path].st_size
         return freed
 
+    def remove(self, model: str) -> int:
+        """Keeps the tensors that another model has too. Returns the bytes freed."""
+        models = self._models()
+        own = models.pop(model, None)
+        files, kept = self._files(), set[str]().union(*models.values())
+        doomed = [path for path in files if path.stem not in kept and (own is None or path.stem in own)]
+        try:
+            for path in (*doomed, self._note(model)):
+                path.unlink(missing_ok=True)
+        except OSError as error:
+            raise ModelError(f"cannot remove {error.filename} ({error.strerror}): check its permissions") from None
+        return sum(files[path].st_size for path in doomed)
+
     def _download(self, path: Path, tensor: Tensor, fetch: Callable[[Tensor, int], Iterable[bytes]]) -> None:
         """What an earlier attempt left is continued. If the whole then proves damaged, it is fetched afresh."""
         partial = path.with_suffix(".part")

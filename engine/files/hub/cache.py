@@ -7,14 +7,18 @@ converted-v2/KEY/default.txt     the quant for when none is named, if that is no
 converted-v1/KEY/QUANT.gguf      an older converter's, read only where it cannot be made again
 hub-v1/KEY/commits/COMMIT/FILE   a GGUF file, under its name in the repository
 hub-v1/KEY/quants/QUANT.txt      that quant's files, one a line; `default.txt` for when none is named
+.FILE.commit                     beside a GGUF file, the newest commit that it is known to match
 """
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+import shutil
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from ..gguf.names import may_be_model
+from ...errors import ModelError
+from ..gguf.names import may_be_model, may_be_projector
 
 DEFAULT_QUANT = "Q8_0"  # of a conversion
 DOWNLOADS, CONVERSIONS, OLD_CONVERSIONS = "hub-v1", "converted-v2", "converted-v1"
@@ -37,6 +41,12 @@ class RepoCache:
         self._root, self._key = cache_dir, name.replace("/", "--")
         self._downloads = cache_dir / DOWNLOADS / self._key
         self._conversions = cache_dir / CONVERSIONS / self._key
+        self._folders = self._downloads, self._conversions, cache_dir / OLD_CONVERSIONS / self._key
+
+    def current(self, quant: str | None) -> Path | None:
+        """A download, or this converter's file."""
+        converted = self.converted(quant)
+        return self.downloaded(quant) or (converted if os.path.isfile(converted) else None)
 
     def converted(self, quant: str | None) -> Path:
         return self._conversions / f"{(quant or self._default_quant()).upper()}.gguf"
@@ -84,6 +94,8 @@ class RepoCache:
         try:
             lines = self._list(quant).read_text("utf-8").splitlines() if self._list(quant).is_file() else []
             paths = [self._downloads / line for line in lines]
+            if not all(line.startswith("commits/") and ".." not in Path(line).parts for line in lines):
+                return []  # `remove` must never leave the cache
             return paths if all(path.is_file() and may_be_model(path.name) for path in paths) else []
         except (OSError, ValueError):
             return []
@@ -95,5 +107,70 @@ class RepoCache:
             with replacing(self._list(quant)) as scratch:
                 scratch.write_text("\n".join(path.relative_to(self._downloads).as_posix() for path in paths), "utf-8")
 
+    def revision(self, model: Path) -> str:
+        """Empty if it is not known."""
+        with suppress(OSError, ValueError):
+            return _revision_note(model).read_text("utf-8")
+        commits = self._downloads / "commits"
+        return model.relative_to(commits).parts[0] if model.is_relative_to(commits) else ""
+
+    def record_revision(self, model: Path, commit: str) -> None:
+        from ..atomic import replacing
+
+        with replacing(_revision_note(model)) as scratch:
+            scratch.write_text(commit, "utf-8")
+
+    def unused(self, models: Collection[Path]) -> list[Path]:
+        """The weights that are no part of these models, nor an encoder of theirs."""
+
+        def is_encoder_of(file: Path, model: Path) -> bool:
+            if model.is_relative_to(self._downloads):
+                return may_be_projector(file.name) and file.parent == model.parent
+            return file == model.with_name(f"mmproj-{model.name}")
+
+        weights = (file for file in self._files() if file.suffix.lower() in (".gguf", ".part") and file not in models)
+        return [file for file in weights if not any(is_encoder_of(file, model) for model in models)]
+
+    def remove(self, paths: Collection[Path]) -> int:
+        """Also the encoders and records that nothing else needs. Gives the bytes that were freed."""
+        from filelock import FileLock, Timeout
+
+        models = {file for file in self._files() if may_be_model(file.name)}
+        orphans = set(self.unused(models - set(paths))) - set(self.unused(models))
+        freed = 0
+        try:
+            with ExitStack() as locks:
+                for lock in (file for file in self._files() if file.suffix == ".lock"):
+                    locks.enter_context(FileLock(lock, timeout=0))
+                for quant, parts in self.records().items():
+                    if parts[0] in paths:
+                        self._list(quant).unlink()
+                for path in {*paths, *orphans}:
+                    with suppress(FileNotFoundError):
+                        freed += path.lstat().st_size
+                        path.unlink()
+                    _revision_note(path).unlink(missing_ok=True)
+        except Timeout:
+            raise ModelError("that model is being downloaded or converted: let that end, and try again") from None
+        except OSError as error:
+            raise ModelError(
+                f"cannot remove {error.filename} ({error.strerror}): stop what uses it, and check its permissions"
+            ) from None
+        self._remove_empty_folders()
+        return freed
+
+    def _files(self) -> list[Path]:
+        return [Path(where, name) for top in self._folders for where, _, names in os.walk(top) for name in names]
+
+    def _remove_empty_folders(self) -> None:
+        """Those with no weights, whole or unfinished."""
+        for top in (*(self._downloads / "commits").glob("*"), *self._folders):
+            if not any(file.suffix.lower() in (".gguf", ".part") for file in top.rglob("*")):
+                shutil.rmtree(top, ignore_errors=True)
+
     def _list(self, quant: str | None) -> Path:
         return self._downloads / "quants" / f"{quant.upper() if quant else 'default'}.txt"
+
+
+def _revision_note(model: Path) -> Path:
+    return model.with_name(f".{model.name}.commit")

@@ -112,6 +112,10 @@ def choose_remote_projector(repo: Repo, model: str, header: Header) -> tuple[str
 def download_projector(repo: Repo, model: Path, header: Header, progress: Progress) -> None:
     """Puts it beside `model`, wherever the repository has it."""
     if chosen := choose_remote_projector(repo, model.name, header):
+        path = model.with_name(PurePosixPath(chosen[0]).name)
+        with suppress(OSError):
+            if path.stat().st_size != repo.size(chosen[0]):  # it has been cut short
+                path.unlink()
         repo.download([chosen[0]], model.parent, progress, flat=True)
 
 
@@ -130,7 +134,11 @@ def download_safetensors(repo: Repo, remote: RemoteFolder, progress: Progress) -
     root = Path(constants.HF_HUB_CACHE) / f"models--{repo.name.replace('/', '--')}"
     folder, newest = root / "snapshots" / repo.commit, root / "refs" / "main"
     small = [*_SMALL_FILES, *([*_BERT_FILES, *pooling_files(remote)] if isinstance(remote.config, BertConfig) else [])]
-    repo.download([*(file for file in small if file in repo.files), *_safetensors_files(repo)], folder, progress)
+    files = [*(file for file in small if file in repo.files), *_safetensors_files(repo)]
+    old = cached_safetensors(repo.name)
+    held = {file: old / file for file in files if not (folder / file).is_file()} if old else {}
+    same = {file: path for file, path in held.items() if repo.is_same(file, path, progress)}
+    repo.download(files, folder, progress, same=same)
     if cached_safetensors(repo.name) != folder:
         with suppress(ModelError), replacing(newest) as scratch:  # a read-only cache that is complete will do
             scratch.write_text(repo.commit)

@@ -28,16 +28,29 @@ def quants_on_offer(files: Iterable[str]) -> dict[str, list[str]]:
         if label is None or list(quants.values()).count(label) > 1:
             label = names[stem] if list(names.values()).count(names[stem]) == 1 else stem
         whole = [part for part in parts if len(part) == len(stem + ".gguf")]  # some models come both whole and split
-        offers[re.sub(r"[^\w.-]", "-", label, flags=re.ASCII)] = whole[:1] or parts
+        offers[as_label(label)] = whole[:1] or parts
     return offers
 
 
+def as_label(name: str) -> str:
+    return re.sub(r"[^\w.-]", "-", name, flags=re.ASCII)
+
+
 def choose_quant(offers: Mapping[str, list[str]], wanted: str | None) -> str | None:
-    """The label of the offer to take, in any case of letters, if there is one."""
+    """The label of the offer to take, in any case of letters, if there is one. A file's name will do too."""
     labels = {label.upper(): label for label in offers}
     if wanted is None and len(offers) == 1:
         return next(iter(offers))
     candidates = (
         prefix + quant for quant in ([wanted.upper()] if wanted else PREFERRED_QUANTS) for prefix in ("", "UD-")
     )
-    return next((labels[name] for name in candidates if name in labels), None)
+    if (label := next((labels[name] for name in candidates if name in labels), None)) or wanted is None:
+        return label
+    named = [label for label, files in offers.items() if any(wanted.upper() in _names_of(file) for file in files)]
+    return named[0] if len(named) == 1 else None
+
+
+def _names_of(file: str) -> set[str]:
+    """With its folder and without, and the folder's own."""
+    stem = common_stem(file).upper()
+    return {as_label(name) for name in (stem, *stem.rsplit("/", 1))}

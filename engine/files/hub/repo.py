@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -18,12 +18,13 @@ from ...errors import ModelError
 from ...progress import Progress
 from ...units import format_size
 from ..atomic import OWNER_ONLY
+from .proxies import check_proxies
 from .retries import Backoff, HubUnreachableError, TransientHubError, retry_after
 
 T = TypeVar("T")
 
 _TIMEOUTS: Any = (5, constants.HF_HUB_DOWNLOAD_TIMEOUT)  # seconds to connect, and to wait for the next bytes
-_REQUEST_BYTES = 1 << 30
+_REQUEST_BYTES, _HASHED_BYTES = 1 << 30, 1 << 24
 _SAFE_PATH = re.compile(r"(?:\w[^/\\:]*/)*\w[^/\\:]*")  # stays inside the folder that it is joined to
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 
@@ -39,6 +40,7 @@ class Repo:
     def __init__(self, name: str, waits: bool = True) -> None:
         """It `waits` for a Hub that says it is busy. With no answer at all, the machine is likely to be offline."""
         self.name = name
+        check_proxies()
         self.commit, self.files = self._retrying(self._listing, lambda error: waits and error.status is not None)
 
     def size(self, file: str) -> int:
@@ -48,12 +50,36 @@ class Repo:
         """`stop` must lie within the file."""
         return b"".join(self._pieces(file, start, stop))
 
-    def download(self, files: Sequence[str], folder: Path, progress: Progress, flat: bool = False) -> None:
+    def is_same(self, file: str, path: Path, progress: Progress) -> bool:
+        """Whether `path` has the content of `file`. The Hub names a small file by its id in Git."""
+        size, etag = self._content(file)
+        digest = hashlib.sha256() if _SHA256.fullmatch(etag) else hashlib.sha1(b"blob %d\0" % size)
+        with suppress(OSError), path.open("rb") as local:
+            while os.fstat(local.fileno()).st_size == size and (piece := local.read(_HASHED_BYTES)):
+                digest.update(piece)
+                if size > _HASHED_BYTES:
+                    progress(f"Checking {path.name}", local.tell(), size)
+        return digest.hexdigest() == etag
+
+    def download(
+        self,
+        files: Sequence[str],
+        folder: Path,
+        progress: Progress,
+        flat: bool = False,
+        same: Mapping[str, Path] | None = None,
+    ) -> None:
         """Fetches those that `folder` lacks. A file gets its name only once it is whole and checked.
 
-        If `flat`, the repository's own folders are left out of the paths.
+        If `flat`, the repository's own folders are left out of the paths. `same` has older revisions' files that have
+        not changed. They are linked, where the file system can do that.
         """
         paths = {file: folder / (file.rpartition("/")[2] if flat else file) for file in files}
+        for file, older in (same or {}).items():
+            with suppress(OSError):
+                if file in paths:
+                    paths[file].parent.mkdir(parents=True, exist_ok=True)
+                    paths[file].hardlink_to(os.path.realpath(older))
         contents = {file: self._content(file) for file in files if not paths[file].is_file()}
         done, total = 0, sum(content.size for content in contents.values())
 

@@ -35,7 +35,10 @@ def load_projector(header: Header, features: Features, text_width: int) -> tuple
     if features.mmproj == NO_PROJECTOR:
         return None, f"its mmproj is set to {NO_PROJECTOR}"
     if not any(map(is_encoders, header.tensors)):
-        return None, "it has no mmproj file; `layerline pull` fetches the one that a vision model comes with"
+        return None, (
+            "it has no mmproj file; `layerline pull` fetches the one that a vision model comes with, "
+            "and a running coordinator must then be restarted"
+        )
     try:
         if features.sinks or not text_width:
             raise ModelError("images need full attention and a model that writes text: leave mmproj or attention out")

@@ -255,7 +255,7 @@ def test_a_repositorys_preferred_encoder_comes_with_the_model(quant, hub, seeing
     hub.requests = 0
     assert pull_model(seeing + quant) == model
     assert read_projector_header(seeing + quant).tensors == planned.tensors
-    assert hub.requests == 0
+    assert hub.requests == 1  # for the newest revision
 
 
 def test_only_pull_fetches_the_encoder_of_a_cached_model_and_it_works_offline(hub, seeing):
