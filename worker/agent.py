@@ -10,7 +10,6 @@ from contextlib import closing, suppress
 import grpc
 
 from ..engine.errors import BackendError, LayerlineError, UnavailableError
-from ..engine.files.gguf.file import GgufFile
 from ..proto import worker_pb2 as pb
 from ..proto.coordinator_pb2 import Enrolment
 from ..proto.net.addresses import Address, AddressError, check_free, local_host_towards, unknown_host
@@ -27,6 +26,7 @@ from .settings import WorkerSettings
 from .transport.dialer import Dialer
 from .transport.receiver import Receiver
 from .weights.cache import TensorCache
+from .weights.copies import LocalCopies
 from .weights.store import WeightStore
 
 log = logging.getLogger(__name__)
@@ -43,11 +43,10 @@ _MOST_ADDRESSES = 8
 class Worker:
     def __init__(self, settings: WorkerSettings) -> None:
         self._settings, self._enroller = settings, Enroller(settings)
-        local_copies = [GgufFile(path, settings.maps_files) for path in settings.local_copies]
         self._weights = WeightStore(
             lambda: open_channel(self._control_address, self._enroller.tls),
             TensorCache(settings.cache_dir, settings.cache_size),
-            local_copies,
+            LocalCopies(settings.local_copies, settings.maps_files, settings.cache_dir),
         )
         self._stages, self._control = StageRegistry(), ControlStream()
         self._dialer = Dialer(lambda: self._enroller.tls, lambda: self._control_address, lambda: self._silence)

@@ -30,7 +30,7 @@ def perplexity(
     from ...engine.features import NO_PROJECTOR
     from ...engine.loaded_model import LoadedModel
     from ...engine.runtime.perplexity import measure_perplexity
-    from ..conversation import require_abilities
+    from ..chat.served import require_abilities
     from ..flags.policy import policy_for, with_features
 
     (entry,) = with_features(policy_for(None, model, None), features).models

@@ -14,6 +14,7 @@ from ..flags.common import (
     ChatTemplateFlag,
     ConfigFlag,
     ContextFlag,
+    HistoryFlag,
     ModelArgument,
     PromptArgument,
     backend_names,
@@ -39,14 +40,18 @@ def run(
     context: ContextFlag = None,
     config: ConfigFlag = None,
     chat_template: ChatTemplateFlag = None,
+    history: HistoryFlag = True,
 ) -> None:
     """Answer a prompt with a cluster on this machine."""
     from ...coordinator.config.load import open_model
     from ...engine.chat.sandbox import warm_up
+    from ...engine.loaded_model import VISION
     from ...engine.prepare import prepare
-    from ..conversation import converse, read_prompt, require_abilities
+    from ..chat.served import require_abilities
+    from ..conversation import converse
     from ..flags.policy import policy_for, with_features
     from ..local_cluster import local_cluster
+    from ..standard_input import read_prompt
 
     start_logging(logging.WARNING)
     backends = [parsed("--backend", backend_name, name) for name in backend.split(",")] if backend else []
@@ -64,7 +69,9 @@ def run(
     pins = backends if len(backends) == count else (backends or [None]) * count
     with progress_bars() as progress:
         stored = open_model(policy.models[0], progress=progress)
-    require_abilities(policy.models[0].served_name, stored.capabilities, bool(flags.image))
+    require_abilities(policy.models[0].served_name, stored.capabilities)
+    if flags.image:
+        stored.require(VISION)
     if not flags.raw:
         warm_up()
     with local_cluster(
@@ -74,4 +81,4 @@ def run(
         if text is not None:  # a prompt that will be refused gets its error line alone
             prepare(stored, request_of(text, None, flags.options), served["context"])
         print_model(served, sys.stderr)
-        converse(client, stored.adapters[0] if features.lora else "", text, flags)
+        converse(client, stored.adapters[0] if features.lora else "", text, flags, history)

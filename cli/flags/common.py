@@ -32,6 +32,7 @@ CacheDirFlag = Annotated[Path | None, Option(envvar="LAYERLINE_CACHE_DIR", help=
 StateDirFlag = Annotated[
     Path | None, Option(envvar="LAYERLINE_STATE_DIR", help="For keys and tokens. Default: ~/.local/state/layerline.")
 ]
+HistoryFlag = Annotated[bool, Option(envvar="LAYERLINE_HISTORY", help="Keep what is typed in a chat, for later ones.")]
 JsonFlag = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 

@@ -33,7 +33,9 @@ class WorkerFlags:
     advertise: Annotated[str | None, env_flag("ADVERTISE", "Where others reach this one.", metavar="HOST:PORT")] = None
     cache_dir: CacheDirFlag = None
     cache_size: Annotated[str, env_flag("CACHE_SIZE", "The most weights to keep on disk.", metavar="SIZE")] = "100GiB"
-    local_copy: Annotated[list[Path] | None, env_flag("LOCAL_COPY", "A GGUF file to read if it matches.")] = None
+    local_copy: Annotated[
+        list[Path] | None, env_flag("LOCAL_COPY", "A GGUF file, or a folder of them, to read if it matches.")
+    ] = None
     mmap: Annotated[bool, env_flag("MMAP", "Map a local copy's weights, or read them.")] = True
     wait: Annotated[
         float | None, env_flag("WAIT", "Seconds to wait for the coordinator at first. Default: no limit.", min=0)

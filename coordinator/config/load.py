@@ -13,9 +13,10 @@ from pydantic_core import ErrorDetails
 from ...engine.errors import LayerlineError
 from ...engine.features import NGRAM, NO_PROJECTOR, Features
 from ...engine.files.sources import SYNTHETIC, is_repo_name
-from ...engine.files.stores import find_named
+from ...engine.files.stores import find_named, is_searched
 from ...engine.loaded_model import LoadedModel
 from ...engine.progress import Progress, no_progress
+from ...proto.served_files import STORE, announce_file
 from .schema import ModelPolicy, Policy, plain_key
 
 _TAGGED = re.compile(r"\w[\w./-]+:\w[\w.@-]*")
@@ -122,6 +123,8 @@ def _explain(error: ErrorDetails) -> str:
 
 def open_model(entry: ModelPolicy, cache_dir: Path | None = None, progress: Progress = no_progress) -> LoadedModel:
     stored = LoadedModel.open(entry.source, cache_dir, progress, entry.features)
+    for file in filter(None, (stored.file, stored.mmproj)) if is_searched(STORE) else ():
+        announce_file(file.identity, file.path)
     if entry.draft not in ("", NGRAM):
         from ...engine.runtime.draft_model import DraftModel
 

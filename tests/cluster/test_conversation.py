@@ -6,9 +6,10 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-from layerline.cli import conversation
-from layerline.cli.conversation import converse, read_prompt
+from layerline.cli import standard_input
+from layerline.cli.conversation import converse
 from layerline.cli.flags.answer import AnswerFlags
+from layerline.cli.standard_input import read_prompt
 from layerline.engine import LayerlineError, Model, Sampling
 from layerline.engine.requests.outputs import Piece
 
@@ -67,8 +68,8 @@ def test_a_slow_pipe_is_waited_for_and_the_wait_is_explained(is_blocking, monkey
 
     (reader, writer), notes = os.pipe(), []
     os.set_blocking(reader, is_blocking)
-    monkeypatch.setattr(conversation, "_QUIET_SECONDS", 0.05)
-    monkeypatch.setattr(conversation, "note", write_once_told)
+    monkeypatch.setattr(standard_input, "_QUIET_SECONDS", 0.05)
+    monkeypatch.setattr(standard_input, "note", write_once_told)
     with open(reader) as stdin:
         monkeypatch.setattr(sys, "stdin", stdin)
         assert read_prompt("Sum up") == "late\n\nSum up"
@@ -114,3 +115,10 @@ def test_a_piped_chat_fails_at_a_turn_that_gets_no_answer(client, monkeypatch):
     pipe_in(monkeypatch, b"word " * 3000 + b"\nSum that up\n")
     with pytest.raises(LayerlineError, match="context"):
         converse(client, "", None, AnswerFlags(max_tokens=1))
+
+
+def test_a_piped_chat_obeys_commands_and_fails_at_an_unknown_one(client, monkeypatch):
+    pipe_in(monkeypatch, b"one\n/clear\ntwo\n/nonsense\nthree\n")
+    with pytest.raises(LayerlineError, match="/nonsense is not a command"):
+        converse(client, "", None, AnswerFlags(max_tokens=1))
+    assert [[message["content"] for message in prompt] for prompt in client.prompts] == [["one"], ["two"]]

@@ -258,7 +258,7 @@ def test_the_command_line(served, expected, encoders, tmp_path):
     (alone := tmp_path / "model.gguf").write_bytes((encoders / "idefics3.gguf").read_bytes())
     local = "--workers", 2, "--backend", "cpu", "--mmproj", encoders / "mmproj-idefics3.gguf"
     assert layerline_json("run", alone, QUESTION, "--image", path, *FLAGS, *local)["tokens"] == answer.tokens
-    assert_one_line_error(layerline("run", alone, "Hi", "--image", path), "reads text only")
+    assert_one_line_error(layerline("run", alone, "Hi", "--image", path), "has no mmproj file")
     assert_one_line_error(layerline("ask", "Hi", "--image", alone, *at), "model.gguf", "convert it")
 
     chat = layerline("chat", "--json", "--image", path, *FLAGS, *at, input=f"{QUESTION}\nAnd?\n")

@@ -14,6 +14,7 @@ from layerline.proto import worker_pb2 as pb
 from layerline.worker.devices import Devices
 from layerline.worker.execution.registry import StageRegistry
 from layerline.worker.services import Services
+from layerline.worker.weights.copies import LocalCopies
 from layerline.worker.weights.store import WeightStore
 
 from conftest import TINY
@@ -36,7 +37,12 @@ class LastStage:
         model, self.events, self.stages = LoadedModel(path), SimpleQueue(), StageRegistry()
         devices = Devices([open_backend(Choice(pin="cpu", threads=1))[0]], [], None, None, (), None)
         services = Services(
-            devices, WeightStore(None, None, [model.file]), self.events.put, None, None, lambda device_index: None
+            devices,
+            WeightStore(None, None, LocalCopies([path])),
+            self.events.put,
+            None,
+            None,
+            lambda device_index: None,
         )
         load = pb.LoadStage(address=ADDRESS, model=model_message("p", "m", model), first_layer=3, last_layer=5)
         load.MergeFrom(

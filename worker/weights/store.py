@@ -2,15 +2,13 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import grpc
 
 from ...engine.arrays import Bytes
 from ...engine.errors import ModelError
-from ...engine.files.gguf.file import GgufFile
 from ...engine.graph.tensors import Table, Tensor, TensorSource, map_table, tensor_digest
 from ...engine.models.lora import is_adapters
 from ...engine.models.vision import is_encoders
@@ -20,6 +18,7 @@ from ...proto import worker_pb2 as pb
 from ...proto.net.channels import is_unreachable, status_of
 from ...proto.worker_pb2_grpc import WeightsStub
 from .cache import TensorCache
+from .copies import LocalCopies
 
 log = logging.getLogger(__name__)
 
@@ -48,59 +47,63 @@ class Watched:
         return map_table(self._source, tensor)
 
 
-def _is_added(tensor: Tensor) -> bool:
-    """Whether it may come from another file than the model's."""
-    return is_adapters(tensor) or is_encoders(tensor.name)
+class _Combined:
+    """A `TensorSource` for tensors that lie in several places."""
 
-
-class _Supplemented:
-    """The model's own tensors from one source, which may be a local copy, and those that were added from another."""
-
-    def __init__(self, own: TensorSource, added: TensorSource) -> None:
-        self._own, self._added = own, added
+    def __init__(self, sources: Mapping[Tensor, TensorSource]) -> None:
+        self._sources = sources
 
     def read_rows(self, tensor: Tensor, rows: range | None = None) -> Iterator[tuple[int, Bytes]]:
-        return (self._added if _is_added(tensor) else self._own).read_rows(tensor, rows)
+        return self._sources[tensor].read_rows(tensor, rows)
 
     def map_table(self, tensor: Tensor) -> Table:
-        return map_table(self._own, tensor)
+        return map_table(self._sources[tensor], tensor)
+
+
+def _by_file(tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """The model's own, and its encoder's. Adapters' are in neither, since the coordinator makes them."""
+    stored = [tensor for tensor in tensors if not is_adapters(tensor)]
+    return [t for t in stored if not is_encoders(t.name)], [t for t in stored if is_encoders(t.name)]
 
 
 class WeightStore:
-    def __init__(self, dial: Callable[[], grpc.Channel], cache: TensorCache, local_copies: Sequence[GgufFile]) -> None:
+    def __init__(self, dial: Callable[[], grpc.Channel], cache: TensorCache, copies: LocalCopies) -> None:
         """`dial` opens a connection of its own to the coordinator, so that no token waits behind weights."""
-        self._dial, self._cache, self._local_copies = dial, cache, list(local_copies)
+        self._dial, self._cache, self._copies = dial, cache, copies
 
     def source_for(self, model: pb.Model, tensors: Sequence[Tensor], progress: Progress) -> TensorSource:
-        def find(wanted: Sequence[Tensor]) -> TensorSource:
-            return self._persist("the weights", lambda control: self._find(control, model, wanted, progress), progress)
-
-        own = [tensor for tensor in tensors if not _is_added(tensor)]
-        added = list(filter(_is_added, tensors))
-        copy = next((copy for copy in self._intact_copies() if copy.identity == model.file_identity), None)
-        if not (added and self._local_copies):
-            return copy or find(tensors)
-        return _Supplemented(copy or find(own), find(added))
+        sources = self._in_very_files(model, tensors)
+        if rest := [tensor for tensor in tensors if tensor not in sources]:
+            sources |= self._persist(
+                "the weights", lambda control: self._find(control, model, rest, progress), progress
+            )
+        return _Combined(sources)
 
     def stored(self, model: pb.Model, tensors: Sequence[Tensor]) -> set[Tensor]:
-        """Those that seem to be here already. Nothing is read, so this is a guess."""
-        cached = self._cache.names(model.name)
-        return {
-            tensor
-            for tensor in tensors
-            if tensor.name in cached or any(c.header.tensors.get(tensor.name) == tensor for c in self._local_copies)
-        }
+        """Those that seem to be here already. No weights are read, so this is a guess."""
+        cached, here = (
+            self._cache.names(model.name),
+            {*self._in_very_files(model, tensors), *self._copies.named_tensors()},
+        )
+        here |= {tensor for tensor in tensors if tensor.name in cached}
+        for group in _by_file(tensors):
+            if not here.issuperset(group) and next(self._copies.candidates(group), None):
+                here.update(group)
+        return here.intersection(tensors)
 
     def vocabulary(self, model: pb.Model) -> pb.Vocabulary:
         request = pb.VocabularyRequest(model=model.key)
         return self._persist("the vocabulary", lambda control: control.FetchVocabulary(request), no_progress)
 
-    def _intact_copies(self) -> list[GgufFile]:
-        """One that has changed is opened again: its digests will tell whether it still holds the model."""
-        for index, copy in enumerate(self._local_copies):
-            with suppress(ModelError):
-                self._local_copies[index] = copy.reopened() if copy.has_changed() else copy
-        return [copy for copy in self._local_copies if not copy.has_changed()]
+    def _in_very_files(self, model: pb.Model, tensors: Sequence[Tensor]) -> dict[Tensor, TensorSource]:
+        """Those that can be read from the files that the coordinator has open."""
+        own, encoders = _by_file(tensors)
+        last = model.additions.rpartition(" ")[2]  # an mmproj file's identity follows the adapters' digests
+        sources: dict[Tensor, TensorSource] = {}
+        for group, identity in ((own, model.file_identity), (encoders, last if ":" in last else model.file_identity)):
+            if group and (file := self._copies.very_file(identity)):
+                sources |= {tensor: file for tensor in group if file.header.tensors.get(tensor.name) == tensor}
+        return sources
 
     def _persist(self, what: str, fetch: Callable[[WeightsStub], T], progress: Progress) -> T:
         """A broken connection is tried again, and a transfer goes on where it stopped."""
@@ -117,7 +120,7 @@ class WeightStore:
 
     def _find(
         self, control: WeightsStub, model: pb.Model, tensors: Sequence[Tensor], progress: Progress
-    ) -> TensorSource:
+    ) -> dict[Tensor, TensorSource]:
         digests: dict[Tensor, str] = {}
         total = sum(tensor.nbytes for tensor in tensors)
         for start in range(0, len(tensors), _DIGESTS_PER_CALL):
@@ -125,11 +128,17 @@ class WeightStore:
             some = tensors[start : start + _DIGESTS_PER_CALL]
             names = pb.TensorNames(model=model.key, names=[tensor.name for tensor in some])
             digests.update(zip(some, control.DigestTensors(names).digests, strict=True))
-        for copy in self._intact_copies():
-            source = Watched(copy, tensors, progress)
-            if all(copy.header.tensors.get(t.name) == t and tensor_digest(source, t) == d for t, d in digests.items()):
-                return copy
-        return self._through_cache(control, model, digests, progress)
+        sources: dict[Tensor, TensorSource] = {}
+        for group in filter(None, _by_file(tensors)):
+            for copy in self._copies.candidates(group):
+                watched = Watched(copy, group, progress)
+                if all(tensor_digest(watched, tensor) == digests[tensor] for tensor in group):
+                    log.info("Reading %s from %s", model.name, copy.path)
+                    sources |= dict.fromkeys(group, copy)
+                    break
+        if missing := {tensor: digest for tensor, digest in digests.items() if tensor not in sources}:
+            sources |= dict.fromkeys(missing, self._through_cache(control, model, missing, progress))
+        return sources
 
     def _through_cache(
         self, control: WeightsStub, model: pb.Model, digests: dict[Tensor, str], progress: Progress

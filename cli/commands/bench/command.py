@@ -38,7 +38,7 @@ def bench(
     from ....coordinator.config.load import open_model
     from ....coordinator.dashboard.benchmarks import FORMAT_VERSION
     from ....engine.graph.batch import Limits
-    from ...conversation import require_abilities
+    from ...chat.served import require_abilities
     from ...flags.policy import policy_for, with_features
     from . import report
     from .load import Case

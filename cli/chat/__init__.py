@@ -1,0 +1,1 @@
+"""A chat in the terminal: its input, its commands, and how answers are shown."""
