@@ -1,6 +1,7 @@
 """Big jobs on workers with memory caps: the time to load, to read a long prompt, and to go on from it."""
 
 import argparse
+import os
 import subprocess
 import tempfile
 import threading
@@ -61,6 +62,7 @@ def main() -> None:
     parser.add_argument("--fetch", action="store_true", help="the workers start without the weights")
     parser.add_argument("--set", nargs="*", default=[], metavar="KEY=VALUE", help="the model's keys in the policy")
     options = parser.parse_args()
+    os.environ["LAYERLINE_STORES"] = "none"  # workers fetch their weights, as on another machine
     model = LoadedModel.open(options.model)
     path, context = model.file.path, options.prompt + 256 * options.turns
     entry = {"source": str(path), "context": context, "cache_tokens": context}

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import signal
 import sys
 import tempfile
@@ -26,6 +27,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=64, help="in each answer")
     parser.add_argument("--goal", default="latency", help="throughput gives replicas")
     options = parser.parse_args()
+    os.environ["LAYERLINE_STORES"] = "none"  # workers fetch their weights, as on another machine
     if not can_make_namespaces():
         sys.exit("this needs root, iproute2 and network namespaces")
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the hosts are removed

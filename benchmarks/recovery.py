@@ -1,6 +1,7 @@
 """How long a stream pauses when a worker fails. No worker holds the model, and the spare has the weights on disk."""
 
 import argparse
+import os
 import sys
 import tempfile
 import time
@@ -86,6 +87,7 @@ def main() -> None:
     parser.add_argument("--memory", default="150MiB", help="of each worker: two must hold the model, and not one")
     parser.add_argument("--rounds", type=int, default=6)
     options = parser.parse_args()
+    os.environ["LAYERLINE_STORES"] = "none"  # workers fetch their weights, as on another machine
     with tempfile.TemporaryDirectory() as folder, Processes(Path(folder), shows_logs=False) as processes:
         fleet = Fleet(processes, resolve_model(options.model), options.memory)
         sleep(fleet, 40)

@@ -19,9 +19,9 @@ from .served import chat_models, model_called, prepare_model
 from .transcript import save_transcript
 
 COMMANDS = {
-    "/model [NAME]": "Lists the models, or goes on with another, by its name or number",
-    "/system [TEXT]": "Shows or sets the system message. `/system none` removes it",
-    "/save FILE": "Writes the conversation as Markdown, or as JSON if FILE ends in .json",
+    "/model [NAME]": "Lists the models, or changes to one by its name or number",
+    "/system [TEXT]": "Shows or sets the system message; none removes it",
+    "/save FILE": "Writes the conversation as Markdown, or JSON for FILE.json",
     "/clear": "Forgets the conversation",
     "/markdown": "Shows answers as plain text, or as Markdown again",
     "/help": "Shows this",
@@ -30,8 +30,8 @@ COMMANDS = {
 _NAMES = [usage.split()[0] for usage in COMMANDS]
 _LEAVING = ("/bye", "/exit", "/quit")
 _COMMAND = re.compile(r"(/[\w?-]*)(?:\s+(.*))?", re.DOTALL)  # which a path such as /etc/hosts is not
-_GREETING = "Type a message. /help lists the commands, Ctrl-C stops an answer, /bye or Ctrl-D leaves."
-_KEYS = 'Alt-Enter breaks a line, and so does Enter after an opening """. Start with // to send a / first.'
+_GREETING = "Type a message. /help lists commands, Ctrl-C stops an answer, /bye leaves."
+_KEYS = 'Alt-Enter breaks a line, and so does Enter after an opening """.\nStart with // to send a / first.'
 
 
 class Chat:

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from .gguf.parts import common_stem, named_parts
 from .hub.cache import CONVERSIONS, DOWNLOADS, OLD_CONVERSIONS, RepoCache, name_of_key
+from .hub.cached_models import conversions, own_models
 from .layouts.found import file_status, names_in
-from .layouts.own import conversions, own_models
 
 MODEL, SYNTHETIC, LEFTOVERS = "model", "synthetic", "leftovers"
 

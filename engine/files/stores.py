@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from itertools import chain, count
 from pathlib import Path
 
+from .gguf.offers import choose_quant
 from .hub.cache import default_cache_dir
-from .hub.quants import choose_quant
+from .hub.cached_models import own_models
 from .layouts.folders import hugging_face_models, llama_cpp_models, lm_studio_models
 from .layouts.found import HUGGING_FACE, LLAMA_CPP, LM_STUDIO, OLLAMA, FoundModel, file_status
 from .layouts.ollama import ollama_models
-from .layouts.own import own_models
 
 _OTHERS = {
     OLLAMA: ollama_models,

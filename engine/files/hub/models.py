@@ -16,10 +16,10 @@ from ..convert.hf_bert import pooling_files
 from ..convert.hf_config import BertConfig
 from ..convert.hf_folder import WEIGHT_FILES, WEIGHT_INDEX, Folder, Shapes
 from ..convert.quants import writable_quants
+from ..gguf.offers import choose_quant, quants_on_offer
 from ..gguf.parser import TruncatedHeaderError, parse_gguf
 from ..gguf.parts import joined_header, part_names
 from ..projectors import choose_projector, may_see
-from .quants import choose_quant, quants_on_offer
 from .repo import Repo
 from .retries import HubUnreachableError
 

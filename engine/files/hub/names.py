@@ -6,8 +6,8 @@ from typing import NamedTuple
 from urllib.parse import parse_qs, unquote
 
 from ...errors import ModelError
+from ..gguf.offers import as_label
 from ..gguf.parts import common_stem
-from .quants import as_label
 
 _PLAIN = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<quant>\w[\w.-]*))?", re.ASCII)
 _HOST = re.compile(r"(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/", re.IGNORECASE)

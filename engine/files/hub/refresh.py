@@ -8,6 +8,7 @@ from pathlib import Path
 from ...errors import ModelError
 from ...progress import Progress
 from ..gguf.file import GgufFile
+from ..gguf.offers import as_label, choose_quant, quants_on_offer
 from ..gguf.parts import common_stem
 from ..projectors import find_projector
 from ..runnable import check_runnable
@@ -21,7 +22,6 @@ from .models import (
     download_safetensors,
     gguf_header,
 )
-from .quants import as_label, choose_quant, quants_on_offer
 from .repo import Repo
 
 log = logging.getLogger(__name__)

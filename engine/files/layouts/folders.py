@@ -15,8 +15,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from ..gguf.names import may_be_model
+from ..gguf.offers import quants_on_offer
 from ..gguf.parts import common_stem, named_parts
-from ..hub.quants import quants_on_offer
 from .found import (
     HUGGING_FACE,
     LLAMA_CPP,
@@ -38,8 +38,9 @@ _MANIFEST = re.compile(r"manifest=([^=]+)=([^=]+)=[^=]+\.json")
 
 def whole_models(folder: Path, files: Iterable[str]) -> dict[str, int]:
     """The first part of each model among `files` that has all its parts, with their size."""
-    firsts = {named_parts(file)[0] for file in files if may_be_model(file.rpartition("/")[2])}
-    sizes = {first: model_size([folder / part for part in named_parts(first)]) for first in sorted(firsts)}
+    names = {file for file in files if may_be_model(file.rpartition("/")[2])}
+    whole = (parts for file in sorted(names) if (parts := named_parts(file))[0] == file and names.issuperset(parts))
+    sizes = {parts[0]: model_size([folder / part for part in parts]) for parts in whole}
     return {first: size for first, size in sizes.items() if size}
 
 

@@ -13,9 +13,9 @@ from pathlib import Path
 import pytest
 from layerline.engine import LayerlineError
 from layerline.engine.files.gguf.file import GgufFile
+from layerline.engine.files.gguf.offers import choose_quant, quants_on_offer
 from layerline.engine.files.gguf.parser import parse_gguf
 from layerline.engine.files.hub.models import _FIRST_READ_BYTES as HEADER_READ
-from layerline.engine.files.hub.quants import choose_quant, quants_on_offer
 from layerline.engine.files.sources import convert_model, read_header, resolve_model
 from layerline.engine.files.summary import summarize
 

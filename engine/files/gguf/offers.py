@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import PurePosixPath
 
-from ..gguf.names import DRAFT, QUANT, may_be_model
-from ..gguf.parts import common_stem
+from .names import DRAFT, QUANT, may_be_model
+from .parts import common_stem
 
 # Of these, the first on offer is the default: about 4 bits a weight, and then ever more.
 PREFERRED_QUANTS = ("Q4_K_M", "Q4_K_S", "IQ4_XS", "Q4_0", "Q5_K_M", "Q5_K_S", "Q6_K", "Q8_0", "F16", "BF16")

@@ -1,13 +1,13 @@
-"""The downloads and conversions in our own cache, which hub/cache.py lays out."""
+"""The downloads and conversions in our own cache, which cache.py lays out."""
 
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..gguf.offers import quants_on_offer
 from ..gguf.parts import common_stem
-from ..hub.cache import CONVERSIONS, DOWNLOADS, OLD_CONVERSIONS, RepoCache, name_of_key
-from ..hub.quants import quants_on_offer
-from .folders import whole_models
-from .found import LAYERLINE, FoundModel, model_size, names_in
+from ..layouts.folders import whole_models
+from ..layouts.found import LAYERLINE, FoundModel, model_size, names_in
+from .cache import CONVERSIONS, DOWNLOADS, OLD_CONVERSIONS, RepoCache, name_of_key
 
 
 def own_models(cache_dir: Path) -> Iterator[FoundModel]:
