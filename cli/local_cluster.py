@@ -5,9 +5,8 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, contextmanager
-from pathlib import Path
 from typing import Any
 
 from ..client import Client
@@ -36,8 +35,11 @@ def local_cluster(
     policy = policy.model_copy(update={"models": (entry,)})
     with ExitStack() as cleanup:
         address = cleanup.enter_context(_coordinator_thread(Cluster(policy, [model], exact_workers=len(workers))))
+        common = [f"--coordinator={address}", f"--local-copy={model.file.path}"]
         processes = {
-            name: cleanup.enter_context(_worker_process(address, name, {**flags, "backend": backend}, model.file.path))
+            name: cleanup.enter_context(
+                worker_process(common + _arguments({**flags, "name": name, "backend": backend}))
+            )
             for name, backend in workers.items()
         }
         model.use_template(entry.chat_template)  # while the workers start
@@ -67,16 +69,19 @@ def _coordinator_thread(cluster: Cluster) -> Iterator[Address]:
         asyncio.run_coroutine_threadsafe(servers.aclose(), loop).result()
 
 
+def _arguments(flags: Mapping[str, object]) -> list[str]:
+    return [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
+
+
 @contextmanager
-def _worker_process(
-    coordinator: Address, name: str, flags: Mapping[str, object], model: Path
+def worker_process(
+    arguments: Sequence[str], variables: Mapping[str, str] | None = None
 ) -> Iterator[subprocess.Popen[Any]]:
     """The worker ends when its standard input closes, so it cannot outlive this process, however that dies."""
-    command = [sys.executable, "-P", "-m", "layerline.cli", "worker", "--supervised"]
-    command += [f"--coordinator={coordinator}", f"--name={name}", f"--local-copy={model}"]
-    command += [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
+    command = [sys.executable, "-P", "-m", "layerline.cli", "worker", "--supervised", *arguments]
     # Settings meant for this machine's own long-running worker, such as its port, are not for these.
     environment = {key: value for key, value in os.environ.items() if not key.startswith("LAYERLINE_")}
+    environment |= variables or {}
     process = subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, env=environment, **OWN_PROCESS_GROUP
     )

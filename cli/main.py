@@ -10,6 +10,7 @@ import typer
 from ..engine.errors import LayerlineError
 from ..proto.net.addresses import AddressError
 from .commands import (
+    add,
     ask,
     batch,
     cache,
@@ -21,6 +22,7 @@ from .commands import (
     health,
     inspect,
     keys,
+    load,
     models,
     perplexity,
     plan,
@@ -29,9 +31,11 @@ from .commands import (
     revoke,
     rm,
     run,
+    serve,
     status,
     token,
     tokenize,
+    unload,
     worker,
 )
 from .commands.bench.command import bench
@@ -46,7 +50,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 for command in (
-    *(run.run, ask.ask, chat.chat, batch.batch, coordinator.coordinator, worker.worker),
+    *(serve.serve, run.run, ask.ask, chat.chat, batch.batch, coordinator.coordinator, worker.worker),
+    *(load.load, unload.unload, add.add),
     *(drain.drain, resume.resume, revoke.revoke, token.token, keys.keys),
     *(status.status, devices.devices, doctor, health.health, plan.plan, cache.cache),
     *(models.models, pull.pull, rm.rm),

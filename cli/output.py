@@ -7,7 +7,7 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any, TextIO
 
 from ..engine.progress import Progress
@@ -39,7 +39,9 @@ def print_model(model: dict[str, Any], file: TextIO | None = None) -> None:
     """`model` is an entry of the status's `models`."""
     abilities = ", ".join(name for name in model["capabilities"] if name != "completion")
     context = f"context {model['context']}" if model["ready"] else ""
-    facts = "; ".join(filter(None, [context, abilities, model["detail"]]))
+    left = model["expires_in_seconds"]
+    stay = "pinned" * model["pinned"] if left is None else f"unloads in {timedelta(seconds=round(left))}"
+    facts = "; ".join(filter(None, [context, abilities, stay, model["detail"]]))
     requests = f", {model['active_requests']} active requests" if model["active_requests"] else ""
     print(printable(f"{model['name']}: {model['state']}, {facts}{requests}"), file=file)
     stages = [

@@ -1,10 +1,13 @@
 """The client for administration."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import grpc
 
+from ..engine.progress import Progress, no_progress
 from ..proto import coordinator_pb2 as pb
 from ..proto.coordinator_pb2_grpc import AdminStub
 from ..proto.net.addresses import DEFAULT_COORDINATOR
@@ -55,11 +58,38 @@ class Admin:
         """This client's own key is then no longer valid."""
         return self._call("RotateAdminKey", pb.Done()).new_key
 
+    def load(self, model: str) -> None:
+        """Returns once it is ready. Idle models make room for it."""
+        self._call("Load", pb.ModelName(name=_text(model)), seconds=None)
+
+    def unload(self, model: str) -> None:
+        """Returns once its open answers are complete. The next request loads it again."""
+        self._call("Unload", pb.ModelName(name=_text(model)), seconds=None)
+
+    def add_model(self, source: str, name: str = "", progress: Progress = no_progress) -> str:
+        """Has the coordinator download a model if need be, and offer it. Returns what requests call it."""
+        request, served = pb.AddModelRequest(source=_text(source), name=name and _text(name)), ""
+        with self._stub() as stub:
+            for event in stub.AddModel(request, metadata=self._connection.metadata):
+                served = event.name
+                if event.total:
+                    progress(event.task, event.done, event.total)
+        return served
+
+    def remove_model(self, name: str) -> None:
+        """Undoes `add_model`. The file stays."""
+        self._call("RemoveModel", pb.ModelName(name=_text(name)))
+
     def _call(self, method: str, request: Any, seconds: float | None = _CALL_SECONDS) -> Any:
+        with self._stub() as stub:
+            return getattr(stub, method)(request, timeout=seconds, metadata=self._connection.metadata)
+
+    @contextmanager
+    def _stub(self) -> Iterator[AdminStub]:
         connection = self._connection
         with open_channel(connection.address, connection.trust()) as channel:
             try:
-                return getattr(AdminStub(channel), method)(request, timeout=seconds, metadata=connection.metadata)
+                yield AdminStub(channel)
             except grpc.RpcError as error:
                 raise connection.explain(error) from None
 

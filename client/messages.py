@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ..engine import errors
+from ..engine.errors import RequestError
 from ..engine.images import bytes_of, is_image
 from ..engine.requests.embedding import EmbedRequest, RerankRequest
 from ..engine.requests.outputs import CallDelta, Piece, StageInfo, ToolCall
@@ -51,6 +52,8 @@ def request_message(model: str, request: Request) -> pb.GenerateRequest:
 def embed_message(model: str, texts: Texts, dimensions: int | None, truncate: bool) -> pb.EmbedRequest:
     with _explained():
         request = EmbedRequest([texts] if isinstance(texts, str) else list(texts), dimensions)
+        if any(isinstance(one, bytes | bytearray) for one in request.texts):
+            raise RequestError("a text is bytes: decode it, or give a list of token ids")
         items = (pb.Text(text=one) if isinstance(one, str) else pb.Text(tokens={"ids": one}) for one in request.texts)
         return _sendable(pb.EmbedRequest(model=model, texts=items, dimensions=dimensions, truncate=truncate))
 

@@ -14,14 +14,15 @@ from ..engine.loaded_model import LoadedModel
 from ..proto import worker_pb2 as pb
 from ..proto.net.channels import DEFAULT_SILENCE_SECONDS
 from .clock import Clock
-from .config.schema import Policy
+from .config.catalog import Catalog
+from .config.schema import ModelPolicy, Policy
 from .fleet.fleet import Fleet
 from .fleet.member import Member
 from .fleet.profiling import Profiler
+from .planning.packing import Usage
 from .planning.placement import check_policy
-from .planning.sharing import share_of
-from .planning.supply import Supply
 from .serving.deployment import Deployment, Replan
+from .serving.loader import ModelLoader
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 _FIRST_PLAN_SECONDS = 0.25
 _REPLAN_SECONDS = 5.0
 _RETURN_SECONDS = 15.0
+_START_SECONDS = 120.0  # a first start on a GPU compiles kernels
 _LEAST_ABSENCE_SECONDS = 600.0  # before a silent worker is forgotten
 
 
@@ -40,6 +42,7 @@ class Cluster:
         exact_workers: int | None = None,
         silence: float = DEFAULT_SILENCE_SECONDS,
         clock: Clock | None = None,
+        catalog: Catalog | None = None,
     ) -> None:
         """`models` has the opened file of each model in the policy, or why it could not be opened.
 
@@ -53,12 +56,19 @@ class Cluster:
             if isinstance(model, LoadedModel)
         }
         self.unopened = _unopened(policy, models)  # by name
+        self.catalog = catalog or Catalog()  # it offers nothing until it is refreshed
+        self.catalog.on_change, self.catalog.listed = self._follow_catalog, self._listed_files
         self.fleet.own_memory = self._drafts_memory
         self._retiring: list[Deployment] = []  # gone from the policy, but still answering
         self._exact_workers = exact_workers
         self._expected_members = 0  # while dismissed workers are on their way back
         self.profiler = Profiler(self.fleet)
-        self._expects_until = self._reconcile_at = math.inf
+        self._loader = ModelLoader(self.fleet, self._all)
+        self._is_profiling = False  # a round has been asked for, and has yet to end
+        self._expects_until = self._first_plans_at = self._better_plans_at = math.inf
+        self._refusal = ""
+        for deployment in self._all() if exact_workers else ():
+            deployment.residency.grant(Usage(), self.fleet.clock.now())
 
     @property
     def is_retiring(self) -> bool:
@@ -67,11 +77,17 @@ class Cluster:
 
     @property
     def open_requests(self) -> int:
-        return sum(len(deployment.requests.open) for deployment in self._all())
+        return sum(len(deployment.requests.open) or deployment.requests.pooling for deployment in self._all())
 
     def refuse_requests(self, reason: str) -> None:
+        self._refusal = reason
         for deployment in self._all():
             deployment.requests.refusal = reason
+
+    def expect_worker(self) -> None:
+        """One is starting, so requests wait for it."""
+        self._expected_members, self._expects_until = 1, self.fleet.clock.now() + _START_SECONDS
+        self._fleet_changed()
 
     def tick(self) -> None:
         """Every time limit is enforced here, so call it several times a second."""
@@ -79,11 +95,19 @@ class Cluster:
         fleet.tick(max([_LEAST_ABSENCE_SECONDS, *(model.recovery_wait for model in self.policy.models)]))
         self._profile(now)
         self._retire(now)
-        if now >= min(self._reconcile_at, self._expects_until):
-            self._reconcile(now)
+        if now >= self._expects_until:
+            self._expected_members, self._expects_until, self._first_plans_at = 0, math.inf, now
+        if now >= self._first_plans_at:
+            self._make_first_plans(now)
+        if now >= self._better_plans_at:
+            self._make_better_plans(now)
+        if not self._exact_workers:
+            if not self._is_profiling and any(one.is_needed and not one.is_measured for one in self._all()):
+                self._fleet_changed()
+            self._loader.tick(self._is_measured, now)
         for deployment in self._all():
             self._replan(deployment, deployment.tick(now), now)
-        is_settled = all(deployment.is_intact and deployment.state == "ready" for deployment in self._all())
+        is_settled = self._is_measured and all(one.is_intact and one.state == "ready" for one in self._resident())
         for member in fleet.present():
             if member.is_leaving and not self.users_of(member.name):
                 member.send(pb.WorkerOrder(farewell=True))
@@ -97,19 +121,32 @@ class Cluster:
             deployment.close(STOPPING, may_return=True)
         self.deployments, self._retiring = {}, []
 
+    @property
+    def listed_models(self) -> list[LoadedModel | LayerlineError]:
+        """One for each model in the policy."""
+        names = (entry.served_name for entry in self.policy.models)
+        return [self.unopened.get(name) or self.deployments[name].model for name in names]
+
+    @property
+    def default_name(self) -> str:
+        """For requests that name no model: the policy's only one, or else the only one on offer."""
+        names = [entry.served_name for entry in self.policy.models] or list(self.deployments)
+        return names[0] if len(names) == 1 else ""
+
     def deployment(self, name: str) -> Deployment:
-        """An empty name will do if there is only one. An adapter's name stands for its model."""
+        """An adapter's name stands for its model."""
+        name = name or self.default_name
         if name in self.deployments:
             return self.deployments[name]
         if adapted := [deployment for deployment in self.deployments.values() if name in deployment.model.adapters]:
             return adapted[0]
         if name in self.unopened:
             raise UnavailableError(f"{name} is not ready: {self.unopened[name]}")
-        aliased = next((entry.served_name for entry in self.policy.models if name and entry.has_alias(name)), "")
-        if aliased in self.deployments or aliased in self.unopened:
+        entries = [*self.policy.models, *(deployment.policy for deployment in self.deployments.values())]
+        if aliased := next((entry.served_name for entry in entries if name and entry.has_alias(name)), ""):
             return self.deployment(aliased)
-        if not name and len(self.policy.models) == len(self.deployments) == 1:
-            return next(iter(self.deployments.values()))
+        if not self.deployments and not self.unopened:
+            raise UnknownModelError("no model is on offer: fetch one with `layerline add owner/repo`")
         problem = f"there is no model {name[:200]!r}" if name else "several models are served"
         raise UnknownModelError(
             f"{problem}: name one of {', '.join(self.model_names())}{', or add an alias' * bool(name)}"
@@ -119,9 +156,14 @@ class Cluster:
         return [name for served in self.deployments.values() for name in (served.name, *served.model.adapters)]
 
     def unreadiness(self) -> str:
-        """Why a model is not ready, if one is not."""
-        unready = (one for one in self.deployments.values() if one.state != "ready" or one.requests.refusal)
-        return next((f"{one.name} is not ready: {one.requests.refusal or one.detail}" for one in unready), "")
+        """Why no model can be served, if none can. One that a request would load counts."""
+        models = self.deployments.values()
+        is_swapping = any(one.state == "loading" and (one.was_unloaded or not one.policy.preload) for one in models)
+        if self._refusal or is_swapping or any(one.state in ("ready", "unloaded") for one in models):
+            return self._refusal
+        reasons = [f"{one.name} is not ready: {one.detail}" for one in models]
+        reasons += [f"{name} is not ready: {error}" for name, error in self.unopened.items()]
+        return reasons[0] if reasons else "" if self.fleet.present() else "no worker has joined"
 
     def by_key(self, key: str) -> Deployment | None:
         return next((deployment for deployment in self._all() if deployment.key == key), None)
@@ -149,19 +191,17 @@ class Cluster:
         """Changes nothing if it raises. A model whose `LoadedModel` is the one in use goes on serving."""
         now = self.fleet.clock.now()
         deployments = {}
-        for entry, model in zip(policy.models, models, strict=True):
-            if not isinstance(model, LoadedModel):
-                continue
+        offered = self._with_catalog(policy, models)
+        for entry, model in offered:
             old = self.deployments.get(entry.served_name)
             is_kept = old is not None and old.model is model
             deployments[entry.served_name] = old if old and is_kept else Deployment(entry, model, self.fleet)
             check_policy(deployments[entry.served_name].demand, entry)
             if old and not is_kept:
-                deployments[entry.served_name].requests.outage.queues_requests = True
+                deployments[entry.served_name].requests.outage.queues_requests = old.state == "ready"
         self._check_memory_rules(policy, deployments, now)
-        for entry in policy.models:
-            if entry.served_name in deployments:
-                deployments[entry.served_name].policy = entry
+        for entry, _ in offered:
+            deployments[entry.served_name].set_policy(entry)
         self.unopened = _unopened(policy, models)
         self._retiring += [old for old in self.deployments.values() if old not in deployments.values()]
         self.policy, self.policy_problem, self.deployments = policy, "", deployments
@@ -169,11 +209,10 @@ class Cluster:
             self._expected_members, self._expects_until = len(self.fleet.present()), now + _RETURN_SECONDS
             for member in outdated:
                 self.fleet.dismiss(member)
-        if self._retiring:
-            self._retire(now)
-        else:
-            self._reconcile(now)
-            self._fleet_changed()
+        self.refuse_requests(self._refusal)
+        self._make_better_plans(now)
+        self._fleet_changed()
+        self._retire(now)
 
     def welcome_back(self, member: Member, hello: pb.Hello) -> None:
         self.profiler.ask_for_round(rechecks=True)
@@ -184,13 +223,35 @@ class Cluster:
 
     def obstacles_without(self, worker: str) -> list[str]:
         """What would keep the models that use a worker from being served by the others."""
-        supplies = ((deployment, self._supply(deployment)) for deployment in self.users_of(worker))
+        supplies = ((deployment, deployment.supply(not self._exact_workers)) for deployment in self.users_of(worker))
         now = self.fleet.clock.now()
         obstacles = (d.obstacle(s.only([other for other in s.workers if other != worker]), now) for d, s in supplies)
         return list(filter(None, obstacles))
 
     def has_current_rule(self, hello: pb.Hello) -> bool:
         return hello.rule_id == self.policy.rule_for(hello.name, dict(hello.labels)).identity()
+
+    def _with_catalog(
+        self, policy: Policy, models: Sequence[LoadedModel | LayerlineError]
+    ) -> list[tuple[ModelPolicy, LoadedModel]]:
+        """The policy wins over the catalog, so a file that it keeps to some workers is never offered on the rest."""
+        pairs = zip(policy.models, models, strict=True)
+        listed = [(entry, model) for entry, model in pairs if isinstance(model, LoadedModel)]
+        files = {model.file.path.resolve() for _, model in listed}
+        offers = (one for one in self.catalog.offers if one.entry.served_name not in policy.served_names)
+        return listed + [(entry, model) for entry, model, _ in offers if model.file.path.resolve() not in files]
+
+    def _listed_files(self) -> dict[str, str]:
+        pairs = zip(self.policy.models, self.listed_models, strict=True)
+        paths = {
+            entry.served_name: str(one.file.path.resolve()) for entry, one in pairs if isinstance(one, LoadedModel)
+        }
+        return paths | {name: "" for name in self.policy.served_names if name not in paths}
+
+    def _follow_catalog(self) -> None:
+        problem = self.policy_problem
+        self.change_policy(self.policy, self.listed_models)
+        self.policy_problem = problem
 
     def _check_memory_rules(self, policy: Policy, deployments: dict[str, Deployment], now: float) -> None:
         """Refuses lower limits under which a model that is being served has no plan, before any worker is disturbed.
@@ -208,7 +269,7 @@ class Cluster:
             limits[member.name] = new.memory
         kept = [(deployments[e.served_name], e) for e in policy.models if limits and e.served_name in deployments]
         for deployment, entry in (pair for pair in kept if pair[0].state == "ready"):
-            supply = self.fleet.supply(deployment.key, measured=True)
+            supply = deployment.supply(policy=entry)
             nodes = tuple(replace(n, memory=min(n.memory, limits.get(n.worker, n.memory))) for n in supply.nodes)
             if obstacle := deployment.obstacle(replace(supply, nodes=nodes), now, entry):
                 raise UnavailableError(f"the new memory limits would stop {obstacle}")
@@ -219,60 +280,87 @@ class Cluster:
     def _drafts_memory(self) -> Counter[str]:
         return sum((d.model.draft.memory for d in self._all() if d.model.draft), Counter[str]())
 
+    def _resident(self) -> list[Deployment]:
+        return [deployment for deployment in self._all() if deployment.residency.is_resident]
+
+    def _wanted(self) -> list[Deployment]:
+        """Only these are measured: a worker need not time every model on the disk."""
+        return [d for d in self._all() if d.residency.is_resident or d.residency.wants_preload or d.is_needed]
+
+    @property
+    def _is_measured(self) -> bool:
+        return not (self._is_profiling or self._expected_members or self._first_plans_at < math.inf)
+
     def _retire(self, now: float) -> None:
         """Models that have left the policy finish their answers first: their memory is needed for what comes next."""
         if any(old.requests.unfinished for old in self._retiring):
-            for deployment in self.deployments.values():
+            for deployment in (one for one in self._wanted() if one.plan is None and one not in self._retiring):
                 deployment.expect("a model that has left the policy is finishing its answers")
         elif self._retiring:
             while self._retiring:
                 self._retiring.pop().close("it has been taken out of the policy")
-            self._reconcile(now)
+            self._make_better_plans(now)
             self._fleet_changed()
 
     def _fleet_changed(self) -> None:
-        now, self._reconcile_at = self.fleet.clock.now(), math.inf
-        for deployment in self._all():
+        now, self._first_plans_at, self._better_plans_at = self.fleet.clock.now(), math.inf, math.inf
+        for deployment in self._resident():
             if self._exact_workers or deployment.is_troubled:
                 self._replan(deployment, Replan.IF_BROKEN, now)
-            if any(deployment.key not in member.speeds for member in self.fleet.present()) and not self._exact_workers:
+        if self._exact_workers:
+            return
+        for deployment in (one for one in self._all() if not one.residency.is_resident):
+            deployment.residency.wants_preload |= now < self.fleet.returns_end_at and deployment.is_still_held
+            if self.fleet.present() or self._expected_members:
+                deployment.rest()  # until it is known whether it fits
+        for deployment in self._wanted():
+            if not deployment.is_measured:
                 deployment.expect("the workers are being measured")
+            elif self._expected_members and deployment.plan is None:
+                deployment.expect("a worker is starting")
+        self._is_profiling = True
+        self._loader.look_again()
         self.profiler.ask_for_round()
         self._profile(now)
 
     def _profile(self, now: float) -> None:
         """Once the fleet has been measured, it is planned for, if it then stays as it is for a while."""
-        models = {deployment.key: deployment.message for deployment in self.deployments.values()}
-        if self._exact_workers or not self.profiler.advance(models, now):
+
+        def models_for(member: Member) -> dict[str, pb.Model]:
+            return {one.key: one.message for one in self._wanted() if one.may_use(member)}
+
+        if self._exact_workers or not self.profiler.advance(models_for, now):
             return
         if sum(self.has_current_rule(member.hello) for member in self.fleet.present()) >= self._expected_members:
             self._expected_members, self._expects_until = 0, math.inf
-        is_intact = all(deployment.is_intact for deployment in self._all())
-        self._reconcile_at = now + (_REPLAN_SECONDS if is_intact else _FIRST_PLAN_SECONDS)
+        self._is_profiling, self._first_plans_at = False, now + _FIRST_PLAN_SECONDS
+        if any(deployment.is_intact for deployment in self._all()):
+            self._better_plans_at = now + _REPLAN_SECONDS
 
-    def _reconcile(self, now: float) -> None:
-        self._reconcile_at = math.inf
-        if now >= self._expects_until:
-            self._expected_members, self._expects_until = 0, math.inf
-        for deployment in self._all():
-            self._replan(deployment, Replan.IF_BETTER, now)
+    def _make_first_plans(self, now: float) -> None:
+        self._first_plans_at = math.inf
+        self._loader.look_again()
+        for deployment in self._resident():
+            if not deployment.is_intact and (deployment.plan or self._expected_members):
+                self._replan(deployment, Replan.IF_BETTER, now)
+        if not (self._expected_members or self._retiring):
+            self._loader.preload(now)
+
+    def _make_better_plans(self, now: float) -> None:
+        self._better_plans_at = math.inf
+        if not self._expected_members:
+            self._loader.repack(now)
+        for deployment in self._resident():
+            if deployment.plan:
+                self._replan(deployment, Replan.IF_BETTER, now)
 
     def _replan(self, deployment: Deployment, wanted: Replan, now: float) -> None:
-        if wanted == Replan.NO:
+        if wanted == Replan.NO or not deployment.residency.is_resident:
             return
         if self._expected_members:  # planning without workers that were only told to enrol again would shrink the plan
             deployment.suspend("workers are enrolling again, under the new policy", now)
-        elif not (self._retiring and deployment.plan is None):
-            supply, others = self._supply(deployment), self._others(deployment)
-            deployment.reconcile(supply, others, self._exact_workers, wanted == Replan.IF_BETTER, now)
-
-    def _others(self, deployment: Deployment) -> list[Deployment]:
-        return [other for other in self.deployments.values() if other.name != deployment.name]
-
-    def _supply(self, deployment: Deployment) -> Supply:
-        supply = self.fleet.supply(deployment.key, measured=not self._exact_workers)
-        others = [(other.policy, other.demand) for other in self._others(deployment)]
-        return share_of(supply, (deployment.policy, deployment.demand), others)
+        else:
+            self._loader.reconcile(deployment, wanted == Replan.IF_BETTER, now, self._exact_workers)
 
 
 def _unopened(policy: Policy, models: Sequence[LoadedModel | LayerlineError]) -> dict[str, LayerlineError]:

@@ -81,7 +81,7 @@ class PolicyWatcher:
             if isinstance(model, LayerlineError) and entry.served_name in cluster.deployments:
                 raise model
         served = [name for name, deployment in cluster.deployments.items() if deployment.state == "ready"]
-        earlier = self._trial or _Trial(cluster.policy, self._models(), served)
+        earlier = self._trial or _Trial(cluster.policy, cluster.listed_models, served)
         self._refused_with = set(cluster.fleet.members)
         await self._change_policy(policy, models)
         self._trial, self._was_stuck, self._refused_with = earlier, False, None
@@ -95,7 +95,7 @@ class PolicyWatcher:
         kept = [cluster.deployments[name] for name in trial.served if name in cluster.deployments]
         stuck = next((deployment for deployment in kept if deployment.state in ("waiting", "failed")), None)
         is_anyone_away = any(member.is_away for member in cluster.fleet.members.values())
-        if all(deployment.state == "ready" for deployment in kept):
+        if all(deployment.state in ("ready", "unloaded") for deployment in kept):
             self._trial = None
         elif stuck and self._was_stuck and not is_anyone_away:
             self._trial, self._refused_with = None, {*cluster.fleet.members, *cluster.fleet.refused}
@@ -120,7 +120,7 @@ class PolicyWatcher:
                     raise model
                 await asyncio.sleep(_POLL_SECONDS)
                 if not model.file.has_changed():  # or it is still being written
-                    models, problem = self._models(), cluster.policy_problem
+                    models, problem = cluster.listed_models, cluster.policy_problem
                     await self._change_policy(cluster.policy, [*models[:index], model, *models[index + 1 :]])
                     cluster.policy_problem = problem
                     log.info("Opened %s from %s", name, model.file.path)
@@ -132,10 +132,6 @@ class PolicyWatcher:
         self._cluster.change_policy(policy, models)
         while self._cluster.is_retiring:
             await asyncio.sleep(_POLL_SECONDS / 5)
-
-    def _models(self) -> list[Opened]:
-        names, cluster = (entry.served_name for entry in self._cluster.policy.models), self._cluster
-        return [cluster.unopened.get(name) or cluster.deployments[name].model for name in names]
 
     def _in_use(self, entry: ModelPolicy) -> LoadedModel | None:
         old = self._cluster.deployments.get(entry.served_name)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 MAX_IMAGES = 512  # of one request
 MAX_IMAGE_BYTES = 40 << 20
 MAX_IMAGE_PIXELS = 70_000_000  # as decoded. A camera's JPEG may have four times as many, and is read at half size
+_LONGEST_SIDE = 65_535  # the tables for resizing grow with it, whatever the area
 
 _LARGE_PIXELS = 4 << 20
 _SLICE = 1 << 18  # of base64: its decoder holds the interpreter's lock
@@ -192,6 +193,8 @@ def _open(data: bytes, where: str) -> "PIL.Image.Image":
         picture.draft(None, (picture.width // 2 or 1, picture.height // 2 or 1))
     if picture.width * picture.height > MAX_IMAGE_PIXELS:
         raise too_large
+    if max(picture.size) > _LONGEST_SIDE:
+        raise RequestError(f"{where} has a side of over {_LONGEST_SIDE} pixels: scale it down, or crop it")
     return picture
 
 

@@ -125,9 +125,14 @@ def _encoded(model: LoadedModel, texts: Listed[str], most: int) -> list[list[int
     """A text of more than `most` tokens may be cut, but stays longer than that."""
     tokenizer, texts = model.tokenizer, with_whole_characters(list(texts))
     short = iter(tokenizer.encode_many(text for text in texts if len(text) <= _SHORT_LETTERS))
-    return [
-        next(short) if len(text) <= _SHORT_LETTERS else [*islice(tokenizer.tokens_of(text), most + 1)] for text in texts
-    ]
+
+    def long(index: int) -> list[int]:
+        try:
+            return [*islice(tokenizer.tokens_of(texts[index]), most + 1)]
+        except RequestError as error:
+            raise type(error)(f"text {index}: {error}") from None
+
+    return [next(short) if len(text) <= _SHORT_LETTERS else long(index) for index, text in enumerate(texts)]
 
 
 def _require_truncation(request: PoolRequest, what: str, context: int) -> None:

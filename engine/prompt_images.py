@@ -45,7 +45,13 @@ class PromptImages:
         self._model.require(VISION)
         if len(self._images) == MAX_IMAGES:
             raise RequestError(f"the messages have more than {MAX_IMAGES} images: send fewer")
-        self._images[mark := mark_of(len(self._images))] = image_of(part, where)
+        try:
+            image = image_of(part, where)
+        except RequestError as error:
+            if role != "tool":
+                raise
+            return f"\n[image left out: {str(error).removeprefix(where).strip()}]\n"
+        self._images[mark := mark_of(len(self._images))] = image
         return mark
 
     def tokenize(self, text: str) -> tuple[list[int], list[PlacedTile]]:

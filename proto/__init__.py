@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import cache
 
 # Read when gRPC loads. Its own log lines would bury our one-line errors, and its fork handlers upset subprocesses.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
@@ -13,3 +14,13 @@ GRPC_ASKS_THE_SYSTEM = _resolver == "native" and "grpc" not in sys.modules
 
 # The version of worker.proto. A coordinator and its workers must have the same one.
 PROTOCOL = 2
+
+
+@cache
+def own_version() -> str:
+    from importlib.metadata import PackageNotFoundError, version
+
+    try:
+        return version("layerline")
+    except PackageNotFoundError:  # it runs from a copy of the source
+        return "unknown"

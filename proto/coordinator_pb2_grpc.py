@@ -312,6 +312,26 @@ class AdminStub:
                 request_serializer=layerline_dot_proto_dot_coordinator__pb2.Done.SerializeToString,
                 response_deserializer=layerline_dot_proto_dot_coordinator__pb2.ApiKeys.FromString,
                 _registered_method=True)
+        self.Load = channel.unary_unary(
+                '/layerline.v1.Admin/Load',
+                request_serializer=layerline_dot_proto_dot_coordinator__pb2.ModelName.SerializeToString,
+                response_deserializer=layerline_dot_proto_dot_coordinator__pb2.Done.FromString,
+                _registered_method=True)
+        self.Unload = channel.unary_unary(
+                '/layerline.v1.Admin/Unload',
+                request_serializer=layerline_dot_proto_dot_coordinator__pb2.ModelName.SerializeToString,
+                response_deserializer=layerline_dot_proto_dot_coordinator__pb2.Done.FromString,
+                _registered_method=True)
+        self.AddModel = channel.unary_stream(
+                '/layerline.v1.Admin/AddModel',
+                request_serializer=layerline_dot_proto_dot_coordinator__pb2.AddModelRequest.SerializeToString,
+                response_deserializer=layerline_dot_proto_dot_coordinator__pb2.AddModelEvent.FromString,
+                _registered_method=True)
+        self.RemoveModel = channel.unary_unary(
+                '/layerline.v1.Admin/RemoveModel',
+                request_serializer=layerline_dot_proto_dot_coordinator__pb2.ModelName.SerializeToString,
+                response_deserializer=layerline_dot_proto_dot_coordinator__pb2.Done.FromString,
+                _registered_method=True)
 
 
 class AdminServicer:
@@ -356,6 +376,34 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Load(self, request, context):
+        """Returns once the model is ready. Idle models make room for it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Unload(self, request, context):
+        """Returns once the model's open answers are complete, and its memory is given up.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AddModel(self, request, context):
+        """Downloads a model if need be, and offers it from then on, also after a restart.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveModel(self, request, context):
+        """Takes an added model off the list. Its file stays.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -388,6 +436,26 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.RotateAdminKey,
                     request_deserializer=layerline_dot_proto_dot_coordinator__pb2.Done.FromString,
                     response_serializer=layerline_dot_proto_dot_coordinator__pb2.ApiKeys.SerializeToString,
+            ),
+            'Load': grpc.unary_unary_rpc_method_handler(
+                    servicer.Load,
+                    request_deserializer=layerline_dot_proto_dot_coordinator__pb2.ModelName.FromString,
+                    response_serializer=layerline_dot_proto_dot_coordinator__pb2.Done.SerializeToString,
+            ),
+            'Unload': grpc.unary_unary_rpc_method_handler(
+                    servicer.Unload,
+                    request_deserializer=layerline_dot_proto_dot_coordinator__pb2.ModelName.FromString,
+                    response_serializer=layerline_dot_proto_dot_coordinator__pb2.Done.SerializeToString,
+            ),
+            'AddModel': grpc.unary_stream_rpc_method_handler(
+                    servicer.AddModel,
+                    request_deserializer=layerline_dot_proto_dot_coordinator__pb2.AddModelRequest.FromString,
+                    response_serializer=layerline_dot_proto_dot_coordinator__pb2.AddModelEvent.SerializeToString,
+            ),
+            'RemoveModel': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveModel,
+                    request_deserializer=layerline_dot_proto_dot_coordinator__pb2.ModelName.FromString,
+                    response_serializer=layerline_dot_proto_dot_coordinator__pb2.Done.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -553,6 +621,114 @@ class Admin:
             '/layerline.v1.Admin/RotateAdminKey',
             layerline_dot_proto_dot_coordinator__pb2.Done.SerializeToString,
             layerline_dot_proto_dot_coordinator__pb2.ApiKeys.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Load(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/layerline.v1.Admin/Load',
+            layerline_dot_proto_dot_coordinator__pb2.ModelName.SerializeToString,
+            layerline_dot_proto_dot_coordinator__pb2.Done.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Unload(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/layerline.v1.Admin/Unload',
+            layerline_dot_proto_dot_coordinator__pb2.ModelName.SerializeToString,
+            layerline_dot_proto_dot_coordinator__pb2.Done.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AddModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/layerline.v1.Admin/AddModel',
+            layerline_dot_proto_dot_coordinator__pb2.AddModelRequest.SerializeToString,
+            layerline_dot_proto_dot_coordinator__pb2.AddModelEvent.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveModel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/layerline.v1.Admin/RemoveModel',
+            layerline_dot_proto_dot_coordinator__pb2.ModelName.SerializeToString,
+            layerline_dot_proto_dot_coordinator__pb2.Done.FromString,
             options,
             channel_credentials,
             insecure,

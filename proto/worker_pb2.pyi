@@ -56,7 +56,7 @@ class WorkerOrder(_message.Message):
     def __init__(self, load: _Optional[_Union[LoadStage, _Mapping]] = ..., unload: _Optional[_Union[Unload, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., end_iterations: _Optional[_Union[EndIterations, _Mapping]] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., relink: _Optional[_Union[Relink, _Mapping]] = ..., release: _Optional[bool] = ..., drained: _Optional[bool] = ..., farewell: _Optional[bool] = ..., revoked: _Optional[_Union[Revoked, _Mapping]] = ..., callback: _Optional[_Union[Callback, _Mapping]] = ..., number: _Optional[int] = ..., received: _Optional[int] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("name", "may_rename", "labels", "problem", "address", "machine", "devices", "passed_over", "gpu_layers", "overrides", "rule_id", "instance", "resumes", "is_returning", "holdings", "is_drained", "host_memory", "other_addresses", "peer_id")
+    __slots__ = ("name", "may_rename", "labels", "problem", "address", "machine", "devices", "passed_over", "gpu_layers", "overrides", "rule_id", "version", "instance", "resumes", "is_returning", "holdings", "is_drained", "host_memory", "other_addresses", "peer_id")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -75,6 +75,7 @@ class Hello(_message.Message):
     GPU_LAYERS_FIELD_NUMBER: _ClassVar[int]
     OVERRIDES_FIELD_NUMBER: _ClassVar[int]
     RULE_ID_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     INSTANCE_FIELD_NUMBER: _ClassVar[int]
     RESUMES_FIELD_NUMBER: _ClassVar[int]
     IS_RETURNING_FIELD_NUMBER: _ClassVar[int]
@@ -94,6 +95,7 @@ class Hello(_message.Message):
     gpu_layers: int
     overrides: _containers.RepeatedCompositeFieldContainer[_coordinator_pb2.Override]
     rule_id: str
+    version: str
     instance: str
     resumes: bool
     is_returning: bool
@@ -102,7 +104,7 @@ class Hello(_message.Message):
     host_memory: int
     other_addresses: _containers.RepeatedScalarFieldContainer[str]
     peer_id: str
-    def __init__(self, name: _Optional[str] = ..., may_rename: _Optional[bool] = ..., labels: _Optional[_Mapping[str, str]] = ..., problem: _Optional[str] = ..., address: _Optional[str] = ..., machine: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[DeviceOffer, _Mapping]]] = ..., passed_over: _Optional[_Iterable[str]] = ..., gpu_layers: _Optional[int] = ..., overrides: _Optional[_Iterable[_Union[_coordinator_pb2.Override, _Mapping]]] = ..., rule_id: _Optional[str] = ..., instance: _Optional[str] = ..., resumes: _Optional[bool] = ..., is_returning: _Optional[bool] = ..., holdings: _Optional[_Iterable[_Union[Holding, _Mapping]]] = ..., is_drained: _Optional[bool] = ..., host_memory: _Optional[int] = ..., other_addresses: _Optional[_Iterable[str]] = ..., peer_id: _Optional[str] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., may_rename: _Optional[bool] = ..., labels: _Optional[_Mapping[str, str]] = ..., problem: _Optional[str] = ..., address: _Optional[str] = ..., machine: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[DeviceOffer, _Mapping]]] = ..., passed_over: _Optional[_Iterable[str]] = ..., gpu_layers: _Optional[int] = ..., overrides: _Optional[_Iterable[_Union[_coordinator_pb2.Override, _Mapping]]] = ..., rule_id: _Optional[str] = ..., version: _Optional[str] = ..., instance: _Optional[str] = ..., resumes: _Optional[bool] = ..., is_returning: _Optional[bool] = ..., holdings: _Optional[_Iterable[_Union[Holding, _Mapping]]] = ..., is_drained: _Optional[bool] = ..., host_memory: _Optional[int] = ..., other_addresses: _Optional[_Iterable[str]] = ..., peer_id: _Optional[str] = ...) -> None: ...
 
 class Holding(_message.Message):
     __slots__ = ("file_identity", "epoch", "first_layer", "last_layer", "goal")

@@ -15,6 +15,7 @@ from ..engine.backends.names import backend_kind
 from ..engine.backends.self_test import self_test
 from ..engine.errors import BackendError, ModelError
 from ..engine.runtime.offload import OffloadingBackend, Overrides, cpu_opener
+from ..proto import own_version
 from ..proto import worker_pb2 as pb
 from ..proto.coordinator_pb2 import Enrolment, Override
 from .settings import WorkerSettings
@@ -68,7 +69,7 @@ class Devices:
 
     def describe(self, hello: pb.Hello, host: str) -> None:
         hello.machine = f"{socket.gethostname()} {host}"
-        hello.host_memory = self.host_memory
+        hello.host_memory, hello.version = self.host_memory, own_version()
         foreign = "vulkan" if sys.platform == "darwin" else "metal"  # the same backend under its other name
         hello.passed_over.extend(f"{one.backend}: {one.problem}" for one in self.passed_over if one.backend != foreign)
         hello.overrides.extend(Override(pattern=pattern, device=device) for pattern, device in self.overrides)

@@ -17,11 +17,11 @@ log = logging.getLogger(__name__)
 _LINKS_AT_ONCE = 8
 
 
-def take_survey(survey: pb.Survey, services: Services) -> pb.Findings:
+def take_survey(survey: pb.Survey, services: Services, holds_stages: bool = False) -> pb.Findings:
     findings, peers = pb.Findings(id=survey.id), survey.peers
     try:
         if survey.HasField("model"):
-            _survey_model(survey, services, findings)
+            _survey_model(survey, services, holds_stages, findings)
         with ThreadPoolExecutor(_LINKS_AT_ONCE) as pool:
             findings.links.extend(pool.map(lambda name: probe_link(services.connect, peers[name].routes), peers))
     except LayerlineError as error:
@@ -32,7 +32,7 @@ def take_survey(survey: pb.Survey, services: Services) -> pb.Findings:
     return findings
 
 
-def _survey_model(survey: pb.Survey, services: Services, findings: pb.Findings) -> None:
+def _survey_model(survey: pb.Survey, services: Services, holds_stages: bool, findings: pb.Findings) -> None:
     model, devices = survey.model, services.devices
     family = family_of(model)
     layers = [family.stage_tensors(range(index, index + 1)) for index in range(family.layers)]
@@ -40,7 +40,10 @@ def _survey_model(survey: pb.Survey, services: Services, findings: pb.Findings) 
         wanted = (tensor for index, tensors in enumerate(layers) if index in survey.fetch_layers for tensor in tensors)
         services.weights.source_for(model, list(dict.fromkeys(wanted)), no_progress)
     else:
-        if model.file_identity not in devices.speeds:  # kept, since by the next time the memory may hold layers
+        if model.file_identity not in devices.speeds and holds_stages and devices.speeds:
+            # There may be no room to measure in, and their steps would spoil the timing. Another model's speed is near.
+            devices.speeds[model.file_identity] = next(iter(devices.speeds.values()))
+        elif model.file_identity not in devices.speeds:
             devices.speeds[model.file_identity] = [
                 measure_speed(OffloadingBackend(backend, devices.open_cpu), family, devices.memory(device_index))
                 for device_index, backend in enumerate(devices.backends)

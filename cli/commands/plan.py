@@ -1,15 +1,22 @@
 """`layerline plan`: shows a split without loading it."""
 
 import sys
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from ...engine.errors import AccessError, UnavailableError
 from ...engine.units import format_size
 from ...proto.net.addresses import DEFAULT_COORDINATOR
 from ..flags.client import ApiKeyFlag, CaFlag, ClientFlags, InsecureFlag
 from ..flags.common import CacheDirFlag, ConfigFlag, ContextFlag, JsonFlag
-from ..output import print_json, print_table, printable
+from ..flags.join import JoinFlags
+from ..flags.worker import WorkerFlags
+from ..output import note, print_json, print_table, printable
+
+if TYPE_CHECKING:
+    from ...coordinator.config.schema import Policy
+    from ...coordinator.planning.supply import Supply
 
 
 def plan(
@@ -38,16 +45,20 @@ def plan(
     for header in headers:  # before the coordinator is asked, since no fleet would help
         check_runnable(header)
     if policy.fleet and not coordinator:
-        supply = described_supply(policy)
+        supply, labels = described_supply(policy), {worker.name: worker.labels for worker in policy.fleet}
     else:
-        with ClientFlags(coordinator or DEFAULT_COORDINATOR, api_key, ca, insecure).connect() as client:
-            supply = reported_supply(client.status())
+        status = _fleet_status(
+            ClientFlags(coordinator or DEFAULT_COORDINATOR, api_key, ca, insecure), bool(coordinator)
+        )
+        supply = reported_supply(status) if status else _own_supply(policy)
+        workers = status["workers"] if status else []
+        labels = {one["name"]: dict(label.split("=", 1) for label in one["labels"]) for one in workers}
     projectors = [None if entry.mmproj else read_projector_header(entry.source, cache_dir) for entry in policy.models]
     claims = [
         (entry, Demand(family_of_header(header, entry.features, projector)))
         for entry, header, projector in zip(policy.models, headers, projectors, strict=True)
     ]
-    models = preview(claims, supply)
+    models = preview(claims, supply, labels)
     if json:
         print_json({"models": models})
     else:
@@ -57,8 +68,41 @@ def plan(
         sys.exit(f"error: {printable('; '.join(problems))}")
 
 
+def _fleet_status(server: ClientFlags, was_named: bool) -> dict[str, Any] | None:
+    """None if no coordinator was named, and none with workers runs at the default address."""
+    try:
+        with server.connect() as client:
+            status = client.status()
+    except (UnavailableError, AccessError):
+        if was_named:
+            raise
+        return None
+    return status if was_named or status["workers"] else None
+
+
+def _own_supply(policy: "Policy") -> "Supply":
+    """What `layerline serve` would have, at the devices' nominal speeds."""
+    from ...coordinator.planning.supply import Node, Speed, Supply, worker_nodes
+    from ...coordinator.rpc.enrolment import enrolment_for
+    from ...worker.devices import Devices
+
+    settings = WorkerFlags().settings(JoinFlags())
+    note(f"Planning for this machine alone, as {settings.name}; --coordinator plans for a fleet")
+    devices, nodes = Devices.open(settings, enrolment_for(policy.rule_for(settings.name, {}))), []
+    for index, backend in enumerate(devices.backends):
+        device, speed = backend.device, Speed(backend.nominal_speed, backend.nominal_speed)
+        nodes.append(
+            Node(settings.name, index, device.backend, device.name, devices.memory(index), speed, backend.max_rows)
+        )
+    return Supply(tuple(worker_nodes(nodes, devices.gpu_layers, devices.overrides)))
+
+
 def _print_plan(model: dict[str, Any]) -> None:
-    print(printable(f"{model['name']}: goal {model['goal']}, context {model['context']}"))
+    print(
+        printable(
+            f"{model['name']}: goal {model['goal']}, context {model['context']}{', on demand' * model['on_demand']}"
+        )
+    )
     rows: list[tuple[str, ...]] = [("REPLICA", "WORKER", "LAYERS", "BACKEND", "WEIGHTS", "CACHE", "SCRATCH", "BUDGET")]
     for stage in model["stages"]:
         where = str(stage["replica"] + 1), stage["worker"], "{}-{}".format(*stage["layers"]), stage["backend"]
@@ -66,5 +110,7 @@ def _print_plan(model: dict[str, Any]) -> None:
     print_table(rows, indent="  ")
     for worker, reason in model["spares"].items():
         print(printable(f"  {worker} is a spare: {reason}"))
+    if model["context_note"]:
+        print(printable(f"  {model['context_note']}"))
     rates = model["predicted_tokens_per_s"], model["predicted_total_tokens_per_s"]
     print("  predicted: {:.1f} tokens/s for one stream, {:.0f} in all under load".format(*rates))

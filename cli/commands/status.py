@@ -40,21 +40,30 @@ def status(
 
 
 def _print_status(fleet: dict[str, Any]) -> None:
-    rows, notes = [("WORKER", "STATE", "BACKEND", "DEVICE", "MEMORY", "SPEED")], []
+    rows, notes = [("WORKER", "STATE", "BACKEND", "DEVICE", "MEMORY", "SPEED", "VERSION", "LABELS")], []
     for worker in fleet["workers"]:
         devices = [
             (device["backend"], device["name"], format_size(device["memory"]), f"{device['speed'] / 1e9:.1f} GB/s")
             for device in worker["devices"]
         ]
-        rows += [(worker["name"], worker["state"], *device) for device in devices or [("",) * 4]]
+        about = worker["version"], " ".join(worker["labels"])
+        rows += [(worker["name"], worker["state"], *device, *about) for device in devices or [("",) * 4]]
         notes += [f"{worker['name']}: {worker['detail']}"] * bool(worker["detail"])
         notes += [f"{worker['name']} passed over {reason}" for reason in worker["passed_over"]]
     notes += [link["problem"] for link in fleet["links"] if link["problem"]]
     indirect = (link for link in fleet["links"] if link["way"] in ("reversed", "relayed") and not link["problem"])
     notes += [f"{one['source']} to {one['target']}: {one['way']}, {1000 * one['seconds']:.1f} ms" for one in indirect]
+    if any(worker["version"] not in ("", fleet["version"]) for worker in fleet["workers"]):
+        notes.append(f"The coordinator has version {fleet['version']}: upgrade all machines alike")
+    notes += fleet["idle_rules"]
     notes += [f"The earlier policy stays: {fleet['policy_problem']}"] * bool(fleet["policy_problem"])
     print_table(rows)
     print("".join(f"\n{printable(line)}" for line in notes), end="\n" if notes else "")
-    for model in fleet["models"]:
+    unloaded = [model for model in fleet["models"] if model["state"] == "unloaded"]
+    for model in (model for model in fleet["models"] if model not in unloaded):
         print()
         print_model(model)
+        print(printable(f"  {model['context_note']}\n") * bool(model["context_note"]), end="")
+    if unloaded:
+        print()
+        print_table([(f"{model['name']}: unloaded", format_size(model["size"])) for model in unloaded])

@@ -76,3 +76,4 @@ DrainTimeoutFlag = Annotated[
 ]
 
 WorkerArgument = Annotated[str, Argument(help="As `layerline status` shows it.")]
+ServedModelArgument = Annotated[str, Argument(help="The model's name, as `layerline status` shows it.")]

@@ -18,7 +18,9 @@ _HEALTH_PORT = 7473
 
 
 @dataclass(frozen=True)
-class WorkerFlags:
+class DeviceFlags:
+    """What a worker is called, and what it offers. `serve` takes these for its own."""
+
     name: Annotated[str | None, env_flag("NAME", "Default: the host's name, and a number if that is taken.")] = None
     label: Annotated[list[str] | None, env_flag("LABEL", "For the policy to match.", metavar="KEY=VALUE")] = None
     backend: Annotated[
@@ -30,9 +32,27 @@ class WorkerFlags:
     gpu_layers: Annotated[int | None, env_flag("GPU_LAYERS", "The rest run on the CPU. Default: what fits.", min=0)] = (
         None
     )
+    cache_size: Annotated[str, env_flag("CACHE_SIZE", "The most weights to keep on disk.", metavar="SIZE")] = "100GiB"
+
+    def arguments(self) -> list[str]:
+        """As a worker's command line has them. Raises for one that it would refuse."""
+        for flag, parse, texts in (
+            ("--label", _label, self.label or ()),
+            ("--backend", backend_name, filter(None, [self.backend])),
+            ("--memory", parse_size, filter(None, [self.memory])),
+            ("--cache-size", parse_size, [self.cache_size]),
+        ):
+            for text in texts:
+                parsed(flag, parse, text)
+        given = [(name, value) for name, value in vars(self).items() if value is not None and name != "label"]
+        given += [("label", text) for text in self.label or ()]
+        return [f"--{name.replace('_', '-')}={value}" for name, value in given]
+
+
+@dataclass(frozen=True)
+class WorkerFlags(DeviceFlags):
     advertise: Annotated[str | None, env_flag("ADVERTISE", "Where others reach this one.", metavar="HOST:PORT")] = None
     cache_dir: CacheDirFlag = None
-    cache_size: Annotated[str, env_flag("CACHE_SIZE", "The most weights to keep on disk.", metavar="SIZE")] = "100GiB"
     local_copy: Annotated[
         list[Path] | None, env_flag("LOCAL_COPY", "A GGUF file, or a folder of them, to read if it matches.")
     ] = None

@@ -109,7 +109,7 @@ def _explain(error: ErrorDetails) -> str:
     key = next((part for part in reversed(error["loc"]) if isinstance(part, str)), "the file")
     if error["type"] == "extra_forbidden":
         schema = Policy.model_json_schema()
-        known = {name for section in (schema, *schema["$defs"].values()) for name in section["properties"]}
+        known = {name for section in (schema, *schema["$defs"].values()) for name in section.get("properties", ())}
         close = get_close_matches(key.lower(), sorted(known - {key}), n=1)
         remedy = (
             "it belongs in another section" if key in known else f"did you mean {close[0]}?" if close else "remove it"

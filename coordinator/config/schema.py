@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Mapping
 from dataclasses import asdict
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -12,6 +13,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    JsonValue,
     NonNegativeInt,
     PlainSerializer,
     PositiveInt,
@@ -20,13 +22,15 @@ from pydantic import (
 )
 
 from ...engine.backends.names import BACKEND_NAMES, backend_name, members
-from ...engine.errors import ModelError
+from ...engine.errors import ModelError, RequestError
 from ...engine.features import MAX_IMAGE_TOKENS, NGRAM, NO_PROJECTOR, Features, Lora
 from ...engine.files.sources import model_name
 from ...engine.kv_cache.quantization import CODECS, codec_name
 from ...engine.kv_cache.streaming import Sinks
-from ...engine.units import parse_size
+from ...engine.sampling.params import Sampling
+from ...engine.units import parse_duration, parse_size
 
+_BIT_RATE = re.compile(r"(\d+(?:\.\d+)?)\s*([kmgKMG])(?:b/s|bps|[bB]it(?:/s)?|bE)")
 _LAYERS = re.compile(r"(\d+)(?:\s*[-\u2013]\s*(\d+))?")
 
 
@@ -49,6 +53,15 @@ def _layer_range(value: Any) -> tuple[int, int]:
     return int(match[1]), int(match[2] or match[1])
 
 
+def _link_rate(value: Any) -> int:
+    """Bytes a second. Networks are sold in bits, and in powers of ten."""
+    if match := _BIT_RATE.fullmatch(str(value).strip()):
+        return int(float(match[1]) * 1000 ** ("kmg".index(match[2].lower()) + 1) / 8)
+    if not str(value).endswith("B/s"):
+        raise ValueError(f"{value!r} is not a link's speed: write one such as 1Gbit/s, 300Mbps or 40MB/s")
+    return parse_size(str(value).removesuffix("/s"))
+
+
 def _dump_size(size: int, info: SerializationInfo) -> int | str:
     """A bare number is refused as a size, so one that will be read again needs its unit."""
     return f"{size} B" if info.round_trip else size
@@ -56,7 +69,9 @@ def _dump_size(size: int, info: SerializationInfo) -> int | str:
 
 BackendName = Annotated[str, BeforeValidator(lambda value: backend_name(str(value)), Literal[*BACKEND_NAMES])]  # pyright: ignore[reportInvalidTypeForm]
 Size = Annotated[PositiveInt, BeforeValidator(lambda value: parse_size(str(value)), str), PlainSerializer(_dump_size)]
+Duration = Annotated[float, BeforeValidator(parse_duration, str | float)]
 Rate = Annotated[PositiveInt, BeforeValidator(lambda value: parse_size(str(value).removesuffix("/s")), str)]
+LinkRate = Annotated[PositiveInt, BeforeValidator(_link_rate, str)]
 Labels = dict[Annotated[str, BeforeValidator(plain_key)], Annotated[str, BeforeValidator(_label_value)]]
 Side = Annotated[Literal["cpu", "gpu"], BeforeValidator(lambda value: str(value).lower())]
 Count = Annotated[int, Field(ge=2, le=2**30)]
@@ -109,6 +124,56 @@ def _projector(value: Any) -> str:
     return NO_PROJECTOR if value is False or str(value).strip().lower() == NO_PROJECTOR else str(value)
 
 
+class Match(_Section):
+    name: str = "*"
+    labels: Labels = Field(default_factory=dict)
+
+    def fits(self, name: str, labels: Mapping[str, str]) -> bool:
+        given = {plain_key(key): _label_value(value) for key, value in labels.items()}
+        return fnmatchcase(name.lower(), self.name.lower()) and self.labels.items() <= given.items()
+
+    def __str__(self) -> str:
+        return ", ".join(
+            [f"name {self.name}"] * (self.name != "*" or not self.labels) + [*map("=".join, self.labels.items())]
+        )
+
+
+def _matches(value: Any) -> Any:
+    """A bare name is a match, and so is a worker rule's `match: ...`."""
+    entries = value if isinstance(value, list | tuple) else [value]
+    entries = (one["match"] if isinstance(one, dict) and one.keys() == {"match"} else one for one in entries)
+    return [{"name": entry} if isinstance(entry, str | int) else entry for entry in entries]
+
+
+class Defaults(_Section):
+    """For what a request leaves out."""
+
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repeat_penalty: float | None = None
+    repeat_window: int | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    seed: int | None = None
+    max_tokens: Annotated[int, Field(ge=1, le=2**30)] | None = None
+    system: str = ""  # for a chat that has no system message
+    chat_template_kwargs: dict[str, JsonValue] = Field(default_factory=dict)
+
+    @property
+    def sampling(self) -> dict[str, Any]:
+        return self.model_dump(exclude={"max_tokens", "system", "chat_template_kwargs"}, exclude_none=True)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        try:
+            Sampling(**self.sampling)
+        except RequestError as error:
+            raise ValueError(str(error)) from None
+        return self
+
+
 class ModelPolicy(_Section):
     source: str
     name: str = ""
@@ -117,6 +182,12 @@ class ModelPolicy(_Section):
     cache_tokens: Count | None = None
     goal: Goal = "latency"
     stages: tuple[PinnedStage, ...] = ()
+    workers: Annotated[
+        tuple[Match, ...], BeforeValidator(_matches, list[Match | str] | Match | str), Field(min_length=1)
+    ] = (Match(),)
+    preload: bool = True  # load it before any request, if there is room
+    keep_alive: Duration | None = None  # unload it after so long unused. If endless, it never makes room for another
+    defaults: Defaults = Defaults()
     chat_template: Path | None = None  # a Jinja file, in place of the model's own
     prefix_cache: bool = True
     recovery_wait: Annotated[float, Field(ge=0, le=86400)] = 120  # seconds that requests wait for workers to return
@@ -149,6 +220,9 @@ class ModelPolicy(_Section):
     @property
     def served_name(self) -> str:
         return self.name or model_name(self.source)
+
+    def may_use(self, worker: str, labels: Mapping[str, str]) -> bool:
+        return any(match.fits(worker, labels) for match in self.workers)
 
     def has_alias(self, name: str) -> bool:
         """An alias may also be spelt out, as Claude Code's `opus[1m]` is."""
@@ -187,11 +261,6 @@ class BackendPolicy(_Section):
     forbid: tuple[BackendName, ...] = ()
 
 
-class Match(_Section):
-    name: str = "*"
-    labels: Labels = Field(default_factory=dict)
-
-
 class WorkerRule(BackendPolicy):
     match: Match = Match()
     backend: BackendName | None = None
@@ -221,8 +290,10 @@ class DescribedWorker(_Section):
     memory: Size
     backend: BackendName = "cpu"
     speed: Rate | None = None
+    gpus: Annotated[int, Field(ge=1, le=64)] = 1  # alike, each with `memory`
     host_memory: Size | None = None
     latency_ms: Annotated[float, Field(ge=0, le=10_000)] = 0.5
+    link_speed: LinkRate | None = None
     labels: Labels = Field(default_factory=dict)
 
 
@@ -233,21 +304,19 @@ class Policy(_Section):
     workers: tuple[WorkerRule, ...] = ()
     fleet: tuple[DescribedWorker, ...] = ()
 
+    @property
+    def served_names(self) -> list[str]:
+        return [served.served_name for model in self.models for served in (model, *model.features.lora)]
+
     def rule_for(self, name: str, labels: dict[str, str]) -> WorkerRule:
         """The first rule that matches, merged with what holds for the whole fleet."""
-        labels = Match(labels=labels).labels
-        matching = (
-            rule
-            for rule in self.workers
-            if fnmatchcase(name.lower(), rule.match.name.lower()) and rule.match.labels.items() <= labels.items()
-        )
-        rule = next(matching, WorkerRule())
+        rule = next((rule for rule in self.workers if rule.match.fits(name, labels)), WorkerRule())
         merged = {"prefer": rule.prefer or self.backends.prefer, "forbid": rule.forbid + self.backends.forbid}
         return rule.model_copy(update=merged)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        names = [served.served_name for model in self.models for served in (model, *model.features.lora)]
+        names = self.served_names
         if repeated := [name for name in names if names.count(name) > 1]:
             raise ValueError(f"two models are called {repeated[0]}: give each a name")
         for rule in self.workers:

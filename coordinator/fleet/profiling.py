@@ -6,7 +6,7 @@ Then the links, in the ways that `link_search.py` chooses.
 
 import math
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from ...proto import worker_pb2 as pb
@@ -17,6 +17,9 @@ from .member import Member
 
 _RECHECK_SECONDS = 5.0  # for links that were blocked, and measurements that failed
 _PATIENCE_SECONDS = 120.0
+
+
+ModelsFor = Callable[[Member], Mapping[str, pb.Model]]  # those that a worker is to be measured on, by key
 
 
 class _Survey(NamedTuple):
@@ -48,7 +51,7 @@ class Profiler:
         if rechecks:
             self._recheck_at = -math.inf
 
-    def advance(self, models: Mapping[str, pb.Model], now: float) -> bool:
+    def advance(self, models: ModelsFor, now: float) -> bool:
         """Sends the surveys that are due. Returns whether the fleet has now been measured, and needs a plan."""
         for member, survey in list(self.pending.items()):
             if member.is_away or now > survey.deadline:
@@ -87,9 +90,9 @@ class Profiler:
             for member in self._fleet.members.values()
         ]
 
-    def _survey_speeds(self, current: _Round, models: Mapping[str, pb.Model], now: float) -> None:
+    def _survey_speeds(self, current: _Round, models: ModelsFor, now: float) -> None:
         for member in self._fleet.present():
-            for key, model in models.items():
+            for key, model in models(member).items():
                 is_known = key in member.speeds or (key in member.problems and not current.rechecks)
                 is_machine_busy = any(other.hello.machine == member.hello.machine for other in self.pending)
                 if not (is_known or is_machine_busy or (member, key) in current.tried):

@@ -5,6 +5,7 @@ from collections.abc import Collection
 
 from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -28,6 +29,19 @@ def guarded(app: ASGIApp, access: Access, address: Address, public_paths: Collec
     return CORSMiddleware(
         guard, origins, ["*"], ["*"], allow_origin_regex=_DESKTOP_ORIGIN.pattern, allow_private_network=True
     )
+
+
+def refusal_of_admin(request: Request) -> Response | None:
+    """Where there are keys at all, changing what is served takes the admin key."""
+    access: Access = request.scope["access"]
+    try:
+        if access.has_keys:
+            access.check_admin(secret_in(request.headers.items()))
+    except AccessError:
+        return _forbidden(
+            request.scope, "this needs the admin key: `layerline keys --admin` prints it on the coordinator"
+        )
+    return None
 
 
 class _Guard:
@@ -56,7 +70,7 @@ class _Guard:
 
     def _check_key(self, scope: Scope, headers: Headers) -> Response | None:
         access, key = self._access, secret_in(headers.items())
-        scope["tenant"] = access.tenant_of(key)
+        scope["tenant"], scope["access"] = access.tenant_of(key), access
         try:
             if not scope["tenant"] and (access.http_needs_key or (access.has_keys and is_forwarded(headers))):
                 access.check_client(key)

@@ -20,7 +20,7 @@ from ..cluster import Cluster
 from ..request_limits import SMALL_BYTES
 from ..serving.admission import pool
 from .bodies import Body, List, Whole, body_of
-from .dialects.ollama_models import served_name
+from .dialects.ollama_models import KeepAlive, keep_for, load_or_unload, served_name
 from .framing import Json, compact
 from .long_json import long_json_response
 from .responses import Deferred, EventStream, json_response
@@ -49,6 +49,7 @@ class _OllamaBody(Body):
     input: str | List[str] = ""
     dimensions: Whole = 0
     truncate: bool = True
+    keep_alive: KeepAlive = None
 
     def request(self) -> EmbedRequest | None:
         texts = [self.input] if isinstance(self.input, str) else self.input
@@ -107,8 +108,9 @@ async def ollama_embed(http: HttpRequest) -> Response:
     name, started = served_name(_cluster(http), body.model), time.perf_counter_ns()
     deployment = _cluster(http).deployment(name)
     fields = {"model": body.model or deployment.name}
-    if request is None:  # with no text, a client only asks for the model to be loaded
-        return json_response(fields | {"embeddings": []})
+    keep_for(deployment, body.keep_alive)
+    if request is None:
+        return load_or_unload(deployment, body.keep_alive, fields | {"embeddings": []})
 
     def reply(pooled: Pooled) -> Response:
         elapsed = time.perf_counter_ns() - started

@@ -46,8 +46,8 @@ class SamplingBody(Body):
         default=None, validation_alias=AliasChoices("repeat_penalty", "repetition_penalty")
     )
     repeat_last_n: Whole | None = None
-    presence_penalty: float = 0
-    frequency_penalty: float = 0
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     seed: Whole = -1
 
 

@@ -15,7 +15,7 @@ from .planner import best_plan, successor
 from .replanning import Past, is_worth_a_move, layouts_of, loading_seconds, spares_beside
 from .supply import Supply
 
-ModelStatus = Literal["waiting", "loading", "ready", "failed"]
+ModelStatus = Literal["unloaded", "waiting", "loading", "ready", "failed"]
 
 _LINK_PATIENCE = 0.4  # of the time for silence: a broken link is often the first sign of an absence, or the last
 _FLAPPING = "it keeps dropping out, so it is used only where nothing else will do"
@@ -94,6 +94,10 @@ class FinishAnswers(NamedTuple):
     """Pipelines with a draining worker take no more requests."""
 
 
+class LackRoom(NamedTuple):
+    """There is no plan within this supply. Other models may have memory to give up."""
+
+
 class Expect(NamedTuple):
     """A plan is on its way."""
 
@@ -112,7 +116,7 @@ class DecideAgain(NamedTuple):
     at: float
 
 
-Action = Deploy | Keep | Prefetch | FinishAnswers | Expect | Wait | DecideAgain
+Action = Deploy | Keep | Prefetch | FinishAnswers | LackRoom | Expect | Wait | DecideAgain
 
 
 def decide(state: ModelState, now: float) -> list[Action]:
@@ -123,7 +127,7 @@ def decide(state: ModelState, now: float) -> list[Action]:
     try:
         best, supply = state.best_plan(now)
     except LayerlineError as error:
-        return [FinishAnswers(), *_without_a_plan(state, error, now)]
+        return [FinishAnswers(), LackRoom(), *_without_a_plan(state, error, now)]
     if old and is_steady and state.is_policy_applied and not is_worth_a_move(old, best, policy.goal):
         return [Keep(spares_beside(old, best, supply) | state.doubts)]
     if not (old or past.layouts or policy.stages) and now < state.returns_end_at:

@@ -48,7 +48,8 @@ class Demand:
         self.is_legal = np.outer(cuts, cuts) & (self.lengths > 0)
         encoder = family.projector.programs.items() if family.projector else ()
         self.encoder_bytes = sum(encoder_bytes(program, limits, 1) for program, limits in encoder)
-        self.check_range = family.check_range
+        self.check_range, self.step_rows = family.check_range, family.step_rows
+        self.takes_whole_texts = family.takes_whole_texts
         self._family, whole = family, family.program(range(family.layers))
         self._parts = family.parts(range(family.layers))
         if family.features.expert_cache:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-from ...engine.backends.names import members
 from ...engine.errors import LayerlineError, ModelError
+from ...engine.graph.batch import Limits
 from ...engine.graph.footprint import DEFAULT_CONTEXT_CAP, MIN_CONTEXT, fit_context
 from ...engine.kv_cache.pages import PAGE_TOKENS, pages_for
 from ...engine.kv_cache.sliding_window import LEAST_WINDOWS, window_pool_pages
@@ -39,6 +39,8 @@ def check_policy(demand: Demand, model: ModelPolicy) -> None:
 
 def place(demand: Demand, model: ModelPolicy, supply: Supply, use_all: bool = False) -> Plan:
     """With `use_all`, every worker gets layers, in the order given."""
+    if not supply.nodes and supply.barred:
+        raise NotYetError("its `workers` matches no worker: start one that it does, or see their labels in `status`")
     if not supply.nodes:
         raise NotYetError("no worker has joined: start one with `layerline worker`")
     if use_all and len(supply.workers) > demand.layers:
@@ -76,7 +78,7 @@ def place(demand: Demand, model: ModelPolicy, supply: Supply, use_all: bool = Fa
     context = model.context or min(demand.trained_context, DEFAULT_CONTEXT_CAP, pages * PAGE_TOKENS)
 
     def replica(stages: Stages) -> Replica:
-        spare_room = min(_pages_left(demand, stages), pages_for(DEFAULT_CONTEXT_CAP))
+        spare_room = min(_pages_left(demand, stages), _useful_pages(demand, stages))
         own_pages = pages if model.cache_tokens else max(pages, spare_room)
         # Many short requests at once need as many windows. Otherwise a few will do for each context's worth of cache.
         windows = own_pages if model.goal == "throughput" else LEAST_WINDOWS * own_pages // pages_for(context)
@@ -96,9 +98,8 @@ def place(demand: Demand, model: ModelPolicy, supply: Supply, use_all: bool = Fa
 
 def _less_on_the_host(node: Node, size: int) -> Node:
     """`size` is what all the stages of its worker may offload."""
-    is_host = node.backend in ("cpu", *members("cpu", "reference"))  # a described fleet may name the family
     helper = node.helper and _less_on_the_host(node.helper, size)
-    return replace(node, memory=node.memory - size if is_host else node.memory, helper=helper)
+    return replace(node, memory=node.memory - size if node.is_host else node.memory, helper=helper)
 
 
 def _splitters(demand: Demand, supply: Supply, level: bool, use_all: bool = False) -> tuple[Splitter, Splitter]:
@@ -134,6 +135,8 @@ def _copies(demand: Demand, supply: Supply, pages: int) -> list[Stages]:
 
 def _check_pins(model: ModelPolicy, supply: Supply) -> None:
     names = [stage.worker for stage in model.stages]
+    if barred := [name for name in names if name in supply.barred]:
+        raise ModelError(f"its stages pin {barred[0]}, which its `workers` leaves out: change one of the two")
     if absent := [name for name in names if name not in supply.workers]:
         raise NotYetError(f"the pinned worker {absent[0]} has not joined: start it with --name {absent[0]}")
     for source, target in zip(names, [*names[1:], names[0]], strict=True):
@@ -168,6 +171,14 @@ def _less(demand: Demand, node: Node, stages: Stages, pages: int) -> Node:
         for part, n in demand.shares(node)
     )
     return replace(own, helper=helper[0]) if helper else own
+
+
+def _useful_pages(demand: Demand, stages: Stages) -> int:
+    """A model that takes whole texts keeps no prefixes, so it needs pages only for the steps in flight."""
+    in_flight = (len(stages) + 1) * (pages_for(demand.step_rows(stages[0].node.rows)) + Limits.sequences)
+    return (
+        min(pages_for(DEFAULT_CONTEXT_CAP), in_flight) if demand.takes_whole_texts else pages_for(DEFAULT_CONTEXT_CAP)
+    )
 
 
 def _pages_left(demand: Demand, stages: Stages) -> int:

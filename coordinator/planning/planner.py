@@ -1,8 +1,8 @@
 """Chooses a model's next plan: which workers to trust, and how little to move."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import pairwise
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from itertools import count, pairwise
 
 from ...engine.errors import LayerlineError
 from ..config.schema import ModelPolicy
@@ -13,7 +13,7 @@ from .replanning import Held, Layout, Past, gentlest
 from .supply import Supply
 
 _LEAST_SPEED = 0.25  # of the best plan's, for one that loads sooner. A recovery is improved on later
-_LEAST_CONTEXT = 0.9  # likewise, after a restart
+_NEARLY_ALL = 0.9  # of its context after a restart, and of its speed too after a swap
 
 
 def best_plan(
@@ -49,10 +49,13 @@ def successor(demand: Demand, policy: ModelPolicy, supply: Supply, past: Past, b
     """The plan to carry out instead of `best`, when layers are already in place."""
     if policy.stages or not past.layouts:
         return best
+    if past.was_unloaded:  # the same cuts need no transfer
+        context = max(int(_NEARLY_ALL * best.context), min(wanted_tokens, best.context))
+        return gentlest(demand, policy, supply, past, best, context, _NEARLY_ALL)
     wanted = max(USABLE_CONTEXT, wanted_tokens)
     if past.plan:
         return gentlest(demand, policy, supply, past, best, min(wanted, past.plan.context), _LEAST_SPEED)
-    return gentlest(demand, policy, supply, past, best, int(_LEAST_CONTEXT * min(wanted, best.context)), 0)
+    return gentlest(demand, policy, supply, past, best, int(_NEARLY_ALL * min(wanted, best.context)), 0)
 
 
 def whole_layouts(holdings: Iterable[tuple[int, Held]], layers: int) -> list[Layout]:
@@ -67,6 +70,19 @@ def whole_layouts(holdings: Iterable[tuple[int, Held]], layers: int) -> list[Lay
         for layout in layouts
         if all(a.layers.stop == b.layers.start for a, b in pairwise([ends[0], *layout, ends[1]]))
     ]
+
+
+def stored_layouts(stored: Mapping[str, Collection[int]], layers: int) -> list[Layout]:
+    """The split that the workers' disks hold between them, if there is one: each in turn takes all that it can."""
+    layout: list[Held] = []
+    while (start := layout[-1].layers.stop if layout else 0) < layers:
+        free = (worker for worker in stored if all(held.worker != worker for held in layout))
+        runs = (Held(one, range(start, next(at for at in count(start) if at not in stored[one]))) for one in free)
+        longest = max(runs, key=lambda held: len(held.layers), default=None)
+        if not (longest and longest.layers):
+            return []
+        layout.append(longest)
+    return [layout] if len(layout) > 1 else []  # a whole copy tells nothing of an earlier plan
 
 
 def _without_each(supply: Supply, exclusions: Sequence[Collection[str]]) -> Iterator[Supply]:

@@ -1,5 +1,6 @@
 """Plans for `layerline plan`, as plain data, for a live fleet or one that a policy describes."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,9 +10,11 @@ from ...engine.errors import LayerlineError
 from ...engine.kv_cache.pages import PAGE_TOKENS
 from ..config.schema import DescribedWorker, ModelPolicy, Policy
 from .demand import Demand
+from .eviction import ModelUse, claim_of, preload
+from .packing import Claim, Usage
 from .placement import check_policy, place
-from .plan import stage_bytes
-from .sharing import Claim, share_of
+from .plan import Plan, stage_bytes
+from .reasons import why_context_is_cut
 from .supply import TYPICAL_LINK, Link, Node, Speed, Supply, worker_nodes
 
 _TYPICAL = {"cpu": (40e9, 192), "reference": (2e9, 256)}  # (speed, rows)
@@ -21,7 +24,9 @@ _TYPICAL_GPU = 400e9, 2048
 def described_supply(policy: Policy) -> Supply:
     nodes = [node for worker in policy.fleet for node in _described_nodes(policy, worker)]
     links: dict[tuple[str, str], Link | None] = {
-        (a.name, b.name): Link(max(a.latency_ms, b.latency_ms) / 1000, TYPICAL_LINK.speed)
+        (a.name, b.name): Link(
+            max(a.latency_ms, b.latency_ms) / 1000, min(one.link_speed or TYPICAL_LINK.speed for one in (a, b))
+        )
         for a in policy.fleet
         for b in policy.fleet
     }
@@ -56,18 +61,30 @@ def reported_supply(status: Mapping[str, Any]) -> Supply:
     return Supply(tuple(nodes), links)
 
 
-def preview(models: Sequence[Claim], supply: Supply) -> list[dict[str, Any]]:
+def preview(
+    models: Sequence[tuple[ModelPolicy, Demand]], supply: Supply, labels: Mapping[str, Mapping[str, str]]
+) -> list[dict[str, Any]]:
+    """As a coordinator would load them. One with no room beside the others is planned alone. `labels`: by worker."""
+    entries: dict[str, dict[str, Any]] = {}
+    claims: dict[ModelUse, Claim] = {}
     for model, demand in models:
         check_policy(demand, model)
-    return [_preview(*own, share_of(supply, own, [other for other in models if other is not own])) for own in models]
+        entries[model.served_name] = entry = {"name": model.served_name, "goal": model.goal}
+        own = supply.barring([name for name in supply.workers if not model.may_use(name, labels.get(name, {}))])
+        try:
+            claim = claim_of(model, demand, own, place(demand, model, own))
+            claims[ModelUse(claim, Usage(), is_pinned=model.keep_alive == math.inf)] = claim
+        except LayerlineError as error:
+            entry |= {"fits": False, "problem": str(error), "stages": []}
+    first = [use for use, claim in claims.items() if claim.policy.preload or use.is_pinned]
+    together = preload(sorted(first, key=lambda use: not use.is_pinned), []).loads
+    for use, claim in claims.items():
+        details = _described(claim.policy, claim.demand, together.get(use, claim.alone))
+        entries[claim.policy.served_name] |= details | {"on_demand": use not in together}
+    return list(entries.values())
 
 
-def _preview(model: ModelPolicy, demand: Demand, supply: Supply) -> dict[str, Any]:
-    entry = {"name": model.served_name, "goal": model.goal}
-    try:
-        plan = place(demand, model, supply)
-    except LayerlineError as error:
-        return entry | {"fits": False, "problem": str(error), "stages": []}
+def _described(model: ModelPolicy, demand: Demand, plan: Plan) -> dict[str, Any]:
     stages = [
         {
             "worker": stage.node.worker,
@@ -80,9 +97,10 @@ def _preview(model: ModelPolicy, demand: Demand, supply: Supply) -> dict[str, An
         for index, replica in enumerate(plan.replicas)
         for stage in replica.stages
     ]
-    return entry | {
+    return {
         "fits": True,
         "context": demand.request_tokens(plan.context),
+        "context_note": why_context_is_cut(demand, model, plan),
         "cache_tokens": sum(replica.pages for replica in plan.replicas) * PAGE_TOKENS,
         "predicted_tokens_per_s": plan.rate("latency"),
         "predicted_total_tokens_per_s": plan.rate("throughput"),
@@ -102,9 +120,11 @@ def _described_nodes(policy: Policy, worker: DescribedWorker) -> list[Node]:
     speed = worker.speed if worker.speed and is_as_described else speed
     memory = worker.memory if is_as_described else worker.host_memory or worker.memory
     device = Node(worker.name, 0, backend, "", min(memory, rule.memory or memory), Speed(speed, speed / 1.5), rows)
-    devices = [replace(device, host_memory=worker.host_memory or None)]
+    count = 1 if kind in _TYPICAL or rule.device is not None else worker.gpus
+    host_memory = worker.host_memory and worker.host_memory // count
+    devices = [replace(device, device_index=index, host_memory=host_memory) for index in range(count)]
     if worker.host_memory and kind != "cpu":
         speed, rows = _TYPICAL["cpu"]
         host = {"memory": worker.host_memory, "speed": Speed(speed, speed / 1.5), "rows": rows}
-        devices.append(replace(device, device_index=1, backend="cpu", **host))
+        devices.append(replace(device, device_index=count, backend="cpu", **host))
     return worker_nodes(devices, rule.gpu_layers, tuple(rule.overrides.items()))

@@ -1,6 +1,8 @@
 """Says why a plan is as it is, or why there is none."""
 
-from ...engine.graph.footprint import MIN_CONTEXT
+from collections.abc import Sequence
+
+from ...engine.graph.footprint import DEFAULT_CONTEXT_CAP, MIN_CONTEXT
 from ...engine.kv_cache.pages import PAGE_TOKENS, pages_for
 from ...engine.units import format_size
 from ..config.schema import ModelPolicy
@@ -51,3 +53,22 @@ def why_spare(demand: Demand, model: ModelPolicy, supply: Supply, plan: Plan, wo
     if share < 0.9:
         return f"it would slow the model down: it has {share:.0%} of the speed of the slowest worker in use"
     return "the model fits without it, and using it would gain no more than its links cost"
+
+
+def why_context_is_cut(demand: Demand, model: ModelPolicy, plan: Plan, neighbours: Sequence[str] = ()) -> str:
+    """Empty if the context is the whole model's, or was asked for. `neighbours` are the models on its devices."""
+    most = min(demand.trained_context, DEFAULT_CONTEXT_CAP)
+    if model.context or demand.sinks or plan.context >= demand.trained_context:
+        return ""
+    cut = f"its context is {plan.context} of the {demand.trained_context} tokens that it was trained for"
+    if plan.context >= most:
+        return f"{cut}, as far as the default goes: set `context` for more"
+    if model.cache_tokens:
+        return f"{cut}: raise its `cache_tokens`"
+    sizes = (demand.cache_bytes(demand.total, pages_for(tokens))[0, -1] for tokens in (most, plan.context))
+    remedies = ["`kv_quant: q8_0`"] * (model.kv_quant == "f16") + [f"unloading {name}" for name in neighbours]
+    return (
+        f"{cut}; {most} take {format_size(next(sizes) - next(sizes))} more on its devices. "
+        f"It would be raised by {', '.join([*remedies, 'a smaller quantization'])} or another worker, "
+        "or by setting `context`, which puts it before speed"
+    )

@@ -16,10 +16,10 @@ from .supply import Supply
 
 LITTLE_GAIN = "moving layers to it would gain too little"
 
-_WORTH_A_MOVE = 1.1  # a new plan must beat one that works by this much
+WORTH_A_MOVE = 1.1  # a new plan must beat one that works by this much
 _WORTH_A_SHORTER_CONTEXT = 1.5
 _SUBSTITUTIONS = 24  # that are tried for a replica
-_LOAD_SPEED = 1e9  # bytes a second, from a worker's disk into its device
+LOAD_SPEED = 1e9  # bytes a second, from a worker's disk into its device
 _FASTEST_FETCH = 400e6
 
 
@@ -38,6 +38,7 @@ class Past:
     layouts: Sequence[Layout]  # in memory, or on workers that have gone
     stored: Mapping[str, Collection[int]]  # by worker: layers on its disk
     plan: Plan | None = None  # whose context and cache size may be kept, so that no survivor loads again
+    was_unloaded: bool = False  # then the layouts are only on their workers' disks
 
     def missing(self, worker: str, layers: range) -> list[int]:
         return [layer for layer in layers if layer not in self.stored.get(worker, ())]
@@ -54,7 +55,7 @@ def loading_seconds(demand: Demand, supply: Supply, past: Past, plan: Plan) -> f
             speeds = [link.speed for pair, link in supply.links.items() if link and worker in pair]
             fetched = sum(weights[layer, layer + 1] for layer in past.missing(worker, layers))
             seconds += fetched / min(max(speeds, default=supply.default_link.speed), _FASTEST_FETCH)
-            seconds += weights[layers.start, layers.stop] / _LOAD_SPEED
+            seconds += weights[layers.start, layers.stop] / LOAD_SPEED
     return float(seconds)
 
 
@@ -78,11 +79,11 @@ def spares_beside(plan: Plan, best: Plan, supply: Supply) -> dict[str, str]:
 
 def is_worth_a_move(old: Plan, new: Plan, goal: str) -> bool:
     gain, growth = new.rate(goal) / old.rate(goal), new.context / old.context
-    if min(old.context, new.context) < USABLE_CONTEXT and not 1 / _WORTH_A_MOVE < growth < _WORTH_A_MOVE:
+    if min(old.context, new.context) < USABLE_CONTEXT and not 1 / WORTH_A_MOVE < growth < WORTH_A_MOVE:
         return growth > 1  # as in planning, a usable context comes before speed
     if growth < 1:
         return gain > _WORTH_A_SHORTER_CONTEXT
-    return gain > _WORTH_A_MOVE or (growth > _WORTH_A_MOVE and gain >= NEARLY_AS_FAST)
+    return gain > WORTH_A_MOVE or (growth > WORTH_A_MOVE and gain >= NEARLY_AS_FAST)
 
 
 def _successors(demand: Demand, model: ModelPolicy, supply: Supply, past: Past) -> Iterator[Plan]:

@@ -1,6 +1,6 @@
 """What a fleet has to offer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -34,6 +34,10 @@ class Node:
     helper: "Node | None" = None
     host_memory: int | None = None  # a GPU's share of its machine's, for offloaded pages; None if it is not known
 
+    @property
+    def is_host(self) -> bool:
+        return self.backend in ("cpu", *members("cpu", "reference"))  # a described fleet may name the family
+
 
 class Link(NamedTuple):
     seconds: float  # one way, for a small message
@@ -49,6 +53,7 @@ class Supply:
     links: Mapping[tuple[str, str], Link | None] = field(default_factory=dict)  # by (from, to); None is blocked
     default_link: Link = TYPICAL_LINK
     is_ordered: bool = False  # stages must come in the order of the nodes
+    barred: tuple[str, ...] = ()  # workers that the model's `workers` leaves out
 
     @property
     def workers(self) -> list[str]:
@@ -56,6 +61,10 @@ class Supply:
 
     def only(self, workers: list[str]) -> "Supply":
         return replace(self, nodes=tuple(node for node in self.nodes if node.worker in workers))
+
+    def barring(self, workers: Collection[str]) -> "Supply":
+        rest = self.only([name for name in self.workers if name not in workers])
+        return replace(rest, barred=tuple(workers)) if workers else self
 
     def hop_seconds(self, source: Node, target: Node, size: int) -> float:
         if source.worker == target.worker:

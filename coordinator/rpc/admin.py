@@ -1,7 +1,8 @@
-"""The gRPC service for administration: draining workers, and looking after secrets."""
+"""The gRPC service for administration: draining workers, loading and adding models, and looking after secrets."""
 
 import asyncio
 import logging
+from contextlib import aclosing
 
 from ...engine.errors import LayerlineError, RequestError, UnavailableError
 from ...proto import coordinator_pb2 as pb
@@ -11,6 +12,7 @@ from ...proto.worker_pb2 import Revoked, WorkerOrder
 from ..cluster import Cluster
 from ..security.access import Access
 from ..security.gate import Context, explained
+from ..serving.admission import load, unload
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +76,27 @@ class AdminService(AdminServicer):
         async with explained(context):
             return pb.ApiKeys(new_key=self._access.keyring.vault.rotate_admin_key())
 
+    async def Load(self, request: pb.ModelName, context: Context) -> pb.Done:
+        async with explained(context):
+            await load(self._cluster.deployment(request.name))
+        return pb.Done()
+
+    async def Unload(self, request: pb.ModelName, context: Context) -> pb.Done:
+        async with explained(context):
+            await unload(self._cluster.deployment(request.name))
+        return pb.Done()
+
+    async def AddModel(self, request: pb.AddModelRequest, context: Context) -> None:
+        adding = self._cluster.catalog.add(request.source, request.name)
+        async with explained(context), aclosing(adding) as events:
+            async for event in events:
+                await context.write(pb.AddModelEvent(**event._asdict()))
+
+    async def RemoveModel(self, request: pb.ModelName, context: Context) -> pb.Done:
+        async with explained(context):
+            await self._cluster.catalog.remove(request.name)
+        return pb.Done()
+
     async def _drain(self, name: str, force: bool) -> None:
         affected = self._cluster.users_of(name)
         self._fleet.set_drained(name, True)
@@ -81,7 +104,9 @@ class AdminService(AdminServicer):
             if name not in self._fleet.drained:
                 raise UnavailableError(f"{name} was resumed before it had been drained")
             await asyncio.sleep(_POLL_SECONDS)
-        if not force and (down := [deployment for deployment in affected if deployment.state != "ready"]):
+        if not force and (
+            down := [deployment for deployment in affected if deployment.state not in ("ready", "unloaded")]
+        ):
             reason = f"{name} stays, since {down[0].name} cannot do without it: {down[0].detail}"
             self._fleet.set_drained(name, False)
             raise UnavailableError(reason)

@@ -7,6 +7,7 @@ from ...engine.errors import LayerlineError, RequestError, UnavailableError
 from ...proto import PROTOCOL
 from ...proto import coordinator_pb2 as pb
 from ..cluster import Cluster
+from ..config.schema import WorkerRule
 from ..security.access import Access
 
 _WORKER_NAME = re.compile(r"\w[\w.-]{0,79}")
@@ -15,17 +16,9 @@ _WORKER_NAME = re.compile(r"\w[\w.-]{0,79}")
 def enrol(cluster: Cluster, access: Access, control_port: int, request: pb.EnrolRequest, secret: str) -> pb.Enrolment:
     if not _WORKER_NAME.fullmatch(request.name):
         raise RequestError("set a --name of letters, digits, '.', '-' and '_'")
-    rule = cluster.policy.rule_for(request.name, dict(request.labels))
-    settings = rule.settings()
-    settings["overrides"] = [pb.Override(pattern=pattern, device=to) for pattern, to in rule.overrides.items()]
-    enrolment = pb.Enrolment(
-        protocol=PROTOCOL,
-        control_port=control_port,
-        rule_id=rule.identity(),
-        silence_seconds=cluster.fleet.silence,
-        is_loopback_only=access.listen.is_loopback,
-        **settings,
-    )
+    enrolment = enrolment_for(cluster.policy.rule_for(request.name, dict(request.labels)))
+    enrolment.protocol, enrolment.control_port = PROTOCOL, control_port
+    enrolment.silence_seconds, enrolment.is_loopback_only = cluster.fleet.silence, access.listen.is_loopback
     try:
         _check_protocol(request.newest_protocol)
         identity = _certify(access, request, secret, enrolment) if access.uses_tls else ""
@@ -35,6 +28,12 @@ def enrol(cluster: Cluster, access: Access, control_port: int, request: pb.Enrol
     member = cluster.fleet.by_instance(request.instance)
     enrolment.may_resume = member is not None and member.identity == identity
     return enrolment
+
+
+def enrolment_for(rule: WorkerRule) -> pb.Enrolment:
+    settings = rule.settings()
+    settings["overrides"] = [pb.Override(pattern=pattern, device=to) for pattern, to in rule.overrides.items()]
+    return pb.Enrolment(rule_id=rule.identity(), **settings)
 
 
 def _check_protocol(protocol: int) -> None:

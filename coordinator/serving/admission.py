@@ -1,4 +1,4 @@
-"""Admission: tokenizes a request, and lets it in if its model is ready and has room in its queue."""
+"""Admission: tokenizes a request, and lets it in if its model can be served and has room in its queue."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
@@ -11,7 +11,6 @@ import numpy as np
 from ...engine.arrays import Floats
 from ...engine.errors import LayerlineError, OverloadedError, UnavailableError
 from ...engine.graph.batch import Limits
-from ...engine.prepare import prepare
 from ...engine.prepare_pooling import PreparedTexts, prepare_texts
 from ...engine.requests.embedding import Pooled, PoolRequest
 from ...engine.requests.request import Request
@@ -20,6 +19,7 @@ from .deployment import Deployment
 from .generation import Reply
 from .served import PooledText
 
+_POLL_SECONDS = 0.05
 _MOST_OPEN = Limits.sequences  # of one request's choices. The rest follow as those end, and so crowd nobody out
 _MOST_OPEN_TEXTS = 4 * Limits.sequences  # of a replica, shared out among its requests for embeddings or scores
 
@@ -34,7 +34,7 @@ async def generate(
     """
 
     def prepared() -> Reply:
-        prompts = [prepare(deployment.model, replace(one, model=model), deployment.context, tenant) for one in requests]
+        prompts = [deployment.prepare(replace(one, model=model), deployment.context, tenant) for one in requests]
         return Reply(prompts, deployment.requests.traffic, tenant)
 
     choices = min(sum(request.n for request in requests), _MOST_OPEN)
@@ -81,6 +81,28 @@ async def pool(deployment: Deployment, request: PoolRequest, model: str = "", te
         count_pooled(deployment.name, outcome, tokens)
 
 
+async def load(deployment: Deployment) -> None:
+    """Returns once the model is ready."""
+    deployment.residency.askers += 1
+    try:
+        while deployment.state != "ready":
+            check_capacity(deployment, 0)
+            if deployment.state in ("waiting", "failed") and deployment.requests.outage.reason:
+                raise UnavailableError(f"{deployment.name} is not ready: {deployment.problem}")
+            await asyncio.sleep(_POLL_SECONDS)
+    finally:
+        deployment.residency.askers -= 1
+        deployment.touch()
+
+
+async def unload(deployment: Deployment) -> None:
+    """Returns once its open answers are complete, and its workers have been told to free it."""
+    residency = deployment.residency
+    residency.wants_preload, residency.is_dismissed = False, residency.is_resident
+    while residency.is_dismissed:
+        await asyncio.sleep(_POLL_SECONDS)
+
+
 async def _rows_of(deployment: Deployment, texts: PreparedTexts, adapter: int, tenant: str) -> Floats:
     rows = np.empty((len(texts.own), deployment.model.family.result.width), np.float32)
     requests, has_news, unopened = deployment.requests, asyncio.Event(), iter(range(len(rows)))
@@ -111,9 +133,11 @@ async def _rows_of(deployment: Deployment, texts: PreparedTexts, adapter: int, t
 
 
 def check_capacity(deployment: Deployment, choices: int) -> None:
+    """With no `choices`, it is for more of a request that is open already, which a stopping coordinator finishes."""
     requests = deployment.requests
-    if requests.refusal or not requests.outage.queues_requests:
+    if (requests.refusal and choices) or not deployment.queues_requests:
         raise UnavailableError(f"{deployment.name} is not ready: {requests.refusal or deployment.detail}")
+    deployment.touch()
     unfinished = requests.pooling or len(requests.unfinished)
     if (
         choices

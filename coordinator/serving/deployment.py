@@ -13,6 +13,8 @@ from typing import assert_never
 
 from ...engine.errors import LayerlineError
 from ...engine.loaded_model import LoadedModel
+from ...engine.prepare import Prepared, prepare
+from ...engine.requests.request import Request
 from ...proto import worker_pb2 as pb
 from ..config.schema import ModelPolicy
 from ..fleet.fleet import Fleet
@@ -21,20 +23,27 @@ from ..planning import decisions
 from ..planning.backoff import RETRY_SECONDS, WorkerBackoff
 from ..planning.decisions import ModelState, ModelStatus, PipelineState
 from ..planning.demand import Demand
-from ..planning.placement import check_policy
+from ..planning.eviction import claim_of
+from ..planning.packing import Claim, Usage, usage_of
+from ..planning.placement import NotYetError, check_policy
 from ..planning.plan import Plan
-from ..planning.planner import whole_layouts
-from ..planning.replanning import Held, Past, layouts_of
+from ..planning.planner import stored_layouts, whole_layouts
+from ..planning.replanning import Held, Layout, Past, layouts_of
 from ..planning.supply import Supply
 from .blame import DEATH, FAILURE
+from .defaults import with_defaults
 from .open_requests import OpenRequests
 from .pipeline import Fault, Outcome, Pipeline, PipelineChange, PipelineSettings
 from .prefetch import Prefetcher
+from .residency import Residency
 from .served import ServedSequence
 from .tensor_server import TensorServer
 from .wire import model_message
 
 log = logging.getLogger(__name__)
+
+
+_LEAST_KEEP_ALIVE = 1.0  # seconds, in which a request that is being tokenized gets here
 
 
 class Replan(IntEnum):
@@ -58,17 +67,24 @@ class Deployment:
         self.recoveries = 0
         self.requests, self.prefetcher = OpenRequests(), Prefetcher(self.message)
         self.problem = "no worker has joined: start one with `layerline worker`"  # why there is no plan
+        self.residency = Residency(wants_preload=_preloads(policy))
+        self.lacks_room = False  # its latest decision found no plan
         self._fleet, self._backoff = fleet, WorkerBackoff()
         self._status_without_plan: ModelStatus = "waiting"
         self._expected = self._warning = ""
         self._planned_for: object = None
         self._decide_at = math.inf
+        self._is_alone, self._is_closed = True, False
+        self._has_fitted = False  # so a lack of workers is an outage, even before it has been served
+        self._earlier_layouts: list[Layout] | None = None  # of the plan that was unloaded
+        self._alone: tuple[object, tuple[Plan, Supply] | LayerlineError] | None = None  # with what it was made for
 
     @property
     def state(self) -> ModelStatus:
         if any(pipeline.is_serving for pipeline in self.pipelines):
             return "ready"
-        return "loading" if self._loading() or self._expected else self._status_without_plan
+        is_called = self._status_without_plan == "unloaded" and self.is_needed
+        return "loading" if self._loading() or self._expected or is_called else self._status_without_plan
 
     @property
     def detail(self) -> str:
@@ -92,22 +108,142 @@ class Deployment:
         is_closing = any(pipeline.is_closing for pipeline in self.pipelines)
         return self.plan is not None and (is_affected or is_closing or not self.is_intact)
 
+    @property
+    def queues_requests(self) -> bool:
+        is_on_its_way = self.state in ("unloaded", "loading") or self._fleet.clock.now() < self._fleet.returns_end_at
+        return self.requests.outage.queues_requests or ((is_on_its_way or self._has_fitted) and not self._is_closed)
+
+    @property
+    def was_unloaded(self) -> bool:
+        return self._earlier_layouts is not None
+
+    @property
+    def is_pinned(self) -> bool:
+        return self.policy.keep_alive == math.inf
+
+    @property
+    def has_askers(self) -> bool:
+        return bool(self.requests.unfinished or self.requests.pooling or self.residency.askers)
+
+    @property
+    def is_needed(self) -> bool:
+        """Others are to make room for it."""
+        return self.has_askers or (self.is_pinned and self.residency.wants_preload)
+
+    @property
+    def needs_memory(self) -> bool:
+        """To run, it would need more than it has been given."""
+        return self.plan is None or self.lacks_room
+
+    @property
+    def is_busy(self) -> bool:
+        """Unloading it now would throw work away."""
+        is_at_work = any(not pipeline.interruption for pipeline in self.pipelines) or bool(self.residency.reserved)
+        return is_at_work and (self.requests.has_begun or bool(self.residency.askers))
+
+    @property
+    def expires_at(self) -> float:
+        asked = None if self.is_pinned else self.residency.asked_keep_alive
+        seconds = next(one for one in (asked, self.policy.keep_alive, math.inf) if one is not None)
+        return (
+            math.inf
+            if self.has_askers or self.state == "loading"
+            else self.residency.last_used + max(seconds, _LEAST_KEEP_ALIVE)
+        )
+
+    @property
+    def usage(self) -> Usage:
+        return usage_of(self.demand, (pipeline.replica for pipeline in self.pipelines)) | self.residency.reserved
+
+    @property
+    def is_measured(self) -> bool:
+        members = filter(self.may_use, self._fleet.present())
+        return all(self.key in member.speeds or self.key in member.problems for member in members)
+
+    @property
+    def is_still_held(self) -> bool:
+        """By workers that have come from an earlier coordinator."""
+        held = (holding.file_identity for member in self._fleet.present() for holding in member.hello.holdings)
+        return not self.was_unloaded and self.message.file_identity in held
+
+    def set_policy(self, policy: ModelPolicy) -> None:
+        if _preloads(policy) != _preloads(self.policy) or (policy.keep_alive == math.inf and not self.is_pinned):
+            self.residency.wants_preload = _preloads(policy)
+        self.policy = policy
+
+    def may_use(self, member: Member, policy: ModelPolicy | None = None) -> bool:
+        return any(
+            (policy or self.policy).may_use(name, member.hello.labels) for name in {member.name, member.hello.name}
+        )
+
+    def supply(self, measured: bool = True, policy: ModelPolicy | None = None) -> Supply:
+        """As if no other model were loaded."""
+        barred = [member.name for member in self._fleet.present() if not self.may_use(member, policy)]
+        return self._fleet.supply(self.key, measured).barring(barred)
+
+    def claim(self, now: float) -> Claim:
+        """Raises if the model would not fit even alone."""
+        state = replace(self._snapshot(self.supply(self.is_measured)), longest_request=0)
+        basis = state.supply, state.policy, state.doubts, state.resting(now)
+        if self._alone is None or self._alone[0] != basis:
+            try:
+                self._alone = basis, state.best_plan(now)
+            except LayerlineError as error:
+                self._alone = basis, error
+        if isinstance(found := self._alone[1], LayerlineError):
+            raise found.with_traceback(None)
+        return claim_of(self.policy, self.demand, found[1], found[0], self.requests.longest_prompt)
+
+    def estimate(self, now: float) -> None:
+        """Finds out whether a model that is not loaded could be, and with what context."""
+        self._expected = ""
+        try:
+            self.context = self.demand.request_tokens(self.claim(now).alone.context)
+            self._has_fitted = True
+            self.rest()
+        except LayerlineError as error:
+            self._status_without_plan = "waiting" if isinstance(error, NotYetError) else "failed"
+            self.problem = str(error)
+
+    def rest(self) -> None:
+        self._status_without_plan, self.problem = "unloaded", "a request loads it"
+        self.requests.outage.call_off()
+
+    def unload(self) -> None:
+        """Open requests wait for the next plan."""
+        if self.plan:
+            self._earlier_layouts = layouts_of(self.plan)
+        self._drop(self.pipelines, may_return=False)
+        self.plan, self.lacks_room, self._decide_at, self._expected = None, False, math.inf, ""
+        self.residency.revoke()
+        self.rest()
+
+    def touch(self) -> None:
+        self.residency.last_used = self._fleet.clock.now()
+
+    def prepare(self, request: Request, context: int, tenant: str = "") -> Prepared:
+        return prepare(self.model, with_defaults(request, self.policy.defaults), context, tenant)
+
     def open(self, sequences: Sequence[ServedSequence]) -> None:
-        self.requests.open.update(dict.fromkeys(sequences))
+        self.requests.add(sequences, are_held=not self.residency.takes_requests)
+        self.touch()
         self._dispatch(self._fleet.clock.now())
 
     def close_request(self, served: ServedSequence) -> None:
         self.requests.remove(served)
+        self.touch()
         for pipeline in self.pipelines:
             pipeline.steps.remove(served)
 
-    def reconcile(
-        self, supply: Supply, others: Sequence["Deployment"], exact_workers: int | None, may_move: bool, now: float
-    ) -> None:
+    def reconcile(self, supply: Supply, exact_workers: int | None, may_move: bool, is_alone: bool, now: float) -> None:
         """With `exact_workers`, each of so many gets layers. A plan that works stays, unless it `may_move`."""
         self._take_stock(now)
-        policy, neighbours = self.policy, [(other.key, other.policy.stages) for other in others]
-        settings = neighbours, policy.context, policy.cache_tokens, policy.goal, policy.stages, policy.prefix_cache
+        policy, self._is_alone, self.lacks_room = (
+            self.policy,
+            is_alone,
+            self.lacks_room and self.is_intact and not may_move,
+        )
+        settings = policy.context, policy.cache_tokens, policy.goal, policy.stages, policy.prefix_cache
         broken = {(link.source, link.target): None for one in self.pipelines for link in one.broken_links.values()}
         state = replace(
             self._snapshot(replace(supply, links={**supply.links, **broken})),
@@ -133,6 +269,13 @@ class Deployment:
         self._take_stock(now)
         if not self.pipelines:
             self._go_down(decisions.Wait("loading", reason), now)
+
+    def wait(self, wait: decisions.Wait, now: float) -> None:
+        """For memory that other models hold."""
+        self._expected = ""
+        if wait.has_prospect:
+            self.requests.outage.call_off()
+        self._go_down(wait, now)
 
     def expect(self, what: str) -> None:
         """Says that a plan is on its way."""
@@ -171,13 +314,16 @@ class Deployment:
         outage = self.requests.outage
         if max(wanted) == Replan.NO and outage.seconds_left(self.policy.recovery_wait, now) <= 0:
             self.requests.fail_all(f"{self.name} stopped: {outage.reason}")
+        elif max(wanted) == Replan.NO and outage.reason and not self.queues_requests:
+            self.requests.fail_all(f"{self.name} is not ready: {outage.reason}")
         self._dispatch(now)
         return max(wanted)
 
     def close(self, reason: str, may_return: bool = False) -> None:
         """With `may_return`, the workers keep their layers."""
         self._drop(self.pipelines, may_return)
-        self._status_without_plan, self.problem = "waiting", reason
+        self.residency.revoke()
+        self._status_without_plan, self.problem, self._expected, self._is_closed = "waiting", reason, "", True
         self.requests.fail_all(f"{self.name} stopped: {reason}")
 
     def _snapshot(self, supply: Supply) -> ModelState:
@@ -215,6 +361,8 @@ class Deployment:
         stored = {name: member.stored.get(self.key, ()) for name, member in self._fleet.members.items()}
         if self.plan:
             return Past(layouts_of(self.plan), stored, self.plan)
+        if self._earlier_layouts is not None:
+            return Past(self._earlier_layouts, stored, was_unloaded=True)
         holdings = [
             (holding.epoch, Held(member.name, range(holding.first_layer, holding.last_layer + 1)))
             for member in self._fleet.present()
@@ -222,16 +370,19 @@ class Deployment:
             if (holding.file_identity, holding.goal) == (self.message.file_identity, self.policy.goal)
             and self.key in member.speeds
         ]
-        return Past(whole_layouts(holdings, self.demand.layers), stored)
+        if held := whole_layouts(holdings, self.demand.layers):
+            return Past(held, stored)
+        return Past(stored_layouts(stored, self.demand.layers), stored, was_unloaded=True)
 
     def _apply(self, action: decisions.Action, state: ModelState, now: float) -> None:
         self._warning = ""
         match action:
             case decisions.Deploy(plan, spares):
-                self.spares = spares
+                self.spares, self.residency.reserved = spares, Usage()
                 self._deploy(plan, state.is_policy_applied, now)
             case decisions.Keep(spares, warning):
                 self.spares, self._warning = self.spares if spares is None else spares, warning
+                self.residency.reserved = Usage()
                 if warning:
                     log.warning("%s: %s", self.name, warning)
             case decisions.Prefetch(worker, layers):
@@ -241,6 +392,9 @@ class Deployment:
             case decisions.FinishAnswers():
                 for pipeline in self.pipelines:
                     pipeline.is_closing = any(map(self._fleet.is_draining, pipeline.members))
+            case decisions.LackRoom():
+                is_content = state.is_intact and state.is_policy_applied and not self.is_troubled
+                self.lacks_room, self.residency.reserved = not is_content, Usage()
             case decisions.Expect(what):
                 self._expected = what
             case decisions.Wait():
@@ -255,6 +409,8 @@ class Deployment:
             return self._fail(pipeline, outcome, now)
         if outcome == PipelineChange.READY:
             log.info("%s is ready, with a context of %d", self.name, self.context)
+            self.residency.begin_turn(now)
+            self._has_fitted = False  # from now on its outage keeps the count
             self._backoff.clear([member.name for member in pipeline.members])
             self._status_without_plan, self.problem = "loading", ""
             self._dispatch(now)
@@ -301,12 +457,11 @@ class Deployment:
         for pipeline in dropped:
             pipeline.record_broken_links()
         self._drop(dropped)
-        self.plan, self.context = plan, context
+        self.plan, self.context, self._has_fitted = plan, context, True
         self.requests.outage.set_reason("", now)
         kept, policy = [pipeline.replica.layout for pipeline in self.pipelines], self.policy
-        settings = PipelineSettings(
-            plan.context, self.demand.window, policy.goal, policy.prefix_cache, is_policy_applied
-        )
+        allows_larger = is_policy_applied and self._is_alone  # or it would hold memory that counts as free
+        settings = PipelineSettings(plan.context, self.demand.window, policy.goal, policy.prefix_cache, allows_larger)
         for replica in (replica for replica in plan.replicas if replica.layout not in kept):
             members = [self._fleet.members[node.worker] for node, _ in replica.stages]
             places = ", ".join(f"{node.worker} {layers[0]}-{layers[-1]}" for node, layers in replica.stages)
@@ -317,10 +472,14 @@ class Deployment:
         if wait.reason != self.problem:
             log.info("%s is not ready: %s", self.name, wait.reason)
         self._status_without_plan, self.problem = wait.status, wait.reason
+        self.requests.outage.queues_requests |= self._has_fitted and wait.status == "waiting"
+        self._has_fitted &= wait.has_prospect
         may_recover = wait.has_prospect or self.state == "ready" or self._loading()
         self.requests.outage.set_reason("" if may_recover else wait.reason, now)
 
     def _dispatch(self, now: float) -> None:
+        if self.residency.takes_requests:
+            self.requests.held.clear()
         self.requests.dispatch(self.pipelines, self.context, self.policy.recovery_wait, now)
 
     def _expire_failures(self, now: float) -> bool:
@@ -330,10 +489,15 @@ class Deployment:
         return [pipeline for pipeline in self.pipelines if not (pipeline.is_ready or pipeline.interruption)]
 
     def _whole_pipelines(self) -> list[Pipeline]:
-        """Those whose workers are all still members."""
-        return [pipeline for pipeline in self.pipelines if all(map(self._fleet.has, pipeline.members))]
+        """Those whose workers are all still members, and still among the model's `workers`."""
+        return [one for one in self.pipelines if all(self._fleet.has(m) and self.may_use(m) for m in one.members)]
 
     def _drop(self, pipelines: list[Pipeline], may_return: bool = True) -> None:
         for pipeline in pipelines:
-            pipeline.close([one for one in pipeline.members if may_return and not self._fleet.is_draining(one)])
+            keepers = (one for one in pipeline.members if self.may_use(one) and not self._fleet.is_draining(one))
+            pipeline.close(list(keepers) if may_return else [])
         self.pipelines = [pipeline for pipeline in self.pipelines if pipeline not in pipelines]
+
+
+def _preloads(policy: ModelPolicy) -> bool:
+    return policy.keep_alive == math.inf or (policy.preload and policy.keep_alive != 0)

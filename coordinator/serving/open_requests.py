@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from ...engine.errors import BackendError, RequestError, UnavailableError
+from ...engine.errors import BackendError, PromptTooLongError, RequestError, UnavailableError
 from ...engine.units import format_size
 from ...proto.net.channels import MAX_HIDDEN_BYTES
 from .blame import Blame
@@ -15,6 +15,8 @@ from .served import ServedSequence
 class OpenRequests:
     def __init__(self) -> None:
         self.open: dict[ServedSequence, None] = {}  # in order of arrival
+        self.held: set[ServedSequence] = set()  # those that wait for the model's next turn
+        self.longest_prompt = 0  # ever
         self.pooling = 0  # requests for embeddings or scores, each of which keeps some of its texts open
         self.refusal = ""  # for all new requests
         self.outage, self.traffic = Outage(), Traffic()
@@ -26,7 +28,18 @@ class OpenRequests:
         """The other open ones only wait to be read."""
         return [served for served in self.open if not served.is_over]
 
+    @property
+    def has_begun(self) -> bool:
+        """Some are past waiting for a turn."""
+        return any(served not in self.held for served in self.unfinished)
+
+    def add(self, sequences: Sequence[ServedSequence], are_held: bool) -> None:
+        self.open.update(dict.fromkeys(sequences))
+        self.held.update(sequences if are_held else ())
+        self.longest_prompt = max([self.longest_prompt, *(served.prompt_length for served in sequences)])
+
     def remove(self, served: ServedSequence) -> None:
+        self.held.discard(served)
         self.open.pop(served, None)
         self._too_long_since.pop(served, None)
 
@@ -44,7 +57,8 @@ class OpenRequests:
         placed = {served for pipeline in pipelines for served in pipeline.steps.served.values()}
         if self._blame.is_isolating(placed) or not serving:
             return
-        waiting = [s for s in self.unfinished if s not in placed and self._fits(s, context, recovery_wait, now)]
+        unplaced = (served for served in self.unfinished if served not in placed and served not in self.held)
+        waiting = [served for served in unplaced if self._fits(served, context, recovery_wait, now)]
         for served in self._blame.to_start(waiting):
             pipeline = serving[0] if len(serving) == 1 else min(serving, key=lambda one: one.burden(served))
             pipeline.add(served, now)
@@ -71,6 +85,9 @@ class OpenRequests:
         if served.confine(context):
             self._too_long_since.pop(served, None)
             return True
-        if now - self._too_long_since.setdefault(served, now) >= recovery_wait:
+        if not served.stages:  # it has never run: it was let in on an estimate, before the model was loaded
+            problem = f"the prompt has {served.prompt_length} tokens, but the context holds {context} with the answer"
+            served.fail(PromptTooLongError(f"{problem}: shorten the prompt or raise the context"))
+        elif now - self._too_long_since.setdefault(served, now) >= recovery_wait:
             served.fail(UnavailableError(f"the workers now hold only {context} tokens of context: add one"))
         return False

@@ -19,6 +19,10 @@ class Outage:
         """The model is being served."""
         self.queues_requests, self._since, self.reason = True, None, ""
 
+    def call_off(self) -> None:
+        """The model only waits for its turn."""
+        self._since, self.reason = None, ""
+
     def seconds_left(self, recovery_wait: float, now: float) -> float:
         """Infinite unless requests are waiting for an outage to end."""
         if not (self.reason and self.queues_requests) or self._since is None:

@@ -23,6 +23,8 @@ class TensorServer:
         self._rejected = ""  # the identity of the latest file that differed
 
     async def is_intact(self) -> bool:
+        if self._model.mmproj and self._model.mmproj.has_changed():
+            return False
         if not self._file.has_changed():
             return True
         async with self._checking:

@@ -1,11 +1,16 @@
 """Describes the cluster for `layerline status`."""
 
+import math
+from collections.abc import Iterator
+
 from ...engine.kv_cache.pages import PAGE_TOKENS
 from ...engine.requests.outputs import StageInfo
 from ...proto import coordinator_pb2 as pb
+from ...proto import own_version
 from ..cluster import Cluster
 from ..fleet.member import Member
 from ..planning.plan import stage_bytes
+from ..planning.reasons import why_context_is_cut
 from ..serving.deployment import Deployment
 from ..serving.pipeline import Pipeline
 
@@ -18,12 +23,17 @@ def fleet_status(cluster: Cluster) -> pb.FleetStatus:
         for name, reason in fleet.refused.items()
         if name not in fleet.members
     ]
-    unopened = (pb.ModelStatus(name=name, state="failed", detail=str(why)) for name, why in cluster.unopened.items())
+    unopened = (
+        pb.ModelStatus(name=name, state="failed", detail=str(why), origin="listed")
+        for name, why in cluster.unopened.items()
+    )
     return pb.FleetStatus(
         workers=workers,
-        models=[*map(_model_status, cluster.deployments.values()), *unopened],
+        models=[*(_model_status(cluster, deployment) for deployment in cluster.deployments.values()), *unopened],
         links=[link for member in fleet.in_order() for link in member.links.values()],
         policy_problem=cluster.policy_problem,
+        version=own_version(),
+        idle_rules=_idle_rules(cluster),
     )
 
 
@@ -35,6 +45,21 @@ def stage_status(stage: StageInfo) -> pb.StageStatus:
         first_layer=stage.layers[0],
         last_layer=stage.layers[1],
     )
+
+
+def _idle_rules(cluster: Cluster) -> Iterator[str]:
+    """A worker that was refused counts by its name alone, since its labels are not kept."""
+    hellos, untaken = [member.hello for member in cluster.fleet.members.values()], set(cluster.fleet.members)
+    for number, match in enumerate((rule.match for rule in cluster.policy.workers), 1):
+        fitting = {name for name, one in cluster.fleet.members.items() if match.fits(one.hello.name, one.hello.labels)}
+        if (
+            hellos
+            and not fitting & untaken
+            and not any(match.fits(name, match.labels) for name in cluster.fleet.refused)
+        ):
+            why = "an earlier rule takes every worker that it matches" if fitting else "it matches no worker"
+            yield f"Worker rule {number} ({match}) does nothing: {why}"
+        untaken -= fitting
 
 
 def _placed_stage_status(deployment: Deployment, pipeline: Pipeline, index: int) -> pb.StageStatus:
@@ -78,6 +103,8 @@ def _worker_status(cluster: Cluster, member: Member) -> pb.WorkerStatus:
         gpu_layers=hello.gpu_layers if hello.HasField("gpu_layers") else -1,
         overrides=hello.overrides,
         host=hello.machine.partition(" ")[0],
+        labels=sorted(map("=".join, hello.labels.items())),
+        version=hello.version,
     )
 
 
@@ -103,10 +130,13 @@ def _worker_state(cluster: Cluster, member: Member) -> tuple[str, str]:
     if member in cluster.profiler.pending:
         return "measuring", ""
     reasons = (member.problems.get(d.key) or (d.spares.get(member.name) if d.pipelines else None) for d in deployments)
+    loaded = [deployment for deployment in deployments if deployment.state != "unloaded"]
+    if not any(deployment.may_use(member) for deployment in loaded):
+        return "spare", "no loaded model has it among its `workers`" if loaded else "no model is loaded"
     return "spare", next(filter(None, reasons), "it has not been planned for yet")
 
 
-def _model_status(deployment: Deployment) -> pb.ModelStatus:
+def _model_status(cluster: Cluster, deployment: Deployment) -> pb.ModelStatus:
     running = {sequence for pipeline in deployment.pipelines for sequence in pipeline.steps.scheduler.running}
     status = pb.ModelStatus(
         name=deployment.name,
@@ -121,7 +151,13 @@ def _model_status(deployment: Deployment) -> pb.ModelStatus:
         kv_quant=deployment.policy.kv_quant,
         attention=deployment.policy.attention,
         capabilities=deployment.model.capabilities,
+        pinned=deployment.is_pinned,
+        is_default=deployment.name == cluster.default_name,
+        origin=next((one.origin for one in cluster.catalog.offers if one.model is deployment.model), "listed"),
+        size=int(deployment.demand.total.weights[0, -1]),
     )
+    if deployment.state == "unloaded":
+        status.context = deployment.context
     for pipeline in deployment.pipelines:
         steps, pool = pipeline.steps, pipeline.steps.scheduler.cache.pages
         status.stages.extend(_placed_stage_status(deployment, pipeline, index) for index in range(len(pipeline.stages)))
@@ -133,7 +169,13 @@ def _model_status(deployment: Deployment) -> pb.ModelStatus:
         status.guessed_tokens += steps.scheduler.draft_tokens
         status.accepted_guesses += steps.scheduler.accepted_drafts
     if deployment.plan and deployment.pipelines:
-        status.context = deployment.context
+        status.context, pools = deployment.context, deployment.usage.keys()
+        beside = [
+            one.name for one in cluster.deployments.values() if one is not deployment and one.usage.keys() & pools
+        ]
+        status.context_note = why_context_is_cut(deployment.demand, deployment.policy, deployment.plan, beside)
+        if deployment.expires_at < math.inf:
+            status.expires_in_seconds = max(0, deployment.expires_at - cluster.fleet.clock.now())
         status.predicted_tokens_per_s = deployment.plan.rate("latency")
         status.predicted_total_tokens_per_s = deployment.plan.rate("throughput")
     return status

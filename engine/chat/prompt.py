@@ -18,6 +18,7 @@ _EXAMPLE = f"\ufdd2{secrets.randbits(64)}\ufdd2"  # stands for a call's form, wh
 _TEMPLATE_LEVELS = {"none": "low", "minimal": "low", "xhigh": "high", "max": "high"}  # templates know three
 _BUDGETS = {"minimal": 256, "low": 2048, "medium": 8192}  # in tokens, for a template that knows no levels
 _LEVEL_VARIABLES = ("reasoning_effort", "reasoning_strength")
+THINKING_VARIABLES = ("enable_thinking", *_LEVEL_VARIABLES)  # that a request's effort or budget sets
 
 
 def render_chat(

@@ -44,7 +44,7 @@ class PooledHead:
         if number in _UNSET:
             number = PoolingType.RANK if model.find("cls.output.weight") else PoolingType.MEAN
         if number not in list(PoolingType):
-            raise ModelError(f"the model's pooling_type is {number}, which is not known: use another file")
+            raise ModelError(f"Layerline does not support pooling_type = {number}: use another file")
         return cls(model, PoolingType(number), width, is_causal)
 
     def ops(self, x: Buffer) -> list[Op]:

@@ -35,8 +35,8 @@ class Sampling:
     repeat_penalty: float = _UnsetFloat(1.0)
     repeat_window: int = _UnsetInt(64)  # how many of the latest tokens that penalty sees
     seed: int | None = None
-    presence_penalty: float = 0.0  # these two count the answer's tokens only, as OpenAI's do
-    frequency_penalty: float = 0.0
+    presence_penalty: float = _UnsetFloat(0.0)  # these two count the answer's tokens only, as OpenAI's do
+    frequency_penalty: float = _UnsetFloat(0.0)
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     logprobs: int | None = None  # report each token's log-probability, with this many of the likeliest
 
@@ -65,7 +65,8 @@ class Sampling:
         return {name: value for name, value in vars(self).items() if not isinstance(value, _UnsetFloat | _UnsetInt)}
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> "Sampling":
-        return Sampling(**{**defaults, **self.chosen()}) if defaults else self
+        chosen = {name: value for name, value in self.chosen().items() if value is not None}
+        return Sampling(**{**defaults, **chosen}) if defaults else self
 
     def seeded(self, choice: int = 0) -> "Sampling":
         """With a definite seed, which differs for each of a request's choices."""

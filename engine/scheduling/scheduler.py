@@ -207,10 +207,11 @@ class Scheduler:
             left |= {sequence: sequence.uncached for sequence in self.waiting}
         if not left:
             return
-        oldest, most_rows = amid_tile or min(left, key=_arrival), self.limits.rows - _unsent(decoding)
+        oldest, most_rows = min(left, key=_arrival), self.limits.rows - _unsent(decoding)
+        first = amid_tile if amid_tile and oldest.tile_at(oldest.sent) else oldest
         rows, outputs, setups = min(self._chunk_rows(), most_rows), self.limits.sequences - len(decoding), 0
         running, youngest = set(self.running), 0
-        for sequence in sorted(left, key=lambda s: (not (self._was_overtaken and s is oldest), left[s], s.arrival)):
+        for sequence in sorted(left, key=lambda s: (not (self._was_overtaken and s is first), left[s], s.arrival)):
             # A prompt that has overtaken this one would otherwise wait for a whole chunk of it after all.
             is_in_the_way = left[sequence] > rows and youngest > sequence.arrival
             if min(rows, outputs) <= 0 or is_in_the_way or (setups and setups + sequence.setup_bytes > MAX_SETUP_BYTES):

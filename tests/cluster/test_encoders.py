@@ -1,10 +1,11 @@
 """Models that pool or see, on two stages: against transformers, and past the death of either worker."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from layerline.client import Sampling
+from layerline.client import RequestError, Sampling
 from layerline.engine import Features, Model
 
 from support.encoder_models import REAL_RESULTS, SMOLVLM, TEXTS, drawings, pictures, png, question
@@ -65,3 +66,29 @@ def test_embeddings_outlive_either_worker(processes, encoders):
     for victim in "ab":
         assert np.array_equal(past_a_death(processes, victim, lambda: processes.client.embed(texts)), expected)
     assert processes.model()["active_requests"] == 0
+
+
+def test_an_encoder_that_is_written_over_is_opened_again(processes, encoders, tmp_path):
+    mmproj = shutil.copy(encoders / "mmproj-gemma3.gguf", tmp_path / "encoder.gguf")
+    start(processes, encoders / "gemma3.gguf", 2, 5, mmproj=str(mmproj))
+    expected = processes.client.generate(question(), GREEDY, max_tokens=8).tokens
+    mmproj.write_bytes(mmproj.read_bytes())
+    eventually(lambda: "Opened gemma3" in processes.log("coordinator"))
+    processes.kill("a")
+    shutil.rmtree(processes.folder / "cache-a")
+    processes.worker("a")
+    assert processes.client.generate(question(), GREEDY, max_tokens=8).tokens == expected
+
+
+def test_a_stopping_coordinator_finishes_a_request_with_more_texts_than_run_at_once(processes, encoders):
+    start(processes, encoders / "bert.gguf", 1, 2)
+    assert processes.model()["cache_tokens"] < 16384  # it keeps no prefixes
+    with pytest.raises(RequestError, match="decode it"):
+        processes.client.embed([b"a"])
+    with ThreadPoolExecutor(1) as pool:
+        with processes.frozen("a"):
+            asked = pool.submit(processes.client.embed, ["a text"] * 700)
+            eventually(lambda: processes.model()["active_requests"])
+            processes.running["coordinator"].terminate()
+            eventually(lambda: "Stopping after" in processes.log("coordinator"))
+        assert len(asked.result()) == 700

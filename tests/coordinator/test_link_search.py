@@ -28,7 +28,7 @@ class Network:
     def wait(self, seconds):
         """Returns whether a new plan is called for."""
         self.now += seconds
-        while not (needs_plan := self.profiler.advance({}, self.now)) and self.profiler.pending:
+        while not (needs_plan := self.profiler.advance(lambda member: {}, self.now)) and self.profiler.pending:
             for member in self.a, self.b:
                 while not member.session.empty():
                     if (survey := member.session.get_nowait().survey).peers:

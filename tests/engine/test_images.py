@@ -166,6 +166,7 @@ def test_a_bad_data_url_is_refused(url, phrase):
         (saved(noise())[:33] + chunk(b"prIv", b"") * 100_000 + saved(noise())[33:], "damaged"),
         *((claiming(kind, side, side), "megapixels") for kind in ("PNG", "GIF") for side in (9000, 10_000, 60_000)),
         (claiming("WEBP", 9000, 9000), "megapixels"),
+        (claiming("PNG", 60_000_000, 1), "has a side of over"),
         (claiming("JPEG", 17_000, 17_000), "megapixels"),
         (claiming("JPEG", 12_000, 9000, progressive=True), "megapixels"),
     ],

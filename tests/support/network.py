@@ -39,6 +39,11 @@ class Hosts(Processes):
         if "--insecure" not in flags:
             self.use_secrets()
 
+    def restart_coordinator(self, signal_number=signal.SIGKILL):
+        (process := self.running[HUB]).send_signal(signal_number)
+        process.wait(120)
+        super().start(HUB, *process.args[len(self.on(HUB)) + len(LAYERLINE) :], prefix=self.on(HUB))
+
     def start(self, name, *arguments, prefix=(), host=None, **options):
         self.add_host(host := host or name)
         return super().start(name, *arguments, prefix=[*self.on(host), *prefix], **options)

@@ -29,7 +29,7 @@ class Forbidden(Exception):
 class TextOnly(LoadedModel):
     def __init__(self, path):
         self.file = GgufFile(path)
-        self.family = SimpleNamespace(vocabulary=len(self.tokenizer.vocabulary))
+        self.family = SimpleNamespace(vocabulary=len(self.tokenizer.vocabulary), pooled=None, projector=None)
 
 
 def real_template(name):

@@ -13,8 +13,8 @@ from layerline.coordinator.cluster import Cluster
 from layerline.coordinator.serving.admission import check_capacity
 from layerline.coordinator.serving.generation import Reply
 from layerline.engine.graph.batch import Batch
+from layerline.engine.graph.footprint import footprint
 from layerline.engine.kv_cache.pages import PAGE_TOKENS
-from layerline.engine.prepare import prepare
 from layerline.engine.requests.request import Request
 from layerline.engine.sampling.params import Sampling
 from layerline.proto import worker_pb2 as pb
@@ -40,6 +40,7 @@ def expected_answer(prompt, length):
 @dataclass
 class FakePipeline:
     workers: dict = field(default_factory=dict)  # by stage
+    layers: int = 0  # that its workers have been told to load
     addresses: dict = field(default_factory=dict)
     steps: deque = field(default_factory=deque)  # (id, batch, iterations left)
     cache: dict = field(default_factory=dict)  # (page, offset) -> token
@@ -50,18 +51,24 @@ class FakeWorker:
     def __init__(self, world, name):
         self.world, self.name, self.member = world, name, None
         self.is_frozen = self.hangs = self.fails_step = self.fails_load = self.is_drained = False
-        self.epochs, self.received = set(), 0
+        self.epochs, self.received = {}, 0  # the bytes that each epoch's stages take
+        self.labels, self.memory, self.heard_of = {}, _MEMORY, set()
 
     @property
     def is_running(self):
         return self.member is not None and not self.is_frozen
 
     def start(self):
-        offer = pb.DeviceOffer(backend="cpu", memory_pool="host", free_memory=_MEMORY, efficient_rows=48, max_rows=192)
+        offer = pb.DeviceOffer(
+            backend="cpu", memory_pool="host", free_memory=self.memory, efficient_rows=48, max_rows=192
+        )
         instance = str(next(self.world.numbers))
         hello = pb.Hello(name=self.name, instance=instance, machine=self.name, address=self.name, devices=[offer])
+        hello.labels.update(self.labels)
+        hello.rule_id = self.world.cluster.policy.rule_for(self.name, self.labels).identity()
+        hello.devices[0].nominal_speed = 1e9
         self.is_frozen = self.hangs = False
-        self.epochs, self.received = set(), 0
+        self.epochs, self.received = {}, 0
         self.member = self.world.cluster.fleet.join(hello, "")
 
     def kill(self):
@@ -93,6 +100,12 @@ class FakeWorker:
                 self._obey(order)
         return True
 
+    def _size_of(self, load):
+        key = load.first_layer, load.last_layer + 1, load.limits.rows
+        if key not in self.world.footprints:
+            self.world.footprints[key] = footprint(self.world.model.family.program(range(*key[:2])), key[2])
+        return self.world.footprints[key].total(load.limits.pages)
+
     def _obey(self, order):
         pipelines = self.world.pipelines
         match order.WhichOneof("order"):
@@ -103,6 +116,7 @@ class FakeWorker:
                     )
                     for peer in order.survey.peers
                 ]
+                self.heard_of.add(order.survey.model.name)
                 speeds = [pb.Speed(single=1e9, batched=1e9)]
                 self.tell(findings=pb.Findings(id=order.survey.id, speeds=speeds, links=links))
             case "load":
@@ -110,14 +124,17 @@ class FakeWorker:
                 assert not self.is_drained, "a drained worker was given layers"
                 pipeline = pipelines.setdefault(address.epoch, FakePipeline())
                 pipeline.workers[address.stage], pipeline.addresses[address.stage] = self, address
-                self.epochs.add(address.epoch)
+                pipeline.layers += order.load.last_layer + 1 - order.load.first_layer
+                self.epochs[address.epoch] = self.epochs.get(address.epoch, 0) + self._size_of(order.load)
+                assert sum(self.epochs.values()) <= self.memory, "more was loaded than there is memory for"
+                self.world.loads += [order.load.model.name] * (address.stage == 0)
                 if self.fails_load:
                     self.fails_load = False
                     self.report(address, failure="out of memory")
                 elif not self.hangs:
                     self.report(address, loaded=pb.Loaded())
             case "unload":
-                self.epochs.discard(order.unload.epoch)
+                self.epochs.pop(order.unload.epoch, None)
                 pipelines.pop(order.unload.epoch, None)
             case "step" if pipeline := pipelines.get(order.step.address.epoch):
                 pipeline.steps.append((order.step.id, Batch.decode(order.step.batch), order.step.iterations))
@@ -128,14 +145,17 @@ class FakeWorker:
 
 
 class World:
-    def __init__(self, model, policy, names):
-        self.now, self.numbers = 0.0, count()
-        self.cluster = Cluster(policy, [model], silence=SILENCE, clock=Clock(lambda: self.now, lambda: self.now))
-        (self.deployment,) = self.cluster.deployments.values()
+    def __init__(self, model, policy, names, **traits):
+        """Every model of the policy is `model`. Each of `traits` has a value of that attribute for each worker."""
+        self.now, self.numbers, self.model, self.footprints, self.loads = 0.0, count(), model, {}, []
+        clock = Clock(lambda: self.now, lambda: self.now)
+        self.cluster = Cluster(policy, [model] * len(policy.models), silence=SILENCE, clock=clock)
+        self.deployment = next(iter(self.cluster.deployments.values()))
         self.workers = {name: FakeWorker(self, name) for name in names}
         self.pipelines, self.cut_links = {}, set()
         self._reported_cuts, self._timers = set(), []
-        for worker in self.workers.values():
+        for index, worker in enumerate(self.workers.values()):
+            vars(worker).update({name: values[index] for name, values in traits.items()})
             worker.start()
 
     @property
@@ -149,17 +169,21 @@ class World:
     def later(self, seconds, action):
         heapq.heappush(self._timers, (self.now + seconds, next(self.numbers), action))
 
-    def ask(self, prompt, length):
-        check_capacity(self.deployment, 1)
+    def ask(self, prompt, length, model=""):
+        deployment = self.cluster.deployment(model)
+        check_capacity(deployment, 1)
         request = Request(prompt=prompt, sampling=_SAMPLING, max_tokens=length, ignore_end=True)
-        (generation,) = Reply([prepare(self.deployment.model, request, self.deployment.context)]).generations
-        self.deployment.open([generation])
+        (generation,) = Reply([deployment.prepare(request, deployment.context)]).generations
+        deployment.open([generation])
         return generation
+
+    def states(self):
+        return {name: deployment.state for name, deployment in self.cluster.deployments.items()}
 
     def run_until(self, condition, seconds):
         deadline = self.now + seconds
         while not condition():
-            assert self.now < deadline, f"stuck: {self.deployment.state}, {self.deployment.detail}"
+            assert self.now < deadline, [(d.state, d.detail) for d in self.cluster.deployments.values()]
             self.tick()
 
     def tick(self):
@@ -185,7 +209,8 @@ class World:
 
     def _run_steps(self, epoch, pipeline):
         workers = [pipeline.workers[stage] for stage in sorted(pipeline.workers)]
-        is_open = len(workers) > 1 and all(one.is_running and epoch in one.epochs and not one.hangs for one in workers)
+        is_open = pipeline.layers == self.model.family.layers
+        is_open &= all(one.is_running and epoch in one.epochs and not one.hangs for one in workers)
         for stage, worker in pipeline.workers.items():
             following = pipeline.workers.get((stage + 1) % len(workers), worker)
             is_cut = self.is_cut(worker.name, following.name)

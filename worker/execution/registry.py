@@ -35,7 +35,8 @@ class StageRegistry:
             case "load":
                 self._load(Assignment(order.load, services), services)
             case "survey":
-                threading.Thread(target=_answer, args=(order.survey, services), name="survey", daemon=True).start()
+                arguments = order.survey, services, bool(self._runners or self._kept)
+                threading.Thread(target=_answer, args=arguments, name="survey", daemon=True).start()
             case "unload":
                 unload = order.unload
                 self._unload([key for key in self._runners if key[:2] == (unload.pipeline, unload.epoch)], unload.keep)
@@ -100,8 +101,8 @@ class StageRegistry:
             runner.stop()
 
 
-def _answer(survey: pb.Survey, services: Services) -> None:
-    services.tell_coordinator(pb.WorkerEvent(findings=take_survey(survey, services)))
+def _answer(survey: pb.Survey, services: Services, holds_stages: bool) -> None:
+    services.tell_coordinator(pb.WorkerEvent(findings=take_survey(survey, services, holds_stages)))
 
 
 def _key(address: pb.StageAddress) -> tuple[str, int, int]:

@@ -10,7 +10,6 @@ from fastapi import Request as HttpRequest
 from pydantic import Field
 
 from ....engine.kv_cache.streaming import ENDLESS
-from ....engine.prepare import prepare
 from ....engine.requests.outputs import Completion, Piece
 from ....engine.requests.request import Chat, Message, Request
 from ....engine.sampling.params import Sampling
@@ -194,7 +193,7 @@ async def messages(http: HttpRequest) -> Response:
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(http: HttpRequest) -> Response:
     def count(body: MessagesBody) -> int:
-        return len(prepare(http.app.state.cluster.deployment(body.model).model, body.request(), ENDLESS).tokens)
+        return len(http.app.state.cluster.deployment(body.model).prepare(body.request(), ENDLESS).tokens)
 
     _, tokens = await body_of(http, MessagesBody, count)
     return json_response({"input_tokens": tokens})

@@ -108,7 +108,7 @@ async def props(http: HttpRequest, model: str = "") -> Response:
     cluster: Cluster = http.app.state.cluster
     deployment = cluster.deployment(model)
     stored, vocabulary = deployment.model, deployment.model.tokenizer.vocabulary
-    defaults = vars(Sampling().with_defaults(stored.sampling_defaults))
+    defaults = vars(Sampling().with_defaults(stored.sampling_defaults | deployment.policy.defaults.sampling))
     params = {name: defaults[name] for name in ("temperature", "top_k", "top_p", "min_p", "repeat_penalty")}
     return json_response(
         {

@@ -19,10 +19,9 @@ from ...cluster import Cluster
 from ..bodies import List, Whole, body_of
 from ..framing import Json
 from ..openai import Speller, scored_tokens, speller
-from ..responses import json_response
 from ..schemas import SamplingBody, ThinkingBody
 from .common import respond
-from .ollama_models import served_name
+from .ollama_models import KeepAlive, keep_for, load_or_unload, served_name
 
 router = APIRouter()
 
@@ -40,6 +39,7 @@ class _OllamaBody(ThinkingBody):
     truncate: bool = True
     logprobs: bool = False
     top_logprobs: Whole = 0
+    keep_alive: KeepAlive = None
 
     def request_for(self, prompt: Chat | Infill | str) -> Request:
         options = self.options
@@ -155,10 +155,11 @@ def _answer(http: HttpRequest, body: _ChatBody | _GenerateBody, request: Request
     deployment = cluster.deployment(name := served_name(cluster, body.model))
     spelling = speller(deployment.model.tokenizer.vocabulary)
     writer = _LineWriter(body.model or deployment.name, isinstance(body, _ChatBody), spelling)
+    keep_for(deployment, body.keep_alive)
     if request:
         return respond(http, name, request, writer, body.stream)
-    # With nothing to answer, a client only asks for the model to be loaded.
-    return json_response(writer.line(Piece()) | {"done": True, "done_reason": "load"})
+    ending = {"done": True, "done_reason": "unload" if body.keep_alive == 0 else "load"}
+    return load_or_unload(deployment, body.keep_alive, writer.line(Piece()) | ending)
 
 
 @router.post("/api/chat")

@@ -1,16 +1,25 @@
-"""Ollama's routes that describe the server and its models."""
+"""Ollama's routes that describe the server, and list and pull its models."""
 
 import hashlib
-from datetime import UTC, datetime
+from contextlib import aclosing
+from datetime import UTC, datetime, timedelta
+from typing import Annotated
 
 from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
+from pydantic import BeforeValidator, Field
 
+from ....engine.errors import RequestError
+from ....engine.files.sources import is_repo_name
+from ....engine.units import parse_duration
 from ...cluster import Cluster
+from ...serving.admission import load, unload
+from ...serving.deployment import Deployment
+from ..auth import refusal_of_admin
 from ..bodies import Body, body_of
 from ..framing import Json
 from ..model_facts import ModelFacts
-from ..responses import json_response
+from ..responses import Deferred, EventStream, json_response
 
 router = APIRouter()
 
@@ -18,12 +27,38 @@ _API_VERSION = "0.12.11"  # clients choose features by Ollama's version, and thi
 _NEVER = "2999-01-01T00:00:00Z"
 
 
+KeepAlive = Annotated[float, Field(allow_inf_nan=True), BeforeValidator(parse_duration)] | None  # in seconds
+
+
 class _ShowBody(Body):
-    name: str = ""  # the older spelling of `model`
+    name: str = Field(default="", max_length=1024)  # the older spelling of `model`
+
+
+class _PullBody(_ShowBody):
+    stream: bool = True
+
+
+def keep_for(deployment: Deployment, seconds: float | None) -> None:
+    """The latest request decides, as in Ollama. Only the fleet file can pin a model."""
+    deployment.residency.asked_keep_alive = seconds
+    deployment.touch()
 
 
 def served_name(cluster: Cluster, name: str) -> str:
     return name if name in cluster.model_names() else name.removesuffix(":latest")
+
+
+def load_or_unload(deployment: Deployment, keep_alive: float | None, reply: Json) -> Response:
+    """With nothing to answer, that is all that a client asks for."""
+
+    async def work(_: EventStream) -> Response:
+        if keep_alive != 0:
+            await load(deployment)
+        elif not deployment.is_pinned:
+            await unload(deployment)
+        return json_response(reply)
+
+    return Deferred(work)
 
 
 @router.get("/api/version")
@@ -41,7 +76,35 @@ async def tags(http: HttpRequest) -> Response:
 async def loaded(http: HttpRequest) -> Response:
     cluster: Cluster = http.app.state.cluster
     names = [name for name in cluster.model_names() if cluster.deployment(name).state == "ready"]
-    return json_response({"models": [_entry(cluster, name) | {"expires_at": _NEVER} for name in names]})
+    return json_response({"models": [_entry(cluster, name) | {"expires_at": _expiry(cluster, name)} for name in names]})
+
+
+@router.post("/api/pull")
+async def pull(http: HttpRequest) -> Response:
+    cluster: Cluster = http.app.state.cluster
+    body, source = await body_of(http, _PullBody, lambda body: served_name(cluster, body.model or body.name))
+    is_offered = source in cluster.model_names() or f"{source}:latest" in cluster.model_names()
+    if not is_offered and (refused := refusal_of_admin(http)):
+        return refused
+    if not (is_offered or is_repo_name(source)):
+        raise RequestError(f"{source[:200]!r} is not on the Hugging Face Hub: pull hf.co/OWNER/REPO:QUANT instead")
+
+    async def work(stream: EventStream) -> Response | None:
+        name = source
+        if body.stream:
+            await stream.open()
+        if not is_offered:
+            async with aclosing(cluster.catalog.add(source)) as events:
+                async for task, done, total, name in events:
+                    if body.stream and not name:
+                        sizes = {"digest": hashlib.sha256(task.encode()).hexdigest(), "total": total, "completed": done}
+                        await stream.event({"status": task} | (sizes if total else {}))
+        if not body.stream:
+            return json_response({"status": "success", "model": name})
+        await stream.event({"status": "success", "model": name})
+        return None
+
+    return Deferred(work)
 
 
 @router.post("/api/show")
@@ -68,6 +131,11 @@ async def show(http: HttpRequest) -> Response:
         | {"template": model.template.source, "parameters": f"num_ctx {facts.context}", "modelfile": ""}
         | {"model_info": info, "capabilities": abilities}
     )
+
+
+def _expiry(cluster: Cluster, name: str) -> str:
+    seconds = cluster.deployment(name).expires_at - cluster.fleet.clock.now()
+    return (datetime.now(UTC) + timedelta(seconds=seconds)).isoformat() if seconds < 1e9 else _NEVER
 
 
 def _entry(cluster: Cluster, name: str) -> Json:

@@ -12,6 +12,7 @@ from layerline.coordinator.planning.decisions import (
     Expect,
     FinishAnswers,
     Keep,
+    LackRoom,
     ModelState,
     PipelineState,
     Prefetch,
@@ -94,14 +95,16 @@ def test_a_broken_link_gets_a_moment_since_it_may_be_the_first_sign_of_an_absenc
 
 
 def test_with_too_few_workers_the_model_waits_and_says_why(serving):
-    finish, wait = decide(replace(without_b(serving), supply=supply("a")), NOW)
-    assert (finish, wait.status, wait.has_prospect) == (FinishAnswers(), "waiting", False)
+    finish, lack, wait = decide(replace(without_b(serving), supply=supply("a")), NOW)
+    assert (finish, wait.status, wait.has_prospect) == (FinishAnswers(), "waiting", False) and isinstance(
+        lack, LackRoom
+    )
     assert wait.reason.startswith("b is silent; the model does not fit")
 
 
 def test_settings_that_cannot_be_met_leave_the_running_plan_alone(serving):
     greedy = POLICY.model_copy(update={"context": 2048, "cache_tokens": 10**6})
-    _, keep = decide(replace(serving, policy=greedy, is_policy_applied=False, may_move=True), NOW)
+    *_, keep = decide(replace(serving, policy=greedy, is_policy_applied=False, may_move=True), NOW)
     assert keep.warning.startswith("it keeps its earlier plan")
 
 
@@ -115,7 +118,7 @@ def test_a_failed_load_is_tried_again_only_after_a_rest(serving):
     backoff = WorkerBackoff()
     backoff.add("b", 1, "b is out of memory", in_step=False, now=NOW)
     state = replace(serving, supply=supply("ab"), pipelines=(), failures=backoff.failures)
-    assert decide(state, NOW)[1:] == [Wait("failed", "b is out of memory"), DecideAgain(NOW + RETRY_SECONDS)]
+    assert decide(state, NOW)[2:] == [Wait("failed", "b is out of memory"), DecideAgain(NOW + RETRY_SECONDS)]
     assert deployed(decide(state, NOW + RETRY_SECONDS)) == ["a", "b"]
 
 

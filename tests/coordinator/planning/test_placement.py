@@ -14,7 +14,6 @@ from layerline.coordinator.planning.demand import Demand
 from layerline.coordinator.planning.placement import NotYetError, place
 from layerline.coordinator.planning.preview import reported_supply
 from layerline.coordinator.planning.search import STEP_SECONDS, Search
-from layerline.coordinator.planning.sharing import share_of
 from layerline.coordinator.planning.supply import Link, Node, Speed, Supply, worker_nodes
 from layerline.coordinator.telemetry.status import fleet_status
 from layerline.engine import Features
@@ -184,18 +183,6 @@ def test_overrides_move_their_bytes_to_the_hosts_budget(family):
     ]
     with pytest.raises(NotYetError):
         plan(family, worker_nodes([gpu, node("a", 900_000, device_index=1)], None, overrides), context=32)
-
-
-def test_models_share_only_the_workers_that_they_may_both_use(family):
-    def claim(*workers):
-        return ModelPolicy(source="m", stages=[{"worker": name, "layers": "0-5"} for name in workers]), Demand(family)
-
-    def memories(own, other):
-        return [holder.memory for holder in share_of(Supply((node("a", 600), node("b", 600))), own, [other]).nodes]
-
-    assert memories(claim("a"), claim("b")) == [600, 0]
-    assert memories(claim(), claim()) == [300, 300]
-    assert memories(claim(), claim("a")) == [200, 600]
 
 
 def test_a_host_fills_its_second_gpu_before_its_cpu(family):

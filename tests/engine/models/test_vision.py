@@ -144,6 +144,14 @@ def test_a_model_that_cannot_see_says_why(encoders, tmp_path):
     assert b"image left out" in bytes(token for token in sequence_of(blind, [result]).tokens if token < 256)
 
 
+def test_an_unreadable_image_in_a_tools_result_does_not_stop_an_agent(encoders):
+    seeing, content = opened(encoders, "gemma3"), [{"type": "image", "data": b"BM" + bytes(60)}]
+    tokens = sequence_of(seeing, [{"role": "tool", "content": content}]).tokens
+    assert b"image left out" in bytes(token for token in tokens if token < 256)
+    with pytest.raises(RequestError, match="convert it"):
+        sequence_of(seeing, [{"role": "user", "content": content}])
+
+
 def test_images_are_decoded_only_for_a_prompt_that_fits_and_in_bounded_memory(encoders, monkeypatch):
     model, cut_off = opened(encoders, "gemma3"), {"type": "image", "data": png(pictures()[0])[:200]}
     with pytest.raises(PromptTooLongError):

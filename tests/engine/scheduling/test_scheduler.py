@@ -1,5 +1,6 @@
 """The scheduler against a simulated pipeline, whose "model" is a hash of what the pages and states really hold."""
 
+import itertools
 import random
 from collections import deque
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from layerline.engine.kv_cache.sliding_window import window_pool_pages, window_s
 from layerline.engine.kv_cache.streaming import ENDLESS, Sinks
 from layerline.engine.scheduling.scheduler import MAX_SETUP_BYTES, PipelineShape, Scheduler
 from layerline.engine.scheduling.sequence import Sequence
+from layerline.engine.scheduling.tiles import Tile
 
 END = 0
 
@@ -431,3 +433,21 @@ def test_a_step_sets_up_only_as_many_samplers_as_a_message_can_carry():
     pipeline.drain()
     assert max(sum(one.setup_bytes for one in step.begin_sampling) for step in pipeline.steps) <= MAX_SETUP_BYTES
     assert all(sequence.is_finished for sequence in sequences)
+
+
+def test_a_stream_of_pictures_does_not_starve_an_older_and_longer_prompt():
+    scheduler, labels = Scheduler(PipelineShape(1, Limits(1024, 32768, 256), 48)), itertools.count(1)
+
+    def picture():
+        tokens = [label := next(labels)] * 10 + [5] * 1000 + [1] * 20
+        scheduler.add(one := Sequence(tokens, 1031, prompt_length=1030, tiles=(Tile(10, 1010, -label, object(), 0),)))
+        return one
+
+    pictures, text = [picture() for _ in range(4)], Sequence([0] * 4000, 4001, prompt_length=4000)
+    for number in range(400):
+        if number == 20:
+            scheduler.add(text)
+        step = scheduler.next_step()
+        scheduler.complete(step.id, [1] * len(step.sampled), True, lambda *_: True)
+        pictures = [picture() if one.is_finished else one for one in pictures]
+    assert text.is_finished

@@ -1,0 +1,204 @@
+"""The models that are offered beside the fleet file's: those that an admin has added, and those found on disk."""
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from pydantic import BaseModel, ValidationError
+
+from ...engine.errors import LayerlineError, RequestError
+from ...engine.files.layouts.found import FoundModel
+from ...engine.files.runnable import check_tokenizer
+from ...engine.loaded_model import LoadedModel
+from ...proto.auth.private_files import write_private
+from .load import open_model
+from .schema import ModelPolicy
+
+log = logging.getLogger(__name__)
+
+ADDED_FILE = "added-models.json"
+_KEEP_ALIVE = "30m"  # long enough for an agent's pauses, and the GPU is free again by the evening
+_SCAN_SECONDS, _PROGRESS_SECONDS = 5.0, 0.25
+
+Origin = Literal["added", "found"]
+
+
+class Listing(BaseModel, frozen=True):
+    name: str
+    path: str
+    mmproj: str = ""
+    source: str = ""  # as the admin gave it. Ollama's clients go on to ask for the model by this
+    aliases: tuple[str, ...] = ()
+    sampling: tuple[tuple[str, float], ...] = ()  # the defaults that its store has
+
+    @classmethod
+    def of(cls, found: FoundModel) -> "Listing":
+        sampling = tuple((name, value) for name, value in found.defaults.items() if name != "system")
+        mmproj = str(found.mmproj or "")
+        return cls(name=found.name, path=str(found.path), mmproj=mmproj, aliases=found.aliases, sampling=sampling)
+
+
+class _AddedFile(BaseModel):
+    version: Literal[1] = 1
+    models: list[Listing] = []
+
+
+class Offer(NamedTuple):
+    entry: ModelPolicy
+    model: LoadedModel
+    origin: Origin
+
+
+class AddProgress(NamedTuple):
+    task: str = ""
+    done: int = 0
+    total: int = 0
+    name: str = ""  # once it is offered
+
+
+class _Cancelled(Exception):
+    pass
+
+
+class Catalog:
+    def __init__(
+        self, file: Path | None = None, cache_dir: Path | None = None, find: Callable[[], Sequence[Listing]] = list
+    ) -> None:
+        """Without a `file`, what is added lasts only for this run."""
+        self.offers: list[Offer] = []  # the added ones first. No two share a name or a file
+        self.on_change: Callable[[], None] = lambda: None
+        self.listed: Callable[[], Mapping[str, str]] = dict  # the fleet file's names, each with its file's real path
+        self._file, self._cache_dir, self._find = file, cache_dir, find
+        self._added = _read(file)
+        self._opened: dict[Listing, tuple[object, LoadedModel | None]] = {}  # with the state of the file at the time
+        self._refreshing = asyncio.Lock()
+
+    async def follow(self) -> None:
+        while True:
+            await asyncio.sleep(_SCAN_SECONDS)
+            try:
+                await self.refresh()
+            except Exception:  # the next scan must still come
+                log.exception("Could not look for models")
+
+    async def refresh(self) -> None:
+        async with self._refreshing:
+            offers = await asyncio.to_thread(self._scan)
+            if offers != self.offers:
+                self.offers = offers
+                self.on_change()
+
+    async def add(self, source: str, name: str = "") -> AsyncGenerator[AddProgress]:
+        """Closing it stops the download, which can be resumed."""
+        if not source.strip() or not f"{source}{name}".isprintable():
+            raise RequestError("the model's source is empty, or has control characters: give one such as owner/repo")
+        entry, latest, is_wanted = ModelPolicy(source=source, name=name), AddProgress("looking for the model"), True
+
+        def report(task: str, done: int, total: int) -> None:
+            nonlocal latest
+            latest = AddProgress(task, done, total)
+            if not is_wanted:
+                raise _Cancelled
+
+        def fetch() -> LoadedModel | None:
+            with suppress(_Cancelled):
+                model = open_model(entry, self._cache_dir, report)
+                check_tokenizer(model.file.header)
+                return model
+            return None
+
+        fetching = asyncio.create_task(asyncio.to_thread(fetch))
+        try:
+            while not fetching.done():
+                yield latest
+                await asyncio.wait([fetching], timeout=_PROGRESS_SECONDS)
+        finally:
+            is_wanted = False
+            fetching.cancel()
+        if model := fetching.result():
+            paths = (os.path.abspath(file.path) if file else "" for file in (model.file, model.mmproj))
+            listing = Listing(name=entry.served_name, path=next(paths), mmproj=next(paths), source=source)
+            yield AddProgress(name=await self._list(listing, may_rename=not name))
+
+    async def remove(self, name: str) -> None:
+        if all(one.name != name for one in self._added):
+            raise RequestError(
+                f"{name[:200]!r} was not added by an admin: take it out of the fleet file, or remove its file"
+            )
+        self._save([one for one in self._added if one.name != name])
+        await self.refresh()
+
+    async def _list(self, listing: Listing, may_rename: bool) -> str:
+        """Another quantization of the same repository takes its tag into its name."""
+        listed, path = self.listed(), os.path.realpath(listing.path)
+        if served := next((name for name in listed if listed[name] == path), None):
+            return served
+        rest = [one for one in self._added if os.path.realpath(one.path) != path]
+        taken = {*listed, *(one.name for one in rest)}
+        if listing.name in taken and may_rename and ":" in (tail := listing.source.rpartition("/")[2]):
+            listing = listing.model_copy(update={"name": tail})
+        if listing.name in taken:
+            raise RequestError(f"another model is called {listing.name}: give this one a name, or remove the other")
+        self._save([*rest, listing])
+        await self.refresh()
+        return listing.name
+
+    def _save(self, added: list[Listing]) -> None:
+        try:
+            if self._file:
+                write_private(self._file, _AddedFile(models=added).model_dump_json(indent=1).encode())
+        except OSError as error:
+            raise LayerlineError(f"cannot write {self._file} ({error.strerror}): set --state-dir") from None
+        self._added = added
+
+    def _scan(self) -> list[Offer]:
+        listings: dict[Listing, Origin] = dict.fromkeys(self._added, "added")
+        listings |= {one: "found" for one in self._find() if one not in listings}
+        opened, offers, taken = {}, list[Offer](), set[str]()
+        for listing, origin in listings.items():
+            marks = {listing.name, os.path.realpath(listing.path)}
+            if not marks & taken:
+                opened[listing] = self._open(listing)
+                if model := opened[listing][1]:
+                    offers.append(Offer(_entry(listing), model, origin))
+                    taken |= marks
+        self._opened = opened
+        return offers
+
+    def _open(self, listing: Listing) -> tuple[object, LoadedModel | None]:
+        """A file is tried again only when it has changed."""
+        state = None
+        with suppress(OSError):
+            state = (stat := os.stat(listing.path)).st_size, stat.st_mtime_ns
+        earlier = self._opened.get(listing)
+        if earlier and earlier[0] == state and not (earlier[1] and earlier[1].file.has_changed()):
+            return earlier
+        try:
+            model = open_model(_entry(listing), self._cache_dir)
+            check_tokenizer(model.file.header)
+            return state, model
+        except (LayerlineError, ValidationError) as error:
+            log.info("%s is not offered: %s", listing.name, error)
+            return state, None
+
+
+def _entry(listing: Listing) -> ModelPolicy:
+    names = {listing.name, listing.source, *listing.aliases}
+    aliases = (names | {name.removesuffix(":latest") for name in names}) - {"", listing.name}
+    settings = {"source": listing.path, "name": listing.name, "mmproj": listing.mmproj, "aliases": sorted(aliases)}
+    return ModelPolicy.model_validate(
+        settings | {"preload": False, "keep_alive": _KEEP_ALIVE, "defaults": dict(listing.sampling)}
+    )
+
+
+def _read(file: Path | None) -> list[Listing]:
+    try:
+        return _AddedFile.model_validate_json(file.read_bytes()).models if file else []
+    except (FileNotFoundError, NotADirectoryError, PermissionError):  # a coordinator may run with no state folder
+        return []
+    except (OSError, ValidationError):
+        raise LayerlineError(f"{file} is damaged, or from a later release: restore it, or delete it") from None

@@ -1,0 +1,253 @@
+"""Models that are loaded on demand, under a fake clock. The fake workers refuse to hold more than their memory."""
+
+import asyncio
+import logging
+import random
+from collections import Counter
+
+import pytest
+from layerline.coordinator.config.schema import ModelPolicy, Policy
+from layerline.coordinator.serving.admission import unload
+from layerline.coordinator.telemetry.status import fleet_status
+from layerline.engine.errors import PromptTooLongError, UnavailableError
+from layerline.engine.loaded_model import LoadedModel
+
+from support.simulation import World, expected_answer
+
+HOLDS_ONE, HOLDS_TWO = 4_500_000, 8_500_000
+
+
+@pytest.fixture(scope="module")
+def model(tiny_model):
+    return LoadedModel(tiny_model)
+
+
+def policy_of(context=1024, **models):
+    sizes = {"context": context, "cache_tokens": context} if context else {}
+    return Policy(models=[ModelPolicy(source="tiny", name=name, **sizes | keys) for name, keys in models.items()])
+
+
+def started(model, policy, workers="ab", **traits):
+    world = World(model, policy, workers, **traits)
+    pass_time(world, 3)
+    return world
+
+
+def pass_time(world, seconds):
+    until = world.now + seconds
+    world.run_until(lambda: world.now >= until, seconds + 1)
+
+
+def finish(world, name, generation, length):
+    world.run_until(lambda: generation.is_over, 120)
+    assert generation.error is None
+    prompt = generation.sequence.tokens[: generation.prompt_length]
+    assert generation.sequence.tokens[len(prompt) :] == expected_answer(prompt, length)
+    world.cluster.deployment(name).close_request(generation)
+    return {stage.worker for stage in generation.stages}
+
+
+def answer(world, name, length=4):
+    return finish(world, name, world.ask([1, 2, 3], length, name), length)
+
+
+def ready(world):
+    return "".join(name for name, state in world.states().items() if state == "ready")
+
+
+def test_three_models_on_a_fleet_that_holds_one_answer_in_turn_and_at_once(model):
+    world = started(model, policy_of(x={}, y={}, z={}))
+    assert world.states() == {"x": "ready", "y": "unloaded", "z": "unloaded"}
+    for name in "yzxzy":
+        assert answer(world, name) == {"a", "b"}
+        assert ready(world) == name and not world.cluster.unreadiness()
+    world.loads.clear()
+    asked = [(name, world.ask([index, 7], 6, name)) for index, name in enumerate("xzyxzyxz")]
+    for name, generation in asked:
+        finish(world, name, generation, 6)
+    assert world.loads == ["x", "z"]  # each once, for all of its requests
+
+
+def test_the_least_recently_used_model_makes_room(model):
+    world = started(model, policy_of(x={}, y={}, z={}), "a", memory=[HOLDS_TWO])
+    assert ready(world) == "xy"
+    for name, left in zip("xzyx", ["xy", "xz", "yz", "xy"], strict=True):
+        answer(world, name)
+        pass_time(world, 1)
+        assert ready(world) == left
+
+
+def test_an_open_answer_is_never_interrupted_and_later_requests_wait_their_turn(model):
+    world = started(model, policy_of(x={}, y={}))
+    long = world.ask([5], 60, "x")
+    pass_time(world, 3)
+    waiting = world.ask([6], 4, "y")
+    pass_time(world, 2)
+    late = world.ask([7], 4, "x")
+    assert "waits for x to finish" in world.cluster.deployment("y").detail and not world.cluster.unreadiness()
+    finish(world, "x", long, 60)
+    assert world.loads == ["x"] and late.sequence.tokens == [7]
+    finish(world, "y", waiting, 4)
+    finish(world, "x", late, 4)
+    assert world.loads == ["x", "y", "x"]
+
+
+def test_a_model_takes_requests_again_when_the_one_that_waited_gives_up(model):
+    world = started(model, policy_of(x={}, y={}))
+    long, waiting = world.ask([5], 200, "x"), world.ask([6], 4, "y")
+    pass_time(world, 3)
+    late = world.ask([7], 4, "x")
+    world.cluster.deployment("y").close_request(waiting)
+    finish(world, "x", late, 4)
+    assert not long.is_over and world.states() == {"x": "ready", "y": "unloaded"}
+
+
+def test_two_models_that_are_never_idle_take_even_turns_of_several_answers(model):
+    world, answers = started(model, policy_of(x={}, y={})), Counter()
+    streams = [[name, world.ask([1], 1 + index, name)] for index, name in enumerate("xyyxxy")]
+    for _ in range(400):
+        world.tick()
+        for stream in (stream for stream in streams if stream[1].is_over):
+            name, following = stream[0], world.ask([1], 2, stream[0])
+            world.cluster.deployment(name).close_request(stream[1])
+            answers[name], stream[1] = answers[name] + 1, following
+    assert min(answers.values()) > 0.8 * max(answers.values())
+    assert 10 < len(world.loads) < answers.total() / 4
+
+
+def test_keep_alive_expires_one_model_and_pins_another(model):
+    policy = policy_of(x={"keep_alive": "10s"}, y={}, z={"keep_alive": "forever"})
+    world = started(model, policy, "a", memory=[HOLDS_TWO])
+    assert ready(world) == "xz"
+    pass_time(world, 5)
+    answer(world, "x")
+    pass_time(world, 9)
+    assert ready(world) == "xz"
+    pass_time(world, 2)
+    assert ready(world) == "z" and len(world.workers["a"].epochs) == 1
+    for name in "yxy":
+        answer(world, name)
+    assert ready(world) == "yz" and world.loads.count("z") == 1
+
+
+def test_a_model_that_a_pinned_one_keeps_out_is_refused_until_that_is_unloaded(model):
+    world = started(model, policy_of(x={}, y={"keep_alive": -1}))
+    refused = world.ask([1], 4, "x")
+    world.run_until(lambda: refused.is_over, 2)
+    assert "beside y, which keep_alive pins" in str(refused.error)
+    with pytest.raises(UnavailableError, match="beside y"):
+        world.ask([1], 4, "x")
+
+    async def unload_by_hand():
+        unloading = asyncio.create_task(unload(world.cluster.deployment("y")))
+        await asyncio.sleep(0)
+        pass_time(world, 3)
+        await unloading
+
+    asyncio.run(unload_by_hand())
+    assert world.states() == {"x": "unloaded", "y": "unloaded"}
+    answer(world, "x")
+
+
+def test_a_model_that_can_never_fit_disturbs_no_other(model):
+    world = started(model, policy_of(x={}, y={"cache_tokens": 100_000, "preload": False}))
+    with pytest.raises(UnavailableError, match="does not fit"):
+        world.ask([1], 4, "y")
+    assert world.loads == ["x"] and not world.cluster.unreadiness()
+
+
+def test_a_private_model_never_reaches_the_laptop_and_still_fails_over(model):
+    labels = [{"Site": "Office"}, {"site": "OFFICE"}, {}]
+    policy = policy_of(x={"workers": {"labels": {"site": "office"}}}, y={"workers": "C"})
+    world = started(model, policy, labels=labels, workers="abc", memory=[HOLDS_ONE] * 3)
+    (holder,) = answer(world, "x")
+    generation = world.ask([1], 30, "x")
+    pass_time(world, 2)
+    world.workers[holder].kill()
+    assert finish(world, "x", generation, 30) == {"a", "b"} - {holder}
+    assert answer(world, "y") == {"c"} and "x" not in world.workers["c"].heard_of
+    world.workers[({"a", "b"} - {holder}).pop()].kill()
+    pass_time(world, 2)
+    assert "`workers` matches no worker" in world.deployment.detail and ready(world) == "y"
+
+
+def test_an_edit_of_workers_takes_a_model_off_the_others(model):
+    world = started(model, policy_of(x={"workers": "a"}), memory=[HOLDS_ONE] * 2)
+    world.cluster.change_policy(policy_of(x={"workers": ["b", "nas"]}), [model])
+    pass_time(world, 2)
+    assert not world.workers["a"].epochs and answer(world, "x") == {"b"}
+
+
+def test_an_open_answer_whose_worker_dies_takes_an_idle_models_place(model):
+    world = started(model, policy_of(x={}, y={}), memory=[HOLDS_ONE] * 2)
+    assert ready(world) == "xy"
+    generation = world.ask([1], 30, "x")
+    pass_time(world, 2)
+    lost = world.workers[generation.stages[0].worker]
+    lost.kill()
+    finish(world, "x", generation, 30)
+    assert world.states() == {"x": "ready", "y": "unloaded"}
+
+
+def test_a_model_that_lost_its_worker_comes_back_with_it(model):
+    world = started(model, policy_of(x={}, y={}), memory=[HOLDS_ONE] * 2)
+    lost = world.workers[answer(world, "x").pop()]
+    lost.kill()
+    pass_time(world, 2)
+    assert world.states() == {"x": "unloaded", "y": "ready"}
+    lost.start()
+    pass_time(world, 2)
+    assert ready(world) == "xy" and world.loads.count("y") == 1
+
+
+def test_only_models_that_are_wanted_are_measured(model):
+    world = started(model, policy_of(x={"preload": False}, y={"preload": False}))
+    assert world.states() == {"x": "unloaded", "y": "unloaded"} and not world.cluster.unreadiness()
+    answer(world, "y")
+    assert world.workers["a"].heard_of - {""} == {"y"}
+
+
+def test_a_prompt_that_outgrew_the_estimate_is_refused_at_once(model):
+    world = started(model, policy_of(context=0, x={"preload": False}), "a", memory=[3_200_000])
+    context = world.deployment.context
+    assert context < 1000 and "would be raised" not in fleet_status(world.cluster).models[0].context_note
+    world.deployment.context = 1024
+    generation = world.ask([1] * 1000, 4)
+    world.run_until(lambda: generation.is_over, 5)
+    assert isinstance(generation.error, PromptTooLongError) and world.deployment.context == context
+    assert "would be raised by `kv_quant: q8_0`" in fleet_status(world.cluster).models[0].context_note
+
+
+def test_status_names_the_rules_that_do_nothing(model):
+    rules = [{"match": {"name": "A"}}, {"match": {"labels": {"site": "lab"}}}, {"match": {"name": "a*"}}, {}]
+    world = started(model, Policy(models=policy_of(x={}).models, workers=rules))
+    assert fleet_status(world.cluster).idle_rules == [
+        "Worker rule 2 (site=lab) does nothing: it matches no worker",
+        "Worker rule 3 (name a*) does nothing: an earlier rule takes every worker that it matches",
+    ]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_requests_and_faults_never_spoil_or_strand_an_answer(model, seed, caplog):
+    caplog.set_level(logging.CRITICAL)
+    chance = random.Random(seed)
+    memory = [chance.choice([2_900_000, HOLDS_ONE, HOLDS_TWO]) for _ in "abc"]
+    policy = policy_of(context=1024 * (seed % 2), w={"keep_alive": 0}, x={}, y={"preload": False}, z={"keep_alive": 4})
+    world, asked = started(model, policy, "abc", memory=memory), []
+    for _ in range(150):
+        name, worker = chance.choice("wxyz"), world.workers[chance.choice("abc")]
+        if chance.random() < 0.15 and world.is_quiet:
+            if chance.random() < 0.5:
+                worker.kill()
+                world.later(chance.choice([1, 5]), worker.start)
+            else:
+                worker.is_frozen = True
+                world.later(chance.choice([1, 5]), worker.thaw)
+        elif chance.random() < 0.5:
+            asked.append(
+                (name, world.ask(chance.choices(range(900), k=5), length := chance.choice([2, 9]), name), length)
+            )
+        world.tick()
+    for name, generation, length in asked:
+        finish(world, name, generation, length)
+    assert len(world.loads) > 4
