@@ -142,4 +142,4 @@ def test_insecure_is_loud_and_must_be_asked_for_at_both_ends(hosts, tiny_model):
 def test_chaos(hosts, tiny_model):
     report = Chaos(hosts, tiny_model, "2.8MiB", seed=1, silence=1.5, tokens=100).run(len(KINDS))
     assert report["answers"] >= 8
-    assert report["plans"] > 1
+    assert report["plans"] > 1 and report["swaps"] >= 2

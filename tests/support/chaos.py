@@ -16,8 +16,8 @@ from support.processes import eventually
 
 STREAMS = 8
 CONTEXT = 1024
-WORKERS = "abcde"  # two faults overlap at most, and any three workers hold the model
-KINDS = "kill", "restart", "stop", "terminate", "unplug", "part", "move"
+WORKERS = "abcde"  # two faults overlap at most, and any three workers hold one model, but all five do not hold two
+KINDS = "kill", "restart", "stop", "terminate", "unplug", "part", "move", "swap", "kill coordinator", "end coordinator"
 HANG_SECONDS = 120
 
 # Greedy, seeded, and seeded within a grammar.
@@ -41,7 +41,10 @@ class Chaos:
         self._problems, self._is_over, self._busy = [], False, set()
         self._heard, self._pauses = [time.monotonic()] * STREAMS, [0.0] * STREAMS
         self._answers, self._tokens = [0] * STREAMS, [0] * STREAMS
-        hosts.coordinator(model, "--silence", silence, context=CONTEXT, goal=goal)
+        self._swaps = []
+        entry = {"source": str(model), "context": CONTEXT, "cache_tokens": 2 * CONTEXT, "goal": goal}
+        models = [entry | {"name": "main"}, entry | {"name": "other", "preload": False}]
+        hosts.coordinator(model, "--silence", silence, fleet={"models": models})
         for name in WORKERS:
             self._start(name)
         eventually(self._is_whole, HANG_SECONDS)
@@ -49,6 +52,7 @@ class Chaos:
     def run(self, faults):
         kinds = [KINDS[index % len(KINDS)] for index in range(faults)]
         self._chance.shuffle(kinds)
+        self._answer(0, "main")  # a client waits for a coordinator only once it has been served
         self._heard, waiting, outlived = [time.monotonic()] * STREAMS, list(kinds), 0
         streams = [threading.Thread(target=self._stream, args=(index,), daemon=True) for index in range(STREAMS)]
         for stream in streams:
@@ -63,6 +67,7 @@ class Chaos:
                     self._wait_for_tokens()
                     outlived += len(waiting[:together])
                 del waiting[:together]
+            eventually(lambda: self._check() and not any(swap.is_alive() for swap in self._swaps), HANG_SECONDS)
             self._wait_for_tokens()
             eventually(lambda: self._check() and len(self._present()) >= len(WORKERS) - 1, HANG_SECONDS)
         self._is_over = True
@@ -71,6 +76,17 @@ class Chaos:
 
     @contextmanager
     def _fault(self, kind):
+        if kind == "swap":
+            self._swaps.append(threading.Thread(target=self._answer, args=(0, "other"), daemon=True))
+            self._swaps[-1].start()
+            yield
+        elif kind.endswith("coordinator"):
+            self._hosts.restart_coordinator(signal.SIGKILL if kind.startswith("kill") else signal.SIGTERM)
+            yield
+        else:
+            yield from self._worker_fault(kind)
+
+    def _worker_fault(self, kind):
         hosts, holders, place, aims = self._hosts, self._hosts.holders(), self._chance.random(), self._chance.random()
         free = [name for name in WORKERS if name not in self._busy]
         targets = ([name for name in holders if name in free] if aims < 0.85 else []) or free
@@ -95,25 +111,28 @@ class Chaos:
         self._busy.remove(name)
 
     def _start(self, name):
-        self._hosts.worker(name, "--memory", self._memory, "--wait", HANG_SECONDS)
+        self._hosts.worker(name, "--memory", self._memory)
 
     def _stream(self, index):
+        while not (self._is_over or self._problems):
+            self._answer(index, "main")
+
+    def _answer(self, index, model):
         (prompt, sampling, options), expected = self._jobs[index], self._expected[index]
-        while not self._is_over:
-            text, tokens = "", []
-            try:
-                for piece in self._hosts.client.stream(prompt, sampling, **options):
-                    text, tokens, now = text + piece.text, tokens + piece.tokens, time.monotonic()
-                    self._pauses[index], self._heard[index] = max(self._pauses[index], now - self._heard[index]), now
-                    self._tokens[index] += len(piece.tokens)
-            except LayerlineError as error:
-                self._problems.append(f"stream {index} failed: {error}")
-                return
-            if (text, tokens) != (expected.text, expected.tokens):
-                self._problems.append(f"stream {index} gave {tokens}, and not {expected.tokens}")
-            if len({stage.worker for stage in piece.completion.stages}) < 2:
-                self._problems.append("one worker holds the whole model: give each less memory")
-            self._answers[index] += 1
+        text, tokens = "", []
+        try:
+            for piece in self._hosts.client.stream(prompt, sampling, model=model, **options):
+                text, tokens, now = text + piece.text, tokens + piece.tokens, time.monotonic()
+                self._pauses[index], self._heard[index] = max(self._pauses[index], now - self._heard[index]), now
+                self._tokens[index] += len(piece.tokens)
+        except LayerlineError as error:
+            self._problems.append(f"stream {index} of {model} failed: {error}")
+            return
+        if (text, tokens) != (expected.text, expected.tokens):
+            self._problems.append(f"stream {index} of {model} gave {tokens}, and not {expected.tokens}")
+        if len({stage.worker for stage in piece.completion.stages}) < 2:
+            self._problems.append("one worker holds the whole model: give each less memory")
+        self._answers[index] += 1
 
     def _wait_for_tokens(self):
         before = sum(self._tokens)
@@ -146,6 +165,7 @@ class Chaos:
             "answers": sum(self._answers),
             "tokens": sum(self._tokens),
             "plans": hosts.log(HUB).count("Placing"),
+            "swaps": hosts.log(HUB).count("to make room for"),
             "resumed_in_place": hosts.log(HUB).count("carries on"),
             "longest_pause_s": round(max(self._pauses), 1),
             "most_threads_in_a_worker": threads,
