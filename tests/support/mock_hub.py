@@ -51,6 +51,8 @@ class MockHub(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, unquote(urlsplit(self.path).path)
+        if path == "/api/agent-harnesses":  # the Hub client asks once a process, in whichever test comes first
+            return self._answer(404, {})
         hub.requests += 1
         if hub.requests in hub.refusals:
             return self._answer(*hub.refusals[hub.requests])

@@ -185,7 +185,7 @@ def test_pull_goes_through_a_socks_proxy(hub, data, monkeypatch, scheme):
         assert_one_line_error(result, "ALL_PROXY", "socks5://")
     else:
         assert Path(result.stdout.strip()).read_bytes() == data, result.stderr
-        assert proxy.connections == hub.requests
+        assert proxy.connections >= hub.requests > 0
 
 
 def test_models_lists_everything_and_rm_removes_only_ours(hub, stores, data, seeing):
