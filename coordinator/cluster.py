@@ -102,7 +102,9 @@ class Cluster:
         if now >= self._better_plans_at:
             self._make_better_plans(now)
         if not self._exact_workers:
-            if not self._is_profiling and any(one.is_needed and not one.is_measured for one in self._all()):
+            if not self._is_profiling and any(
+                one.residency.is_needed and not one.workers.are_measured for one in self._all()
+            ):
                 self._fleet_changed()
             self._loader.tick(self._is_measured, now)
         for deployment in self._all():
@@ -223,7 +225,9 @@ class Cluster:
 
     def obstacles_without(self, worker: str) -> list[str]:
         """What would keep the models that use a worker from being served by the others."""
-        supplies = ((deployment, deployment.supply(not self._exact_workers)) for deployment in self.users_of(worker))
+        supplies = (
+            (deployment, deployment.workers.supply(not self._exact_workers)) for deployment in self.users_of(worker)
+        )
         now = self.fleet.clock.now()
         obstacles = (d.obstacle(s.only([other for other in s.workers if other != worker]), now) for d, s in supplies)
         return list(filter(None, obstacles))
@@ -269,7 +273,7 @@ class Cluster:
             limits[member.name] = new.memory
         kept = [(deployments[e.served_name], e) for e in policy.models if limits and e.served_name in deployments]
         for deployment, entry in (pair for pair in kept if pair[0].state == "ready"):
-            supply = deployment.supply(policy=entry)
+            supply = deployment.workers._replace(policy=entry).supply()
             nodes = tuple(replace(n, memory=min(n.memory, limits.get(n.worker, n.memory))) for n in supply.nodes)
             if obstacle := deployment.obstacle(replace(supply, nodes=nodes), now, entry):
                 raise UnavailableError(f"the new memory limits would stop {obstacle}")
@@ -285,7 +289,7 @@ class Cluster:
 
     def _wanted(self) -> list[Deployment]:
         """Only these are measured: a worker need not time every model on the disk."""
-        return [d for d in self._all() if d.residency.is_resident or d.residency.wants_preload or d.is_needed]
+        return [d for d in self._all() if d.residency.is_resident or d.residency.wants_preload or d.residency.is_needed]
 
     @property
     def _is_measured(self) -> bool:
@@ -314,7 +318,7 @@ class Cluster:
             if self.fleet.present() or self._expected_members:
                 deployment.rest()  # until it is known whether it fits
         for deployment in self._wanted():
-            if not deployment.is_measured:
+            if not deployment.workers.are_measured:
                 deployment.expect("the workers are being measured")
             elif self._expected_members and deployment.plan is None:
                 deployment.expect("a worker is starting")
@@ -327,7 +331,7 @@ class Cluster:
         """Once the fleet has been measured, it is planned for, if it then stays as it is for a while."""
 
         def models_for(member: Member) -> dict[str, pb.Model]:
-            return {one.key: one.message for one in self._wanted() if one.may_use(member)}
+            return {one.key: one.message for one in self._wanted() if one.workers.includes(member)}
 
         if self._exact_workers or not self.profiler.advance(models_for, now):
             return

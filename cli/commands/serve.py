@@ -20,15 +20,18 @@ def serve(
     http: Annotated[str, env_flag("HTTP", "The API and the dashboard.", metavar="HOST:PORT")] = "127.0.0.1:8080",
 ) -> None:
     """Serve every model on this machine, with its own devices and those of any worker that joins."""
-    from ...coordinator.config.catalog import Listing
-    from ...engine.files.stores import find_models
+    from ...coordinator.config.catalog import found_listings
     from ..coordinating import coordinate
     from ..flags.policy import policy_of_models
     from ..own_worker import keep_worker_running
 
-    def find() -> list[Listing]:
-        return list(map(Listing.of, find_models(flags.cache_dir)))
-
     arguments = worker.arguments() + [f"--cache-dir={flags.cache_dir}"] * bool(flags.cache_dir)
     load_policy = partial(policy_of_models, flags.config, models or [], flags.context, flags.chat_template)
-    coordinate(flags, security, http, load_policy, find, partial(keep_worker_running, arguments))
+    coordinate(
+        flags,
+        security,
+        http,
+        load_policy,
+        partial(found_listings, flags.cache_dir),
+        partial(keep_worker_running, arguments),
+    )

@@ -11,8 +11,8 @@ from typing import Literal, NamedTuple
 from pydantic import BaseModel, ValidationError
 
 from ...engine.errors import LayerlineError, RequestError
-from ...engine.files.layouts.found import FoundModel
 from ...engine.files.runnable import check_tokenizer
+from ...engine.files.stores import find_models, find_named, stored_sampling
 from ...engine.loaded_model import LoadedModel
 from ...proto.auth.private_files import write_private
 from .load import open_model
@@ -30,16 +30,9 @@ Origin = Literal["added", "found"]
 class Listing(BaseModel, frozen=True):
     name: str
     path: str
-    mmproj: str = ""
     source: str = ""  # as the admin gave it. Ollama's clients go on to ask for the model by this
     aliases: tuple[str, ...] = ()
-    sampling: tuple[tuple[str, float], ...] = ()  # the defaults that its store has
-
-    @classmethod
-    def of(cls, found: FoundModel) -> "Listing":
-        sampling = tuple((name, value) for name, value in found.defaults.items() if name != "system")
-        mmproj = str(found.mmproj or "")
-        return cls(name=found.name, path=str(found.path), mmproj=mmproj, aliases=found.aliases, sampling=sampling)
+    defaults: tuple[tuple[str, float | str], ...] = ()  # those that its store has
 
 
 class _AddedFile(BaseModel):
@@ -64,12 +57,26 @@ class _Cancelled(Exception):
     pass
 
 
+def found_listings(cache_dir: Path | None) -> list[Listing]:
+    """Ollama's models may share a file, and differ in their system message or sampling. Each is then one of its own."""
+    listings = []
+    for found in find_models(cache_dir):
+        names: dict[tuple[tuple[str, float | str], ...], list[str]] = {}
+        for one in filter(None, [found, *(find_named(alias, cache_dir) for alias in found.aliases)]):
+            names.setdefault(tuple(one.defaults.items()), []).append(one.name)
+        listings += [
+            Listing(name=name, path=str(found.path), aliases=tuple(aliases), defaults=defaults)
+            for defaults, (name, *aliases) in names.items()
+        ]
+    return listings
+
+
 class Catalog:
     def __init__(
         self, file: Path | None = None, cache_dir: Path | None = None, find: Callable[[], Sequence[Listing]] = list
     ) -> None:
         """Without a `file`, what is added lasts only for this run."""
-        self.offers: list[Offer] = []  # the added ones first. No two share a name or a file
+        self.offers: list[Offer] = []  # the added ones first. No two share a name
         self.on_change: Callable[[], None] = lambda: None
         self.listed: Callable[[], Mapping[str, str]] = dict  # the fleet file's names, each with its file's real path
         self._file, self._cache_dir, self._find = file, cache_dir, find
@@ -120,8 +127,8 @@ class Catalog:
             is_wanted = False
             fetching.cancel()
         if model := fetching.result():
-            paths = (os.path.abspath(file.path) if file else "" for file in (model.file, model.mmproj))
-            listing = Listing(name=entry.served_name, path=next(paths), mmproj=next(paths), source=source)
+            path, defaults = model.file.path.absolute(), stored_sampling(source, model.file.path, self._cache_dir)
+            listing = Listing(name=entry.served_name, path=str(path), source=source, defaults=tuple(defaults.items()))
             yield AddProgress(name=await self._list(listing, may_rename=not name))
 
     async def remove(self, name: str) -> None:
@@ -160,7 +167,7 @@ class Catalog:
         listings |= {one: "found" for one in self._find() if one not in listings}
         opened, offers, taken = {}, list[Offer](), set[str]()
         for listing, origin in listings.items():
-            marks = {listing.name, os.path.realpath(listing.path)}
+            marks = {listing.name, f"{os.path.realpath(listing.path)} {listing.defaults}"}
             if not marks & taken:
                 opened[listing] = self._open(listing)
                 if model := opened[listing][1]:
@@ -189,9 +196,9 @@ class Catalog:
 def _entry(listing: Listing) -> ModelPolicy:
     names = {listing.name, listing.source, *listing.aliases}
     aliases = (names | {name.removesuffix(":latest") for name in names}) - {"", listing.name}
-    settings = {"source": listing.path, "name": listing.name, "mmproj": listing.mmproj, "aliases": sorted(aliases)}
+    settings = {"source": listing.path, "name": listing.name, "aliases": sorted(aliases)}
     return ModelPolicy.model_validate(
-        settings | {"preload": False, "keep_alive": _KEEP_ALIVE, "defaults": dict(listing.sampling)}
+        settings | {"preload": False, "keep_alive": _KEEP_ALIVE, "defaults": dict(listing.defaults)}
     )
 
 

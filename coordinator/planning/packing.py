@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import permutations
 from typing import Literal, NamedTuple
 
@@ -39,6 +39,7 @@ class Claim:
     supply: Supply  # all that it may use, with the speeds that were measured on its own layers
     alone: Plan
     least_context: int  # with less than this it would rather take turns
+    tried: dict[object, Plan | None] = field(default_factory=dict)  # searches overlap, and hold up the event loop
 
     @property
     def weights(self) -> float:
@@ -171,9 +172,12 @@ def _shares_of(waiting: Sequence[Usage], claim: Claim, packing: Packing, taken: 
 def _placed(claim: Claim, policy: ModelPolicy, taken: Usage) -> Plan | None:
     supply = left_over(claim.supply, taken)
     offered = sum(part.memory for node in supply.nodes for part, _ in claim.demand.shares(node))
-    with suppress(LayerlineError):
-        return place(claim.demand, policy, supply) if offered >= claim.weights else None
-    return None
+    key = policy.context, policy.cache_tokens, policy.goal, supply.nodes
+    if key not in claim.tried and offered >= claim.weights:
+        claim.tried[key] = None
+        with suppress(LayerlineError):
+            claim.tried[key] = place(claim.demand, policy, supply)
+    return claim.tried.get(key)
 
 
 def _pools(node: Node) -> tuple[Pool, Pool]:

@@ -34,6 +34,9 @@ class Search:
         self._join = np.maximum if level else np.add
         share = _LEVELLED_HEAD_SHARE if level else 1
         self._seconds = [stage_seconds(demand, node, level, share) for node in self._nodes]
+        least = np.minimum.reduce(self._seconds)[demand.is_legal]
+        fastest = (index for index, times in enumerate(self._seconds) if (times[demand.is_legal] <= least).all())
+        self._fastest = None if level or use_all else next(fastest, None)  # if it holds every layer, no split is better
         self._room = [room(demand, node) for node in self._nodes]
         size = hop_bytes(demand, level)
         self._hops = np.array([[supply.hop_seconds(a, b, size) for b in self._nodes] for a in self._nodes])
@@ -43,6 +46,8 @@ class Search:
         costs = [np.where(room >= pages, time, np.inf) for room, time in zip(self._room, self._seconds, strict=True)]
         if sum(int(self._demand.lengths[cost < np.inf].max(initial=0)) for cost in costs) < self._demand.layers:
             return None
+        if self._fastest is not None and costs[self._fastest][0, -1] < np.inf:
+            return (PlannedStage(self._nodes[self._fastest], range(self._demand.layers)),)
         best, best_key = None, (np.inf, 0)
         for order in self._orders():
             cost, stages = self._best_in_order(order, costs)

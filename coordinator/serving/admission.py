@@ -9,7 +9,7 @@ from itertools import islice
 import numpy as np
 
 from ...engine.arrays import Floats
-from ...engine.errors import LayerlineError, OverloadedError, UnavailableError
+from ...engine.errors import LayerlineError, OverloadedError, PromptTooLongError, UnavailableError
 from ...engine.graph.batch import Limits
 from ...engine.prepare_pooling import PreparedTexts, prepare_texts
 from ...engine.requests.embedding import Pooled, PoolRequest
@@ -33,13 +33,19 @@ async def generate(
     `model` may name an adapter. `tenant` stands for the caller's API key: only its own requests share a cache.
     """
 
-    def prepared() -> Reply:
-        prompts = [deployment.prepare(replace(one, model=model), deployment.context, tenant) for one in requests]
+    def prepared(context: int) -> Reply:
+        prompts = [deployment.prepare(replace(one, model=model), context, tenant) for one in requests]
         return Reply(prompts, deployment.requests.traffic, tenant)
 
     choices = min(sum(request.n for request in requests), _MOST_OPEN)
     check_capacity(deployment, choices)
-    reply = await asyncio.to_thread(prepared)
+    context = deployment.context
+    try:
+        reply = await asyncio.to_thread(prepared, context)
+    except PromptTooLongError:
+        if (longer := deployment.context_alone()) <= context:
+            raise
+        reply = await asyncio.to_thread(prepared, longer)
     check_capacity(deployment, choices)
     opened = reply.generations[:choices]
 

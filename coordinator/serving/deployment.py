@@ -7,6 +7,7 @@ import logging
 import math
 import secrets
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from enum import IntEnum
 from typing import assert_never
@@ -28,10 +29,11 @@ from ..planning.packing import Claim, Usage, usage_of
 from ..planning.placement import NotYetError, check_policy
 from ..planning.plan import Plan
 from ..planning.planner import stored_layouts, whole_layouts
-from ..planning.replanning import Held, Layout, Past, layouts_of
+from ..planning.replanning import Layout, Past, layouts_of
 from ..planning.supply import Supply
 from .blame import DEATH, FAILURE
 from .defaults import with_defaults
+from .model_workers import ModelWorkers
 from .open_requests import OpenRequests
 from .pipeline import Fault, Outcome, Pipeline, PipelineChange, PipelineSettings
 from .prefetch import Prefetcher
@@ -41,9 +43,6 @@ from .tensor_server import TensorServer
 from .wire import model_message
 
 log = logging.getLogger(__name__)
-
-
-_LEAST_KEEP_ALIVE = 1.0  # seconds, in which a request that is being tokenized gets here
 
 
 class Replan(IntEnum):
@@ -67,7 +66,7 @@ class Deployment:
         self.recoveries = 0
         self.requests, self.prefetcher = OpenRequests(), Prefetcher(self.message)
         self.problem = "no worker has joined: start one with `layerline worker`"  # why there is no plan
-        self.residency = Residency(wants_preload=_preloads(policy))
+        self.residency = Residency(policy, self.requests)
         self.lacks_room = False  # its latest decision found no plan
         self._fleet, self._backoff = fleet, WorkerBackoff()
         self._status_without_plan: ModelStatus = "waiting"
@@ -83,7 +82,7 @@ class Deployment:
     def state(self) -> ModelStatus:
         if any(pipeline.is_serving for pipeline in self.pipelines):
             return "ready"
-        is_called = self._status_without_plan == "unloaded" and self.is_needed
+        is_called = self._status_without_plan == "unloaded" and self.residency.is_needed
         return "loading" if self._loading() or self._expected or is_called else self._status_without_plan
 
     @property
@@ -114,21 +113,12 @@ class Deployment:
         return self.requests.outage.queues_requests or ((is_on_its_way or self._has_fitted) and not self._is_closed)
 
     @property
+    def is_still_held(self) -> bool:
+        return not self.was_unloaded and self.workers.brought_layers
+
+    @property
     def was_unloaded(self) -> bool:
         return self._earlier_layouts is not None
-
-    @property
-    def is_pinned(self) -> bool:
-        return self.policy.keep_alive == math.inf
-
-    @property
-    def has_askers(self) -> bool:
-        return bool(self.requests.unfinished or self.requests.pooling or self.residency.askers)
-
-    @property
-    def is_needed(self) -> bool:
-        """Others are to make room for it."""
-        return self.has_askers or (self.is_pinned and self.residency.wants_preload)
 
     @property
     def needs_memory(self) -> bool:
@@ -142,48 +132,24 @@ class Deployment:
         return is_at_work and (self.requests.has_begun or bool(self.residency.askers))
 
     @property
-    def expires_at(self) -> float:
-        asked = None if self.is_pinned else self.residency.asked_keep_alive
-        seconds = next(one for one in (asked, self.policy.keep_alive, math.inf) if one is not None)
-        return (
-            math.inf
-            if self.has_askers or self.state == "loading"
-            else self.residency.last_used + max(seconds, _LEAST_KEEP_ALIVE)
-        )
-
-    @property
     def usage(self) -> Usage:
         return usage_of(self.demand, (pipeline.replica for pipeline in self.pipelines)) | self.residency.reserved
 
     @property
-    def is_measured(self) -> bool:
-        members = filter(self.may_use, self._fleet.present())
-        return all(self.key in member.speeds or self.key in member.problems for member in members)
+    def expires_at(self) -> float:
+        return math.inf if self.state == "loading" else self.residency.expires_at
 
     @property
-    def is_still_held(self) -> bool:
-        """By workers that have come from an earlier coordinator."""
-        held = (holding.file_identity for member in self._fleet.present() for holding in member.hello.holdings)
-        return not self.was_unloaded and self.message.file_identity in held
+    def workers(self) -> ModelWorkers:
+        return ModelWorkers(self._fleet, self.message, self.policy)
 
     def set_policy(self, policy: ModelPolicy) -> None:
-        if _preloads(policy) != _preloads(self.policy) or (policy.keep_alive == math.inf and not self.is_pinned):
-            self.residency.wants_preload = _preloads(policy)
         self.policy = policy
-
-    def may_use(self, member: Member, policy: ModelPolicy | None = None) -> bool:
-        return any(
-            (policy or self.policy).may_use(name, member.hello.labels) for name in {member.name, member.hello.name}
-        )
-
-    def supply(self, measured: bool = True, policy: ModelPolicy | None = None) -> Supply:
-        """As if no other model were loaded."""
-        barred = [member.name for member in self._fleet.present() if not self.may_use(member, policy)]
-        return self._fleet.supply(self.key, measured).barring(barred)
+        self.residency.set_policy(policy)
 
     def claim(self, now: float) -> Claim:
         """Raises if the model would not fit even alone."""
-        state = replace(self._snapshot(self.supply(self.is_measured)), longest_request=0)
+        state = replace(self._snapshot(self.workers.supply(self.workers.are_measured)), longest_request=0)
         basis = state.supply, state.policy, state.doubts, state.resting(now)
         if self._alone is None or self._alone[0] != basis:
             try:
@@ -193,6 +159,13 @@ class Deployment:
         if isinstance(found := self._alone[1], LayerlineError):
             raise found.with_traceback(None)
         return claim_of(self.policy, self.demand, found[1], found[0], self.requests.longest_prompt)
+
+    def context_alone(self) -> int:
+        """What it would have if the other models made room."""
+        with suppress(LayerlineError):
+            if not self._is_alone:
+                return self.demand.request_tokens(self.claim(self._fleet.clock.now()).alone.context)
+        return self.context
 
     def estimate(self, now: float) -> None:
         """Finds out whether a model that is not loaded could be, and with what context."""
@@ -225,6 +198,8 @@ class Deployment:
         return prepare(self.model, with_defaults(request, self.policy.defaults), context, tenant)
 
     def open(self, sequences: Sequence[ServedSequence]) -> None:
+        if self.residency.is_resident and any(served.prompt_length >= self.context for served in sequences):
+            self.residency.is_dismissed |= self.context_alone() > self.context  # to come back with more
         self.requests.add(sequences, are_held=not self.residency.takes_requests)
         self.touch()
         self._dispatch(self._fleet.clock.now())
@@ -358,19 +333,12 @@ class Deployment:
 
     def _past(self) -> Past:
         """With no plan of its own yet, a coordinator goes by what the workers held for an earlier one."""
-        stored = {name: member.stored.get(self.key, ()) for name, member in self._fleet.members.items()}
+        stored = self.workers.stored_layers()
         if self.plan:
             return Past(layouts_of(self.plan), stored, self.plan)
         if self._earlier_layouts is not None:
             return Past(self._earlier_layouts, stored, was_unloaded=True)
-        holdings = [
-            (holding.epoch, Held(member.name, range(holding.first_layer, holding.last_layer + 1)))
-            for member in self._fleet.present()
-            for holding in member.hello.holdings
-            if (holding.file_identity, holding.goal) == (self.message.file_identity, self.policy.goal)
-            and self.key in member.speeds
-        ]
-        if held := whole_layouts(holdings, self.demand.layers):
+        if held := whole_layouts(self.workers.holdings(), self.demand.layers):
             return Past(held, stored)
         return Past(stored_layouts(stored, self.demand.layers), stored, was_unloaded=True)
 
@@ -490,14 +458,14 @@ class Deployment:
 
     def _whole_pipelines(self) -> list[Pipeline]:
         """Those whose workers are all still members, and still among the model's `workers`."""
-        return [one for one in self.pipelines if all(self._fleet.has(m) and self.may_use(m) for m in one.members)]
+        return [
+            one for one in self.pipelines if all(self._fleet.has(m) and self.workers.includes(m) for m in one.members)
+        ]
 
     def _drop(self, pipelines: list[Pipeline], may_return: bool = True) -> None:
         for pipeline in pipelines:
-            keepers = (one for one in pipeline.members if self.may_use(one) and not self._fleet.is_draining(one))
+            keepers = (
+                one for one in pipeline.members if self.workers.includes(one) and not self._fleet.is_draining(one)
+            )
             pipeline.close(list(keepers) if may_return else [])
         self.pipelines = [pipeline for pipeline in self.pipelines if pipeline not in pipelines]
-
-
-def _preloads(policy: ModelPolicy) -> bool:
-    return policy.keep_alive == math.inf or (policy.preload and policy.keep_alive != 0)

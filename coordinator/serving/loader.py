@@ -25,7 +25,7 @@ class ModelLoader:
 
     def reconcile(self, deployment: Deployment, may_move: bool, now: float, exact_workers: int | None = None) -> None:
         """Has a resident model plan within what the others leave."""
-        supply = deployment.supply(measured=not exact_workers)
+        supply = deployment.workers.supply(measured=not exact_workers)
         taken = sum((other.usage for other in self._all() if other is not deployment), Usage())
         if taken and self._use_of(deployment, now).claim:  # if not, the whole fleet gives the better explanation
             supply = left_over(supply, taken)
@@ -41,34 +41,38 @@ class ModelLoader:
     def tick(self, is_fleet_measured: bool, now: float) -> None:
         for deployment in (one for one in self._all() if one.residency.is_resident):
             if deployment.residency.is_dismissed and not deployment.is_busy:
-                self._unload(deployment, "as was asked")
+                self._unload(deployment, "for a longer context" if deployment.residency.has_askers else "as was asked")
             elif now >= deployment.expires_at:
                 self._unload(deployment, "since its keep_alive is up")
         if not is_fleet_measured:
             return
         situation = [
-            (one.key, one.is_needed, one.needs_memory, one.is_busy, now >= one.residency.turn_ends_at)
+            (one.key, one.residency.is_needed, one.needs_memory, one.is_busy, now >= one.residency.turn_ends_at)
             for one in self._all()
         ]
         if situation != self._arranged_for:
             self._serve_the_waiting(now)
             self._arranged_for = situation
-        unloaded = (one for one in self._all() if not (one.residency.is_resident or one.is_needed))
+        unloaded = (one for one in self._all() if not (one.residency.is_resident or one.residency.is_needed))
         if stale := next((one for one in unloaded if one.key not in self._estimated), None):  # one a tick: it plans
             self._estimated.add(stale.key)
             stale.estimate(now)
 
     def preload(self, now: float) -> None:
         """Loads the models that want it, as far as there is room. One that has lost its room is unloaded."""
-        if any(one.needs_memory and one.has_askers for one in self._all()):
+        if any(one.needs_memory and one.residency.has_askers for one in self._all()):
             self._serve_the_waiting(now)
-        wanting = [one for one in self._all() if one.needs_memory and one.is_measured and not one.has_askers]
+        wanting = [
+            one for one in self._all() if one.needs_memory and one.workers.are_measured and not one.residency.has_askers
+        ]
         wanting = [one for one in wanting if one.residency.wants_preload or one.residency.is_resident]
-        wanting.sort(key=lambda one: (not one.is_pinned, not one.is_still_held))
+        wanting.sort(key=lambda one: (not one.residency.is_pinned, not one.is_still_held))
         loaded = [one for one in self._all() if one.usage and one not in wanting]
         if len(wanting) == 1 and not loaded:
             self._grant({wanting[0]: Usage()}, now)
-        elif wanting and not any(one.residency.waits_since < math.inf and one.has_askers for one in self._all()):
+        elif wanting and not any(
+            one.residency.waits_since < math.inf and one.residency.has_askers for one in self._all()
+        ):
             self._preload_together(wanting, loaded, now)
         self._arranged_for = None
 
@@ -90,11 +94,11 @@ class ModelLoader:
     def _serve_the_waiting(self, now: float) -> None:
         """First come, first served. While one waits for a busy model, the next may use only what that leaves free."""
         for one in self._all():
-            is_waiting = one.is_needed and one.needs_memory
+            is_waiting = one.residency.is_needed and one.needs_memory
             if is_waiting:  # if its callers give up, its status is out of date
                 self._estimated.discard(one.key)
             one.residency.waits_since = min(one.residency.waits_since, now) if is_waiting else math.inf
-        waiting = [one for one in self._all() if one.residency.waits_since < math.inf and one.is_measured]
+        waiting = [one for one in self._all() if one.residency.waits_since < math.inf and one.workers.are_measured]
         promised, yielding = list[ModelUse](), set[Deployment]()
         for deployment in sorted(waiting, key=lambda one: (not one.requests.has_begun, one.residency.waits_since)):
             others = [one for one in self._all() if one.usage and one is not deployment]
@@ -121,7 +125,7 @@ class ModelLoader:
         if obstacles is None:
             deployment.wait(Wait("loading", "it waits for its turn", has_prospect=True), now)
             return
-        pinned = ", ".join(one.name for one in obstacles if one.is_pinned)
+        pinned = ", ".join(one.name for one in obstacles if one.residency.is_pinned)
         reason = f"it does not fit beside {pinned}, which keep_alive pins: unload that, unpin it, or add a worker"
         deployment.wait(Wait("failed", reason), now)
         self._estimated.add(deployment.key)
@@ -138,7 +142,6 @@ class ModelLoader:
     def _grant(self, reservations: dict[Deployment, Usage], now: float) -> None:
         for deployment, reserved in reservations.items():
             deployment.residency.grant(reserved, now)
-            deployment.residency.wants_preload |= deployment.is_pinned
         for deployment in reservations:
             self.reconcile(deployment, True, now)
 
@@ -157,7 +160,7 @@ class ModelLoader:
         with suppress(LayerlineError):
             claim = deployment.claim(now)
         plan = deployment.plan if deployment.is_intact and not deployment.needs_memory else None
-        return ModelUse(claim, deployment.usage, plan, deployment.is_pinned, deployment.is_busy)
+        return ModelUse(claim, deployment.usage, plan, deployment.residency.is_pinned, deployment.is_busy)
 
 
 def _sizes(change: Change) -> dict[ModelUse, Usage]:

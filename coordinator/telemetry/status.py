@@ -131,7 +131,7 @@ def _worker_state(cluster: Cluster, member: Member) -> tuple[str, str]:
         return "measuring", ""
     reasons = (member.problems.get(d.key) or (d.spares.get(member.name) if d.pipelines else None) for d in deployments)
     loaded = [deployment for deployment in deployments if deployment.state != "unloaded"]
-    if not any(deployment.may_use(member) for deployment in loaded):
+    if not any(deployment.workers.includes(member) for deployment in loaded):
         return "spare", "no loaded model has it among its `workers`" if loaded else "no model is loaded"
     return "spare", next(filter(None, reasons), "it has not been planned for yet")
 
@@ -151,7 +151,7 @@ def _model_status(cluster: Cluster, deployment: Deployment) -> pb.ModelStatus:
         kv_quant=deployment.policy.kv_quant,
         attention=deployment.policy.attention,
         capabilities=deployment.model.capabilities,
-        pinned=deployment.is_pinned,
+        pinned=deployment.residency.is_pinned,
         is_default=deployment.name == cluster.default_name,
         origin=next((one.origin for one in cluster.catalog.offers if one.model is deployment.model), "listed"),
         size=int(deployment.demand.total.weights[0, -1]),

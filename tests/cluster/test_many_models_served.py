@@ -157,6 +157,13 @@ def test_serve_offers_what_is_on_the_machine_and_copies_nothing(three, stores, p
     eventually(lambda: "why:8b" in states(processes))
     eventually(lambda: processes.states() in (["spare"], ["serving"]))
     assert processes.client.generate(PROMPT, GREEDY, model="why:8b", **OPTIONS).tokens == three["y"][1]
+    stores.ollama("pirate:latest", three["y"][0].read_bytes(), system=b"Arr.")
+    eventually(lambda: "pirate:latest" in states(processes))
+    asked = [("pirate", None), ("why:8b", "Arr."), ("why:8b", None)]
+    own, given, plain = (
+        processes.client.generate(PROMPT, model=m, system=s, max_tokens=1).prompt_tokens for m, s in asked
+    )
+    assert own == given != plain
     processes.worker("other")
     eventually(lambda: len(processes.states()) == 2)
 

@@ -4,14 +4,18 @@ import asyncio
 import logging
 import random
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from layerline.coordinator.config.schema import ModelPolicy, Policy
 from layerline.coordinator.serving.admission import unload
 from layerline.coordinator.telemetry.status import fleet_status
 from layerline.engine.errors import PromptTooLongError, UnavailableError
+from layerline.engine.files.synthetic.model import write_synthetic
+from layerline.engine.graph.formats import Q8_0
 from layerline.engine.loaded_model import LoadedModel
 
+from conftest import TINY
 from support.simulation import World, expected_answer
 
 HOLDS_ONE, HOLDS_TWO = 4_500_000, 8_500_000
@@ -251,3 +255,15 @@ def test_random_requests_and_faults_never_spoil_or_strand_an_answer(model, seed,
     for name, generation, length in asked:
         finish(world, name, generation, length)
     assert len(world.loads) > 4
+
+
+def test_a_prompt_that_is_too_long_only_for_company_gets_its_context(tmp_path):
+    write_synthetic(path := tmp_path / "long.gguf", replace(TINY, context=8192), Q8_0)
+    world = started(LoadedModel(path), policy_of(context=0, x={}, y={}), "a", memory=[20_000_000])
+    assert ready(world) == "xy" and 4096 <= world.deployment.context < 7000 < world.deployment.context_alone() == 8192
+    assert "unloading y" in fleet_status(world.cluster).models[0].context_note
+    short = world.ask([1], 20, "x")
+    long = world.ask([2] * 7000, 2, "x", context=8192)
+    finish(world, "x", short, 20)
+    world.run_until(lambda: long.stages, 10)
+    assert world.deployment.context == 8192 and world.loads.count("x") == 2

@@ -54,7 +54,7 @@ def load_or_unload(deployment: Deployment, keep_alive: float | None, reply: Json
     async def work(_: EventStream) -> Response:
         if keep_alive != 0:
             await load(deployment)
-        elif not deployment.is_pinned:
+        elif not deployment.residency.is_pinned:
             await unload(deployment)
         return json_response(reply)
 
