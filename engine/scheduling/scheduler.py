@@ -5,6 +5,7 @@ multi-step decode, which goes round the pipeline by itself: its pages stay untou
 """
 
 from bisect import insort
+from collections import Counter
 from collections.abc import Callable
 from itertools import count
 from operator import attrgetter
@@ -59,7 +60,9 @@ class Scheduler:
         self._shape, self._drafter = shape, drafter
         self._step_ids, self._sequence_ids, self._arrivals = count(1), count(1), count(1)
         self._ended: list[int] = []
-        self._was_overtaken = False  # the oldest prompt, in the latest step that had any
+        self._overtaken: set[str] = set()  # tenants whose oldest prompt sat out their latest turn
+        self._last_turns: dict[str, int] = {}  # by tenant
+        self._turns = count(1)
         self._wants_reserved = False  # a waiting prompt would fit, but for pages that were taken in advance
         self._encoded = 0  # the label of the tile whose rows the first stage has
         # Texts that are pooled never meet again in a decode step, so each step in flight may have its own.
@@ -185,20 +188,27 @@ class Scheduler:
         for sequence in list(self.running):
             if len(group) == size or (sequence.is_ready_to_decode and rows + _unsent([sequence]) > self.limits.rows):
                 break
-            # The youngest is preempted, so that the oldest always finishes. If it is in flight, that has to wait.
             while sequence.is_ready_to_decode and not self.cache.extend(sequence, len(sequence.tokens)):
-                is_short = True
-                if self.running[-1].steps_in_flight:
+                is_short, victim = True, self._to_preempt()
+                if victim.steps_in_flight:  # so it has to wait
                     return group, True
-                self._retire(youngest := self.running[-1])
-                self._wait(youngest)
+                if victim in group:
+                    group.remove(victim)
+                    rows -= _unsent([victim])
+                self._retire(victim)
+                self._wait(victim)
             if sequence.is_ready_to_decode:
                 group.append(sequence)
                 rows += _unsent([sequence])
         return group, is_short
 
+    def _to_preempt(self) -> Sequence:
+        """The youngest of the tenant that runs the most. So the oldest always finishes."""
+        held = Counter(sequence.tenant for sequence in self.running)
+        return max(self.running, key=lambda sequence: (held[sequence.tenant], sequence.arrival))
+
     def _add_prefill(self, step: ScheduledStep, decoding: list[Sequence], may_admit: bool) -> None:
-        """The shortest prompts go first, but the oldest never sits out two steps in a row."""
+        """Tenants take turns. In a turn the shortest prompts go first, but the oldest never sits out two in a row."""
         self._wants_reserved = False
         left = {s: rest for s in self.running if not (s.has_sampler or s.is_finished) and (rest := _unsent([s]))}
         # While a tile is half sent, no other may take its place on the first stage. So its turn must come.
@@ -207,16 +217,24 @@ class Scheduler:
             left |= {sequence: sequence.uncached for sequence in self.waiting}
         if not left:
             return
-        oldest, most_rows = min(left, key=_arrival), self.limits.rows - _unsent(decoding)
+        tenants = sorted(dict.fromkeys(s.tenant for s in left), key=lambda tenant: self._last_turns.get(tenant, 0))
+        turn, ranks = tenants[0], {tenant: rank for rank, tenant in enumerate(tenants)}
+        oldest = min((sequence for sequence in left if sequence.tenant == turn), key=_arrival)
+        most_rows, was_overtaken = self.limits.rows - _unsent(decoding), turn in self._overtaken
         first = amid_tile if amid_tile and oldest.tile_at(oldest.sent) else oldest
         rows, outputs, setups = min(self._chunk_rows(), most_rows), self.limits.sequences - len(decoding), 0
-        running, youngest = set(self.running), 0
-        for sequence in sorted(left, key=lambda s: (not (self._was_overtaken and s is first), left[s], s.arrival)):
+        running, youngest, is_turn_blocked = set(self.running), 0, False
+        for sequence in sorted(
+            left, key=lambda s: (not (was_overtaken and s is first), ranks[s.tenant], left[s], s.arrival)
+        ):
             # A prompt that has overtaken this one would otherwise wait for a whole chunk of it after all.
             is_in_the_way = left[sequence] > rows and youngest > sequence.arrival
             if min(rows, outputs) <= 0 or is_in_the_way or (setups and setups + sequence.setup_bytes > MAX_SETUP_BYTES):
                 break
+            if sequence not in running and is_turn_blocked and sequence.tenant != turn:
+                continue  # or the room that it waits for would always go to others
             if sequence not in running and not (may_admit and self._admit(sequence)):
+                is_turn_blocked = True
                 # Others may pass the oldest only while it waits for still older ones, so its wait has an end.
                 may_admit &= sequence is oldest and any(one.arrival < oldest.arrival for one in self.running)
                 continue
@@ -236,7 +254,9 @@ class Scheduler:
             self._add_chunk(step, sequence, self.cache.begin_chunk(sequence, wanted), [])
             rows, outputs = rows - len(step.chunks[-1].tokens), outputs - step.chunks[-1].outputs
             setups, youngest = setups + sequence.setup_bytes * sequence.has_sampler, max(youngest, sequence.arrival)
-        self._was_overtaken = oldest not in step.members
+        (self._overtaken.discard if oldest in step.members else self._overtaken.add)(turn)
+        if any(sequence.tenant == turn for sequence in step.members):
+            self._last_turns[turn] = next(self._turns)
 
     def _is_amid_tile(self, sequence: Sequence) -> bool:
         tile = sequence.tile_at(sequence.sent)

@@ -451,3 +451,29 @@ def test_a_stream_of_pictures_does_not_starve_an_older_and_longer_prompt():
         scheduler.complete(step.id, [1] * len(step.sampled), True, lambda *_: True)
         pictures = [picture() if one.is_finished else one for one in pictures]
     assert text.is_finished
+
+
+@pytest.mark.parametrize("stages", [1, 3])
+@pytest.mark.parametrize("pages", [12, 400], ids=["short of pages", "short of places"])
+def test_a_tenants_long_queue_does_not_hold_up_another_tenants_longer_prompt(stages, pages):
+    pipeline = FakePipeline(stages, pages)
+    flood = [pipeline.add([1 + number % 90, 1 + number // 90] * 10, 70, tenant="busy") for number in range(200)]
+    single = pipeline.add([7] * 120, 170, tenant="other")
+    while not single.is_finished:
+        assert pipeline.tick()
+    assert sum(one.is_finished for one in flood) < 40
+    assert single.tokens == expected_tokens([7] * 120, 170)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_tenants_that_preempt_each_other_all_get_their_right_answers(seed):
+    chance = random.Random(seed)
+    extras = [{}, {"states": 6}, {"host_pages": 8}, {"drafts": True}][seed % 4]
+    pipeline, asked = FakePipeline(1 + seed % 3, 9, seed=seed, **extras), {}
+    for _ in range(30):
+        prompt = chance.choices(range(1, 97), k=chance.randrange(1, 100))
+        asked[pipeline.add(prompt, len(prompt) + 80, tenant=chance.choice("aaabc"))] = prompt
+        for _ in range(chance.randrange(8)):
+            pipeline.tick()
+    pipeline.drain()
+    assert [one.tokens for one in asked] == [expected_tokens(prompt, len(prompt) + 80) for prompt in asked.values()]
