@@ -1,14 +1,16 @@
 """The client for administration."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import grpc
 
+from ..engine.errors import RequestError
 from ..engine.progress import Progress, no_progress
 from ..proto import coordinator_pb2 as pb
+from ..proto.convert import as_dicts
 from ..proto.coordinator_pb2_grpc import AdminStub
 from ..proto.net.addresses import DEFAULT_COORDINATOR
 from ..proto.net.channels import open_channel
@@ -48,8 +50,35 @@ class Admin:
     def key_names(self) -> list[str]:
         return list(self._call("EditKeys", pb.KeysRequest()).names)
 
-    def add_key(self, name: str) -> str:
-        return self._call("EditKeys", pb.KeysRequest(add=_text(name))).new_key
+    def keys(self) -> list[dict[str, Any]]:
+        """Each key's usage and limits, with the fields of `KeyStatus` in coordinator.proto."""
+        return as_dicts(self._call("EditKeys", pb.KeysRequest()).keys)
+
+    def add_key(
+        self,
+        name: str,
+        *,
+        models: Sequence[str] | None = None,
+        max_requests: int | None = None,
+        sees_usage: bool | None = None,
+    ) -> str:
+        """Returns the key, which cannot be asked for again."""
+        request = _with_limits(models, max_requests, sees_usage)
+        request.add = _text(name)
+        return self._call("EditKeys", request).new_key
+
+    def change_key(
+        self,
+        name: str,
+        *,
+        models: Sequence[str] | None = None,
+        max_requests: int | None = None,
+        sees_usage: bool | None = None,
+    ) -> None:
+        """What is None stays as it is. `models=[]` and `max_requests=0` lift those limits."""
+        request = _with_limits(models, max_requests, sees_usage)
+        request.change = _text(name)
+        self._call("EditKeys", request)
 
     def remove_key(self, name: str) -> None:
         self._call("EditKeys", pb.KeysRequest(remove=_text(name)))
@@ -80,6 +109,17 @@ class Admin:
         """Undoes `add_model`. The file stays."""
         self._call("RemoveModel", pb.ModelName(name=_text(name)))
 
+    def requests(self) -> list[dict[str, Any]]:
+        """Those that are running or queued, with the fields of `RequestStatus` in coordinator.proto."""
+        return as_dicts(self._call("ListRequests", pb.Done()).requests)
+
+    def cancel(self, request_id: str) -> None:
+        self._call("CancelRequests", pb.CancelRequest(id=_text(request_id)))
+
+    def cancel_all(self, key_name: str) -> int:
+        """Returns how many requests that key had."""
+        return len(self._call("CancelRequests", pb.CancelRequest(key=_text(key_name))).requests)
+
     def _call(self, method: str, request: Any, seconds: float | None = _CALL_SECONDS) -> Any:
         with self._stub() as stub:
             return getattr(stub, method)(request, timeout=seconds, metadata=self._connection.metadata)
@@ -92,6 +132,15 @@ class Admin:
                 yield AdminStub(channel)
             except grpc.RpcError as error:
                 raise connection.explain(error) from None
+
+
+def _with_limits(models: Sequence[str] | None, max_requests: int | None, sees_usage: bool | None) -> pb.KeysRequest:
+    if max_requests is not None and not 0 <= max_requests < 2**32:
+        raise RequestError(f"max_requests is {max_requests}: give a count, or 0 for no limit")
+    if isinstance(models, str):
+        raise RequestError("models is one string: give a list of names")
+    names = None if models is None else pb.ModelNames(names=map(_text, models))
+    return pb.KeysRequest(models=names, max_requests=max_requests, sees_usage=sees_usage)
 
 
 def _text(name: str) -> str:

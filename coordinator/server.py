@@ -63,6 +63,7 @@ async def serve_until_stopped(
     with suppress(NotImplementedError):  # on Windows
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stopping.set)
     async with AsyncExitStack() as servers:
+        await servers.enter_async_context(access.accounting.usage.saving())
         bound = await servers.enter_async_context(serving(cluster, ports.listen, ports.control, access))
         if ports.http:
             from .http_server import serving_http

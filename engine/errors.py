@@ -51,6 +51,12 @@ class UnknownModelError(RequestError):
     code = "NOT_FOUND"
 
 
+class CancelledByAdminError(RequestError):
+    """An admin has ended the request."""
+
+    code = "PERMISSION_DENIED"  # CANCELLED would look like a broken connection, after which clients resume
+
+
 class UnavailableError(LayerlineError):
     """The cluster cannot serve now: sending the request again later may help."""
 
@@ -65,7 +71,7 @@ class OverloadedError(UnavailableError):
 
 def error_class(code: str) -> type[LayerlineError]:
     kinds = AccessError, RequestError, PromptTooLongError, UnknownModelError, UnavailableError, OverloadedError
-    return next((kind for kind in kinds if kind.code == code), LayerlineError)
+    return next((kind for kind in (*kinds, CancelledByAdminError) if kind.code == code), LayerlineError)
 
 
 def internal_problem(error: BaseException) -> str:

@@ -1,6 +1,6 @@
 """Between messages and plain data: a fleet's status, records with the same field names, and log-probabilities."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from google.protobuf.message import Message
@@ -15,6 +15,10 @@ def status_dict(status: pb.FleetStatus) -> dict[str, Any]:
         for stage in model["stages"]:
             stage["layers"] = [stage.pop("first_layer"), stage.pop("last_layer")]
     return result
+
+
+def as_dicts(messages: Iterable[Message]) -> list[dict[str, Any]]:
+    return list(map(_as_dict, messages))
 
 
 def _as_dict(message: Any) -> Any:

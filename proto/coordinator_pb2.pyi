@@ -65,20 +65,90 @@ class JoinToken(_message.Message):
     def __init__(self, token: _Optional[str] = ..., address: _Optional[str] = ...) -> None: ...
 
 class KeysRequest(_message.Message):
-    __slots__ = ("add", "remove")
+    __slots__ = ("add", "remove", "change", "models", "max_requests", "sees_usage")
     ADD_FIELD_NUMBER: _ClassVar[int]
     REMOVE_FIELD_NUMBER: _ClassVar[int]
+    CHANGE_FIELD_NUMBER: _ClassVar[int]
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    MAX_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    SEES_USAGE_FIELD_NUMBER: _ClassVar[int]
     add: str
     remove: str
-    def __init__(self, add: _Optional[str] = ..., remove: _Optional[str] = ...) -> None: ...
+    change: str
+    models: ModelNames
+    max_requests: int
+    sees_usage: bool
+    def __init__(self, add: _Optional[str] = ..., remove: _Optional[str] = ..., change: _Optional[str] = ..., models: _Optional[_Union[ModelNames, _Mapping]] = ..., max_requests: _Optional[int] = ..., sees_usage: _Optional[bool] = ...) -> None: ...
+
+class ModelNames(_message.Message):
+    __slots__ = ("names",)
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ApiKeys(_message.Message):
-    __slots__ = ("names", "new_key")
+    __slots__ = ("names", "new_key", "keys")
     NAMES_FIELD_NUMBER: _ClassVar[int]
     NEW_KEY_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
     names: _containers.RepeatedScalarFieldContainer[str]
     new_key: str
-    def __init__(self, names: _Optional[_Iterable[str]] = ..., new_key: _Optional[str] = ...) -> None: ...
+    keys: _containers.RepeatedCompositeFieldContainer[KeyStatus]
+    def __init__(self, names: _Optional[_Iterable[str]] = ..., new_key: _Optional[str] = ..., keys: _Optional[_Iterable[_Union[KeyStatus, _Mapping]]] = ...) -> None: ...
+
+class KeyStatus(_message.Message):
+    __slots__ = ("name", "requests", "prompt_tokens", "generated_tokens", "last_used", "active_requests", "models", "max_requests", "sees_usage")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    GENERATED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LAST_USED_FIELD_NUMBER: _ClassVar[int]
+    ACTIVE_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    MODELS_FIELD_NUMBER: _ClassVar[int]
+    MAX_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    SEES_USAGE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    requests: int
+    prompt_tokens: int
+    generated_tokens: int
+    last_used: float
+    active_requests: int
+    models: _containers.RepeatedScalarFieldContainer[str]
+    max_requests: int
+    sees_usage: bool
+    def __init__(self, name: _Optional[str] = ..., requests: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ..., last_used: _Optional[float] = ..., active_requests: _Optional[int] = ..., models: _Optional[_Iterable[str]] = ..., max_requests: _Optional[int] = ..., sees_usage: _Optional[bool] = ...) -> None: ...
+
+class RequestStatus(_message.Message):
+    __slots__ = ("id", "key", "model", "state", "seconds", "prompt_tokens", "generated_tokens")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    GENERATED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    key: str
+    model: str
+    state: str
+    seconds: float
+    prompt_tokens: int
+    generated_tokens: int
+    def __init__(self, id: _Optional[str] = ..., key: _Optional[str] = ..., model: _Optional[str] = ..., state: _Optional[str] = ..., seconds: _Optional[float] = ..., prompt_tokens: _Optional[int] = ..., generated_tokens: _Optional[int] = ...) -> None: ...
+
+class RequestList(_message.Message):
+    __slots__ = ("requests",)
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    requests: _containers.RepeatedCompositeFieldContainer[RequestStatus]
+    def __init__(self, requests: _Optional[_Iterable[_Union[RequestStatus, _Mapping]]] = ...) -> None: ...
+
+class CancelRequest(_message.Message):
+    __slots__ = ("id", "key")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    key: str
+    def __init__(self, id: _Optional[str] = ..., key: _Optional[str] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_k", "top_p", "min_p", "repeat_penalty", "repeat_window", "seed", "presence_penalty", "frequency_penalty", "logit_bias", "logprobs")

@@ -332,6 +332,16 @@ class AdminStub:
                 request_serializer=layerline_dot_proto_dot_coordinator__pb2.ModelName.SerializeToString,
                 response_deserializer=layerline_dot_proto_dot_coordinator__pb2.Done.FromString,
                 _registered_method=True)
+        self.ListRequests = channel.unary_unary(
+                '/layerline.v1.Admin/ListRequests',
+                request_serializer=layerline_dot_proto_dot_coordinator__pb2.Done.SerializeToString,
+                response_deserializer=layerline_dot_proto_dot_coordinator__pb2.RequestList.FromString,
+                _registered_method=True)
+        self.CancelRequests = channel.unary_unary(
+                '/layerline.v1.Admin/CancelRequests',
+                request_serializer=layerline_dot_proto_dot_coordinator__pb2.CancelRequest.SerializeToString,
+                response_deserializer=layerline_dot_proto_dot_coordinator__pb2.RequestList.FromString,
+                _registered_method=True)
 
 
 class AdminServicer:
@@ -404,6 +414,19 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListRequests(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelRequests(self, request, context):
+        """Returns those that it has cancelled. Their calls fail with PERMISSION_DENIED, and should not be sent again.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -456,6 +479,16 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.RemoveModel,
                     request_deserializer=layerline_dot_proto_dot_coordinator__pb2.ModelName.FromString,
                     response_serializer=layerline_dot_proto_dot_coordinator__pb2.Done.SerializeToString,
+            ),
+            'ListRequests': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListRequests,
+                    request_deserializer=layerline_dot_proto_dot_coordinator__pb2.Done.FromString,
+                    response_serializer=layerline_dot_proto_dot_coordinator__pb2.RequestList.SerializeToString,
+            ),
+            'CancelRequests': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelRequests,
+                    request_deserializer=layerline_dot_proto_dot_coordinator__pb2.CancelRequest.FromString,
+                    response_serializer=layerline_dot_proto_dot_coordinator__pb2.RequestList.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -729,6 +762,60 @@ class Admin:
             '/layerline.v1.Admin/RemoveModel',
             layerline_dot_proto_dot_coordinator__pb2.ModelName.SerializeToString,
             layerline_dot_proto_dot_coordinator__pb2.Done.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListRequests(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/layerline.v1.Admin/ListRequests',
+            layerline_dot_proto_dot_coordinator__pb2.Done.SerializeToString,
+            layerline_dot_proto_dot_coordinator__pb2.RequestList.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CancelRequests(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/layerline.v1.Admin/CancelRequests',
+            layerline_dot_proto_dot_coordinator__pb2.CancelRequest.SerializeToString,
+            layerline_dot_proto_dot_coordinator__pb2.RequestList.FromString,
             options,
             channel_credentials,
             insecure,

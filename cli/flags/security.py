@@ -90,7 +90,7 @@ class SecurityFlags:
             lines += _ways_to_trust(access.keyring.ca_file.absolute())
         if lines:
             print("\n".join(lines), flush=True)
-        if self.api_key and not all(map(access.tenant_of, self.api_key)):
+        if self.api_key and not all(access.caller_of(key).tenant for key in self.api_key):
             log.warning("A key in --api-key or LAYERLINE_API_KEY has been removed, and stays refused: give another")
 
 
@@ -98,7 +98,7 @@ def _commands(access: "Access", address: Address, is_announced: bool, shows_secr
     from ...proto.auth.private_files import DEFAULT_KEY
 
     shared, lines = str(address.shareable()), []
-    key = access.keyring.vault.api_keys().get(DEFAULT_KEY) if access.has_keys and shows_secrets else None
+    key = access.keyring.vault.current.api_keys.get(DEFAULT_KEY) if access.has_keys and shows_secrets else None
     if access.uses_tls:
         token = access.keyring.vault.current.join_token if shows_secrets else "TOKEN"
         has_own_keys = access.settings.api_keys and not key  # which carry no pin

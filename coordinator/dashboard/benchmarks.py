@@ -42,6 +42,10 @@ class _Result(BaseModel):
     stages: Annotated[list[_Stage], Field(min_length=1)]
 
 
+class _Adapter(BaseModel):
+    path: str
+
+
 class _Settings(BaseModel):
     """A file may leave out what is at its default."""
 
@@ -49,9 +53,14 @@ class _Settings(BaseModel):
     attention: str = "full"
     kv_offload: Count = 0
     expert_cache: Count = 0
-    lora: list[Any] = []
+    lora: list[_Adapter] = []
+    context: Count | None = None
+    cache_tokens: Count | None = None
+    goal: str = ""
+    prefix_cache: bool = True
     draft: str = ""
     threads: Count | None = None
+    tokens: Count
     temperature: float
     repeat_penalty: float
 
@@ -65,7 +74,11 @@ class _Settings(BaseModel):
         parts = {
             f"threads {self.threads}": self.threads,
             f"draft {PureWindowsPath(self.draft).name}": self.draft,
-            "an adapter": self.lora,
+            **{f"adapter {PureWindowsPath(adapter.path).name}": True for adapter in self.lora[:1]},  # the one measured
+            f"context {self.context}": self.context,
+            f"a cache of {self.cache_tokens} tokens": self.cache_tokens,
+            f"goal {self.goal}": self.goal,
+            "no prefix cache": not self.prefix_cache,
             f"temperature {self.temperature:g}": True,
             f"repeat penalty {self.repeat_penalty:g}": self.repeat_penalty != 1,
         }
@@ -141,6 +154,7 @@ def _row(report: _Report, result: _Result) -> Json:
         "backend": " + ".join(dict.fromkeys(stage.backend for stage in result.stages)),
         "device": " + ".join(dict.fromkeys(stage.device for stage in result.stages)),
         "cache": report.settings.cache(),
+        "tokens": report.settings.tokens,
         "others": report.settings.others(),
         **result.model_dump(exclude={"stages", "first_token_ms", "between_tokens_ms"}),
         "first_token_ms": result.first_token_ms.p50,

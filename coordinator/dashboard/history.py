@@ -23,14 +23,17 @@ _MOST_EVENT_LETTERS = 1000
 _BUSY_READINGS = 4  # a step is counted only when it ends, so one second alone would jump about
 
 _COORDINATOR = __name__.rpartition(".dashboard.")[0]
-_ADMINS_ONLY = (f"{_COORDINATOR}.rpc.admin", f"{_COORDINATOR}.security")  # these name keys and their files
+# These name keys and their files.
+_ADMINS_ONLY = tuple(
+    f"{_COORDINATOR}.{name}" for name in ("rpc.admin", "security", "serving.accounting", "serving.usage")
+)
 
 
 class History:
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._run = secrets.token_hex(4)  # tells a page that the coordinator has restarted
-        self._number = 0
+        self._number, self._started = 0, time.time()
         self._samples: deque[tuple[int, Json]] = deque(maxlen=_KEPT_SAMPLES)
         self._events: deque[tuple[int, Json]] = deque(maxlen=_KEPT_EVENTS)
         self._busy_readings: WeakKeyDictionary[Pipeline, deque[tuple[float, list[float]]]] = WeakKeyDictionary()
@@ -41,6 +44,7 @@ class History:
         loop, logger = asyncio.get_running_loop(), logging.getLogger(_COORDINATOR)
         handler = _EventHandler(lambda event: loop.call_soon_threadsafe(self._keep, self._events, event))
         logger.addHandler(handler)
+        self._keep(self._events, {"time": self._started, "level": "info", "text": "The coordinator started"})
         sampling = asyncio.create_task(self._keep_sampling())
         try:
             yield
@@ -56,6 +60,7 @@ class History:
         return {
             "cursor": f"{self._run}-{self._number}",
             "continues": continues,
+            "started": self._started,
             "samples": [sample for number, sample in self._samples if number > seen],
             "events": [event | {"number": number} for number, event in self._events if number > seen],
         }
@@ -73,7 +78,8 @@ class History:
             start = time.monotonic()
             await asyncio.sleep(_SAMPLE_SECONDS)
             seconds = time.monotonic() - start
-            models = {name: self._sample(one, seconds) for name, one in self._cluster.deployments.items()}
+            sampled = ((one, self._sample(one, seconds)) for one in self._cluster.deployments.values())
+            models = {one.name: figures for one, figures in sampled if one.pipelines or any(figures.values())}
             self._keep(self._samples, {"time": time.time(), "models": models})
 
     def _sample(self, deployment: Deployment, seconds: float) -> Json:

@@ -13,6 +13,7 @@ from ...engine.errors import AccessError
 from ...proto.net.addresses import Address, host_of
 from ..security.access import Access
 from ..security.gate import secret_in
+from .callers import caller_of
 from .proxies import is_forwarded
 from .responses import refusal
 
@@ -33,15 +34,8 @@ def guarded(app: ASGIApp, access: Access, address: Address, public_paths: Collec
 
 def refusal_of_admin(request: Request) -> Response | None:
     """Where there are keys at all, changing what is served takes the admin key."""
-    access: Access = request.scope["access"]
-    try:
-        if access.has_keys:
-            access.check_admin(secret_in(request.headers.items()))
-    except AccessError:
-        return _forbidden(
-            request.scope, "this needs the admin key: `layerline keys --admin` prints it on the coordinator"
-        )
-    return None
+    message = "this needs the admin key: `layerline keys --admin` prints it on the coordinator"
+    return None if caller_of(request).is_admin else _forbidden(request.scope, message)
 
 
 class _Guard:
@@ -70,9 +64,9 @@ class _Guard:
 
     def _check_key(self, scope: Scope, headers: Headers) -> Response | None:
         access, key = self._access, secret_in(headers.items())
-        scope["tenant"], scope["access"] = access.tenant_of(key), access
+        scope["caller"], scope["access"] = (caller := access.caller_of(key)), access
         try:
-            if not scope["tenant"] and (access.http_needs_key or (access.has_keys and is_forwarded(headers))):
+            if not caller.tenant and (access.http_needs_key or (access.has_keys and is_forwarded(headers))):
                 access.check_client(key)
         except AccessError as error:
             scope["is_stranger"] = True

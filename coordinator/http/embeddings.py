@@ -16,10 +16,10 @@ from starlette.responses import StreamingResponse
 from ...engine.arrays import Floats
 from ...engine.errors import RequestError
 from ...engine.requests.embedding import EmbedRequest, Pooled, PoolRequest, RerankRequest
-from ..cluster import Cluster
 from ..request_limits import SMALL_BYTES
 from ..serving.admission import pool
 from .bodies import Body, List, Whole, body_of
+from .callers import caller_of, models_of
 from .dialects.ollama_models import KeepAlive, keep_for, load_or_unload, served_name
 from .framing import Json, compact
 from .long_json import long_json_response
@@ -88,7 +88,7 @@ class _RerankBody(Body):
 @router.post("/embeddings")
 async def embeddings(http: HttpRequest) -> Response:
     body, request = await body_of(http, _EmbeddingsBody, _EmbeddingsBody.request)
-    name = body.model or _cluster(http).deployment("").name
+    name = body.model or models_of(http).deployment("").name
 
     def entries(first: int, vectors: Floats) -> list[Json]:
         is_packed = body.encoding_format == "base64"
@@ -105,8 +105,8 @@ async def embeddings(http: HttpRequest) -> Response:
 @router.post("/api/embed")
 async def ollama_embed(http: HttpRequest) -> Response:
     body, request = await body_of(http, _OllamaBody, _OllamaBody.request)
-    name, started = served_name(_cluster(http), body.model), time.perf_counter_ns()
-    deployment = _cluster(http).deployment(name)
+    name, started = served_name(models_of(http), body.model), time.perf_counter_ns()
+    deployment = models_of(http).deployment(name)
     fields = {"model": body.model or deployment.name}
     keep_for(deployment, body.keep_alive)
     if request is None:
@@ -123,7 +123,7 @@ async def ollama_embed(http: HttpRequest) -> Response:
 @router.post("/api/embeddings")
 async def older_ollama_embed(http: HttpRequest) -> Response:
     body, request = await body_of(http, _OlderOllamaBody, _OlderOllamaBody.request)
-    _cluster(http).deployment(name := served_name(_cluster(http), body.model))
+    models_of(http).deployment(name := served_name(models_of(http), body.model))
     if request is None:
         return json_response({"embedding": []})
     return _respond(http, name, request, lambda pooled: _encoded(to_json({"embedding": pooled.values[0].tolist()})))
@@ -134,7 +134,7 @@ async def older_ollama_embed(http: HttpRequest) -> Response:
 @router.post("/rerank")
 async def rerank(http: HttpRequest) -> Response:
     body, request = await body_of(http, _RerankBody, _RerankBody.request)
-    deployment = _cluster(http).deployment(body.model)
+    deployment = models_of(http).deployment(body.model)
     if body.max_tokens_per_doc is not None and body.max_tokens_per_doc < deployment.context:
         raise RequestError(
             f"documents are cut only at the context, {deployment.context} tokens: raise max_tokens_per_doc to that"
@@ -157,10 +157,10 @@ async def rerank(http: HttpRequest) -> Response:
 
 
 def _respond(http: HttpRequest, model: str, request: PoolRequest, reply: Callable[[Pooled], Response]) -> Response:
-    deployment = _cluster(http).deployment(model)
+    deployment = models_of(http).deployment(model)
 
     async def work(_: EventStream) -> Response:
-        return reply(await pool(deployment, request, model, http.scope["tenant"]))
+        return reply(await pool(deployment, request, model, caller_of(http)))
 
     return Deferred(work)
 
@@ -186,7 +186,3 @@ def _encoded(content: bytes) -> Response:
 
 def _usage(pooled: Pooled) -> Json:
     return {"prompt_tokens": pooled.tokens, "total_tokens": pooled.tokens}
-
-
-def _cluster(http: HttpRequest) -> Cluster:
-    return http.app.state.cluster

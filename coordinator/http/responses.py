@@ -18,6 +18,7 @@ _ERRORS = {  # (status, code); the more specific first
     errors.UnknownModelError: (404, "model_not_found"),
     errors.PromptTooLongError: (400, "context_length_exceeded"),
     BodyTooLargeError: (413, "request_too_large"),
+    errors.CancelledByAdminError: (410, "request_cancelled"),  # the official clients would repeat a 409 or a 5xx
     errors.RequestError: (400, "invalid_request"),
     errors.OverloadedError: (429, "queue_full"),
     errors.UnavailableError: (503, "model_not_ready"),

@@ -16,12 +16,15 @@ from ...engine.errors import LayerlineError, RequestError, UnavailableError
 from ...engine.prepare import checked_tokens
 from ...engine.requests.outputs import Piece
 from ...engine.requests.request import Request as ModelRequest
+from ..allowed_models import AllowedModels
 from ..cluster import Cluster
 from ..request_limits import MAX_REQUEST_BYTES, has_many_scores
 from ..serving.admission import generate
 from ..telemetry.metrics import exposition
+from ..telemetry.usage import key_statuses
 from . import embeddings
 from .bodies import body_of, reserving
+from .callers import caller_of, models_of
 from .dialects import anthropic, llama_server, ollama, ollama_models, openai_responses
 from .dialects.response_store import ResponseStore
 from .long_json import long_json_response
@@ -67,37 +70,43 @@ async def completions(request: Request) -> Response:
 @router.get("/v1/models")
 @router.get("/models")
 async def models(request: Request) -> Response:
-    cluster = _cluster(request)
-    return json_response({"object": "list", "data": [_model_entry(cluster, name) for name in cluster.model_names()]})
+    allowed = models_of(request)
+    return json_response({"object": "list", "data": [_model_entry(allowed, name) for name in allowed.names()]})
 
 
 @router.get("/v1/models/{name:path}")
 async def model(request: Request, name: str) -> Response:
-    return json_response(_model_entry(_cluster(request), name))
+    return json_response(_model_entry(models_of(request), name))
 
 
 @router.get("/health")
 @router.get("/v1/health")
 async def health(request: Request) -> Response:
     if reason := _cluster(request).unreadiness():
-        raise UnavailableError("not ready" if request.scope.get("is_stranger") else reason)
+        is_outsider = request.scope.get("is_stranger") or caller_of(request).limits.models  # the reason names a model
+        raise UnavailableError("not ready" if is_outsider else reason)
     return json_response({"status": "ok"})
 
 
 @router.get("/metrics")
 async def metrics(request: Request) -> Response:
-    return Response(exposition(_cluster(request)), media_type=CONTENT_TYPE_LATEST)
+    caller = caller_of(request)
+    if caller.limits.models and not caller.sees_usage:
+        message = "metrics cover every model, and this key is limited to some: use one made with --sees-usage"
+        return refusal(request.scope, message, 403, "forbidden")
+    keys = key_statuses(request.scope["access"], caller)
+    return Response(exposition(_cluster(request), keys), media_type=CONTENT_TYPE_LATEST)
 
 
 @router.post("/tokenize")
 async def tokenize(request: Request) -> Response:
-    _, tokens = await body_of(request, TokenizeBody, partial(_tokenize, _cluster(request)))
+    _, tokens = await body_of(request, TokenizeBody, partial(_tokenize, models_of(request)))
     return long_json_response({"tokens": tokens})
 
 
 @router.post("/detokenize")
 async def detokenize(request: Request) -> Response:
-    _, content = await body_of(request, DetokenizeBody, partial(_detokenize, _cluster(request)))
+    _, content = await body_of(request, DetokenizeBody, partial(_detokenize, models_of(request)))
     return json_response({"content": content})
 
 
@@ -107,8 +116,8 @@ async def unsupported() -> Response:
     raise RequestError("Layerline generates text only: use another server to make images, and for audio")
 
 
-def _tokenize(cluster: Cluster, body: TokenizeBody) -> Iterator[Any]:
-    stored = cluster.deployment(body.model).model
+def _tokenize(allowed: AllowedModels, body: TokenizeBody) -> Iterator[Any]:
+    stored = allowed.deployment(body.model).model
     tokenizer = stored.tokenizer
     tokens = array("i", tokenizer.tokens_of(body.content, special=body.parse_special))
     if body.add_special and tokens[:1].tolist() != tokenizer.prompt_start:
@@ -119,8 +128,8 @@ def _tokenize(cluster: Cluster, body: TokenizeBody) -> Iterator[Any]:
     return map(piece, tokens) if body.with_pieces else iter(tokens)
 
 
-def _detokenize(cluster: Cluster, body: DetokenizeBody) -> str:
-    stored, data = cluster.deployment(body.model).model, bytearray()
+def _detokenize(allowed: AllowedModels, body: DetokenizeBody) -> str:
+    stored, data = allowed.deployment(body.model).model, bytearray()
     spell = cache(partial(spelt, stored.tokenizer.vocabulary))
     for token in checked_tokens(stored, body.tokens, "tokens"):
         data += spell(token)
@@ -132,11 +141,11 @@ def _detokenize(cluster: Cluster, body: DetokenizeBody) -> str:
 def _generate(
     request: Request, body: GenerationBody, requests: list[ModelRequest], format_class: type[AnswerFormat]
 ) -> Response:
-    deployment = _cluster(request).deployment(body.model)
+    deployment = models_of(request).deployment(body.model)
     answer_format = format_class(body.model or deployment.name, deployment.model.tokenizer.vocabulary, body.n)
 
     async def work(stream: EventStream) -> Response | None:
-        async with generate(deployment, requests, body.model, request.scope["tenant"]) as reply:
+        async with generate(deployment, requests, body.model, caller_of(request)) as reply:
             wholes = [Piece(index=index) for index in range(len(reply.generations))]
             if isinstance(answer_format, CompletionFormat) and isinstance(body, CompletionBody) and body.echo:
                 answer_format.scores_prompt = requests[0].scores_prompt
@@ -166,9 +175,9 @@ def _cluster(request: Request) -> Cluster:
     return request.app.state.cluster
 
 
-def _model_entry(cluster: Cluster, name: str) -> dict[str, Any]:
+def _model_entry(allowed: AllowedModels, name: str) -> dict[str, Any]:
     """With the context under each name that clients look for: OpenRouter's, vLLM's and llama-server's."""
-    deployment = cluster.deployment(name)
+    deployment = allowed.deployment(name)
     facts = ModelFacts.of(deployment)
     meta = {
         "n_ctx": facts.context,

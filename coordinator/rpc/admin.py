@@ -1,8 +1,9 @@
-"""The gRPC service for administration: draining workers, loading and adding models, and looking after secrets."""
+"""The gRPC service for administration: workers, models, running requests and secrets."""
 
 import asyncio
 import logging
 from contextlib import aclosing
+from typing import Any
 
 from ...engine.errors import LayerlineError, RequestError, UnavailableError
 from ...proto import coordinator_pb2 as pb
@@ -12,7 +13,8 @@ from ...proto.worker_pb2 import Revoked, WorkerOrder
 from ..cluster import Cluster
 from ..security.access import Access
 from ..security.gate import Context, explained
-from ..serving.admission import load, unload
+from ..serving.admission import listed_name, load, unload
+from ..telemetry.usage import key_statuses, request_status, request_statuses
 
 log = logging.getLogger(__name__)
 
@@ -65,12 +67,28 @@ class AdminService(AdminServicer):
 
     async def EditKeys(self, request: pb.KeysRequest, context: Context) -> pb.ApiKeys:
         async with explained(context):
-            vault = self._access.keyring.vault
+            vault, limits = self._access.keyring.vault, self._limits_in(request)
             if request.remove:
                 vault.remove_key(request.remove)
                 log.info("The API key %s is removed", request.remove)
-            new_key = vault.add_key(request.add) if request.add else ""
-        return pb.ApiKeys(names=vault.api_keys(), new_key=new_key)
+            new_key = vault.add_key(request.add, limits) if request.add else ""
+            if request.change:
+                vault.change_key(request.change, limits)
+                log.info("The API key %s has new limits", request.change)
+        return pb.ApiKeys(names=vault.key_digests(), new_key=new_key, keys=key_statuses(self._access))
+
+    async def ListRequests(self, request: pb.Done, context: Context) -> pb.RequestList:
+        return pb.RequestList(requests=request_statuses(self._access))
+
+    async def CancelRequests(self, request: pb.CancelRequest, context: Context) -> pb.RequestList:
+        accounting, ids = self._access.accounting, [request.id]
+        async with explained(context):
+            if request.HasField("key"):  # which may have been removed, with its requests still running
+                ids = [one.id for one in request_statuses(self._access) if one.key == request.key]
+                if not ids and all(caller.name != request.key for caller in self._access.callers()):
+                    raise RequestError(f"there is no key called {request.key[:80]!r}: see `layerline keys`")
+            # The youngest go first, or queued ones would start as the running ones end.
+            return pb.RequestList(requests=[request_status(accounting.cancel(one)) for one in reversed(ids)])
 
     async def RotateAdminKey(self, request: pb.Done, context: Context) -> pb.ApiKeys:
         async with explained(context):
@@ -110,6 +128,16 @@ class AdminService(AdminServicer):
             reason = f"{name} stays, since {down[0].name} cannot do without it: {down[0].detail}"
             self._fleet.set_drained(name, False)
             raise UnavailableError(reason)
+
+    def _limits_in(self, request: pb.KeysRequest) -> dict[str, Any]:
+        limits = {name: getattr(request, name) for name in ("max_requests", "sees_usage") if request.HasField(name)}
+        if request.HasField("models"):
+            limits["models"] = tuple(dict.fromkeys(map(self._listed_name, request.models.names)))
+        return limits
+
+    def _listed_name(self, name: str) -> str:
+        """Raises for a name that is not on offer, since a typo would lock the key out."""
+        return name if name in self._cluster.unopened else listed_name(self._cluster.deployment(name), name)
 
     def _check_tokens(self) -> None:
         if not self._access.uses_tls:

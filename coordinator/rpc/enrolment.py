@@ -57,8 +57,7 @@ def _certify(access: Access, request: pb.EnrolRequest, secret: str, enrolment: p
             "the coordinator's, so certificates would be refused: set the clock that is wrong"
         )
     if identity is None:
-        identity = vault.add_worker(request.name)
-        enrolment.worker_key = vault.current.workers[identity].key
+        identity, enrolment.worker_key = vault.add_worker(request.name)
     access.check_worker(identity, request.name)
     enrolment.certificate = authority.certify_worker(request.signing_request, identity)
     enrolment.renew_after_seconds = authority.lifetime / 2

@@ -14,10 +14,12 @@ from ...proto import coordinator_pb2 as pb
 from ...proto.convert import pack_scores, set_fields
 from ...proto.coordinator_pb2_grpc import CoordinatorServicer
 from ...proto.net.channels import ACCEPTED
+from ..allowed_models import AllowedModels
 from ..cluster import Cluster
 from ..request_limits import SMALL_BYTES, aside, has_many_scores
 from ..security.access import Access
 from ..security.gate import Context, explained, secret_in
+from ..serving.accounting import Caller
 from ..serving.admission import generate, pool
 from ..stalls import from_client
 from ..telemetry.status import fleet_status, stage_status
@@ -32,11 +34,11 @@ class CoordinatorService(CoordinatorServicer):
         self._cluster, self._access, self._control_port = cluster, access, control_port
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
-        tenant = self._access.tenant_of(secret_in(context.invocation_metadata()))
+        caller = self._caller(context)
         async with explained(context):
-            deployment = self._cluster.deployment(request.model)
+            deployment = AllowedModels(self._cluster, caller).deployment(request.model)
             asked = await asyncio.to_thread(_request_of, request) if _is_large(request) else _request_of(request)
-            async with generate(deployment, [asked], request.model, tenant) as reply:
+            async with generate(deployment, [asked], request.model, caller) as reply:
                 await from_client(context.send_initial_metadata([ACCEPTED]))
                 checkpoint = reply.checkpoint
                 async for piece in reply.pieces():
@@ -58,7 +60,7 @@ class CoordinatorService(CoordinatorServicer):
             return pb.RerankReply(scores=pooled.values.tolist(), tokens=pooled.tokens)
 
     async def Status(self, request: pb.StatusRequest, context: Context) -> pb.FleetStatus:
-        return fleet_status(self._cluster)
+        return AllowedModels(self._cluster, self._caller(context)).narrowed(fleet_status(self._cluster))
 
     async def Enrol(self, request: pb.EnrolRequest, context: Context) -> pb.Enrolment:
         async with explained(context):
@@ -66,8 +68,11 @@ class CoordinatorService(CoordinatorServicer):
             return enrol(self._cluster, self._access, self._control_port, request, secret)
 
     async def _pool(self, model: str, request: PoolRequest, context: Context) -> Pooled:
-        tenant = self._access.tenant_of(secret_in(context.invocation_metadata()))
-        return await pool(self._cluster.deployment(model), request, model, tenant)
+        caller = self._caller(context)
+        return await pool(AllowedModels(self._cluster, caller).deployment(model), request, model, caller)
+
+    def _caller(self, context: Context) -> Caller:
+        return self._access.caller_of(secret_in(context.invocation_metadata()))
 
 
 def _is_large(message: pb.GenerateRequest) -> bool:

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ...engine.errors import AccessError, LayerlineError
-from ...proto.auth.private_files import COORDINATOR_FOLDER, default_state_dir
+from ...proto.auth.private_files import ADMIN_KEY, COORDINATOR_FOLDER, default_state_dir
 from ...proto.auth.tokens import can_be_sent
 from ...proto.net.addresses import Address, host_of
 from ...proto.net.interfaces import own_hosts
+from ..serving.accounting import Accounting, Caller, KeyLimits
+from ..serving.usage import USAGE_FILE
 from .vault import Vault, digest_of, is_among
 
 if TYPE_CHECKING:
@@ -61,6 +63,7 @@ class Access:
             raise LayerlineError("no port uses TLS, so the certificate has no place: add --secure, or leave it out")
         is_needed = self.has_keys or self.uses_https
         self._keyring = self._open_keyring([listen, *filter(None, [http])]) if is_needed else None
+        self.accounting = Accounting(self._folder / USAGE_FILE if self.has_keys else None)
 
     @property
     def keyring(self) -> Keyring:
@@ -69,13 +72,26 @@ class Access:
         return self._keyring
 
     def check_client(self, key: str) -> None:
-        if not self._is_client(key):
+        if not self.caller_of(key).tenant:
             problem = "the API key is wrong, or has been removed" if key else "an API key is needed"
             raise AccessError(f"{problem}: give the coordinator's, or make one there with `layerline keys --add NAME`")
 
-    def tenant_of(self, key: str) -> str:
-        """Stands for a valid key, and is empty for anything else. Requests share a cache only within a tenant."""
-        return digest_of(key) if self.has_keys and self._is_client(key) else ""
+    def caller_of(self, key: str) -> Caller:
+        """Anything but a valid key counts as none. Where there are no keys at all, everyone administers."""
+        if not self.has_keys:
+            return Caller(self.accounting, is_admin=True)
+        vault, digest = self.keyring.vault, digest_of(key)
+        if is_among(key, [vault.current.admin_key]):
+            return self._admin()
+        name = next((name for name, known in vault.key_digests().items() if known == digest), None)
+        return Caller(self.accounting) if name is None else self._holder(name, digest)
+
+    def callers(self) -> list[Caller]:
+        """One for each key in force, and one for requests with none."""
+        if not self.has_keys:
+            return [self.caller_of("")]
+        holders = [self._holder(name, digest) for name, digest in self.keyring.vault.key_digests().items()]
+        return [*holders, self._admin(), Caller(self.accounting)]
 
     def check_admin(self, key: str) -> None:
         if not is_among(key, [self.keyring.vault.current.admin_key]):
@@ -101,9 +117,15 @@ class Access:
         if self.uses_tls and (worker is None or name not in (None, worker.name)):
             raise AccessError("this worker has been revoked, or has enrolled under another name: join it afresh")
 
-    def _is_client(self, key: str) -> bool:
-        vault = self.keyring.vault
-        return is_among(key, [*vault.api_keys().values(), vault.current.admin_key])
+    @property
+    def _folder(self) -> Path:
+        return (self.settings.state_dir or default_state_dir()) / COORDINATOR_FOLDER
+
+    def _admin(self) -> Caller:
+        return Caller(self.accounting, ADMIN_KEY, ADMIN_KEY, is_admin=True)
+
+    def _holder(self, name: str, digest: str) -> Caller:
+        return Caller(self.accounting, name, digest, self.keyring.vault.current.limits.get(digest) or KeyLimits())
 
     def _open_keyring(self, addresses: list[Address]) -> Keyring:
         from filelock import FileLock
@@ -111,8 +133,7 @@ class Access:
         from .authority import Authority
         from .certificates import Certificates
 
-        settings, lifetime = self.settings, self.settings.certificate_seconds
-        folder = (settings.state_dir or default_state_dir()) / COORDINATOR_FOLDER
+        settings, lifetime, folder = self.settings, self.settings.certificate_seconds, self._folder
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with FileLock(folder / "ca.lock", mode=0o600):

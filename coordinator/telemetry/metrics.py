@@ -1,12 +1,13 @@
 """Prometheus metrics. Counters of a plan's work start again with each plan, which `rate` takes in its stride."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from prometheus_client import REGISTRY, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from ...engine.kv_cache.pages import PAGE_TOKENS
+from ...proto.coordinator_pb2 import KeyStatus
 from ..cluster import Cluster
 from .status import fleet_status
 
@@ -49,5 +50,26 @@ class _Snapshot:
         yield busy
 
 
-def exposition(cluster: Cluster) -> bytes:
-    return generate_latest(REGISTRY) + generate_latest(_Snapshot(cluster))
+class _KeySnapshot:
+    def __init__(self, keys: Sequence[KeyStatus]) -> None:
+        self._keys = keys
+
+    def collect(self) -> Iterator[Metric]:
+        requests = CounterMetricFamily("layerline_key_requests", "That were let in, and have ended.", labels=["key"])
+        tokens = CounterMetricFamily("layerline_key_tokens", "Of requests that have ended.", labels=["key", "kind"])
+        active = GaugeMetricFamily("layerline_key_active_requests", "Running or queued.", labels=["key"])
+        last = GaugeMetricFamily(
+            "layerline_key_last_used_timestamp_seconds", "Its latest request's end.", labels=["key"]
+        )
+        for key in self._keys:
+            requests.add_metric([key.name], key.requests)
+            tokens.add_metric([key.name, "prompt"], key.prompt_tokens)
+            tokens.add_metric([key.name, "generated"], key.generated_tokens)
+            active.add_metric([key.name], key.active_requests)
+            if key.last_used:
+                last.add_metric([key.name], key.last_used)
+        yield from (requests, tokens, active, last)
+
+
+def exposition(cluster: Cluster, keys: Sequence[KeyStatus]) -> bytes:
+    return generate_latest(REGISTRY) + generate_latest(_Snapshot(cluster)) + generate_latest(_KeySnapshot(keys))

@@ -19,7 +19,7 @@ def default_state_dir() -> Path:
 
 
 def own_secrets(state_dir: Path | None = None) -> dict[str, Token]:
-    """The keys of this user's coordinator on this machine, if there is one, by name."""
+    """The default and the admin key of this user's coordinator on this machine, if there is one, by name."""
     with suppress(OSError, ValueError, KeyError, TypeError, AttributeError, RuntimeError):
         kept = json.loads(((state_dir or default_state_dir()) / COORDINATOR_FOLDER / SECRETS_FILE).read_bytes())
         keys = {**kept["api_keys"], ADMIN_KEY: kept["admin_key"]}

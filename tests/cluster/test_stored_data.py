@@ -37,6 +37,8 @@ def test_a_stored_cluster_serves_again_with_its_secrets_and_fetches_nothing(fact
     with Client(processes.address, api_key=facts["key"]) as client:
         assert client.generate([1, 2, 3], Sampling(seed=1), model="stored", max_tokens=16).tokens == facts["tokens"]
     assert processes.admin("keys", "--admin").stdout.strip() == facts["admin_key"]
+    assert processes.admin("keys").stdout == "default\nlaptop\n"
+    assert facts["key"] not in (processes.state / "coordinator-v1" / "secrets.json").read_text()
 
 
 def test_a_stored_fleet_file_keeps_its_settings(facts, tmp_path):

@@ -1,7 +1,9 @@
 """What each port demands, which keys are in force, and what the coordinator prints about them."""
 
 import asyncio
+import errno
 import json
+import os
 import sys
 
 import pytest
@@ -12,7 +14,9 @@ from layerline.coordinator.http.auth import guarded
 from layerline.coordinator.http.proxies import is_private
 from layerline.coordinator.security.access import Access, SecuritySettings
 from layerline.coordinator.security.gate import AccessInterceptor
-from layerline.engine.errors import AccessError
+from layerline.coordinator.security.vault import digest_of
+from layerline.engine.errors import AccessError, LayerlineError
+from layerline.proto.auth.private_files import own_secrets
 from layerline.proto.auth.tokens import Token
 from layerline.proto.net.addresses import Address
 from starlette.requests import Request
@@ -52,15 +56,15 @@ def test_an_open_loopback_port_does_not_hand_out_keys_to_a_public_one(tmp_path):
 
 
 def test_a_removed_key_is_refused_although_the_shell_exports_it(tmp_path):
-    made = started(tmp_path).keyring.vault.api_keys()["default"]
+    made = started(tmp_path).keyring.vault.current.api_keys["default"]
     exported = made, "my-own", "my-other"
     access = started(tmp_path, api_keys=exported)
     vault = access.keyring.vault
-    assert vault.api_keys() == {"default": made, "given:1": "my-own", "given:2": "my-other"}
+    assert [access.caller_of(key).name for key in exported] == ["default", "given:1", "given:2"]
     for name in "default", "given:1":
         vault.remove_key(name)
     for coordinator in access, started(tmp_path, api_keys=exported):  # and after a restart
-        assert list(coordinator.keyring.vault.api_keys()) == ["given:2"]
+        assert list(coordinator.keyring.vault.key_digests()) == ["given:2"]
         coordinator.check_client("my-other")
         for key in exported[:2]:
             with pytest.raises(AccessError, match="has been removed"):
@@ -76,21 +80,73 @@ def test_a_replaced_admin_key_is_refused_although_the_shell_exports_it(tmp_path)
         access.check_client(old)
 
 
-def test_secrets_of_version_1_open_whole(tmp_path):
+@pytest.mark.parametrize("version", [1, 2])
+def test_earlier_secrets_become_digests_even_if_a_first_try_fails(version, tmp_path, monkeypatch):
     pin = started(tmp_path).keyring.authority.pin
-    join, admin, key, worker = (str(Token.new(role, pin)) for role in ("join", "admin", "key", "worker"))
-    stored = {"join_token": join, "admin_key": admin, "api_keys": {"ada": key}, "revoked": {"gone": 4e9}}
-    stored |= {"version": 1, "workers": {"id": {"name": "a", "key": worker}}}
+    join, admin, ada, default, worker = (str(Token.new(r, pin)) for r in ("join", "admin", "key", "key", "worker"))
+    stored = {"join_token": join, "admin_key": admin, "api_keys": {"ada": ada, "default": default}}
+    stored |= {"version": version, "workers": {"id": {"name": "a", "key": worker}}, "revoked": {"gone": 4e9}}
+    stored |= {"removed_keys": [digest_of("removed")]} if version == 2 else {}
     (path := tmp_path / "coordinator-v1/secrets.json").write_text(json.dumps(stored))
-    vault = started(tmp_path, api_keys=("my-own",)).keyring.vault
-    assert vault.current.model_dump(exclude={"removed_keys"}) == stored
-    vault.remove_key("given:1")
-    assert json.loads(path.read_text()) == stored | {"version": 2, "removed_keys": vault.current.removed_keys}
+
+    def fail(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(LayerlineError, match="No space left"):
+        patch.setattr(os, "fsync", fail)
+        started(tmp_path)
+    assert json.loads(path.read_text()) == stored
+
+    for _ in "migrating", "migrated":
+        access = started(tmp_path, api_keys=("removed",))
+        names = [access.caller_of(key).name for key in (ada, default, admin, digest_of(ada), "removed")]
+        assert names == ["ada", "default", "(admin)", "(none)", "(none)" if version == 2 else "given:1"]
+        assert (access.check_joiner(worker), access.check_joiner(join)) == ("id", None)
+        assert access.keyring.vault.current.revoked == {"gone": 4e9}
+        assert {name: str(key) for name, key in own_secrets(tmp_path).items()} == {"default": default, "(admin)": admin}
+    added, (_, joined) = access.keyring.vault.add_key("bob"), access.keyring.vault.add_worker("b")
+    on_disk = "".join(file.read_text() for file in path.parent.iterdir())
+    assert [key for key in (ada, worker, added, joined) if key in on_disk] == []
+
+
+def test_secrets_of_a_later_release_are_left_alone(tmp_path):
+    started(tmp_path)
+    path = tmp_path / "coordinator-v1/secrets.json"
+    path.write_text(later := json.dumps(json.loads(path.read_text()) | {"version": 4}))
+    with pytest.raises(LayerlineError, match="newer release"):
+        started(tmp_path)
+    assert path.read_text() == later
+
+
+def test_usage_is_saved_in_batches_and_adds_up_between_coordinators(tmp_path):
+    both = started(tmp_path), started(tmp_path)
+    key, path = both[0].keyring.vault.add_key("ada"), tmp_path / "coordinator-v1/usage.json"
+
+    def requests():
+        access = started(tmp_path)
+        return access.accounting.usage.of(access.caller_of(key).identity).requests
+
+    for access in both:
+        with access.caller_of(key).request("m", print) as ticket:
+            ticket.open([])
+    assert not path.exists()
+    path.mkdir()  # so that saving fails, which must lose nothing
+    asyncio.run(both[0].accounting.usage.save())
+    path.rmdir()
+    for access in both * 2:
+        asyncio.run(access.accounting.usage.save())
+    assert requests() == 2
+
+    both[0].keyring.vault.remove_key("ada")
+    key = both[0].keyring.vault.add_key("ada")
+    assert requests() == 0
+    path.write_text('{"version": 2}')
+    assert (requests(), path.with_suffix(".unreadable").read_text()) == (0, '{"version": 2}')
 
 
 def test_a_request_through_a_proxy_needs_a_key_if_there_are_keys(tmp_path):
     named = started(tmp_path, http=LOCAL, allowed_hosts=("llm.example",))
-    key = named.keyring.vault.api_keys()["default"]
+    key = named.keyring.vault.current.api_keys["default"]
     for host in "llm.example", "localhost":  # a proxy may pass on whatever its client says
         assert [status_of(named, {"host": host} | more) for more in ({}, {"x-api-key": key})] == [401, 200]
     unnamed = started(tmp_path, http=LOCAL)

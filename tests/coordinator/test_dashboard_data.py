@@ -45,8 +45,9 @@ def test_early_results_open_and_no_path_is_shown(tmp_path):
     (tmp_path / "1.json").write_text(json.dumps(later))
     new, old = saved_results(tmp_path)["rows"]
     assert (old["model"], old["cache"], old["backend"], old["first_token_ms"]) == ("m", "f16", "cuda13 + avx2", 850)
+    assert old["tokens"] == 128
     assert new["cache"] == "q4_0, offload 1.0 GiB"
-    assert new["others"] == "draft d.gguf, an adapter, temperature 0.8"
+    assert new["others"] == "draft d.gguf, adapter a.gguf, temperature 0.8"
     assert saved_results(tmp_path / "absent") == {"rows": [], "skipped": []}
 
 

@@ -36,7 +36,7 @@ class End:
     """A worker's transport, with no stages."""
 
     def __init__(self, name, access, control, fleet):
-        self.identity, (key, request) = access.keyring.vault.add_worker(name), _new_key()
+        self.identity, (key, request) = access.keyring.vault.add_worker(name)[0], _new_key()
         authority, self.steps = access.keyring.authority, SimpleQueue()
         tls = Tls(authority.pem, COORDINATOR_NAME, key, authority.certify_worker(request, self.identity))
         self.dialer = Dialer(lambda: tls, lambda: control, lambda: 20)

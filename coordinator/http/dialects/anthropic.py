@@ -14,6 +14,7 @@ from ....engine.requests.outputs import Completion, Piece
 from ....engine.requests.request import Chat, Message, Request
 from ....engine.sampling.params import Sampling
 from ..bodies import Body, List, Whole, body_of
+from ..callers import models_of
 from ..framing import Json
 from ..image_parts import with_openai_image
 from ..responses import json_response
@@ -185,7 +186,7 @@ def _usage(whole: Completion) -> Json:
 @router.post("/v1/messages")
 async def messages(http: HttpRequest) -> Response:
     body, request = await body_of(http, MessagesBody, MessagesBody.request)
-    deployment = http.app.state.cluster.deployment(body.model)
+    deployment = models_of(http).deployment(body.model)
     writer = _MessageWriter(body.model or deployment.name, body.stream)
     return respond(http, body.model, request, writer, body.stream)
 
@@ -193,7 +194,7 @@ async def messages(http: HttpRequest) -> Response:
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(http: HttpRequest) -> Response:
     def count(body: MessagesBody) -> int:
-        return len(http.app.state.cluster.deployment(body.model).prepare(body.request(), ENDLESS).tokens)
+        return len(models_of(http).deployment(body.model).prepare(body.request(), ENDLESS).tokens)
 
     _, tokens = await body_of(http, MessagesBody, count)
     return json_response({"input_tokens": tokens})

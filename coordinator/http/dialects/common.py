@@ -9,9 +9,9 @@ from fastapi import Response
 from ....engine.errors import RequestError
 from ....engine.requests.outputs import CallDelta, Piece, ToolCall
 from ....engine.requests.request import Request
-from ...cluster import Cluster
 from ...request_limits import has_many_scores
 from ...serving.admission import generate
+from ..callers import caller_of, models_of
 from ..framing import Json
 from ..long_json import long_json_response
 from ..openai import streamed_text
@@ -28,11 +28,10 @@ class Writer(Protocol):
 
 
 def respond(http: HttpRequest, model: str, request: Request, writer: Writer, streams: bool) -> Response:
-    cluster: Cluster = http.app.state.cluster
-    deployment = cluster.deployment(model)
+    deployment = models_of(http).deployment(model)
 
     async def work(stream: EventStream) -> Response | None:
-        async with generate(deployment, [request], model, http.scope["tenant"]) as reply:
+        async with generate(deployment, [request], model, caller_of(http)) as reply:
             if streams:
                 await stream.open()
             async for piece in reply.pieces():

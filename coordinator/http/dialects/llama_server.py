@@ -11,8 +11,8 @@ from ....engine.graph.batch import Limits
 from ....engine.requests.outputs import Piece
 from ....engine.requests.request import Infill, Request
 from ....engine.sampling.params import Sampling
-from ...cluster import Cluster
 from ..bodies import Body, List, Whole, body_of
+from ..callers import models_of
 from ..framing import Json
 from ..openai import Speller, scored_tokens, speller, timings
 from ..responses import json_response
@@ -87,7 +87,7 @@ class _ResultWriter:
 
 
 def _answer(http: HttpRequest, body: _NativeBody, request: Request) -> Response:
-    deployment = http.app.state.cluster.deployment(body.model)
+    deployment = models_of(http).deployment(body.model)
     writer = _ResultWriter(body.model or deployment.name, body, speller(deployment.model.tokenizer.vocabulary))
     return respond(http, body.model, request, writer, body.stream)
 
@@ -105,8 +105,7 @@ async def infill(http: HttpRequest) -> Response:
 
 @router.get("/props")
 async def props(http: HttpRequest, model: str = "") -> Response:
-    cluster: Cluster = http.app.state.cluster
-    deployment = cluster.deployment(model)
+    deployment = models_of(http).deployment(model)
     stored, vocabulary = deployment.model, deployment.model.tokenizer.vocabulary
     defaults = vars(Sampling().with_defaults(stored.sampling_defaults | deployment.policy.defaults.sampling))
     params = {name: defaults[name] for name in ("temperature", "top_k", "top_p", "min_p", "repeat_penalty")}

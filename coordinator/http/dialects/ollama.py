@@ -15,8 +15,8 @@ from ....engine.images import base64_part
 from ....engine.requests.outputs import Completion, Piece
 from ....engine.requests.request import Chat, Infill, Message, Request
 from ....engine.sampling.params import WHOLE_CONTEXT, Sampling
-from ...cluster import Cluster
 from ..bodies import List, Whole, body_of
+from ..callers import models_of
 from ..framing import Json
 from ..openai import Speller, scored_tokens, speller
 from ..schemas import SamplingBody, ThinkingBody
@@ -151,8 +151,8 @@ class _LineWriter:
 
 
 def _answer(http: HttpRequest, body: _ChatBody | _GenerateBody, request: Request | None) -> Response:
-    cluster: Cluster = http.app.state.cluster
-    deployment = cluster.deployment(name := served_name(cluster, body.model))
+    allowed = models_of(http)
+    deployment = allowed.deployment(name := served_name(allowed, body.model))
     spelling = speller(deployment.model.tokenizer.vocabulary)
     writer = _LineWriter(body.model or deployment.name, isinstance(body, _ChatBody), spelling)
     keep_for(deployment, body.keep_alive)

@@ -12,11 +12,12 @@ from pydantic import BeforeValidator, Field
 from ....engine.errors import RequestError
 from ....engine.files.sources import is_repo_name
 from ....engine.units import parse_duration
-from ...cluster import Cluster
+from ...allowed_models import AllowedModels
 from ...serving.admission import load, unload
 from ...serving.deployment import Deployment
 from ..auth import refusal_of_admin
 from ..bodies import Body, body_of
+from ..callers import models_of
 from ..framing import Json
 from ..model_facts import ModelFacts
 from ..responses import Deferred, EventStream, json_response
@@ -44,8 +45,8 @@ def keep_for(deployment: Deployment, seconds: float | None) -> None:
     deployment.touch()
 
 
-def served_name(cluster: Cluster, name: str) -> str:
-    return name if name in cluster.model_names() else name.removesuffix(":latest")
+def served_name(allowed: AllowedModels, name: str) -> str:
+    return name if name in allowed.names() else name.removesuffix(":latest")
 
 
 def load_or_unload(deployment: Deployment, keep_alive: float | None, reply: Json) -> Response:
@@ -68,22 +69,24 @@ async def version() -> Response:
 
 @router.get("/api/tags")
 async def tags(http: HttpRequest) -> Response:
-    cluster: Cluster = http.app.state.cluster
-    return json_response({"models": [_entry(cluster, name) for name in cluster.model_names()]})
+    allowed = models_of(http)
+    return json_response({"models": [_entry(allowed, name) for name in allowed.names()]})
 
 
 @router.get("/api/ps")
 async def loaded(http: HttpRequest) -> Response:
-    cluster: Cluster = http.app.state.cluster
-    names = [name for name in cluster.model_names() if cluster.deployment(name).state == "ready"]
-    return json_response({"models": [_entry(cluster, name) | {"expires_at": _expiry(cluster, name)} for name in names]})
+    allowed = models_of(http)
+    names = [name for name in allowed.names() if allowed.deployment(name).state == "ready"]
+    now = http.app.state.cluster.fleet.clock.now()
+    entries = [_entry(allowed, name) | {"expires_at": _expiry(allowed.deployment(name), now)} for name in names]
+    return json_response({"models": entries})
 
 
 @router.post("/api/pull")
 async def pull(http: HttpRequest) -> Response:
-    cluster: Cluster = http.app.state.cluster
-    body, source = await body_of(http, _PullBody, lambda body: served_name(cluster, body.model or body.name))
-    is_offered = source in cluster.model_names() or f"{source}:latest" in cluster.model_names()
+    allowed = models_of(http)
+    body, source = await body_of(http, _PullBody, lambda body: served_name(allowed, body.model or body.name))
+    is_offered = source in allowed.names() or f"{source}:latest" in allowed.names()
     if not is_offered and (refused := refusal_of_admin(http)):
         return refused
     if not (is_offered or is_repo_name(source)):
@@ -94,7 +97,7 @@ async def pull(http: HttpRequest) -> Response:
         if body.stream:
             await stream.open()
         if not is_offered:
-            async with aclosing(cluster.catalog.add(source)) as events:
+            async with aclosing(http.app.state.cluster.catalog.add(source)) as events:
                 async for task, done, total, name in events:
                     if body.stream and not name:
                         sizes = {"digest": hashlib.sha256(task.encode()).hexdigest(), "total": total, "completed": done}
@@ -109,9 +112,9 @@ async def pull(http: HttpRequest) -> Response:
 
 @router.post("/api/show")
 async def show(http: HttpRequest) -> Response:
-    cluster: Cluster = http.app.state.cluster
-    _, name = await body_of(http, _ShowBody, lambda body: served_name(cluster, body.model or body.name))
-    deployment, entry = cluster.deployment(name), _entry(cluster, name)
+    allowed = models_of(http)
+    _, name = await body_of(http, _ShowBody, lambda body: served_name(allowed, body.model or body.name))
+    deployment, entry = allowed.deployment(name), _entry(allowed, name)
     model, facts = deployment.model, ModelFacts.of(deployment)
     architecture = model.family.architecture
     info = {
@@ -133,13 +136,13 @@ async def show(http: HttpRequest) -> Response:
     )
 
 
-def _expiry(cluster: Cluster, name: str) -> str:
-    seconds = cluster.deployment(name).expires_at - cluster.fleet.clock.now()
+def _expiry(deployment: Deployment, now: float) -> str:
+    seconds = deployment.expires_at - now
     return (datetime.now(UTC) + timedelta(seconds=seconds)).isoformat() if seconds < 1e9 else _NEVER
 
 
-def _entry(cluster: Cluster, name: str) -> Json:
-    deployment = cluster.deployment(name)
+def _entry(allowed: AllowedModels, name: str) -> Json:
+    deployment = allowed.deployment(name)
     model, facts = deployment.model, ModelFacts.of(deployment)
     count, family = facts.parameters, model.family.architecture
     return {

@@ -14,6 +14,7 @@ from ....engine.requests.outputs import CallDelta, Completion, Piece, ToolCall
 from ....engine.requests.request import Request
 from ....engine.sampling.params import Sampling
 from ..bodies import body_of
+from ..callers import caller_of, models_of
 from ..framing import Json
 from ..image_parts import image_letters
 from .common import Kind, parts_of, respond
@@ -149,7 +150,7 @@ def _custom_input(arguments: str) -> str:
 @router.post("/v1/responses")
 async def responses(http: HttpRequest) -> Response:
     store: ResponseStore = http.app.state.responses
-    tenant = http.scope["tenant"]
+    tenant = caller_of(http).tenant
 
     def read(body: ResponsesBody) -> tuple[list[Json], Request, list[str], int]:
         items = body.items(store, tenant)
@@ -164,7 +165,7 @@ async def responses(http: HttpRequest) -> Response:
 
     body, (items, request, images, recalled) = await body_of(http, ResponsesBody, read)
     http.scope["reservation"].grow(recalled)
-    deployment = http.app.state.cluster.deployment(body.model)
+    deployment = models_of(http).deployment(body.model)
     sampling = request.sampling.with_defaults(deployment.model.sampling_defaults)  # the response reports it
     writer = _ResponseWriter(body.model or deployment.name, body, sampling, keep)
     return respond(http, body.model, request, writer, body.stream)
