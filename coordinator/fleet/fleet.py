@@ -85,8 +85,12 @@ class Fleet:
     def dismiss(self, member: Member) -> None:
         """Ends its membership. If it can, it enrols again."""
         if self.has(member):
+            was_away = member.is_away
             self._forget(member)
-            log.info("Worker %s left", member.name)
+            if member.has_died:
+                log.warning("Worker %s is lost: it was killed or crashed, or its connection was cut", member.name)
+            else:
+                log.info("Worker %s %s", member.name, "is given up, after a long silence" if was_away else "left")
             self._on_change()
 
     def set_drained(self, name: str, is_drained: bool) -> None:

@@ -55,7 +55,9 @@ class Profiler:
         """Sends the surveys that are due. Returns whether the fleet has now been measured, and needs a plan."""
         for member, survey in list(self.pending.items()):
             if member.is_away or now > survey.deadline:
-                problem = "it left" if member.is_away else f"it did not finish measuring in {_PATIENCE_SECONDS:.0f} s"
+                problem = (
+                    "it is gone" if member.is_away else f"it did not finish measuring in {_PATIENCE_SECONDS:.0f} s"
+                )
                 self.take(member, pb.Findings(id=survey.id, problem=problem))
         while self._round or self._has_work or now >= self._recheck_at:
             if self._round is None:
