@@ -143,9 +143,35 @@ def test_the_picture_shows_stages_links_and_spares_and_names_stay_text(cluster, 
     assert page.locator("main img").count() == page.get_by_text("bold", exact=True).count() == 0
 
     region(page, "Add a worker").get_by_role("button", name="Copy").click()
-    expect(page.get_by_role("button", name="Copied")).to_be_visible()
-    assert page.evaluate("navigator.clipboard.readText()") == f"layerline worker --coordinator {cluster.address}"
+    command = f"layerline worker --coordinator {cluster.address}"
+    eventually(lambda: page.evaluate("navigator.clipboard.readText()") == command)
     assert_looks_right(page, "cluster")
+
+    cluster.admin("drain", "extra")
+    expect(card(page, "extra")).to_contain_text("layerline resume extra brings it back", use_inner_text=True)
+    style = "(reason) => getComputedStyle(reason, '::first-letter').textTransform"
+    assert card(page, "extra").locator(".reason").evaluate(style) == "none"
+
+
+def test_indirect_links_another_version_and_a_cut_context_are_shown(cluster, page):
+    def alter(route):
+        state = route.fetch().json()
+        for link in state["status"]["links"]:
+            link["way"] = "relayed" if link["source"] == "a" else "reversed"
+        state["status"]["workers"][0]["version"] = "0.0.1"
+        state["status"]["models"][0]["context_note"] = "raise its `cache_tokens`"
+        route.fulfill(json=state)
+
+    page.route("**/dashboard/state*", alter, times=1)
+    page.route("**/dashboard/state?cursor=*-*", lambda route: None)  # so that the altered state stays
+    page.goto(cluster.url)
+    expect(page.locator(".hop")).to_contain_text("relayed")
+    expect(page.locator(".way-back")).to_contain_text("reversed")
+    expect(card(page, "a")).to_contain_text("It has version 0.0.1")
+    expect(region(page, MARKUP)).to_contain_text("Context: raise its cache_tokens")
+    page.get_by_text("Links between workers").click()
+    expect(page.locator(".links tbody")).to_contain_text("abrelayed")
+    assert_looks_right(page, "links")
 
 
 def test_the_chat_streams_text_stops_and_moves_the_plots(cluster, page):
@@ -155,7 +181,7 @@ def test_the_chat_streams_text_stops_and_moves_the_plots(cluster, page):
     say(page, "<i>hello</i>")
     expect(chat.locator(".summary")).to_contain_text("tokens")
     expect(chat.locator(".prompt, .answer")).to_have_text(["<i>hello</i>", MARKUP])
-    assert chat.locator(".prompt *, .answer *").count() == 0
+    assert chat.locator(".prompt *, .answer p *").count() == 0
 
     sent = steer(page, ignore_eos=True)
     cluster.fault.write_text("crawl")
@@ -184,6 +210,7 @@ def test_the_chat_streams_text_stops_and_moves_the_plots(cluster, page):
 def test_saved_benchmarks_are_compared(cluster, page, tiny_model, tiny_hybrid):
     page.goto(f"{cluster.url}#benchmarks")
     expect(region(page, "No saved benchmarks")).to_contain_text("layerline bench")
+    expect(region(page, "No saved benchmarks")).not_to_contain_text("cuda")
     flags = [
         "--threads=1",
         "--depth=8",
@@ -229,6 +256,13 @@ def test_saved_benchmarks_are_compared(cluster, page, tiny_model, tiny_hybrid):
     page.get_by_role("button", name="Clear filters").click()
     expect(table.locator("tbody tr")).to_have_count(4)
 
+    shorter = compressed | {"settings": compressed["settings"] | {"tokens": 8}}
+    (cluster.folder / "cache" / "benchmarks" / "shorter.json").write_text(json.dumps(shorter))
+    page.get_by_role("button", name="Reload").click()
+    expect(page.locator(".groups li")).to_have_count(5)
+    expect(largest_group("Cache").locator("li")).to_have_count(2)
+    expect(largest_group("Tokens").locator("li")).to_have_count(2)
+
 
 def test_the_page_follows_a_cluster_from_nothing_through_loading_and_a_restart(processes, tiny_model, page):
     page.goto(start(processes, tiny_model, name="tiny"))
@@ -248,20 +282,36 @@ def test_the_page_follows_a_cluster_from_nothing_through_loading_and_a_restart(p
     with processes.frozen("b"):  # so that an answer is open when the coordinator dies
         say(page, "hello")
         eventually(lambda: processes.model()["active_requests"])
+        expect(page.get_by_role("status", name="Progress")).to_contain_text(re.compile("Reading|silent"))
+        processes.running["coordinator"].terminate()
+        expect(connection).to_have_text("stopping")
+        expect(model.locator(".model-name .pill")).not_to_have_text("ready")
+        expect(page.get_by_text("The coordinator is stopping.")).to_be_visible()
         processes.kill("coordinator")
     expect(connection).to_have_text("offline")
     expect(region(page, "Chat").get_by_role("alert")).to_contain_text("coordinator")
     expect(page.get_by_role("button", name="Send")).to_be_disabled()
+    expect(page.get_by_role("button", name="Try again")).to_be_disabled()
+    expect(model.locator(".pill")).to_have_text(["unknown"] * 3)
     assert_looks_right(page, "offline")
 
     start(processes, tiny_model, name="tiny")
     processes.ready(stages=2)
     expect(connection).to_have_text("live")
+    expect(page.get_by_text("The coordinator restarted at")).to_be_visible()
     expect(card(page, "b")).to_contain_text("serving")
     expect(region(page, "Recent events").get_by_text("Worker a joined")).to_have_count(1)
     steer(page, max_tokens=5, ignore_eos=True)
     page.get_by_role("button", name="Try again").click()
     expect(region(page, "Chat").locator(".summary")).to_contain_text("5 tokens")
+
+    processes.kill("b")
+    expect(region(page, "Recent events")).to_contain_text("Worker b is lost: it was killed")
+    expect(model.locator(".model-name .pill")).to_have_text("waiting")
+    say(page, "still there?")
+    expect(page.get_by_role("status", name="Progress")).to_contain_text(re.compile(r"Waiting for tiny: .*\bb\b"))
+    expect(page.locator(".cluster")).not_to_contain_text(re.compile(r"b left|\bport\b"))
+    assert_looks_right(page, "lost")
 
 
 def test_a_key_opens_the_page_and_only_the_admins_shows_the_token(processes, tiny_model, page):

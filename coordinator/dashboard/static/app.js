@@ -1,5 +1,6 @@
 // The frame: navigation, the connection, and the key.
 
+import { useAdmin } from "./admin.js";
 import { getJson, hasKey, setKey } from "./api.js";
 import { BenchmarksPage } from "./benchmarks/page.js";
 import { ClusterPage } from "./cluster/page.js";
@@ -7,24 +8,29 @@ import { useFeed } from "./feed.js";
 import { clock } from "./format.js";
 import { KeyForm } from "./key-form.js";
 import { html, render, useEffect, useState } from "./libraries.js";
+import { ModelsPage } from "./models/page.js";
+import { UsagePage } from "./usage/page.js";
 import { Notice, Panel, Pill } from "./widgets.js";
 
-const PAGES = { cluster: "Cluster", benchmarks: "Benchmarks" };
+const PAGES = { cluster: "Cluster", models: "Models", usage: "Usage", benchmarks: "Benchmarks" };
 
 function App() {
   const [attempt, setAttempt] = useState(0);
   const { connection, problem, state } = useFeed(attempt);
   const page = usePage();
+  const admin = useAdmin(state);
+  const shared = { state, admin, isLive: connection === "live" || connection === "stopping" };
   useEffect(() => {
     document.title = `${connection === "offline" ? "Offline" : PAGES[page]} · Layerline`;
   }, [connection, page]);
 
   function changeKey(key) {
     setKey(key);
+    admin.lock();
     setAttempt(attempt + 1);
   }
 
-  // The cluster's page stays mounted, so that an answer goes on streaming behind the other one.
+  // Two pages stay mounted, so that an answer or a download goes on behind another one.
   return html`
     <header class="top">
       <h1><img src="dashboard/icon.svg" alt="" />Layerline</h1>
@@ -39,15 +45,19 @@ function App() {
     <main>
       ${connection === "locked" && html`<${SignIn} problem=${hasKey() && problem} onKey=${changeKey} />`}
       ${connection === "offline" && html`<${Outage} problem=${problem} state=${state} />`}
-      ${state &&
-      html`<div hidden=${page !== "cluster"}><${ClusterPage} state=${state} isLive=${connection === "live"} /></div>`}
-      ${state && page === "benchmarks" && html`<${BenchmarksPage} isLive=${connection === "live"} />`}
+      ${connection === "stopping" &&
+      html`<${Notice} tone="warning" text="The coordinator is stopping. It finishes open answers, and takes no more." />`}
+      ${connection === "live" && state.hasRestarted && html`<${Restart} key=${state.started} time=${state.started} />`}
+      ${state && html`<div hidden=${page !== "cluster"}><${ClusterPage} ...${shared} /></div>`}
+      ${state && html`<div hidden=${page !== "models"}><${ModelsPage} ...${shared} /></div>`}
+      ${state && page === "usage" && html`<${UsagePage} ...${shared} />`}
+      ${state && page === "benchmarks" && html`<${BenchmarksPage} isLive=${shared.isLive} />`}
     </main>
   `;
 }
 
 function usePage() {
-  const current = () => (location.hash === "#benchmarks" ? "benchmarks" : "cluster");
+  const current = () => Object.keys(PAGES).find((name) => location.hash === `#${name}`) ?? "cluster";
   const [page, setPage] = useState(current);
   useEffect(() => addEventListener("hashchange", () => setPage(current())), []);
   return page;
@@ -55,7 +65,15 @@ function usePage() {
 
 function Outage({ problem, state }) {
   const age = state ? ` What you see is from ${clock(state.time)}.` : "";
-  return html`<${Notice} tone="bad" text="Offline: ${problem}. This page keeps trying.${age}" />`;
+  const cause = state?.is_stopping ? "the coordinator has stopped" : problem;
+  return html`<${Notice} tone="bad" text="Offline: ${cause}. This page keeps trying.${age}" />`;
+}
+
+function Restart({ time }) {
+  const [isDismissed, setIsDismissed] = useState(false);
+  const text = `The coordinator restarted at ${clock(time)}. Plots and events start afresh from there.`;
+  if (isDismissed) return null;
+  return html`<${Notice} tone="busy" text=${text}><button onClick=${() => setIsDismissed(true)}>Dismiss</button><//>`;
 }
 
 function SignIn({ problem, onKey }) {
@@ -74,4 +92,12 @@ function SignIn({ problem, onKey }) {
   <//>`;
 }
 
+// Many buttons give way to their opposite, as Send does to Stop, which a double click would then press too.
+function dropSecondClick(event) {
+  if (event.detail < 2 || !event.target.closest("button") || event.target.closest("th")) return;
+  event.preventDefault();
+  event.stopPropagation();
+}
+
+addEventListener("click", dropSecondClick, { capture: true });
 render(html`<${App} />`, document.getElementById("app"));

@@ -9,7 +9,8 @@ const KEPT_EVENTS = 200;
 const BLANK = { connection: "connecting", problem: "", state: null };
 
 /**
- * `connection` is connecting, live, offline or locked. Offline, `state` is the last one heard; locked, there is none.
+ * `connection` is connecting, live, stopping, offline or locked. Offline, `state` is the last one heard; locked, there
+ * is none. `state.hasRestarted` says that this page has known an earlier run of the coordinator.
  * It starts afresh whenever `attempt` changes.
  */
 export function useFeed(attempt) {
@@ -23,11 +24,12 @@ export function useFeed(attempt) {
       try {
         if (!(document.hidden && state)) {
           state = merged(state, await getJson(`dashboard/state?cursor=${state?.cursor ?? ""}`));
-          next = { connection: "live", problem: "", state };
+          next = { connection: state.is_stopping ? "stopping" : "live", problem: "", state };
         }
       } catch (error) {
         const isLocked = error.status === 401;
-        next = { connection: isLocked ? "locked" : "offline", problem: error.message, state: isLocked ? null : state };
+        const connection = isLocked ? "locked" : "offline";
+        next = { connection, problem: error.message, state: isLocked ? null : aged(state) };
       }
       if (!isWanted) return;
       if (next) setFeed(next);
@@ -44,7 +46,16 @@ export function useFeed(attempt) {
 }
 
 function merged(old, news) {
-  if (!news.continues) return news;
+  if (!news.continues) return { ...news, hasRestarted: old !== null };
   const samples = [...old.samples, ...news.samples].slice(-KEPT_SAMPLES);
-  return { ...news, samples, events: [...old.events, ...news.events].slice(-KEPT_EVENTS) };
+  const events = [...old.events, ...news.events].slice(-KEPT_EVENTS);
+  return { ...news, samples, events, hasRestarted: old.hasRestarted };
+}
+
+/** What was ready or serving when last heard of may no longer be. */
+function aged(state) {
+  if (!state) return null;
+  const unknown = (one) => ({ ...one, state: "unknown" });
+  const { models, workers } = state.status;
+  return { ...state, status: { ...state.status, models: models.map(unknown), workers: workers.map(unknown) } };
 }

@@ -2,6 +2,6 @@
 // Whatever goes into an `html` template's ${} becomes text or an attribute, and is never parsed as markup.
 
 export const html = htm.bind(preact.h);
-export const { render } = preact;
-export const { useEffect, useLayoutEffect, useRef, useState } = preactHooks;
-export const { uPlot } = window;
+export const { h, render } = preact;
+export const { useEffect, useLayoutEffect, useMemo, useRef, useState } = preactHooks;
+export const { markdownit, uPlot } = window;

@@ -1,12 +1,12 @@
 // Small parts that several panels share.
 
-import { html } from "./libraries.js";
+import { html, useEffect, useState } from "./libraries.js";
 
 const SERIES_COLOURS = 6;
 const TONES = {
-  good: ["ready", "serving", "live"],
+  good: ["ready", "serving", "live", "running"],
   busy: ["loading", "measuring", "connecting"],
-  warning: ["waiting", "away", "draining"],
+  warning: ["waiting", "away", "draining", "stopping", "unloading", "queued"],
   bad: ["failed", "refused", "offline"],
 };
 
@@ -52,4 +52,39 @@ export function Select({ label, hidesLabel, value, options, onChange }) {
       ${options.map(([choice, text]) => html`<option key=${choice} value=${choice}>${text}</option>`)}
     </select>
   </label>`;
+}
+
+/** `subject` tells a screen reader what is copied. */
+export function CopyButton({ text, subject }) {
+  const [outcome, setOutcome] = useState("");
+  useEffect(() => {
+    const timer = setTimeout(() => setOutcome(""), 2000);
+    return () => clearTimeout(timer);
+  }, [outcome]);
+  const copy = async () => setOutcome((await toClipboard(text)) ? "Copied" : "Not copied");
+  return html`<button type="button" class="copy" aria-live="polite" onClick=${copy}>
+    ${outcome || "Copy"}<span class="unseen"> ${subject}</span>
+  </button>`;
+}
+
+async function toClipboard(text) {
+  try {
+    await navigator.clipboard.writeText(text);
+    return true;
+  } catch {
+    // Browsers keep that interface from pages on plain HTTP. This way needs no selection, so the focus stays.
+    function supply(event) {
+      event.clipboardData.setData("text/plain", text);
+      event.preventDefault();
+    }
+    addEventListener("copy", supply);
+    const isCopied = document.execCommand("copy");
+    removeEventListener("copy", supply);
+    return isCopied;
+  }
+}
+
+export function Command({ text }) {
+  const words = text.split(" ").map((word, index) => html`${index > 0 && " "}<span>${word}</span>`); // so flags stay whole
+  return html`<div class="command"><code>${words}</code><${CopyButton} text=${text} subject="command" /></div>`;
 }

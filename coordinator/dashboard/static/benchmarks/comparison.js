@@ -10,6 +10,7 @@ export const CONDITIONS = [
   { key: "workers", title: "Workers", phrase: (number) => plural(number, "worker") },
   { key: "streams", title: "Streams", phrase: (number) => plural(number, "stream") },
   { key: "depth", title: "Depth", phrase: (number) => `depth ${count(number)}` },
+  { key: "tokens", title: "Tokens", phrase: (number) => `${plural(number, "token")} a stream` },
   { key: "host", title: "Host", phrase: (name) => `on ${name}` },
   { key: "others", title: "Other settings", phrase: (text) => text },
 ];

@@ -2,7 +2,7 @@
 
 import { getJson } from "../api.js";
 import { html, useEffect, useState } from "../libraries.js";
-import { Notice, Panel, Select } from "../widgets.js";
+import { Command, Notice, Panel, Select } from "../widgets.js";
 import { Chart } from "./chart.js";
 import { CONDITIONS, FIGURES, latest, mostComparable, valuesOf } from "./comparison.js";
 import { Table } from "./table.js";
@@ -35,8 +35,8 @@ export function BenchmarksPage({ isLive }) {
 const noResults = (reload) =>
   html`<${Panel} title="No saved benchmarks" name="empty" tools=${reload}>
     <p class="quiet-text">Measure something on the coordinator's machine, and keep the results:</p>
-    <div class="command"><code>layerline bench MODEL --backend cuda,cpu --streams 1,8 --save</code></div>
-    <div class="command"><code>layerline bench MODEL --backend cuda,cpu --streams 1,8 --kv-quant q8_0 --save</code></div>
+    <${Command} text="layerline bench MODEL --streams 1,8 --save" />
+    <${Command} text="layerline bench MODEL --streams 1,8 --kv-quant q8_0 --save" />
     <p class="quiet-text">
       For another machine's results, copy their files into <code>benchmarks/</code> in the coordinator's cache folder.
     </p>

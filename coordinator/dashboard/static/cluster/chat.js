@@ -1,29 +1,47 @@
-// The chat box. An answer is shown as plain text, whatever markup it holds.
+// The chat box.
 
 import { html, useLayoutEffect, useRef, useState } from "../libraries.js";
+import { Markdown } from "../markdown.js";
 import { keep, recall } from "../storage.js";
-import { Notice, Panel, Select } from "../widgets.js";
+import { CopyButton, Notice, Panel, Select } from "../widgets.js";
 import { AttachButton, Thumbnails, useAttachments } from "./attachments.js";
 import { useConversation } from "./conversation.js";
+import { stallOf } from "./stall.js";
 
-export function Chat({ models, isLive }) {
+export function Chat({ state, isLive }) {
+  const conversation = useConversation(); // here, since it must outlast a moment with no model
+  const { models, workers } = state.status;
   // A model that could not be opened has no capabilities, and a request to it gives the reason.
   const writers = models.filter(({ capabilities }) => capabilities.length === 0 || capabilities.includes("completion"));
-  if (writers.length > 0) return html`<${ChatBox} models=${writers} isLive=${isLive} />`;
+  const named = writers.flatMap((model) => [model.name, ...model.adapters].map((name) => [name, model]));
+  const offers = new Map(named.filter(([name]) => state.allowed_models?.includes(name) ?? true));
+  const latest = conversation.turns.at(-1);
+  if (offers.size > 0 || latest) {
+    return html`<${ChatBox} conversation=${conversation} offers=${offers}
+      mayAsk=${isLive && !state.is_stopping && offers.size > 0}
+      stall=${stallOf(latest, offers.get(latest?.model), workers, isLive)} />`;
+  }
   return html`<${Panel} title="Chat" name="chat">
-    <p class="quiet-text">No model here writes text. Use <code>/v1/embeddings</code> or <code>/v1/rerank</code>.</p>
+    <p class="quiet-text">
+      ${models.length
+        ? html`No model here writes text. Use <code>/v1/embeddings</code> or <code>/v1/rerank</code>.`
+        : "There is no model to ask yet."}
+    </p>
   <//>`;
 }
 
-function ChatBox({ models, isLive }) {
-  const conversation = useConversation();
+/** `offers` has the status of each model and adapter, by name. */
+function ChatBox({ conversation, offers, mayAsk, stall }) {
   const attachments = useAttachments();
   const { turns, isAnswering } = conversation;
   const [form, input] = [useRef(), useRef()];
   const [choice, setChoice] = useState(() => recall("model"));
-  const names = models.flatMap((model) => [model.name, ...model.adapters]);
-  const model = names.includes(choice) ? choice : names[0];
-  const sees = models.find((one) => [one.name, ...one.adapters].includes(model)).capabilities.includes("vision");
+  const names = [...offers.keys()];
+  const first = (test) => names.find((name) => test(offers.get(name)));
+  const usual = first((one) => one.is_default) ?? first((one) => one.ready) ?? first((one) => one.state !== "failed");
+  const model = offers.has(choice) ? choice : (usual ?? names[0]);
+  const sees = offers.get(model)?.capabilities.includes("vision");
+  const option = (name) => [name, offers.get(name).state === "unloaded" ? `${name} (not loaded)` : name];
 
   // The settings and a half-typed message belong to the conversation, and outlive a reload with it.
   const fields = () => [...form.current.querySelectorAll("[name]")];
@@ -47,7 +65,8 @@ function ChatBox({ models, isLive }) {
   function send(event) {
     event.preventDefault();
     const prompt = input.current.value.trim();
-    if (!(prompt || attachments.images.length) || isAnswering || !isLive) return;
+    if (!(prompt || attachments.images.length) || isAnswering || !mayAsk) return;
+    choose(model); // or the conversation would pass to whichever model is loaded next
     input.current.value = "";
     keepFields();
     conversation.ask({ prompt, images: attachments.images }, settings());
@@ -87,12 +106,13 @@ function ChatBox({ models, isLive }) {
 
   const tools = html`
     ${names.length > 1 &&
-    html`<${Select} label="Model" hidesLabel value=${model} options=${names.map((name) => [name, name])}
-      onChange=${choose} />`}
+    html`<${Select} label="Model" hidesLabel value=${model} options=${names.map(option)} onChange=${choose} />`}
     <button onClick=${thenType(conversation.clear)} disabled=${turns.length === 0}>New chat</button>
   `;
   return html`<${Panel} title="Chat" name="chat" tools=${tools} ...${fileEvents}>
-    <${Transcript} turns=${turns} model=${model} onRetry=${thenType(() => conversation.retry(settings()))} />
+    <${Transcript} turns=${turns} model=${model} mayAsk=${mayAsk}
+      onRetry=${thenType(() => conversation.retry(settings()))} />
+    <div class="stall" role="status" aria-label="Progress">${stall && html`<${Notice} tone="busy" text=${stall} />`}</div>
     <form ref=${form} onSubmit=${send} onInput=${keepFields}
       onKeyDown=${(event) => event.key === "Escape" && conversation.stop()}>
       ${attachments.problem && html`<${Notice} tone="bad" text=${attachments.problem} />`}
@@ -103,7 +123,7 @@ function ChatBox({ models, isLive }) {
         ${sees && html`<${AttachButton} onFiles=${thenType(attachments.add)} />`}
         ${isAnswering
           ? html`<button key="stop" type="button" onClick=${thenType(conversation.stop)}>Stop</button>`
-          : html`<button key="send" class="primary" disabled=${!isLive}>Send</button>`}
+          : html`<button key="send" class="primary" disabled=${!mayAsk}>Send</button>`}
       </div>
       <${Settings} />
     </form>
@@ -129,7 +149,7 @@ function Settings() {
   </details>`;
 }
 
-function Transcript({ turns, model, onRetry }) {
+function Transcript({ turns, model, mayAsk, onRetry }) {
   const list = useRef();
   const followsEnd = useRef(true); // until the reader scrolls up
   useLayoutEffect(() => {
@@ -148,21 +168,26 @@ function Transcript({ turns, model, onRetry }) {
       Ask ${model} something, and watch the stages work.<br />
       <kbd>Enter</kbd> sends, <kbd>Shift</kbd>+<kbd>Enter</kbd> adds a line, <kbd>Esc</kbd> stops.
     </p>`}
-    ${turns.map((turn) => html`<${Turn} turn=${turn} onRetry=${turn === turns.at(-1) && onRetry} />`)}
+    ${turns.map((turn) => html`<${Turn} turn=${turn} mayAsk=${mayAsk} onRetry=${turn === turns.at(-1) && onRetry} />`)}
   </div>`;
 }
 
-function Turn({ turn, onRetry }) {
+function Turn({ turn, mayAsk, onRetry }) {
   return html`
     <${Thumbnails} images=${turn.images} />
     ${turn.prompt && html`<p class="prompt" dir="auto">${turn.prompt}</p>`}
     ${turn.reasoning &&
     html`<details class="notes"><summary>Reasoning</summary><p class="reasoning">${turn.reasoning}</p></details>`}
-    ${(turn.answer || turn.isOpen) && html`<p class="answer ${turn.isOpen ? "open" : ""}" dir="auto">${turn.answer}</p>`}
-    ${turn.summary && html`<p class="summary">${turn.summary}</p>`}
+    ${(turn.answer || turn.isOpen) &&
+    html`<div class="answer ${turn.isOpen ? "open" : ""}" dir="auto"><${Markdown} text=${turn.answer} /></div>`}
+    ${!turn.isOpen &&
+    html`<div class="turn-end">
+      ${turn.answer && html`<${CopyButton} text=${turn.answer} subject="answer" />`}
+      ${turn.summary && html`<p class="summary">${turn.summary}</p>`}
+    </div>`}
     ${turn.problem &&
     html`<${Notice} tone="bad" text="${turn.answer ? "Interrupted" : "No answer"}: ${turn.problem}">
-      ${onRetry && html`<button onClick=${onRetry}>Try again</button>`}
+      ${onRetry && html`<button onClick=${onRetry} disabled=${!mayAsk}>Try again</button>`}
     <//>`}
   `;
 }

@@ -7,7 +7,7 @@ import { keep, recall } from "../storage.js";
 
 const KEPT_IMAGE_LETTERS = 1_500_000; // a tab's storage holds a few million, and the text must always fit
 
-/** A turn is { prompt, images, answer, reasoning, summary, problem, isOpen }. */
+/** A turn is { prompt, images, model, answer, reasoning, summary, problem, isOpen, hasBegun, heardAt }. */
 export function useConversation() {
   const [turns, setTurns] = useState(keptTurns);
   const isAnswering = turns.at(-1)?.isOpen ?? false;
@@ -22,10 +22,11 @@ export function useConversation() {
     return () => removeEventListener("pagehide", save);
   }, [turns.at(-1), isAnswering]);
 
-  /** `earlier` are the turns that the new one follows. */
-  async function ask({ prompt, images }, { system, ...settings }, earlier = turns) {
+  /** `earlier` are the turns that the new one follows. An `answer` from an earlier try stays until a new one begins. */
+  async function ask({ prompt, images, answer = "", reasoning = "" }, { system, ...settings }, earlier = turns) {
     const { signal } = (streaming.current = new AbortController());
-    const turn = { prompt, images, answer: "", reasoning: "", summary: "", problem: "", isOpen: true };
+    const turn = { prompt, images, model: settings.model, answer, reasoning, summary: "", problem: "" };
+    Object.assign(turn, { isOpen: true, hasBegun: false, heardAt: performance.now() });
     setTurns([...earlier, turn]);
     const show = () => setTurns((shown) => [...shown]); // a turn that has been cleared stays away
     const timing = { asked: performance.now() };
@@ -34,7 +35,8 @@ export function useConversation() {
       for await (const chunk of streamChat(request, signal)) {
         const [choice] = chunk.choices;
         if (choice) {
-          timing.last = performance.now();
+          if (!turn.hasBegun) Object.assign(turn, { answer: "", reasoning: "", hasBegun: true });
+          turn.heardAt = timing.last = performance.now();
           timing.first ??= timing.last;
           timing.finish = choice.finish_reason;
           turn.answer += choice.delta.content ?? "";

@@ -2,13 +2,13 @@
 
 import { getJson, hasKey } from "../api.js";
 import { KeyForm } from "../key-form.js";
-import { html, useEffect, useRef, useState } from "../libraries.js";
-import { Panel } from "../widgets.js";
+import { html, useEffect, useState } from "../libraries.js";
+import { Command, Panel } from "../widgets.js";
 
 const ROUTE = "dashboard/worker-command";
 const SHOWN_MS = 60_000; // so that a page left on a screen does not go on showing the token
 
-export function AddWorker({ joining }) {
+export function AddWorker({ joining, adminKey }) {
   const [withToken, setWithToken] = useState("");
   const [asksForKey, setAsksForKey] = useState(false);
   useEffect(() => {
@@ -25,8 +25,8 @@ export function AddWorker({ joining }) {
     if (withToken || asksForKey) {
       setWithToken("");
       setAsksForKey(false);
-    } else if (hasKey()) {
-      reveal().catch(() => setAsksForKey(true)); // the tab's own key may be the admin's
+    } else if (adminKey || hasKey()) {
+      reveal(adminKey).catch(() => setAsksForKey(true)); // the tab's own key may be the admin's
     } else {
       setAsksForKey(true);
     }
@@ -49,26 +49,4 @@ export function AddWorker({ joining }) {
       html` On the coordinator, <code>layerline token</code> prints it with the token.`}
     </p>
   <//>`;
-}
-
-function Command({ text }) {
-  const code = useRef();
-  const [copied, setCopied] = useState("");
-
-  async function copy() {
-    try {
-      await navigator.clipboard.writeText(text);
-    } catch {
-      // Browsers keep that interface from pages on plain HTTP.
-      getSelection().selectAllChildren(code.current);
-      if (!document.execCommand("copy")) return;
-    }
-    setCopied(text);
-    setTimeout(() => setCopied(""), 2000);
-  }
-
-  return html`<div class="command">
-    <code ref=${code}>${text}</code>
-    <button onClick=${copy} aria-live="polite">${copied === text ? "Copied" : "Copy"}</button>
-  </div>`;
 }

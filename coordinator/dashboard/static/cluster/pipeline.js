@@ -3,7 +3,7 @@
 import { count, figure, layerRange, milliseconds, percent, size } from "../format.js";
 import { html } from "../libraries.js";
 import { Bar, Message, Notice, Pill, series } from "../widgets.js";
-import { WorkerHeading, WorkerNotes } from "./workers.js";
+import { WAYS, WorkerHeading, WorkerNotes } from "./workers.js";
 
 const PAGE_TOKENS = 32;
 const STAGES_IN_A_ROW = 3; // more may wrap, and then no line can be drawn from the last to the first
@@ -14,20 +14,22 @@ export function Model({ model, status }) {
   for (const stage of model.stages) (replicas[stage.replica] ??= []).push(stage);
   const isToldByStages = model.state === "loading" && model.stages.some((stage) => stage.progress);
   const tone = { failed: "bad", loading: "busy" }[model.state] ?? "warning";
-  const detail = `${model.ready ? "Warning" : "Not ready"}: ${model.detail}`;
+  const detail = `${model.ready || model.state === "stopping" ? "Warning" : "Not ready"}: ${model.detail}`;
   return html`<section class="panel model" aria-label=${model.name}>
     <header>
       <div class="model-name"><h2>${model.name}</h2><${Pill} state=${model.state} /></div>
       <${Facts} model=${model} />
     </header>
     ${model.detail && !isToldByStages && html`<${Notice} tone=${tone} text=${detail} />`}
-    ${replicas.length === 0 && html`<div class="layers"><span>${model.layer_count} layers, not placed</span></div>`}
+    ${model.context_note && html`<p class="quiet-text">Context: <${Message} text=${model.context_note} /></p>`}
+    ${replicas.length === 0 && model.layer_count > 0 &&
+    html`<div class="layers"><span>${model.layer_count} layers, not placed</span></div>`}
     <div class="replicas">
       ${replicas.map(
         (stages, index) =>
           html`<div class=${stages.length > STAGES_IN_A_ROW ? "long" : "short"} style=${{ "--stages": stages.length }}>
             ${replicas.length > 1 && html`<h3>Replica ${index + 1}</h3>`}
-            <${Stages} stages=${stages} status=${status} isReady=${model.ready} />
+            <${Stages} stages=${stages} status=${status} isReady=${model.ready || model.state === "stopping"} />
           </div>`,
       )}
     </div>
@@ -69,7 +71,7 @@ function Stages({ stages, status, isReady }) {
       ${stages.map(
         (stage, index) =>
           html`<li class=${series(index)}>
-            <${Stage} stage=${stage} isReady=${isReady}
+            <${Stage} stage=${stage} isReady=${isReady} version=${status.version}
               worker=${status.workers.find((worker) => worker.name === stage.worker)} />
             ${stage !== last && html`<${Hop} ...${hop(stage, stages[index + 1], status.links)} />`}
           </li>`,
@@ -77,7 +79,7 @@ function Stages({ stages, status, isReady }) {
     </ol>
     ${stages.length > 1 &&
     html`<div class="way-back ${back.isBroken ? "broken" : ""}">
-      <span>tokens return to ${first.worker}: <b>${back.delay}</b></span>
+      <span>tokens return to ${first.worker}: <b>${back.delay}</b>${back.way && `, ${back.way}`}</span>
     </div>`}
   `;
 }
@@ -86,15 +88,18 @@ function hop(source, target, links) {
   if (source.worker === target.worker) return { delay: "in process" };
   const link = links.find((one) => one.source === source.worker && one.target === target.worker);
   if (source.link_problem || link?.problem) return { delay: "blocked", isBroken: true };
-  return { delay: link ? milliseconds(1000 * link.seconds) : "not timed" };
+  if (!link) return { delay: "not timed" };
+  return { delay: milliseconds(1000 * link.seconds), way: link.way in WAYS && link.way };
 }
 
-function Hop({ delay, isBroken }) {
+function Hop({ delay, way, isBroken }) {
   const title = "Hidden states go on to the next stage. The link was timed, one way, when its workers joined.";
-  return html`<div class="hop ${isBroken ? "broken" : ""}" title=${title}><b>${delay}</b><i /></div>`;
+  return html`<div class="hop ${isBroken ? "broken" : ""}" title=${title}>
+    <b>${delay}</b><i />${way && html`<span title=${WAYS[way]}>${way}</span>`}
+  </div>`;
 }
 
-function Stage({ stage, worker, isReady }) {
+function Stage({ stage, worker, version, isReady }) {
   const parts = { weights: stage.weight_bytes, cache: stage.cache_bytes, scratch: stage.scratch_bytes };
   const used = stage.weight_bytes + stage.cache_bytes + stage.scratch_bytes;
   const isTroubled = worker && !["serving", "loading"].includes(worker.state);
@@ -115,9 +120,9 @@ function Stage({ stage, worker, isReady }) {
     <ul class="legend">
       ${Object.entries(parts).map(([name, bytes]) => html`<li>${name} ${size(bytes)}</li>`)}
     </ul>
-    ${isTroubled && html`<p class="reason"><${Message} text=${worker.detail} /></p>`}
+    ${isTroubled && worker.detail && html`<p class="reason"><${Message} text=${worker.detail} /></p>`}
     ${stage.link_problem && html`<${Notice} tone="bad" text=${stage.link_problem} />`}
-    ${worker && html`<${WorkerNotes} worker=${worker} />`}
+    ${worker && html`<${WorkerNotes} worker=${worker} version=${version} />`}
   </article>`;
 }
 

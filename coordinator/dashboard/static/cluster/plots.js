@@ -1,4 +1,4 @@
-// Throughput and latency, with a line for each model.
+// Throughput and latency, with a line for each model that was loaded in the period.
 
 import { clock, figure, milliseconds } from "../format.js";
 import { html, uPlot, useEffect, useRef, useState } from "../libraries.js";
@@ -18,8 +18,8 @@ const PLOTS = [
 
 export function Plots({ state }) {
   const [span, setSpan] = useState(SPANS[0][0]);
-  const names = state.status.models.map((model) => model.name);
   const samples = state.samples.filter((sample) => sample.time >= state.time - span - 2);
+  const names = [...new Set(samples.flatMap((sample) => Object.keys(sample.models)))].sort();
   const end = samples.at(-1)?.time ?? state.time;
   const tools = html`<${Select} label="Period" hidesLabel value=${span} options=${SPANS}
     onChange=${(seconds) => setSpan(Number(seconds))} />`;
@@ -53,7 +53,7 @@ function Plot({ field, title, format, isRate, names, samples, range }) {
   useEffect(() => {
     chart.current.setData([samples.map((sample) => sample.time), ...lines], false);
     chart.current.setScale("x", { min: range[0], max: range[1] });
-  }, [samples, isDark]);
+  }, [samples, names.length, isDark]);
 
   const isPointing = pointed !== null && pointed < samples.length;
   const shown = lines.map((line) => (isPointing ? line[pointed] : line.findLast((value) => value !== null)));
