@@ -88,7 +88,7 @@ class Fleet:
             was_away = member.is_away
             self._forget(member)
             if member.has_died:
-                log.warning("Worker %s is lost: it was killed or crashed, or its connection was cut", member.name)
+                log.info("Worker %s is lost: it was killed or crashed, or its connection was cut", member.name)
             else:
                 log.info("Worker %s %s", member.name, "is given up, after a long silence" if was_away else "left")
             self._on_change()
