@@ -20,7 +20,9 @@ from support.network import Hosts, can_make_namespaces
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--memory", default="88MiB", help="of each worker: three must hold the model, and five not two")
+    parser.add_argument(
+        "--memory", default="100MiB", help="of each worker: three must hold the model, and five not two"
+    )
     parser.add_argument("--faults", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--silence", type=float, default=2, help="the coordinator's; faults last about as long")

@@ -15,6 +15,7 @@ from ..proto import worker_pb2 as pb
 from ..proto.net.channels import DEFAULT_SILENCE_SECONDS
 from .clock import Clock
 from .config.catalog import Catalog
+from .config.overlap import beside
 from .config.schema import ModelPolicy, Policy
 from .fleet.fleet import Fleet
 from .fleet.member import Member
@@ -51,10 +52,9 @@ class Cluster:
         self.policy, self.policy_problem = policy, ""
         self.fleet = Fleet(self._fleet_changed, silence, clock or Clock())
         self.deployments = {
-            entry.served_name: Deployment(entry, model, self.fleet)
-            for entry, model in zip(policy.models, models, strict=True)
-            if isinstance(model, LoadedModel)
+            one.served_name: Deployment(one, model, self.fleet) for one, model in _opened(policy, models)
         }
+        self._renamed: dict[str, str] = {}  # the catalog's names for listed models
         self.unopened = _unopened(policy, models)  # by name
         self.catalog = catalog or Catalog()  # it offers nothing until it is refreshed
         self.catalog.on_change, self.catalog.listed = self._follow_catalog, self._listed_files
@@ -102,10 +102,10 @@ class Cluster:
         if now >= self._better_plans_at:
             self._make_better_plans(now)
         if not self._exact_workers:
-            if not self._is_profiling and any(
-                one.residency.is_needed and not one.workers.are_measured for one in self._all()
-            ):
-                self._fleet_changed()
+            for deployment in (one for one in self._all() if one.residency.is_needed and not one.workers.are_measured):
+                deployment.expect("the workers are being measured")
+                self.profiler.ask_for_round()
+                self._profile(now)
             self._loader.tick(self._is_measured, now)
         for deployment in self._all():
             self._replan(deployment, deployment.tick(now), now)
@@ -145,7 +145,9 @@ class Cluster:
         if name in self.unopened:
             raise UnavailableError(f"{name} is not ready: {self.unopened[name]}")
         entries = [*self.policy.models, *(deployment.policy for deployment in self.deployments.values())]
-        if aliased := next((entry.served_name for entry in entries if name and entry.has_alias(name)), ""):
+        exact = (entry.served_name for entry in entries if name in entry.aliases)
+        matching = (entry.served_name for entry in entries if name and entry.has_alias(name))
+        if aliased := next(exact, "") or self._renamed.get(name) or next(matching, ""):
             return self.deployment(aliased)
         if not self.deployments and not self.unopened:
             raise UnknownModelError("no model is on offer: fetch one with `layerline add owner/repo`")
@@ -193,7 +195,8 @@ class Cluster:
         """Changes nothing if it raises. A model whose `LoadedModel` is the one in use goes on serving."""
         now = self.fleet.clock.now()
         deployments = {}
-        offered = self._with_catalog(policy, models)
+        more = beside(policy, _files(policy, models), self.catalog.offers)
+        offered = [*_opened(policy, models), *((offer.entry, offer.model) for offer in more.offers)]
         for entry, model in offered:
             old = self.deployments.get(entry.served_name)
             is_kept = old is not None and old.model is model
@@ -204,8 +207,10 @@ class Cluster:
         self._check_memory_rules(policy, deployments, now)
         for entry, _ in offered:
             deployments[entry.served_name].set_policy(entry)
-        self.unopened = _unopened(policy, models)
+        self.unopened, self._renamed = _unopened(policy, models), more.renamed
         self._retiring += [old for old in self.deployments.values() if old not in deployments.values()]
+        for old in self._retiring:
+            old.residency.retire()
         self.policy, self.policy_problem, self.deployments = policy, "", deployments
         if outdated := [member for member in self.fleet.members.values() if not self.has_current_rule(member.hello)]:
             self._expected_members, self._expects_until = len(self.fleet.present()), now + _RETURN_SECONDS
@@ -224,10 +229,10 @@ class Cluster:
         return [d for d in self._all() if any(m.name == worker for pipeline in d.pipelines for m in pipeline.members)]
 
     def obstacles_without(self, worker: str) -> list[str]:
-        """What would keep the models that use a worker from being served by the others."""
-        supplies = (
-            (deployment, deployment.workers.supply(not self._exact_workers)) for deployment in self.users_of(worker)
-        )
+        """What would keep the models that use a worker, or are listed and unloaded, from being served without it."""
+        listed = (self.deployments[name] for name in self.policy.served_names if name in self.deployments)
+        concerned = [*self.users_of(worker), *(deployment for deployment in listed if deployment.state == "unloaded")]
+        supplies = ((one, one.workers.supply(one.workers.are_measured)) for one in concerned)
         now = self.fleet.clock.now()
         obstacles = (d.obstacle(s.only([other for other in s.workers if other != worker]), now) for d, s in supplies)
         return list(filter(None, obstacles))
@@ -235,22 +240,8 @@ class Cluster:
     def has_current_rule(self, hello: pb.Hello) -> bool:
         return hello.rule_id == self.policy.rule_for(hello.name, dict(hello.labels)).identity()
 
-    def _with_catalog(
-        self, policy: Policy, models: Sequence[LoadedModel | LayerlineError]
-    ) -> list[tuple[ModelPolicy, LoadedModel]]:
-        """The policy wins over the catalog, so a file that it keeps to some workers is never offered on the rest."""
-        pairs = zip(policy.models, models, strict=True)
-        listed = [(entry, model) for entry, model in pairs if isinstance(model, LoadedModel)]
-        files = {model.file.path.resolve() for _, model in listed}
-        offers = (one for one in self.catalog.offers if one.entry.served_name not in policy.served_names)
-        return listed + [(entry, model) for entry, model, _ in offers if model.file.path.resolve() not in files]
-
     def _listed_files(self) -> dict[str, str]:
-        pairs = zip(self.policy.models, self.listed_models, strict=True)
-        paths = {
-            entry.served_name: str(one.file.path.resolve()) for entry, one in pairs if isinstance(one, LoadedModel)
-        }
-        return paths | {name: "" for name in self.policy.served_names if name not in paths}
+        return dict.fromkeys(self.policy.served_names, "") | _files(self.policy, self.listed_models)
 
     def _follow_catalog(self) -> None:
         problem = self.policy_problem
@@ -365,6 +356,16 @@ class Cluster:
             deployment.suspend("workers are enrolling again, under the new policy", now)
         else:
             self._loader.reconcile(deployment, wanted == Replan.IF_BETTER, now, self._exact_workers)
+
+
+def _opened(policy: Policy, models: Sequence[LoadedModel | LayerlineError]) -> list[tuple[ModelPolicy, LoadedModel]]:
+    return [
+        (entry, model) for entry, model in zip(policy.models, models, strict=True) if isinstance(model, LoadedModel)
+    ]
+
+
+def _files(policy: Policy, models: Sequence[LoadedModel | LayerlineError]) -> dict[str, str]:
+    return {entry.served_name: str(model.file.path.resolve()) for entry, model in _opened(policy, models)}
 
 
 def _unopened(policy: Policy, models: Sequence[LoadedModel | LayerlineError]) -> dict[str, LayerlineError]:

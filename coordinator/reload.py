@@ -12,6 +12,7 @@ from ..engine.files.sources import is_repo_name
 from ..engine.loaded_model import LoadedModel
 from .cluster import Cluster
 from .config.schema import ModelPolicy, Policy
+from .serving.deployment import Deployment
 
 log = logging.getLogger(__name__)
 
@@ -92,7 +93,10 @@ class PolicyWatcher:
         cluster, trial = self._cluster, self._trial
         if trial is None:
             return
-        kept = [cluster.deployments[name] for name in trial.served if name in cluster.deployments]
+        # A change of `workers` is never taken back: that would put a private model where it must not be.
+        before, after = ({one.served_name: one.workers for one in p.models} for p in (trial.policy, cluster.policy))
+        unchanged = (name for name in trial.served if before.get(name) == after.get(name))
+        kept = [cluster.deployments[name] for name in unchanged if name in cluster.deployments]
         stuck = next((deployment for deployment in kept if deployment.state in ("waiting", "failed")), None)
         is_anyone_away = any(member.is_away for member in cluster.fleet.members.values())
         if all(deployment.state in ("ready", "unloaded") for deployment in kept):
@@ -100,7 +104,10 @@ class PolicyWatcher:
         elif stuck and self._was_stuck and not is_anyone_away:
             self._trial, self._refused_with = None, {*cluster.fleet.members, *cluster.fleet.refused}
             problem = f"the edit stopped {stuck.name}: {stuck.problem}"
-            await self._change_policy(trial.policy, trial.models)
+            entries = (
+                one.model_copy(update={"workers": (before | after)[one.served_name]}) for one in trial.policy.models
+            )
+            await self._change_policy(trial.policy.model_copy(update={"models": tuple(entries)}), trial.models)
             self._refuse(problem)
         self._was_stuck = stuck is not None
 
@@ -109,7 +116,7 @@ class PolicyWatcher:
         cluster = self._cluster
         for index, entry in enumerate(cluster.policy.models):
             name, deployment = entry.served_name, cluster.deployments.get(entry.served_name)
-            if time.monotonic() < self._retry_at.get(name, 0) or (deployment and await deployment.tensors.is_intact()):
+            if time.monotonic() < self._retry_at.get(name, 0) or (deployment and await _is_current(deployment)):
                 continue
             model = await asyncio.to_thread(_attempt, self._open, entry)
             self._retry_at[name] = time.monotonic() + (
@@ -147,6 +154,12 @@ class PolicyWatcher:
         for name, problem in problems.items() - self._logged.items():
             log.error("%s will be served once it can be opened: %s", name, problem)
         self._logged = problems
+
+
+async def _is_current(deployment: Deployment) -> bool:
+    """A file that a rename has replaced can still be read, so a loaded model keeps it."""
+    tensors = deployment.tensors
+    return await tensors.is_intact() and (deployment.residency.is_resident or tensors.is_at_its_path())
 
 
 def _attempt(open_model: Opener, entry: ModelPolicy) -> Opened:

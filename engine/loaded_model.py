@@ -16,7 +16,7 @@ from .features import NO_PROJECTOR, Features
 from .files.gguf.file import GgufFile
 from .files.projectors import find_projector, refuse_projector, why_skipped
 from .files.sources import resolve_model
-from .files.stores import stored_sampling
+from .files.stores import stored_defaults
 from .graph.batch import Limits
 from .graph.tensors import Header, TensorSource, tensor_digest
 from .models import Family, load_family
@@ -77,6 +77,7 @@ class LoadedModel:
         if skipped and not self.mmproj:
             self.family.why_blind = why_skipped(skipped)
         self.adapters = [adapter.served_name for adapter in self.features.lora]
+        self.system = ""  # the message that its store has for it
         self.draft: DraftSource | None = None
 
     @classmethod
@@ -89,7 +90,9 @@ class LoadedModel:
     ) -> "LoadedModel":
         path = resolve_model(source, cache_dir, progress, with_projector=not (features and features.mmproj))
         model = cls(path, features)
-        model.sampling_defaults |= stored_sampling(source, path, cache_dir)
+        defaults = stored_defaults(source, path, cache_dir)
+        model.system = defaults.pop("system", "")
+        model.sampling_defaults |= defaults
         return model
 
     @cached_property

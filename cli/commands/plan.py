@@ -77,6 +77,8 @@ def _fleet_status(server: ClientFlags, was_named: bool) -> dict[str, Any] | None
         if was_named:
             raise
         return None
+    if status["workers"] and not was_named:
+        note(f"Planning for the workers of the coordinator at {server.coordinator}")
     return status if was_named or status["workers"] else None
 
 

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from ...engine.errors import LayerlineError, RequestError
 from ...engine.files.runnable import check_tokenizer
-from ...engine.files.stores import find_models, find_named, stored_sampling
+from ...engine.files.stores import find_models, find_named, stored_defaults
 from ...engine.loaded_model import LoadedModel
 from ...proto.auth.private_files import write_private
 from .load import open_model
@@ -127,7 +127,7 @@ class Catalog:
             is_wanted = False
             fetching.cancel()
         if model := fetching.result():
-            path, defaults = model.file.path.absolute(), stored_sampling(source, model.file.path, self._cache_dir)
+            path, defaults = model.file.path.absolute(), stored_defaults(source, model.file.path, self._cache_dir)
             listing = Listing(name=entry.served_name, path=str(path), source=source, defaults=tuple(defaults.items()))
             yield AddProgress(name=await self._list(listing, may_rename=not name))
 

@@ -89,6 +89,8 @@ class _Section(BaseModel):
             return given
         tidy = {plain_key(key): value for key, value in given.items()}
         lists = {key: [tidy[key]] for key in ("prefer", "forbid", "aliases") if isinstance(tidy.get(key), str)}
+        if "source" in cls.model_fields and tidy.get("workers", ...) is None:
+            tidy["workers"] = {}  # which is refused: a model's would allow every worker
         return {key: value for key, value in (tidy | lists).items() if value is not None or key not in cls.model_fields}
 
 
@@ -139,10 +141,22 @@ class Match(_Section):
 
 
 def _matches(value: Any) -> Any:
-    """A bare name is a match, and so is a worker rule's `match: ...`."""
-    entries = value if isinstance(value, list | tuple) else [value]
-    entries = (one["match"] if isinstance(one, dict) and one.keys() == {"match"} else one for one in entries)
-    return [{"name": entry} if isinstance(entry, str | int) else entry for entry in entries]
+    return list(map(_match, value if isinstance(value, list | tuple) else [value]))
+
+
+def _match(given: Any) -> Any:
+    """Also a bare name, KEY=VALUE, bare labels, or a worker rule's `match: ...`. An empty one would allow all."""
+    if isinstance(given, str | int):
+        key, equals, value = str(given).partition("=")
+        return {"labels": {key: value}} if equals else {"name": given}
+    if not isinstance(given, dict):
+        return given
+    keys = set(map(plain_key, given))
+    if keys == {"match"}:
+        return _match(*given.values())
+    if all(value in (None, {}) for value in given.values()):
+        raise ValueError("it names no worker: give a name or labels, or leave it out")
+    return given if keys & {"name", "labels"} else {"labels": given}
 
 
 class Defaults(_Section):

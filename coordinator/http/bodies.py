@@ -1,15 +1,18 @@
 """Reads a request's body. Unknown fields are ignored, unless they would change the answer."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from starlette.requests import Request as HttpRequest
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ...engine.errors import RequestError
+from ...engine.errors import LayerlineError, RequestError
 from ...engine.requests.json_input import JsonAllowance, load_json
 from ..request_limits import MAX_BYTES_WITH_IMAGES, MAX_REQUEST_BYTES, Reservation, aside
+from ..serving.admission import build_tokenizer
+from .callers import models_of
 from .image_parts import image_letters
 from .long_strings import without_long_strings
 
@@ -85,7 +88,10 @@ def reserving(app: ASGIApp) -> ASGIApp:
 async def body_of(request: HttpRequest, kind: type[B], use: Callable[[B], T]) -> tuple[B, T]:
     """The body, and what `use` makes of it. Both are made off the event loop."""
     data = await _read_body(request, kind)
-    return await aside(len(data), lambda: (body := _parse_body(data, kind), use(body)))
+    body, made = await aside(len(data), lambda: (body := _parse_body(data, kind), use(body)))
+    with suppress(LayerlineError):  # the route says what is wrong
+        await build_tokenizer(models_of(request).deployment(body.model))
+    return body, made
 
 
 async def _read_body(request: HttpRequest, kind: type[Body]) -> bytearray:

@@ -15,7 +15,7 @@ from .supply import Supply
 
 _ANSWER_TOKENS = 500  # of a typical answer
 _SWAP_SECONDS = 2.0  # beside the time for the weights
-_ANSWER_ROOM = 2048  # in tokens, beyond the longest prompt
+ANSWER_ROOM = 2048  # in tokens, beyond the longest prompt
 _ON_DEMAND_CONTEXT = 0.75  # of what it would have alone, so that a small neighbour is no reason to take turns
 
 
@@ -34,10 +34,10 @@ class Change(NamedTuple):
 
 
 def claim_of(policy: ModelPolicy, demand: Demand, supply: Supply, alone: Plan, longest_prompt: int = 0) -> Claim:
-    """Company never costs a model the context that its clients have been using."""
+    """Company never costs a model the context that its clients have been using, with room for their chats to grow."""
     usual = USABLE_CONTEXT if policy.preload else max(USABLE_CONTEXT, int(_ON_DEMAND_CONTEXT * alone.context))
     is_fixed = policy.context or demand.sinks
-    least = alone.context if is_fixed else min(alone.context, max(usual, longest_prompt + _ANSWER_ROOM))
+    least = alone.context if is_fixed else min(alone.context, max(usual, longest_prompt * 3 // 2 + ANSWER_ROOM))
     return Claim(policy, demand, supply, alone, least)
 
 

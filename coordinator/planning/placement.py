@@ -39,6 +39,10 @@ def check_policy(demand: Demand, model: ModelPolicy) -> None:
 
 def place(demand: Demand, model: ModelPolicy, supply: Supply, use_all: bool = False) -> Plan:
     """With `use_all`, every worker gets layers, in the order given."""
+    if not supply.nodes and supply.drained:
+        raise NotYetError(
+            f"{supply.drained[0]} is drained: run `layerline resume {supply.drained[0]}`, or add a worker"
+        )
     if not supply.nodes and supply.barred:
         raise NotYetError("its `workers` matches no worker: start one that it does, or see their labels in `status`")
     if not supply.nodes:

@@ -40,7 +40,8 @@ async def generate(
     tenant, choices = caller.tenant, min(sum(request.n for request in requests), _MOST_OPEN)
 
     def prepared() -> Reply:
-        prompts = [deployment.prepare(replace(one, model=model), deployment.context, tenant) for one in requests]
+        context = deployment.most_context
+        prompts = [deployment.prepare(replace(one, model=model), context, tenant) for one in requests]
         return Reply(prompts, deployment.requests.traffic, tenant)
 
     def open_more(count: int) -> None:
@@ -76,7 +77,7 @@ async def pool(deployment: Deployment, request: PoolRequest, model: str, caller:
     """Embeddings or scores. Cancelling it frees the work."""
     with caller.request(listed_name(deployment, model), deployment.close_request) as ticket:
         check_capacity(deployment, 1, caller)
-        texts = await asyncio.to_thread(prepare_texts, deployment.model, request, deployment.context)
+        texts = await asyncio.to_thread(prepare_texts, deployment.model, request, deployment.most_context)
         check_capacity(deployment, 1, caller)
         tokens = 0
         deployment.requests.pooling += 1
@@ -98,8 +99,15 @@ def listed_name(deployment: Deployment, asked: str) -> str:
     return asked if asked in deployment.model.adapters else deployment.name
 
 
+async def build_tokenizer(deployment: Deployment) -> None:
+    """A model that was found on disk has none yet, and a large one would hold the event loop up for seconds."""
+    if "template" not in vars(deployment.model):
+        await asyncio.to_thread(lambda: deployment.model.template)
+
+
 async def load(deployment: Deployment) -> None:
     """Returns once the model is ready."""
+    await build_tokenizer(deployment)
     deployment.residency.askers += 1
     try:
         while deployment.state != "ready":
@@ -115,7 +123,7 @@ async def load(deployment: Deployment) -> None:
 async def unload(deployment: Deployment) -> None:
     """Returns once its open answers are complete, and its workers have been told to free it."""
     residency = deployment.residency
-    residency.wants_preload, residency.is_dismissed = False, residency.is_resident
+    residency.wants_preload, residency.is_dismissed, residency.asked_keep_alive = False, residency.is_resident, None
     while residency.is_dismissed:
         await asyncio.sleep(_POLL_SECONDS)
 

@@ -7,7 +7,10 @@ from ...engine.requests.request import Chat, Request
 from ..config.schema import Defaults
 
 
-def with_defaults(request: Request, defaults: Defaults) -> Request:
+def with_defaults(request: Request, defaults: Defaults, own_system: str = "") -> Request:
+    """`own_system` is the message that the model's store has for it."""
+    if own_system and not defaults.system:
+        defaults = defaults.model_copy(update={"system": own_system})
     limit = defaults.max_tokens if request.max_tokens is None else request.max_tokens
     prompt = _chat(request.prompt, defaults) if isinstance(request.prompt, Chat) else request.prompt
     return replace(request, prompt=prompt, sampling=request.sampling.with_defaults(defaults.sampling), max_tokens=limit)

@@ -24,9 +24,9 @@ from ..planning import decisions
 from ..planning.backoff import RETRY_SECONDS, WorkerBackoff
 from ..planning.decisions import ModelState, ModelStatus, PipelineState
 from ..planning.demand import Demand
-from ..planning.eviction import claim_of
-from ..planning.packing import Claim, Usage, usage_of
-from ..planning.placement import NotYetError, check_policy
+from ..planning.eviction import ANSWER_ROOM, claim_of
+from ..planning.packing import Claim, Usage, left_over, usage_of
+from ..planning.placement import NotYetError, check_policy, place
 from ..planning.plan import Plan
 from ..planning.planner import stored_layouts, whole_layouts
 from ..planning.replanning import Layout, Past, layouts_of
@@ -74,6 +74,7 @@ class Deployment:
         self._planned_for: object = None
         self._decide_at = math.inf
         self._is_alone, self._is_closed = True, False
+        self._roomier_context = 0
         self._has_fitted = False  # so a lack of workers is an outage, even before it has been served
         self._earlier_layouts: list[Layout] | None = None  # of the plan that was unloaded
         self._alone: tuple[object, tuple[Plan, Supply] | LayerlineError] | None = None  # with what it was made for
@@ -111,6 +112,11 @@ class Deployment:
     def queues_requests(self) -> bool:
         is_on_its_way = self.state in ("unloaded", "loading") or self._fleet.clock.now() < self._fleet.returns_end_at
         return self.requests.outage.queues_requests or ((is_on_its_way or self._has_fitted) and not self._is_closed)
+
+    @property
+    def most_context(self) -> int:
+        """That a request may use: other models make room for one that needs more than `context`."""
+        return max(self.context, self._roomier_context)
 
     @property
     def is_still_held(self) -> bool:
@@ -158,25 +164,28 @@ class Deployment:
                 self._alone = basis, error
         if isinstance(found := self._alone[1], LayerlineError):
             raise found.with_traceback(None)
-        return claim_of(self.policy, self.demand, found[1], found[0], self.requests.longest_prompt)
+        longest = max((len(served.sequence.tokens) for served in self.requests.unfinished), default=0)
+        return claim_of(self.policy, self.demand, found[1], found[0], max(longest, self.requests.longest_prompt))
 
-    def context_alone(self) -> int:
-        """What it would have if the other models made room."""
-        with suppress(LayerlineError):
-            if not self._is_alone:
-                return self.demand.request_tokens(self.claim(self._fleet.clock.now()).alone.context)
-        return self.context
-
-    def estimate(self, now: float) -> None:
-        """Finds out whether a model that is not loaded could be, and with what context."""
-        self._expected = ""
+    def estimate(self, pinned: Usage, has_company: bool, now: float) -> None:
+        """Finds out what context it would have if all but the pinned models made room, and whether it fits at all."""
+        is_unloaded, self._roomier_context = not self.residency.is_resident, 0
+        if not (is_unloaded or has_company):
+            return
         try:
-            self.context = self.demand.request_tokens(self.claim(now).alone.context)
-            self._has_fitted = True
-            self.rest()
+            claim = self.claim(now + RETRY_SECONDS)  # a load that has just failed may be tried again
         except LayerlineError as error:
-            self._status_without_plan = "waiting" if isinstance(error, NotYetError) else "failed"
-            self.problem = str(error)
+            if is_unloaded:
+                self._status_without_plan = "waiting" if isinstance(error, NotYetError) else "failed"
+                self.problem, self._expected = str(error), ""
+            return
+        with suppress(LayerlineError):
+            plan = place(self.demand, self.policy, left_over(claim.supply, pinned)) if pinned else claim.alone
+            self._roomier_context = self.demand.request_tokens(plan.context)
+        if is_unloaded:
+            self.context = self._roomier_context or self.demand.request_tokens(claim.alone.context)
+            self._has_fitted, self._expected = True, ""
+            self.rest()
 
     def rest(self) -> None:
         self._status_without_plan, self.problem = "unloaded", "a request loads it"
@@ -195,11 +204,12 @@ class Deployment:
         self.residency.last_used = self._fleet.clock.now()
 
     def prepare(self, request: Request, context: int, tenant: str = "") -> Prepared:
-        return prepare(self.model, with_defaults(request, self.policy.defaults), context, tenant)
+        return prepare(self.model, with_defaults(request, self.policy.defaults, self.model.system), context, tenant)
 
     def open(self, sequences: Sequence[ServedSequence]) -> None:
-        if self.residency.is_resident and any(served.prompt_length >= self.context for served in sequences):
-            self.residency.is_dismissed |= self.context_alone() > self.context  # to come back with more
+        lengths = (min(served.wanted_length, len(served.sequence.tokens) + ANSWER_ROOM) for served in sequences)
+        if self.plan and self.most_context > self.context and max(lengths, default=0) > self.context:
+            self.residency.is_dismissed = True  # to come back with more
         self.requests.add(sequences, are_held=not self.residency.takes_requests)
         self.touch()
         self._dispatch(self._fleet.clock.now())

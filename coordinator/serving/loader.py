@@ -39,24 +39,20 @@ class ModelLoader:
         self._estimated.clear()
 
     def tick(self, is_fleet_measured: bool, now: float) -> None:
-        for deployment in (one for one in self._all() if one.residency.is_resident):
-            if deployment.residency.is_dismissed and not deployment.is_busy:
-                self._unload(deployment, "for a longer context" if deployment.residency.has_askers else "as was asked")
-            elif now >= deployment.expires_at:
-                self._unload(deployment, "since its keep_alive is up")
+        for deployment in self._all():
+            self._unload_if_due(deployment, now)
         if not is_fleet_measured:
             return
-        situation = [
-            (one.key, one.residency.is_needed, one.needs_memory, one.is_busy, now >= one.residency.turn_ends_at)
-            for one in self._all()
-        ]
+        situation = [_situation(deployment, now) for deployment in self._all()]
         if situation != self._arranged_for:
             self._serve_the_waiting(now)
             self._arranged_for = situation
-        unloaded = (one for one in self._all() if not (one.residency.is_resident or one.residency.is_needed))
-        if stale := next((one for one in unloaded if one.key not in self._estimated), None):  # one a tick: it plans
+        settled = (one for one in self._all() if one.plan or not (one.residency.is_resident or one.residency.is_needed))
+        if stale := next((one for one in settled if one.key not in self._estimated), None):  # one a tick: it plans
             self._estimated.add(stale.key)
-            stale.estimate(now)
+            others = [other for other in self._all() if other is not stale and other.usage]
+            pinned = [other.usage for other in others if other.residency.is_pinned]
+            stale.estimate(sum(pinned, Usage()), len(others) > len(pinned), now)
 
     def preload(self, now: float) -> None:
         """Loads the models that want it, as far as there is room. One that has lost its room is unloaded."""
@@ -81,6 +77,19 @@ class ModelLoader:
         if len(loaded) > 1:
             uses = self._uses(loaded, now)
             self._carry_out(repack(list(uses)), uses, "to be placed better", now)
+
+    def _unload_if_due(self, deployment: Deployment, now: float) -> None:
+        residency = deployment.residency
+        if not residency.is_resident:
+            residency.asked_keep_alive = None if residency.is_forgotten(now) else residency.asked_keep_alive
+        elif residency.is_dismissed and not deployment.is_busy:
+            self._unload(deployment, "for a longer context" if residency.has_askers else "as was asked", True)
+        elif now >= deployment.expires_at:
+            self._unload(deployment, "since its keep_alive is up")
+        elif residency.is_forgotten(now) and not (
+            residency.wants_preload or deployment.policy.preload or deployment.usage
+        ):
+            self._unload(deployment, "since it could not be loaded")  # or it would try again and again, for nobody
 
     def _preload_together(self, wanting: list[Deployment], loaded: list[Deployment], now: float) -> None:
         new, old = self._uses(wanting, now), self._uses(loaded, now)
@@ -144,6 +153,7 @@ class ModelLoader:
             deployment.residency.grant(reserved, now)
         for deployment in reservations:
             self.reconcile(deployment, True, now)
+        self._estimated -= {one.key for one in self._all() if one.residency.is_resident}
 
     def _unload(self, deployment: Deployment, why: str, may_preload: bool = False) -> None:
         if deployment.pipelines:
@@ -165,3 +175,11 @@ class ModelLoader:
 
 def _sizes(change: Change) -> dict[ModelUse, Usage]:
     return {use: usage_of(use.claim.demand, plan.replicas) for use, plan in change.loads.items() if use.claim}
+
+
+def _situation(deployment: Deployment, now: float) -> tuple[object, ...]:
+    """All that decides who makes room for whom, but for the fleet."""
+    residency = deployment.residency
+    is_waiting = residency.is_needed and deployment.needs_memory
+    can_start = is_waiting and deployment.workers.are_measured
+    return deployment.key, is_waiting, can_start, deployment.is_busy, now >= residency.turn_ends_at

@@ -1,6 +1,7 @@
 """The fleet as one model sees it: the workers that it may use, and what they have of it."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from typing import NamedTuple
 
 from ...proto import worker_pb2 as pb
@@ -33,7 +34,10 @@ class ModelWorkers(NamedTuple):
     def supply(self, measured: bool = True) -> Supply:
         """As if no other model were loaded."""
         barred = [member.name for member in self.fleet.present() if not self.includes(member)]
-        return self.fleet.supply(self.model.key, measured).barring(barred)
+        drained = tuple(
+            one.name for one in self.fleet.present() if one.name in self.fleet.drained and self.includes(one)
+        )
+        return replace(self.fleet.supply(self.model.key, measured).barring(barred), drained=drained)
 
     def stored_layers(self) -> dict[str, Collection[int]]:
         """On each one's disk."""

@@ -36,7 +36,7 @@ class OpenRequests:
     def add(self, sequences: Sequence[ServedSequence], are_held: bool) -> None:
         self.open.update(dict.fromkeys(sequences))
         self.held.update(sequences if are_held else ())
-        self.longest_prompt = max([self.longest_prompt, *(served.prompt_length for served in sequences)])
+        self.longest_prompt = max([self.longest_prompt, *(len(served.sequence.tokens) for served in sequences)])
 
     def remove(self, served: ServedSequence) -> None:
         self.held.discard(served)

@@ -23,11 +23,11 @@ class Residency:
         self.last_used = self._granted_at = 0.0
         self.turn_ends_at = math.inf  # until then it does not yield
         self.asked_keep_alive: float | None = None  # by an Ollama client
-        self._policy, self._requests = policy, requests
+        self._policy, self._requests, self._is_retired = policy, requests, False
 
     @property
     def is_pinned(self) -> bool:
-        return self._policy.keep_alive == math.inf
+        return self._policy.keep_alive == math.inf and not self._is_retired
 
     @property
     def has_askers(self) -> bool:
@@ -54,11 +54,20 @@ class Residency:
             self.wants_preload = _preloads(policy)
         self._policy = policy
 
+    def is_forgotten(self, now: float) -> bool:
+        """Nobody has asked for it for a moment."""
+        return not self.has_askers and now > self.last_used + 2 * _LEAST_KEEP_ALIVE
+
+    def retire(self) -> None:
+        """The model has left the policy, and only finishes its answers."""
+        self._is_retired, self.wants_preload = True, False
+
     def grant(self, reserved: Usage, now: float) -> None:
-        self.is_resident, self.is_yielding, self.reserved = True, False, reserved
-        self._granted_at = self.last_used = now
+        if not self.is_resident:
+            self._granted_at = self.last_used = now
+            self.turn_ends_at = math.inf
+        self.is_resident, self.is_yielding, self.reserved, self.waits_since = True, False, reserved, math.inf
         self.wants_preload |= self.is_pinned
-        self.waits_since = self.turn_ends_at = math.inf
 
     def begin_turn(self, now: float) -> None:
         """When it is ready. A recovery begins no new turn."""

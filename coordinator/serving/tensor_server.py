@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+from contextlib import suppress
+from pathlib import Path
 
 from ...engine.errors import ModelError, UnavailableError
 from ...engine.files.gguf.file import GgufFile
@@ -18,9 +20,13 @@ class TensorServer:
 
     def __init__(self, model: LoadedModel) -> None:
         self._model, self._file = model, model.file
+        self._inode = _inode(model.file.path)
         self._digests: dict[Tensor, str] = {}
         self._checking = asyncio.Lock()
         self._rejected = ""  # the identity of the latest file that differed
+
+    def is_at_its_path(self) -> bool:
+        return _inode(self._file.path) == self._inode
 
     async def is_intact(self) -> bool:
         if self._model.mmproj and self._model.mmproj.has_changed():
@@ -58,8 +64,14 @@ class TensorServer:
                 tensor_digest(file, t) == self._digests[t] for t in tensors
             ):
                 log.info("%s was touched, and still holds the same model", file.path)
-                self._file = file
+                self._file, self._inode = file, _inode(file.path)
             else:
                 self._rejected = file.identity
         except ModelError:  # it may be half written
             pass
+
+
+def _inode(path: Path) -> int | None:
+    with suppress(OSError):
+        return path.stat().st_ino
+    return None

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from itertools import chain, count
 from pathlib import Path
+from typing import Any
 
 from .gguf.offers import choose_quant
 from .hub.cache import default_cache_dir
@@ -54,10 +55,10 @@ def find_copies(repo: str, quant: str | None, cache_dir: Path | None = None) -> 
     return iter(offers.get(label or ("" if quant else "LATEST"), ()))
 
 
-def stored_sampling(source: str, path: Path, cache_dir: Path | None = None) -> dict[str, float]:
-    """The sampling defaults in Ollama's manifest, if `source` is its name for the file at `path`."""
+def stored_defaults(source: str, path: Path, cache_dir: Path | None = None) -> dict[str, Any]:
+    """The sampling defaults and `system` in Ollama's manifest, if `source` is its name for the file at `path`."""
     found = find_named(source, cache_dir) if path.parent.name == "blobs" else None
-    return {name: value for name, value in found.defaults.items() if name != "system"} if found else {}
+    return dict(found.defaults) if found else {}
 
 
 def _named(cache_dir: Path | None) -> Iterator[FoundModel]:

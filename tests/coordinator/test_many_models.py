@@ -7,13 +7,17 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
+from layerline.coordinator.cluster import Cluster
+from layerline.coordinator.config.catalog import Offer
 from layerline.coordinator.config.schema import ModelPolicy, Policy
+from layerline.coordinator.reload import PolicyWatcher
 from layerline.coordinator.serving.admission import unload
 from layerline.coordinator.telemetry.status import fleet_status
-from layerline.engine.errors import PromptTooLongError, UnavailableError
+from layerline.engine.errors import ModelError, PromptTooLongError, UnavailableError
 from layerline.engine.files.synthetic.model import write_synthetic
 from layerline.engine.graph.formats import Q8_0
 from layerline.engine.loaded_model import LoadedModel
+from pydantic import ValidationError
 
 from conftest import TINY
 from support.simulation import World, expected_answer
@@ -257,13 +261,98 @@ def test_random_requests_and_faults_never_spoil_or_strand_an_answer(model, seed,
     assert len(world.loads) > 4
 
 
-def test_a_prompt_that_is_too_long_only_for_company_gets_its_context(tmp_path):
-    write_synthetic(path := tmp_path / "long.gguf", replace(TINY, context=8192), Q8_0)
-    world = started(LoadedModel(path), policy_of(context=0, x={}, y={}), "a", memory=[20_000_000])
-    assert ready(world) == "xy" and 4096 <= world.deployment.context < 7000 < world.deployment.context_alone() == 8192
+@pytest.fixture(scope="module")
+def long_model(tmp_path_factory):
+    write_synthetic(path := tmp_path_factory.mktemp("long") / "long.gguf", replace(TINY, context=8192), Q8_0)
+    return LoadedModel(path)
+
+
+@pytest.mark.parametrize("excess", [-3, 1500])
+def test_a_request_that_is_too_long_only_for_company_gets_its_context(long_model, excess):
+    world = started(long_model, policy_of(context=0, x={}, y={}), "a", memory=[20_000_000])
+    assert ready(world) == "xy" and 4096 <= world.deployment.context < 7000 < world.deployment.most_context == 8192
     assert "unloading y" in fleet_status(world.cluster).models[0].context_note
     short = world.ask([1], 20, "x")
-    long = world.ask([2] * 7000, 2, "x", context=8192)
+    long = world.ask([2] * (world.deployment.context + excess), 200, "x")
     finish(world, "x", short, 20)
     world.run_until(lambda: long.stages, 10)
     assert world.deployment.context == 8192 and world.loads.count("x") == 2
+
+
+def test_a_long_answer_whose_worker_dies_gets_the_context_that_it_needs(long_model):
+    world = started(long_model, policy_of(context=0, x={}, y={}), memory=[20_000_000] * 2)
+    generation = world.ask([1] * 100, 8000, "x")
+    world.tick()
+    generation.sequence.tokens += [1] * 7000  # as if it had been written
+    world.workers[generation.stages[0].worker].kill()
+    pass_time(world, 3)
+    assert world.deployment.context == 8192 and world.states() == {"x": "ready", "y": "unloaded"}
+
+
+def test_a_busy_model_still_yields_after_its_worker_has_slept(model):
+    world = started(model, policy_of(x={}, y={}))
+    stream, sleeper = world.ask([1], 40, "x"), world.workers["a"]
+    sleeper.is_frozen = True
+    world.later(5, sleeper.thaw)
+    pass_time(world, 8)
+    waiting = world.ask([2], 2, "y")
+    pass_time(world, 1)
+    late = world.ask([3], 2, "x")
+    finish(world, "y", waiting, 2)
+    assert stream.is_over and late.sequence.tokens == [3]
+
+
+def test_a_pinned_model_that_is_opened_again_waits_for_its_own_open_answers(model, tiny_model):
+    world = started(model, policy := policy_of(x={"keep_alive": "forever"}))
+    earlier, old = world.ask([1], 20), world.deployment
+    world.cluster.change_policy(policy, [LoadedModel(tiny_model)])
+    pass_time(world, 2)
+    assert not earlier.is_over
+    answer(world, "x")
+    assert earlier.error is None and old is not world.cluster.deployment("x")
+
+
+def test_an_edit_that_makes_a_model_private_is_never_taken_back(model, tmp_path):
+    world, edited = started(model, policy_of(x={}), "a", memory=[HOLDS_ONE]), policy_of(x={"workers": "site=office"})
+    watcher = PolicyWatcher(world.cluster, path := tmp_path / "fleet.yaml", lambda: edited, lambda _: model, b"")
+    path.write_text("edited")
+
+    async def follow():
+        for _ in range(8):
+            await watcher._follow_edits()
+            await watcher._judge_edit()
+            world.tick()
+
+    asyncio.run(follow())
+    assert world.cluster.policy == edited and not world.workers["a"].epochs
+
+
+@pytest.mark.parametrize("workers", [None, {}, [], {"labels": None}, [{"match": {}}]])
+def test_workers_that_is_left_empty_does_not_allow_every_worker(workers):
+    with pytest.raises(ValidationError):
+        ModelPolicy(source="m", workers=workers)
+
+
+def test_the_catalog_offers_a_private_file_on_no_other_worker_even_if_its_entry_cannot_be_opened(model):
+    def offer(name, **keys):
+        return Offer(ModelPolicy(source="blob", name=name, preload=False, **keys), model, "found")
+
+    secret = ModelPolicy(source="secret", name="notes", workers={"site": "office"})
+    policy = Policy(models=[secret, ModelPolicy(source="m", name="any", aliases="*")])
+    cluster = Cluster(policy, broken := [ModelError("no template"), ModelError("no file")])
+    cluster.catalog.offers = [
+        offer("secret:latest", aliases="secret"),
+        offer("pirate:1b", aliases="pirate", defaults={"system": "Arr."}),
+    ]
+    cluster.change_policy(policy, broken)
+    assert cluster.model_names() == ["pirate:1b"] and cluster.deployment("pirate").policy.workers == secret.workers
+    with pytest.raises(UnavailableError, match="notes is not ready"):
+        cluster.deployment("secret:latest")
+
+
+def test_a_worker_that_an_unloaded_model_needs_cannot_be_spared(model):
+    world = started(model, policy_of(x={"preload": False}), "a", memory=[HOLDS_ONE])
+    assert world.cluster.obstacles_without("a")
+    world.cluster.fleet.set_drained("a", True)
+    pass_time(world, 2)
+    assert "a is drained" in world.deployment.detail

@@ -169,11 +169,11 @@ class World:
     def later(self, seconds, action):
         heapq.heappush(self._timers, (self.now + seconds, next(self.numbers), action))
 
-    def ask(self, prompt, length, model="", context=0):
+    def ask(self, prompt, length, model=""):
         deployment = self.cluster.deployment(model)
         check_capacity(deployment, 1)
         request = Request(prompt=prompt, sampling=_SAMPLING, max_tokens=length, ignore_end=True)
-        (generation,) = Reply([deployment.prepare(request, context or deployment.context)]).generations
+        (generation,) = Reply([deployment.prepare(request, deployment.most_context)]).generations
         deployment.open([generation])
         return generation
 
