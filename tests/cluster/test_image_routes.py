@@ -330,7 +330,8 @@ def test_the_dashboard_attaches_images(served, expected):
             expect(box).to_be_focused()
         asked = asking(openai_part(url_of(PICTURES[0])))
         assert say(QUESTION) == asked
-        assert chat.locator(".answer").text_content() == expected[PICTURES[0]].text
+        chat.get_by_role("button", name="Copy answer").click()  # what is shown has passed through Markdown
+        eventually(lambda: page.evaluate("navigator.clipboard.readText()") == expected[PICTURES[0]].text)
 
         box.evaluate(give, ["drop", "large.png", letters(large := PICTURES[1] + bytes(2 << 20))])
         expect(chat.get_by_role("img")).to_have_count(2)

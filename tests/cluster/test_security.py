@@ -131,7 +131,12 @@ def test_each_secret_opens_only_its_own_door(cluster):
     for method in front.DESCRIPTOR.services_by_name["Admin"].methods:
         if method.name != "RotateAdminKey":
             request = getattr(front, method.input_type.name)()
-            assert opens(lambda c, m, n=method.name, r=request: getattr(AdminStub(c), n)(r, metadata=m)) == {"admin"}
+
+            def administer(channel, metadata, method=method, request=request):
+                reply = getattr(AdminStub(channel), method.name)(request, metadata=metadata)
+                return list(reply) if method.server_streaming else reply  # a stream fails only when it is read
+
+            assert opens(administer) == {"admin"}, method.name
     assert outcome(cluster.address, None, lambda c: CoordinatorStub(c).Status(front.StatusRequest())) == NO_HANDSHAKE
     with pytest.raises(grpc.RpcError, match="another name"):
         enrol(cluster, "a", worker_key)
