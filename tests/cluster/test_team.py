@@ -72,7 +72,7 @@ def team(tiny_model, converted, encoders, tmp_path_factory):
         models = [
             {"source": str(tiny_model), "name": "open", "aliases": ["gpt-*"], "max_queue": 2},
             {"source": str(converted("llama-biased")), **private},
-            {"source": str(encoders / "bert.gguf"), "name": "private-vectors", "preload": False},
+            {"source": str(encoders / "bert.gguf"), "name": "private-vectors", "preload": False, "max_queue": 0},
         ]
         started.begin(models)
         started.worker("a")
@@ -183,15 +183,18 @@ def test_a_full_queue_takes_another_key_up_to_its_limit_and_an_admin_cancels(tea
     eventually(lambda: team.model()["pages_in_use"] == 0)
 
 
-def test_embeddings_can_be_cancelled_too(team):
-    key, body = team.manage.add_key("indexer"), {"model": "private-vectors", "input": ["a"] * 600}
+def test_embeddings_share_their_queue_and_can_be_cancelled_too(team):
+    key, body = team.manage.add_key("indexer"), {"model": "private-vectors", "input": "a"}
     team.manage.load("private-vectors")
     with team.frozen("a"):
-        waiting = team.send(key, "/v1/embeddings", body)
-        eventually(lambda: team.status()["models"][2]["active_requests"])
-        assert team.manage.cancel_all("indexer") == 1
-        assert answer_of(waiting)[0] == 410
-    assert team.call(key, "/v1/embeddings", body)[0] == 200
+        flood = [team.send(key, "/v1/embeddings", body) for _ in range(64)]
+        eventually(lambda: team.status()["models"][2]["active_requests"] == 64)
+        assert team.call(key, "/v1/embeddings", body)[0] == 429
+        other = team.send(team.key, "/v1/embeddings", body | {"input": ["a"] * 600})
+        eventually(lambda: team.status()["models"][2]["active_requests"] > 64)
+        assert team.manage.cancel_all("indexer") == 64
+        assert {answer_of(one)[0] for one in flood} == {410}
+    assert answer_of(other)[0] == 200
 
 
 def test_usage_and_limits_outlast_a_restart(tiny_model, tmp_path):
