@@ -143,7 +143,7 @@ def _model_status(cluster: Cluster, deployment: Deployment) -> pb.ModelStatus:
         ready=deployment.state == "ready",
         active_requests=len(deployment.requests.open),
         state=deployment.state,
-        detail=deployment.detail,
+        detail=deployment.requests.refusal or deployment.detail,
         adapters=deployment.model.adapters,
         queued_requests=sum(one.sequence not in running for one in deployment.requests.unfinished),
         recoveries=deployment.recoveries,
