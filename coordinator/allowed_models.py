@@ -21,6 +21,7 @@ class AllowedModels:
         """To a limited key, any other model looks like one that does not exist."""
         if not self._only:
             return self._cluster.deployment(name)
+        self._cluster.check_open()
         asked = name or self._default_name()
         if asked in self._only and asked in self._cluster.unopened:
             return self._cluster.deployment(asked)  # which says what is wrong with it

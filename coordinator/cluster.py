@@ -121,7 +121,7 @@ class Cluster:
     def close(self) -> None:
         for deployment in self._all():
             deployment.close(STOPPING, may_return=True)
-        self.deployments, self._retiring = {}, []
+        self.deployments, self._retiring, self._refusal = {}, [], STOPPING
 
     @property
     def listed_models(self) -> list[LoadedModel | LayerlineError]:
@@ -135,8 +135,14 @@ class Cluster:
         names = [entry.served_name for entry in self.policy.models] or list(self.deployments)
         return names[0] if len(names) == 1 else ""
 
+    def check_open(self) -> None:
+        """A call may come in after the models have been closed. Its client must hear that it can try again."""
+        if self._refusal and not self.deployments:
+            raise UnavailableError(self._refusal)
+
     def deployment(self, name: str) -> Deployment:
         """An adapter's name stands for its model."""
+        self.check_open()
         name = name or self.default_name
         if name in self.deployments:
             return self.deployments[name]

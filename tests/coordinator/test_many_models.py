@@ -356,3 +356,10 @@ def test_a_worker_that_an_unloaded_model_needs_cannot_be_spared(model):
     world.cluster.fleet.set_drained("a", True)
     pass_time(world, 2)
     assert "a is drained" in world.deployment.detail
+
+
+def test_a_request_that_comes_in_as_the_coordinator_ends_may_be_sent_again(model):
+    world = started(model, policy_of(x={}))
+    world.cluster.close()
+    with pytest.raises(UnavailableError, match="the coordinator is stopping"):
+        world.ask([1], 1, "x")
