@@ -148,8 +148,8 @@ class Cluster:
             return self.deployments[name]
         if adapted := [deployment for deployment in self.deployments.values() if name in deployment.model.adapters]:
             return adapted[0]
-        if name in self.unopened:
-            raise UnavailableError(f"{name} is not ready: {self.unopened[name]}")
+        if problem := self.unopened.get(name) or self.catalog.unopened.get(name):
+            raise UnavailableError(f"{name} is not ready: {problem}")
         entries = [*self.policy.models, *(deployment.policy for deployment in self.deployments.values())]
         exact = (entry.served_name for entry in entries if name in entry.aliases)
         matching = (entry.served_name for entry in entries if name and entry.has_alias(name))

@@ -81,8 +81,14 @@ class Catalog:
         self.listed: Callable[[], Mapping[str, str]] = dict  # the fleet file's names, each with its file's real path
         self._file, self._cache_dir, self._find = file, cache_dir, find
         self._added = _read(file)
-        self._opened: dict[Listing, tuple[object, LoadedModel | None]] = {}  # with the state of the file at the time
+        self._opened: dict[Listing, tuple[object, LoadedModel | str]] = {}  # with the state of the file at the time
         self._refreshing = asyncio.Lock()
+
+    @property
+    def unopened(self) -> dict[str, str]:
+        """Why added models are not offered, by name."""
+        outcomes = ((one.name, self._opened[one][1]) for one in self._added if one in self._opened)
+        return {name: outcome for name, outcome in outcomes if isinstance(outcome, str)}
 
     async def follow(self) -> None:
         while True:
@@ -170,19 +176,23 @@ class Catalog:
             marks = {listing.name, f"{os.path.realpath(listing.path)} {listing.defaults}"}
             if not marks & taken:
                 opened[listing] = self._open(listing)
-                if model := opened[listing][1]:
+                if isinstance(model := opened[listing][1], LoadedModel):
                     offers.append(Offer(_entry(listing), model, origin))
                     taken |= marks
         self._opened = opened
         return offers
 
-    def _open(self, listing: Listing) -> tuple[object, LoadedModel | None]:
-        """A file is tried again only when it has changed."""
+    def _open(self, listing: Listing) -> tuple[object, LoadedModel | str]:
+        """The model, or why there is none. A file is tried again only when it has changed."""
         state = None
         with suppress(OSError):
             state = (stat := os.stat(listing.path)).st_size, stat.st_mtime_ns
         earlier = self._opened.get(listing)
-        if earlier and earlier[0] == state and not (earlier[1] and earlier[1].file.has_changed()):
+        if (
+            earlier
+            and earlier[0] == state
+            and not (isinstance(earlier[1], LoadedModel) and earlier[1].file.has_changed())
+        ):
             return earlier
         try:
             model = open_model(_entry(listing), self._cache_dir)
@@ -190,7 +200,7 @@ class Catalog:
             return state, model
         except (LayerlineError, ValidationError) as error:
             log.info("%s is not offered: %s", listing.name, error)
-            return state, None
+            return state, str(error)
 
 
 def _entry(listing: Listing) -> ModelPolicy:

@@ -24,8 +24,10 @@ def fleet_status(cluster: Cluster) -> pb.FleetStatus:
         if name not in fleet.members
     ]
     unopened = (
-        pb.ModelStatus(name=name, state="failed", detail=str(why), origin="listed")
-        for name, why in cluster.unopened.items()
+        pb.ModelStatus(name=name, state="failed", detail=str(why), origin=origin)
+        for origin, problems in (("listed", cluster.unopened), ("added", cluster.catalog.unopened))
+        for name, why in problems.items()
+        if name not in cluster.deployments
     )
     return pb.FleetStatus(
         workers=workers,

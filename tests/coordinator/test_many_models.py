@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import random
+import shutil
 from collections import Counter
 from dataclasses import replace
 
@@ -363,3 +364,18 @@ def test_a_request_that_comes_in_as_the_coordinator_ends_may_be_sent_again(model
     world.cluster.close()
     with pytest.raises(UnavailableError, match="the coordinator is stopping"):
         world.ask([1], 1, "x")
+
+
+def test_an_added_model_whose_file_has_gone_shows_as_failed(tiny_model, tmp_path):
+    cluster, path = Cluster(Policy(), []), shutil.copy(tiny_model, tmp_path / "gone.gguf")
+
+    async def add_and_lose():
+        assert [event async for event in cluster.catalog.add(str(path))][-1].name == "gone"
+        assert cluster.model_names() == ["gone"]
+        path.unlink()
+        await cluster.catalog.refresh()
+
+    asyncio.run(add_and_lose())
+    assert [(one.name, one.state, one.origin) for one in fleet_status(cluster).models] == [("gone", "failed", "added")]
+    with pytest.raises(UnavailableError, match=r"gone\.gguf"):
+        cluster.deployment("gone")
