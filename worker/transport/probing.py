@@ -25,8 +25,9 @@ def probe_link(connect: Callable[[pb.Route], Connection], routes: Sequence[pb.Ro
             connections.append(connect(route))
             tries.append(pool.submit(_first_contact, connections[-1], route))
         best = _quickest(tries)
-        small = tries[best].result()
         large = min(_round_trip(connections[best], _LARGE_PING) for _ in range(2))
+        # The first pings were sent amid the other routes' handshakes.
+        small = min(tries[best].result(), *(_round_trip(connections[best], b"") for _ in range(_PINGS)))
     except LinkError as error:
         return LinkStatus(target=routes[0].worker, problem=str(error))
     finally:

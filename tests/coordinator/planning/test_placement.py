@@ -24,6 +24,7 @@ from layerline.engine.loaded_model import LoadedModel
 from layerline.engine.models import load_family
 from layerline.proto import worker_pb2 as pb
 from layerline.proto.convert import status_dict
+from layerline.proto.coordinator_pb2 import LinkStatus
 
 ROWS = 64
 AMPLE = 10**9
@@ -221,3 +222,16 @@ def test_the_padding_of_cudas_rows_is_counted():
     demand = Demand(load_family(synthetic_header(*named_synthetic("gpt-oss-20b"))))
     cpu, cuda = (demand.shares(node("a", backend=name))[0][1].weights[0, -1] for name in ("avx2", "cuda13"))
     assert cuda / cpu == pytest.approx(3072 / 2880, rel=0.005)
+
+
+def test_noise_in_one_direction_of_a_link_adds_no_stage(family):
+    fleet, offers = (
+        Fleet(lambda: None, 5, Clock()),
+        [pb.DeviceOffer(free_memory=2_900_000, nominal_speed=1e9, max_rows=192)],
+    )
+    members = [fleet.join(pb.Hello(name=name, instance=name, machine=name, devices=offers), "") for name in "abc"]
+    for source, target in permutations(members, 2):
+        is_noisy = source.name + target.name not in "abca"
+        source.links[target] = LinkStatus(seconds=0.005 if is_noisy else 0.0002, speed=1e8, way="direct")
+    policy = ModelPolicy(source="m", context=1024, cache_tokens=1024)
+    assert len(place(Demand(family), policy, fleet.supply("m", measured=False)).replicas[0].stages) == 2
