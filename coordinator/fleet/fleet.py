@@ -10,9 +10,8 @@ from itertools import chain, count
 
 from ...engine.backends.device import HOST_POOL
 from ...proto import worker_pb2 as pb
-from ...proto.coordinator_pb2 import LinkStatus
 from ..clock import Clock
-from ..planning.supply import Link, Node, Speed, Supply, worker_nodes
+from ..planning.supply import Link, Node, Speed, Supply, measured_links, worker_nodes
 from .member import Member, OrderQueue
 
 log = logging.getLogger(__name__)
@@ -156,13 +155,13 @@ class Fleet:
             devices = self.devices(member, member.speeds.get(model) or member.nominal_speeds())
             overrides = tuple((entry.pattern, entry.device) for entry in hello.overrides)
             nodes += worker_nodes(devices, hello.gpu_layers if hello.HasField("gpu_layers") else None, overrides)
-        links = {
-            (member.name, other.name): None if link.problem else Link(_delay(link, other.links.get(member)), link.speed)
+        timings = {
+            (member.name, other.name): None if link.problem else (Link(link.seconds, link.speed), link.way)
             for member in members
             for other, link in member.links.items()
             if other in members
         }
-        return Supply(tuple(nodes), links)
+        return Supply(tuple(nodes), measured_links(timings))
 
     def devices(self, member: Member, speeds: list[Speed]) -> list[Node]:
         """Devices that draw on the same memory share it, unless they have limits of their own."""
@@ -196,10 +195,3 @@ class Fleet:
         member.disconnect()
         for other in self.members.values():
             other.links.pop(member, None)
-
-
-def _delay(link: LinkStatus, back: LinkStatus | None) -> float:
-    """Both ends time a round trip of one path, so any difference is noise, which a needless stage could go round."""
-    if back and not back.problem and back.way == link.way:
-        return min(link.seconds, back.seconds)
-    return link.seconds

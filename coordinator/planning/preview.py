@@ -15,7 +15,7 @@ from .packing import Claim, Usage
 from .placement import check_policy, place
 from .plan import Plan, stage_bytes
 from .reasons import why_context_is_cut
-from .supply import TYPICAL_LINK, Link, Node, Speed, Supply, worker_nodes
+from .supply import TYPICAL_LINK, Link, Node, Speed, Supply, measured_links, worker_nodes
 
 _TYPICAL = {"cpu": (40e9, 192), "reference": (2e9, 256)}  # (speed, rows)
 _TYPICAL_GPU = 400e9, 2048
@@ -54,11 +54,11 @@ def reported_supply(status: Mapping[str, Any]) -> Supply:
         ]
         overrides = tuple((entry["pattern"], entry["device"]) for entry in worker["overrides"])
         nodes += worker_nodes(devices, worker["gpu_layers"] if worker["gpu_layers"] >= 0 else None, overrides)
-    links = {
-        (link["source"], link["target"]): None if link["problem"] else Link(link["seconds"], link["speed"])
-        for link in status["links"]
+    timings = {
+        (one["source"], one["target"]): None if one["problem"] else (Link(one["seconds"], one["speed"]), one["way"])
+        for one in status["links"]
     }
-    return Supply(tuple(nodes), links)
+    return Supply(tuple(nodes), measured_links(timings))
 
 
 def preview(

@@ -74,6 +74,15 @@ class Supply:
         return link.seconds + size / link.speed if link else float("inf")
 
 
+def measured_links(timings: Mapping[tuple[str, str], tuple[Link, str] | None]) -> dict[tuple[str, str], Link | None]:
+    """Each timing comes with its way. Both ends time a round trip of one path, so the longer of the two is noise."""
+    links: dict[tuple[str, str], Link | None] = dict.fromkeys(timings)
+    for (source, target), (link, way) in ((pair, timing) for pair, timing in timings.items() if timing):
+        back, way_back = timings.get((target, source)) or (link, way)
+        links[source, target] = link._replace(seconds=min(link.seconds, back.seconds)) if way == way_back else link
+    return links
+
+
 def worker_nodes(devices: Sequence[Node], gpu_layers: int | None, overrides: Overrides) -> list[Node]:
     """A worker's devices as the planner sees them. If there are several and the last is a CPU, it is the GPUs' host."""
     if len(devices) < 2 or devices[-1].backend not in ("cpu", *members("cpu")):

@@ -2,10 +2,13 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import pytest
 from layerline.client import Admin, Client, LayerlineError, UnavailableError
 from layerline.engine import Model
+from layerline.engine.backends.detect import list_devices
+from layerline.engine.backends.names import backend_kind
 
 from support import faulty
 from support.processes import assert_one_line_error, eventually, layerline, pinned
@@ -19,10 +22,15 @@ def job(tiny_model):
     return Job(tiny_model)
 
 
+@cache
+def instruction_set():
+    """Workers are pinned to it. One whose fault ends amid its self-tests would take the next, and round otherwise."""
+    return next(device.backend for device in list_devices() if device.usable and backend_kind(device.backend) == "cpu")
+
+
 def start_worker(processes, name):
-    return processes.worker(
-        name, "--memory", "2.8MiB", "--wait", 120, program=faulty.program(processes.folder / f"fault-{name}")
-    )
+    program = faulty.program(processes.folder / f"fault-{name}")
+    return processes.worker(name, "--memory", "2.8MiB", "--wait", 120, backend=instruction_set(), program=program)
 
 
 def start(processes, model, workers, *flags, **settings):
