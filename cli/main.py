@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from ..engine.errors import LayerlineError
+from ..proto import own_version
 from ..proto.net.addresses import AddressError
 from .commands import (
     add,
@@ -66,9 +67,7 @@ app.add_typer(ray.app, name="ray")
 
 def _print_version(is_asked: bool) -> None:
     if is_asked:
-        from importlib.metadata import version
-
-        print(f"layerline {version('layerline')}")
+        print(f"layerline {own_version()}")
         raise typer.Exit
 
 

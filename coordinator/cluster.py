@@ -63,7 +63,7 @@ class Cluster:
         self._exact_workers = exact_workers
         self._expected_members = 0  # while dismissed workers are on their way back
         self.profiler = Profiler(self.fleet)
-        self._loader = ModelLoader(self.fleet, self._all)
+        self._loader = ModelLoader(self._all)
         self._is_profiling = False  # a round has been asked for, and has yet to end
         self._expects_until = self._first_plans_at = self._better_plans_at = math.inf
         self._refusal = ""

@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 from pydantic import BaseModel, ValidationError
 
 from ...engine.errors import LayerlineError, RequestError
+from ...engine.files.layouts.found import file_status
 from ...engine.files.runnable import check_tokenizer
 from ...engine.files.stores import find_models, find_named, stored_defaults
 from ...engine.loaded_model import LoadedModel
@@ -184,9 +185,7 @@ class Catalog:
 
     def _open(self, listing: Listing) -> tuple[object, LoadedModel | str]:
         """The model, or why there is none. A file is tried again only when it has changed."""
-        state = None
-        with suppress(OSError):
-            state = (stat := os.stat(listing.path)).st_size, stat.st_mtime_ns
+        state = (status.st_size, status.st_mtime_ns) if (status := file_status(Path(listing.path))) else None
         earlier = self._opened.get(listing)
         if (
             earlier

@@ -155,17 +155,17 @@ class Deployment:
 
     def claim(self, now: float) -> Claim:
         """Raises if the model would not fit even alone."""
-        state = replace(self._snapshot(self.workers.supply(self.workers.are_measured)), longest_request=0)
+        state = self._snapshot(self.workers.supply(self.workers.are_measured))
         basis = state.supply, state.policy, state.doubts, state.resting(now)
         if self._alone is None or self._alone[0] != basis:
             try:
-                self._alone = basis, state.best_plan(now)
+                self._alone = basis, replace(state, longest_request=0).best_plan(now)
             except LayerlineError as error:
                 self._alone = basis, error
         if isinstance(found := self._alone[1], LayerlineError):
             raise found.with_traceback(None)
-        longest = max((len(served.sequence.tokens) for served in self.requests.unfinished), default=0)
-        return claim_of(self.policy, self.demand, found[1], found[0], max(longest, self.requests.longest_prompt))
+        longest = max(state.longest_request, self.requests.longest_prompt)
+        return claim_of(self.policy, self.demand, found[1], found[0], longest)
 
     def estimate(self, pinned: Usage, has_company: bool, now: float) -> None:
         """Finds out what context it would have if all but the pinned models made room, and whether it fits at all."""
@@ -223,11 +223,8 @@ class Deployment:
     def reconcile(self, supply: Supply, exact_workers: int | None, may_move: bool, is_alone: bool, now: float) -> None:
         """With `exact_workers`, each of so many gets layers. A plan that works stays, unless it `may_move`."""
         self._take_stock(now)
-        policy, self._is_alone, self.lacks_room = (
-            self.policy,
-            is_alone,
-            self.lacks_room and self.is_intact and not may_move,
-        )
+        policy, self._is_alone = self.policy, is_alone
+        self.lacks_room &= self.is_intact and not may_move
         settings = policy.context, policy.cache_tokens, policy.goal, policy.stages, policy.prefix_cache
         broken = {(link.source, link.target): None for one in self.pipelines for link in one.broken_links.values()}
         state = replace(

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from ...engine.errors import LayerlineError
-from ..fleet.fleet import Fleet
 from ..planning.decisions import Wait
 from ..planning.eviction import Change, ModelUse, fit_beside, make_room, preload, repack
 from ..planning.packing import Usage, left_over, usage_of
@@ -18,8 +17,8 @@ _Uses = dict[ModelUse, Deployment]
 
 
 class ModelLoader:
-    def __init__(self, fleet: Fleet, deployments: Callable[[], Sequence[Deployment]]) -> None:
-        self._fleet, self._all = fleet, deployments
+    def __init__(self, deployments: Callable[[], Sequence[Deployment]]) -> None:
+        self._all = deployments
         self._arranged_for: object = None
         self._estimated: set[str] = set()  # the keys of the unloaded models whose status is up to date
 
@@ -58,10 +57,10 @@ class ModelLoader:
         """Loads the models that want it, as far as there is room. One that has lost its room is unloaded."""
         if any(one.needs_memory and one.residency.has_askers for one in self._all()):
             self._serve_the_waiting(now)
+        wanting = [one for one in self._all() if one.residency.wants_preload or one.residency.is_resident]
         wanting = [
-            one for one in self._all() if one.needs_memory and one.workers.are_measured and not one.residency.has_askers
+            one for one in wanting if one.needs_memory and not one.residency.has_askers and one.workers.are_measured
         ]
-        wanting = [one for one in wanting if one.residency.wants_preload or one.residency.is_resident]
         wanting.sort(key=lambda one: (not one.residency.is_pinned, not one.is_still_held))
         loaded = [one for one in self._all() if one.usage and one not in wanting]
         if len(wanting) == 1 and not loaded:
@@ -103,7 +102,7 @@ class ModelLoader:
     def _serve_the_waiting(self, now: float) -> None:
         """First come, first served. While one waits for a busy model, the next may use only what that leaves free."""
         for one in self._all():
-            is_waiting = one.residency.is_needed and one.needs_memory
+            is_waiting = _is_waiting(one)
             if is_waiting:  # if its callers give up, its status is out of date
                 self._estimated.discard(one.key)
             one.residency.waits_since = min(one.residency.waits_since, now) if is_waiting else math.inf
@@ -177,9 +176,12 @@ def _sizes(change: Change) -> dict[ModelUse, Usage]:
     return {use: usage_of(use.claim.demand, plan.replicas) for use, plan in change.loads.items() if use.claim}
 
 
+def _is_waiting(deployment: Deployment) -> bool:
+    return deployment.residency.is_needed and deployment.needs_memory
+
+
 def _situation(deployment: Deployment, now: float) -> tuple[object, ...]:
     """All that decides who makes room for whom, but for the fleet."""
-    residency = deployment.residency
-    is_waiting = residency.is_needed and deployment.needs_memory
+    residency, is_waiting = deployment.residency, _is_waiting(deployment)
     can_start = is_waiting and deployment.workers.are_measured
     return deployment.key, is_waiting, can_start, deployment.is_busy, now >= residency.turn_ends_at

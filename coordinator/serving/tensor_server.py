@@ -2,11 +2,11 @@
 
 import asyncio
 import logging
-from contextlib import suppress
 from pathlib import Path
 
 from ...engine.errors import ModelError, UnavailableError
 from ...engine.files.gguf.file import GgufFile
+from ...engine.files.layouts.found import file_status
 from ...engine.graph.tensors import Tensor, tensor_digest
 from ...engine.loaded_model import LoadedModel
 from ...engine.models.lora import is_adapters
@@ -72,6 +72,4 @@ class TensorServer:
 
 
 def _inode(path: Path) -> int | None:
-    with suppress(OSError):
-        return path.stat().st_ino
-    return None
+    return status.st_ino if (status := file_status(path)) else None
