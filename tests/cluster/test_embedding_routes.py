@@ -21,7 +21,7 @@ from layerline.proto import coordinator_pb2 as pb
 from layerline.proto.coordinator_pb2_grpc import CoordinatorServicer, add_CoordinatorServicer_to_server
 
 from support.browser import chromium, expect, region, watched_page
-from support.processes import Processes, assert_one_line_error, eventually, free_address, layerline, pinned
+from support.processes import Processes, assert_one_line_error, eventually, layerline, pinned
 
 TEXTS = ["A cat sits on the mat.", "Crème brûlée in Zürich", "東京 is a LARGE city", "Cats purr when they are content."]
 QUERY, LONG = "Why do cats purr?", "many words " * 600
@@ -39,12 +39,7 @@ def files(private_cache):
 def served(files, tmp_path_factory):
     models = [{"source": str(path), "name": name, "stages": pinned(a="0-2", b="3-5")} for name, path in files.items()]
     with Processes(tmp_path_factory.mktemp("pooling")) as processes:
-        processes.http = free_address()
-        processes.coordinator("", "--http", processes.http, fleet={"models": models})
-        for name in "ab":
-            processes.worker(name)
-        eventually(lambda: all(one["ready"] and len(one["stages"]) == 2 for one in processes.status()["models"]))
-        eventually(lambda: "Serving OpenAI" in processes.log("coordinator"))
+        processes.serve_on_two_stages(models)
         processes.openai = openai.OpenAI(base_url=f"http://{processes.http}/v1", api_key="unused", max_retries=0)
         yield processes
 

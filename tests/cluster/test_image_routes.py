@@ -26,7 +26,6 @@ from support.processes import (
     Processes,
     assert_one_line_error,
     eventually,
-    free_address,
     layerline,
     layerline_json,
     pinned,
@@ -72,12 +71,7 @@ def served(encoders, tmp_path_factory):
     entry = {"source": str(source), "stages": stages}
     models = [entry | {"name": "m"}, entry | {"name": "blind", "mmproj": "none"}]
     with Processes(tmp_path_factory.mktemp("images")) as processes:
-        processes.http = free_address()
-        processes.coordinator("", "--http", processes.http, fleet={"models": models})
-        for name in "ab":
-            processes.worker(name)
-        eventually(lambda: all(one["ready"] and len(one["stages"]) == 2 for one in processes.status()["models"]))
-        eventually(lambda: "Serving OpenAI" in processes.log("coordinator"))
+        processes.serve_on_two_stages(models)
         processes.url = url = f"http://{processes.http}"
         processes.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="unused", max_retries=0)
         processes.anthropic = anthropic.Anthropic(base_url=url, api_key="unused", max_retries=0)

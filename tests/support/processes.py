@@ -81,6 +81,15 @@ class Processes:
         flags = "--config", config, "--listen", self.address, "--state-dir", self.state, *flags
         return self.start("coordinator", "coordinator", *flags, program=program)
 
+    def serve_on_two_stages(self, models):
+        """With HTTP at `self.http`, and the workers a and b."""
+        self.http = free_address()
+        self.coordinator("", "--http", self.http, fleet={"models": models})
+        for name in "ab":
+            self.worker(name)
+        eventually(lambda: all(one["ready"] and len(one["stages"]) == 2 for one in self.status()["models"]))
+        eventually(lambda: "Serving OpenAI" in self.log("coordinator"))
+
     def use_secrets(self):
         """Takes the token and the API key from the coordinator's state folder, once it listens."""
         eventually(lambda: "Add a worker" in self.printed("coordinator"))
