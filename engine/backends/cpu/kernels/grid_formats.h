@@ -5,7 +5,7 @@
 // of its bytes. Grids of 4 values come twice, for the low nibbles and then for the high ones.
 #pragma once
 
-#include "formats.h"
+#include "tiles.h"
 
 // 32 values of a block.
 typedef struct {
@@ -119,10 +119,10 @@ static const uint8_t IQ2_CODES[16] = {72, 89, 107, [8] = 56, 39, 21};
 static const uint8_t IQ3_XXS_CODES[16] = {68, 76, 84, 92, 100, 108, 116, 126, 60, 52, 44, 36, 28, 20, 12, 2};
 static const uint8_t IQ3_S_CODES[16] = {17, 19, 21, 23, 25, 27, 29, 31, 15, 13, 11, 9, 7, 5, 3, 1};
 
-// An expanded block has two F32 scales and 32 codes. Narrow codes have 5 bits, and wide ones 7.
-enum { GRID_BLOCK_VALUES = 256, GRID_GROUPS = GRID_BLOCK_VALUES / BLOCK_VALUES, EXPANDED_BYTES = 40 };
-#define NARROW(scale_values) BLOCK_VALUES, EXPANDED_BYTES, scale_values, 5, 16, false
-#define WIDE(scale_values) BLOCK_VALUES, EXPANDED_BYTES, scale_values, 7, 64, false
+enum { GRID_BLOCK_VALUES = 256, GRID_GROUPS = GRID_BLOCK_VALUES / BLOCK_VALUES };
+// The rest of their Blocks, once expanded. Narrow codes have 5 bits, and wide ones 7.
+#define NARROW(scale_values) scale_values, 5, 16, false
+#define WIDE(scale_values) scale_values, 7, 64, false
 #define EXPANDED_FORMATS(X) X(NARROW, 16) X(NARROW, 32) X(WIDE, 16) X(WIDE, 32)
 
 // name, bytes of a block, the format that it expands to, and the rest of its GridFormat
@@ -134,8 +134,6 @@ enum { GRID_BLOCK_VALUES = 256, GRID_GROUPS = GRID_BLOCK_VALUES / BLOCK_VALUES, 
     X(IQ2_S, 82, WIDE, 16, 0, IQ2_CODES)         \
     X(IQ3_XXS, 98, WIDE, 32, 256, IQ3_XXS_CODES) \
     X(IQ3_S, 110, NARROW, 32, 512, IQ3_S_CODES)
-
-UNPACK(expanded) { return (Quad){.codes = load_words(AT(8 + 4 * quad)), load_floats(AT(quad / 4 * 4))}; }
 
 // Swaps the bits in `mask` with those `distance` above them.
 INLINE vword swap_bits(vword x, uint32_t mask, int distance) {
@@ -176,14 +174,14 @@ INLINE vword look_up_quad(const GridGroup *group, int quad, const uint32_t *grid
     return look_up(format.codes, levels >> quad % 2 * 4 & 0x0f0f0f0f);
 }
 
-// Half a panel's block, into the same half of GRID_GROUPS expanded blocks.
-INLINE void expand(const uint8_t *block, const uint32_t *restrict grid, uint8_t *restrict out, ReadGroup read_group,
-                   const GridFormat format) {
+// Half a panel's block, into the same half of GRID_GROUPS expanded groups.
+INLINE void expand_grid(const uint8_t *block, const uint32_t *restrict grid, Expanded *restrict out, ReadGroup read_group,
+                        const GridFormat format) {
     GridGroup groups[GRID_GROUPS];
     read_groups(groups, block, read_group);
-    for (int group = 0; group < GRID_GROUPS; group++, out += PANEL_ROWS * EXPANDED_BYTES) {
+    for (int group = 0; group < GRID_GROUPS; group++, out += 2) {
         vword words[2 + 8] = {(vword)groups[group].scales[0], (vword)groups[group].scales[1]};
         UNROLL for (int quad = 0; quad < 8; quad++) words[2 + quad] = look_up_quad(groups + group, quad, grid, format);
-        UNROLL for (int word = 0; word < 2 + 8; word++) ((vword *)out)[word] = words[word];
+        UNROLL for (int word = 0; word < 2 + 8; word++) memcpy((vword *)out + word, words + word, sizeof(vword));
     }
 }

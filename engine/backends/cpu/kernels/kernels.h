@@ -27,7 +27,7 @@ enum { PANEL_ROWS = 2 * LANES };
 enum { BLOCK_VALUES = 32 };
 typedef struct {
     int8_t codes[BLOCK_VALUES];
-    float scale;
+    float scale, negated_float_sum;         // the sum again, so that one load broadcasts it
     int16_t negated_sum, negated_half_sum;  // of all the codes, and of the first half
 } InputBlock;
 

@@ -1,243 +1,67 @@
 // Matrix products over repacked weights, and the embedding look-up, which reads the same layout.
-#include "grid_formats.h"
+#include "tiles.h"
 
 enum {
-    // A tile keeps this many tokens' sums for one panel in registers. AVX2 spills some, but gains more by unpacking less.
-    TILE_TOKENS = REGISTERS * LANES >= 128 ? 6 : 3,
     GROUP_TOKENS = 96,  // tokens whose activations stay in cache while panels stream past
-    CACHE_LINE = 64,
-    EXPANDED_BLOCKS = 2,  // of a grid format, at a time
-    EXPANDED_TILE_TOKENS = REGISTERS == 16 && TILE_TOKENS > 4 ? 4 : TILE_TOKENS,  // they need no unpacking, so none spill
+    CHUNK_COLUMNS = LANES == 16 ? 512 : 1024,  // are expanded at a time, and stay in the L1 cache while a group's tokens pass
+    EXPANDING_TOKENS = 12,  // from this many on, that is faster than unpacking in each tile
     STREAM_AHEAD = 8192,  // bytes beyond the present block, whose fields are read out of order
 };
 
-typedef vfloat Sums[2];  // one token, one panel
-
-typedef struct {
-    const uint8_t *panel;
-    const void *x;  // floats or InputBlocks, [tokens, x_width]
-    int columns, x_width;
-    const uint8_t *ahead;  // weights to ask memory for meanwhile, `ahead_step` bytes per BLOCK_VALUES columns
-    int ahead_step;
-} Tile;
-
-struct Format {
-    void (*multiply)(const Tile *tile, int tokens, Sums *out);
-    void (*read_row)(const uint8_t *half_panel, int lane, int columns, float *out);
-    int block_values, block_bytes;
-    // Of a grid format. The two functions above then read what this one writes.
-    void (*expand)(const uint8_t *half_block, const uint32_t *grid, uint8_t *out);
-};
-
-INLINE void prefetch(const Tile *tile, int block) {
-    const uint8_t *from = tile->ahead + (size_t)block * tile->ahead_step;
-    for (int offset = 0; offset < tile->ahead_step; offset += CACHE_LINE) __builtin_prefetch(from + offset, 0, 2);
+// Of so many columns of a panel.
+static size_t stored_bytes(const Format *format, int columns) {
+    return (size_t)columns * PANEL_ROWS * format->blocks.bytes / format->blocks.values;
 }
 
-INLINE void multiply_dense(const Tile *tile, const int tokens, Sums *out, vfloat unpack(const uint8_t *), int bytes) {
-    const float *x = tile->x;
-    vfloat sums[TILE_TOKENS][2] = {0};
-    for (int column = 0; column < tile->columns; column++) {
-        if (column % BLOCK_VALUES == 0) prefetch(tile, column / BLOCK_VALUES);
-        vfloat weights[2];
-        UNROLL for (int half = 0; half < 2; half++)
-            weights[half] = unpack(tile->panel + ((size_t)column * 2 + half) * LANES * bytes);
-        UNROLL for (int token = 0; token < tokens; token++) {
-            const vfloat value = splat(x[(size_t)token * tile->x_width + column]);
-            UNROLL for (int half = 0; half < 2; half++) sums[token][half] = fused(weights[half], value, sums[token][half]);
-        }
-    }
-    UNROLL for (int token = 0; token < tokens; token++) out[token][0] = sums[token][0], out[token][1] = sums[token][1];
-}
-
-typedef Quad Unpack(const uint8_t *block, unsigned group, int quad);
-
-// Of the `values` codes from quad `first` on.
-INLINE int32_t negated_sum(const InputBlock *x, int first, int values) {
-    return values == BLOCK_VALUES ? x->negated_sum : first ? x->negated_sum - x->negated_half_sum : x->negated_half_sum;
-}
-
-// Adds the products of `quads` quads of a group, from quad `first` on, to each token's `dots`.
-INLINE void add_dots(vint dots[][2], const InputBlock *x[], const int tokens, const uint8_t *halves[2], unsigned group,
-                     const int first, const int quads, Unpack unpack, const Blocks format) {
-#ifdef PAIR_SUMS
-    // Two products are below 2^(code_bits + 8), so 16 bits hold this many steps' worth.
-    const int run = smaller(quads, 128 >> format.code_bits);
-    vushort pairs[TILE_TOKENS][2] = {0};
-#endif
-    UNROLL for (int step = 0; step < quads; step++) {
-        vword codes[2];
-        UNROLL for (int half = 0; half < 2; half++) codes[half] = unpack(halves[half], group, first + step).codes;
-        UNROLL for (int token = 0; token < tokens; token++) {
-            int32_t four;
-            memcpy(&four, x[token]->codes + 4 * (first + step), 4);
-            UNROLL for (int half = 0; half < 2; half++) {
-                vint *dot = &dots[token][half];
-#ifdef PAIR_SUMS
-                if (run) {
-                    vushort *pair = &pairs[token][half];
-                    *pair = add_pairs(*pair, codes[half], four);
-                    if ((step + 1) % run == 0) *dot += widen(*pair), *pair = (vushort){0};
-                    continue;
-                }
-#endif
-                *dot = format.zero == SIGNED ? dot_signed(*dot, codes[half], four) : dot_unsigned(*dot, codes[half], four);
-            }
-        }
-    }
-}
-
-// Adds to `sums` the products of one group of a block, which meets the InputBlocks numbered `input`.
-INLINE void add_group(Sums *sums, const Tile *tile, const int tokens, const uint8_t *block, unsigned group,
-                      unsigned input, Unpack unpack, const Blocks format) {
-    const int quads = format.scale_values / 4, bias = format.zero == SIGNED ? SIGNED_BIAS : format.zero;
-    const uint8_t *halves[2] = {block, block + LANES * format.bytes};
-    const InputBlock *x[TILE_TOKENS];
-    UNROLL for (int token = 0; token < tokens; token++)
-        x[token] = (const InputBlock *)tile->x + (size_t)token * ((unsigned)tile->x_width / BLOCK_VALUES) + input;
-    if (REGISTERS == 16) __asm__ volatile("" ::: "memory");  // or GCC keeps one group's loads for the next, and spills
-    prefetch(tile, input);
-    UNROLL for (int first = 0; first < BLOCK_VALUES / 4; first += quads) {
-        vint dots[TILE_TOKENS][2];
-        UNROLL for (int token = 0; token < tokens; token++)
-            dots[token][0] = dots[token][1] = splat_int(negated_sum(x[token], first, format.scale_values)) * bias;
-        add_dots(dots, x, tokens, halves, group, first, quads, unpack, format);
-        UNROLL for (int half = 0; half < 2; half++) {
-            const Quad factors = unpack(halves[half], group, first);
-            UNROLL for (int token = 0; token < tokens; token++) {
-                vfloat dot = to_floats(dots[token][half]), *sum = &sums[token][half];
-                if (format.has_offset) {
-                    vfloat negated = to_floats(splat_int(negated_sum(x[token], first, format.scale_values)));
-                    vfloat product = fused(negated, -factors.offset, dot * factors.scale);
-                    *sum = fused(product, splat(x[token]->scale), *sum);
-                } else {
-                    *sum = fused(dot, factors.scale * x[token]->scale, *sum);
-                }
-            }
-        }
-    }
-}
-
-INLINE void multiply_quantized(const Tile *tile, const int tokens, Sums *out, Unpack unpack, const Blocks format) {
-    const bool is_expanded = unpack == unpack_expanded;  // then the tile has some of the columns, and adds to its sums
-    const unsigned inputs = tile->columns / BLOCK_VALUES;
-    const unsigned groups = format.values / BLOCK_VALUES;
-    // A lone token's time goes on unpacking, which is cheaper with the group as a constant.
-    const unsigned unrolled = tokens == 1 ? groups : 1;
-    vfloat sums[TILE_TOKENS][2] = {0};
-    UNROLL for (int token = 0; token < tokens; token++)
-        if (is_expanded) sums[token][0] = out[token][0], sums[token][1] = out[token][1];
-    for (unsigned input = 0; input < inputs; input += unrolled) {
-        const uint8_t *block = tile->panel + (size_t)(input / groups) * PANEL_ROWS * format.bytes;
-        UNROLL for (unsigned next = 0; next < unrolled; next++)
-            add_group(sums, tile, tokens, block, tokens == 1 ? next : input % groups, input + next, unpack, format);
-    }
-    UNROLL for (int token = 0; token < tokens; token++) out[token][0] = sums[token][0], out[token][1] = sums[token][1];
-}
-
-// Makes the token count a constant in each copy of a tile, so that its sums live in registers.
-#define FOR_EACH_TILE_SIZE(multiply, ...)                               \
-    UNROLL for (int size = 1; size <= TILE_TOKENS; size++)              \
-        if (size == tokens) multiply(tile, size, out, __VA_ARGS__)
-
-#define DEFINE_DENSE(name, bytes)                                                              \
-    static void multiply_##name(const Tile *tile, int tokens, Sums *out) {                     \
-        FOR_EACH_TILE_SIZE(multiply_dense, unpack_##name, bytes);                              \
-    }                                                                                          \
-    static void read_##name(const uint8_t *half_panel, int lane, int columns, float *out) {    \
-        for (int column = 0; column < columns; column++)                                       \
-            out[column] = unpack_##name(half_panel + (size_t)column * PANEL_ROWS * bytes)[lane]; \
-    }                                                                                          \
-    EXPORT const Format format_##name = {multiply_##name, read_##name, 1, bytes, NULL};
-
-INLINE void read_quantized(const uint8_t *half_panel, int lane, int columns, float *out, Unpack unpack,
-                           const Blocks format) {
-    for (int column = 0; column < columns; column += 4) {
-        const uint8_t *block = half_panel + (size_t)(column / format.values) * PANEL_ROWS * format.bytes;
-        Quad quad = unpack(block, column % format.values / BLOCK_VALUES, column % BLOCK_VALUES / 4);
-        for (int byte = 0; byte < 4; byte++) {
-            uint8_t code = quad.codes[lane] >> 8 * byte;
-            int centered = format.zero == SIGNED ? (int8_t)code : code - format.zero;
-            out[column + byte] = quad.scale[lane] * centered + quad.offset[lane];
-        }
-    }
-}
-
-#define DEFINE_KERNELS(name, unpack, ...)                                                     \
-    static void multiply_##name(const Tile *tile, int tokens, Sums *out) {                    \
-        FOR_EACH_TILE_SIZE(multiply_quantized, unpack, (Blocks){__VA_ARGS__});                \
-    }                                                                                         \
-    static void read_##name(const uint8_t *half_panel, int lane, int columns, float *out) {   \
-        read_quantized(half_panel, lane, columns, out, unpack, (Blocks){__VA_ARGS__});        \
-    }
-
-#define DEFINE_QUANTIZED(name, values, bytes, ...)                   \
-    DEFINE_KERNELS(name, unpack_##name, values, bytes, __VA_ARGS__)  \
-    EXPORT const Format format_##name = {multiply_##name, read_##name, values, bytes, NULL};
-
-#define DEFINE_EXPANDED(kind, scale_values) DEFINE_KERNELS(kind##scale_values, unpack_expanded, kind(scale_values))
-
-#define DEFINE_GRID(name, bytes, kind, scale_values, ...)                                      \
-    static void expand_##name(const uint8_t *half_block, const uint32_t *grid, uint8_t *out) { \
-        expand(half_block, grid, out, read_group_##name, (GridFormat){__VA_ARGS__});           \
-    }                                                                                          \
-    EXPORT const Format format_##name = {multiply_##kind##scale_values, read_##kind##scale_values, \
-                                         GRID_BLOCK_VALUES, bytes, expand_##name};
-
-DENSE_FORMATS(DEFINE_DENSE)
-QUANTIZED_FORMATS(DEFINE_QUANTIZED)
-EXPANDED_FORMATS(DEFINE_EXPANDED)
-GRID_FORMATS(DEFINE_GRID)
-
-typedef struct {
-    _Alignas(CACHE_LINE) uint8_t bytes[GRID_GROUPS * PANEL_ROWS * EXPANDED_BYTES];
-} ExpandedBlock;
-
-static size_t panel_bytes(const Matrix *matrix) {
-    return (size_t)(matrix->columns / matrix->format->block_values) * matrix->format->block_bytes * PANEL_ROWS;
-}
+static size_t panel_bytes(const Matrix *matrix) { return stored_bytes(matrix->format, matrix->columns); }
 
 static int panels_of(const Matrix *matrix) { return ceil_div(matrix->rows, PANEL_ROWS); }
 
 static void multiply_stored(const MatmulOp *op, const Matrix *matrix, int panel, int first_token, int tokens, Sums *out) {
     const Format *format = matrix->format;
-    const size_t bytes = panel_bytes(matrix), lead = STREAM_AHEAD + PANEL_ROWS * format->block_bytes;
+    const size_t bytes = panel_bytes(matrix), lead = STREAM_AHEAD + PANEL_ROWS * format->blocks.bytes;
     const int tiles = ceil_div(tokens, TILE_TOKENS);
     Tile tile = {.panel = matrix->panels + panel * bytes, .columns = matrix->columns, .x_width = op->x_width};
-    tile.ahead_step = BLOCK_VALUES * PANEL_ROWS * format->block_bytes / format->block_values / tiles;
+    tile.ahead_step = stored_bytes(format, BLOCK_VALUES) / tiles;
     for (int index = 0; index < tiles; index++) {
         // A lone tile is bound by memory and prefetches its own stream. Several share out the next panel.
         tile.ahead = tile.panel + (tiles == 1 ? lead : bytes + bytes * index / tiles);
         int from = share_start(tokens, index, tiles), to = share_start(tokens, index + 1, tiles);
         size_t offset = (size_t)(first_token + from) * op->x_width;
-        tile.x = format->block_values == 1 ? (const void *)(op->x + offset) : op->quantized + offset / BLOCK_VALUES;
+        tile.x = format->blocks.values == 1 ? (const void *)(op->x + offset) : op->quantized + offset / BLOCK_VALUES;
         format->multiply(&tile, to - from, out + from);
     }
 }
 
 static void multiply_expanded(const MatmulOp *op, const Matrix *matrix, int panel, int first_token, int tokens, Sums *out) {
     const Format *format = matrix->format;
-    const int tiles = ceil_div(tokens, EXPANDED_TILE_TOKENS), blocks = matrix->columns / GRID_BLOCK_VALUES;
+    const int tiles = ceil_div(tokens, EXPANDED_TILE_TOKENS), inputs = op->x_width / BLOCK_VALUES;
+    const size_t bytes = stored_bytes(format, CHUNK_COLUMNS);
     const uint8_t *stored = matrix->panels + panel * panel_bytes(matrix);
-    ExpandedBlock expanded[EXPANDED_BLOCKS];
+    _Alignas(CACHE_LINE) Expanded chunk[CHUNK_COLUMNS / BLOCK_VALUES * 2];
+    Tile tile = {.panel = (const uint8_t *)chunk, .x_width = op->x_width};
+    tile.ahead_step = ceil_div(stored_bytes(format, BLOCK_VALUES), tiles);
+    const int share = bytes / tiles, fewest = tokens / tiles, larger_tiles = tokens % tiles;
     memset(out, 0, tokens * sizeof *out);
-    for (int first = 0; first < blocks; first += EXPANDED_BLOCKS) {
-        const int count = smaller(EXPANDED_BLOCKS, blocks - first);
-        Tile tile = {expanded->bytes, NULL, count * GRID_BLOCK_VALUES, op->x_width, stored + STREAM_AHEAD, 0};
-        for (int half = 0; half < 2 * count; half++, stored += LANES * format->block_bytes)
-            format->expand(stored, matrix->grid, expanded[half / 2].bytes + half % 2 * LANES * EXPANDED_BYTES);
-        for (int index = 0; index < tiles; index++) {
-            const int from = share_start(tokens, index, tiles), to = share_start(tokens, index + 1, tiles);
-            tile.x = op->quantized + (size_t)(first_token + from) * op->x_width / BLOCK_VALUES + first * GRID_GROUPS;
-            tile.ahead_step = index ? 0 : PANEL_ROWS * format->block_bytes / GRID_GROUPS;
-            format->multiply(&tile, to - from, out + from);
+    for (int first = 0; first < matrix->columns; first += CHUNK_COLUMNS, stored += bytes) {
+        tile.columns = smaller(CHUNK_COLUMNS, matrix->columns - first);
+        format->expand(stored, tile.columns, matrix->grid, chunk);
+        for (int index = 0, from = 0; index < tiles; index++) {
+            const int count = fewest + (index < larger_tiles);
+            tile.x = op->quantized + (size_t)(first_token + from) * inputs + first / BLOCK_VALUES;
+            tile.ahead = stored + (tiles == 1 ? STREAM_AHEAD : bytes + share * index);
+            tile.next_inputs = index + 1 < tiles ? count * inputs : CHUNK_COLUMNS / BLOCK_VALUES - (ptrdiff_t)from * inputs;
+            format->add_expanded(&tile, count, out + from);
+            from += count;
         }
     }
 }
 
 // One panel times up to GROUP_TOKENS tokens, with the scale and the bias.
 static void multiply_panel(const MatmulOp *op, const Matrix *matrix, int panel, int first_token, int tokens, Sums *out) {
-    (matrix->format->expand ? multiply_expanded : multiply_stored)(op, matrix, panel, first_token, tokens, out);
+    const Format *format = matrix->format;
+    const bool expands = !format->multiply || (tokens >= EXPANDING_TOKENS && can_expand(format->blocks));
+    (expands ? multiply_expanded : multiply_stored)(op, matrix, panel, first_token, tokens, out);
     for (int token = 0; matrix->scale != 1 && token < tokens; token++)
         out[token][0] *= matrix->scale, out[token][1] *= matrix->scale;
     for (int half = 0; matrix->bias && half < 2; half++) {
@@ -323,13 +147,14 @@ static void run_embed(const void *untyped, const StepData *step, int row, int ro
     const int indices[] = {step->tokens[row], step->row_positions[row], token_type(step, row)};
     const int token = indices[op->index], half = token % PANEL_ROWS / LANES;
     const Format *format = table->format;
-    const uint8_t *stored = table->panels + token / PANEL_ROWS * panel_bytes(table) + half * LANES * format->block_bytes;
+    const uint8_t *panel = table->panels + token / PANEL_ROWS * panel_bytes(table);
     float *out = op->out + (size_t)row * table->columns;
-    if (!format->expand) format->read_row(stored, token % LANES, table->columns, out);
-    for (int block = 0; format->expand && block < table->columns / GRID_BLOCK_VALUES; block++) {
-        ExpandedBlock expanded;
-        format->expand(stored + (size_t)block * PANEL_ROWS * format->block_bytes, table->grid, expanded.bytes);
-        format->read_row(expanded.bytes, token % LANES, GRID_BLOCK_VALUES, out + block * GRID_BLOCK_VALUES);
+    if (format->multiply) format->read_row(panel + half * LANES * format->blocks.bytes, token % LANES, table->columns, out);
+    for (int first = 0; !format->multiply && first < table->columns; first += CHUNK_COLUMNS) {
+        const int columns = smaller(CHUNK_COLUMNS, table->columns - first);
+        Expanded chunk[CHUNK_COLUMNS / BLOCK_VALUES * 2];
+        format->expand(panel + stored_bytes(format, first), columns, table->grid, chunk);
+        format->read_row((const uint8_t *)(chunk + half), token % LANES, columns, out + first);
     }
     for (int column = 0; column < table->columns; column++) out[column] *= table->scale;
 }

@@ -40,6 +40,7 @@ static void quantize(const float *x, int width, InputBlock *out) {
         int32_t both = isnan(sum) ? 0 : -(int32_t)sum, half = (both + (1 << (HALF_SHIFT - 1))) >> HALF_SHIFT;
         out[block].negated_half_sum = half;
         out[block].negated_sum = both - half * (1 << HALF_SHIFT);
+        out[block].negated_float_sum = out[block].negated_sum;
     }
 }
 

@@ -1,0 +1,187 @@
+// The tiles of each weight format, for vector instructions.
+#include "tiles.h"
+
+#include "grid_formats.h"
+
+enum { MAX_TILE_TOKENS = TILE_TOKENS > EXPANDED_TILE_TOKENS ? TILE_TOKENS : EXPANDED_TILE_TOKENS };
+
+INLINE void multiply_dense(const Tile *tile, const int tokens, Sums *out, vfloat unpack(const uint8_t *), int bytes) {
+    const float *x = tile->x;
+    vfloat sums[TILE_TOKENS][2] = {0};
+    for (int column = 0; column < tile->columns; column++) {
+        if (column % BLOCK_VALUES == 0) prefetch(tile, column / BLOCK_VALUES);
+        vfloat weights[2];
+        UNROLL for (int half = 0; half < 2; half++)
+            weights[half] = unpack(tile->panel + ((size_t)column * 2 + half) * LANES * bytes);
+        UNROLL for (int token = 0; token < tokens; token++) {
+            const vfloat value = splat(x[(size_t)token * tile->x_width + column]);
+            UNROLL for (int half = 0; half < 2; half++) sums[token][half] = fused(weights[half], value, sums[token][half]);
+        }
+    }
+    UNROLL for (int token = 0; token < tokens; token++) out[token][0] = sums[token][0], out[token][1] = sums[token][1];
+}
+
+typedef Quad Unpack(const uint8_t *block, unsigned group, int quad);
+
+UNPACK(expanded) {
+    const Expanded *expanded = (const Expanded *)block;
+    return (Quad){expanded->codes[quad], expanded->factors[quad / 4], -expanded->factors[1]};
+}
+
+// Adds the products of `quads` quads of a group, from quad `first` on, to each token's `dots`.
+INLINE void add_dots(vint dots[][2], const InputBlock *x[], const int tokens, const uint8_t *halves[2], unsigned group,
+                     const int first, const int quads, Unpack unpack, const Blocks format) {
+#ifdef PAIR_SUMS
+    // Two products are below 2^(code_bits + 8), so 16 bits hold this many steps' worth.
+    const int run = smaller(quads, 128 >> format.code_bits);
+    vushort pairs[MAX_TILE_TOKENS][2] = {0};
+#endif
+    UNROLL for (int step = 0; step < quads; step++) {
+        vword codes[2];
+        UNROLL for (int half = 0; half < 2; half++) codes[half] = unpack(halves[half], group, first + step).codes;
+        UNROLL for (int token = 0; token < tokens; token++) {
+            int32_t four;
+            memcpy(&four, x[token]->codes + 4 * (first + step), 4);
+            UNROLL for (int half = 0; half < 2; half++) {
+                vint *dot = &dots[token][half];
+#ifdef PAIR_SUMS
+                if (run) {
+                    vushort *pair = &pairs[token][half];
+                    *pair = add_pairs(*pair, codes[half], four);
+                    if ((step + 1) % run == 0) *dot += widen(*pair), *pair = (vushort){0};
+                    continue;
+                }
+#endif
+                *dot = format.zero == SIGNED ? dot_signed(*dot, codes[half], four) : dot_unsigned(*dot, codes[half], four);
+            }
+        }
+    }
+}
+
+// Adds to `sums` the products of one group of a block, which meets the InputBlocks numbered `input`.
+INLINE void add_group(Sums *sums, const Tile *tile, const int tokens, const uint8_t *block, unsigned group,
+                      unsigned input, Unpack unpack, const Blocks format) {
+    const int quads = format.scale_values / 4, bias = format.zero == SIGNED ? SIGNED_BIAS : format.zero;
+    const uint8_t *halves[2] = {block, block + LANES * format.bytes};
+    const InputBlock *x[MAX_TILE_TOKENS];
+    UNROLL for (int token = 0; token < tokens; token++)
+        x[token] = (const InputBlock *)tile->x + (size_t)token * ((unsigned)tile->x_width / BLOCK_VALUES) + input;
+    if (REGISTERS == 16) __asm__ volatile("" ::: "memory");  // or GCC keeps one group's loads for the next, and spills
+    prefetch(tile, input);
+    UNROLL for (int token = 0; token < tokens; token++)
+        if (unpack == unpack_expanded) __builtin_prefetch(x[token] + tile->next_inputs);
+    UNROLL for (int first = 0; first < BLOCK_VALUES / 4; first += quads) {
+        vint dots[MAX_TILE_TOKENS][2];
+        UNROLL for (int token = 0; token < tokens; token++)
+            dots[token][0] = dots[token][1] = splat_int(negated_sum(x[token], first, format.scale_values)) * bias;
+        add_dots(dots, x, tokens, halves, group, first, quads, unpack, format);
+        const Quad factors[2] = {unpack(halves[0], group, first), unpack(halves[1], group, first)};
+        UNROLL for (int token = 0; token < tokens; token++) {
+            const float scale = x[token]->scale, negated = negated_float_sum(x[token], first, format.scale_values);
+            UNROLL for (int half = 0; half < 2; half++)
+                sums[token][half] = add_scaled(sums[token][half], dots[token][half], factors[half].scale,
+                                               -factors[half].offset, scale, negated, format.has_offset);
+        }
+    }
+}
+
+INLINE void multiply_quantized(const Tile *tile, const int tokens, Sums *out, Unpack unpack, const Blocks format) {
+    const unsigned inputs = tile->columns / BLOCK_VALUES;
+    const unsigned groups = format.values / BLOCK_VALUES;
+    // A lone token's time goes on unpacking, which is cheaper with the group as a constant.
+    const unsigned unrolled = tokens == 1 ? groups : 1;
+    vfloat sums[TILE_TOKENS][2] = {0};
+    for (unsigned input = 0; input < inputs; input += unrolled) {
+        const uint8_t *block = tile->panel + (size_t)(input / groups) * PANEL_ROWS * format.bytes;
+        UNROLL for (unsigned next = 0; next < unrolled; next++)
+            add_group(sums, tile, tokens, block, tokens == 1 ? next : input % groups, input + next, unpack, format);
+    }
+    UNROLL for (int token = 0; token < tokens; token++) out[token][0] = sums[token][0], out[token][1] = sums[token][1];
+}
+
+INLINE void add_expanded(const Tile *tile, const int tokens, Sums *out, const Blocks stored) {
+    const Blocks format = {BLOCK_VALUES, EXPANDED_BYTES, stored.scale_values, stored.code_bits, stored.zero, stored.has_offset};
+    const Tile own = *tile;
+    Sums held[EXPANDED_TILE_TOKENS], *sums = REGISTERS == 32 ? held : out;
+    UNROLL for (int token = 0; token < tokens; token++) sums[token][0] = out[token][0], sums[token][1] = out[token][1];
+    for (unsigned input = 0; can_expand(format) && input < (unsigned)own.columns / BLOCK_VALUES; input++)
+        add_group(sums, &own, tokens, own.panel + input * 2 * sizeof(Expanded), 0, input, unpack_expanded, format);
+    UNROLL for (int token = 0; token < tokens; token++) out[token][0] = sums[token][0], out[token][1] = sums[token][1];
+}
+
+INLINE void expand_quantized(const uint8_t *panel, int columns, Expanded *restrict out, Unpack unpack, const Blocks format) {
+    const unsigned groups = format.values / BLOCK_VALUES;
+    for (int index = 0; can_expand(format) && index < 2 * columns / format.values; index++) {
+        const uint8_t *block = panel + (size_t)index * LANES * format.bytes;
+        UNROLL for (unsigned group = 0; group < groups; group++) {
+            Expanded *to = out + (index / 2 * groups + group) * 2 + index % 2;
+            const Quad first = unpack(block, group, 0);
+            to->factors[0] = first.scale, to->factors[1] = format.has_offset ? -first.offset : unpack(block, group, 4).scale;
+            UNROLL for (int quad = 0; quad < BLOCK_VALUES / 4; quad++) to->codes[quad] = unpack(block, group, quad).codes;
+        }
+    }
+}
+
+// Makes the token count a constant in each copy of a tile, so that its sums live in registers.
+#define FOR_EACH_TILE_SIZE(most, multiply, ...)     \
+    UNROLL for (int size = 1; size <= most; size++) \
+        if (size == tokens) multiply(tile, size, out, __VA_ARGS__)
+
+#define DEFINE_DENSE(name, bytes)                                                              \
+    static void multiply_##name(const Tile *tile, int tokens, Sums *out) {                     \
+        FOR_EACH_TILE_SIZE(TILE_TOKENS, multiply_dense, unpack_##name, bytes);                 \
+    }                                                                                          \
+    static void read_##name(const uint8_t *half_panel, int lane, int columns, float *out) {    \
+        for (int column = 0; column < columns; column++)                                       \
+            out[column] = unpack_##name(half_panel + (size_t)column * PANEL_ROWS * bytes)[lane]; \
+    }                                                                                          \
+    EXPORT const Format format_##name = {{1, bytes, 0, 0, 0, false}, multiply_##name, NULL, NULL, read_##name};
+
+INLINE void read_quantized(const uint8_t *half_panel, int lane, int columns, float *out, Unpack unpack,
+                           const Blocks format) {
+    for (int column = 0; column < columns; column += 4) {
+        const uint8_t *block = half_panel + (size_t)(column / format.values) * PANEL_ROWS * format.bytes;
+        Quad quad = unpack(block, column % format.values / BLOCK_VALUES, column % BLOCK_VALUES / 4);
+        for (int byte = 0; byte < 4; byte++) {
+            uint8_t code = quad.codes[lane] >> 8 * byte;
+            int centered = format.zero == SIGNED ? (int8_t)code : code - format.zero;
+            out[column + byte] = quad.scale[lane] * centered + (format.has_offset ? quad.offset[lane] : 0);
+        }
+    }
+}
+
+#define DEFINE_SHARED(name, unpack, ...)                                                    \
+    static void add_expanded_##name(const Tile *tile, int tokens, Sums *out) {              \
+        FOR_EACH_TILE_SIZE(EXPANDED_TILE_TOKENS, add_expanded, (Blocks){__VA_ARGS__});      \
+    }                                                                                       \
+    static void read_##name(const uint8_t *half_panel, int lane, int columns, float *out) { \
+        read_quantized(half_panel, lane, columns, out, unpack, (Blocks){__VA_ARGS__});      \
+    }
+
+#define DEFINE_QUANTIZED(name, ...)                                                                         \
+    DEFINE_SHARED(name, unpack_##name, __VA_ARGS__)                                                         \
+    static void multiply_##name(const Tile *tile, int tokens, Sums *out) {                                  \
+        FOR_EACH_TILE_SIZE(TILE_TOKENS, multiply_quantized, unpack_##name, (Blocks){__VA_ARGS__});          \
+    }                                                                                                       \
+    static void expand_##name(const uint8_t *panel, int columns, const uint32_t *grid, Expanded *out) {     \
+        (void)grid;                                                                                         \
+        expand_quantized(panel, columns, out, unpack_##name, (Blocks){__VA_ARGS__});                        \
+    }                                                                                                       \
+    EXPORT const Format format_##name = {{__VA_ARGS__}, multiply_##name, expand_##name, add_expanded_##name, read_##name};
+
+#define DEFINE_EXPANDED(kind, scale_values) \
+    DEFINE_SHARED(kind##scale_values, unpack_expanded, BLOCK_VALUES, EXPANDED_BYTES, kind(scale_values))
+
+#define DEFINE_GRID(name, bytes, kind, scale_values, ...)                                               \
+    static void expand_##name(const uint8_t *panel, int columns, const uint32_t *grid, Expanded *out) { \
+        for (int half = 0; half < 2 * columns / GRID_BLOCK_VALUES; half++)                              \
+            expand_grid(panel + half * LANES * bytes, grid, out + half / 2 * 2 * GRID_GROUPS + half % 2, \
+                        read_group_##name, (GridFormat){__VA_ARGS__});                                  \
+    }                                                                                                   \
+    EXPORT const Format format_##name = {{GRID_BLOCK_VALUES, bytes, kind(scale_values)}, NULL, expand_##name, \
+                                         add_expanded_##kind##scale_values, read_##kind##scale_values};
+
+DENSE_FORMATS(DEFINE_DENSE)
+QUANTIZED_FORMATS(DEFINE_QUANTIZED)
+EXPANDED_FORMATS(DEFINE_EXPANDED)
+GRID_FORMATS(DEFINE_GRID)
