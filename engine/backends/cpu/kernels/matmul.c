@@ -1,4 +1,5 @@
 // Matrix products over repacked weights, and the embedding look-up, which reads the same layout.
+#include "amx.h"
 #include "tiles.h"
 
 enum {
@@ -33,35 +34,70 @@ static void multiply_stored(const MatmulOp *op, const Matrix *matrix, int panel,
     }
 }
 
+typedef struct {
+    _Alignas(CACHE_LINE) Expanded halves[CHUNK_COLUMNS / BLOCK_VALUES * 2];
+} Chunk;
+
 static void multiply_expanded(const MatmulOp *op, const Matrix *matrix, int panel, int first_token, int tokens, Sums *out) {
     const Format *format = matrix->format;
-    const int tiles = ceil_div(tokens, EXPANDED_TILE_TOKENS), inputs = op->x_width / BLOCK_VALUES;
-    const size_t bytes = stored_bytes(format, CHUNK_COLUMNS);
+    const int tiles = ceil_div(tokens, EXPANDED_TILE_TOKENS), fewest = tokens / tiles, larger_tiles = tokens % tiles;
+    const ptrdiff_t inputs = op->x_width / BLOCK_VALUES;
     const uint8_t *stored = matrix->panels + panel * panel_bytes(matrix);
-    _Alignas(CACHE_LINE) Expanded chunk[CHUNK_COLUMNS / BLOCK_VALUES * 2];
-    Tile tile = {.panel = (const uint8_t *)chunk, .x_width = op->x_width};
+    const size_t chunk_bytes = stored_bytes(format, CHUNK_COLUMNS);
+    Chunk chunk;
+    Tile tile = {.panel = (const uint8_t *)&chunk, .x_width = op->x_width};
     tile.ahead_step = ceil_div(stored_bytes(format, BLOCK_VALUES), tiles);
-    const int share = bytes / tiles, fewest = tokens / tiles, larger_tiles = tokens % tiles;
     memset(out, 0, tokens * sizeof *out);
-    for (int first = 0; first < matrix->columns; first += CHUNK_COLUMNS, stored += bytes) {
+    for (int first = 0; first < matrix->columns; first += CHUNK_COLUMNS, stored += chunk_bytes) {
         tile.columns = smaller(CHUNK_COLUMNS, matrix->columns - first);
-        format->expand(stored, tile.columns, matrix->grid, chunk);
+        format->expand(stored, tile.columns, matrix->grid, chunk.halves);
+        const int groups = tile.columns / BLOCK_VALUES;
         for (int index = 0, from = 0; index < tiles; index++) {
             const int count = fewest + (index < larger_tiles);
-            tile.x = op->quantized + (size_t)(first_token + from) * inputs + first / BLOCK_VALUES;
-            tile.ahead = stored + (tiles == 1 ? STREAM_AHEAD : bytes + share * index);
-            tile.next_inputs = index + 1 < tiles ? count * inputs : CHUNK_COLUMNS / BLOCK_VALUES - (ptrdiff_t)from * inputs;
+            tile.x = op->quantized + (first_token + from) * inputs + first / BLOCK_VALUES;
+            tile.next_inputs = index + 1 < tiles ? count * inputs : groups - from * inputs;
+            tile.ahead = stored + chunk_bytes + index * groups * tile.ahead_step;
             format->add_expanded(&tile, count, out + from);
             from += count;
         }
     }
 }
 
+#ifdef WITH_AMX
+static void multiply_on_amx(const MatmulOp *op, const Matrix *matrix, int panel, int first_token, int tokens, Sums *out) {
+    const Format *format = matrix->format;
+    const uint8_t *stored = matrix->panels + panel * panel_bytes(matrix);
+    const size_t chunk_bytes = stored_bytes(format, CHUNK_COLUMNS);
+    Chunk chunk;
+    Tile tile = {.panel = (const uint8_t *)&chunk, .x_width = op->x_width};
+    tile.ahead_step = ceil_div(stored_bytes(format, BLOCK_VALUES), ceil_div(tokens, AMX_TOKENS));
+    memset(out, 0, tokens * sizeof *out);
+    amx_configure(&format->blocks);
+    for (int first = 0; first < matrix->columns; first += CHUNK_COLUMNS, stored += chunk_bytes) {
+        tile.columns = smaller(CHUNK_COLUMNS, matrix->columns - first);
+        format->expand(stored, tile.columns, matrix->grid, chunk.halves);
+        tile.ahead = stored + chunk_bytes;
+        tile.x = op->quantized + ((size_t)first_token * op->x_width + first) / BLOCK_VALUES;
+        amx_add_expanded(&format->blocks, chunk.halves, &tile, tokens, out);
+    }
+    amx_release();
+}
+#endif
+
+typedef void MultiplyPanel(const MatmulOp *op, const Matrix *matrix, int panel, int first_token, int tokens, Sums *out);
+
+// All of these give the same bits.
+static MultiplyPanel *fastest_product(const Format *format, int tokens) {
+    if (!can_expand(format->blocks)) return multiply_stored;
+#ifdef WITH_AMX
+    if (uses_amx && tokens >= AMX_TOKENS) return multiply_on_amx;
+#endif
+    return tokens >= EXPANDING_TOKENS || !format->multiply ? multiply_expanded : multiply_stored;
+}
+
 // One panel times up to GROUP_TOKENS tokens, with the scale and the bias.
 static void multiply_panel(const MatmulOp *op, const Matrix *matrix, int panel, int first_token, int tokens, Sums *out) {
-    const Format *format = matrix->format;
-    const bool expands = !format->multiply || (tokens >= EXPANDING_TOKENS && can_expand(format->blocks));
-    (expands ? multiply_expanded : multiply_stored)(op, matrix, panel, first_token, tokens, out);
+    fastest_product(matrix->format, tokens)(op, matrix, panel, first_token, tokens, out);
     for (int token = 0; matrix->scale != 1 && token < tokens; token++)
         out[token][0] *= matrix->scale, out[token][1] *= matrix->scale;
     for (int half = 0; matrix->bias && half < 2; half++) {
@@ -152,9 +188,9 @@ static void run_embed(const void *untyped, const StepData *step, int row, int ro
     if (format->multiply) format->read_row(panel + half * LANES * format->blocks.bytes, token % LANES, table->columns, out);
     for (int first = 0; !format->multiply && first < table->columns; first += CHUNK_COLUMNS) {
         const int columns = smaller(CHUNK_COLUMNS, table->columns - first);
-        Expanded chunk[CHUNK_COLUMNS / BLOCK_VALUES * 2];
-        format->expand(panel + stored_bytes(format, first), columns, table->grid, chunk);
-        format->read_row((const uint8_t *)(chunk + half), token % LANES, columns, out + first);
+        Chunk chunk;
+        format->expand(panel + stored_bytes(format, first), columns, table->grid, chunk.halves);
+        format->read_row((const uint8_t *)(chunk.halves + half), token % LANES, columns, out + first);
     }
     for (int column = 0; column < table->columns; column++) out[column] *= table->scale;
 }

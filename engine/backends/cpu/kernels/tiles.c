@@ -102,7 +102,7 @@ INLINE void multiply_quantized(const Tile *tile, const int tokens, Sums *out, Un
 INLINE void add_expanded(const Tile *tile, const int tokens, Sums *out, const Blocks stored) {
     const Blocks format = {BLOCK_VALUES, EXPANDED_BYTES, stored.scale_values, stored.code_bits, stored.zero, stored.has_offset};
     const Tile own = *tile;
-    Sums held[EXPANDED_TILE_TOKENS], *sums = REGISTERS == 32 ? held : out;
+    Sums held[EXPANDED_TILE_TOKENS], *sums = REGISTERS == 32 || tokens <= 3 ? held : out;  // `out` saves the spills
     UNROLL for (int token = 0; token < tokens; token++) sums[token][0] = out[token][0], sums[token][1] = out[token][1];
     for (unsigned input = 0; can_expand(format) && input < (unsigned)own.columns / BLOCK_VALUES; input++)
         add_group(sums, &own, tokens, own.panel + input * 2 * sizeof(Expanded), 0, input, unpack_expanded, format);
