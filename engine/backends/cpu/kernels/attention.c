@@ -6,7 +6,7 @@
 
 #include "attention.h"
 
-enum { PAGE_VECTORS = PAGE_TOKENS / LANES };
+enum { PAGE_VECTORS = PAGE_TOKENS / LANES, THREAD_ITEMS = 64 };
 
 // Scores `vectors` * LANES keys, from `offset` into the span that begins at `start`.
 INLINE void score_strip(Tile *tile, const int queries, const int vectors, int start, int offset) {
@@ -122,21 +122,25 @@ static int tiles_of(const Heads *heads, const StepData *step, int sequence) {
     return ceil_div(step->counts[sequence] * (heads->heads / heads->kv_heads), TILE_QUERIES);
 }
 
-static int attention_items(const void *untyped, const StepData *step) {
-    const Heads *heads = &((const AttentionOp *)untyped)->heads;
+// For each KV head.
+static int count_tiles(const Heads *heads, const StepData *step) {
     int tiles = 0;
     for (int sequence = 0; sequence < step->sequences; sequence++) tiles += tiles_of(heads, step, sequence);
-    return tiles * heads->kv_heads;
+    return tiles;
 }
 
-static void run_attention(const void *untyped, const StepData *step, int item, int items) {
-    const AttentionOp *op = untyped;
+// A short prompt has thousands of small tiles, and many threads would queue to claim them one by one.
+static int attention_items(const void *untyped, const StepData *step) {
+    const Heads *heads = &((const AttentionOp *)untyped)->heads;
+    return smaller(count_tiles(heads, step) * heads->kv_heads, THREAD_ITEMS * step->threads);
+}
+
+static void run_tile(const AttentionOp *op, const StepData *step, int kv_head, int index) {
     const Heads *heads = &op->heads;
-    const int size = heads->head_size, group = heads->heads / heads->kv_heads, tiles = items / heads->kv_heads;
+    const int size = heads->head_size, group = heads->heads / heads->kv_heads;
     const int value_size = heads->latent ? heads->latent : size;
     Tile tile;
-    tile.heads = heads, tile.step = step, tile.kv_head = item / tiles, tile.sequence = 0;
-    int index = item % tiles;
+    tile.heads = heads, tile.step = step, tile.kv_head = kv_head, tile.sequence = 0;
     while (index >= tiles_of(heads, step, tile.sequence)) index -= tiles_of(heads, step, tile.sequence++);
 
     const int first = index * TILE_QUERIES, queries = smaller(TILE_QUERIES, step->counts[tile.sequence] * group - first);
@@ -168,6 +172,12 @@ static void run_attention(const void *untyped, const StepData *step, int item, i
         for (int at = 0; at < value_size; at++) out[at] = tile.sums[query][at] * inverse;
         if (heads->codings->bits) rotate_back(out, size);
     }
+}
+
+static void run_attention(const void *untyped, const StepData *step, int item, int items) {
+    const AttentionOp *op = untyped;
+    const int tiles = count_tiles(&op->heads, step);
+    FOR_SHARE(tile, tiles * op->heads.kv_heads) run_tile(op, step, tile / tiles, tile % tiles);
 }
 
 EXPORT const Kernel kernel_attention = {attention_items, run_attention};

@@ -31,17 +31,18 @@ static void norm_and_rotate(const RopeOp *op, const float *cos_sin, int row, flo
     else rotate_pairs(head, cos_sin, op->pairs, 2, 1);
 }
 
-// Items are KV heads, not rows: neighbouring rows' keys share cache lines.
+// An item is one KV head of a page's worth of rows, since neighbouring rows' keys share cache lines.
 static int rope_items(const void *op, const StepData *step) {
-    return step->rows < ITEM_ROWS ? 1 : ((const RopeOp *)op)->heads.kv_heads;
+    return step->rows < ITEM_ROWS ? 1 : ((const RopeOp *)op)->heads.kv_heads * ceil_div(step->rows, PAGE_TOKENS);
 }
 
 static void run_rope(const void *untyped, const StepData *step, int item, int items) {
     const RopeOp *op = untyped;
     const Heads *heads = &op->heads;
     const int size = heads->head_size, group = heads->heads / heads->kv_heads;
-    FOR_SHARE(kv_head, heads->kv_heads)
-        for (int row = 0; row < step->rows; row++) {
+    FOR_SHARE(part, heads->kv_heads * ceil_div(step->rows, PAGE_TOKENS)) {
+        const int kv_head = part % heads->kv_heads, first = part / heads->kv_heads * PAGE_TOKENS;
+        for (int row = first; row < smaller(first + PAGE_TOKENS, step->rows); row++) {
             const float warmth = op->temperature ? 1 + op->temperature * log1pf(step->row_positions[row] / op->original_context) : 1;
             for (int head = kv_head * group; head < (kv_head + 1) * group; head++) {
                 if (heads->sink_queries) {
@@ -69,6 +70,7 @@ static void run_rope(const void *untyped, const StepData *step, int item, int it
                 memcpy(values + slot * size + at, &of_value, sizeof of_value);
             }
         }
+    }
 }
 
 EXPORT const Kernel kernel_rope = {rope_items, run_rope};
