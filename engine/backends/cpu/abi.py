@@ -4,7 +4,6 @@ from ctypes import Structure, c_float, c_int8, c_int32, c_int64, c_void_p
 from typing import Any
 
 BLOCK_VALUES = 32
-INPUT_BLOCK_BYTES = 44
 MAX_PROJECTIONS = 4
 
 

@@ -27,6 +27,7 @@ class PhaseTable:
     def __init__(self, library: ctypes.CDLL, program: Program, source: TensorSource, limits: Limits) -> None:
         self._source, self._limits = source, limits
         self.weights = Weights(library, program, source)
+        self._input_block_bytes = ctypes.c_int32.in_dll(library, "input_block_bytes").value
         self._kept: list[Any] = []
         self._routings: dict[tuple[int, int], abi.Routing] = {}
         self._angles: dict[tuple[Rope, int], int] = {}
@@ -194,7 +195,7 @@ class PhaseTable:
         self._add("sort_jobs", mixing)
         # The jobs' inputs borrow `results`, in whichever forms the gate and up need.
         if quantized:
-            row_bytes = width // abi.BLOCK_VALUES * abi.INPUT_BLOCK_BYTES
+            row_bytes = width // abi.BLOCK_VALUES * self._input_block_bytes
             self._add("deal", abi.DealOp(routing, quantized, self._blocks(op.results), row_bytes))
         if any(tensor.format.block_values == 1 for tensor in weights):
             self._add("deal", abi.DealOp(routing, floats, at(op.results), 4 * width))
@@ -241,7 +242,7 @@ class PhaseTable:
     def _blocks(self, x: ops.Buffer) -> int:
         if x not in self._quantized:
             blocks = self._rows(x) * x.width // abi.BLOCK_VALUES
-            self._quantized[x] = self._keep(allocate(blocks * abi.INPUT_BLOCK_BYTES))
+            self._quantized[x] = self._keep(allocate(blocks * self._input_block_bytes))
         return self._quantized[x]
 
     def _cos_sin(self, rope: Rope, last_place: int = 2**31 - 1) -> int:

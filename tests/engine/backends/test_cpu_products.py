@@ -21,7 +21,7 @@ from support.numbers import CPU_BACKENDS, RandomTensors, backend, prompt
 
 LIMITS = Limits(pages=8, context=256, rows=131, sequences=1)
 # Around the counts from which panels are expanded, whole and overlapping AMX tiles, and two groups of tokens.
-TOKEN_COUNTS = 6, 7, 9, 11, 12, 13, 24, 35, 96, 131
+TOKEN_COUNTS = 6, 7, 11, 12, 13, 24, 35, 49, 96, 131
 
 every_quantized_format = pytest.mark.parametrize(
     "fmt", [fmt for fmt in ALL_FORMATS if fmt.block_values > 1], ids=lambda fmt: fmt.name

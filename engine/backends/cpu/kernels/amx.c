@@ -59,14 +59,14 @@ void amx_configure(const Blocks *format) {
 
 void amx_release(void) { TILE_RELEASE(); }
 
-#define MULTIPLY_STEP(parity, x, x_stride, halves, quad)           \
-    do {                                                           \
-        TILE_LOAD(INPUTS + parity, x->codes + 4 * quad, x_stride); \
+#define MULTIPLY_STEP(parity, x, x_stride, halves, quad)             \
+    do {                                                             \
+        TILE_LOAD(INPUTS + parity, x->codes + 4 * quad, x_stride);   \
         TILE_LOAD(CODES, halves[0].codes + quad, sizeof(vword));     \
-        TILE_ZERO(DOTS + 2 * parity);                              \
-        TILE_DOT(DOTS + 2 * parity, INPUTS + parity, CODES);       \
+        TILE_ZERO(DOTS + 2 * parity);                                \
+        TILE_DOT(DOTS + 2 * parity, INPUTS + parity, CODES);         \
         TILE_LOAD(CODES + 1, halves[1].codes + quad, sizeof(vword)); \
-        TILE_ZERO(DOTS + 2 * parity + 1);                          \
+        TILE_ZERO(DOTS + 2 * parity + 1);                            \
         TILE_DOT(DOTS + 2 * parity + 1, INPUTS + parity, CODES + 1); \
     } while (0)
 
@@ -113,7 +113,8 @@ INLINE void add_chunk(const Tile *tile, int tokens, Sums *out, const int values,
     }
     for (int done = 0, number = 0; done < tokens; done += AMX_TOKENS) {
         const int first = smaller(done, tokens - AMX_TOKENS);
-        const ptrdiff_t next_inputs = done + AMX_TOKENS < tokens ? AMX_TOKENS * inputs : tile->columns / BLOCK_VALUES - first * inputs;
+        const ptrdiff_t next_inputs =
+            done + AMX_TOKENS < tokens ? AMX_TOKENS * inputs : tile->columns / BLOCK_VALUES - first * inputs;
         Sums sums[AMX_TOKENS];
         UNROLL for (int token = 0; token < AMX_TOKENS; token++)
             sums[token][0] = out[first + token][0], sums[token][1] = out[first + token][1];
@@ -128,7 +129,8 @@ INLINE void add_chunk(const Tile *tile, int tokens, Sums *out, const int values,
             vint(*dots)[2] = stored[(unsigned)number % STORED_STEPS];
             UNROLL for (int token = 0; token < AMX_TOKENS; token++, x += inputs) {
                 __asm__("" : "+r"(x), "+r"(dots));  // or GCC keeps a pointer for each token, and spills them
-                if (token % (AMX_TOKENS / 2) == AMX_TOKENS / 4) store_step(stored, number + LEAD - 1, token / (AMX_TOKENS / 2));
+                if (token % (AMX_TOKENS / 2) == AMX_TOKENS / 4)  // spread among the vector work
+                    store_step(stored, number + LEAD - 1, token / (AMX_TOKENS / 2));
                 __builtin_prefetch(x + next_inputs);
                 UNROLL for (int half = 0; half < 2; half++) {
                     sums[token][half] = add_scaled(sums[token][half], dots[token][half], scales[half], negated_offsets[half],

@@ -144,23 +144,24 @@ typedef struct {
 
 // name, bytes per value
 #define DENSE_FORMATS(X) X(F32, 4) X(F16, 2) X(BF16, 2)
-// name, Blocks
-#define QUANTIZED_FORMATS(X)                  \
-    X(Q8_0, 32, 34, 32, 8, SIGNED, false)     \
-    X(Q4_0, 32, 18, 32, 4, 8, false)          \
-    X(Q4_1, 32, 20, 32, 4, 0, true)           \
-    X(Q5_0, 32, 22, 32, 5, 16, false)         \
-    X(Q5_1, 32, 24, 32, 5, 0, true)           \
-    X(Q2_K, 256, 84, 16, 2, 0, true)          \
-    X(Q3_K, 256, 110, 16, 3, 4, false)        \
-    X(Q4_K, 256, 144, 32, 4, 0, true)         \
-    X(Q5_K, 256, 176, 32, 5, 0, true)         \
-    X(Q6_K, 256, 210, 16, 6, 32, false)       \
-    X(IQ4_NL, 32, 18, 32, 8, SIGNED, false)   \
-    X(IQ4_XS, 256, 136, 32, 8, SIGNED, false) \
-    X(MXFP4, 32, 17, 32, 5, 12, false)        \
-    X(NVFP4, 64, 36, 16, 5, 12, false)        \
-    X(TQ1_0, 256, 54, 32, 2, 1, false)        \
-    X(TQ2_0, 256, 66, 32, 2, 1, false)        \
-    X(Q1_0, 128, 18, 32, 2, 1, false)         \
-    X(I2_S, 128, 36, 32, 2, 1, false)
+enum { NEVER = INT32_MAX };
+// name, the fewest tokens for which expanding a panel first is faster (measured with AVX2), Blocks
+#define QUANTIZED_FORMATS(X)                     \
+    X(Q8_0, NEVER, 32, 34, 32, 8, SIGNED, false) \
+    X(Q4_0, 48, 32, 18, 32, 4, 8, false)         \
+    X(Q4_1, 48, 32, 20, 32, 4, 0, true)          \
+    X(Q5_0, 7, 32, 22, 32, 5, 16, false)         \
+    X(Q5_1, 7, 32, 24, 32, 5, 0, true)           \
+    X(Q2_K, NEVER, 256, 84, 16, 2, 0, true)      \
+    X(Q3_K, 7, 256, 110, 16, 3, 4, false)        \
+    X(Q4_K, 7, 256, 144, 32, 4, 0, true)         \
+    X(Q5_K, 7, 256, 176, 32, 5, 0, true)         \
+    X(Q6_K, 7, 256, 210, 16, 6, 32, false)       \
+    X(IQ4_NL, 24, 32, 18, 32, 8, SIGNED, false)  \
+    X(IQ4_XS, 7, 256, 136, 32, 8, SIGNED, false) \
+    X(MXFP4, 12, 32, 17, 32, 5, 12, false)       \
+    X(NVFP4, 7, 64, 36, 16, 5, 12, false)        \
+    X(TQ1_0, 7, 256, 54, 32, 2, 1, false)        \
+    X(TQ2_0, 18, 256, 66, 32, 2, 1, false)       \
+    X(Q1_0, 7, 128, 18, 32, 2, 1, false)         \
+    X(I2_S, 18, 128, 36, 32, 2, 1, false)

@@ -24,11 +24,14 @@ enum { SILU, GELU, SQUARED_RELU, CLAMPED_SWIGLU, CLAMPED_SILU };
 enum { PANEL_ROWS = 2 * LANES };
 
 // Activations as the integer kernels read them: value = scale * code.
-enum { BLOCK_VALUES = 32 };
+enum { BLOCK_VALUES = 32, SIX_BIT_ZERO = 32 };
 typedef struct {
     int8_t codes[BLOCK_VALUES];
     float scale, negated_float_sum;         // the sum again, so that one load broadcasts it
     int16_t negated_sum, negated_half_sum;  // of all the codes, and of the first half
+#ifdef PAIR_SUMS
+    uint16_t zero_pairs[2][2];  // for each half: -SIX_BIT_ZERO times the sums of the codes that each 16-bit sum takes
+#endif
 } InputBlock;
 
 typedef struct {

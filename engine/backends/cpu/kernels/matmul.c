@@ -4,8 +4,7 @@
 
 enum {
     GROUP_TOKENS = 96,  // tokens whose activations stay in cache while panels stream past
-    CHUNK_COLUMNS = LANES == 16 ? 512 : 1024,  // are expanded at a time, and stay in the L1 cache while a group's tokens pass
-    EXPANDING_TOKENS = 12,  // from this many on, that is faster than unpacking in each tile
+    CHUNK_COLUMNS = 512,  // are expanded at a time, and stay in the L1 cache while a group's tokens pass
     STREAM_AHEAD = 8192,  // bytes beyond the present block, whose fields are read out of order
 };
 
@@ -88,11 +87,10 @@ typedef void MultiplyPanel(const MatmulOp *op, const Matrix *matrix, int panel, 
 
 // All of these give the same bits.
 static MultiplyPanel *fastest_product(const Format *format, int tokens) {
-    if (!can_expand(format->blocks)) return multiply_stored;
 #ifdef WITH_AMX
-    if (uses_amx && tokens >= AMX_TOKENS) return multiply_on_amx;
+    if (uses_amx && tokens >= AMX_TOKENS && can_expand(format->blocks)) return multiply_on_amx;
 #endif
-    return tokens >= EXPANDING_TOKENS || !format->multiply ? multiply_expanded : multiply_stored;
+    return tokens >= format->expanding_tokens ? multiply_expanded : multiply_stored;
 }
 
 // One panel times up to GROUP_TOKENS tokens, with the scale and the bias.

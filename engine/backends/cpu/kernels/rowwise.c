@@ -18,6 +18,21 @@ void normalize(const float *x, const float *weight, int width, float epsilon, bo
     }
 }
 
+EXPORT const int32_t input_block_bytes = sizeof(InputBlock);
+
+#ifdef PAIR_SUMS
+INLINE void set_zero_pairs(InputBlock *block) {
+    UNROLL for (int half = 0; half < 2; half++) {
+        const vword zero = (vword)splat_int(SIX_BIT_ZERO * 0x01010101);
+        vushort pairs = {0};
+        UNROLL for (int quad = 0; quad < 4; quad++)
+            pairs = add_pairs(pairs, zero, load_int(block->codes + 16 * half + 4 * quad));
+        pairs = -pairs;
+        memcpy(block->zero_pairs[half], &pairs, sizeof block->zero_pairs[half]);
+    }
+}
+#endif
+
 static void quantize(const float *x, int width, InputBlock *out) {
     // One reduction gives sum + (first half's sum << HALF_SHIFT). That stays below 2^24, so floats hold it exactly.
     enum { VECTORS = BLOCK_VALUES / LANES, HALF_SHIFT = 13 };
@@ -41,6 +56,9 @@ static void quantize(const float *x, int width, InputBlock *out) {
         out[block].negated_half_sum = half;
         out[block].negated_sum = both - half * (1 << HALF_SHIFT);
         out[block].negated_float_sum = out[block].negated_sum;
+#ifdef PAIR_SUMS
+        set_zero_pairs(out + block);
+#endif
     }
 }
 

@@ -38,6 +38,7 @@ typedef uint16_t vhalf __attribute__((vector_size(2 * LANES)));
 
 INLINE vfloat load_floats(const void *from) { vfloat v; memcpy(&v, from, sizeof v); return v; }
 INLINE vword load_words(const void *from) { vword v; memcpy(&v, from, sizeof v); return v; }
+INLINE int32_t load_int(const void *from) { int32_t v; memcpy(&v, from, sizeof v); return v; }
 INLINE void store_floats(float *to, vfloat v) { memcpy(to, &v, sizeof v); }
 INLINE vfloat splat(float x) { return x - (vfloat){0}; }
 INLINE vint splat_int(int32_t x) { return x + (vint){0}; }
@@ -76,6 +77,8 @@ INLINE void store_some(float *to, vfloat v, int count) {
 // of the second:
 //   add_pairs(pairs, codes, x)   adds to each signed 16 bits the products of two unsigned codes with x's bytes
 //   widen(pairs)                 the sum of each lane's two
+// One that can take x from a lane of a register may define LANE_DOTS, so that one load serves four steps:
+//   dot_lane(sum, codes, x, lane)   as dot_signed, with x[lane]
 #include ISA_HEADER
 
 // Adding this leaves a float's nearest integer in the low bits of the sum.

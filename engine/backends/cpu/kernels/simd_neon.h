@@ -33,4 +33,17 @@ INLINE vint dot_signed(vint sum, vword codes, int32_t x) {
     return (vint)vpadalq_s16((int32x4_t)sum, pairs);
 #endif
 }
+#if defined(ISA_neondot)
+#define LANE_DOTS
+INLINE vint dot_lane(vint sum, vword codes, vword x, int lane) {
+    // Volatile, or GCC starts all of a tile's loads first, and spills them.
+#define SDOT(lane) __asm__ volatile("sdot %0.4s, %1.16b, %2.4b[" #lane "]" : "+w"(sum) : "w"(codes), "w"(x))
+    if (lane == 0) SDOT(0);
+    else if (lane == 1) SDOT(1);
+    else if (lane == 2) SDOT(2);
+    else SDOT(3);
+#undef SDOT
+    return sum;
+}
+#endif
 INLINE vint dot_unsigned(vint sum, vword codes, int32_t x) { return dot_signed(sum, codes, x); }

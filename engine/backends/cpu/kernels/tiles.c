@@ -28,20 +28,29 @@ UNPACK(expanded) {
     return (Quad){expanded->codes[quad], expanded->factors[quad / 4], -expanded->factors[1]};
 }
 
-// Adds the products of `quads` quads of a group, from quad `first` on, to each token's `dots`.
-INLINE void add_dots(vint dots[][2], const InputBlock *x[], const int tokens, const uint8_t *halves[2], unsigned group,
-                     const int first, const int quads, Unpack unpack, const Blocks format) {
+// Sets each token's `dots` to the products of the values that share a scale, from a group's quad `first` on.
+INLINE void take_dots(vint dots[][2], const InputBlock *x[], const int tokens, const uint8_t *halves[2], unsigned group,
+                      const int first, Unpack unpack, const Blocks format) {
+    const int quads = format.scale_values / 4, bias = format.zero == SIGNED ? SIGNED_BIAS : format.zero;
+    UNROLL for (int token = 0; token < tokens; token++)
+        dots[token][0] = dots[token][1] = splat_int(negated_sum(x[token], first, format.scale_values)) * bias;
 #ifdef PAIR_SUMS
-    // Two products are below 2^(code_bits + 8), so 16 bits hold this many steps' worth.
-    const int run = smaller(quads, 128 >> format.code_bits);
+    // Two products are below 2^(code_bits + 8), so 16 bits hold this many steps' worth. They hold twice as many of
+    // Q6_K's if they start with the zero point's share, since they then wrap round to a sum of centered codes.
+    const bool is_centered = format.code_bits == 6 && format.zero == SIX_BIT_ZERO && format.scale_values == 16;
+    const int run = is_centered ? quads : smaller(quads, 128 >> format.code_bits);
     vushort pairs[MAX_TILE_TOKENS][2] = {0};
+    UNROLL for (int token = 0; token < tokens; token++)
+        if (is_centered) {
+            dots[token][0] = dots[token][1] = (vint){0};
+            pairs[token][0] = pairs[token][1] = (vushort)splat_int(load_int(x[token]->zero_pairs[first / 4]));
+        }
 #endif
     UNROLL for (int step = 0; step < quads; step++) {
         vword codes[2];
         UNROLL for (int half = 0; half < 2; half++) codes[half] = unpack(halves[half], group, first + step).codes;
         UNROLL for (int token = 0; token < tokens; token++) {
-            int32_t four;
-            memcpy(&four, x[token]->codes + 4 * (first + step), 4);
+            const int32_t four = load_int(x[token]->codes + 4 * (first + step));
             UNROLL for (int half = 0; half < 2; half++) {
                 vint *dot = &dots[token][half];
 #ifdef PAIR_SUMS
@@ -49,6 +58,13 @@ INLINE void add_dots(vint dots[][2], const InputBlock *x[], const int tokens, co
                     vushort *pair = &pairs[token][half];
                     *pair = add_pairs(*pair, codes[half], four);
                     if ((step + 1) % run == 0) *dot += widen(*pair), *pair = (vushort){0};
+                    continue;
+                }
+#endif
+#ifdef LANE_DOTS
+                if (unpack == unpack_expanded) {  // other tiles have no registers to spare
+                    const vword sixteen = load_words(x[token]->codes + (first + step) / 4 * 16);
+                    *dot = dot_lane(*dot, codes[half], sixteen, step % 4);
                     continue;
                 }
 #endif
@@ -61,20 +77,18 @@ INLINE void add_dots(vint dots[][2], const InputBlock *x[], const int tokens, co
 // Adds to `sums` the products of one group of a block, which meets the InputBlocks numbered `input`.
 INLINE void add_group(Sums *sums, const Tile *tile, const int tokens, const uint8_t *block, unsigned group,
                       unsigned input, Unpack unpack, const Blocks format) {
-    const int quads = format.scale_values / 4, bias = format.zero == SIGNED ? SIGNED_BIAS : format.zero;
     const uint8_t *halves[2] = {block, block + LANES * format.bytes};
     const InputBlock *x[MAX_TILE_TOKENS];
     UNROLL for (int token = 0; token < tokens; token++)
         x[token] = (const InputBlock *)tile->x + (size_t)token * ((unsigned)tile->x_width / BLOCK_VALUES) + input;
-    if (REGISTERS == 16) __asm__ volatile("" ::: "memory");  // or GCC keeps one group's loads for the next, and spills
+    // Or GCC keeps one group's loads for the next, and spills.
+    if (REGISTERS == 16 || unpack == unpack_expanded) __asm__ volatile("" ::: "memory");
     prefetch(tile, input);
-    UNROLL for (int token = 0; token < tokens; token++)
-        if (unpack == unpack_expanded) __builtin_prefetch(x[token] + tile->next_inputs);
-    UNROLL for (int first = 0; first < BLOCK_VALUES / 4; first += quads) {
+    UNROLL for (int token = 0; token < tokens; token++)  // a small tile means few tokens, which stay in the L1 cache
+        if (unpack == unpack_expanded && tokens > 4) __builtin_prefetch(x[token] + tile->next_inputs);
+    UNROLL for (int first = 0; first < BLOCK_VALUES / 4; first += format.scale_values / 4) {
         vint dots[MAX_TILE_TOKENS][2];
-        UNROLL for (int token = 0; token < tokens; token++)
-            dots[token][0] = dots[token][1] = splat_int(negated_sum(x[token], first, format.scale_values)) * bias;
-        add_dots(dots, x, tokens, halves, group, first, quads, unpack, format);
+        take_dots(dots, x, tokens, halves, group, first, unpack, format);
         const Quad factors[2] = {unpack(halves[0], group, first), unpack(halves[1], group, first)};
         UNROLL for (int token = 0; token < tokens; token++) {
             const float scale = x[token]->scale, negated = negated_float_sum(x[token], first, format.scale_values);
@@ -100,9 +114,11 @@ INLINE void multiply_quantized(const Tile *tile, const int tokens, Sums *out, Un
 }
 
 INLINE void add_expanded(const Tile *tile, const int tokens, Sums *out, const Blocks stored) {
-    const Blocks format = {BLOCK_VALUES, EXPANDED_BYTES, stored.scale_values, stored.code_bits, stored.zero, stored.has_offset};
+    Blocks format = stored;
+    format.values = BLOCK_VALUES, format.bytes = EXPANDED_BYTES;
     const Tile own = *tile;
-    Sums held[EXPANDED_TILE_TOKENS], *sums = REGISTERS == 32 || tokens <= 3 ? held : out;  // `out` saves the spills
+    // Only AVX-512 has the registers for a whole tile's sums too. Adding to them in memory beats what compilers spill.
+    Sums held[EXPANDED_TILE_TOKENS], *sums = LANES == 16 || tokens <= 3 ? held : out;
     UNROLL for (int token = 0; token < tokens; token++) sums[token][0] = out[token][0], sums[token][1] = out[token][1];
     for (unsigned input = 0; can_expand(format) && input < (unsigned)own.columns / BLOCK_VALUES; input++)
         add_group(sums, &own, tokens, own.panel + input * 2 * sizeof(Expanded), 0, input, unpack_expanded, format);
@@ -135,7 +151,7 @@ INLINE void expand_quantized(const uint8_t *panel, int columns, Expanded *restri
         for (int column = 0; column < columns; column++)                                       \
             out[column] = unpack_##name(half_panel + (size_t)column * PANEL_ROWS * bytes)[lane]; \
     }                                                                                          \
-    EXPORT const Format format_##name = {{1, bytes, 0, 0, 0, false}, multiply_##name, NULL, NULL, read_##name};
+    EXPORT const Format format_##name = {{1, bytes, 0, 0, 0, false}, NEVER, multiply_##name, NULL, NULL, read_##name};
 
 INLINE void read_quantized(const uint8_t *half_panel, int lane, int columns, float *out, Unpack unpack,
                            const Blocks format) {
@@ -158,28 +174,29 @@ INLINE void read_quantized(const uint8_t *half_panel, int lane, int columns, flo
         read_quantized(half_panel, lane, columns, out, unpack, (Blocks){__VA_ARGS__});      \
     }
 
-#define DEFINE_QUANTIZED(name, ...)                                                                         \
-    DEFINE_SHARED(name, unpack_##name, __VA_ARGS__)                                                         \
-    static void multiply_##name(const Tile *tile, int tokens, Sums *out) {                                  \
-        FOR_EACH_TILE_SIZE(TILE_TOKENS, multiply_quantized, unpack_##name, (Blocks){__VA_ARGS__});          \
-    }                                                                                                       \
-    static void expand_##name(const uint8_t *panel, int columns, const uint32_t *grid, Expanded *out) {     \
-        (void)grid;                                                                                         \
-        expand_quantized(panel, columns, out, unpack_##name, (Blocks){__VA_ARGS__});                        \
-    }                                                                                                       \
-    EXPORT const Format format_##name = {{__VA_ARGS__}, multiply_##name, expand_##name, add_expanded_##name, read_##name};
+#define DEFINE_QUANTIZED(name, expanding_tokens, ...)                                                   \
+    DEFINE_SHARED(name, unpack_##name, __VA_ARGS__)                                                     \
+    static void multiply_##name(const Tile *tile, int tokens, Sums *out) {                              \
+        FOR_EACH_TILE_SIZE(TILE_TOKENS, multiply_quantized, unpack_##name, (Blocks){__VA_ARGS__});      \
+    }                                                                                                   \
+    static void expand_##name(const uint8_t *panel, int columns, const uint32_t *grid, Expanded *out) { \
+        (void)grid;                                                                                     \
+        expand_quantized(panel, columns, out, unpack_##name, (Blocks){__VA_ARGS__});                    \
+    }                                                                                                   \
+    EXPORT const Format format_##name = {                                                               \
+        {__VA_ARGS__}, expanding_tokens, multiply_##name, expand_##name, add_expanded_##name, read_##name};
 
 #define DEFINE_EXPANDED(kind, scale_values) \
     DEFINE_SHARED(kind##scale_values, unpack_expanded, BLOCK_VALUES, EXPANDED_BYTES, kind(scale_values))
 
-#define DEFINE_GRID(name, bytes, kind, scale_values, ...)                                               \
-    static void expand_##name(const uint8_t *panel, int columns, const uint32_t *grid, Expanded *out) { \
-        for (int half = 0; half < 2 * columns / GRID_BLOCK_VALUES; half++)                              \
+#define DEFINE_GRID(name, bytes, kind, scale_values, ...)                                                \
+    static void expand_##name(const uint8_t *panel, int columns, const uint32_t *grid, Expanded *out) {  \
+        for (int half = 0; half < 2 * columns / GRID_BLOCK_VALUES; half++)                               \
             expand_grid(panel + half * LANES * bytes, grid, out + half / 2 * 2 * GRID_GROUPS + half % 2, \
-                        read_group_##name, (GridFormat){__VA_ARGS__});                                  \
-    }                                                                                                   \
-    EXPORT const Format format_##name = {{GRID_BLOCK_VALUES, bytes, kind(scale_values)}, NULL, expand_##name, \
-                                         add_expanded_##kind##scale_values, read_##kind##scale_values};
+                        read_group_##name, (GridFormat){__VA_ARGS__});                                   \
+    }                                                                                                    \
+    EXPORT const Format format_##name = {{GRID_BLOCK_VALUES, bytes, kind(scale_values)}, 1, NULL,        \
+                                         expand_##name, add_expanded_##kind##scale_values, read_##kind##scale_values};
 
 DENSE_FORMATS(DEFINE_DENSE)
 QUANTIZED_FORMATS(DEFINE_QUANTIZED)

@@ -36,6 +36,7 @@ typedef void Multiply(const Tile *tile, int tokens, Sums *out);
 
 struct Format {
     Blocks blocks;
+    int expanding_tokens;  // from this many on, a panel is expanded
     Multiply *multiply;  // of a stored panel, into `out`. A grid format has none
     // Expands `columns` of a panel, in whole blocks.
     void (*expand)(const uint8_t *panel, int columns, const uint32_t *grid, Expanded *out);
