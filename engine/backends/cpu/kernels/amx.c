@@ -134,7 +134,7 @@ INLINE void add_chunk(const Tile *tile, int tokens, Sums *out, const int values,
                 __builtin_prefetch(x + next_inputs);
                 UNROLL for (int half = 0; half < 2; half++) {
                     sums[token][half] = add_scaled(sums[token][half], dots[token][half], scales[half], negated_offsets[half],
-                                                   x->scale, x->negated_float_sum, has_offset);
+                                                   x->scale, splat(x->negated_float_sum), has_offset);
                     __asm__ volatile("" : "+v"(sums[token][half]));  // or it puts off the arithmetic, and spills the loads
                 }
             }

@@ -89,12 +89,16 @@ INLINE void add_group(Sums *sums, const Tile *tile, const int tokens, const uint
     UNROLL for (int first = 0; first < BLOCK_VALUES / 4; first += format.scale_values / 4) {
         vint dots[MAX_TILE_TOKENS][2];
         take_dots(dots, x, tokens, halves, group, first, unpack, format);
-        const Quad factors[2] = {unpack(halves[0], group, first), unpack(halves[1], group, first)};
-        UNROLL for (int token = 0; token < tokens; token++) {
-            const float scale = x[token]->scale, negated = negated_float_sum(x[token], first, format.scale_values);
-            UNROLL for (int half = 0; half < 2; half++)
-                sums[token][half] = add_scaled(sums[token][half], dots[token][half], factors[half].scale,
-                                               -factors[half].offset, scale, negated, format.has_offset);
+        UNROLL for (int half = 0; half < 2; half++) {
+            const Quad factors = unpack(halves[half], group, first);
+            UNROLL for (int token = 0; token < tokens; token++) {
+                // The same number either way. With the load, GCC spills in a lone token's unrolled block.
+                const vfloat negated = tokens > 1 && format.scale_values == BLOCK_VALUES
+                                           ? splat(x[token]->negated_float_sum)
+                                           : to_floats(splat_int(negated_sum(x[token], first, format.scale_values)));
+                sums[token][half] = add_scaled(sums[token][half], dots[token][half], factors.scale, -factors.offset,
+                                               x[token]->scale, negated, format.has_offset);
+            }
         }
     }
 }

@@ -54,13 +54,9 @@ INLINE int32_t negated_sum(const InputBlock *x, int first, int values) {
     return values == BLOCK_VALUES ? x->negated_sum : first ? x->negated_sum - x->negated_half_sum : x->negated_half_sum;
 }
 
-INLINE float negated_float_sum(const InputBlock *x, int first, int values) {
-    return values == BLOCK_VALUES ? x->negated_float_sum : negated_sum(x, first, values);
-}
-
 // Adds to `sum` the integer dot products of values that share a scale. Every kind of tile rounds in this one way.
-INLINE vfloat add_scaled(vfloat sum, vint dots, vfloat scale, vfloat negated_offset, float x_scale, float x_negated_sum,
+INLINE vfloat add_scaled(vfloat sum, vint dots, vfloat scale, vfloat negated_offset, float x_scale, vfloat x_negated_sum,
                          const bool has_offset) {
     if (!has_offset) return fused(to_floats(dots), scale * x_scale, sum);
-    return fused(fused(splat(x_negated_sum), negated_offset, to_floats(dots) * scale), splat(x_scale), sum);
+    return fused(fused(x_negated_sum, negated_offset, to_floats(dots) * scale), splat(x_scale), sum);
 }
