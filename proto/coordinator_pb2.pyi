@@ -424,7 +424,7 @@ class LinkStatus(_message.Message):
     def __init__(self, source: _Optional[str] = ..., target: _Optional[str] = ..., seconds: _Optional[float] = ..., speed: _Optional[float] = ..., problem: _Optional[str] = ..., way: _Optional[str] = ..., address: _Optional[str] = ...) -> None: ...
 
 class DeviceStatus(_message.Message):
-    __slots__ = ("backend", "name", "memory", "speed", "batched_speed", "rows", "host_memory")
+    __slots__ = ("backend", "name", "memory", "speed", "batched_speed", "rows", "host_memory", "product_speed", "attention_speed", "streaming_speed")
     BACKEND_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     MEMORY_FIELD_NUMBER: _ClassVar[int]
@@ -432,6 +432,9 @@ class DeviceStatus(_message.Message):
     BATCHED_SPEED_FIELD_NUMBER: _ClassVar[int]
     ROWS_FIELD_NUMBER: _ClassVar[int]
     HOST_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    PRODUCT_SPEED_FIELD_NUMBER: _ClassVar[int]
+    ATTENTION_SPEED_FIELD_NUMBER: _ClassVar[int]
+    STREAMING_SPEED_FIELD_NUMBER: _ClassVar[int]
     backend: str
     name: str
     memory: int
@@ -439,7 +442,10 @@ class DeviceStatus(_message.Message):
     batched_speed: float
     rows: int
     host_memory: int
-    def __init__(self, backend: _Optional[str] = ..., name: _Optional[str] = ..., memory: _Optional[int] = ..., speed: _Optional[float] = ..., batched_speed: _Optional[float] = ..., rows: _Optional[int] = ..., host_memory: _Optional[int] = ...) -> None: ...
+    product_speed: float
+    attention_speed: float
+    streaming_speed: float
+    def __init__(self, backend: _Optional[str] = ..., name: _Optional[str] = ..., memory: _Optional[int] = ..., speed: _Optional[float] = ..., batched_speed: _Optional[float] = ..., rows: _Optional[int] = ..., host_memory: _Optional[int] = ..., product_speed: _Optional[float] = ..., attention_speed: _Optional[float] = ..., streaming_speed: _Optional[float] = ...) -> None: ...
 
 class Override(_message.Message):
     __slots__ = ("pattern", "device")
@@ -486,7 +492,7 @@ class WorkerStatus(_message.Message):
     def __init__(self, name: _Optional[str] = ..., backend: _Optional[str] = ..., state: _Optional[str] = ..., device: _Optional[str] = ..., memory: _Optional[int] = ..., address: _Optional[str] = ..., detail: _Optional[str] = ..., passed_over: _Optional[_Iterable[str]] = ..., devices: _Optional[_Iterable[_Union[DeviceStatus, _Mapping]]] = ..., gpu_layers: _Optional[int] = ..., overrides: _Optional[_Iterable[_Union[Override, _Mapping]]] = ..., host: _Optional[str] = ..., labels: _Optional[_Iterable[str]] = ..., version: _Optional[str] = ..., other_addresses: _Optional[_Iterable[str]] = ..., peer_id: _Optional[str] = ...) -> None: ...
 
 class ModelStatus(_message.Message):
-    __slots__ = ("name", "ready", "stages", "active_requests", "state", "detail", "context", "cache_tokens", "pages_in_use", "predicted_tokens_per_s", "predicted_total_tokens_per_s", "adapters", "sampling_seconds", "scheduling_seconds", "guessed_tokens", "accepted_guesses", "computed_tokens", "queued_requests", "recoveries", "layer_count", "kv_quant", "attention", "capabilities", "context_note", "pinned", "expires_in_seconds", "is_default", "origin", "size")
+    __slots__ = ("name", "ready", "stages", "active_requests", "state", "detail", "context", "cache_tokens", "pages_in_use", "predicted_tokens_per_s", "predicted_total_tokens_per_s", "adapters", "sampling_seconds", "scheduling_seconds", "guessed_tokens", "accepted_guesses", "computed_tokens", "queued_requests", "recoveries", "layer_count", "kv_quant", "attention", "capabilities", "context_note", "pinned", "expires_in_seconds", "is_default", "origin", "size", "max_running")
     NAME_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
     STAGES_FIELD_NUMBER: _ClassVar[int]
@@ -516,6 +522,7 @@ class ModelStatus(_message.Message):
     IS_DEFAULT_FIELD_NUMBER: _ClassVar[int]
     ORIGIN_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
+    MAX_RUNNING_FIELD_NUMBER: _ClassVar[int]
     name: str
     ready: bool
     stages: _containers.RepeatedCompositeFieldContainer[StageStatus]
@@ -545,10 +552,11 @@ class ModelStatus(_message.Message):
     is_default: bool
     origin: str
     size: int
-    def __init__(self, name: _Optional[str] = ..., ready: _Optional[bool] = ..., stages: _Optional[_Iterable[_Union[StageStatus, _Mapping]]] = ..., active_requests: _Optional[int] = ..., state: _Optional[str] = ..., detail: _Optional[str] = ..., context: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., pages_in_use: _Optional[int] = ..., predicted_tokens_per_s: _Optional[float] = ..., predicted_total_tokens_per_s: _Optional[float] = ..., adapters: _Optional[_Iterable[str]] = ..., sampling_seconds: _Optional[float] = ..., scheduling_seconds: _Optional[float] = ..., guessed_tokens: _Optional[int] = ..., accepted_guesses: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., queued_requests: _Optional[int] = ..., recoveries: _Optional[int] = ..., layer_count: _Optional[int] = ..., kv_quant: _Optional[str] = ..., attention: _Optional[str] = ..., capabilities: _Optional[_Iterable[str]] = ..., context_note: _Optional[str] = ..., pinned: _Optional[bool] = ..., expires_in_seconds: _Optional[float] = ..., is_default: _Optional[bool] = ..., origin: _Optional[str] = ..., size: _Optional[int] = ...) -> None: ...
+    max_running: int
+    def __init__(self, name: _Optional[str] = ..., ready: _Optional[bool] = ..., stages: _Optional[_Iterable[_Union[StageStatus, _Mapping]]] = ..., active_requests: _Optional[int] = ..., state: _Optional[str] = ..., detail: _Optional[str] = ..., context: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., pages_in_use: _Optional[int] = ..., predicted_tokens_per_s: _Optional[float] = ..., predicted_total_tokens_per_s: _Optional[float] = ..., adapters: _Optional[_Iterable[str]] = ..., sampling_seconds: _Optional[float] = ..., scheduling_seconds: _Optional[float] = ..., guessed_tokens: _Optional[int] = ..., accepted_guesses: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., queued_requests: _Optional[int] = ..., recoveries: _Optional[int] = ..., layer_count: _Optional[int] = ..., kv_quant: _Optional[str] = ..., attention: _Optional[str] = ..., capabilities: _Optional[_Iterable[str]] = ..., context_note: _Optional[str] = ..., pinned: _Optional[bool] = ..., expires_in_seconds: _Optional[float] = ..., is_default: _Optional[bool] = ..., origin: _Optional[str] = ..., size: _Optional[int] = ..., max_running: _Optional[int] = ...) -> None: ...
 
 class StageStatus(_message.Message):
-    __slots__ = ("worker", "backend", "device", "first_layer", "last_layer", "busy_seconds", "replica", "weight_bytes", "cache_bytes", "scratch_bytes", "memory", "progress", "link_problem", "on_cpu")
+    __slots__ = ("worker", "backend", "device", "first_layer", "last_layer", "busy_seconds", "replica", "weight_bytes", "cache_bytes", "scratch_bytes", "memory", "progress", "link_problem", "on_cpu", "ram_layers", "host_bytes")
     WORKER_FIELD_NUMBER: _ClassVar[int]
     BACKEND_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
@@ -563,6 +571,8 @@ class StageStatus(_message.Message):
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     LINK_PROBLEM_FIELD_NUMBER: _ClassVar[int]
     ON_CPU_FIELD_NUMBER: _ClassVar[int]
+    RAM_LAYERS_FIELD_NUMBER: _ClassVar[int]
+    HOST_BYTES_FIELD_NUMBER: _ClassVar[int]
     worker: str
     backend: str
     device: str
@@ -577,7 +587,9 @@ class StageStatus(_message.Message):
     progress: str
     link_problem: str
     on_cpu: str
-    def __init__(self, worker: _Optional[str] = ..., backend: _Optional[str] = ..., device: _Optional[str] = ..., first_layer: _Optional[int] = ..., last_layer: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., replica: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., scratch_bytes: _Optional[int] = ..., memory: _Optional[int] = ..., progress: _Optional[str] = ..., link_problem: _Optional[str] = ..., on_cpu: _Optional[str] = ...) -> None: ...
+    ram_layers: _containers.RepeatedScalarFieldContainer[int]
+    host_bytes: int
+    def __init__(self, worker: _Optional[str] = ..., backend: _Optional[str] = ..., device: _Optional[str] = ..., first_layer: _Optional[int] = ..., last_layer: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., replica: _Optional[int] = ..., weight_bytes: _Optional[int] = ..., cache_bytes: _Optional[int] = ..., scratch_bytes: _Optional[int] = ..., memory: _Optional[int] = ..., progress: _Optional[str] = ..., link_problem: _Optional[str] = ..., on_cpu: _Optional[str] = ..., ram_layers: _Optional[_Iterable[int]] = ..., host_bytes: _Optional[int] = ...) -> None: ...
 
 class EnrolRequest(_message.Message):
     __slots__ = ("name", "labels", "oldest_protocol", "newest_protocol", "instance", "signing_request", "unix_time")

@@ -127,14 +127,13 @@ class Revoked(_message.Message):
     def __init__(self, identities: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class DeviceOffer(_message.Message):
-    __slots__ = ("backend", "name", "memory_pool", "free_memory", "memory_limit", "nominal_speed", "efficient_rows", "max_rows")
+    __slots__ = ("backend", "name", "memory_pool", "free_memory", "memory_limit", "nominal_speed", "max_rows")
     BACKEND_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     MEMORY_POOL_FIELD_NUMBER: _ClassVar[int]
     FREE_MEMORY_FIELD_NUMBER: _ClassVar[int]
     MEMORY_LIMIT_FIELD_NUMBER: _ClassVar[int]
     NOMINAL_SPEED_FIELD_NUMBER: _ClassVar[int]
-    EFFICIENT_ROWS_FIELD_NUMBER: _ClassVar[int]
     MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
     backend: str
     name: str
@@ -142,9 +141,8 @@ class DeviceOffer(_message.Message):
     free_memory: int
     memory_limit: int
     nominal_speed: float
-    efficient_rows: int
     max_rows: int
-    def __init__(self, backend: _Optional[str] = ..., name: _Optional[str] = ..., memory_pool: _Optional[str] = ..., free_memory: _Optional[int] = ..., memory_limit: _Optional[int] = ..., nominal_speed: _Optional[float] = ..., efficient_rows: _Optional[int] = ..., max_rows: _Optional[int] = ...) -> None: ...
+    def __init__(self, backend: _Optional[str] = ..., name: _Optional[str] = ..., memory_pool: _Optional[str] = ..., free_memory: _Optional[int] = ..., memory_limit: _Optional[int] = ..., nominal_speed: _Optional[float] = ..., max_rows: _Optional[int] = ...) -> None: ...
 
 class Survey(_message.Message):
     __slots__ = ("id", "model", "peers", "fetch_layers")
@@ -218,12 +216,18 @@ class Findings(_message.Message):
     def __init__(self, id: _Optional[int] = ..., problem: _Optional[str] = ..., speeds: _Optional[_Iterable[_Union[Speed, _Mapping]]] = ..., links: _Optional[_Iterable[_Union[_coordinator_pb2.LinkStatus, _Mapping]]] = ..., stored_layers: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Speed(_message.Message):
-    __slots__ = ("single", "batched")
+    __slots__ = ("single", "batched", "products", "attention", "streamed")
     SINGLE_FIELD_NUMBER: _ClassVar[int]
     BATCHED_FIELD_NUMBER: _ClassVar[int]
+    PRODUCTS_FIELD_NUMBER: _ClassVar[int]
+    ATTENTION_FIELD_NUMBER: _ClassVar[int]
+    STREAMED_FIELD_NUMBER: _ClassVar[int]
     single: float
     batched: float
-    def __init__(self, single: _Optional[float] = ..., batched: _Optional[float] = ...) -> None: ...
+    products: float
+    attention: float
+    streamed: float
+    def __init__(self, single: _Optional[float] = ..., batched: _Optional[float] = ..., products: _Optional[float] = ..., attention: _Optional[float] = ..., streamed: _Optional[float] = ...) -> None: ...
 
 class Ping(_message.Message):
     __slots__ = ("padding",)
@@ -299,7 +303,7 @@ class Features(_message.Message):
     def __init__(self, kv_quant: _Optional[str] = ..., cache_types: _Optional[_Mapping[int, str]] = ..., attention: _Optional[str] = ..., expert_cache: _Optional[int] = ..., takes_images: _Optional[bool] = ..., image_tokens: _Optional[int] = ...) -> None: ...
 
 class LoadStage(_message.Message):
-    __slots__ = ("address", "model", "device_index", "first_layer", "last_layer", "limits", "next", "previous_identity", "allows_larger", "goal")
+    __slots__ = ("address", "model", "device_index", "first_layer", "last_layer", "limits", "next", "previous_identity", "allows_larger", "goal", "ram_layers", "streams_experts")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     DEVICE_INDEX_FIELD_NUMBER: _ClassVar[int]
@@ -310,6 +314,8 @@ class LoadStage(_message.Message):
     PREVIOUS_IDENTITY_FIELD_NUMBER: _ClassVar[int]
     ALLOWS_LARGER_FIELD_NUMBER: _ClassVar[int]
     GOAL_FIELD_NUMBER: _ClassVar[int]
+    RAM_LAYERS_FIELD_NUMBER: _ClassVar[int]
+    STREAMS_EXPERTS_FIELD_NUMBER: _ClassVar[int]
     address: StageAddress
     model: Model
     device_index: int
@@ -320,7 +326,9 @@ class LoadStage(_message.Message):
     previous_identity: str
     allows_larger: bool
     goal: str
-    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., device_index: _Optional[int] = ..., first_layer: _Optional[int] = ..., last_layer: _Optional[int] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., next: _Optional[_Union[Route, _Mapping]] = ..., previous_identity: _Optional[str] = ..., allows_larger: _Optional[bool] = ..., goal: _Optional[str] = ...) -> None: ...
+    ram_layers: _containers.RepeatedScalarFieldContainer[int]
+    streams_experts: bool
+    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., device_index: _Optional[int] = ..., first_layer: _Optional[int] = ..., last_layer: _Optional[int] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., next: _Optional[_Union[Route, _Mapping]] = ..., previous_identity: _Optional[str] = ..., allows_larger: _Optional[bool] = ..., goal: _Optional[str] = ..., ram_layers: _Optional[_Iterable[int]] = ..., streams_experts: _Optional[bool] = ...) -> None: ...
 
 class Limits(_message.Message):
     __slots__ = ("pages", "context", "rows", "sequences", "states", "host_pages", "window_pages", "host_window_pages")

@@ -3,7 +3,7 @@
 import logging
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
@@ -14,7 +14,8 @@ from ..engine.backends.host import available_memory
 from ..engine.backends.names import backend_kind
 from ..engine.backends.self_test import self_test
 from ..engine.errors import BackendError, ModelError
-from ..engine.runtime.offload import OffloadingBackend, Overrides, cpu_opener
+from ..engine.runtime.offload import OffloadingBackend, Overrides, cpu_opener, expert_overrides
+from ..engine.runtime.speed import Speed
 from ..proto import own_version
 from ..proto import worker_pb2 as pb
 from ..proto.coordinator_pb2 import Enrolment, Override
@@ -32,7 +33,7 @@ class Devices:
     overrides: Overrides
     open_cpu: Callable[[], Backend]  # for what a GPU's stage leaves to the CPU
     host_memory: int = field(default_factory=available_memory)
-    speeds: dict[str, list[tuple[float, float]]] = field(default_factory=dict)  # by a model's file, then by device
+    speeds: dict[str, list[Speed]] = field(default_factory=dict)  # by a model's file, then by device
 
     @classmethod
     def open(cls, settings: WorkerSettings, policy: Enrolment) -> "Devices":
@@ -51,10 +52,16 @@ class Devices:
                 backends += open_backends(host)[0]
         return cls(backends, passed_over, settings.memory_limit(policy), gpu_layers, overrides, cpu_opener(choice))
 
-    def for_stage(self, device_index: int) -> OffloadingBackend:
+    @property
+    def has_host(self) -> bool:
+        """Whether it offers a CPU behind its GPUs."""
+        return len(self.backends) > 1 and backend_kind(self.backends[-1].device.backend) == "cpu"
+
+    def for_stage(self, device_index: int, ram_layers: Iterable[int] = (), streams: bool = False) -> OffloadingBackend:
         if not 0 <= device_index < len(self.backends):
             raise ModelError("a stage names a device that this worker does not have")
-        return OffloadingBackend(self.backends[device_index], self.open_cpu, self.overrides)
+        overrides = *expert_overrides(ram_layers), *self.overrides
+        return OffloadingBackend(self.backends[device_index], self.open_cpu, overrides, streams)
 
     def problem(self, device_index: int) -> str:
         """Why a device no longer works, if it does not."""
@@ -84,6 +91,5 @@ class Devices:
                 free_memory=device.memory,
                 memory_limit=self.memory_limit,
                 nominal_speed=backend.nominal_speed,
-                efficient_rows=backend.efficient_rows,
                 max_rows=backend.max_rows,
             )

@@ -44,11 +44,17 @@ def _survey_model(survey: pb.Survey, services: Services, holds_stages: bool, fin
             # There may be no room to measure in, and their steps would spoil the timing. Another model's speed is near.
             devices.speeds[model.file_identity] = next(iter(devices.speeds.values()))
         elif model.file_identity not in devices.speeds:
+            gpus = len(devices.backends) - devices.has_host
             devices.speeds[model.file_identity] = [
-                measure_speed(OffloadingBackend(backend, devices.open_cpu), family, devices.memory(device_index))
-                for device_index, backend in enumerate(devices.backends)
+                measure_speed(
+                    OffloadingBackend(backend, devices.open_cpu),
+                    family,
+                    devices.memory(index),
+                    has_host=devices.has_host and index < gpus,
+                )
+                for index, backend in enumerate(devices.backends)
             ]
-        for single, batched in devices.speeds[model.file_identity]:
-            findings.speeds.add(single=single, batched=batched)
+        for speed in devices.speeds[model.file_identity]:
+            findings.speeds.add(**speed._asdict())
     stored = services.weights.stored(model, [tensor for tensors in layers for tensor in tensors])
     findings.stored_layers.extend(index for index, tensors in enumerate(layers) if stored.issuperset(tensors))

@@ -1,6 +1,7 @@
 """`layerline plan`: shows a split without loading it."""
 
 import sys
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
@@ -84,8 +85,10 @@ def _fleet_status(server: ClientFlags, was_named: bool) -> dict[str, Any] | None
 
 def _own_supply(policy: "Policy") -> "Supply":
     """What `layerline serve` would have, at the devices' nominal speeds."""
-    from ...coordinator.planning.supply import Node, Speed, Supply, worker_nodes
+    from ...coordinator.planning.supply import Node, Supply, worker_nodes
     from ...coordinator.rpc.enrolment import enrolment_for
+    from ...engine.backends.device import HOST_POOL
+    from ...engine.runtime.speed import Speed
     from ...worker.devices import Devices
 
     settings = WorkerFlags().settings(JoinFlags())
@@ -93,9 +96,8 @@ def _own_supply(policy: "Policy") -> "Supply":
     devices, nodes = Devices.open(settings, enrolment_for(policy.rule_for(settings.name, {}))), []
     for index, backend in enumerate(devices.backends):
         device, speed = backend.device, Speed(backend.nominal_speed, backend.nominal_speed)
-        nodes.append(
-            Node(settings.name, index, device.backend, device.name, devices.memory(index), speed, backend.max_rows)
-        )
+        node = Node(settings.name, index, device.backend, device.name, devices.memory(index), speed, backend.max_rows)
+        nodes.append(node if device.memory_pool == HOST_POOL else replace(node, host_memory=devices.host_memory))
     return Supply(tuple(worker_nodes(nodes, devices.gpu_layers, devices.overrides)))
 
 
@@ -110,9 +112,14 @@ def _print_plan(model: dict[str, Any]) -> None:
         where = str(stage["replica"] + 1), stage["worker"], "{}-{}".format(*stage["layers"]), stage["backend"]
         rows.append((*where, *map(format_size, stage["memory"].values())))
     print_table(rows, indent="  ")
+    for stage in filter(lambda stage: stage["ram_layers"], model["stages"]):
+        layers, size = len(stage["ram_layers"]), format_size(stage["host_bytes"])
+        print(printable(f"  {stage['worker']} keeps the experts of {layers} layers in RAM: {size}"))
     for worker, reason in model["spares"].items():
         print(printable(f"  {worker} is a spare: {reason}"))
     if model["context_note"]:
         print(printable(f"  {model['context_note']}"))
     rates = model["predicted_tokens_per_s"], model["predicted_total_tokens_per_s"]
     print("  predicted: {:.1f} tokens/s for one stream, {:.0f} in all under load".format(*rates))
+    seconds, tokens = model["predicted_first_token_s"], model["prompt_tokens"]
+    print(f"  predicted: {seconds:.1f} s to the first token after a prompt of {tokens} tokens")

@@ -206,6 +206,7 @@ class ModelPolicy(_Section):
     prefix_cache: bool = True
     recovery_wait: Annotated[float, Field(ge=0, le=86400)] = 120  # seconds that requests wait for workers to return
     stall_timeout: Annotated[float, Field(gt=0, le=86400)] = 300  # seconds that a step or a load may show no progress
+    max_running: Annotated[int, Field(ge=1, le=4096)] | None = None  # requests at once; by default, from memory
     max_queue: NonNegativeInt = 128  # requests that may wait behind the running ones
     kv_quant: Annotated[str, BeforeValidator(lambda value: codec_name(str(value)), Literal[*CODECS])] = "f16"  # pyright: ignore[reportInvalidTypeForm]
     attention: Annotated[str, BeforeValidator(_attention)] = "full"

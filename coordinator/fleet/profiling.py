@@ -121,10 +121,11 @@ class Profiler:
 
 
 def _record_speeds(member: Member, model: str, findings: pb.Findings) -> None:
-    rates = [rate for speed in findings.speeds for rate in (speed.single, speed.batched) if 0 < rate < math.inf]
-    if findings.problem or len(rates) != 2 * len(member.hello.devices):
+    speeds = [Speed(*(getattr(speed, name) for name in Speed._fields)) for speed in findings.speeds]
+    are_sound = all(all(speed[:2]) and all(0 <= rate < math.inf for rate in speed) for speed in speeds)
+    if findings.problem or not are_sound or len(speeds) != len(member.hello.devices):
         member.problems[model] = findings.problem or "its measurements make no sense: restart it"
     else:
-        member.speeds[model] = [Speed(speed.single, speed.batched) for speed in findings.speeds]
+        member.speeds[model] = speeds
         member.stored[model] = set(findings.stored_layers)
         member.problems.pop(model, None)

@@ -1,6 +1,6 @@
 """What each range of a model's layers needs, from the header alone."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -8,14 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...engine.backends.names import row_step
+from ...engine.graph.batch import Limits
 from ...engine.graph.footprint import encoder_bytes, expert_cache_bytes, footprint
-from ...engine.graph.ops import Op
+from ...engine.graph.ops import ExpertFfn, Op
 from ...engine.graph.program import Program
+from ...engine.graph.work import attention_work, product_work
 from ...engine.kv_cache.sliding_window import window_pool_pages
 from ...engine.kv_cache.streaming import ENDLESS
 from ...engine.models import Family
 from ...engine.runtime.expert_cache import pool_sizes
-from ...engine.runtime.offload import Overrides, blocks_of, is_overridden
+from ...engine.runtime.offload import Overrides, blocks_of, experts_in_ram, is_overridden
 from .supply import Node
 
 LEAST_STATES = 4  # slots of recurrent state that a stage must have room for; each running request takes one
@@ -52,16 +54,26 @@ class Demand:
         self.takes_whole_texts = family.takes_whole_texts
         self._family, whole = family, family.program(range(family.layers))
         self._parts = family.parts(range(family.layers))
+        layers = self._parts[1:-1]
         if family.features.expert_cache:
-            pool_sizes(whole, family.features.expert_cache)  # refuses what is too small
+            pool_sizes(whole.ops, family.features.expert_cache)  # refuses what is too small
         self.scratch = cache(lambda rows: footprint(whole, family.step_rows(rows)).scratch)
+        self.output_bytes = sum(buffer.width * 6 for buffer in whole.buffers if buffer.per_output)  # of one row
         self.window = footprint(whole, 0).window
         self._needs = cache(self._count_needs)
-        self.total = self._needs((), False, 1)
+        self.total = self._needs((), False, 1, True)
+        self.experts = cache(self._count_experts)
+        self.overridden_experts = cache(self._overridden_experts)
+        self.attention_work = cache(lambda tokens: range_sums([attention_work(ops, tokens) for ops in layers]))
+        self.product_work = range_sums([product_work(ops) for ops in layers])
 
     def request_tokens(self, context: int) -> int:
         """How long a request may be, if it can have that much of the cache."""
         return ENDLESS if self.sinks else context
+
+    def more_outputs(self, running: int) -> int:
+        """The bytes that so many requests at once take beyond `scratch`."""
+        return max(0, running - Limits.sequences) * self.output_bytes
 
     def least_window_pages(self, pages: int) -> int:
         """That must come with a full pool of so many pages."""
@@ -79,10 +91,45 @@ class Demand:
 
     def shares(self, node: Node) -> list[tuple[Node, Needs]]:
         """The devices that carry a stage on `node`, and what each of them carries."""
-        own = node, self._needs(node.overrides, False, row_step(node.backend))
-        return [own, (node.helper, self._needs(node.overrides, True, 1))] if node.helper else [own]
+        step, ram_layers = row_step(node.backend), self.ram_layers(node)
+        if not node.helper:
+            return [(node, self._needs(node.overrides, False, step, True))]
+        own, helper = (self._needs(node.overrides, *side, not ram_layers) for side in ((False, step), (True, 1)))
+        if ram_layers:
+            is_moved = np.isin(np.arange(self.layers), ram_layers)
+            (left, left_read), (kept, kept_read) = (
+                [range_sums(sizes * is_moved) for sizes in self.experts(one)] for one in (step, 1)
+            )
+            buffers = (left > 0) * self.stream_bytes(node)
+            own = own._replace(weights=own.weights - left + buffers, read=own.read - left_read)
+            held = np.minimum(kept, self.features.expert_cache or np.inf)
+            helper = helper._replace(weights=helper.weights + held, read=helper.read + kept_read)
+        return [(node, own), (node.helper, helper)]
 
-    def _count_needs(self, overrides: Overrides, offloaded: bool, step: int) -> Needs:
+    def ram_layers(self, node: Node) -> tuple[int, ...]:
+        """Whose experts are in host memory, while the rest of them is on the GPU."""
+        return node.ram_layers or self.overridden_experts(node.overrides)
+
+    def stream_bytes(self, node: Node) -> float:
+        """On the GPU: one layer's experts as they arrive, and another's as they are multiplied."""
+        return node.streams * float(self.experts(1)[0].max() + self.experts(row_step(node.backend))[0].max())
+
+    def uncached(self, node: Node) -> Needs:
+        """With every expert on the device, whatever `expert_cache` says."""
+        return self._needs((), False, row_step(node.backend), False)
+
+    def _count_experts(self, step: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """By layer: (the bytes of all its experts, and of those that one token reads)"""
+        routed = (tuple(op for op in ops if isinstance(op, ExpertFfn)) for ops in self._parts[1:-1])
+        sizes = [footprint(Program(ops, None, self._family.carried), 0, step) for ops in routed]
+        held, idle = np.array([(size.experts, size.idle) for size in sizes], np.float64).T
+        return held, held - idle
+
+    def _overridden_experts(self, overrides: Overrides) -> tuple[int, ...]:
+        blocks = (blocks_of(ops, self._family.carried) for ops in self._parts[1:-1] if overrides)
+        return tuple(at for at, own in enumerate(blocks) if any(experts_in_ram(block, overrides) for block in own))
+
+    def _count_needs(self, overrides: Overrides, offloaded: bool, step: int, is_cached: bool) -> Needs:
         family, count = self._family, self.layers
 
         def part(ops: Sequence[Op]) -> Program:
@@ -92,19 +139,19 @@ class Demand:
         embedding, *layers, output = (footprint(part(ops), 0, step) for ops in self._parts)
         head = np.zeros((count + 1, count + 1))
         head[:, count] = output.weights
-        weights = _range_sums([layer.weights for layer in layers]) + head
+        weights = range_sums([layer.weights for layer in layers]) + head
         weights[0] += embedding.weights
         whole = family.program(range(count))
         weights[0, count] = footprint(part(whole.ops), 0, step).weights  # a tied embedding counts once
         for program, limits in family.projector.programs.items() if family.projector else ():
             weights[0] += encoder_bytes(program, limits, step) * (is_overridden(program.ops, overrides) == offloaded)
-        if size := expert_cache_bytes(whole, self.features.expert_cache, step):
-            weights -= np.maximum(0, _range_sums([layer.experts for layer in layers]) - size)
+        if size := is_cached and expert_cache_bytes(whole, self.features.expert_cache, step):
+            weights -= np.maximum(0, range_sums([layer.experts for layer in layers]) - size)
         sizes = ((one.page, one.window_page, one.read, one.state) for one in layers)
-        page, window_page, read, state = map(_range_sums, zip(*sizes, strict=True))
+        page, window_page, read, state = map(range_sums, zip(*sizes, strict=True))
         return Needs(weights, page, window_page, read, head, state)
 
 
-def _range_sums(values: Sequence[int]) -> Table:
+def range_sums(values: Iterable[float]) -> Table:
     before = np.cumsum([0, *values], dtype=np.float64)
     return before[None, :] - before[:, None]

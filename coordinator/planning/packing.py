@@ -9,6 +9,7 @@ from itertools import permutations
 from typing import Literal, NamedTuple
 
 from ...engine.errors import LayerlineError
+from ...engine.graph.batch import Limits
 from ..config.schema import ModelPolicy
 from .demand import LEAST_STATES, Demand
 from .placement import place
@@ -57,6 +58,7 @@ def usage_of(demand: Demand, replicas: Iterable[Replica]) -> Usage:
             for pool, (part, needs) in zip(_pools(node), demand.shares(node), strict=False):
                 cache = demand.cache_bytes(needs, replica.pages, replica.window_pages) + replica.states * needs.state
                 usage[pool] += math.ceil((needs.weights + cache)[ends]) + demand.scratch(part.rows)
+                usage[pool] += demand.more_outputs(replica.running)
             offloaded = demand.cache_bytes(demand.total, replica.host_pages, replica.host_window_pages)
             usage[Pool(node.worker, -1, "offload")] += math.ceil(offloaded[ends])
     return +usage
@@ -138,7 +140,8 @@ def _smallest(claim: Claim, taken: Usage) -> Plan | None:
     if plan := _placed(claim, policy.model_copy(update=least), taken):
         (replica,) = plan.replicas
         windows, states = demand.least_window_pages(replica.pages), min(replica.states, LEAST_STATES)
-        return replace(plan, replicas=(replace(replica, window_pages=windows, states=states),))
+        running = min(replica.running, policy.max_running or Limits.sequences)
+        return replace(plan, replicas=(replace(replica, window_pages=windows, states=states, running=running),))
     return None
 
 
@@ -181,4 +184,7 @@ def _placed(claim: Claim, policy: ModelPolicy, taken: Usage) -> Plan | None:
 
 
 def _pools(node: Node) -> tuple[Pool, Pool]:
-    return Pool(node.worker, node.device_index), Pool(node.worker, node.device_index, "helper")
+    own = Pool(node.worker, node.device_index)
+    if node.helper and node.ram_layers:  # that CPU may hold other models' layers too
+        return own, Pool(node.worker, node.helper.device_index)
+    return own, own._replace(part="helper")

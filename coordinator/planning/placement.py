@@ -11,7 +11,9 @@ from ...engine.kv_cache.pages import PAGE_TOKENS, pages_for
 from ...engine.kv_cache.sliding_window import LEAST_WINDOWS, window_pool_pages
 from ..config.schema import ModelPolicy
 from .demand import Demand
+from .expert_offload import settled, with_experts_in_ram
 from .plan import Plan, Replica, share_a_device
+from .prefill import first_token_seconds
 from .reasons import why_it_does_not_fit, why_spare
 from .search import PlannedStage, Search, Stages, room
 from .supply import Node, Supply
@@ -19,6 +21,7 @@ from .supply import Node, Supply
 NEARLY_AS_FAST = 0.96
 USABLE_CONTEXT = 4096
 
+_TURN_PROMPT, _TURN_ANSWER = 4096, 256  # tokens of a typical turn of a coding agent
 _SLOWEST_REPLICA = 1 / 3  # of the best one's speed: a slower copy would make its users wait for little gain
 
 Splitter = Callable[[int], Stages | None]  # the stages for a pool of so many pages, if that fits
@@ -54,6 +57,44 @@ def place(demand: Demand, model: ModelPolicy, supply: Supply, use_all: bool = Fa
     if model.kv_offload:
         sizes = (model.kv_offload * len(supply.only([node.worker]).nodes) for node in supply.nodes)
         supply = replace(supply, nodes=tuple(map(_less_on_the_host, supply.nodes, sizes)))
+    if set_aside := demand.more_outputs(model.max_running or 0):
+        supply = replace(supply, nodes=tuple(_with_less(node, set_aside) for node in supply.nodes))
+    plans: list[Plan] = []
+    problem = None
+    for variant in _variants(demand, supply):
+        try:
+            plans.append(_place(demand, model, variant, use_all))
+        except NotYetError as error:
+            problem = problem or error
+        if plans and _is_all_on_gpus(demand, model, plans[0]):
+            break
+    if not plans:
+        raise problem or NotYetError("there is no plan")
+    return min(plans, key=partial(_drawbacks, demand, model, supply)) if len(plans) > 1 else plans[0]
+
+
+def _variants(demand: Demand, supply: Supply) -> list[Supply]:
+    """Ways to use the CPUs behind GPUs: for whole layers, or for experts, with and without streaming."""
+    kinds = (True, False) if demand.experts(1)[0].any() else ()
+    variants = [supply, *(with_experts_in_ram(demand, supply, streams) for streams in kinds)]
+    return list({variant.nodes: variant for variant in variants}.values())
+
+
+def _is_all_on_gpus(demand: Demand, model: ModelPolicy, plan: Plan) -> bool:
+    has_room = model.context or plan.context >= min(USABLE_CONTEXT, demand.trained_context)
+    nodes = (node for replica in plan.replicas for node, _ in replica.stages)
+    return bool(has_room) and not model.expert_cache and not any(node.is_host or node.helper for node in nodes)
+
+
+def _drawbacks(demand: Demand, model: ModelPolicy, supply: Supply, plan: Plan) -> tuple[int, bool, float]:
+    """The least is best: too short a context, experts read from disk that RAM could hold, and the time of a turn."""
+    stages = plan.replicas[0].stages
+    evicts = bool(model.expert_cache) and not any(node.helper for node, _ in stages)
+    prompt = first_token_seconds(demand, supply, stages, _TURN_PROMPT) / len(plan.replicas)
+    return -min(plan.context, USABLE_CONTEXT), evicts, prompt + _TURN_ANSWER / plan.rate(model.goal)
+
+
+def _place(demand: Demand, model: ModelPolicy, supply: Supply, use_all: bool) -> Plan:
     level = use_all or model.goal == "throughput"
     if model.stages:
         _check_pins(model, supply)
@@ -86,7 +127,9 @@ def place(demand: Demand, model: ModelPolicy, supply: Supply, use_all: bool = Fa
         own_pages = pages if model.cache_tokens else max(pages, spare_room)
         # Many short requests at once need as many windows. Otherwise a few will do for each context's worth of cache.
         windows = own_pages if model.goal == "throughput" else LEAST_WINDOWS * own_pages // pages_for(context)
-        return Replica.of(demand, supply, stages, own_pages, window_pool_pages(demand.window, windows))
+        return Replica.of(
+            demand, supply, stages, own_pages, window_pool_pages(demand.window, windows), model.max_running
+        )
 
     plan = Plan((replica(stages),), context)
     if model.goal == "throughput" and not (use_all or model.stages):
@@ -98,6 +141,10 @@ def place(demand: Demand, model: ModelPolicy, supply: Supply, use_all: bool = Fa
     used = {node.worker for copy in plan.replicas for node, _ in copy.stages}
     spares = {name: why_spare(demand, model, supply, plan, name) for name in supply.workers if name not in used}
     return replace(plan, spares=spares)
+
+
+def _with_less(node: Node, size: int) -> Node:
+    return replace(node, memory=node.memory - size, helper=node.helper and _with_less(node.helper, size))
 
 
 def _less_on_the_host(node: Node, size: int) -> Node:
@@ -127,7 +174,7 @@ def _copies(demand: Demand, supply: Supply, pages: int) -> list[Stages]:
     for worker in sorted(supply.workers, key=lambda name: -supply.only([name]).nodes[0].speed.batched):
         groups[-1].append(worker)
         group = supply.only(groups[-1])
-        memory = sum(node.memory + (node.helper.memory if node.helper else 0) for node in group.nodes)
+        memory = sum(part.memory for node in group.nodes for part in (node, node.helper, node.ram) if part)
         if memory >= needed and _splitters(demand, group, level=True)[0](pages):
             groups.append([])
     leftover = groups.pop()
@@ -154,9 +201,13 @@ def _pinned_stages(demand: Demand, model: ModelPolicy, supply: Supply, pages: in
     for pin in model.stages:
         start, stop = pin.layers[0], pin.layers[1] + 1
         for node in supply.only([pin.worker]).nodes:
+            # A GPU that fills up with experts has no room for a second stage.
+            if node.ram and any((one.worker, one.device_index) == (pin.worker, node.device_index) for one, _ in stages):
+                continue
             fitting = (room(demand, _less(demand, node, stages, pages))[start, : stop + 1] >= pages).nonzero()[0]
             if len(fitting):
-                stages += (PlannedStage(node, range(start, int(fitting[-1]))),)
+                layers = range(start, int(fitting[-1]))
+                stages += (PlannedStage(settled(demand, node, layers, pages), layers),)
                 start = int(fitting[-1])
         if start < stop:
             return None

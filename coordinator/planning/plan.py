@@ -5,14 +5,20 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from operator import attrgetter
 
+import numpy as np
+
 from ...engine.graph.batch import Limits
+from ...engine.kv_cache.pages import PAGE_TOKENS
 from ...engine.runtime.speed import GROUP_ROWS
 from .demand import LEAST_STATES, Demand, Needs, Table
+from .prefill import step_rows
 from .search import PlannedStage, Stages, hop_bytes, stage_seconds
 from .supply import Supply
 
 _MOST_HOST_PAGES = 1 << 20
-_MOST_STATES = Limits.sequences + 16  # the rest hold snapshots, even under full load
+_SNAPSHOTS = 16  # slots of recurrent state beyond the running requests'
+_MOST_RUNNING = 512  # unless more are asked for
+_LEAST_TOKENS = 128  # of cache that a running request is expected to need
 
 
 @dataclass(frozen=True)
@@ -27,25 +33,45 @@ class Replica:
     window_pages: int = 0  # of the sliding-window layers
     host_pages: int = 0
     host_window_pages: int = 0
+    running: int = Limits.sequences  # requests at once
 
     @classmethod
-    def of(cls, demand: Demand, supply: Supply, stages: Stages, pages: int, wanted_window_pages: int = 0) -> "Replica":
-        """Memory that the pages leave over goes to more windows, as far as they are wanted, and to states."""
+    def of(
+        cls,
+        demand: Demand,
+        supply: Supply,
+        stages: Stages,
+        pages: int,
+        wanted_window_pages: int = 0,
+        max_running: int | None = None,
+    ) -> "Replica":
+        """Memory that the pages leave over goes to more windows, as far as they are wanted, to states, and to
+        the logits of more requests. Memory for those of `max_running` has been set aside already.
+        """
         single, batched = (_iteration_parts(demand, supply, stages, batched) for batched in (False, True))
         step = max(*batched[: len(stages)], sum(batched) / len(stages))
         windows, states = demand.least_window_pages(pages), 0
         if (more := min(pages, wanted_window_pages) - windows) > 0:
             windows += _more_that_fit(demand, stages, pages, windows, attrgetter("window_page"), more)
         if demand.total.state[0, -1]:
-            more = _MOST_STATES - LEAST_STATES
+            more = (max_running or Limits.sequences) + _SNAPSHOTS - LEAST_STATES
             states = LEAST_STATES + _more_that_fit(demand, stages, pages, windows, attrgetter("state"), more)
         on_host = _host_pages(demand, stages, windows / pages)
         rates = 1 / sum(single), GROUP_ROWS / step
-        return cls(stages, pages, *rates, states, windows, on_host, on_host * windows // pages)
+        rows = step_rows(demand, stages)
+        running = min(rows, max_running) if max_running else Limits.sequences
+        # Half of a step's rows stay free for prompts.
+        if (
+            not (max_running or states)
+            and (most := min(_MOST_RUNNING, rows // 2, pages * PAGE_TOKENS // _LEAST_TOKENS)) > running
+        ):
+            size = np.full_like(demand.total.state, demand.output_bytes)
+            running += _more_that_fit(demand, stages, pages, windows, lambda _: size, most - running)
+        return cls(stages, pages, *rates, states, windows, on_host, on_host * windows // pages, running)
 
     def limits(self, context: int, rows: int) -> Limits:
         """Sliding-window layers whose pool is as large as the full one simply share its block tables."""
-        limits = Limits(self.pages, context, rows, states=self.states, host_pages=self.host_pages)
+        limits = Limits(self.pages, context, rows, max(self.running, Limits.sequences), self.states, self.host_pages)
         if 0 < self.window_pages < self.pages:
             return replace(limits, window_pages=self.window_pages, host_window_pages=self.host_window_pages)
         return limits
@@ -73,8 +99,13 @@ def stage_bytes(demand: Demand, stage: PlannedStage, replica: Replica) -> dict[s
         "cache": int(
             (demand.cache_bytes(needs, replica.pages, replica.window_pages) + replica.states * needs.state)[ends]
         ),
-        "scratch": demand.scratch(stage.node.rows),
+        "scratch": demand.scratch(stage.node.rows) + demand.more_outputs(replica.running),
     }
+
+
+def host_bytes(demand: Demand, stage: PlannedStage) -> int:
+    """Of the weights that a GPU leaves in host memory."""
+    return sum(int(needs.weights[stage.layers.start, stage.layers.stop]) for _, needs in demand.shares(stage.node)[1:])
 
 
 def share_a_device(stages: Stages) -> bool:

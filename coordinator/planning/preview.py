@@ -13,10 +13,12 @@ from .demand import Demand
 from .eviction import ModelUse, claim_of, preload
 from .packing import Claim, Usage
 from .placement import check_policy, place
-from .plan import Plan, stage_bytes
+from .plan import Plan, host_bytes, stage_bytes
+from .prefill import first_token_seconds
 from .reasons import why_context_is_cut
 from .supply import TYPICAL_LINK, Link, Node, Speed, Supply, measured_links, worker_nodes
 
+_LONG_PROMPT = 30_000  # tokens, as a coding agent sends them
 _TYPICAL = {"cpu": (40e9, 192), "reference": (2e9, 256)}  # (speed, rows)
 _TYPICAL_GPU = 400e9, 2048
 
@@ -46,7 +48,7 @@ def reported_supply(status: Mapping[str, Any]) -> Supply:
                 d["backend"],
                 d["name"],
                 d["memory"],
-                Speed(d["speed"], d["batched_speed"]),
+                Speed(*(d[f"{kind}speed"] for kind in ("", "batched_", "product_", "attention_", "streaming_"))),
                 d["rows"],
                 host_memory=d.get("host_memory"),
             )
@@ -79,12 +81,12 @@ def preview(
     first = [use for use, claim in claims.items() if claim.policy.preload or use.is_pinned]
     together = preload(sorted(first, key=lambda use: not use.is_pinned), []).loads
     for use, claim in claims.items():
-        details = _described(claim.policy, claim.demand, together.get(use, claim.alone))
+        details = _described(claim.policy, claim.demand, claim.supply, together.get(use, claim.alone))
         entries[claim.policy.served_name] |= details | {"on_demand": use not in together}
     return list(entries.values())
 
 
-def _described(model: ModelPolicy, demand: Demand, plan: Plan) -> dict[str, Any]:
+def _described(model: ModelPolicy, demand: Demand, supply: Supply, plan: Plan) -> dict[str, Any]:
     stages = [
         {
             "worker": stage.node.worker,
@@ -93,10 +95,13 @@ def _described(model: ModelPolicy, demand: Demand, plan: Plan) -> dict[str, Any]
             "layers": [stage.layers[0], stage.layers[-1]],
             "replica": index,
             "memory": stage_bytes(demand, stage, replica) | {"budget": stage.node.memory},
+            "ram_layers": [layer for layer in demand.ram_layers(stage.node) if layer in stage.layers],
+            "host_bytes": host_bytes(demand, stage),
         }
         for index, replica in enumerate(plan.replicas)
         for stage in replica.stages
     ]
+    prompt = min(_LONG_PROMPT, demand.request_tokens(plan.context))
     return {
         "fits": True,
         "context": demand.request_tokens(plan.context),
@@ -104,6 +109,9 @@ def _described(model: ModelPolicy, demand: Demand, plan: Plan) -> dict[str, Any]
         "cache_tokens": sum(replica.pages for replica in plan.replicas) * PAGE_TOKENS,
         "predicted_tokens_per_s": plan.rate("latency"),
         "predicted_total_tokens_per_s": plan.rate("throughput"),
+        "prompt_tokens": prompt,
+        "predicted_first_token_s": first_token_seconds(demand, supply, plan.replicas[0].stages, prompt),
+        "max_running": sum(replica.running for replica in plan.replicas),
         "stages": stages,
         "spares": plan.spares,
     }

@@ -29,6 +29,8 @@ def why_it_does_not_fit(demand: Demand, supply: Supply, pages: int, fitting_page
         remedies.append(f"use a context of {tokens} or less")
     elif needed > offered > cache + scratch:
         remedies.append(f"use a quantization of {format_size(offered - cache - scratch)} or less")
+    if demand.experts(1)[0].any() and not demand.features.expert_cache and needed > offered:
+        remedies.append("read some experts from disk (expert_cache)")
     if demand.encoder_bytes:
         remedies.append(f"do without images and their encoder's {format_size(demand.encoder_bytes)} (mmproj: none)")
     return (

@@ -8,6 +8,7 @@ import numpy as np
 
 from ...engine.runtime.speed import GROUP_ROWS
 from .demand import Demand, Table
+from .expert_offload import offloaded_room, offloaded_seconds, settled
 from .supply import Node, Supply
 
 STEP_SECONDS = 0.0002  # that a stage spends outside its backend
@@ -30,7 +31,7 @@ class Search:
 
     def __init__(self, demand: Demand, supply: Supply, level: bool, use_all: bool = False) -> None:
         self._demand, self._nodes, self._use_all = demand, supply.nodes, use_all
-        self._is_ordered = supply.is_ordered
+        self._is_ordered, self._level = supply.is_ordered, level
         self._join = np.maximum if level else np.add
         share = _LEVELLED_HEAD_SHARE if level else 1
         self._seconds = [stage_seconds(demand, node, level, share) for node in self._nodes]
@@ -43,10 +44,18 @@ class Search:
         self._token_hops = np.array([[supply.hop_seconds(a, b, 0) for b in self._nodes] for a in self._nodes])
 
     def best(self, pages: int, first_found: bool = False) -> Stages | None:
-        costs = [np.where(room >= pages, time, np.inf) for room, time in zip(self._room, self._seconds, strict=True)]
+        stages = self._best(pages, first_found) or ()
+        return tuple(PlannedStage(settled(self._demand, *stage, pages), stage.layers) for stage in stages) or None
+
+    def _best(self, pages: int, first_found: bool) -> Stages | None:
+        times = [
+            time + offloaded_seconds(self._demand, node, pages, self._level) if node.ram else time
+            for node, time in zip(self._nodes, self._seconds, strict=True)
+        ]
+        costs = [np.where(room >= pages, time, np.inf) for room, time in zip(self._room, times, strict=True)]
         if sum(int(self._demand.lengths[cost < np.inf].max(initial=0)) for cost in costs) < self._demand.layers:
             return None
-        if self._fastest is not None and costs[self._fastest][0, -1] < np.inf:
+        if self._fastest is not None and costs[self._fastest][0, -1] <= self._seconds[self._fastest][0, -1]:
             return (PlannedStage(self._nodes[self._fastest], range(self._demand.layers)),)
         best, best_key = None, (np.inf, 0)
         for order in self._orders():
@@ -110,11 +119,12 @@ def stage_seconds(demand: Demand, node: Node, batched: bool, head_share: float =
 def room(demand: Demand, node: Node) -> Table:
     """For how many pages `node` has memory beside each range; negative where it cannot hold the range."""
     is_range = demand.is_legal & (demand.lengths <= (demand.layers if node.max_layers is None else node.max_layers))
+    shares = [(node, demand.uncached(node))] if node.ram else demand.shares(node)
     rooms = (
-        demand.pages_within(needs, part.memory - demand.scratch(part.rows) - needs.fixed)
-        for part, needs in demand.shares(node)
+        demand.pages_within(needs, part.memory - demand.scratch(part.rows) - needs.fixed) for part, needs in shares
     )
-    return np.where(is_range, np.minimum.reduce(list(rooms)), -1)
+    least = np.minimum.reduce(list(rooms))
+    return np.where(is_range, np.maximum(least, offloaded_room(demand, node)) if node.ram else least, -1)
 
 
 def hop_bytes(demand: Demand, batched: bool) -> int:

@@ -6,15 +6,9 @@ from typing import NamedTuple
 
 from ...engine.backends.names import members
 from ...engine.runtime.offload import Overrides
+from ...engine.runtime.speed import Speed
 
 LOCAL_HOP_SECONDS = 0.00005  # between two devices of one worker
-
-
-class Speed(NamedTuple):
-    """Bytes of weights a second."""
-
-    single: float  # in steps of one row
-    batched: float  # in steps of a decode group's rows
 
 
 @dataclass(frozen=True)
@@ -33,6 +27,9 @@ class Node:
     overrides: Overrides = ()  # what this device leaves to `helper`
     helper: "Node | None" = None
     host_memory: int | None = None  # a GPU's share of its machine's, for offloaded pages; None if it is not known
+    ram: "Node | None" = None  # in a search: the CPU whose memory may take the experts that this GPU has no room for
+    ram_layers: tuple[int, ...] = ()  # in a plan: the layers whose experts `helper` keeps for that reason
+    streams: bool = False  # steps of many rows bring the experts in host memory to the GPU
 
     @property
     def is_host(self) -> bool:

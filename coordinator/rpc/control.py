@@ -94,5 +94,5 @@ def _flaw_in(hello: pb.Hello) -> str:
         return str(error)
     if not hello.instance:
         return "it names no instance"
-    is_sound = hello.devices and all(min(d.nominal_speed, d.efficient_rows, d.max_rows) > 0 for d in hello.devices)
+    is_sound = hello.devices and all(min(d.nominal_speed, d.max_rows) > 0 for d in hello.devices)
     return "" if is_sound else "it offers no usable device"

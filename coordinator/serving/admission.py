@@ -171,7 +171,7 @@ def check_capacity(deployment: Deployment, choices: int, caller: Caller | None =
         raise UnavailableError(f"{deployment.name} is not ready: {requests.refusal or deployment.detail}")
     deployment.touch()
     unfinished = requests.pooling or len(requests.unfinished)
-    room = Limits.sequences * max(1, len(deployment.pipelines)) + deployment.policy.max_queue
+    room = deployment.max_running + deployment.policy.max_queue
     if choices and unfinished + choices > room and not (caller and _is_within_share(deployment, choices, caller, room)):
         raise OverloadedError(f"{deployment.name} has {unfinished} requests already: try again shortly")
 

@@ -13,6 +13,7 @@ from enum import IntEnum
 from typing import assert_never
 
 from ...engine.errors import LayerlineError
+from ...engine.graph.batch import Limits
 from ...engine.loaded_model import LoadedModel
 from ...engine.prepare import Prepared, prepare
 from ...engine.requests.request import Request
@@ -29,6 +30,7 @@ from ..planning.packing import Claim, Usage, left_over, usage_of
 from ..planning.placement import NotYetError, check_policy, place
 from ..planning.plan import Plan
 from ..planning.planner import stored_layouts, whole_layouts
+from ..planning.prefill import step_rows
 from ..planning.replanning import Layout, Past, layouts_of
 from ..planning.supply import Supply
 from .blame import DEATH, FAILURE
@@ -78,6 +80,11 @@ class Deployment:
         self._has_fitted = False  # so a lack of workers is an outage, even before it has been served
         self._earlier_layouts: list[Layout] | None = None  # of the plan that was unloaded
         self._alone: tuple[object, tuple[Plan, Supply] | LayerlineError] | None = None  # with what it was made for
+
+    @property
+    def max_running(self) -> int:
+        """Requests at once. While there is no plan, as many as the least would take."""
+        return sum(one.replica.running for one in self.pipelines) or self.policy.max_running or Limits.sequences
 
     @property
     def state(self) -> ModelStatus:
@@ -436,11 +443,12 @@ class Deployment:
         self.requests.outage.set_reason("", now)
         kept, policy = [pipeline.replica.layout for pipeline in self.pipelines], self.policy
         allows_larger = is_policy_applied and self._is_alone  # or it would hold memory that counts as free
-        settings = PipelineSettings(plan.context, self.demand.window, policy.goal, policy.prefix_cache, allows_larger)
         for replica in (replica for replica in plan.replicas if replica.layout not in kept):
             members = [self._fleet.members[node.worker] for node, _ in replica.stages]
             places = ", ".join(f"{node.worker} {layers[0]}-{layers[-1]}" for node, layers in replica.stages)
             log.info("Placing %s: %s", self.name, places)
+            sizes = plan.context, self.demand.window, step_rows(self.demand, replica.stages)
+            settings = PipelineSettings(*sizes, policy.goal, policy.prefix_cache, allows_larger)
             self.pipelines.append(Pipeline(self.message, self.model, replica, members, settings, now))
 
     def _go_down(self, wait: decisions.Wait, now: float) -> None:

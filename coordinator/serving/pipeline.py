@@ -19,9 +19,9 @@ from ...engine.sampling.params import Sampling
 from ...engine.scheduling.sequence import Sequence
 from ...proto import worker_pb2 as pb
 from ...proto.coordinator_pb2 import LinkStatus
-from ...proto.net.channels import MAX_HIDDEN_BYTES
 from ..fleet.member import Member
 from ..planning.plan import Replica
+from ..planning.prefill import efficient_rows
 from .counters import Traffic
 from .generation import Reply
 from .served import PooledText, ServedSequence
@@ -47,6 +47,7 @@ Outcome = Fault | PipelineChange | None
 class PipelineSettings(NamedTuple):
     context: int
     window: int
+    rows: int
     goal: str
     keeps_prefixes: bool
     allows_larger: bool  # a stage that a worker has kept will do even if its limits are larger
@@ -79,14 +80,11 @@ class Pipeline:
         self._key, self._model = message.key, model
         self._routes: dict[int, pb.Route] = {}  # by the stage that sends
         self._trial: ServedSequence | None = None
-        family, nodes = model.family, [node for node, _ in replica.stages]
-        rows = min(MAX_HIDDEN_BYTES // (4 * family.carried.width), family.step_rows(min(node.rows for node in nodes)))
-        limits = replica.limits(settings.context, min(rows, STEP_ROWS) if family.sinks else rows)
-        devices = (
-            member.hello.devices[(node.helper or node).device_index]
-            for member, node in zip(members, nodes, strict=True)
+        limits = replica.limits(
+            settings.context, min(settings.rows, STEP_ROWS) if model.family.sinks else settings.rows
         )
-        shape = model.pipeline_shape(len(members), limits, min(one.efficient_rows for one in devices), settings.window)
+        shape = model.pipeline_shape(len(members), limits, efficient_rows(replica.stages), settings.window)
+        shape = shape._replace(max_running=replica.running)
         stages = [(member, self._address(index)) for index, member in enumerate(members)]
         self.steps = StepDriver(model, shape, settings.keeps_prefixes, stages)
         common = pb.LoadStage(model=message, allows_larger=settings.allows_larger, goal=settings.goal)
@@ -213,7 +211,9 @@ class Pipeline:
         for index, (member, stage) in enumerate(zip(self.members, self.stages, strict=True)):
             load = pb.LoadStage(address=self._address(index), first_layer=stage.layers[0], last_layer=stage.layers[1])
             load.MergeFrom(common)
-            load.device_index = self.replica.stages[index].node.device_index
+            node = self.replica.stages[index].node
+            load.device_index, load.streams_experts = node.device_index, node.streams
+            load.ram_layers.extend(node.ram_layers)
             if (following := self._after(index)) is not member:
                 self._routes[index] = member.route_to(following)
                 load.next.CopyFrom(self._routes[index])

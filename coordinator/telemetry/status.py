@@ -9,7 +9,7 @@ from ...proto import coordinator_pb2 as pb
 from ...proto import own_version
 from ..cluster import Cluster
 from ..fleet.member import Member
-from ..planning.plan import stage_bytes
+from ..planning.plan import host_bytes, stage_bytes
 from ..planning.reasons import why_context_is_cut
 from ..serving.deployment import Deployment
 from ..serving.pipeline import Pipeline
@@ -68,7 +68,9 @@ def _placed_stage_status(deployment: Deployment, pipeline: Pipeline, index: int)
     replica, status = pipeline.replica, stage_status(pipeline.stages[index])
     sizes = stage_bytes(deployment.demand, replica.stages[index], replica)
     status.weight_bytes, status.cache_bytes, status.scratch_bytes = sizes["weights"], sizes["cache"], sizes["scratch"]
-    status.memory = replica.stages[index].node.memory
+    stage = replica.stages[index]
+    status.memory, status.host_bytes = stage.node.memory, host_bytes(deployment.demand, stage)
+    status.ram_layers.extend(layer for layer in deployment.demand.ram_layers(stage.node) if layer in stage.layers)
     status.replica, status.busy_seconds = deployment.pipelines.index(pipeline), pipeline.steps.busy_seconds[index]
     status.progress, status.on_cpu = pipeline.progress.get(index, ""), pipeline.on_cpu[index]
     if link := pipeline.broken_links.get(index):
@@ -85,6 +87,9 @@ def _worker_status(cluster: Cluster, member: Member) -> pb.WorkerStatus:
             memory=node.memory,
             speed=node.speed.single,
             batched_speed=node.speed.batched,
+            product_speed=node.speed.products,
+            attention_speed=node.speed.attention,
+            streaming_speed=node.speed.streamed,
             rows=node.rows,
             host_memory=node.host_memory,
         )
@@ -164,6 +169,7 @@ def _model_status(cluster: Cluster, deployment: Deployment) -> pb.ModelStatus:
         steps, pool = pipeline.steps, pipeline.steps.scheduler.cache.pages
         status.stages.extend(_placed_stage_status(deployment, pipeline, index) for index in range(len(pipeline.stages)))
         status.cache_tokens += pool.size * PAGE_TOKENS
+        status.max_running += steps.scheduler.max_running
         status.pages_in_use += pool.size - pool.available
         status.sampling_seconds += steps.sampling_seconds
         status.scheduling_seconds += steps.scheduling_seconds

@@ -30,8 +30,7 @@ class Executable(Protocol):
 
 class Backend(Protocol):
     device: Device
-    efficient_rows: int  # a prompt chunk of fewer rows wastes the device
-    max_rows: int  # and one of more gains nothing
+    max_rows: int  # a prompt chunk of more gains nothing, and one of less than a quarter wastes the device
     nominal_speed: float  # bytes of weights a second, typical of the kind of device
 
     def supports(self, op: Op) -> bool:

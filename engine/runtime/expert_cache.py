@@ -6,15 +6,15 @@ the routes with its slot.
 """
 
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import replace
 from itertools import chain, pairwise
 
 import numpy as np
 
-from ..arrays import Bytes, Floats
-from ..backends.base import Backend
+from ..arrays import Bytes, Floats, Ints
+from ..backends.base import Backend, Executable
 from ..backends.pinned_staging import HasPinnedStaging
 from ..errors import ModelError
 from ..graph.batch import Batch, Limits
@@ -36,10 +36,10 @@ def _stored_bytes(op: ExpertFfn) -> int:
     return sum(tensor.nbytes for tensor in expert_tensors(op)) // op.count
 
 
-def pool_sizes(program: Program, size: int) -> list[tuple[list[ExpertFfn], int]]:
+def pool_sizes(ops: Sequence[Op], size: int) -> list[tuple[list[ExpertFfn], int]]:
     """(the layers that share a pool, its slots). A pool has at least one layer's experts, which a step may all need."""
     kinds: dict[object, list[ExpertFfn]] = defaultdict(list)
-    for op in (op for op in program.ops if isinstance(op, ExpertFfn)):
+    for op in (op for op in ops if isinstance(op, ExpertFfn)):
         if any(tensor.format == I2_S for tensor in expert_tensors(op)):
             raise ModelError("I2_S experts share one scale, and cannot be read singly: leave expert_cache out")
         kinds[tuple((tensor.format, tensor.shape) for tensor in expert_tensors(op))].append(op)
@@ -80,39 +80,29 @@ class _Pool:
         return replace(in_slots, layer_experts=op.count, layer_routes=op.routes)
 
 
-class CachedExperts:
-    """An `Executable`, and the `TensorSource` of the one that it wraps."""
+class ExpertSlots:
+    """Knows which expert each slot holds. It is the `TensorSource` of the executable that has the slots."""
 
-    def __init__(self, backend: Backend, program: Program, source: TensorSource, limits: Limits, size: int) -> None:
+    def __init__(self, ops: Sequence[Op], source: TensorSource, size: int) -> None:
         self.hits = self.misses = 0
         self._source = source
         self._pooled: set[Tensor] = set()
         self._arrivals: dict[Tensor, list[Future[Pieces]]] = {}  # by a pool's tensor
-        pools: dict[Op, _Pool] = {}
-        for number, (layers, slots) in enumerate(pool_sizes(program, size)):
-            pools |= dict.fromkeys(layers, pool := _Pool(number, layers[0], slots))
+        self._pools: dict[ExpertFfn, _Pool] = {}
+        for number, (layers, slots) in enumerate(pool_sizes(ops, size)):
+            self._pools |= dict.fromkeys(layers, pool := _Pool(number, layers[0], slots))
             self._pooled.update(pool.tensors)
-        routed = [(at, op) for at, op in enumerate(program.ops) if isinstance(op, ExpertFfn)]
-        self._layers = [(op, pools[op]) for _, op in routed]
-        ops = tuple(pools[op].stand_in(op) if isinstance(op, ExpertFfn) else op for op in program.ops)
-        spans = pairwise([0, *(at for at, _ in routed), len(ops)])
-        inputs = program.input, *(pool.routes for _, pool in self._layers)
-        results = *(op.routes for _, op in routed), program.result
-        parts = [Program(ops[slice(*span)], x, out) for span, x, out in zip(spans, inputs, results, strict=True)]
-        self._executable = backend.compile(Program.joined(parts), self, limits)
-        self._round_bytes = max(_BYTES_AHEAD, *(_stored_bytes(op) for _, op in routed))
-        self._pinned = (
-            self._executable.open_pinned_staging(self._round_bytes)
-            if isinstance(self._executable, HasPinnedStaging)
-            else None
-        )
-        self._readers = ThreadPoolExecutor(_READERS if self._pinned is None else _GPU_READERS, "experts")
+        self._round_bytes = max(_BYTES_AHEAD, *map(_stored_bytes, self._pools))
 
-    def run(self, batch: Batch, hidden: Floats | None, segment: int = 0) -> Floats:
-        values = self._executable.run(batch, hidden)
-        for index, (op, pool) in enumerate(self._layers, 1):
-            values = self._executable.run(batch, self._routes_to_slots(op, pool, values), index)
-        return values
+    def stand_in(self, op: ExpertFfn) -> ExpertFfn:
+        return self._pools[op].stand_in(op)
+
+    def attach(self, executable: Executable) -> None:
+        """Which has been compiled from the stand-ins."""
+        self._executable = executable
+        has_pinned = isinstance(executable, HasPinnedStaging)
+        self._pinned = executable.open_pinned_staging(self._round_bytes) if has_pinned else None
+        self._readers = ThreadPoolExecutor(_GPU_READERS if has_pinned else _READERS, "experts")
 
     def read_rows(self, tensor: Tensor, rows: range | None = None) -> Iterator[tuple[int, Bytes]]:
         """Of a pool, only the experts that have just arrived."""
@@ -122,12 +112,35 @@ class CachedExperts:
         for read in self._arrivals.get(tensor, ()):
             yield from read.result()
 
-    def reload(self, tensor: Tensor) -> None:
-        self._executable.reload(tensor)
+    def routes_to_slots(self, op: ExpertFfn, routes: Floats) -> Floats:
+        chosen = routes[:, : 2 * op.used : 2].astype(np.intp)
+        slots, experts = np.zeros(op.count, np.intp), np.unique(chosen).tolist()
+        slots[experts] = self.slots_of(op, experts)
+        to_slots = routes.copy()
+        to_slots[:, : 2 * op.used : 2] = slots[chosen]
+        return to_slots
+
+    def slots_of(self, op: ExpertFfn, experts: Sequence[int], is_passing: bool = False) -> Ints:
+        """Reads those that are missing. If they are only passing, their slots are the next to be reused.
+
+        Whole layers in turn would otherwise push out each expert just before it is needed again.
+        """
+        pool, keys = self._pools[op], [(op.down.weight.name, expert) for expert in experts]
+        missing = [key for key in keys if key not in pool.held]
+        for key in filter(pool.held.__contains__, keys):
+            pool.held.move_to_end(key)
+        if missing:
+            freed = sorted(pool.free_slot() for _ in missing)
+            self._fetch(op, pool, [(expert, slot) for (_, expert), slot in zip(missing, freed, strict=True)])
+            is_full = next(iter(pool.held))[0] != ""
+            for key, slot in zip(missing, freed, strict=True):  # only now, since a read may fail
+                pool.held[key] = pool.held.pop(("", slot))
+                pool.held.move_to_end(key, last=not (is_passing and is_full))
+        self.hits, self.misses = self.hits + len(keys) - len(missing), self.misses + len(missing)
+        return np.array([pool.held[key] for key in keys], np.int32)
 
     def close(self) -> None:
         self._readers.shutdown(cancel_futures=True)
-        self._executable.close()
 
     def _fetch(self, op: ExpertFfn, pool: _Pool, moves: list[tuple[int, int]]) -> None:
         """`moves` has (expert, slot). Other threads read ahead, which keeps a disk busy while the backend repacks."""
@@ -156,20 +169,31 @@ class CachedExperts:
             rows[first - expert * height :][: len(piece)] = piece
         return [(slot * height, rows)]
 
-    def _routes_to_slots(self, op: ExpertFfn, pool: _Pool, routes: Floats) -> Floats:
-        chosen = routes[:, : 2 * op.used : 2].astype(np.intp)
-        keys = [(op.down.weight.name, expert) for expert in np.unique(chosen).tolist()]
-        missing = [key for key in keys if key not in pool.held]
-        for key in filter(pool.held.__contains__, keys):
-            pool.held.move_to_end(key)
-        if missing:
-            freed = [pool.free_slot() for _ in missing]
-            self._fetch(op, pool, [(expert, slot) for (_, expert), slot in zip(missing, freed, strict=True)])
-            for key, slot in zip(missing, freed, strict=True):  # only now, since a read may fail
-                pool.held[key] = pool.held.pop(("", slot))
-        self.hits, self.misses = self.hits + len(keys) - len(missing), self.misses + len(missing)
-        slots = np.zeros(op.count, np.intp)
-        slots[[expert for _, expert in keys]] = [pool.held[key] for key in keys]
-        to_slots = routes.copy()
-        to_slots[:, : 2 * op.used : 2] = slots[chosen]
-        return to_slots
+
+class CachedExperts:
+    """An `Executable` whose own device has the slots."""
+
+    def __init__(self, backend: Backend, program: Program, source: TensorSource, limits: Limits, size: int) -> None:
+        self.slots = ExpertSlots(program.ops, source, size)
+        routed = [(at, op) for at, op in enumerate(program.ops) if isinstance(op, ExpertFfn)]
+        self._layers = [op for _, op in routed]
+        ops = tuple(self.slots.stand_in(op) if isinstance(op, ExpertFfn) else op for op in program.ops)
+        spans = pairwise([0, *(at for at, _ in routed), len(ops)])
+        inputs = program.input, *(self.slots.stand_in(op).routes for op in self._layers)
+        results = *(op.routes for op in self._layers), program.result
+        parts = [Program(ops[slice(*span)], x, out) for span, x, out in zip(spans, inputs, results, strict=True)]
+        self._executable = backend.compile(Program.joined(parts), self.slots, limits)
+        self.slots.attach(self._executable)
+
+    def run(self, batch: Batch, hidden: Floats | None, segment: int = 0) -> Floats:
+        values = self._executable.run(batch, hidden)
+        for index, op in enumerate(self._layers, 1):
+            values = self._executable.run(batch, self.slots.routes_to_slots(op, values), index)
+        return values
+
+    def reload(self, tensor: Tensor) -> None:
+        self._executable.reload(tensor)
+
+    def close(self) -> None:
+        self.slots.close()
+        self._executable.close()

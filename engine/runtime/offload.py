@@ -1,23 +1,27 @@
 """CPU offload: the parts of a GPU's stage that overrides name, or that its backend does not support, run on the CPU.
 
 The unit is a block, the ops between two points at which nothing but the hidden states is live: an attention, an FFN,
-the embedding or the output head. Only hidden states then cross between the devices.
+the embedding or the output head. Only hidden states then cross between the devices. The exception is a block of which
+only the experts are named: it stays with the GPU, and those are kept in host memory (see `host_experts.py`).
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import cache
 from itertools import groupby
 
 from ..arrays import Floats
 from ..backends.base import Backend, Executable
+from ..backends.cpu.backend import CpuBackend
 from ..backends.detect import Choice, open_backend
+from ..backends.gpu.host_experts import TakesHostExperts
 from ..errors import BackendError
 from ..graph.batch import Batch, Limits
-from ..graph.ops import Buffer, Op, Pointwise
+from ..graph.ops import Buffer, ExpertFfn, Op, Pointwise
 from ..graph.program import Program, live_after
 from ..graph.tensors import Tensor, TensorSource
+from .host_experts import CpuExperts
 
 Overrides = tuple[tuple[str, str], ...]  # (a shell pattern for tensor names, "cpu" or "gpu"); the first match applies
 Block = tuple[Op, ...]
@@ -42,10 +46,24 @@ def blocks_of(ops: Sequence[Op], hidden: Buffer) -> Iterator[Block]:
 
 
 def is_overridden(block: Block, overrides: Overrides) -> bool:
-    """Whether any of the block's matrices is meant for the CPU."""
+    """Whether any of the block's matrices, apart from its experts', is meant for the CPU."""
+    return _names_any(overrides, [op for op in block if not isinstance(op, ExpertFfn)])
+
+
+def experts_in_ram(block: Block, overrides: Overrides) -> list[ExpertFfn]:
+    """Of a block that is not overridden as a whole."""
+    named = [op for op in block if isinstance(op, ExpertFfn) and _names_any(overrides, [op])]
+    return [] if named and is_overridden(block, overrides) else named
+
+
+def expert_overrides(layers: Iterable[int]) -> Overrides:
+    return tuple((f"blk.{layer}.ffn_*_exps.weight", "cpu") for layer in layers)
+
+
+def _names_any(overrides: Overrides, ops: Sequence[Op]) -> bool:
     if not overrides:
         return False
-    names = (tensor.name for tensor in Program(block, None, Buffer("", 0)).tensors if len(tensor.shape) > 1)
+    names = (tensor.name for tensor in Program(tuple(ops), None, Buffer("", 0)).tensors if len(tensor.shape) > 1)
     return any(next((to for pattern, to in overrides if fnmatchcase(name, pattern)), "") == "cpu" for name in names)
 
 
@@ -56,10 +74,15 @@ def _shared(program: Program) -> set[object]:
 class OffloadingBackend:
     """A device and its host's CPU, as one backend."""
 
-    def __init__(self, main: Backend, open_cpu: Callable[[], Backend], overrides: Overrides = ()) -> None:
-        self.device, self.nominal_speed = main.device, main.nominal_speed
-        self.efficient_rows, self.max_rows = main.efficient_rows, main.max_rows
-        self._main, self._open_cpu, self._overrides = main, open_cpu, overrides
+    def __init__(
+        self, main: Backend, open_cpu: Callable[[], Backend], overrides: Overrides = (), streams: bool = True
+    ) -> None:
+        """Without `streams`, the CPU computes the experts in host memory for steps of any size."""
+        self.device, self.nominal_speed, self.max_rows = main.device, main.nominal_speed, main.max_rows
+        self._main, self._open_cpu, self._overrides, self._streams = main, open_cpu, overrides, streams
+
+    def with_overrides(self, overrides: Overrides) -> "OffloadingBackend":
+        return OffloadingBackend(self._main, self._open_cpu, overrides)
 
     def supports(self, op: Op) -> bool:
         return self._main.supports(op) or self._open_cpu().supports(op)
@@ -72,14 +95,24 @@ class OffloadingBackend:
         kinds = " and ".join(f"{count} {name}" for name, count in declined.items())
         return f"the blocks with {kinds} ops, which {self.device.backend} does not support in this model's shapes"
 
-    def compile(self, program: Program, source: TensorSource, limits: Limits) -> Executable:
+    def host_layers(self, program: Program) -> list[ExpertFfn]:
+        """Those whose experts are in host memory, although their blocks run on the GPU."""
+        if not (self._overrides and program.carried and isinstance(self._main, TakesHostExperts)):
+            return []
+        blocks = (block for block in blocks_of(program.ops, program.carried) if all(map(self._main.supports, block)))
+        return [op for block in blocks for op in experts_in_ram(block, self._overrides)]
+
+    def compile(self, program: Program, source: TensorSource, limits: Limits, expert_cache: int = 0) -> Executable:
+        """`expert_cache` limits the bytes of the experts in host memory."""
         if not self._overrides and all(map(self._main.supports, program.ops)):
             return self._main.compile(program, source, limits)
         if program.parts:
-            raise BackendError(
-                "expert_cache cannot be used while part of the stage runs on the CPU: "
-                "remove it or the tensor overrides, or use --backend cpu"
-            )
+            if any(map(self._is_for_cpu, (part.ops for part in program.parts))):
+                raise BackendError(
+                    "expert_cache cannot be used while whole blocks of the stage run on the CPU: "
+                    "remove it, override only the experts (*_exps*), or use --backend cpu"
+                )
+            return self._main.compile(program, source, limits)
         hidden = program.carried
         if not hidden:  # an image encoder is one block
             return (self._open_cpu() if self._is_for_cpu(program.ops) else self._main).compile(program, source, limits)
@@ -103,13 +136,33 @@ class OffloadingBackend:
             raise BackendError(
                 "layers that share a KV cache or an indexer would be on two devices: override all of them, or none"
             )
-        compiled = {
-            on_cpu: (self._open_cpu() if on_cpu else self._main).compile(part, source, limits)
-            for on_cpu, part in joined.items()
-        }
+        host_layers = [op for op in self.host_layers(program) if False in joined and op in joined[False].ops]
+        compiled: dict[bool, Executable] = {}
+        if True in joined:
+            compiled[True] = self._open_cpu().compile(joined[True], source, limits)
+        if host_layers:
+            compiled[False] = self._compile_beside(host_layers, joined[False], source, limits, expert_cache)
+        elif False in joined:
+            compiled[False] = self._main.compile(joined[False], source, limits)
+        if len(order) == 1:
+            return compiled[order[0][0]]
         return SplitExecutable([(compiled[on_cpu], segment) for on_cpu, segment in order])
 
+    def _compile_beside(
+        self, layers: list[ExpertFfn], program: Program, source: TensorSource, limits: Limits, expert_cache: int
+    ) -> Executable:
+        cpu = self._open_cpu()
+        assert isinstance(cpu, CpuBackend) and isinstance(self._main, TakesHostExperts)
+        host = CpuExperts(cpu, layers, source, limits, self._streams, expert_cache)
+        try:
+            return self._main.compile_beside(host, program, source, limits)
+        except BaseException:
+            host.close()
+            raise
+
     def _is_for_cpu(self, block: Block) -> bool:
+        if not isinstance(self._main, TakesHostExperts) and experts_in_ram(block, self._overrides):
+            return True
         return is_overridden(block, self._overrides) or not all(map(self._main.supports, block))
 
 
@@ -126,7 +179,7 @@ class SplitExecutable:
         return hidden
 
     def reload(self, tensor: Tensor) -> None:
-        raise NotImplementedError("an expert cache is refused along with overrides")
+        raise NotImplementedError("an expert cache's slots are on one device")
 
     def close(self) -> None:
         for executable, part in self._route:

@@ -3,24 +3,33 @@
 import time
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from ..arrays import Bytes
 from ..backends.base import Backend, Executable
+from ..backends.names import backend_kind, row_step
 from ..graph.batch import Batch, Chunk, Limits
 from ..graph.footprint import footprint
 from ..graph.formats import F32
+from ..graph.ops import Attention, Buffer, ExpertFfn, Op, SelectOutputs
 from ..graph.program import Program
 from ..graph.tensors import Tensor
+from ..graph.work import attention_work, product_work
+from ..kv_cache.pages import PAGE_TOKENS, pages_for
 from ..models import Family
+from .host_experts import cpu_rows
+from .offload import OffloadingBackend, expert_overrides
 
 GROUP_ROWS = 8  # a typical decode group
 
-_SECONDS = {1: 0.3, GROUP_ROWS: 0.2}  # by rows; long enough to average over a CPU quota's periods
+_SECONDS = {1: 0.25, GROUP_ROWS: 0.15}  # by rows; long enough to average over a CPU quota's periods
 _SAMPLE_SECONDS = 0.008  # of weights at the nominal speed: more than any cache holds
 _LEAST_SAMPLE_BYTES = 100 << 20
 _MOST_SAMPLE_BYTES = 1 << 30
+_ATTENTION_DEPTH = 12  # in steps of a prompt
 _PIECE_ROWS = 256
 _INPUTS = 32  # taken in turn, so that the same few experts do not stay in the cache
 
@@ -38,27 +47,106 @@ class _FillerWeights:
             yield first, piece[: tensor.rows - first]
 
 
-def measure_speed(backend: Backend, family: Family, memory: int) -> tuple[float, float]:
-    """Bytes of weights a second, in steps of one row and of GROUP_ROWS."""
-    wanted = min(max(backend.nominal_speed * _SAMPLE_SECONDS, _LEAST_SAMPLE_BYTES), _MOST_SAMPLE_BYTES, memory * 0.8)
+class Speed(NamedTuple):
+    """Of one device on one model, a second. The last three are for prompts, and are 0 where they are not known."""
+
+    single: float  # bytes of weights, in steps of one row
+    batched: float  # and of a decode group's rows
+    products: float = 0  # multiplications by a weight
+    attention: float = 0  # multiplications by a cached key or value
+    streamed: float = 0  # bytes of experts, from host memory to a GPU
+
+
+def measure_speed(backend: OffloadingBackend, family: Family, memory: int, has_host: bool = False) -> Speed:
+    """`has_host` is for a GPU that may keep experts in host memory."""
     layer_bytes = footprint(_layers(family, 1), 0).total(0)
     if layer_bytes > memory:
-        return backend.nominal_speed, backend.nominal_speed  # it will hold no layer anyway
+        return Speed(backend.nominal_speed, backend.nominal_speed)  # it will hold no layer anyway
+    rows = _prompt_rows(backend, family, memory - layer_bytes)
+    wanted = min(max(backend.nominal_speed * _SAMPLE_SECONDS, _LEAST_SAMPLE_BYTES), _MOST_SAMPLE_BYTES, memory * 0.6)
     program = _layers(family, min(family.layers, max(1, int(wanted // layer_bytes))))
-    limits = Limits(pages=2 * GROUP_ROWS, context=64, rows=GROUP_ROWS, sequences=GROUP_ROWS, states=GROUP_ROWS)
+    context = max(64, rows)
+    limits = Limits(max(2 * GROUP_ROWS, pages_for(rows)), context, rows, GROUP_ROWS, GROUP_ROWS)
     with closing(backend.compile(program, _FillerWeights(), limits)) as executable:
-        single, batched = (_step_seconds(executable, rows, family.carried.width) for rows in _SECONDS)
-    size = footprint(program, 0).read
-    return size / single, size / batched
+        single, batched = (_step_seconds(executable, count, family.carried.width) for count in _SECONDS)
+        seconds = _prompt_seconds(backend, executable, program, rows, 0)
+    size, attention = footprint(program, 0).read, _attention_speed(backend, family, rows, memory)
+    if attention:
+        seconds = max(seconds / 2, seconds - attention_work(program.ops, rows) / attention)
+    streamed = _streaming_speed(backend, family, memory) if has_host else 0
+    return Speed(size / single, size / batched, rows * product_work(program.ops) / seconds, attention, streamed)
 
 
-def _layers(family: Family, count: int) -> Program:
-    ops = tuple(op for index in range(count) for op in family.layer(index))
-    return Program(ops, family.carried, family.carried, carried=family.carried)
+def _layers(family: Family, count: int, first: int = 0) -> Program:
+    """Their result has no rows in a step with no outputs, so that none is fetched."""
+    ops = tuple(op for index in range(first, first + count) for op in family.layer(index))
+    return _without_result(ops, family.carried, family.carried)
+
+
+def _without_result(ops: tuple[Op, ...], given: Buffer, last: Buffer) -> Program:
+    result = Buffer("selected", last.width, per_output=True)
+    return Program((*ops, SelectOutputs(last, result)), given, result, carried=given)
+
+
+def _prompt_rows(backend: Backend, family: Family, memory: int) -> int:
+    """As many as a prompt's steps have, or else as there is room for. A CPU would take long over all of its own."""
+    rows = min(backend.max_rows, family.trained_context) // (1 if _is_gpu(backend) else 2)
+    while rows >= 2 * GROUP_ROWS and footprint(_layers(family, 1), rows).scratch > memory * 0.3:
+        rows //= 2
+    return max(GROUP_ROWS, rows)
+
+
+def _attention_speed(backend: Backend, family: Family, rows: int, memory: int) -> float:
+    """Of the layer that sees furthest back."""
+    ops = [op for op in family.program(range(family.layers)).ops if isinstance(op, Attention) and not op.cache.sinks]
+    if not ops:
+        return 0
+    op = replace(min(ops, key=lambda op: op.window > 0), window=0)
+    pages = min(pages_for(_ATTENTION_DEPTH * rows), int(memory * 0.5) // op.cache.page_bytes)
+    if (position := pages * PAGE_TOKENS - rows) < 0:
+        return 0
+    program = _without_result((op,), op.qkv, op.out)
+    with closing(backend.compile(program, _FillerWeights(), Limits(pages, position + rows, rows, 1))) as executable:
+        seconds = _prompt_seconds(backend, executable, program, rows, position)
+    return (attention_work([op], position + rows) - attention_work([op], position)) / seconds
+
+
+def _streaming_speed(backend: OffloadingBackend, family: Family, memory: int) -> float:
+    """In the shortest step that streams a layer's experts, which is hardly more than their transfer."""
+    layer = family.layers - 1
+    program = _layers(family, 1, layer)
+    routed = [op for op in program.ops if isinstance(op, ExpertFfn)]
+    if not routed:
+        return 0
+    rows = cpu_rows(routed) + 1
+    needs = footprint(program, rows, row_step(backend.device.backend))
+    if needs.total(pages_for(rows)) + needs.experts > memory:
+        return 0
+    limits, offloading = Limits(pages_for(rows), rows, rows, 1, 1), backend.with_overrides(expert_overrides([layer]))
+    with closing(offloading.compile(program, _FillerWeights(), limits)) as executable:
+        return footprint(program, 0).experts / _prompt_seconds(backend, executable, program, rows, 0)
+
+
+def _prompt_seconds(backend: Backend, executable: Executable, program: Program, rows: int, position: int) -> float:
+    """A GPU first records the step and takes its input. It is timed on what that leaves in its buffers."""
+    assert program.input
+    state = 0 if program.states else None
+    batch = Batch.of([Chunk(0, [0] * rows, position, range(pages_for(position + rows)), 0, state)])
+    inputs = np.random.default_rng(0).random((rows, program.input.width), np.float32) - 0.5
+    seconds = []
+    for given in (inputs, None, None, None) if _is_gpu(backend) else (inputs,):
+        started = time.perf_counter()
+        executable.run(batch, given)
+        seconds.append(time.perf_counter() - started)
+    return min(seconds)
+
+
+def _is_gpu(backend: Backend) -> bool:
+    return backend_kind(backend.device.backend) not in ("cpu", "reference") and not backend.device.is_software
 
 
 def _step_seconds(executable: Executable, rows: int, width: int) -> float:
-    batch = Batch.of([Chunk(index, [0], 63, [2 * index, 2 * index + 1], 0, index) for index in range(rows)])
+    batch = Batch.of([Chunk(index, [0], 63, [2 * index, 2 * index + 1], 1, index) for index in range(rows)])
     inputs = np.random.default_rng(0).standard_normal((_INPUTS, rows, width), np.float32)
     executable.run(batch, inputs[-1])
     started, steps = time.perf_counter(), 0

@@ -14,10 +14,12 @@ from ..graph.footprint import footprint
 from ..graph.tensors import TensorSource
 from ..kv_cache.streaming import ENDLESS, STEP_ROWS
 from ..models import Family
-from ..sampling.top_k import HasTopK, TopK
+from ..sampling.on_device import DrawsTokens
+from ..sampling.top_k import TOP_K_LEAST, HasTopK, TopK
 from .expert_cache import CachedExperts
 from .image_encoder import ImageEncoder
 from .ngram_table import NgramTable
+from .offload import OffloadingBackend, SplitExecutable
 
 log = logging.getLogger(__name__)
 
@@ -40,10 +42,16 @@ class Stage:
         if lookup := program.lookup:
             program, self._ngrams = replace(program, input=lookup.out, lookup=None), NgramTable(lookup, source, limits)
         self.executable: Executable
-        if 0 < family.features.expert_cache < footprint(program, 0).experts:
-            self.executable = CachedExperts(backend, program, source, limits, family.features.expert_cache)
+        size, offloading = family.features.expert_cache, backend if isinstance(backend, OffloadingBackend) else None
+        has_host_experts = bool(offloading and offloading.host_layers(program))
+        if offloading and has_host_experts:
+            self.executable = offloading.compile(program, source, limits, size)
+        elif 0 < size < footprint(program, 0).experts:
+            self.executable = CachedExperts(backend, program, source, limits, size)
         else:
             self.executable = backend.compile(program, source, limits)
+        # Whether the host computes or reads weights in the middle of a step.
+        self.needs_host = has_host_experts or isinstance(self.executable, CachedExperts | SplitExecutable)
         self.encoder = None
         try:
             if family.projector and layers.start == 0:
@@ -52,6 +60,8 @@ class Stage:
             self.executable.close()
             raise
         self._top_k_source = self.executable if isinstance(self.executable, HasTopK) else None
+        can_draw = self.vocabulary >= TOP_K_LEAST
+        self._drawer = self.executable if can_draw and isinstance(self.executable, DrawsTokens) else None
         self._lists_to_check = 3
         self._expected: Batch | None = None
 
@@ -104,6 +114,25 @@ class Stage:
                 self._top_k_source = None
                 return np.stack([lists.whole_row(row).copy() for row in range(len(lists))])
         return lists
+
+    def can_draw(self, batch: Batch) -> bool:
+        """Whether the GPU can sample this step. It does so only once its lists of the best logits have been checked."""
+        is_trusted = self._drawer is not None and self._top_k_source is not None and not self._lists_to_check
+        return is_trusted and batch.rows == len(batch.counts) == len(batch.output_rows) and not batch.purposes.any()
+
+    @property
+    def can_run_ahead(self) -> bool:
+        """Whether it needs nothing from the host between one decode step and the next."""
+        return self.layers.start == 0 and self.is_last and not (self.needs_host or self._ngrams)
+
+    def start_drawing(self, batch: Batch, hidden: Floats | None, draws: np.ndarray, steps: int = 1) -> DrawsTokens:
+        """The caller may draw again until there have been `steps` in all."""
+        assert self._drawer
+        hidden = self._checked(batch, hidden)
+        if steps > 1:
+            self._check(replace(batch, positions=batch.positions + np.int32(steps - 1)))
+        self._drawer.start_drawing(batch, hidden, draws)
+        return self._drawer
 
     def close(self) -> None:
         self.executable.close()

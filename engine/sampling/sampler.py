@@ -49,7 +49,7 @@ class Sampler:
         bias: LogitBias | None = None,
     ) -> None:
         self.scores: Scores | None = None  # of the latest token, if they are asked for
-        self._sampling = sampling.seeded()
+        self.sampling = sampling.seeded()
         self._history = list(prompt)
         self._counts: Counter[int] = Counter()  # of the answer's tokens
         self.pause_tokens = frozenset(pause_tokens)  # that may end the answer, which is the coordinator's to decide
@@ -57,12 +57,14 @@ class Sampler:
         self._penalizes = sampling.repeat_penalty != 1 or bool(sampling.presence_penalty or sampling.frequency_penalty)
         self._bias = bias or LogitBias.of(sampling.logit_bias)
         self._biased = len(self._bias.tokens) > 0
+        # Its next token depends on nothing but the best logits and the position.
+        self.is_plain = not (self._penalizes or self._biased or matcher) and sampling.logprobs is None
         for token in answered:
-            self._append(token)
+            self.append(token)
 
     def sample(self, logits: Floats) -> int:
         """Picks the next token and adds it to the history. `logits` is overwritten."""
-        sampling = self._sampling
+        sampling = self.sampling
         best = int(logits.argmax())  # a NaN counts as the largest
         if not math.isfinite(logits[best]):
             raise NumericError
@@ -74,12 +76,12 @@ class Sampler:
         token = best if sampling.temperature == 0 else self._draw(*candidates(logits, float(logits[best]), sampling))
         if logprobs is not None:
             self.scores = scores_of(logprobs, token, sampling.logprobs or 0)
-        self._append(token)
+        self.append(token)
         return token
 
     def sample_ranked(self, tokens: Ints, logits: Floats) -> int | None:
         """As `sample`, from the likeliest tokens alone, best first. None if one of the others could matter."""
-        sampling, needed = self._sampling, 1 if self._sampling.temperature == 0 else self._sampling.top_k
+        sampling, needed = self.sampling, 1 if self.sampling.temperature == 0 else self.sampling.top_k
         can_raise = sampling.repeat_penalty < 1 or min(sampling.presence_penalty, sampling.frequency_penalty) < 0
         if can_raise or self._biased or self._matcher or sampling.logprobs is not None or not 0 < needed <= len(tokens):
             return None
@@ -87,15 +89,15 @@ class Sampler:
             least, logits = logits[-1], self._penalized(tokens.tolist(), logits)
             order = np.lexsort((tokens, -logits))
             tokens, logits = tokens[order], logits[order]
-            if logits[needed - 1] < least:
+            if logits[needed - 1] <= least:
                 return None
         token = int(tokens[0])
         if needed > 1:
             token = self._draw(*_filtered(tokens[:needed], logits[:needed], float(logits[0]), sampling))
-        self._append(token)
+        self.append(token)
         return token
 
-    def _append(self, token: int) -> None:
+    def append(self, token: int) -> None:
         self._history.append(token)
         self._counts[token] += 1
         if self._matcher:
@@ -109,17 +111,17 @@ class Sampler:
             seen = list(self._recent().union(self._counts))
             logits[seen] = self._penalized(seen, logits[seen])
         if self._matcher:
-            self._matcher.mask(logits, needed=1 if self._sampling.temperature == 0 else self._sampling.top_k)
+            self._matcher.mask(logits, needed=1 if self.sampling.temperature == 0 else self.sampling.top_k)
         return self._biased or self._penalizes or self._matcher is not None
 
     def _recent(self) -> set[int]:
         """The tokens that the repeat penalty applies to."""
-        window = self._sampling.repeat_window if self._sampling.repeat_penalty != 1 else 0
+        window = self.sampling.repeat_window if self.sampling.repeat_penalty != 1 else 0
         return set(self._history[-window:] if window else ())
 
     def _penalized(self, tokens: list[int], logits: Floats) -> Floats:
         """`logits` are those of `tokens`."""
-        sampling = self._sampling
+        sampling = self.sampling
         if recent := self._recent():
             repeated = np.where(logits > 0, logits / sampling.repeat_penalty, logits * sampling.repeat_penalty)
             logits = np.where([token in recent for token in tokens], repeated, logits)
@@ -129,8 +131,8 @@ class Sampler:
         return logits
 
     def _draw(self, tokens: Tokens, gaps: Gaps) -> int:
-        cumulative = np.exp(gaps / self._sampling.temperature).cumsum()
-        point = uniform(self._sampling.seed or 0, len(self._history)) * cumulative[-1]
+        cumulative = np.exp(gaps / self.sampling.temperature).cumsum()
+        point = uniform(self.sampling.seed or 0, len(self._history)) * cumulative[-1]
         return int(tokens[cumulative.searchsorted(point, "right")])
 
 

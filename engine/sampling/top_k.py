@@ -19,7 +19,8 @@ TOP_K = Buffer("top_k", 2 * (1 + TOP_K_MOST), per_output=True)  # the table, on 
 class TopK:
     """A row of `table` is a count, TOP_K_MOST tokens, padding, and as many logits; the best come first.
 
-    Every token that is not listed has a lower logit than all that are. A count of 0 means that there is no list.
+    No token that is not listed comes before one that is, and of equals the lower id is first.
+    A count of 0 means that there is no list.
     """
 
     table: Ints  # [outputs, 2 * (1 + TOP_K_MOST)]

@@ -46,6 +46,7 @@ class PipelineShape(NamedTuple):
     pools: bool = False  # a sequence ends with its prompt, whose last row is its result
     takes_whole_texts: bool = False  # a prompt must pass in one chunk
     whole_tile_rows: int = 0  # the most of a tile that must pass in one chunk
+    max_running: int = 0  # if it is less than the limits allow
 
 
 class Scheduler:
@@ -66,7 +67,8 @@ class Scheduler:
         self._wants_reserved = False  # a waiting prompt would fit, but for pages that were taken in advance
         self._encoded = 0  # the label of the tile whose rows the first stage has
         # Texts that are pooled never meet again in a decode step, so each step in flight may have its own.
-        self._most_running = shape.limits.sequences * (shape.stages + 1 if shape.pools else 1)
+        self.max_running = shape.max_running or shape.limits.sequences
+        self._most_running = self.max_running * (shape.stages + 1 if shape.pools else 1)
 
     def add(self, sequence: Sequence) -> None:
         sequence.steps_in_flight, sequence.has_sampler, sequence.backup = 0, False, None
@@ -267,10 +269,8 @@ class Scheduler:
         stages, efficient_rows = self._shape.stages, self._shape.efficient_rows
         if any(sequence.has_sampler and not sequence.is_finished for sequence in self.running):
             return efficient_rows
-        if stages == 1:
-            return self.limits.rows
         pending = sum(len(sequence.tokens) for sequence in (*self.running, *self.waiting))
-        return max(1, pending // (_CHUNKS_PER_STAGE * stages * efficient_rows)) * efficient_rows
+        return min(self.limits.rows, prompt_chunk_rows(pending, stages, efficient_rows))
 
     def _admit(self, sequence: Sequence) -> bool:
         if len(self.running) >= self._most_running:
@@ -328,3 +328,8 @@ class Scheduler:
 
 def _unsent(sequences: list[Sequence]) -> int:
     return sum(len(sequence.tokens) - sequence.sent for sequence in sequences)
+
+
+def prompt_chunk_rows(tokens: int, stages: int, efficient_rows: int) -> int:
+    """While nothing is being decoded, and so many tokens wait."""
+    return max(1, tokens // (_CHUNKS_PER_STAGE * stages * efficient_rows)) * efficient_rows if stages > 1 else tokens

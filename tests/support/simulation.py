@@ -59,9 +59,7 @@ class FakeWorker:
         return self.member is not None and not self.is_frozen
 
     def start(self):
-        offer = pb.DeviceOffer(
-            backend="cpu", memory_pool="host", free_memory=self.memory, efficient_rows=48, max_rows=192
-        )
+        offer = pb.DeviceOffer(backend="cpu", memory_pool="host", free_memory=self.memory, max_rows=192)
         instance = str(next(self.world.numbers))
         hello = pb.Hello(name=self.name, instance=instance, machine=self.name, address=self.name, devices=[offer])
         hello.labels.update(self.labels)

@@ -4,8 +4,6 @@ import threading
 from types import SimpleNamespace
 
 import pytest
-from layerline.engine.runtime.expert_cache import CachedExperts
-from layerline.engine.runtime.offload import SplitExecutable
 from layerline.worker.execution import cpu_affinity
 from layerline.worker.execution.cpu_affinity import CpuAffinity
 from layerline.worker.execution.step_loop import may_pin_threads
@@ -76,15 +74,9 @@ def test_a_process_with_two_stages_keeps_its_cores(world):
 
 
 @pytest.mark.parametrize(
-    ("backend", "executable", "may"),
-    [
-        ("cuda13", None, True),
-        ("vulkan", None, True),
-        ("avx2", None, False),
-        ("cuda13", SplitExecutable([]), False),
-        ("cuda13", object.__new__(CachedExperts), False),
-    ],
+    ("backend", "needs_host", "may"),
+    [("cuda13", False, True), ("vulkan", False, True), ("avx2", False, False), ("cuda13", True, False)],
 )
-def test_only_a_stage_that_needs_no_other_cores_pins_its_threads(backend, executable, may):
+def test_only_a_stage_that_needs_no_other_cores_pins_its_threads(backend, needs_host, may):
     devices = SimpleNamespace(backends=[SimpleNamespace(device=SimpleNamespace(backend=backend))])
-    assert may_pin_threads(SimpleNamespace(executable=executable), devices, 0) == may
+    assert may_pin_threads(SimpleNamespace(needs_host=needs_host), devices, 0) == may

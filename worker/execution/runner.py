@@ -82,8 +82,8 @@ class StageRunner:
         load = self._load
         family = wire.family_of(load.model)
         layers, limits = wire.layers_of(load, family), wire.limits_of(load)
-        backend, program = self._services.devices.for_stage(load.device_index), family.program(layers)
-        tensors, self._on_cpu = family.stage_tensors(layers), backend.describe_fallback(program)
+        backend = self._services.devices.for_stage(load.device_index, load.ram_layers, load.streams_experts)
+        tensors, self._on_cpu = family.stage_tensors(layers), backend.describe_fallback(family.program(layers))
         source = self._services.weights.source_for(load.model, tensors, self._report_progress)
         self.assignment.report(progress="loading weights")
         stage = Stage(family, layers, backend, Watched(source, tensors, self._report_progress), limits)

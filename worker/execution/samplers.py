@@ -2,15 +2,16 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ...engine.arrays import Floats
+from ...engine.arrays import Floats, Ints
 from ...engine.errors import LayerlineError, NumericError, RequestError
-from ...engine.graph.batch import Batch
+from ...engine.graph.batch import NO_TOKEN, Batch
+from ...engine.sampling.on_device import draws_of
 from ...engine.sampling.params import MAX_LOGPROBS, Sampling
 from ...engine.sampling.sampler import Constraint, LogitBias, Sampler
 from ...engine.sampling.top_k import TopK
@@ -30,12 +31,13 @@ class StepSampler:
     def __init__(self, vocabulary: int, fetch_vocabulary: Callable[[], pb.Vocabulary]) -> None:
         self.samplers: dict[int, Sampler] = {}  # by sequence
         self._vocabulary, self._fetch_vocabulary = vocabulary, fetch_vocabulary
+        # The latest sequences that `draws_for` was asked about, their samplers, and its answer.
+        self._drawing_for, self._drawing, self._draws = b"", list[Sampler](), None
 
     def sample(self, step: pb.Step, batch: Batch, logits: Floats | TopK) -> pb.StepResult:
         started = time.perf_counter()
         samplers, unfit = self.samplers, {}
-        for sequence in step.end_sampling:
-            samplers.pop(sequence, None)
+        self._forget([*step.end_sampling, *(setup.sequence for setup in step.begin_sampling)])
         for setup in step.begin_sampling:
             try:
                 samplers[setup.sequence] = self._sampler(setup)
@@ -55,6 +57,38 @@ class StepSampler:
             result.scored[sequence].rows.extend(pack_scores(*scores) for scores in rows)
         result.sampling_seconds = time.perf_counter() - started
         return result
+
+    def draws_for(self, step: pb.Step, batch: Batch) -> np.ndarray | None:
+        """What a GPU needs to sample this decode step by itself, if it can."""
+        if step.begin_sampling:
+            return None
+        self._forget(step.end_sampling)
+        if (sequences := batch.sequences.tobytes()) != self._drawing_for:
+            self._drawing_for = sequences
+            self._drawing = [self.samplers[one] for one in batch.sequences.tolist() if one in self.samplers]
+            self._draws = draws_of(self._drawing) if len(self._drawing) == len(batch.sequences) else None
+        return self._draws
+
+    def take_drawn(self, step: pb.Step, batch: Batch, drawn: Ints) -> pb.StepResult:
+        """After `draws_for`."""
+        started, tokens = time.perf_counter(), drawn.tolist()
+        if NO_TOKEN in tokens:
+            raise NumericError(batch.sequences[drawn == NO_TOKEN].tolist())
+        result = pb.StepResult(address=step.address, step=step.id, tokens=tokens)
+        for sampler, token in zip(self._drawing, tokens, strict=True):
+            sampler.append(token)
+            if token in sampler.pause_tokens:
+                result.is_final = True
+        result.sampling_seconds = time.perf_counter() - started
+        return result
+
+    def clear(self) -> None:
+        self._forget(list(self.samplers))
+
+    def _forget(self, sequences: Iterable[int]) -> None:
+        for sequence in sequences:
+            self.samplers.pop(sequence, None)
+            self._drawing_for = b""
 
     def _sampler(self, setup: pb.SamplerSetup) -> Sampler:
         history = ints_of(setup.history)

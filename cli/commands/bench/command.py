@@ -37,7 +37,6 @@ def bench(
     """Measure a model's speed on this machine, at the client, for every combination of the lists."""
     from ....coordinator.config.load import open_model
     from ....coordinator.dashboard.benchmarks import FORMAT_VERSION
-    from ....engine.graph.batch import Limits
     from ...chat.served import require_abilities
     from ...flags.policy import policy_for, with_features
     from . import report
@@ -48,7 +47,7 @@ def bench(
     sampling = {"temperature": temperature, "repeat_penalty": repeat_penalty}
     Sampling(temperature=temperature, repeat_penalty=repeat_penalty)  # refused before a model is loaded
     backends = [parsed("--backend", backend_name, name) for name in backend.split(",")] if backend else [None]
-    loads = list(product(_counts("--streams", streams, Limits.sequences), _counts("--depth", depth, 2**30)))
+    loads = list(product(_counts("--streams", streams, 1024), _counts("--depth", depth, 2**30)))
     policy = with_features(policy_for(config, model, None, alone=True), features)
     entry = policy.models[0]
     pinned = list(dict.fromkeys(stage.worker for stage in entry.stages))

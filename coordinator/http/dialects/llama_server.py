@@ -7,7 +7,6 @@ from fastapi import Request as HttpRequest
 from pydantic import Field
 
 from ....engine.errors import RequestError
-from ....engine.graph.batch import Limits
 from ....engine.requests.outputs import Piece
 from ....engine.requests.request import Infill, Request
 from ....engine.sampling.params import Sampling
@@ -112,7 +111,7 @@ async def props(http: HttpRequest, model: str = "") -> Response:
     return json_response(
         {
             "default_generation_settings": {"n_ctx": deployment.context, "params": params},
-            "total_slots": Limits.sequences,
+            "total_slots": deployment.max_running,
             "model_alias": deployment.name,
             "model_path": deployment.name,  # where the file lies is not a client's business
             "modalities": {"vision": "vision" in stored.capabilities, "audio": False},

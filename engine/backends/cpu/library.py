@@ -15,6 +15,9 @@ _SIGNATURES = {
     "pool_create": (c_void_p, [c_void_p, c_int32, c_int32]),
     "pool_run": (None, [c_void_p, c_void_p, c_int32, c_int32]),
     "pool_destroy": (None, [c_void_p]),
+    "await_rows": (c_int32, [c_void_p, c_int32, c_int32, c_int32]),
+    "end_turn": (None, [c_void_p, c_int32]),
+    "serve_turns": (c_int32, [c_void_p, c_void_p, c_void_p, c_void_p, c_int32, c_int32]),
 }
 
 

@@ -29,12 +29,12 @@ class Arena:
     ALIGNMENT = 64
 
     def __init__(self, size: int) -> None:
-        self._bytes = allocate(size, huge_pages=True)
+        self.bytes = allocate(size, huge_pages=True)
         self._used = 0
 
     def take(self, size: int) -> Bytes:
         start = round_up(self._used, self.ALIGNMENT)
         self._used = start + size
-        if self._used > len(self._bytes):
+        if self._used > len(self.bytes):
             raise AssertionError("the weight arena was sized too small")
-        return self._bytes[start : self._used]
+        return self.bytes[start : self._used]

@@ -23,20 +23,21 @@ class Weights:
 
     def __init__(self, library: ctypes.CDLL, program: Program, source: TensorSource) -> None:
         self._library, self._source = library, source
-        self._panel_rows = ctypes.c_int32.in_dll(library, "panel_rows").value
-        self._arena = Arena(sum(self._packed_bytes(tensor) + Arena.ALIGNMENT for tensor in program.matrices))
-        self._panels: dict[Tensor, int] = {}
+        self.panel_rows = ctypes.c_int32.in_dll(library, "panel_rows").value
+        self.arena = Arena(sum(self._packed_bytes(tensor) + Arena.ALIGNMENT for tensor in program.matrices))
+        self.panels: dict[Tensor, Bytes] = {}
         self._floats: dict[Tensor | tuple[Tensor, ...] | Projection, Floats] = {}
 
     def matrix(self, projection: Projection) -> abi.Matrix:
         weight, held = projection.weight, projection.weight.held
-        if weight not in self._panels:  # a tied embedding serves twice
-            self._panels[weight] = self._arena.take(self._packed_bytes(weight)).ctypes.data
+        if weight not in self.panels:  # a tied embedding serves twice
+            self.panels[weight] = self.arena.take(self._packed_bytes(weight))
             self.fill(weight)
         fmt = symbol_address(self._library, f"format_{held.format.name}")
         scale = projection.read_scales(self._source)[0]
         grid = _packed_grid(held.format).ctypes.data if held.format.has_grid else None
-        return abi.Matrix(fmt, self._panels[weight], self.floats(projection.bias), grid, held.rows, held.columns, scale)
+        panels = self.panels[weight].ctypes.data
+        return abi.Matrix(fmt, panels, self.floats(projection.bias), grid, held.rows, held.columns, scale)
 
     def first_expert(
         self, experts: Projection, first_row: int, rows: int, height: int = 0
@@ -64,14 +65,14 @@ class Weights:
         return self._floats[tensor].ctypes.data
 
     def fill(self, weight: Tensor) -> None:
-        panels, held = self._panels[weight], weight.held
+        panels, held = self.panels[weight].ctypes.data, weight.held
         fields = np.array([(field.size, field.unit) for field in held.format.fields], np.int32)
         blocks = held.columns // held.format.block_values
         for first, rows in held_rows(self._source, weight):
             self._library.repack(panels, rows.ctypes.data, first, len(rows), blocks, fields.ctypes.data, len(fields))
 
     def _packed_bytes(self, weight: Tensor) -> int:
-        return round_up(weight.held.rows, self._panel_rows) * weight.held.row_bytes
+        return round_up(weight.held.rows, self.panel_rows) * weight.held.row_bytes
 
 
 @cache

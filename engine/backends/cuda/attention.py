@@ -6,16 +6,21 @@ from typing import Any
 from ...graph import ops
 from ...graph.batch import Limits
 from ...graph.rope import Rope
+from ...kv_cache.pages import PAGE_TOKENS
 from ...units import ceil_div
 from ..gpu.step_buffer import max_query_tiles
 from .activations import FUSED_ROWS, Activations
+from .card import current_card
 from .compiler import kernel
 from .launch import Heads, Launch, RopeData, StepData, address
 from .sources import attention_defines, attention_team
+from .tuning import TUNING
 from .weights import Weights
 
 _SPLIT_ROWS = 128  # rows * splits: a few rows need their pages shared out to fill the GPU
 _MIN_SPLITS = 4
+_WARP_QUERIES, PROMPT_QUERIES = 16, 128
+_HOPPER_HEAD_SIZES = 64, 128
 
 
 class AttentionLayer:
@@ -36,8 +41,6 @@ class AttentionLayer:
         grid, arguments = (ceil_div(self._heads.row_heads, 4), rows), (self._heads, self._step, self._rope(op.rope))
         for for_sinks in (True, False) if op.sink_queries else (False,):
             yield Launch(self._kernel("rope", "rope.cu"), grid, 128, (*arguments, *norms, for_sinks))
-        if op.cache.codec:
-            yield Launch(self._kernel("encode", "rope.cu"), grid, 128, (self._heads, self._step))
 
     def store_latent(self, op: ops.RopeAndCacheLatent, rows: int) -> Launch:
         floats = self._activations.floats
@@ -45,27 +48,65 @@ class AttentionLayer:
         arguments += floats(op.compressed), self._weights.vector(op.norm), op.epsilon, floats(op.plain)
         return Launch(self._kernel("rope", "rope.cu"), (ceil_div(op.heads + 1, 4), rows), 128, arguments)
 
-    def attend(self, op: ops.Attention, rows: int) -> Iterator[Launch]:
+    def attend(self, op: ops.Attention, rows: int, tile_queries: int) -> Iterator[Launch]:
         step, activations, size = self._step, self._activations, op.cache.value_size
-        rotated = ops.Buffer("rotated", op.out.width) if op.cache.codec else None
+        splits = max(_MIN_SPLITS, TUNING.split_rows // rows) if rows <= FUSED_ROWS else 1
+        rotated = ops.Buffer("rotated", op.out.width) if op.cache.codec and splits == 1 else None
         out = activations.destination(rotated or op.out, rows)
-        splits = max(_MIN_SPLITS, _SPLIT_ROWS // rows) if rows <= FUSED_ROWS else 1
-        slots = max(_SPLIT_ROWS, FUSED_ROWS * _MIN_SPLITS) * op.heads
-        partials = activations.array(("partials", op.heads, size), slots * (size + 2) * 4)
-        tiles = max_query_tiles(rows, self._limits.sequences, op.heads // op.cache.kv_heads)
-        grid = ceil_div(tiles * splits * attention_team(op.cache), 4), op.cache.kv_heads
-        arguments = self._heads, step, op.scale, self._weights.vector(op.sink_logits), splits, partials, out
-        yield Launch(self._kernel("attend"), grid, 128, arguments)
-        if splits > 1:
-            yield Launch(self._kernel("merge"), (op.heads, rows), 256, (partials, splits, step, out))
+        tiles = max_query_tiles(rows, self._limits.sequences, op.heads // op.cache.kv_heads, tile_queries)
+        arguments = self._heads, step, op.scale, self._weights.vector(op.sink_logits)
+        if tile_queries == PROMPT_QUERIES:
+            yield self._attend_prompt(op, tiles, (*arguments, out))
+        else:
+            slots = max(2 * _SPLIT_ROWS, FUSED_ROWS * _MIN_SPLITS) * op.heads
+            partials = activations.array(("partials", op.heads, size), slots * (size + 2) * 4)
+            grid = ceil_div(tiles * splits * attention_team(op.cache), 4), op.cache.kv_heads
+            yield Launch(
+                self._kernel("attend", PREFETCHES=TUNING.prefetches), grid, 128, (*arguments, splits, partials, out)
+            )
+            if splits > 1:
+                yield Launch(
+                    self._kernel("merge", PREFETCHES=TUNING.prefetches),
+                    (op.heads, rows),
+                    256,
+                    (partials, splits, step, out),
+                )
         if rotated:
             arguments = activations.floats(rotated), activations.destination(op.out, rows)
-            yield Launch(self._kernel("rotate_back"), (ceil_div(op.heads, 4), rows), 128, arguments)
+            yield Launch(
+                self._kernel("rotate_back", PREFETCHES=TUNING.prefetches), (ceil_div(op.heads, 4), rows), 128, arguments
+            )
+
+    def _attend_prompt(self, op: ops.Attention, tiles: int, arguments: tuple[Any, ...]) -> Launch:
+        size, grid = op.cache.head_size, (op.cache.kv_heads, tiles)
+        if current_card().has_warpgroups and size in _HOPPER_HEAD_SIZES and TUNING.hopper_attention:
+            function = self._kernel("attend_prompt", "hopper_attention.cu", STAGES=TUNING.stages)
+            return Launch(function, grid, 384, arguments, TUNING.stages * 2 * _page_bytes(op))
+        query_tiles, pages, spare, blocks = TUNING.prompt if size <= 128 else (1, 1, 0, 1)
+        shape = {"QUERY_TILES": query_tiles, "STAGE_PAGES": pages, "SPARE_TILES": spare, "MIN_BLOCKS": blocks}
+        shared_bytes = 2 * pages * _page_bytes(op) + PROMPT_QUERIES * 2 * size * spare // query_tiles
+        function = self._kernel("attend_prompt", "prompt_attention.cu", **shape)
+        return Launch(function, grid, 2 * PROMPT_QUERIES // query_tiles, arguments, shared_bytes)
 
     def _rope(self, rope: Rope) -> RopeData:
         turns, pairs = address(self._weights.turns(rope, self._limits.context)), rope.dimensions // 2
         settings = rope.half_split, rope.original_context, rope.magnitude, rope.temperature
         return RopeData(turns, address(self._weights.axes(rope)), pairs, *settings)
 
-    def _kernel(self, name: str, file: str = "attention.cu") -> int:
-        return kernel(file, name, **self._defines)
+    def _kernel(self, name: str, file: str = "attention.cu", **defines: int) -> int:
+        return kernel(file, name, **self._defines, **defines)
+
+
+def tile_queries(op: ops.Attention, is_prompt: bool) -> int:
+    """How many queries share a read of the cache: a block's in a prompt, if the kernels for that take the op."""
+    cache = op.cache
+    is_plain = attention_team(cache) == 1 and not (
+        cache.latent or cache.sinks or (cache.codec and cache.codec.has_sketch)
+    )
+    fits = 2 * _page_bytes(op) <= current_card().shared_bytes
+    return PROMPT_QUERIES if is_prompt and is_plain and fits and TUNING.prompt_kernel else _WARP_QUERIES
+
+
+def _page_bytes(op: ops.Attention) -> int:
+    """Of one head's keys and values, as F16."""
+    return 4 * PAGE_TOKENS * op.cache.head_size

@@ -1,18 +1,21 @@
 """Runs each step as one CUDA graph, recorded once per bucket of batch sizes."""
 
+from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any
+from itertools import cycle, zip_longest
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...arrays import Bytes, Floats
+from ...arrays import Bytes, Floats, Ints
 from ...errors import BackendError
 from ...graph.batch import Batch, Limits
-from ...graph.ops import Buffer, CacheOp, Op
+from ...graph.ops import Buffer, CacheOp, ExpertFfn, Op
 from ...graph.program import Program
 from ...graph.tensors import Tensor, TensorSource
+from ...sampling.on_device import DRAW, DRAWN
 from ...sampling.top_k import TOP_K
 from ..base import Device
 
@@ -22,15 +25,17 @@ try:
 except ImportError as error:
     raise BackendError(f"CuPy cannot be imported ({str(error).strip().splitlines()[0]}): install it again") from None
 
+from ..gpu.host_experts import HostExperts
 from ..gpu.recording import RecordingExecutable, Task
 from . import driver
 from .activations import FUSED_ROWS
+from .card import current_card
 from .compiler import kernel
 from .lowering import Lowering
+from .matmuls import Work
 from .sources import attention_team
 
 _RESERVED_BYTES = 768 << 20  # for cuBLAS, expanded weights and graphs
-_OVERLAP_CAPABILITY = 90
 
 
 @contextmanager
@@ -44,7 +49,6 @@ def _explained() -> Iterator[None]:
 
 
 class CudaBackend:
-    efficient_rows = 512
     max_rows = 2048
     nominal_speed = 400e9
 
@@ -61,26 +65,44 @@ class CudaBackend:
         return op.cache.head_size % step == op.cache.value_size % step == 0
 
     def compile(self, program: Program, source: TensorSource, limits: Limits) -> "CudaExecutable":
+        return self.compile_beside(None, program, source, limits)
+
+    def compile_beside(
+        self, host: HostExperts | None, program: Program, source: TensorSource, limits: Limits
+    ) -> "CudaExecutable":
         with _explained(), cupy.cuda.Device(self.device.index):
-            return CudaExecutable(self.device.index, program, source, limits)
+            return CudaExecutable(self.device.index, program, source, limits, host)
 
 
-class CudaExecutable(RecordingExecutable[Any]):
-    """A recording is a CUDA graph."""
+class _Recording(NamedTuple):
+    graphs: list[Any]  # one, and another after each layer whose experts are streamed
+    streamed: list[ExpertFfn]
+    on_host: tuple[ExpertFfn, ...]  # that the CPU computes while the graph runs
 
-    def __init__(self, device: int, program: Program, source: TensorSource, limits: Limits) -> None:
+
+class CudaExecutable(RecordingExecutable[_Recording]):
+    def __init__(
+        self, device: int, program: Program, source: TensorSource, limits: Limits, host: HostExperts | None
+    ) -> None:
         super().__init__(program)
         self._gpu, self._stream = cupy.cuda.Device(device), cupy.cuda.Stream(non_blocking=True)
-        self._overlap = int(self._gpu.compute_capability) >= _OVERLAP_CAPABILITY
         with self._stream:
-            self._lowering = Lowering(program, source, limits, self._stream)
-            self.record_single_rows()
+            self._lowering = Lowering(program, source, limits, self._stream, host)
+            try:
+                self.record_single_rows()
+            except BaseException:
+                self.close()
+                raise
         self._results = {
             buffer: cupyx.empty_pinned(
                 (limits.sequences if buffer.per_output else limits.rows, buffer.width), np.float32
             )
             for buffer in {TOP_K, *(segment.result for segment in program.segments)}
         }
+        self._draws = cupyx.empty_pinned(limits.sequences * DRAW.itemsize, np.uint8).view(DRAW)
+        self._uploaded_draws = 0
+        self._drawn = cycle([cupyx.empty_pinned(limits.sequences, np.int32) for _ in range(2)])
+        self._drawing: deque[tuple[Any, Ints]] = deque()  # of each step under way: the event of its end, and its tokens
         self._stream.synchronize()
 
     @contextmanager
@@ -88,31 +110,50 @@ class CudaExecutable(RecordingExecutable[Any]):
         with _explained(), self._gpu, self._stream:
             yield
 
-    def record(self, task: Task) -> Any:
-        work = self._lowering.work(task.bucket, task.segment)
-        if task.result == TOP_K and task.bucket.outputs:
-            work.append(self._lowering.top_k(task.bucket.outputs))
-        # Overlap pays when kernels are short, and cuBLAS's do not take part in it.
-        overlap = self._overlap and max(task.bucket) <= FUSED_ROWS
-        self._stream.begin_capture(cupy.cuda.runtime.streamCaptureModeRelaxed)
-        try:
-            for index, item in enumerate(work):
-                item(self._stream.ptr, overlap and index > 0)
-        finally:
-            graph = self._stream.end_capture()
-        return graph
+    def is_prompt(self, batch: Batch) -> bool:
+        return batch.rows > max(FUSED_ROWS, 2 * len(batch.counts))
 
-    def replay(self, recording: Any, task: Task, batch: Batch, hidden: Floats | None, rows: int) -> Floats:
-        lowering, given = self._lowering, self.program.segments[task.segment].input
-        if task.segment == 0:
-            for group, source, target in batch.copies.tolist():
-                lowering.copiers[group].copy(source, target, self._stream.ptr)
-            lowering.upload_step(batch, self._stream)
-        if given is not None and hidden is not None:
-            hidden = np.ascontiguousarray(hidden)  # must outlive the copy
-            lowering.floats(given).data.copy_from_host_async(hidden.ctypes.data, hidden.nbytes, self._stream)
-        recording.launch(self._stream)
+    def overlaps(self, task: Task) -> bool:
+        """Overlapping launches pay when kernels are short, and cuBLAS's do not take part in it."""
+        return current_card().overlaps_launches and max(task.bucket) <= FUSED_ROWS
+
+    def record(self, task: Task) -> _Recording:
+        parts: list[list[Work]] = [[]]
+        streamed, stream = [], self._lowering.stream
+        for item in self._lowering.work(task):
+            if isinstance(item, ExpertFfn):
+                streamed.append(item)
+                parts.append([])
+            else:
+                parts[-1].append(item)
+        own = self.program.segments[task.segment].ops if stream and not streamed else ()
+        on_host = tuple(op for op in own if isinstance(op, ExpertFfn) and stream and op in stream.host.layers)
+        return _Recording([self._capture(work, self.overlaps(task)) for work in parts], streamed, on_host)
+
+    def replay(self, recording: _Recording, task: Task, batch: Batch, hidden: Floats | None, rows: int) -> Floats:
+        self._start(recording, task, batch, hidden)
         return self._download(task.result, 0, rows)
+
+    def start_drawing(self, batch: Batch, hidden: Floats | None, draws: np.ndarray) -> None:
+        task, pinned = self.task_for(batch, hidden, 0, DRAWN), self._draws[: len(draws)]
+        with self.on_device():
+            self._latest = self.recording_of(task), len(draws)
+            if pinned.tobytes() != draws.tobytes() or len(draws) > self._uploaded_draws:
+                pinned[:], self._uploaded_draws = draws, len(draws)
+                self._lowering.draws.data.copy_from_host_async(pinned.ctypes.data, pinned.nbytes, self._stream)
+            self._start(self._latest[0], task, batch, hidden)
+            self._fetch_drawn()
+
+    def draw_again(self) -> None:
+        with self.on_device():
+            self._latest[0].graphs[0].launch(self._stream)
+            self._fetch_drawn()
+
+    def drawn(self) -> Ints:
+        event, tokens = self._drawing.popleft()
+        with self.on_device():
+            event.synchronize()
+        return tokens.copy()
 
     def read_logits(self, row: int) -> Floats:
         return self._download(self.program.result, row, row + 1)[0]
@@ -130,9 +171,55 @@ class CudaExecutable(RecordingExecutable[Any]):
 
     def release(self) -> None:
         with self._gpu:
+            with suppress(RuntimeError):  # a step may still be under way
+                self._stream.synchronize()
             self._lowering.close()
             del self._lowering
             cupy.get_default_memory_pool().free_all_blocks()
+
+    def _capture(self, work: list[Work], overlap: bool) -> Any:
+        self._stream.begin_capture(cupy.cuda.runtime.streamCaptureModeRelaxed)
+        try:
+            for index, item in enumerate(work):
+                item(self._stream.ptr, overlap and index > 0)
+        finally:
+            graph = self._stream.end_capture()
+        return graph
+
+    def _start(self, recording: _Recording, task: Task, batch: Batch, hidden: Floats | None) -> None:
+        lowering, given, experts = self._lowering, self.program.segments[task.segment].input, self._lowering.stream
+        if experts and recording.streamed:
+            experts.fetch(recording.streamed[0])
+        if task.segment == 0:
+            for group, source, target in batch.copies.tolist():
+                lowering.copiers[group].copy(source, target, self._stream.ptr)
+            lowering.upload_step(batch, task.is_prompt, self._stream)
+        if given is not None and hidden is not None:
+            self._input = hidden = np.ascontiguousarray(hidden)  # must outlive the copy
+            lowering.floats(given).data.copy_from_host_async(hidden.ctypes.data, hidden.nbytes, self._stream)
+        if experts and recording.on_host:
+            experts.host.exchange.flags[:] = 0
+            try:
+                recording.graphs[0].launch(self._stream)
+                _ = self._stream.done  # on Windows, work waits in a queue until the stream is asked about
+                experts.host.serve(recording.on_host, batch)
+            except BaseException:  # the GPU must neither wait for ever, nor still be waiting in the next step
+                experts.host.exchange.release()
+                self._stream.synchronize()
+                raise
+            return
+        recording.graphs[0].launch(self._stream)
+        for graph, op, following in zip_longest(recording.graphs[1:], recording.streamed, recording.streamed[1:]):
+            assert experts and op
+            experts.retile(op)
+            graph.launch(self._stream)
+            if following:
+                experts.fetch(following)
+
+    def _fetch_drawn(self) -> None:
+        tokens = next(self._drawn)[: self._latest[1]]
+        self._lowering.floats(DRAWN).data.copy_to_host_async(tokens.ctypes.data, tokens.nbytes, self._stream)
+        self._drawing.append((self._stream.record(), tokens))
 
     def _download(self, buffer: Buffer, first_row: int, end_row: int) -> Floats:
         rows, on_device = self._results[buffer][first_row:end_row], self._lowering.floats(buffer).data

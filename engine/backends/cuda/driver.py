@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ...arrays import Bytes
 from ...errors import BackendError
 
 _LINUX_SIGNS = ("/proc/driver/nvidia", "/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1", "/dev/nvhost-gpu")
@@ -36,3 +37,18 @@ def yield_while_waiting(index: int) -> None:
     checked(
         driver.cuDevicePrimaryCtxSetFlags(checked(driver.cuDeviceGet(index)), driver.CUctx_flags.CU_CTX_SCHED_YIELD)
     )
+
+
+def pin(memory: Bytes) -> int:
+    """Lets the current GPU reach host memory by itself. Returns the address at which it does."""
+    from cuda.bindings import driver  # pyright: ignore[reportAttributeAccessIssue]
+
+    checked(driver.cuMemHostRegister(memory.ctypes.data, memory.nbytes, driver.CU_MEMHOSTREGISTER_DEVICEMAP))
+    return int(checked(driver.cuMemHostGetDevicePointer(memory.ctypes.data, 0)))
+
+
+def unpin(memory: Bytes) -> None:
+    """It may fail, on a GPU that has been lost."""
+    from cuda.bindings import driver  # pyright: ignore[reportAttributeAccessIssue]
+
+    driver.cuMemHostUnregister(memory.ctypes.data)

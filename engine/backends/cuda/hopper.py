@@ -2,16 +2,14 @@
 
 from typing import NamedTuple
 
-import cupy  # pyright: ignore[reportMissingImports]
-
 from ...units import ceil_div
 from .activations import Activations
+from .card import current_card
 from .compiler import kernel
 from .launch import BufferView, Launch
 from .tiling import SPAN, TILE_ROWS
 from .weights import Matrix
 
-_CAPABILITY = "90"
 _TILE_TOKENS = 128
 
 
@@ -27,11 +25,11 @@ _SHAPES = [_BlockShape(1, 4, 3, 19), _BlockShape(1, 8, 6, 30), _BlockShape(1, 12
 
 class HopperMatmuls:
     def __init__(self, activations: Activations) -> None:
-        self._activations, self._gpu = activations, cupy.cuda.Device()
+        self._activations, self._card = activations, current_card()
 
     def takes(self, matrix: Matrix) -> bool:
         """Dense weights would need too many registers."""
-        return self._gpu.compute_capability == _CAPABILITY and matrix.format.block_values > 1
+        return self._card.has_warpgroups and matrix.format.block_values > 1
 
     def arrange(self, matrix: Matrix, x: BufferView, rows: int) -> Launch:
         """Must come before the products of `x`."""
@@ -44,7 +42,7 @@ class HopperMatmuls:
 
         def duration(shape: _BlockShape) -> int:
             across, down = grid(shape)
-            return ceil_div(across * down, self._gpu.attributes["MultiProcessorCount"]) * shape.microseconds
+            return ceil_div(across * down, self._card.multiprocessors) * shape.microseconds
 
         token_tiles, warps, stages, _ = shape = min(_SHAPES, key=duration)
         defines = {"FORMAT": matrix.format.name, "TOKEN_TILES": token_tiles, "WARPS": warps, "STAGES": stages}

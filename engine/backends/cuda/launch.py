@@ -10,6 +10,9 @@ from typing import Any
 from cuda.bindings import driver  # pyright: ignore[reportAttributeAccessIssue]
 
 from .driver import checked
+from .tuning import TUNING
+
+_USUAL_SHARED_BYTES = 40 << 10  # a kernel must ask for more than 48 KiB, with what it declares
 
 
 class Layout(IntEnum):
@@ -82,6 +85,23 @@ class Affine(Structure):
     _fields_ = (("scales", c_void_p), ("biases", c_void_p))
 
 
+class RmsNorm(Structure):
+    _fields_ = (("weight", c_void_p), ("epsilon", c_float))
+
+
+class MatrixData(Structure):
+    _fields_ = (("weights", c_void_p), ("bias", c_void_p), ("rows", c_int), ("first_column", c_int), ("scale", c_float))
+
+
+class ExpertsData(Structure):
+    _fields_ = (
+        ("weights", c_void_p),
+        ("affine", Affine),
+        ("layer_routes", c_void_p),
+        *((name, c_int) for name in ("strips", "block_strips", "spans")),
+    )
+
+
 def address(array: Any | None) -> int | None:
     """For a field of a structure."""
     return None if array is None else array.data.ptr
@@ -108,7 +128,14 @@ class Launch:
             attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             attribute.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [attribute], 1
-        if self.shared_bytes:
+        checked(
+            driver.cuFuncSetAttribute(
+                function,
+                driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+                TUNING.carveout,
+            )
+        )
+        if self.shared_bytes > _USUAL_SHARED_BYTES:
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             checked(driver.cuFuncSetAttribute(function, limit, self.shared_bytes))
         checked(driver.cuLaunchKernelEx(config, function, ctypes.addressof(pointers), 0))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from ctypes import c_void_p
-from itertools import pairwise
+from itertools import count, pairwise
 from typing import Any, assert_never
 
 import cupy  # pyright: ignore[reportMissingImports]
@@ -16,15 +16,18 @@ from ...graph.sparse_ops import CachedRowsOp, Rotate, RowCache
 from ...graph.stream_ops import StreamOp
 from ...graph.tensors import TensorSource
 from ...kv_cache.pages import CacheGroup
+from ...sampling.on_device import DRAW, DRAWN
 from ...sampling.top_k import TOP_K, TOP_K_LEAST, TOP_K_MOST
 from ...units import ceil_div, round_up
-from ..gpu.recording import Bucket
-from ..gpu.step_buffer import StepBuffer
+from ..gpu.host_experts import HostExperts
+from ..gpu.recording import Task
+from ..gpu.step_buffer import StepBuffer, Tiling
 from .activations import Activations
-from .attention import AttentionLayer
+from .attention import AttentionLayer, tile_queries
 from .compiler import kernel
-from .experts import FUSED_ROUTE_ROWS, expert_launches, route_launch
+from .experts import FUSED_ROUTE_ROWS, ExpertLayer, expert_matrices, route_launch, takes_one_row
 from .fusion import fusable_norms, fusable_routes
+from .host_experts import ExpertStream
 from .launch import BufferView, Launch, RowCacheData, StepData
 from .matmuls import Matmuls, Work
 from .pools import Pools
@@ -36,13 +39,19 @@ from .weights import Weights
 class Lowering:
     """Owns a program's device memory."""
 
-    def __init__(self, program: Program, source: TensorSource, limits: Limits, stream: Any) -> None:
+    def __init__(
+        self, program: Program, source: TensorSource, limits: Limits, stream: Any, host: HostExperts | None
+    ) -> None:
         self._program, self._limits = program, limits
         self._weights, self._activations = Weights(source, stream), Activations(program, source, limits)
         self._matmuls = Matmuls(program, self._weights, self._activations, stream.ptr)
-        self._fusable_norms = {op for op in fusable_norms(program) if op.out in self._activations.halves}
+        self._host_layers = host.layers if host else ()
+        norms = fusable_norms(program, lambda op: takes_one_row(op) and op not in self._host_layers)
+        fusable = [(norm, readers) for norm, readers in norms if norm.out in self._activations.halves]
+        self._fusable_norms = {norm for norm, _ in fusable}
+        self._owed_norms = {reader: norm for norm, readers in fusable for reader in readers}
         self._fusable_routes: dict[ops.Op | None, ops.Route] = dict(fusable_routes(program))
-        self.floats, self.reload, self.close = self._activations.floats, self._weights.fill, self._matmuls.close
+        self.floats, self.reload = self._activations.floats, self._weights.fill
         self.open_pinned_staging = self._weights.staging.open_pinned_staging
         self._pools = program.pools(limits)
         self._items = {owner: cupy.zeros(p.on_device * p.item_bytes, np.uint8) for owner, p in self._pools.items()}
@@ -50,37 +59,51 @@ class Lowering:
             group: Pools([(self._items[owner], pool) for owner, pool in self._pools.items() if pool.group == group])
             for group in CacheGroup
         }
-        query_groups = {op.heads // op.cache.kv_heads for op in program.ops if isinstance(op, ops.Attention)}
-        self._step_buffer = StepBuffer(limits, lambda size: cupyx.zeros_pinned(size // 4, np.int32), query_groups)
+        attentions = [op for op in program.ops if isinstance(op, ops.Attention)]
+        self._tilings = [{_tiling(op, is_prompt) for op in attentions} for is_prompt in (False, True)]
+        tilings = self._tilings[0] | self._tilings[1]
+        self._step_buffer = StepBuffer(limits, lambda size: cupyx.zeros_pinned(size // 4, np.int32), tilings)
         self._step_on_device = cupy.zeros(len(self._step_buffer.words), np.int32)
         self._step = self._step_for(None)
+        self.draws = cupy.zeros(limits.sequences * DRAW.itemsize, np.uint8)
+        self._turns = count(1)  # at the exchange, in the segment that is being lowered
+        self.stream = host and ExpertStream(host, stream, self._activations.largest.rows)
 
-    def upload_step(self, batch: Batch, stream: Any) -> None:
-        size = self._step_buffer.write(batch)
+    def close(self) -> None:
+        self._matmuls.close()
+        if self.stream:
+            self.stream.close()
+
+    def upload_step(self, batch: Batch, is_prompt: bool, stream: Any) -> None:
+        size = self._step_buffer.write(batch, self._tilings[is_prompt])
         self._step_on_device.data.copy_from_host_async(self._step_buffer.words.ctypes.data, size, stream)
 
-    def top_k(self, outputs: int) -> Launch:
-        """Of the program's logits."""
-        function, logits = (
-            kernel("top_k.cu", "top_k", LEAST=TOP_K_LEAST, MOST=TOP_K_MOST),
-            self._program.result,
-        )
-        return Launch(function, (outputs,), 1024, (self.floats(logits), logits.width, self.floats(TOP_K)))
+    def work(self, task: Task) -> list[Work | ops.ExpertFfn]:
+        """Uploads, allocates and compiles whatever is missing, so that recording the result does none of that.
 
-    def work(self, bucket: Bucket, segment: int) -> list[Work]:
-        """Uploads, allocates and compiles whatever is missing, so that recording the result does none of that."""
-        self._matmuls.owed_norms.clear()
+        An op in the list stands for the arrival of its experts from host memory.
+        """
         self._activations.begin_segment()
-        steps = self._program.segments[segment].ops
-        work = [item for op, following in pairwise([*steps, None]) if op for item in self._lower(op, following, bucket)]
+        self._turns, segments = count(1), self._program.segments
+        steps = enumerate(
+            pairwise([*segments[task.segment].ops, None]), sum(len(one.ops) for one in segments[: task.segment])
+        )
+        work = [item for at, (op, following) in steps if op for item in self._lower(at, op, following, task)]
+        if task.result in (TOP_K, DRAWN) and task.bucket.outputs:
+            work.append(self._sampling(task.result, task.bucket.outputs))
         return [*self._activations.clear_peaks(), *work]
 
-    def _lower(self, op: ops.Op, following: ops.Op | None, bucket: Bucket) -> Iterator[Work]:
-        rows, step = bucket.rows_of(op.flow.main), self._step
+    def _sampling(self, result: ops.Buffer, outputs: int) -> Launch:
+        logits, name = self._program.result, "top_k" if result == TOP_K else "draw"
+        drawing = () if result == TOP_K else (self.draws, c_void_p(self._step.sizes), c_void_p(self._step.rows))
+        arguments = self.floats(logits), logits.width, *drawing, self.floats(result)
+        return Launch(kernel("top_k.cu", name, LEAST=TOP_K_LEAST, MOST=TOP_K_MOST), (outputs,), 1024, arguments)
+
+    def _lower(self, at: int, op: ops.Op, following: ops.Op | None, task: Task) -> Iterator[Work | ops.ExpertFfn]:
+        rows, step = task.bucket.rows_of(op.flow.main), self._step
         if not rows:
             return
-        for written in op.flow.writes:
-            self._matmuls.owed_norms.pop(written, None)
+        norm = self._owed_norms.get(at) if rows == 1 else None
         for x in op.flow.multiplies:
             if x not in self._activations.halves:
                 yield self._norm(x, None, 0.0, self._activations.operand(x, rows, may_overflow=True), rows)
@@ -97,7 +120,7 @@ class Lowering:
                 arguments = table.tiles, table.spans, step, self.floats(op.out), op.out.width, float(op.scale), op.index
                 yield Launch(kernel("unpack.cu", "embed", FORMAT=table.format.name), (rows,), 64, arguments)
             case ops.Norm() if rows == 1 and op in self._fusable_norms:
-                self._matmuls.owed_norms[op.out] = op
+                pass
             case ops.Norm():
                 out = self._activations.destination(op.out, rows)
                 adding = op.accumulate, self._weights.scalar(op.scale)
@@ -116,14 +139,14 @@ class Lowering:
             case ops.HeadMatmul():
                 yield self._matmuls.by_head(op, rows)
             case ops.Matmul():
-                yield from self._matmuls.plain(op, rows)
+                yield from self._matmuls.plain(op, rows, norm)
             case ops.GatedMatmul():
-                yield from self._matmuls.gated(op, rows)
+                yield from self._matmuls.gated(op, rows, norm)
             case ops.Route():
                 if following not in fused_routes:
                     yield route_launch(op, rows, self._weights, self._activations, step)
             case ops.ExpertFfn():
-                yield from expert_launches(op, fused_routes.get(op), rows, self._weights, self._activations, step)
+                yield from self._experts(op, fused_routes.get(op), norm, rows)
             case ops.Gate():
                 out = self._activations.destination(op.out, rows, may_overflow=True)
                 arguments = self.floats(op.x), op.x.width, op.out.width, out
@@ -137,7 +160,8 @@ class Lowering:
             case ops.RopeAndCacheLatent():
                 yield self._attention(op).store_latent(op, rows)
             case ops.Attention():
-                yield from self._attention(op).attend(op, rows)
+                tiling = _tiling(op, task.is_prompt)
+                yield from self._attention(op, tiling).attend(op, rows, tiling.queries)
             case ops.DropGates():
                 sizes = op.heads * op.head_size, op.head_size
                 yield self._elementwise("drop_gates", op.out, rows, self.floats(op.x), *sizes)
@@ -157,8 +181,23 @@ class Lowering:
             case _:
                 assert_never(op)
 
-    def _attention(self, op: ops.CacheOp) -> AttentionLayer:
-        pages, step = self._items[op.cache], self._step_for(op)
+    def _experts(
+        self, op: ops.ExpertFfn, route: ops.Route | None, norm: ops.Norm | None, rows: int
+    ) -> Iterator[Work | ops.ExpertFfn]:
+        layer = ExpertLayer(op, route, self._weights, self._activations, self._step)
+        if not self.stream or op not in self._host_layers:
+            matrices = expert_matrices(op, self._weights)
+            yield from (
+                layer.one_row(matrices, norm) if rows == 1 and takes_one_row(op) else layer.grouped(matrices, rows)
+            )
+        elif rows <= self.stream.host.cpu_rows:
+            yield from layer.on_host(rows, self.stream.exchange, next(self._turns))
+        else:
+            yield op
+            yield from layer.grouped(self.stream.matrices(op), rows)
+
+    def _attention(self, op: ops.CacheOp, tiling: Tiling | None = None) -> AttentionLayer:
+        pages, step = self._items[op.cache], self._step_for(op, tiling)
         return AttentionLayer(op, pages, self._weights, self._activations, step, self._limits)
 
     def _view(self, cache: RowCache) -> RowCacheData:
@@ -167,11 +206,11 @@ class Lowering:
             self._items[cache].data.ptr, table, cache.width, cache.block, cache.page_rows, self._limits.tables
         )
 
-    def _step_for(self, op: ops.CacheOp | None) -> StepData:
+    def _step_for(self, op: ops.CacheOp | None, tiling: Tiling | None = None) -> StepData:
         at = {name: self._step_on_device.data.ptr + offset for name, offset in self._step_buffer.offsets.items()}
         step = StepData(at["sizes"], at["rows"], at["output_rows"], at["first_rows"])
         if op:
-            step.query_tiles = at.get(op.heads // op.cache.kv_heads)
+            step.query_tiles = tiling and at[tiling]
             step.block_table = at["block_table"] + 4 * self._pools[op.cache].group
         return step
 
@@ -196,3 +235,7 @@ class Lowering:
 
     def _columns_from(self, buffer: ops.Buffer, start: int) -> tuple[c_void_p, int]:
         return c_void_p(self.floats(buffer).data.ptr + 4 * start), buffer.width
+
+
+def _tiling(op: ops.Attention, is_prompt: bool) -> Tiling:
+    return Tiling(op.heads // op.cache.kv_heads, tile_queries(op, is_prompt))

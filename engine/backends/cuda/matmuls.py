@@ -8,17 +8,19 @@ from ...graph import ops
 from ...graph.program import Program
 from ...units import ceil_div, round_up
 from .activations import FUSED_ROWS, Activations
+from .card import current_card
 from .compiler import kernel
 from .cublas import Cublas, Gemm
 from .hopper import HopperMatmuls
-from .launch import BufferView, Epilogue, Launch, Layout
+from .launch import BufferView, Epilogue, Launch
+from .one_row import MOST_SPANS, OneRow, can_pair, matvec
 from .tiling import SPAN, TILE_ROWS
+from .tuning import TUNING
 from .weights import RUN_ROWS, Matrix, Weights
 
 _EXPANDED_BYTES = 256 << 20  # of F16 weights at a time
 # By tiles of 8 tokens: (row tiles, warps) of a block, as measured on an H100. Two row tiles share their activations.
 _MATMUL_SHAPES = {1: (1, 16), 2: (1, 8), 4: (2, 8), 8: (2, 4)}
-_MATVEC_WARPS = 16  # at most
 
 Work = Launch | Gemm
 
@@ -26,27 +28,27 @@ Work = Launch | Gemm
 class Matmuls:
     def __init__(self, program: Program, weights: Weights, activations: Activations, stream: int) -> None:
         self._program, self._weights, self._activations, self._stream = program, weights, activations, stream
-        self.owed_norms: dict[ops.Buffer, ops.Norm] = {}  # by result: norms of one row that its products must apply
         self._hopper = HopperMatmuls(activations)
 
-    def plain(self, op: ops.Matmul, rows: int) -> Iterator[Work]:
+    def plain(self, op: ops.Matmul, rows: int, norm: ops.Norm | None) -> Iterator[Work]:
+        """`norm` is one that a single row has yet to get."""
         out, epilogue = (
             self._activations.destination(op.out, rows),
             Epilogue.ACCUMULATE if op.accumulate else Epilogue.STORE,
         )
-        yield from self._multiply(self._weights.stacked(op.projections), op.x, rows, out, epilogue)
+        yield from self._multiply(self._weights.stacked(op.projections), op.x, rows, out, epilogue, norm)
 
-    def gated(self, op: ops.GatedMatmul, rows: int) -> Iterator[Work]:
+    def gated(self, op: ops.GatedMatmul, rows: int, norm: ops.Norm | None) -> Iterator[Work]:
         out = self._activations.destination(op.out, rows, may_overflow=True)
         if op.gate.weight.format == op.up.weight.format and not (op.gate.is_scaled or op.up.is_scaled):
             matrices, run = [self._weights.interleaved(op.gate, op.up)], RUN_ROWS
             if rows <= FUSED_ROWS or self._hopper.takes(matrices[0]):
-                yield from self._multiply(matrices, op.x, rows, out, Epilogue.GATED + op.activation)
+                yield from self._multiply(matrices, op.x, rows, out, Epilogue.GATED + op.activation, norm)
                 return
         else:
             matrices, run = self._weights.stacked((op.gate, op.up)), op.out.width
         both = ops.Buffer("gate_and_up", sum(matrix.rows for matrix in matrices), op.out.per_output)
-        yield from self._multiply(matrices, op.x, rows, self._activations.destination(both, rows), Epilogue.STORE)
+        yield from self._multiply(matrices, op.x, rows, self._activations.destination(both, rows), Epilogue.STORE, norm)
         grid = ceil_div(op.out.width, 1024), rows
         yield Launch(
             kernel("rowwise.cu", "gate"),
@@ -70,13 +72,16 @@ class Matmuls:
             self._cublas.close()
 
     def _multiply(
-        self, matrices: list[Matrix], x: ops.Buffer, rows: int, out: BufferView, epilogue: int
+        self, matrices: list[Matrix], x: ops.Buffer, rows: int, out: BufferView, epilogue: int, norm: ops.Norm | None
     ) -> Iterator[Work]:
-        column, is_arranged = 0, False
+        column, is_arranged, is_matvec = 0, False, rows == 1 and matrices[0].spans <= MOST_SPANS
+        if is_matvec and len(matrices) == 2 and can_pair(*matrices):
+            yield matvec(matrices, OneRow.of(x, norm, self._weights, self._activations), out, 0, epilogue)
+            return
         for matrix in matrices:
             inputs = self._activations.matmul_input(x, rows)
-            if rows == 1:
-                yield self._matvec(matrix, x, out, column, epilogue)
+            if is_matvec:
+                yield matvec([matrix], OneRow.of(x, norm, self._weights, self._activations), out, column, epilogue)
             elif rows <= FUSED_ROWS:
                 yield self._fused_matmul(matrix, inputs, rows, out, column, epilogue)
             elif self._hopper.takes(matrix):
@@ -88,27 +93,39 @@ class Matmuls:
                 yield from self._expanded_matmul(matrix, x, rows, out, column, epilogue == Epilogue.ACCUMULATE)
             column += matrix.rows
 
-    def _matvec(self, matrix: Matrix, x: ops.Buffer, out: BufferView, column: int, epilogue: int) -> Launch:
-        inputs, norming = self._activations.matmul_input(x, 1), (None, 0.0)
-        if norm := self.owed_norms.get(x):
-            inputs = BufferView(self._activations.floats(norm.x).data.ptr, x.width, Layout.FLOATS)
-            norming = self._weights.vector(norm.weight), norm.epsilon
-        kind = {"NORMS": int(bool(norm)), "MAY_OVERFLOW": int(bool(inputs.peaks))}
-        function = kernel("matvec.cu", "matvec", FORMAT=matrix.format.name, **kind)
-        arguments = matrix.tiles, matrix.bias, matrix.rows, matrix.spans, inputs, out, column, epilogue, matrix.scale
-        warps = ceil_div(matrix.spans, ceil_div(matrix.spans, _MATVEC_WARPS))
-        return Launch(function, (ceil_div(matrix.rows, TILE_ROWS),), 32 * warps, (*arguments, *norming))
-
     def _fused_matmul(
         self, matrix: Matrix, x: BufferView, rows: int, out: BufferView, column: int, epilogue: int
     ) -> Launch:
-        row_tiles, warps = _MATMUL_SHAPES[ceil_div(rows, 8)]
-        shape = {"TOKEN_TILES": ceil_div(rows, 8), "ROW_TILES": row_tiles, "WARPS": warps}
+        token_tiles = ceil_div(rows, 8)
+        row_tiles, warps, teams, ahead, inputs_ahead = TUNING.matmul.get(token_tiles) or (
+            *_MATMUL_SHAPES[token_tiles],
+            1,
+            0,
+            0,
+        )
+        if teams < 0:
+            total, teams = (
+                warps,
+                min(
+                    -teams,
+                    1 << ceil_div(matrix.rows, row_tiles * TILE_ROWS * current_card().multiprocessors).bit_length() - 1,
+                ),
+            )
+            warps = total // teams
+        shape = {
+            "TOKEN_TILES": token_tiles,
+            "ROW_TILES": row_tiles,
+            "WARPS": warps,
+            "TEAMS": teams,
+            "AHEAD": ahead,
+            "INPUTS_AHEAD": inputs_ahead,
+        }
         kind = {"IS_GATED": int(epilogue >= Epilogue.GATED), "MAY_OVERFLOW": int(bool(x.peaks))}
         function = kernel("matmul.cu", "matmul", FORMAT=matrix.format.name, **shape, **kind)
         arguments = matrix.tiles, matrix.bias, matrix.rows, matrix.spans, x, rows, out, column, epilogue
         arguments += (matrix.scale,)
-        return Launch(function, (ceil_div(matrix.rows, row_tiles * TILE_ROWS),), 32 * warps, arguments)
+        grid, threads = (ceil_div(matrix.rows, teams * row_tiles * TILE_ROWS),), 32 * warps * teams
+        return Launch(function, grid, threads, arguments, 16 * threads * row_tiles * token_tiles)
 
     def _expanded_matmul(
         self, matrix: Matrix, x: ops.Buffer, rows: int, out: BufferView, column: int, accumulate: bool

@@ -11,13 +11,20 @@ from ..grids import grid_of
 
 _KERNELS = Path(__file__).parent / "kernels"
 _HEADERS = ("common.cuh", "formats.cuh")
+_PAGES = "coded_cache.cuh", "pages.cuh"
 _OWN_HEADERS = {
-    **dict.fromkeys(("rope.cu", "attention.cu"), ("coded_cache.cuh", "pages.cuh")),
+    **dict.fromkeys(("rope.cu", "attention.cu"), _PAGES),
+    "prompt_attention.cu": (*_PAGES, "prompt_tiles.cuh"),
+    "hopper_attention.cu": (*_PAGES, "prompt_tiles.cuh", "hopper.cuh"),
+    "hopper_matmul.cu": ("hopper.cuh",),
+    "matvec.cu": ("matvec.cuh",),
+    "routing.cu": ("routing.cuh",),
+    "one_row_experts.cu": ("routing.cuh", "matvec.cuh"),
     **dict.fromkeys(("delta_net.cu", "mamba.cu"), ("recurrent.cuh",)),
     **dict.fromkeys(("row_cache.cu", "choose_blocks.cu", "sparse_attention.cu"), ("row_cache.cuh",)),
 }
 _WARP_HEAD_SIZE = 256  # the most that one warp's registers hold the sums of
-OWN_TARGETS = {"hopper_matmul.cu": "90a"}  # files that are for one kind of card
+OWN_TARGETS = {"hopper_matmul.cu": "90a", "hopper_attention.cu": "90a"}  # files that are for one kind of card
 CUPY_OPTIONS = "-ftz=true", "--device-as-default-execution-space"  # what CuPy adds for the others
 
 

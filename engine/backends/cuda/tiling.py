@@ -6,6 +6,7 @@ import numpy as np
 
 from ...arrays import Ints
 from ...graph.formats import Field, WeightFormat
+from ..gpu.host_experts import panel_places
 
 TILE_ROWS = 16
 SPAN = 256  # values of a row in one tile; a quarter of them belongs to one thread
@@ -29,6 +30,21 @@ def tile_places(fmt: WeightFormat) -> Ints:
         places.append(np.column_stack([start + np.arange(len(plane)), np.full(len(plane), len(plane)), plane]))
         start += TILE_ROWS * len(plane)
     return np.concatenate(places).astype(np.int32)
+
+
+@cache
+def retile_places(fmt: WeightFormat, lanes: int) -> tuple[int, Ints]:
+    """(the bits that stay together, a `Place` of `kernels/retile.cu` for each byte that a row has in a tile)"""
+    targets, bits = np.split(tile_places(fmt), [2], axis=1)
+    size = next(
+        size
+        for size in (8, 4, 2, 1)
+        if (bits.reshape(-1, size) == (bits.reshape(-1, size)[:, :1] & -size) + np.arange(size)).all()
+    )
+    (block, byte), shift = np.divmod(bits[:, ::size] // 8, fmt.block_bytes), bits[:, ::size] % 8
+    start, step = np.moveaxis(panel_places(fmt, lanes)[byte], -1, 0)
+    pieces = np.stack([block * 2 * lanes * fmt.block_bytes + start, step, shift], axis=-1)
+    return size, np.hstack([targets, pieces.reshape(len(bits), -1)]).astype(np.int32)
 
 
 def _in_pairs(field: Field, bits: np.ndarray) -> np.ndarray:

@@ -44,6 +44,7 @@ class Task(NamedTuple):
     segment: int
     result: Buffer  # that goes to the host: the segment's own, or the best of its logits
     has_input: bool
+    is_prompt: bool = False  # its sequences have many rows each, if the backend tells such steps apart
 
 
 class RecordingExecutable(ABC, Generic[Recording]):
@@ -83,7 +84,7 @@ class RecordingExecutable(ABC, Generic[Recording]):
     def record_single_rows(self) -> None:
         """That uploads every weight, so that serving starts with none missing."""
         for index, segment in enumerate(self.program.segments):
-            self._recording(Task(Bucket(1, int(segment.gives_logits)), index, segment.result, bool(segment.input)))
+            self.recording_of(Task(Bucket(1, int(segment.gives_logits)), index, segment.result, bool(segment.input)))
 
     def close(self) -> None:
         if not self.is_closed:
@@ -91,15 +92,24 @@ class RecordingExecutable(ABC, Generic[Recording]):
             self.recordings.clear()
             self.release()
 
-    def _step(self, batch: Batch, hidden: Floats | None, segment: int, result: Buffer) -> Floats:
+    def is_prompt(self, batch: Batch) -> bool:
+        return False
+
+    def task_for(self, batch: Batch, hidden: Floats | None, segment: int, result: Buffer) -> Task:
         if self.is_closed:
             raise BackendError("the model was closed: load it again")
-        outputs = len(batch.output_rows) if result.per_output else 0
-        task = Task(Bucket(bucket_size(batch.rows), bucket_size(outputs)), segment, result, hidden is not None)
-        with self.on_device():
-            return self.replay(self._recording(task), task, batch, hidden, outputs if result.per_output else batch.rows)
+        bucket = Bucket(bucket_size(batch.rows), bucket_size(len(batch.output_rows)) if result.per_output else 0)
+        return Task(bucket, segment, result, hidden is not None, self.is_prompt(batch))
 
-    def _recording(self, task: Task) -> Recording:
+    def _step(self, batch: Batch, hidden: Floats | None, segment: int, result: Buffer) -> Floats:
+        task, rows = (
+            self.task_for(batch, hidden, segment, result),
+            len(batch.output_rows) if result.per_output else batch.rows,
+        )
+        with self.on_device():
+            return self.replay(self.recording_of(task), task, batch, hidden, rows)
+
+    def recording_of(self, task: Task) -> Recording:
         if task not in self.recordings:
             self.recordings[task] = self.record(task)
         return self.recordings[task]

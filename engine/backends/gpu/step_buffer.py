@@ -7,12 +7,13 @@ It is packed so that one copy takes it to the GPU. Its sections are int32:
                   the position is UNUSED
     output_rows   [outputs]
     first_rows    [sequences], then UNUSED
-    query tiles   for each number of query heads that share a KV head, if the backend asks: their count in the first
-                  four words, then (first row of the sequence, first query, queries of the sequence, unused) for each
+    query tiles   for each Tiling that the backend asks for: their count in the first four words, then (first row of
+                  the sequence, first query, queries of the sequence, unused) for each
     block_table   [sequences, pages, cache groups]
 """
 
 from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,28 +23,34 @@ from ...kv_cache.pages import pages_for
 from ...units import ceil_div, round_up
 from .recording import Bucket
 
-TILE_QUERIES = 16
 _ROW_WORDS = 11
 _UNUSED = -1
 
 
-def max_query_tiles(rows: int, sequences: int, group: int) -> int:
-    """`group` query heads share a KV head. Each sequence may leave a tile partly empty."""
-    return min(rows * ceil_div(group, TILE_QUERIES), rows * group // TILE_QUERIES + sequences)
+class Tiling(NamedTuple):
+    """A sequence's queries for one KV head are numbered token by token, then head by head, and cut into tiles."""
+
+    group: int  # query heads that share a KV head
+    queries: int  # of a tile
+
+
+def max_query_tiles(rows: int, sequences: int, group: int, queries: int) -> int:
+    """Each sequence may leave a tile partly empty."""
+    return min(rows * ceil_div(group, queries), rows * group // queries + sequences)
 
 
 class StepBuffer:
     """The host's side. `allocate` gives so many bytes that the GPU can copy from."""
 
-    def __init__(self, limits: Limits, allocate: Callable[[int], Ints], query_groups: Collection[int] = ()) -> None:
-        largest, self._sequences, self._query_groups = Bucket.largest(limits), limits.sequences, query_groups
+    def __init__(self, limits: Limits, allocate: Callable[[int], Ints], tilings: Collection[Tiling] = ()) -> None:
+        largest, self._sequences = Bucket.largest(limits), limits.sequences
         self._table_words = pages_for(limits.context) * limits.tables
-        words: dict[str | int, int] = {
+        words: dict[str | Tiling, int] = {
             "sizes": 3,
             "rows": _ROW_WORDS * largest.rows,
             "output_rows": largest.outputs,
             "first_rows": limits.sequences,
-            **{group: 4 + 4 * max_query_tiles(largest.rows, limits.sequences, group) for group in query_groups},
+            **{one: 4 + 4 * max_query_tiles(largest.rows, limits.sequences, *one) for one in tilings},
             "block_table": limits.sequences * self._table_words,
         }
         *starts, end = np.cumsum([0, *(round_up(count, 4) for count in words.values())]).tolist()
@@ -58,7 +65,7 @@ class StepBuffer:
         """That a step of so many rows can fill."""
         return self.offsets["block_table"] + 4 * min(rows, self._sequences) * self._table_words
 
-    def write(self, batch: Batch) -> int:
+    def write(self, batch: Batch, tilings: Collection[Tiling] = ()) -> int:
         """Returns how many bytes the GPU needs."""
         sections, table, count, sequences = self._sections, batch.block_table, batch.rows, len(batch.counts)
         table_words, states = table[0].size, batch.states if len(batch.states) else np.zeros(sequences, np.int32)
@@ -77,13 +84,13 @@ class StepBuffer:
         sections["sizes"][:] = count, len(batch.output_rows), sequences
         sections["output_rows"][: len(batch.output_rows)] = batch.output_rows
         sections["first_rows"][:sequences], sections["first_rows"][sequences:] = batch.first_rows, _UNUSED
-        for group in self._query_groups:
+        for group, queries in tilings:
             tiles = [
                 word
                 for first_row, rows in zip(batch.first_rows.tolist(), batch.counts.tolist(), strict=True)
-                for first_query in range(0, rows * group, TILE_QUERIES)
+                for first_query in range(0, rows * group, queries)
                 for word in (first_row, first_query, rows * group, 0)
             ]
-            sections[group][: 4 + len(tiles)] = [len(tiles) // 4, 0, 0, 0, *tiles]
+            sections[Tiling(group, queries)][: 4 + len(tiles)] = [len(tiles) // 4, 0, 0, 0, *tiles]
         sections["block_table"][: table.size] = table.ravel()
         return self.offsets["block_table"] + 4 * table.size

@@ -21,7 +21,6 @@ CACHE_TYPE = np.float16
 
 
 class ReferenceBackend:
-    efficient_rows = 64
     max_rows = 256
     nominal_speed = 2e9
 

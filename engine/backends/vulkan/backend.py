@@ -29,7 +29,7 @@ class VulkanBackend:
         hardware = gpu.hardware
         free = hardware.free_memory()
         self.device, self.gpu = replace(device, memory=free - min(_RESERVED_BYTES, free // 4)), gpu
-        self.efficient_rows, self.max_rows = (128, 512) if hardware.is_unified else (512, 1024)
+        self.max_rows = 512 if hardware.is_unified else 2048
         self.nominal_speed = 0.5e9 if hardware.is_software else 50e9 if hardware.is_unified else 300e9
 
     def supports(self, op: Op) -> bool:

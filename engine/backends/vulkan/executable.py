@@ -59,7 +59,7 @@ class VulkanExecutable(RecordingExecutable[_Recording]):
         return explained()
 
     def record(self, task: Task) -> _Recording:
-        bucket, segment, result, has_input = task
+        bucket, segment, result, has_input, _ = task
         program, lowering = self.program.segments[segment], self._lowering
         dispatches = lowering.work(bucket, segment)
         work: list[Work] = [lowering.step_upload(bucket.rows)] if segment == 0 else []

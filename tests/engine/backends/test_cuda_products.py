@@ -41,7 +41,7 @@ def hopper():
 @pytest.mark.parametrize("shape", range(4))
 @pytest.mark.parametrize(("formats", "width", "inner"), [((Q8_0, Q8_0), 288, 2080), ((Q4_K, Q6_K), 2304, 512)])
 def test_each_shape_of_block_on_hopper(hopper, shape, formats, width, inner, monkeypatch):
-    if import_module("cupy").cuda.Device().compute_capability != "90":
+    if not hopper.current_card().has_warpgroups:
         pytest.skip("no H100 or H200")
     assert len(hopper._SHAPES) == 4
     monkeypatch.setattr(hopper, "_SHAPES", [hopper._SHAPES[shape]])

@@ -42,8 +42,8 @@ def test_output_is_unchanged_with_less_than_half_the_experts_held(name, shapes, 
     for start, stop in [(0, 40), *((at, at + 1) for at in range(40, 50))]:
         actual, expected = (stage.feed(TOKENS[start:stop], start, stop - start) for stage in (cached, whole))
         assert squared_error(actual, expected) <= (1e-10 if name == "reference" else 0)
-    assert cached.executable.hits > 0
-    assert cached.executable.misses > shapes.layers * shapes.experts[0]  # so some were evicted, and read again
+    assert cached.executable.slots.hits > 0
+    assert cached.executable.slots.misses > shapes.layers * shapes.experts[0]  # so some were evicted, and read again
 
 
 @pytest.fixture
@@ -88,8 +88,8 @@ def test_a_file_that_is_written_over_gives_no_experts(half_cached):
 def test_the_size_that_a_refusal_asks_for_is_enough(quant):
     program = load_family(synthetic_header(*named_synthetic(f"qwen3-30b-a3b:{quant}"))).program(range(48))
     with pytest.raises(ModelError, match="raise it to") as refusal:
-        pool_sizes(program, 1)
-    assert pool_sizes(program, parse_size(str(refusal.value).rpartition(" to ")[2]))
+        pool_sizes(program.ops, 1)
+    assert pool_sizes(program.ops, parse_size(str(refusal.value).rpartition(" to ")[2]))
 
 
 @pytest.mark.parametrize("gibibytes", [0.75, 4, 15])

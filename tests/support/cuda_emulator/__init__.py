@@ -11,19 +11,32 @@ import subprocess
 import sys
 import tempfile
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from pathlib import Path
-from types import SimpleNamespace
+from types import MappingProxyType, SimpleNamespace
 
 import numpy as np
 
 _BUILT = Path(__file__).parents[3] / "build" / "cuda-emulator"
 _ASM = re.compile(r'asm(?: volatile)?\(\s*"([\w.:]+)[^"]*"(.*?)\);', re.DOTALL)
+_DYNAMIC = re.compile(r"extern __shared__ __align__\(\d+\) u8 (\w+)\[\];")
 _FLAGS = (
     "-O2 -march=native -w -fPIC -shared -fno-strict-aliasing -fsanitize=alignment -fsanitize-undefined-trap-on-error"
 )
 _recording = None
 _arrays = weakref.WeakSet()
+_graphs, _running = ThreadPoolExecutor(1), []  # a graph runs beside its caller, who may have rows to compute for it
+
+
+def _catch_up():
+    while _running:
+        _running.pop().result()
+
+
+def _launch_graph(recorded):
+    _catch_up()
+    _running.append(_graphs.submit(lambda: [work() for work in recorded]))
 
 
 class Pointer:
@@ -34,9 +47,11 @@ class Pointer:
         return Pointer(self.ptr + offset)
 
     def copy_from_host_async(self, host, count, stream=None):
+        _catch_up()
         ctypes.memmove(self.ptr, host, count)
 
     def copy_to_host_async(self, host, count, stream):
+        _catch_up()
         ctypes.memmove(host, self.ptr, count)
 
 
@@ -63,13 +78,14 @@ class Array:
 
 class Device(nullcontext):
     id, compute_capability, mem_info = 0, "80", (8 << 30, 8 << 30)
+    attributes = MappingProxyType({"MultiProcessorCount": 3, "MaxSharedMemoryPerBlockOptin": 99 << 10})
 
     def __init__(self, index=0):
         super().__init__(self)
 
 
 class Stream(nullcontext):
-    ptr = 0
+    ptr, done = 0, False
 
     def __init__(self, non_blocking):
         super().__init__(self)
@@ -81,13 +97,20 @@ class Stream(nullcontext):
     def end_capture(self):
         global _recording
         recorded, _recording = _recording, None
-        return SimpleNamespace(launch=lambda stream: [work() for work in recorded])
+        return SimpleNamespace(launch=lambda stream: _launch_graph(recorded))
 
     def synchronize(self):
-        pass
+        _catch_up()
+
+    def record(self):
+        return self
+
+    def wait_event(self, event):
+        _catch_up()
 
 
 def _enqueue(work):
+    _catch_up()
     work() if _recording is None else _recording.append(work)
 
 
@@ -101,7 +124,9 @@ class RawModule:
             operands = re.findall(r'"[=+]?\w"\(([^()]*)\)', statement[2])
             return f"emulator::{re.sub('[.:]', '_', statement[1])}({', '.join(operands)});"
 
-        source = (Path(__file__).parent / "device.h").read_text() + _ASM.sub(as_call, code)
+        source = (Path(__file__).parent / "device.h").read_text() + _ASM.sub(
+            as_call, _DYNAMIC.sub(r"u8 *\1 = emulator::dynamic;", code)
+        )
         for name in re.findall(r"__global__ void __launch_bounds__\(.*?\) (\w+)\(", _preprocessed(code, options)):
             source += f'\nextern "C" auto launch_{name}(unsigned *a, void **b, int *c)'
             source += f" {{ return emulator::launch<{name}>(a, b, c); }}"
@@ -124,7 +149,7 @@ def _launch(launch, stream, overlap=False):
     from layerline.engine.backends.cuda.launch import _as_ctype
 
     values = [_as_ctype(argument) for argument in launch.arguments]
-    shape = (ctypes.c_uint * 4)(*(*launch.grid, 1, 1)[:3], launch.threads)
+    shape = (ctypes.c_uint * 5)(*(*launch.grid, 1, 1)[:3], launch.threads, launch.shared_bytes)
     sizes = (ctypes.c_int * (len(values) + 1))(*map(ctypes.sizeof, values))
 
     def run():
@@ -169,7 +194,8 @@ def install():
     from layerline.engine.backends.cuda import cublas, driver, launch, matmuls
 
     launch.Launch.__call__, cublas.Gemm.__call__ = _launch, _gemm
-    driver.yield_while_waiting = lambda index: None
+    driver.yield_while_waiting = driver.unpin = lambda _: None
+    driver.pin = lambda memory: memory.ctypes.data
     matmuls.Cublas = lambda stream: SimpleNamespace(close=lambda: None)
     probe, emulated = detect._probe, [device.Device("cuda13", 0, "emulated", Device.mem_info[0])]
     detect._probe = lambda family, names: emulated if family == "cuda" else probe(family, names)

@@ -46,6 +46,7 @@ alignas(16) static void *stacks[1024][STACK_WORDS + 8];
 static void *scheduler, **arguments;
 static void (*kernel)(void **);
 static uint32_t exchanged[2][32][6];
+alignas(128) static uint8_t dynamic[100 << 10];  // shared memory. What a launch has not asked for must stay as it is
 
 static void pause(State state) {
     threads[threadIdx.x].state = state;
@@ -104,15 +105,19 @@ template <class... A> static bool has_sizes(void (*)(A...), const int *sizes) {
     return ((*sizes++ == sizeof(A)) && ...) && !*sizes;
 }
 
-// Returns what went wrong, if anything. `shape` is the grid's x, y and z, then the threads; `sizes` ends with 0.
+// Returns what went wrong, if anything. `shape` is the grid's x, y and z, then the threads and the shared bytes;
+// `sizes` ends with 0.
 template <auto function> static const char *launch(const unsigned *shape, void **values, const int *sizes) {
     if (!has_sizes(function, sizes)) return "the arguments do not match the kernel's";
     if (!shape[0] || shape[1] - 1 >= 65535 || shape[2] - 1 >= 65535 || shape[3] > 1024 || shape[3] % 32) return "a bad grid or block";
     gridDim = {shape[0], shape[1], shape[2]}, blockDim = {shape[3], 1, 1}, arguments = values;
+    memset(dynamic, 0xff, sizeof dynamic);
     kernel = [](void **values) { call(function, values); };
     for (unsigned line = 0; blockIdx.y = line % gridDim.y, blockIdx.z = line / gridDim.y, blockIdx.z < gridDim.z; line++)
         for (blockIdx.x = 0; blockIdx.x < gridDim.x; blockIdx.x++)
             if (!run_block()) return "a warp diverged at a shuffle or mma";
+    for (unsigned at = shape[4]; at < sizeof dynamic; at++)
+        if (dynamic[at] != 0xff) return "a block wrote past its shared memory";
     return nullptr;
 }
 
@@ -141,6 +146,8 @@ static void ld_global_nc_L1__no_allocate_v4_u32(uint32_t &x, uint32_t &y, uint32
     const uint4 v = *(const uint4 *)from;
     x = v.x, y = v.y, z = v.z, w = v.w;
 }
+static void cp_async_cg_shared_global(uint64_t to, const uint4 *from) { *(uint4 *)to = *from; }
+static void cp_async_wait_all() {}
 static void prefetch_global_L1(const void *at) { *(const volatile char *)at; }
 static void prefetch_global_L2(const void *at) { *(const volatile char *)at; }
 static void movmatrix_sync_aligned_m8n8_trans_b16(uint32_t &halves) {
@@ -177,6 +184,14 @@ static bool __any_sync(unsigned, uint32_t x) {
     for (int distance = 16; distance; distance /= 2) x |= __shfl_xor_sync(0, x, distance);
     return x;
 }
+static int __reduce_max_sync(unsigned, int x) {
+    for (const auto &lane : emulator::exchange({(uint32_t)x})) x = x > (int)lane[0] ? x : lane[0];
+    return x;
+}
+static void __syncwarp() { emulator::exchange({0u}); }
+static void __threadfence_system() { __sync_synchronize(); }
+static uint64_t __cvta_generic_to_shared(const void *at) { return (uint64_t)at; }
+template <class T> static T __ldcg(const T *from) { return *from; }
 static void atomicAdd(float *at, float value) { *at += value; }
 static void atomicMax(uint32_t *at, uint32_t value) { *at = *at > value ? *at : value; }
 static uint32_t __float_as_uint(float x) { return emulator::bits<uint32_t>(x); }

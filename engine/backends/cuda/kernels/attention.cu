@@ -1,7 +1,7 @@
 // Attention on tensor cores. Compiled for each shape: see sources.py.
 
 #if KEY_BITS
-// Turns attention's result back out of the rotated space. A warp does a head. Grid: (heads in fours, rows).
+// Turns attention's result back out of the rotated space, unless `merge` does. A warp does a head. Grid: (heads in fours, rows).
 KERNEL(128) rotate_back(const float *rotated, BufferView out) {
     let_next_kernel_start();
     wait_for_inputs();
@@ -18,22 +18,6 @@ KERNEL(128) rotate_back(const float *rotated, BufferView out) {
 struct Partial {
     float sums[VALUE_SIZE], peak, total;
 };
-
-// How many later keys the query `later` rows after this one sees.
-DEVICE int keys_ahead(const Row &row, int later) {
-    return !AHEAD || (AHEAD_ONLY_IN_IMAGES && !row.token_type) ? 0 : min(AHEAD, row.after - later);
-}
-
-// What a lane gives mma, of a page. The fragments of a sketch follow those of the keys.
-#if KEY_BITS
-DEVICE uint4 key_fragment(const u16 *page, int part) {
-    return part < 2 * STEPS ? Keys::key_fragment(page, part) : Sketch::key_fragment(page, part - 2 * STEPS);
-}
-DEVICE uint4 value_fragment(const u16 *page, int part) { return Values::value_fragment(page, part); }
-#else
-DEVICE uint4 key_fragment(const u16 *page, int part) { return ((const uint4 *)page)[part * 32 + threadIdx.x % 32]; }
-DEVICE uint4 value_fragment(const u16 *page, int part) { return key_fragment(page + HEAD_HALVES, part); }
-#endif
 
 // A team is one warp or, for a head too wide for its registers, the block's four. Each member scores its own steps of
 // 16 dimensions, and sums the same dimensions of the values. The steps that follow a latent are shared out too.
@@ -69,7 +53,7 @@ DEVICE uint4 latent_fragment(uint4 early, uint4 late, int odd) {
 
 // Registers hold a whole page only if heads are small, and leave the queries of large heads to shared memory.
 constexpr int QUERY_STEPS = OWN_STEPS * (1 + HAS_SKETCH), SPARE_STEPS = QUERY_STEPS > 8 ? OWN_STEPS : 0;
-constexpr bool IS_HELD = (OWN_STEPS <= 8 || LATENT) && !KEY_BITS;
+constexpr bool IS_HELD = (OWN_STEPS <= 8 || LATENT) && KEY_BITS % 8 == 0;
 
 // A team takes a query tile, a KV head, and every `splits`-th page. A sequence's queries for one KV head are numbered
 // token by token, then head by head within the group; a tile is 16 of them (see gpu/step_buffer.py).
@@ -81,18 +65,22 @@ KERNEL(128) attend(Heads heads, StepData step, float scale, const float *sink_lo
     const int item = (blockIdx.x * 4 + threadIdx.x / 32) / TEAM, lane = threadIdx.x % 32, quarter = lane % 4;
     const int split = item % splits, kv_head = blockIdx.y, group = heads.heads / heads.kv_heads;
     const int tile_index = step.query_tiles->x - item / splits;  // from 1; the longest first
-    if (tile_index < 1) return wait_for_inputs();
+    if (tile_index < 1) return;  // at once, which makes room for the next kernels
     const int4 tile = step.query_tiles[tile_index];
     const int first_position = step.rows[tile.x].position;
     const int last_row = min(tile.y + 15, tile.z - 1) / group;
     const int last_page = (first_position + last_row + keys_ahead(step.rows[tile.x], last_row)) / PAGE_TOKENS;
-    if (split > last_page) return wait_for_inputs();
+    if (split > last_page) return;
     const int *block_table = step.block_table + step.rows[tile.x].table;
     // A split may have no page inside the window. It still leaves an empty part for `merge`.
     const int oldest_page = WINDOW ? max(0, first_position + tile.y / group - WINDOW + 1) / PAGE_TOKENS : 0;
     const int first_page = WINDOW ? split + (oldest_page - split + splits - 1) / splits * splits : split;
     int page = block_table[table_column(min(first_page, last_page))];
     auto prefetch_own = [&] {
+#if PREFETCHES == 2
+        if (threadIdx.x % (32 * TEAM) == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(heads.keys(page, kv_head)), "r"(2 * HEAD_PAGE_HALVES));
+        return;
+#endif
         UNROLL for (int first = 0; first < HEAD_PAGE_HALVES; first += 32 * TEAM * LINE_HALVES)
             if (const int at = first + threadIdx.x % (32 * TEAM) * LINE_HALVES; at < HEAD_PAGE_HALVES) prefetch(heads.keys(page, kv_head) + at);
     };
@@ -133,17 +121,25 @@ KERNEL(128) attend(Heads heads, StepData step, float scale, const float *sink_lo
     int turn = 0;
     auto add_page = [&](const u16 *stored, int index, bool for_sinks) {
         // If they fit, all loads are issued before the first use: a page costs one trip to memory, not one per step.
-        auto own_keys = [&](int part) { return key_fragment(stored, 2 * step_of(part / 2) + part % 2); };
-        auto own_values = [&](int part) { return value_fragment(stored, 2 * step_of(0) + part); };
-        uint4 keys[2 * OWN_STEPS], values[2 * VALUE_STEPS];
-        UNROLL for (int part = 0; part < 2 * OWN_STEPS * IS_HELD; part++) keys[part] = own_keys(part);
-        UNROLL for (int part = 0; part < 2 * VALUE_STEPS * IS_HELD * !LATENT; part++) values[part] = own_values(part);
+        KeyPiece keys[2 * OWN_STEPS];
+        ValuePiece values[2 * VALUE_STEPS];
+        UNROLL for (int part = 0; part < 2 * OWN_STEPS * IS_HELD; part++) keys[part].load(stored, 2 * step_of(part / 2) + part % 2);
+        UNROLL for (int part = 0; part < 2 * VALUE_STEPS * IS_HELD * !LATENT; part++) values[part].load(stored, 2 * step_of(0) + part);
+        auto own_keys = [&](int part) {
+            if (!IS_HELD) keys[0].load(stored, 2 * step_of(part / 2) + part % 2);
+            return keys[IS_HELD * part].fragment();
+        };
+        auto own_values = [&](int part) {
+            if (LATENT) return latent_fragment(own_keys(part & ~1), own_keys(part | 1), part % 2);
+            if (!IS_HELD) values[part].load(stored, 2 * step_of(0) + part);
+            return values[part].fragment();
+        };
 
         float scores[4][4] = {};
         UNROLL for (int k = 0; k < QUERY_STEPS; k++) {
             const uint4 a = query(k);
             UNROLL for (int side = 0; side < 2; side++) {
-                const uint4 b = IS_HELD ? keys[2 * k + side] : own_keys(2 * k + side);
+                const uint4 b = own_keys(2 * k + side);
                 mma(scores[2 * side], half_of(a, 0), half_of(a, 1), half_of(b, 0));
                 mma(scores[2 * side + 1], half_of(a, 0), half_of(a, 1), half_of(b, 1));
             }
@@ -174,8 +170,7 @@ KERNEL(128) attend(Heads heads, StepData step, float scale, const float *sink_lo
         }
         UNROLL for (int part = 0; part < 2 * VALUE_STEPS; part++)
             mma_twice(sums[part], make_uint4(weights[0][0], weights[0][1], weights[0][2], weights[0][3]),
-                      make_uint4(weights[1][0], weights[1][1], weights[1][2], weights[1][3]),
-                      LATENT ? latent_fragment(keys[part & ~1], keys[part | 1], part % 2) : IS_HELD ? values[part] : own_values(part));
+                      make_uint4(weights[1][0], weights[1][1], weights[1][2], weights[1][3]), own_values(part));
     };
     if (SINKS && split == 0) {
         load_queries(true);
@@ -187,7 +182,8 @@ KERNEL(128) attend(Heads heads, StepData step, float scale, const float *sink_lo
         const u16 *stored = heads.keys(page, kv_head);
         if (index + splits <= last_page) {
             page = block_table[table_column(index + splits)];
-            splits > 1 ? prefetch_own() : prefetch_shared();
+            if (splits == 1) prefetch_shared();
+            else if (PREFETCHES) prefetch_own();
         }
         add_page(stored, index, false);
     }
@@ -234,6 +230,9 @@ KERNEL(MERGE_WARPS * 32) merge(const Partial *partials, int splits, StepData ste
     __syncthreads();
     if (warp) return;
     UNROLL for (int other = 1; other < MERGE_WARPS; other++) join(shares[other]);
+#if KEY_BITS
+    hadamard(sums), flip_signs(sums, 0);
+#endif
     UNROLL for (int part = 0; part < PARTS; part++)
         if (part * 32 + lane < VALUE_SIZE) out.store(row, blockIdx.x * VALUE_SIZE + part * 32 + lane, sums[part] / total);
 }

@@ -1,5 +1,14 @@
 // Compressed keys and values, laid out as kv_cache/quantization.py says. Part of rope.cu and attention.cu.
+// Codes of 8 bits are the exception: they lie as an F16 page's values do (see pages.cuh), and so do their scales.
 // KEY_BITS is 0 for an F16 cache. The LEVELS of a part are 16 bytes, as two 64-bit numbers.
+
+DEVICE int key_index(int token, int dimension) {
+    return ((dimension / 16 * 2 + token / 16) * 32 + token % 8 * 4 + dimension % 16 / 4) * 8 + token % 16 / 8 * 4 +
+           dimension % 4;
+}
+DEVICE int value_index(int token, int dimension) {
+    return (dimension / 8 * 32 + dimension % 8 * 4 + token % 8 / 2) * 8 + token / 8 * 2 + token % 2;
+}
 
 #if KEY_BITS
 constexpr int RUNS = HEAD_SIZE / 32;  // a lane holds one value of each run of 32
@@ -95,6 +104,12 @@ template <int OFFSET, int BITS, u64 LOW_LEVELS, u64 HIGH_LEVELS> struct Part {
             if (!IS_TURBO) scale = code_by_peak(x[run], codes[run]);
             // A key passes its NaN on, which the rotation has spread. A value must not: see `rope`.
             const u16 half = to_half(OFFSET == 0 ? scale + 0 * warp_sum(x[run]) : fabsf(scale) < F16_OVERFLOW ? scale : 0);
+            if constexpr (BITS == 8) {
+                const int place = OFFSET ? value_index(token, 0) : token / 16 * 16 + token % 8 * 2 + token % 16 / 8;
+                if (lane == 0) page[SCALES / 2 + run * PAGE_TOKENS + place] = half;
+                ((u8 *)page)[OFFSET + (OFFSET ? value_index(token, run * 32 + lane) : key_index(token, run * 32 + lane))] = codes[run];
+                continue;
+            }
             if (lane == 0) page[SCALES / 2 + (IS_TURBO ? 0 : run) * PAGE_TOKENS + token] = half;
             x[run] -= from_half(half) * level(codes[run]);
             UNROLL for (int index = 0; index < BITS; index++) {

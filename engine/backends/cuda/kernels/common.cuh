@@ -30,7 +30,7 @@ struct StepData {
 };
 
 // On Hopper and later, a kernel starts while the one before it is still running, and can fetch weights meanwhile.
-// Every kernel must call wait_for_inputs, in every thread, before it touches anything that kernels write.
+// A thread must call wait_for_inputs before it touches anything that kernels write, and in every kernel one must.
 DEVICE void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");
@@ -46,6 +46,23 @@ DEVICE void wait_for_inputs() {
 DEVICE void prefetch(const void *address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 // Into the L1 cache, which is not.
 DEVICE void prefetch_nearby(const void *address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
+
+// From global memory to shared memory, without registers. `finish_copies` waits for this thread's own.
+#if __CUDA_ARCH__ >= 800
+DEVICE void start_copy(uint4 *to, const uint4 *from) {
+    const u64 address = __cvta_generic_to_shared(to);
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"l"(address), "l"(from) : "memory");
+}
+DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+#else
+DEVICE void finish_copies() {}
+#endif
+
+// For a warp.
+template <int BYTES> DEVICE void prefetch_all(const void *from) {
+    UNROLL for (int first = 0; first < BYTES; first += 32 * 128)
+        if (const int at = first + threadIdx.x % 32 * 128; at < BYTES) prefetch((const u8 *)from + at);
+}
 
 // A u32 holds two halves, the first in its low bits.
 DEVICE u16 to_half(float x) {
@@ -264,6 +281,20 @@ struct BufferView {
     MEMBER u16 rescaled(u16 half, int row, int column) const {
         const float inverse = __uint_as_float((254u << 23) - __float_as_uint(unit(row)));
         return to_half(inverse * ((half & 0x7fff) == 0x7c00 ? originals[(u64)row * width + column] : from_half(half)));
+    }
+
+    MEMBER uint4 rescaled(uint4 eight, int row, int column) const {
+        auto two = [&](u32 halves, int at) {
+            return rescaled((u16)halves, row, column + at) | (u32)rescaled((u16)(halves >> 16), row, column + at + 1) << 16;
+        };
+        return make_uint4(two(eight.x, 0), two(eight.y, 2), two(eight.z, 4), two(eight.w, 6));
+    }
+
+    // What was stored, with no more than F16's rounding.
+    MEMBER float value(int row, int column) const {
+        const u16 half = ((const u16 *)data)[index(row, column)];
+        if (!originals) return unit(row) * from_half(half);
+        return (half & 0x7fff) == 0x7c00 ? originals[(u64)row * width + column] : from_half(half);
     }
 
     // Divides a block's rows by their units, which spares a launch, and gives what to read in place of `data`.

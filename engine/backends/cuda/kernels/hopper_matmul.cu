@@ -6,24 +6,6 @@
 
 constexpr int TILE_TOKENS = 128, SLAB_TOKEN_BYTES = SPAN;
 
-// A barrier in shared memory, whose phase flips each time that all have arrived and all promised bytes have come.
-struct Barrier {
-    u64 state;
-
-    MEMBER u32 address() { return __cvta_generic_to_shared(this); }
-    MEMBER void prepare(int arrivals) { asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)); }
-    MEMBER void arrive() { asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory"); }
-    MEMBER void arrive_with_copy(u32 to, const u8 *from, int bytes) {
-        asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
-        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                     ::"r"(to), "l"(from), "r"(bytes), "r"(address()) : "memory");
-    }
-    MEMBER void wait(int phase) {
-        asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again; }"
-                     ::"r"(address()), "r"(phase % 2) : "memory");
-    }
-};
-
 #define FOUR_SUMS(n) "+f"(c[n]), "+f"(c[n + 1]), "+f"(c[n + 2]), "+f"(c[n + 3])
 #define SIXTEEN_SUMS(n) FOUR_SUMS(n), FOUR_SUMS(n + 4), FOUR_SUMS(n + 8), FOUR_SUMS(n + 12)
 
@@ -37,7 +19,6 @@ DEVICE void start_mma(float (&c)[64], uint2 upper, uint2 lower, u32 b) {
                  : SIXTEEN_SUMS(0), SIXTEEN_SUMS(16), SIXTEEN_SUMS(32), SIXTEEN_SUMS(48)
                  : "r"(upper.x), "r"(lower.x), "r"(upper.y), "r"(lower.y), "l"(NEXT_TOKENS << 32 | NEXT_PAIR << 16 | b));
 }
-template <int RUNNING> DEVICE void finish_all_but() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(RUNNING) : "memory"); }
 
 // `tokens` is a multiple of 64. Shared memory holds STAGES slabs of the block's tokens. `x` gives the slabs' units.
 // Grid: (tokens, rows).
@@ -65,7 +46,7 @@ KERNEL(WARPS * 32, 1) multiply(const u8 *weights, const float *bias, int rows, i
     };
     load(0);
     if (threadIdx.x < STAGES) filled[threadIdx.x].prepare(1), emptied[threadIdx.x].prepare(WARPS);
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // so that the copies see the barriers
+    publish_shared();
     __syncthreads();
     wait_for_inputs();
     for (int slab = 0; slab < STAGES - 1; slab++) fetch(slab);
@@ -80,11 +61,11 @@ KERNEL(WARPS * 32, 1) multiply(const u8 *weights, const float *bias, int rows, i
             const uint4 upper = held[0].eight(j), lower = held[1].eight(j);
             if (j % 4 == 0) filled[slab % STAGES].wait(slab / STAGES);
             const u32 b = (first_stage + slab % STAGES * STAGE_BYTES) / 16 + j % 4 * 32;
-            asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+            begin_products();
             UNROLL for (int half = 0; half < 2; half++)
                 UNROLL for (int part = 0; part < TOKEN_TILES; part++)
                     start_mma(sums[part], half_of(upper, half), half_of(lower, half), b + half * 16 + part * TILE_TOKENS * SLAB_PAIRS);
-            asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+            end_products();
             finish_all_but<1>();
             if (j % 4 == 0 && slab && lane == 0) emptied[(slab - 1) % STAGES].arrive();
             if (j % 4 == 2) fetch(slab + STAGES - 1);  // a little later, so as not to wait for the other warps

@@ -40,10 +40,49 @@ DEVICE int page_of(StepData step, int row) {
     return step.block_table[step.rows[row].table + table_column(step.rows[row].position / PAGE_TOKENS)];
 }
 
-DEVICE int key_index(int token, int dimension) {
-    return ((dimension / 16 * 2 + token / 16) * 32 + token % 8 * 4 + dimension % 16 / 4) * 8 + token % 16 / 8 * 4 +
-           dimension % 4;
+// What a lane loads of a page for one fragment, which is what it gives mma. A sketch's parts follow those of the keys.
+#if KEY_BITS == 8
+DEVICE uint4 scaled_bytes(uint2 codes, uint4 scales) {
+    auto two = [](u32 word, int which, u32 scale) {  // the half with bits 0x64cc is exactly 1024 + cc
+        return multiply_halves(subtract_halves(__byte_perm(word, 0x64646464, which ? 0x4342 : 0x4140), 0x64806480), scale);
+    };
+    return make_uint4(two(codes.x, 0, scales.x), two(codes.x, 1, scales.y), two(codes.y, 0, scales.z), two(codes.y, 1, scales.w));
 }
-DEVICE int value_index(int token, int dimension) {
-    return (dimension / 8 * 32 + dimension % 8 * 4 + token % 8 / 2) * 8 + token / 8 * 2 + token % 2;
+struct KeyPiece {
+    uint2 codes;
+    u32 scales;
+    MEMBER void load(const u16 *page, int part) {
+        codes = ((const uint2 *)page)[part * 32 + threadIdx.x % 32];
+        scales = ((const u32 *)page)[Keys::SCALES / 4 + (part / 4 * 2 + part % 2) * 8 + threadIdx.x % 32 / 4];
+    }
+    MEMBER uint4 fragment() const { return scaled_bytes(codes, make_uint4(twice(scales, 0), twice(scales, 0), twice(scales, 1), twice(scales, 1))); }
+};
+struct ValuePiece {
+    uint2 codes;
+    uint4 scales;
+    MEMBER void load(const u16 *page, int part) {
+        codes = ((const uint2 *)page)[Keys::END / 8 + part * 32 + threadIdx.x % 32];
+        scales = ((const uint4 *)page)[Values::SCALES / 16 + part / 4 * 4 + threadIdx.x % 4];
+    }
+    MEMBER uint4 fragment() const { return scaled_bytes(codes, scales); }
+};
+#else
+template <bool IS_VALUE> struct Piece {
+    uint4 halves;
+    MEMBER void load(const u16 *page, int part) {
+#if KEY_BITS
+        halves = IS_VALUE ? Values::value_fragment(page, part) : part < 2 * STEPS ? Keys::key_fragment(page, part) : Sketch::key_fragment(page, part - 2 * STEPS);
+#else
+        halves = ((const uint4 *)(page + IS_VALUE * HEAD_HALVES))[part * 32 + threadIdx.x % 32];
+#endif
+    }
+    MEMBER uint4 fragment() const { return halves; }
+};
+typedef Piece<false> KeyPiece;
+typedef Piece<true> ValuePiece;
+#endif
+
+// How many later keys the query `later` rows after this one sees.
+DEVICE int keys_ahead(const Row &row, int later) {
+    return !AHEAD || (AHEAD_ONLY_IN_IMAGES && !row.token_type) ? 0 : min(AHEAD, row.after - later);
 }

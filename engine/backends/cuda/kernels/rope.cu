@@ -16,6 +16,32 @@ struct Rope {
 };
 DEVICE float2 turned(float a, float b, float2 turn) { return make_float2(a * turn.x - b * turn.y, a * turn.y + b * turn.x); }
 
+#if KEY_BITS
+// For a warp. Rotates a head. Queries stay where they are; keys and values go into the cache.
+DEVICE void encode(Heads heads, StepData step, int row, int index) {
+    const int lane = threadIdx.x % 32;
+    float x[RUNS];
+    auto rotate_from = [&](const float *from) {
+        UNROLL for (int run = 0; run < RUNS; run++) x[run] = from[run * 32 + lane];
+        rotate(x, 0);
+    };
+    auto put = [&](float *to) { UNROLL for (int run = 0; run < RUNS; run++) to[run * 32 + lane] = x[run]; };
+    if (index < heads.heads) {
+        for (int for_sinks = 0; for_sinks <= (SINKS > 0); for_sinks++) {
+            rotate_from(heads.query(row, index, for_sinks)), put(heads.query(row, index, for_sinks));
+            if (HAS_SKETCH) rotate(x, 1), put(heads.sketch(row, index, for_sinks));
+        }
+        return;
+    }
+    const int token = step.rows[row].position % PAGE_TOKENS;
+    u16 *page = heads.keys(page_of(step, row), (index - heads.heads) % heads.kv_heads);
+    rotate_from(heads.head(row, index));
+    if (index >= heads.heads + heads.kv_heads) return Values::store(page, token, x);
+    Keys::store(page, token, x);
+    if (HAS_SKETCH) rotate(x, 1), Sketch::store(page, token, x);
+}
+#endif
+
 #if LATENT
 // See RopeAndCacheLatent. `heads.qkv` is its `out`. A warp does a head, and one more does the key.
 // Grid: (heads and the key in fours, rows).
@@ -57,7 +83,7 @@ KERNEL(128) rope(Heads heads, StepData step, Rope rope, const float *queries, in
 }
 #else
 // Grid: (heads of Q, K and V in fours, rows). A warp does a head.
-// With `for_sinks`, it only writes the sinks' queries. A compressed cache is left to `encode`.
+// With `for_sinks`, it only writes the sinks' queries.
 KERNEL(128) rope(Heads heads, StepData step, Rope rope, const float *query_norm, const float *key_norm, float epsilon,
                  int norms_values, int for_sinks) {
     let_next_kernel_start();
@@ -113,34 +139,9 @@ KERNEL(128) rope(Heads heads, StepData step, Rope rope, const float *query_norm,
             else keys[is_value ? HEAD_HALVES + value_index(token, dimension) : key_index(token, dimension)] = half;
         }
     }
-}
-#endif
-
 #if KEY_BITS
-// Rotates each head. Queries stay where they are; keys and values go into the cache. Grid: as for `rope`.
-KERNEL(128) encode(Heads heads, StepData step) {
-    let_next_kernel_start();
-    wait_for_inputs();
-    const int row = blockIdx.y, index = blockIdx.x * 4 + threadIdx.x / 32, lane = threadIdx.x % 32;
-    if (row >= step.sizes->rows || index >= heads.row_heads) return;
-    float x[RUNS];
-    auto rotate_from = [&](const float *from) {
-        UNROLL for (int run = 0; run < RUNS; run++) x[run] = from[run * 32 + lane];
-        rotate(x, 0);
-    };
-    auto put = [&](float *to) { UNROLL for (int run = 0; run < RUNS; run++) to[run * 32 + lane] = x[run]; };
-    if (index < heads.heads) {
-        for (int for_sinks = 0; for_sinks <= (SINKS > 0); for_sinks++) {
-            rotate_from(heads.query(row, index, for_sinks)), put(heads.query(row, index, for_sinks));
-            if (HAS_SKETCH) rotate(x, 1), put(heads.sketch(row, index, for_sinks));
-        }
-        return;
-    }
-    const int token = step.rows[row].position % PAGE_TOKENS;
-    u16 *page = heads.keys(page_of(step, row), (index - heads.heads) % heads.kv_heads);
-    rotate_from(heads.head(row, index));
-    if (index >= heads.heads + heads.kv_heads) return Values::store(page, token, x);
-    Keys::store(page, token, x);
-    if (HAS_SKETCH) rotate(x, 1), Sketch::store(page, token, x);
+    __syncwarp();
+    if (!for_sinks) encode(heads, step, row, index);
+#endif
 }
 #endif

@@ -122,15 +122,8 @@ KERNEL(256) arrange(BufferView x, uint4 *slabs) {
         const int column = span * SPAN + 64 * quarter + 8 * j;
         v[quarter] = column < x.width ? ((const uint4 *)x.data)[((u64)token * x.width + column) / 8] : make_uint4(0, 0, 0, 0);
     }
-    auto rescaled = [&](u32 halves, int column) {
-        return x.rescaled((u16)halves, token, column) | (u32)x.rescaled((u16)(halves >> 16), token, column + 1) << 16;
-    };
     if (x.originals && x.peaks[token])
-        UNROLL for (int quarter = 0; quarter < 4; quarter++) {
-            const int column = span * SPAN + 64 * quarter + 8 * j;
-            const uint4 was = v[quarter];
-            v[quarter] = make_uint4(rescaled(was.x, column), rescaled(was.y, column + 2), rescaled(was.z, column + 4), rescaled(was.w, column + 6));
-        }
+        UNROLL for (int quarter = 0; quarter < 4; quarter++) v[quarter] = x.rescaled(v[quarter], token, span * SPAN + 64 * quarter + 8 * j);
     slabs += (((u64)(2 * span + j / 4) * gridDim.y * 4 + token / 8) * SLAB_PAIRS + j % 4 * 4) * 8 + token % 8;
     slabs[0] = make_uint4(v[0].x, v[1].x, v[2].x, v[3].x), slabs[8] = make_uint4(v[0].y, v[1].y, v[2].y, v[3].y);
     slabs[16] = make_uint4(v[0].z, v[1].z, v[2].z, v[3].z), slabs[24] = make_uint4(v[0].w, v[1].w, v[2].w, v[3].w);

@@ -1,0 +1,34 @@
+"""What the current GPU offers."""
+
+from functools import cache
+from typing import NamedTuple
+
+import cupy  # pyright: ignore[reportMissingImports]
+
+from .tuning import TUNING
+
+
+class Card(NamedTuple):
+    capability: int
+    multiprocessors: int
+    shared_bytes: int  # the most of one block
+
+    @property
+    def has_warpgroups(self) -> bool:
+        """An H100 or H200. Later cards have other instructions in their place."""
+        return self.capability == 90 and TUNING.hopper
+
+    @property
+    def overlaps_launches(self) -> bool:
+        return self.capability >= 90 and TUNING.hopper
+
+
+def current_card() -> Card:
+    return _card(cupy.cuda.Device().id)
+
+
+@cache
+def _card(index: int) -> Card:
+    gpu = cupy.cuda.Device(index)
+    sizes = (gpu.attributes[name] for name in ("MultiProcessorCount", "MaxSharedMemoryPerBlockOptin"))
+    return Card(int(gpu.compute_capability), *sizes)

@@ -1,0 +1,90 @@
+// A prompt's attention on any card's tensor cores: see prompt_tiles.cuh. Pages pass through shared memory as F16.
+// A warp takes QUERY_TILES times 16 queries, and so reads each fragment once for all of them.
+
+constexpr int WARPS = PROMPT_QUERIES / 16 / QUERY_TILES, FRAGMENTS_OF_A_PAGE = 4 * STEPS;
+
+KERNEL(32 * WARPS, MIN_BLOCKS) attend_prompt(Heads heads, StepData step, float scale, const float *sink_logits, BufferView out) {
+    let_next_kernel_start();
+    wait_for_inputs();
+    PromptTile tile;
+    if (!tile.find(heads, step)) return;
+    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+    extern __shared__ __align__(128) u8 shared[];
+    const auto stages = (uint4(*)[STAGE_PAGES][FRAGMENTS_OF_A_PAGE][32])shared;  // two: one is filled while the other is read
+
+    int next_pages[STAGE_PAGES];
+    auto look_up = [&](int index) { UNROLL for (int at = 0; at < STAGE_PAGES; at++) next_pages[at] = tile.page(index + at); };
+    auto fill = [&](int stage) {
+        UNROLL for (int at = 0; at < STAGE_PAGES; at++) {
+            const u16 *page = heads.keys(next_pages[at], blockIdx.x);
+#if __CUDA_ARCH__ >= 800 && !KEY_BITS
+            UNROLL for (int first = 0; first < FRAGMENTS_OF_A_PAGE; first += WARPS)
+                if (first + WARPS <= FRAGMENTS_OF_A_PAGE || first + warp < FRAGMENTS_OF_A_PAGE)
+                    start_copy(&stages[stage][at][first + warp][lane], (const uint4 *)page + 32 * first + threadIdx.x);
+#else
+            constexpr int SHARE = (2 * STEPS + WARPS - 1) / WARPS;
+            KeyPiece keys[SHARE];
+            ValuePiece values[SHARE];
+            auto part_of = [&](int own) { return min(warp * SHARE + own, 2 * STEPS - 1); };
+            UNROLL for (int own = 0; own < SHARE; own++) keys[own].load(page, part_of(own)), values[own].load(page, part_of(own));
+            UNROLL for (int own = 0; own < SHARE; own++)
+                stages[stage][at][part_of(own)][lane] = keys[own].fragment(), stages[stage][at][2 * STEPS + part_of(own)][lane] = values[own].fragment();
+#endif
+        }
+    };
+    look_up(tile.first_page), fill(0), look_up(tile.first_page + STAGE_PAGES);
+
+    Softmax softmax[QUERY_TILES];
+    uint4 held_queries[QUERY_TILES][STEPS];  // (upper, lower) of each step
+    const auto spare_queries = (uint4(*)[STEPS][32 * WARPS])(stages + 2);
+    auto query = [&](int m, int k) -> uint4 & { return m < SPARE_TILES ? spare_queries[m][k][threadIdx.x] : held_queries[m][k]; };
+    UNROLL for (int m = 0; m < QUERY_TILES; m++) {
+        const int first = 16 * (warp * QUERY_TILES + m);
+        softmax[m].begin(tile, first, sink_logits);
+        UNROLL for (int k = 0; k < STEPS; k++) {
+            float4 v[2];
+            UNROLL for (int half = 0; half < 2; half++)
+                v[half] = ((const float4 *)heads.head(tile.first_row + tile.later(first, half), tile.head(first, half)))[4 * k + lane % 4];
+            query(m, k) = make_uint4(to_halves(v[0].x, v[0].y), to_halves(v[1].x, v[1].y), to_halves(v[0].z, v[0].w), to_halves(v[1].z, v[1].w));
+        }
+    }
+
+    scale *= LOG2_E;
+    float sums[QUERY_TILES][2 * STEPS][4] = {};
+    for (int index = tile.first_page, stage = 0; index <= tile.last_page; index += STAGE_PAGES, stage ^= 1) {
+        finish_copies();
+        __syncthreads();
+        if (index + STAGE_PAGES <= tile.last_page) fill(stage ^ 1), look_up(index + 2 * STAGE_PAGES);
+
+        float scores[QUERY_TILES][4 * STAGE_PAGES][4] = {};
+        UNROLL for (int k = 0; k < STEPS; k++) {
+            uint4 a[QUERY_TILES];
+            UNROLL for (int m = 0; m < QUERY_TILES; m++) a[m] = query(m, k);
+            UNROLL for (int side = 0; side < 2 * STAGE_PAGES; side++) {
+                const uint4 b = stages[stage][side / 2][2 * k + side % 2][lane];
+                UNROLL for (int at = 0; at < 2 * QUERY_TILES; at++) {
+                    const uint4 own = a[at / 2];
+                    mma(scores[at / 2][2 * side + at % 2], make_uint2(own.x, own.z), make_uint2(own.y, own.w), half_of(b, at % 2));
+                }
+            }
+        }
+#if KEY_BITS || __CUDA_ARCH__ < 800
+        UNROLL for (int at = 0; at < STAGE_PAGES; at++)
+            for (int line = threadIdx.x * LINE_HALVES; line < HEAD_PAGE_HALVES; line += 32 * WARPS * LINE_HALVES)
+                prefetch_nearby(heads.keys(next_pages[at], blockIdx.x) + line);
+#endif
+        u32 weights[QUERY_TILES][4 * STAGE_PAGES][2];
+        UNROLL for (int m = 0; m < QUERY_TILES; m++)
+            softmax[m].weigh(scores[m], index * PAGE_TOKENS, [&](int n) { return 8 * n + lane % 4 * 2; }, scale, weights[m], sums[m]);
+        UNROLL for (int at = 0; at < STAGE_PAGES; at++)
+            UNROLL for (int part = 0; part < 2 * STEPS; part++) {
+                const uint4 b = stages[stage][at][2 * STEPS + part][lane];
+                UNROLL for (int half = 0; half < 2; half++)
+                    UNROLL for (int m = 0; m < QUERY_TILES; m++) {
+                        const auto w = weights[m] + 4 * at + 2 * half;
+                        mma(sums[m][part], make_uint2(w[0][0], w[1][0]), make_uint2(w[0][1], w[1][1]), half_of(b, half));
+                    }
+            }
+    }
+    UNROLL for (int m = 0; m < QUERY_TILES; m++) softmax[m].finish(tile, 16 * (warp * QUERY_TILES + m), sums[m], out);
+}
