@@ -6,11 +6,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
-from layerline.engine.backends.cuda import compiler
 from layerline.engine.backends.cuda.backend import CudaExecutable
+from layerline.engine.backends.cuda.launch import Launch
 from layerline.engine.backends.detect import Choice, open_backend
 from layerline.engine.features import Features
 from layerline.engine.files.sources import read_header
@@ -25,7 +24,6 @@ from layerline.engine.sampling.params import Sampling
 from layerline.engine.sampling.sampler import Sampler
 
 PIECE_ROWS = 1024
-NAMES: dict[int, str] = {}  # by kernel
 
 
 class RandomWeights:
@@ -69,17 +67,9 @@ def seconds_of(executable: CudaExecutable, work: Sequence[Any], overlap: bool) -
 def step_of(executable: CudaExecutable, batch: Batch) -> tuple[list[Any], bool]:
     """Runs it once. Gives its launches, and whether they overlap."""
     is_decode = batch.rows == len(batch.counts)
-    find, task = (
-        compiler._function,
-        executable.task_for(batch, None, 0, DRAWN if is_decode else executable.program.result),
-    )
-
-    def named(device: int, file: str, name: str, defines: tuple[tuple[str, Any], ...]) -> int:
-        NAMES[(function := find(device, file, name, defines))] = f"{file}: {name} {dict(defines).get('FORMAT', '')}"
-        return function
-
+    task = executable.task_for(batch, None, 0, DRAWN if is_decode else executable.program.result)
     executable.recordings.clear()
-    with patch.object(compiler, "_function", named), executable.on_device():
+    with executable.on_device():
         work = executable._lowering.work(task)
     if is_decode:
         executable.start_drawing(batch, None, draws_of([Sampler(Sampling(), [0])] * batch.rows))
@@ -89,15 +79,22 @@ def step_of(executable: CudaExecutable, batch: Batch) -> tuple[list[Any], bool]:
     return work, executable.overlaps(task)
 
 
+def kind_of(item: Any) -> tuple[object, ...]:
+    if not isinstance(item, Launch):
+        return "cuBLAS", (item.rows, item.columns)
+    _, file, name, defines = item.kernel
+    return f"{file}: {name} {dict(defines).get('FORMAT', '')}", item.grid, item.shared_bytes, defines
+
+
 def profile(executable: CudaExecutable, batch: Batch) -> None:
     work, overlap = step_of(executable, batch)
-    kinds = [(NAMES.get(getattr(item, "function", 0), "cuBLAS"), getattr(item, "grid", ())) for item in work]
-    kinds = [(*kind, getattr(item, "shared_bytes", 0)) for kind, item in zip(kinds, work, strict=True)]
+    kinds = list(map(kind_of, work))
     whole = seconds_of(executable, work, overlap)
     print(f"{len(work)} launches in {1000 * whole:.3f} ms")
     print("| Kernel | Grid | Launches | us each | Share |\n|---|---|---|---|---|")
     for kind, count in Counter(kinds).items():
-        step_of(executable, batch)
+        with executable.on_device():  # drawing has moved the rows on
+            executable._lowering.upload_step(batch, executable.is_prompt(batch), executable._stream)
         saved = whole - seconds_of(
             executable, [item for item, own in zip(work, kinds, strict=True) if own != kind], overlap
         )

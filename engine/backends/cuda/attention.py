@@ -11,7 +11,7 @@ from ...units import ceil_div
 from ..gpu.step_buffer import max_query_tiles
 from .activations import FUSED_ROWS, Activations
 from .card import current_card
-from .compiler import kernel
+from .compiler import Kernel, kernel
 from .launch import Heads, Launch, RopeData, StepData, address
 from .sources import attention_defines, attention_team
 from .tuning import TUNING
@@ -93,7 +93,7 @@ class AttentionLayer:
         settings = rope.half_split, rope.original_context, rope.magnitude, rope.temperature
         return RopeData(turns, address(self._weights.axes(rope)), pairs, *settings)
 
-    def _kernel(self, name: str, file: str = "attention.cu", **defines: int) -> int:
+    def _kernel(self, name: str, file: str = "attention.cu", **defines: int) -> Kernel:
         return kernel(file, name, **self._defines, **defines)
 
 

@@ -30,7 +30,8 @@ from ..gpu.recording import RecordingExecutable, Task
 from . import driver
 from .activations import FUSED_ROWS
 from .card import current_card
-from .compiler import kernel
+from .compiler import compile_together, kernel
+from .launch import Launch
 from .lowering import Lowering
 from .matmuls import Work
 from .sources import attention_team
@@ -54,7 +55,9 @@ class CudaBackend:
 
     def __init__(self, device: Device) -> None:
         with _explained(), cupy.cuda.Device(device.index) as gpu:
-            kernel("rowwise.cu", "rms_norm")  # proves that NVRTC works, while another backend can still be chosen
+            _ = kernel(
+                "rowwise.cu", "rms_norm"
+            ).function  # proves that NVRTC works, while another backend can still be chosen
             driver.yield_while_waiting(device.index)
             self.device = replace(device, memory=max(0, gpu.mem_info[0] - _RESERVED_BYTES))
 
@@ -178,6 +181,7 @@ class CudaExecutable(RecordingExecutable[_Recording]):
             cupy.get_default_memory_pool().free_all_blocks()
 
     def _capture(self, work: list[Work], overlap: bool) -> Any:
+        compile_together(item.kernel for item in work if isinstance(item, Launch))
         self._stream.begin_capture(cupy.cuda.runtime.streamCaptureModeRelaxed)
         try:
             for index, item in enumerate(work):

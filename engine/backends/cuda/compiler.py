@@ -1,23 +1,55 @@
 """Compiles kernel sources with NVRTC. The results are kept on disk, in CuPy's folder."""
 
 import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import cupy  # pyright: ignore[reportMissingImports]
 from cuda.bindings import driver  # pyright: ignore[reportAttributeAccessIssue]
 
+from ..host import default_threads
 from .driver import checked
 from .nvrtc import cached_cubin
 from .sources import CUPY_OPTIONS, OWN_TARGETS, options_for, source_of
 
 Defines = tuple[tuple[str, Any], ...]
 
+_compiled: set["Kernel"] = set()  # without their names
 
-def kernel(file: str, name: str, **defines: Any) -> int:
-    """The CUfunction, on the current device."""
-    return _function(cupy.cuda.Device().id, file, name, tuple(defines.items()))
+
+class Kernel(NamedTuple):
+    """It is compiled when it is first needed."""
+
+    device: int
+    file: str
+    name: str
+    defines: Defines
+
+    @property
+    def function(self) -> int:
+        """The CUfunction."""
+        return _function(*self)
+
+
+def kernel(file: str, name: str, **defines: Any) -> Kernel:
+    """For the current device."""
+    return Kernel(cupy.cuda.Device().id, file, name, tuple(defines.items()))
+
+
+def compile_together(kernels: Iterable[Kernel]) -> None:
+    """Each takes about a second on a machine's first run, and a step may need twenty."""
+
+    def load(one: Kernel) -> int:
+        cupy.cuda.runtime.setDevice(one.device)
+        return one.function
+
+    if missing := {one._replace(name=""): one for one in kernels if one._replace(name="") not in _compiled}:
+        with ThreadPoolExecutor(default_threads(), "compiler") as pool:
+            list(pool.map(load, missing.values()))
+        _compiled.update(missing)
 
 
 @cache

@@ -9,6 +9,7 @@ from typing import Any
 
 from cuda.bindings import driver  # pyright: ignore[reportAttributeAccessIssue]
 
+from .compiler import Kernel
 from .driver import checked
 from .tuning import TUNING
 
@@ -109,7 +110,7 @@ def address(array: Any | None) -> int | None:
 
 @dataclass(frozen=True)
 class Launch:
-    function: int
+    kernel: Kernel
     grid: tuple[int, ...]
     threads: int
     arguments: Sequence[Any]  # ints, floats, ctypes values, CuPy arrays, or None for a null pointer
@@ -119,7 +120,7 @@ class Launch:
         """With `overlap`, the kernel may start before the one ahead of it has ended (see common.cuh)."""
         values = [_as_ctype(argument) for argument in self.arguments]
         pointers = (c_void_p * len(values))(*map(ctypes.addressof, values))
-        function, config = driver.CUfunction(self.function), driver.CUlaunchConfig()
+        function, config = driver.CUfunction(self.kernel.function), driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = (*self.grid, 1, 1)[:3]
         config.blockDimX, config.blockDimY, config.blockDimZ = self.threads, 1, 1
         config.sharedMemBytes, config.hStream = self.shared_bytes, driver.CUstream(stream)

@@ -7,7 +7,7 @@ from ...graph import ops
 from ...units import ceil_div
 from .activations import Activations
 from .card import current_card
-from .compiler import kernel
+from .compiler import Kernel, kernel
 from .launch import BufferView, Launch, Layout, MatrixData, RmsNorm, address
 from .tiling import SPAN, TILE_ROWS
 from .tuning import TUNING
@@ -42,7 +42,7 @@ def block_strips(strips: int, spans: int, ways: int = 1) -> int:
     return min(ceil_div(strips, blocks), _MOST_TILES // spans)
 
 
-def launch(function: int, grid: tuple[int, ...], strips: int, spans: int, arguments: Sequence[object]) -> Launch:
+def launch(function: Kernel, grid: tuple[int, ...], strips: int, spans: int, arguments: Sequence[object]) -> Launch:
     """Each block has so many strips, each of so many spans."""
     shared_bytes = spans * (2 * SPAN + 8) + 4 * TILE_ROWS * strips * spans
     return Launch(function, grid, 32 * TUNING.matvec["WARPS"], arguments, shared_bytes)

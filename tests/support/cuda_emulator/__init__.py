@@ -148,13 +148,13 @@ class RawModule:
 def _launch(launch, stream, overlap=False):
     from layerline.engine.backends.cuda.launch import _as_ctype
 
-    values = [_as_ctype(argument) for argument in launch.arguments]
+    function, values = launch.kernel.function, [_as_ctype(argument) for argument in launch.arguments]
     shape = (ctypes.c_uint * 5)(*(*launch.grid, 1, 1)[:3], launch.threads, launch.shared_bytes)
     sizes = (ctypes.c_int * (len(values) + 1))(*map(ctypes.sizeof, values))
 
     def run():
-        problem = launch.function(shape, (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values)), sizes)
-        assert not problem, f"{launch.function.__name__}: {problem.decode()}"
+        problem = function(shape, (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values)), sizes)
+        assert not problem, f"{launch.kernel.name}: {problem.decode()}"
 
     _enqueue(run)
 
@@ -182,7 +182,7 @@ def install():
         Stream=Stream,
         PinnedMemory=Array,
         compiler=errors,
-        runtime=SimpleNamespace(streamCaptureModeRelaxed=None),
+        runtime=SimpleNamespace(streamCaptureModeRelaxed=None, setDevice=lambda index: None),
     )
     pool = SimpleNamespace(free_all_blocks=lambda: None, used_bytes=lambda: sum(array.size for array in _arrays))
     sys.modules["cupy"] = SimpleNamespace(
