@@ -23,7 +23,7 @@ from layerline.engine.sampling.on_device import DRAWN, draws_of
 from layerline.engine.sampling.params import Sampling
 from layerline.engine.sampling.sampler import Sampler
 
-PIECE_ROWS = 1024
+PIECE_ROWS, SHIFTS = 1021, 127  # so that few logits are equal, which would slow sampling down
 
 
 class RandomWeights:
@@ -31,17 +31,17 @@ class RandomWeights:
 
     def read_rows(self, tensor: Tensor, rows: range | None = None) -> Iterator[tuple[int, np.ndarray]]:
         for first in range(0, tensor.rows, PIECE_ROWS):
-            yield first, _piece(tensor.format, tensor.columns, len(tensor.shape) == 1)[: tensor.rows - first]
+            count, blocks = min(PIECE_ROWS, tensor.rows - first), _blocks(tensor.format, tensor.columns)
+            if len(tensor.shape) == 1 and tensor.format == F32:
+                blocks = np.ones((1, tensor.columns), np.float32).view(np.uint8)
+            stored = blocks[first // PIECE_ROWS % SHIFTS :].reshape(-1)[: count * tensor.row_bytes]
+            yield first, stored.reshape(count, -1)
 
 
 @cache
-def _piece(fmt: WeightFormat, columns: int, is_norm: bool) -> np.ndarray:
-    if is_norm and fmt == F32:
-        return np.ones((1, columns), np.float32).view(np.uint8)
-    blocks = PIECE_ROWS * columns // max(32, fmt.block_values)
-    return (
-        random_blocks(fmt, blocks, columns**-0.5, np.random.default_rng(columns)).view(np.uint8).reshape(PIECE_ROWS, -1)
-    )
+def _blocks(fmt: WeightFormat, columns: int) -> np.ndarray:
+    count = SHIFTS + PIECE_ROWS * columns // max(32, fmt.block_values)
+    return random_blocks(fmt, count, columns**-0.5, np.random.default_rng(columns)).view(np.uint8).reshape(count, -1)
 
 
 def batch_of(streams: int, rows: int, depth: int) -> Batch:

@@ -22,12 +22,14 @@ LAYERLINE = [sys.executable, "-P", "-m", "layerline.cli"]
 
 
 class Cluster:
-    def __init__(self, cleanup: ExitStack, entry: dict[str, Any], flags: Sequence[str]) -> None:
+    def __init__(
+        self, cleanup: ExitStack, entry: dict[str, Any], flags: Sequence[str], rules: Sequence[Any] = ()
+    ) -> None:
         self.address, self.workers = free_address(), list[psutil.Process]()
         self._cleanup, self._entry = cleanup, entry
-        self._config = Path(cleanup.enter_context(tempfile.TemporaryDirectory())) / "fleet.yaml"
-        self._config.write_text(json.dumps({"models": [entry]}))
-        self.coordinator = self._start("coordinator", "--config", self._config, "--listen", self.address, *flags)
+        self.config = Path(cleanup.enter_context(tempfile.TemporaryDirectory())) / "fleet.yaml"
+        self.config.write_text(json.dumps({"models": [entry], "workers": [*rules]}))
+        self.coordinator = self._start("coordinator", "--config", self.config, "--listen", self.address, *flags)
         self.client = cleanup.enter_context(Client(self.address))
         self.wait_for(lambda model: True)
 
@@ -40,7 +42,7 @@ class Cluster:
 
     def repin(self, stages: list[dict[str, str]]) -> bool:
         """Edits the policy, and says whether the split could be followed. No stages means automatic placement."""
-        self._config.write_text(json.dumps({"models": [self._entry | {"stages": stages}]}))
+        self.config.write_text(json.dumps({"models": [self._entry | {"stages": stages}]}))
         time.sleep(1.5)
         held = self.wait_for(lambda model: model["ready"])["stages"]
         return stages == [{"worker": s["worker"], "layers": "{}-{}".format(*s["layers"])} for s in held]
@@ -70,21 +72,26 @@ def free_address() -> str:
 def cluster(
     model: Path,
     workers: int,
-    backend: str,
+    backend: str | None,
     threads: int,
     own_cores: bool = False,
     flags: Sequence[str] = (),
+    rules: Sequence[Any] = (),
     **keys: Any,
 ) -> Iterator[Cluster]:
     """Every worker, w0 onwards, holds a stage. `keys` go under the model in the policy; the prefix cache is off."""
     cores = sorted(os.sched_getaffinity(0))
     with ExitStack() as cleanup:
-        running = Cluster(cleanup, {"source": str(model.absolute()), "prefix_cache": False, **keys}, flags)
+        running = Cluster(cleanup, {"source": str(model.absolute()), "prefix_cache": False, **keys}, flags, rules)
         for index in range(workers):
             own = ",".join(map(str, cores[index * threads : (index + 1) * threads]))
-            options = "--backend", backend, "--threads", threads, "--local-copy", model
+            options = *(("--backend", backend) if backend else ()), "--threads", threads, "--local-copy", model
             running.add_worker(f"w{index}", *options, prefix=["taskset", "-c", own] if own_cores else [])
-        running.wait_for(lambda model: len(model["stages"]) == workers and (model["ready"] or not workers))
+        running.wait_for(
+            lambda model: (
+                len({stage["worker"] for stage in model["stages"]}) == workers and (model["ready"] or not workers)
+            )
+        )
         yield running
 
 

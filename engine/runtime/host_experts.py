@@ -57,6 +57,7 @@ class CpuExperts:
         weights = self._executable.table.weights
         self.lanes, self.weights = weights.panel_rows // 2, weights.arena.bytes
         self.exchange = Exchange(self.cpu_rows, max(op.x.width for op in ops), max(op.routes.width for op in ops))
+        self.reuses_panels = self.slots is not None
         self._turns = cache(self._turns_of)
 
     def run(self, op: ExpertFfn, batch: Batch, x: Floats, routes: Floats) -> Floats:

@@ -46,6 +46,7 @@ async def measure(client: AsyncClient, case: Case, rounds: int) -> Figures:
 async def _round(client: AsyncClient, case: Case) -> Figures:
     arrivals: list[list[float]] = [[] for _ in range(case.streams)]
     prompts = [random.choices(range(case.vocabulary), k=case.depth) for _ in arrivals]
+    ends: list[float] = []
     readings: list[asyncio.Task[tuple[float, Figures]]] = []
 
     async def read_counters() -> tuple[float, Figures]:
@@ -56,11 +57,16 @@ async def _round(client: AsyncClient, case: Case) -> Figures:
         pieces = client.stream(
             prompt, Sampling(**case.sampling), model=case.model, max_tokens=case.max_tokens, ignore_end=True
         )
+        enough = case.max_tokens
         async with aclosing(pieces):
             async for piece in pieces:
                 times += [time.perf_counter()] * len(piece.tokens)
                 if not readings and all(arrivals):
                     readings.append(asyncio.create_task(read_counters()))
+                    enough = len(times) + case.tokens  # of the stream that began last
+                if len(times) >= enough and times[-1] > times[0]:
+                    break
+        ends.append(times[-1])
 
     sent = time.perf_counter()
     streams = [asyncio.create_task(follow(*pair)) for pair in zip(prompts, arrivals, strict=True)]
@@ -77,13 +83,12 @@ async def _round(client: AsyncClient, case: Case) -> Figures:
         await asyncio.gather(*streams, return_exceptions=True)
     while (await client.status())["models"][0]["pages_in_use"]:  # cancelled steps would slow the next round
         await asyncio.sleep(0.01)
-    figures = _rates(case, sent, arrivals)
+    figures = _rates(case, sent, ends[0], arrivals)
     return figures | {"token_ms": _breakdown(case, figures["decode_tokens_per_s"], await readings[0], last_reading)}
 
 
-def _rates(case: Case, sent: float, arrivals: list[list[float]]) -> Figures:
+def _rates(case: Case, sent: float, end: float, arrivals: list[list[float]]) -> Figures:
     start = max(times[0] for times in arrivals)
-    end = min(times[-1] for times in arrivals if len(times) == case.max_tokens)
     gaps = [
         later - sooner for times in arrivals for sooner, later in pairwise(times) if start <= sooner and later <= end
     ]

@@ -61,21 +61,17 @@ class AttentionLayer:
             slots = max(2 * _SPLIT_ROWS, FUSED_ROWS * _MIN_SPLITS) * op.heads
             partials = activations.array(("partials", op.heads, size), slots * (size + 2) * 4)
             grid = ceil_div(tiles * splits * attention_team(op.cache), 4), op.cache.kv_heads
-            yield Launch(
-                self._kernel("attend", PREFETCHES=TUNING.prefetches), grid, 128, (*arguments, splits, partials, out)
-            )
+            yield Launch(self._kernel("attend"), grid, 128, (*arguments, splits, partials, out))
             if splits > 1:
                 yield Launch(
-                    self._kernel("merge", PREFETCHES=TUNING.prefetches),
+                    self._kernel("merge"),
                     (op.heads, rows),
                     256,
                     (partials, splits, step, out),
                 )
         if rotated:
             arguments = activations.floats(rotated), activations.destination(op.out, rows)
-            yield Launch(
-                self._kernel("rotate_back", PREFETCHES=TUNING.prefetches), (ceil_div(op.heads, 4), rows), 128, arguments
-            )
+            yield Launch(self._kernel("rotate_back"), (ceil_div(op.heads, 4), rows), 128, arguments)
 
     def _attend_prompt(self, op: ops.Attention, tiles: int, arguments: tuple[Any, ...]) -> Launch:
         size, grid = op.cache.head_size, (op.cache.kv_heads, tiles)

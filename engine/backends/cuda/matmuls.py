@@ -97,35 +97,30 @@ class Matmuls:
         self, matrix: Matrix, x: BufferView, rows: int, out: BufferView, column: int, epilogue: int
     ) -> Launch:
         token_tiles = ceil_div(rows, 8)
-        row_tiles, warps, teams, ahead, inputs_ahead = TUNING.matmul.get(token_tiles) or (
-            *_MATMUL_SHAPES[token_tiles],
-            1,
-            0,
-            0,
-        )
-        if teams < 0:
-            total, teams = (
-                warps,
-                min(
-                    -teams,
-                    1 << ceil_div(matrix.rows, row_tiles * TILE_ROWS * current_card().multiprocessors).bit_length() - 1,
-                ),
+        defines = {"FORMAT": matrix.format.name, "TOKEN_TILES": token_tiles, "MAY_OVERFLOW": int(bool(x.peaks))}
+        arguments = matrix.tiles, matrix.bias, matrix.rows, matrix.spans, x, rows, out, column, epilogue, matrix.scale
+        shared_bytes = 2 * rows * 2 * SPAN
+        if (
+            token_tiles in TUNING.matmul
+            and shared_bytes <= current_card().shared_bytes
+            and matrix.format.block_values > 1
+        ):
+            row_tiles, warps, depth, min_blocks, fill = TUNING.matmul[token_tiles]
+            blocks, wanted = (
+                ceil_div(matrix.rows, warps * row_tiles * TILE_ROWS),
+                int(fill * current_card().multiprocessors),
             )
-            warps = total // teams
-        shape = {
-            "TOKEN_TILES": token_tiles,
-            "ROW_TILES": row_tiles,
-            "WARPS": warps,
-            "TEAMS": teams,
-            "AHEAD": ahead,
-            "INPUTS_AHEAD": inputs_ahead,
-        }
-        kind = {"IS_GATED": int(epilogue >= Epilogue.GATED), "MAY_OVERFLOW": int(bool(x.peaks))}
-        function = kernel("matmul.cu", "matmul", FORMAT=matrix.format.name, **shape, **kind)
-        arguments = matrix.tiles, matrix.bias, matrix.rows, matrix.spans, x, rows, out, column, epilogue
-        arguments += (matrix.scale,)
-        grid, threads = (ceil_div(matrix.rows, teams * row_tiles * TILE_ROWS),), 32 * warps * teams
-        return Launch(function, grid, threads, arguments, 16 * threads * row_tiles * token_tiles)
+            splits = max(1, min(wanted // blocks, matrix.spans // 2, 8))
+            shape = {"ROW_TILES": row_tiles, "WARPS": warps, "DEPTH": depth, "MIN_BLOCKS": min_blocks}
+            function = kernel(
+                "staged_matmul.cu", "matmul", **defines, **shape, IS_GATED=max(0, epilogue + 1 - Epilogue.GATED)
+            )
+            arguments += self._activations.array("partial sums", 64 << 20), self._activations.array("arrivals", 8192)
+            return Launch(function, (splits, blocks), 32 * warps, arguments, shared_bytes)
+        row_tiles, warps = _MATMUL_SHAPES[token_tiles]
+        shape = {"ROW_TILES": row_tiles, "WARPS": warps, "IS_GATED": int(epilogue >= Epilogue.GATED)}
+        function = kernel("matmul.cu", "matmul", **defines, **shape)
+        return Launch(function, (ceil_div(matrix.rows, row_tiles * TILE_ROWS),), 32 * warps, arguments)
 
     def _expanded_matmul(
         self, matrix: Matrix, x: ops.Buffer, rows: int, out: BufferView, column: int, accumulate: bool

@@ -25,6 +25,7 @@ class HostExperts(Protocol):
     cpu_rows: int  # the CPU computes steps of up to so many rows
     lanes: int  # a panel has twice as many rows
     weights: Bytes  # all panels lie in it
+    reuses_panels: bool  # then those that `panels` gives are valid only until it is called again
     exchange: Exchange
 
     def run(self, op: ExpertFfn, batch: Batch, x: Floats, routes: Floats) -> Floats:
@@ -36,7 +37,7 @@ class HostExperts(Protocol):
         ...
 
     def panels(self, op: ExpertFfn) -> Sequence[Sequence[Bytes]]:
-        """For each of its tensors, pieces that add up to all experts in order. They are valid until the next call."""
+        """For each of its tensors, pieces that add up to all experts in order."""
         ...
 
     def close(self) -> None: ...

@@ -10,6 +10,7 @@ from ...graph.ops import CacheOp, Op
 from ...graph.program import Program
 from ...graph.tensors import TensorSource
 from ..device import Device
+from ..gpu.host_experts import HostExperts
 from ..self_test import self_test
 from .api import explained
 from .executable import VulkanExecutable
@@ -38,8 +39,13 @@ class VulkanBackend:
         return True
 
     def compile(self, program: Program, source: TensorSource, limits: Limits) -> VulkanExecutable:
+        return self.compile_beside(None, program, source, limits)
+
+    def compile_beside(
+        self, host: HostExperts | None, program: Program, source: TensorSource, limits: Limits
+    ) -> VulkanExecutable:
         with explained():
-            return VulkanExecutable(self.gpu, program, source, limits)
+            return VulkanExecutable(self.gpu, program, source, limits, host)
 
 
 def open_vulkan(device: Device, tuning: Tuning | None = None) -> VulkanBackend:

@@ -19,7 +19,9 @@ from .tuning import Tuning
 PUSH_BYTES = 128  # what every device has
 _POLL_SECONDS = 0.02
 _FRAGMENT_ID, _SUBGROUP_SIZE_ID = 20, 21  # cooperative.glsl's constants
-_OPTIONAL_EXTENSIONS = ("VK_EXT_memory_budget", "VK_KHR_portability_subset")  # the second must be enabled if offered
+HOST_MEMORY_EXTENSION = "VK_EXT_external_memory_host"
+# The last must be enabled if it is offered.
+_OPTIONAL_EXTENSIONS = ("VK_EXT_memory_budget", HOST_MEMORY_EXTENSION, "VK_KHR_portability_subset")
 
 
 class Kernel(NamedTuple):

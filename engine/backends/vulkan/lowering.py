@@ -15,11 +15,13 @@ from ...graph.stream_ops import StreamOp
 from ...graph.tensors import Tensor, TensorSource
 from ...sampling.top_k import TOP_K, TOP_K_LEAST, TOP_K_MOST
 from ...units import ceil_div
+from ..gpu.host_experts import HostExperts
 from ..gpu.recording import Bucket
 from ..gpu.step_buffer import StepBuffer
 from .attention import SPLIT_ROWS, cache_constants, head_kernel, needs_plain_shader, plan_attention
 from .commands import Argument, Commands, Copy, Dispatch, Region
 from .gpu import Kernel, power_of_two_from, power_of_two_within
+from .host_experts import MIXING_WORDS, ExpertStream
 from .memory import Memory
 from .products import Operand, Product, Routing, is_few, multiply, operand_for
 from .sparse import attend_sparsely, row_dispatches, stream_dispatch
@@ -49,12 +51,19 @@ class Lowering:
     """Knows where everything of a program lies on the device."""
 
     def __init__(
-        self, program: Program, source: TensorSource, limits: Limits, memory: Memory, commands: Commands
+        self,
+        program: Program,
+        source: TensorSource,
+        limits: Limits,
+        memory: Memory,
+        commands: Commands,
+        host: HostExperts | None,
     ) -> None:
         self._program, self.limits, self._memory, self._gpu = program, limits, memory, commands.gpu
         self.largest = Bucket.largest(limits)
         self.weights = Weights(source, memory, commands)
         self.reload, self.open_pinned_staging = self.weights.reload, self.weights.open_pinned_staging
+        self.stream = host and ExpertStream(host, self.weights, memory, commands, self.largest.rows)
         self._scratch: dict[Hashable, Region] = {}
         self.step_buffer = StepBuffer(limits, self._allocate_step)
         self.step = {name: self._step_on_device.part(offset) for name, offset in self.step_buffer.offsets.items()}
@@ -67,8 +76,8 @@ class Lowering:
         self._bucket = self.largest
         self._has_operand: set[ops.Buffer] = set()
 
-    def work(self, bucket: Bucket, segment: int) -> list[Dispatch]:
-        """Uploads and allocates whatever is missing."""
+    def work(self, bucket: Bucket, segment: int) -> list[Dispatch | Copy | ops.ExpertFfn]:
+        """Uploads and allocates whatever is missing. At an op in the list, the host has its turn."""
         self._bucket, self._has_operand = bucket, set()
         return [dispatch for op in self._program.segments[segment].ops for dispatch in self._lower(op)]
 
@@ -100,7 +109,7 @@ class Lowering:
         (self._step_on_host, contents), self._step_on_device = self._memory.mapped(size), self._memory.take(size)
         return contents.view(np.int32)
 
-    def _lower(self, op: ops.Op) -> Iterator[Dispatch]:
+    def _lower(self, op: ops.Op) -> Iterator[Dispatch | Copy | ops.ExpertFfn]:
         if not self._bucket.rows_of(op.flow.main):
             return
         self._has_operand.difference_update(op.flow.writes)
@@ -133,6 +142,8 @@ class Lowering:
                 yield self._pointwise(op.activation, both, op.out, run=stride_of(op.out))
             case ops.Route():
                 yield self._route(op)
+            case ops.ExpertFfn() if self.stream and op in self.stream.host.layers:
+                yield from self._host_experts(op, self.stream)
             case ops.ExpertFfn():
                 yield from self._experts(op)
             case ops.RopeAndCache():
@@ -264,6 +275,17 @@ class Lowering:
         yield from self._multiply(self.weights.experts((op.down,), op.count, count), op.gated, op.results, routing=each)
         pointers = routes, self.floats(op.results), op.shared and self.floats(op.shared)
         yield self._rowwise("mix", op.out, [*pointers, stride, op.used, op.accumulate])
+
+    def _host_experts(self, op: ops.ExpertFfn, stream: ExpertStream) -> Iterator[Dispatch | Copy | ops.ExpertFfn]:
+        if (rows := self._bucket.rows) > stream.host.cpu_rows:
+            yield op
+            yield from self._experts(op)
+            return
+        for buffer, mirror in (op.x, stream.x), (op.routes, stream.routes):
+            yield Copy(self.floats(buffer).part(0, 4 * rows * stride_of(buffer)), mirror.region, waits=buffer is op.x)
+        yield op
+        pointers = stream.mixing.region, stream.sums.region, op.shared and self.floats(op.shared)
+        yield self._rowwise("mix", op.out, [*pointers, MIXING_WORDS, 1, op.accumulate])
 
     def _rope(self, op: ops.RopeAndCache) -> Iterator[Dispatch]:
         rope, cache, norms = op.rope, op.cache, map(self.weights.floats, (op.query_norm, op.key_norm))

@@ -1,5 +1,6 @@
 """Device memory. Shaders reach it by address, so maxStorageBufferRange limits nothing; one allocation's size does."""
 
+import mmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,8 +8,9 @@ import numpy as np
 from ...arrays import Bytes
 from ...errors import BackendError
 from ...units import format_size, round_up
-from .api import OUT_OF_MEMORY, ffi, lib, vk
+from .api import OUT_OF_MEMORY, check, ffi, lib, vk
 from .commands import Clear, Commands, Copy, Region
+from .gpu import HOST_MEMORY_EXTENSION
 
 _ALIGNMENT = 256
 _LEAST_SLAB = 256 << 10
@@ -94,6 +96,24 @@ class Memory:
         contents[:] = 0
         return Mapped(region, contents)
 
+    def imported(self, memory: Bytes) -> list[Region]:
+        """Slabs of equal size, but for the last, that the device can copy from. None if the driver cannot do that.
+
+        The memory starts on a page, and has its last page to itself.
+        """
+        step, slabs = round_up(self._largest, mmap.PAGESIZE), []
+        if HOST_MEMORY_EXTENSION not in self._gpu.hardware.extensions:
+            return []
+        try:
+            for start in range(0, memory.size, step):
+                size = round_up(min(step, memory.size - start), mmap.PAGESIZE)
+                slabs.append(self._import(ffi.cast("void*", memory.ctypes.data + start), size))
+        except vk.VkError:
+            for slab in slabs:
+                self.free(slab)
+            return []
+        return slabs
+
     def staging(self, least: int) -> Mapped:
         """For uploads, until the next call."""
         if self._staging is None or self._staging.region.size < least:
@@ -150,6 +170,26 @@ class Memory:
         vk.vkBindBufferMemory(device, buffer, self._allocations[buffer], 0)
         request = vk.VkBufferDeviceAddressInfo(buffer=buffer)
         return Region(buffer, 0, size, lib.vkGetBufferDeviceAddress(device, ffi.addressof(request)))
+
+    def _import(self, pointer: Any, size: int) -> Region:
+        device, kind = self._gpu.handle, vk.VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT
+        offered = vk.VkMemoryHostPointerPropertiesEXT()
+        function = lib.vkGetDeviceProcAddr(device, b"vkGetMemoryHostPointerPropertiesEXT")
+        check(
+            ffi.cast("PFN_vkGetMemoryHostPointerPropertiesEXT", function)(device, kind, pointer, ffi.addressof(offered))
+        )
+        external, usage = vk.VkExternalMemoryBufferCreateInfo(handleTypes=kind), vk.VK_BUFFER_USAGE_TRANSFER_SRC_BIT
+        buffer = vk.vkCreateBuffer(device, vk.VkBufferCreateInfo(pNext=external, size=size, usage=usage), None)
+        self._allocations[buffer] = ffi.NULL
+        if not (allowed := offered.memoryTypeBits & vk.vkGetBufferMemoryRequirements(device, buffer).memoryTypeBits):
+            raise vk.VkError
+        importing = vk.VkImportMemoryHostPointerInfoEXT(handleType=kind)
+        importing.pHostPointer = pointer
+        kind = self._memory_type(allowed, on_host=True)
+        settings = vk.VkMemoryAllocateInfo(pNext=importing, allocationSize=size, memoryTypeIndex=kind)
+        self._allocations[buffer] = vk.vkAllocateMemory(device, settings, None)
+        vk.vkBindBufferMemory(device, buffer, self._allocations[buffer], 0)
+        return Region(buffer, 0, size, 0)
 
     def _memory_type(self, allowed: int, on_host: bool) -> int:
         """Drivers list the plainest of equals first."""

@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 MAX_GRID = 65535  # in each dimension, on every device
 _UPLOAD_BYTES = 16 << 20  # at a time
-_REPACK = Kernel("repack", 256)
+_REPACK_THREADS = 256
 
 
 class Matrix(NamedTuple):
@@ -56,6 +56,10 @@ class Weights:
     def experts(self, projections: tuple[Projection, ...], count: int, layer_experts: int) -> list[Matrix]:
         """The weights may be an expert cache's slots, which layers share. Biases and scales are the layer's own."""
         return self._once(projections, lambda: list(self._stack_experts(projections, count, layer_experts)))
+
+    def stream_into(self, experts: Tensor, pool: Pool) -> None:
+        """Whoever calls this fills the pool, before each product."""
+        self._pools[experts] = pool
 
     def head_routes(self, heads: int) -> Region:
         """A row of routes that sends each head to the expert of its own number."""
@@ -114,8 +118,8 @@ class Weights:
                     staging.bytes[at : at + piece.size] = piece.reshape(-1)
                 copies.append(Copy(source, stored.part(at), waits=False))
                 at += piece.size
-            repack = _repack(held, stored.part(start), self._pools[experts].item(index), rows // TILE_ROWS)
-            repacks.append(repack._replace(waits=not repacks))
+            moving = repack(held, stored.part(start), self._pools[experts].item(index), rows // TILE_ROWS)
+            repacks.append(moving._replace(waits=not repacks))
         if repacks:
             submit()
 
@@ -193,8 +197,8 @@ class Weights:
                 tiles = min(step, slab.size - start) // tile_bytes
                 size = tiles * TILE_ROWS * row_bytes
                 queue.move_into(staging.bytes[:size].reshape(-1, row_bytes))
-                repack = _repack(held, stored, slab.part(start), tiles)
-                self._commands.do(Copy(staging.region.part(0, size), stored), repack)
+                moving = repack(held, stored, slab.part(start), tiles)
+                self._commands.do(Copy(staging.region.part(0, size), stored), moving)
         queue.finish()
         self._memory.free(stored)
 
@@ -220,12 +224,19 @@ class _RowQueue:
         assert not any(len(piece) for piece in self._pieces)
 
 
-def _repack(held: Tensor, stored: Region, target: Region, tiles: int) -> Dispatch:
-    """`stored` has rows like those of `held`, as the file has them."""
-    tiling = tiling_of(held.format)
-    shape = held.row_bytes, ceil_div(held.columns, GROUP), tiling.block_groups, tiling.block_bytes
-    arguments = [*tiling.low, *tiling.high, stored, target, *shape, tiling.factor_bytes]
-    return Dispatch(_REPACK, (ceil_div(tiling.tile_bytes(held.columns) // 4, _REPACK.threads), tiles), arguments)
+def repack(
+    held: Tensor, stored: Region, target: Region, tiles: int, panels: tuple[int, Region | None, int] = (0, None, 1)
+) -> Dispatch:
+    """`stored` has rows like those of `held`, as the file has them.
+
+    Or else it has the CPU's panels, `panels` is (their lanes, their places, the experts), and `target` has each one's
+    address.
+    """
+    tiling, (lanes, places, experts) = tiling_of(held.format), panels
+    sizes = tiling.block_groups, tiling.block_bytes, tiling.factor_bytes, lanes, held.format.block_bytes
+    kernel = Kernel("repack", _REPACK_THREADS, tuple(enumerate(map(int, (*tiling.low, *tiling.high, *sizes)), 1)))
+    grid = ceil_div(tiling.tile_bytes(held.columns) // 4, _REPACK_THREADS), tiles, experts
+    return Dispatch(kernel, grid, [stored, target, places, held.row_bytes, ceil_div(held.columns, GROUP)])
 
 
 def _padded(values: np.ndarray, multiple: int) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from dataclasses import replace
+from importlib import import_module
 from itertools import pairwise
 
 import numpy as np
@@ -149,12 +150,29 @@ def test_a_failure_on_the_cpu_leaves_the_gpu_able_to_go_on(name, monkeypatch):
     offloaded, resident = both_ways(name, layer(tensors, [Q8_0] * 3, 64, 32), tensors)
     x = tensors.random.standard_normal((1, 64), np.float32)
 
-    def fail(*_):
-        raise BackendError("no memory")
-
     with monkeypatch.context() as patch:
         patch.setattr(CpuExecutable, "serve", fail)
         patch.setattr(host_experts.CpuExperts, "run", fail)
         with pytest.raises(BackendError, match="no memory"):
             offloaded.run(prompt(1), x)
     assert squared_error(offloaded.run(prompt(1), -x), resident.run(prompt(1), -x)) < 3 * INT8_ACTIVATIONS
+
+
+def test_a_driver_that_cannot_pin_them_still_streams_experts(name, monkeypatch, caplog):
+    if name == "cuda":
+        driver = import_module("layerline.engine.backends.cuda.driver")
+        outcomes = iter([driver.pin, fail])  # the exchange comes first
+        monkeypatch.setattr(driver, "pin", lambda memory: next(outcomes)(memory))
+    else:
+        monkeypatch.setattr(import_module("layerline.engine.backends.vulkan.memory").Memory, "_import", fail_in_vulkan)
+    tensors = RandomTensors()
+    assert_like_resident(name, layer(tensors, [Q8_0] * 3, 64, 32), tensors)
+    assert "several times slower" in caplog.text
+
+
+def fail(*_):
+    raise BackendError("no memory")
+
+
+def fail_in_vulkan(*_):
+    raise import_module("vulkan").VkErrorOutOfHostMemory

@@ -189,6 +189,7 @@ static int __reduce_max_sync(unsigned, int x) {
     return x;
 }
 static void __syncwarp() { emulator::exchange({0u}); }
+static void __threadfence() {}
 static void __threadfence_system() { __sync_synchronize(); }
 static uint64_t __cvta_generic_to_shared(const void *at) { return (uint64_t)at; }
 template <class T> static T __ldcg(const T *from) { return *from; }

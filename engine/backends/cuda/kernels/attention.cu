@@ -77,10 +77,6 @@ KERNEL(128) attend(Heads heads, StepData step, float scale, const float *sink_lo
     const int first_page = WINDOW ? split + (oldest_page - split + splits - 1) / splits * splits : split;
     int page = block_table[table_column(min(first_page, last_page))];
     auto prefetch_own = [&] {
-#if PREFETCHES == 2
-        if (threadIdx.x % (32 * TEAM) == 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(heads.keys(page, kv_head)), "r"(2 * HEAD_PAGE_HALVES));
-        return;
-#endif
         UNROLL for (int first = 0; first < HEAD_PAGE_HALVES; first += 32 * TEAM * LINE_HALVES)
             if (const int at = first + threadIdx.x % (32 * TEAM) * LINE_HALVES; at < HEAD_PAGE_HALVES) prefetch(heads.keys(page, kv_head) + at);
     };
@@ -183,7 +179,7 @@ KERNEL(128) attend(Heads heads, StepData step, float scale, const float *sink_lo
         if (index + splits <= last_page) {
             page = block_table[table_column(index + splits)];
             if (splits == 1) prefetch_shared();
-            else if (PREFETCHES) prefetch_own();
+            else if (!IS_HELD || TEAM > 1) prefetch_own();  // beside whole pages in flight, it only costs
         }
         add_page(stored, index, false);
     }

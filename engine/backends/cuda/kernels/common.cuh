@@ -55,6 +55,7 @@ DEVICE void start_copy(uint4 *to, const uint4 *from) {
 }
 DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 #else
+DEVICE void start_copy(uint4 *to, const uint4 *from) { *to = *from; }
 DEVICE void finish_copies() {}
 #endif
 

@@ -1,17 +1,15 @@
 // From 2 to 64 tokens times quantized weights, on tensor cores. Bound by memory: every weight is read once.
-// Compiled for each FORMAT, TOKEN_TILES (of 8 tokens), ROW_TILES (of a warp), WARPS (that share out the spans) and
-// TEAMS (of so many warps, each with rows of its own, which share the tokens through the L1 cache).
-// IS_GATED is for such an epilogue, and MAY_OVERFLOW for an x that has `peaks`.
+// Compiled for each FORMAT, TOKEN_TILES (of 8 tokens), ROW_TILES (per block) and WARPS (that share out the spans),
+// with IS_GATED for such an epilogue, and with MAY_OVERFLOW for an x that has `peaks`.
 
 // Decoding is 15% slower if registers keep a second block off a multiprocessor. Dense weights need them, though.
 constexpr int MIN_BLOCKS = TOKEN_TILES == 1 && sizeof(FORMAT) < sizeof(F16) ? 2 : 0;
 
-KERNEL(TEAMS * WARPS * 32, MIN_BLOCKS) matmul(const u8 *weights, const float *bias, int rows, int spans, BufferView x,
+KERNEL(WARPS * 32, MIN_BLOCKS) matmul(const u8 *weights, const float *bias, int rows, int spans, BufferView x,
                                       int tokens, BufferView out, int first_column, int epilogue, float scale) {
     let_next_kernel_start();
-    const int warp = threadIdx.x / 32 % WARPS, team = threadIdx.x / 32 / WARPS, lane = threadIdx.x % 32;
-    const int first_tile = (blockIdx.x * TEAMS + team) * ROW_TILES, last_first_tile = (rows - 1) / TILE_ROWS / ROW_TILES * ROW_TILES;
-    weights += (u64)min(first_tile, last_first_tile) * spans * FORMAT::TILE_BYTES;
+    const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+    weights += (u64)blockIdx.x * ROW_TILES * spans * FORMAT::TILE_BYTES;
 
     FORMAT held[ROW_TILES][2];
     auto load = [&](int span) {
@@ -19,12 +17,7 @@ KERNEL(TEAMS * WARPS * 32, MIN_BLOCKS) matmul(const u8 *weights, const float *bi
             UNROLL for (int half = 0; half < 2; half++)
                 held[tile][half].load(weights + (tile * spans + span) * FORMAT::TILE_BYTES, half * 32 + lane);
     };
-    auto fetch = [&](int span) {
-        UNROLL for (int tile = 0; tile < ROW_TILES; tile++)
-            if (span < spans) prefetch_all<FORMAT::TILE_BYTES>(weights + (tile * spans + span) * FORMAT::TILE_BYTES);
-    };
     if (warp < spans) load(warp);
-    UNROLL for (int ahead = 1; ahead < AHEAD; ahead++) fetch(warp + ahead * WARPS);
     wait_for_inputs();
     const auto row_of = [](int token) { return token; };
     const bool has_overflowed = MAY_OVERFLOW && x.has_overflowed<8 * TOKEN_TILES>(tokens, row_of);
@@ -36,11 +29,7 @@ KERNEL(TEAMS * WARPS * 32, MIN_BLOCKS) matmul(const u8 *weights, const float *bi
 
     float sums[ROW_TILES][TOKEN_TILES][4] = {};
     for (int span = warp; span < spans; span += WARPS) {
-        if (AHEAD) fetch(span + AHEAD * WARPS);
         UNROLL for (int j = 0; j < 8; j++) {
-            const int later_span = span + (j + INPUTS_AHEAD) / 8 * WARPS;
-            if (INPUTS_AHEAD && later_span < spans && lane < 4 * TOKEN_TILES)
-                prefetch_nearby(fragments + ((lane / 4 * spans + later_span) * 8 + (j + INPUTS_AHEAD) % 8) * 32 + lane % 4 * 8);
             uint4 inputs[TOKEN_TILES];
             UNROLL for (int group = 0; group < TOKEN_TILES; group++)
                 inputs[group] = TOKEN_TILES > 1 || lane / 4 < tokens ? fragments[((group * spans + span) * 8 + j) * 32 + lane]
@@ -55,17 +44,16 @@ KERNEL(TEAMS * WARPS * 32, MIN_BLOCKS) matmul(const u8 *weights, const float *bi
     }
 
     constexpr int PARTS = ROW_TILES * TOKEN_TILES;
-    extern __shared__ __align__(128) u8 shared[];
-    const auto partial = (float4(*)[WARPS][32])shared + team * PARTS;
+    __shared__ float4 partial[PARTS][WARPS][32];
     UNROLL for (int part = 0; part < PARTS; part++) {
         const float(&sum)[4] = sums[part / TOKEN_TILES][part % TOKEN_TILES];
         partial[part][warp][lane] = make_float4(sum[0], sum[1], sum[2], sum[3]);
     }
     __syncthreads();
     for (int part = warp; part < PARTS; part += WARPS) {
-        const int tile = first_tile + part / TOKEN_TILES, row = tile * TILE_ROWS + lane / 4;
+        const int tile = blockIdx.x * ROW_TILES + part / TOKEN_TILES, row = tile * TILE_ROWS + lane / 4;
         const int token = part % TOKEN_TILES * 8 + lane % 4 * 2;
-        if (token >= tokens || first_tile > last_first_tile) continue;
+        if (token >= tokens) continue;
         float sum[2][2] = {};  // [upper or lower row][token]
         UNROLL for (int from = 0; from < WARPS; from++) {
             float4 v = partial[part][from][lane];

@@ -32,7 +32,7 @@ DEVICE void multiply(Matrix matrix, int block, int block_strips, int spans, Buff
 }
 
 // A block does `block_strips` strips of TILE_ROWS rows. Those from `blocks` on do the next matrix.
-KERNEL(THREADS, MIN_BLOCKS) matvec(Matrix matrix, Matrix next, int blocks, int block_strips, int spans, BufferView x,
+KERNEL(THREADS, BLOCKS) matvec(Matrix matrix, Matrix next, int blocks, int block_strips, int spans, BufferView x,
                                    BufferView out, int epilogue, RmsNorm norm) {
     let_next_kernel_start();
 #ifdef NEXT_FORMAT

@@ -5,7 +5,7 @@
 // The block leaves room for one of the next kernel, which fetches its own first tiles meanwhile.
 
 // Dense weights need more registers than that leaves.
-constexpr int THREADS = 32 * WARPS, MIN_BLOCKS = sizeof(FORMAT) < sizeof(F16) || WARPS <= 8 ? 2 : 1;
+constexpr int THREADS = 32 * WARPS, BLOCKS = sizeof(FORMAT) < sizeof(F16) ? MIN_BLOCKS : 1;
 
 struct RmsNorm {
     const float *weight;
@@ -107,18 +107,13 @@ DEVICE void multiply_tiles(const Staged &staged, int count, Address address_of, 
     auto load = [&](int slot, int tile) {
         if (tile < count) UNROLL for (int half = 0; half < 2; half++) held[slot][half].load(address_of(tile), half * 32 + lane);
     };
-    auto fetch = [&](int tile) {
-        if (AHEAD && tile < count) prefetch_all<Format::TILE_BYTES>(address_of(tile));
-    };
     UNROLL for (int slot = 0; slot < DEPTH; slot++) load(slot, warp + slot * WARPS);
-    UNROLL for (int slot = DEPTH; slot < DEPTH + AHEAD; slot++) fetch(warp + slot * WARPS);
     prepare();
     __syncthreads();
     for (int first = warp; first < count; first += DEPTH * WARPS)
         UNROLL for (int slot = 0; slot < DEPTH; slot++) {
             const int tile = first + slot * WARPS, span = span_of(tile);
             if (tile >= count) break;
-            fetch(tile + (DEPTH + AHEAD) * WARPS);
             float sums[2][4] = {};  // the token takes all eight columns of mma's `b`
             UNROLL for (int j = 0; j < 8; j++)
                 mma_twice(sums[j % 2], held[slot][0].eight(j), held[slot][1].eight(j), staged.halves[32 * span + 4 * j + lane % 4]);

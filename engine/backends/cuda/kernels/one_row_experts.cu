@@ -31,7 +31,7 @@ struct Experts {
 
 #if !IS_DOWN
 // Row `rank` of `out` gets that expert's result. Grid: (an expert's blocks, ranks).
-KERNEL(THREADS, MIN_BLOCKS) multiply(Experts experts, Router router, StepData step, const float *given, BufferView x, RmsNorm norm,
+KERNEL(THREADS, BLOCKS) multiply(Experts experts, Router router, StepData step, const float *given, BufferView x, RmsNorm norm,
                                      BufferView out, int epilogue) {
     for (int at = 32 * threadIdx.x; NORMS && at < x.width; at += 32 * THREADS) prefetch_nearby(norm.weight + at);
     wait_for_inputs();
@@ -52,7 +52,7 @@ KERNEL(THREADS, MIN_BLOCKS) multiply(Experts experts, Router router, StepData st
 }
 #else
 // A block does the same rows of every expert, and adds them up as `mix` does. Its tiles go by strip, span, then rank.
-KERNEL(THREADS, MIN_BLOCKS) multiply(Experts experts, Router router, StepData step, const float *given, BufferView x,
+KERNEL(THREADS, BLOCKS) multiply(Experts experts, Router router, StepData step, const float *given, BufferView x,
                                      const float *shared, float *out, int accumulate) {
     let_next_kernel_start();
     const float *routes = own_routes(router, step, given);

@@ -111,23 +111,34 @@ void multiply_block(Words tiles, uint first_row, uint first_token, uint count) {
         barrier();
     }
 
-    // Which thread holds which sum is the driver's secret, so each fragment passes through shared memory.
-    const uint own = gl_SubgroupID * FRAGMENT * FRAGMENT;
-    const bool is_scaled = has_units;
-    UNROLL for (uint index = 0; index < PATCH_TOKENS * PATCH_ROWS; index++) {
-        coopMatStore(sums[index], finished, own, FRAGMENT, BY_ROWS);
-        barrier();
-        [[dont_unroll]] for (uint cell = gl_SubgroupInvocationID; cell < FRAGMENT * FRAGMENT; cell += SUBGROUP_SIZE) {
-            const uint token = first_token + own_token + index / PATCH_ROWS * FRAGMENT + cell / FRAGMENT;
-            const uint row = first_row + own_row + index % PATCH_ROWS * FRAGMENT + cell % FRAGMENT;
-            if (token >= count || row >= rows) continue;
-            const uint listed = listed_token(token);
-            float sum = finished[own + cell];
-            if (is_scaled) sum *= unit_of(listed);
-            store(listed, row, sum);
+    const uint patch_row = first_row + own_row, patch_token = first_token + own_token;
+    const bool is_scaled = has_units, is_aligned = uvec2(result).x % 16 == 0 && result_stride % 4 == 0;
+    const bool is_inside = patch_row + PATCH_ROWS * FRAGMENT <= rows && patch_token + PATCH_TOKENS * FRAGMENT <= count;
+    if (!EXPERTS && !is_scaled && IS_NULL(affine) && is_aligned && is_inside) {
+        UNROLL for (uint index = 0; index < PATCH_TOKENS * PATCH_ROWS; index++) {
+            const uint start = (patch_token + index / PATCH_ROWS * FRAGMENT) * result_stride + patch_row + index % PATCH_ROWS * FRAGMENT;
+            Sums earlier = Sums(0);
+            if (accumulate) coopMatLoad(earlier, OutFloats4(result).at, start / 4, result_stride / 4, BY_ROWS);
+            coopMatStore(earlier + sums[index], OutFloats4(result).at, start / 4, result_stride / 4, BY_ROWS);
         }
-        barrier();
+    } else {  // which thread holds which sum is the driver's secret, so each fragment passes through shared memory
+        const uint own = gl_SubgroupID * FRAGMENT * FRAGMENT;
+        UNROLL for (uint index = 0; index < PATCH_TOKENS * PATCH_ROWS; index++) {
+            coopMatStore(sums[index], finished, own, FRAGMENT, BY_ROWS);
+            subgroupBarrier();
+            [[dont_unroll]] for (uint cell = gl_SubgroupInvocationID; cell < FRAGMENT * FRAGMENT; cell += SUBGROUP_SIZE) {
+                const uint token = patch_token + index / PATCH_ROWS * FRAGMENT + cell / FRAGMENT;
+                const uint row = patch_row + index % PATCH_ROWS * FRAGMENT + cell % FRAGMENT;
+                if (token >= count || row >= rows) continue;
+                const uint listed = listed_token(token);
+                float sum = finished[own + cell];
+                if (is_scaled) sum *= unit_of(listed);
+                store(listed, row, sum);
+            }
+            subgroupBarrier();
+        }
     }
+    barrier();
 }
 
 void main() {
