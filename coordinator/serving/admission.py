@@ -42,7 +42,7 @@ async def generate(
     def prepared() -> Reply:
         context = deployment.most_context
         prompts = [deployment.prepare(replace(one, model=model), context, tenant) for one in requests]
-        return Reply(prompts, deployment.requests.traffic, tenant)
+        return Reply(prompts, deployment.requests.traffic, tenant, deployment.requests.open)
 
     def open_more(count: int) -> None:
         more = reply.generations[len(opened) :][:count]

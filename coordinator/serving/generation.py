@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence, Sized
 
 from ...engine.prepare import Prepared
 from ...engine.requests.outputs import Piece
@@ -12,6 +12,10 @@ from ...engine.sampling.sampler import LogitBias
 from .counters import Traffic
 from .packed_scores import packed
 from .served import ServedSequence
+
+# Writing a piece costs ten times what a token does. So beyond a few answers at once, each gets its tokens several at a
+# time, and the pieces of all together stay within this rate.
+_UNHURRIED, _PIECES_A_SECOND = 8, 2500
 
 
 class Generation(ServedSequence):
@@ -25,6 +29,7 @@ class Generation(ServedSequence):
         on_news: Callable[[], None],
         traffic: Traffic,
         tenant: str,
+        crowd: Sized,
     ) -> None:
         self.sampling = prepared.request.sampling.seeded(index)  # fixed here, so that a replay draws the same numbers
         self.grammar, self.logit_bias = prepared.grammar, LogitBias.of(self.sampling.logit_bias)
@@ -38,6 +43,7 @@ class Generation(ServedSequence):
         self.sequence.options_bytes = len(self.grammar.encode()) + sum(array.nbytes for array in self.logit_bias)
         self._wanted_tokens, self._unread = prepared.budget, Piece(index=index)
         self._waits_since, self._has_begun = time.monotonic(), False
+        self._crowd, self._next_news = crowd, 0.0
 
     @property
     def is_over(self) -> bool:
@@ -49,7 +55,9 @@ class Generation(ServedSequence):
         self._unread.extend(self.answer.add(token, scores and packed(scores)))
         if self.answer.finish_reason:
             self._unread.completion = self.answer.completion(self.stages, self.sequence.reused or 0)
-        self._on_news()
+        if self.answer.finish_reason or self._waits_since >= self._next_news:
+            self._next_news = self._waits_since + (len(self._crowd) - _UNHURRIED) / _PIECES_A_SECOND
+            self._on_news()
 
     def score(self, position: int, rows: list[Scores]) -> None:
         """Of the prompt's tokens after `position`. A replay sends them again."""
@@ -76,13 +84,16 @@ class Generation(ServedSequence):
 class Reply:
     """All the choices of a request."""
 
-    def __init__(self, prompts: Sequence[Prepared], traffic: Traffic | None = None, tenant: str = "") -> None:
+    def __init__(
+        self, prompts: Sequence[Prepared], traffic: Traffic | None = None, tenant: str = "", crowd: Sized = ()
+    ) -> None:
+        """`crowd` has all the answers that the model is writing."""
         self.on_finish: Callable[[], None] = lambda: None  # of a choice
         self._has_news, traffic = asyncio.Event(), traffic or Traffic()
         self.checkpoint = prompts[0].checkpoint
         choices = [(prepared, received) for prepared in prompts for received in prepared.received]
         self.generations = [
-            Generation(prepared, received, index, self._has_news.set, traffic, tenant)
+            Generation(prepared, received, index, self._has_news.set, traffic, tenant, crowd)
             for index, (prepared, received) in enumerate(choices)
             if not received.is_finished
         ]

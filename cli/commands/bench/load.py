@@ -94,7 +94,9 @@ def _rates(case: Case, sent: float, end: float, arrivals: list[list[float]]) -> 
     ]
     if not sum(gaps):
         raise LayerlineError("the streams ended before they could be timed: raise --tokens")
-    decode = len(gaps) / sum(gaps)
+    # A piece may have several tokens. Those of a stream's first piece in the window were made before it.
+    spans = [inside for times in arrivals if (inside := [at for at in times if start <= at <= end])]
+    decode = sum(len(times) - times.count(times[0]) for times in spans) / sum(gaps)
     return {
         "prefill_tokens_per_s": case.streams * case.depth / (start - sent),
         "decode_tokens_per_s": decode,
