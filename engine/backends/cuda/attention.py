@@ -14,13 +14,13 @@ from .card import current_card
 from .compiler import Kernel, kernel
 from .launch import Heads, Launch, RopeData, StepData, address
 from .sources import attention_defines, attention_team
-from .tuning import TUNING
 from .weights import Weights
 
 _SPLIT_ROWS = 128  # rows * splits: a few rows need their pages shared out to fill the GPU
 _MIN_SPLITS = 4
 _WARP_QUERIES, PROMPT_QUERIES = 16, 128
-_HOPPER_HEAD_SIZES = 64, 128
+_HOPPER_HEAD_SIZES, _HOPPER_PAGES = (64, 128), 12  # the second in shared memory
+_SMALL_HEAD_SIZE = 128  # see QUERY_TILES in prompt_attention.cu
 
 
 class AttentionLayer:
@@ -50,7 +50,7 @@ class AttentionLayer:
 
     def attend(self, op: ops.Attention, rows: int, tile_queries: int) -> Iterator[Launch]:
         step, activations, size = self._step, self._activations, op.cache.value_size
-        splits = max(_MIN_SPLITS, TUNING.split_rows // rows) if rows <= FUSED_ROWS else 1
+        splits = max(_MIN_SPLITS, _SPLIT_ROWS // rows) if rows <= FUSED_ROWS else 1
         rotated = ops.Buffer("rotated", op.out.width) if op.cache.codec and splits == 1 else None
         out = activations.destination(rotated or op.out, rows)
         tiles = max_query_tiles(rows, self._limits.sequences, op.heads // op.cache.kv_heads, tile_queries)
@@ -58,7 +58,7 @@ class AttentionLayer:
         if tile_queries == PROMPT_QUERIES:
             yield self._attend_prompt(op, tiles, (*arguments, out))
         else:
-            slots = max(2 * _SPLIT_ROWS, FUSED_ROWS * _MIN_SPLITS) * op.heads
+            slots = max(_SPLIT_ROWS, FUSED_ROWS * _MIN_SPLITS) * op.heads
             partials = activations.array(("partials", op.heads, size), slots * (size + 2) * 4)
             grid = ceil_div(tiles * splits * attention_team(op.cache), 4), op.cache.kv_heads
             yield Launch(self._kernel("attend"), grid, 128, (*arguments, splits, partials, out))
@@ -75,14 +75,11 @@ class AttentionLayer:
 
     def _attend_prompt(self, op: ops.Attention, tiles: int, arguments: tuple[Any, ...]) -> Launch:
         size, grid = op.cache.head_size, (op.cache.kv_heads, tiles)
-        if current_card().has_warpgroups and size in _HOPPER_HEAD_SIZES and TUNING.hopper_attention:
-            function = self._kernel("attend_prompt", "hopper_attention.cu", STAGES=TUNING.stages)
-            return Launch(function, grid, 384, arguments, TUNING.stages * 2 * _page_bytes(op))
-        query_tiles, pages, spare, blocks = TUNING.prompt if size <= 128 else (1, 1, 0, 1)
-        shape = {"QUERY_TILES": query_tiles, "STAGE_PAGES": pages, "SPARE_TILES": spare, "MIN_BLOCKS": blocks}
-        shared_bytes = 2 * pages * _page_bytes(op) + PROMPT_QUERIES * 2 * size * spare // query_tiles
-        function = self._kernel("attend_prompt", "prompt_attention.cu", **shape)
-        return Launch(function, grid, 2 * PROMPT_QUERIES // query_tiles, arguments, shared_bytes)
+        if current_card().has_warpgroups and size in _HOPPER_HEAD_SIZES:
+            function = self._kernel("attend_prompt", "hopper_attention.cu")
+            return Launch(function, grid, 384, arguments, _HOPPER_PAGES * _page_bytes(op))
+        function = self._kernel("attend_prompt", "prompt_attention.cu")
+        return Launch(function, grid, 128 if size <= _SMALL_HEAD_SIZE else 256, arguments, _prompt_shared_bytes(op))
 
     def _rope(self, rope: Rope) -> RopeData:
         turns, pairs = address(self._weights.turns(rope, self._limits.context)), rope.dimensions // 2
@@ -99,8 +96,13 @@ def tile_queries(op: ops.Attention, is_prompt: bool) -> int:
     is_plain = attention_team(cache) == 1 and not (
         cache.latent or cache.sinks or (cache.codec and cache.codec.has_sketch)
     )
-    fits = 2 * _page_bytes(op) <= current_card().shared_bytes
-    return PROMPT_QUERIES if is_prompt and is_plain and fits and TUNING.prompt_kernel else _WARP_QUERIES
+    fits = _prompt_shared_bytes(op) <= current_card().shared_bytes
+    return PROMPT_QUERIES if is_prompt and is_plain and fits else _WARP_QUERIES
+
+
+def _prompt_shared_bytes(op: ops.Attention) -> int:
+    """Two pages, and for a small head half of the queries, which are as large as a third."""
+    return (2 + (op.cache.head_size <= _SMALL_HEAD_SIZE)) * _page_bytes(op)
 
 
 def _page_bytes(op: ops.Attention) -> int:

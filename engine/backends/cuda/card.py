@@ -1,11 +1,13 @@
 """What the current GPU offers."""
 
+import os
 from functools import cache
 from typing import NamedTuple
 
 import cupy  # pyright: ignore[reportMissingImports]
 
-from .tuning import TUNING
+# Without Hopper's own instructions and its overlapping launches, it runs what any other card does.
+_USES_HOPPER = os.environ.get("LAYERLINE_HOPPER") != "0"
 
 
 class Card(NamedTuple):
@@ -16,11 +18,11 @@ class Card(NamedTuple):
     @property
     def has_warpgroups(self) -> bool:
         """An H100 or H200. Later cards have other instructions in their place."""
-        return self.capability == 90 and TUNING.hopper
+        return self.capability == 90 and _USES_HOPPER
 
     @property
     def overlaps_launches(self) -> bool:
-        return self.capability >= 90 and TUNING.hopper
+        return self.capability >= 90 and _USES_HOPPER
 
 
 def current_card() -> Card:

@@ -12,7 +12,6 @@ from .launch import BufferView, Epilogue, ExpertsData, Launch, Layout, RmsNorm, 
 from .one_row import MOST_SPANS, OneRow
 from .sources import routing_defines
 from .tiling import SPAN, TILE_ROWS
-from .tuning import TUNING
 from .weights import Matrix, Weights
 
 _MOST_WARPS = 8
@@ -29,7 +28,7 @@ def route_launch(op: ops.Route, rows: int, weights: Weights, activations: Activa
 def takes_one_row(op: ops.ExpertFfn) -> bool:
     """Whether one_row_experts.cu can do it."""
     spans = ceil_div(op.x.width, SPAN), op.used * ceil_div(op.inner, SPAN)
-    return _has_one_format(op) and max(spans) <= MOST_SPANS and TUNING.one_row_experts
+    return _has_one_format(op) and max(spans) <= MOST_SPANS
 
 
 def expert_matrices(op: ops.ExpertFfn, weights: Weights) -> list[Matrix]:

@@ -11,7 +11,6 @@ from cuda.bindings import driver  # pyright: ignore[reportAttributeAccessIssue]
 
 from .compiler import Kernel
 from .driver import checked
-from .tuning import TUNING
 
 _USUAL_SHARED_BYTES = 40 << 10  # a kernel must ask for more than 48 KiB, with what it declares
 
@@ -129,13 +128,6 @@ class Launch:
             attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             attribute.value.programmaticStreamSerializationAllowed = 1
             config.attrs, config.numAttrs = [attribute], 1
-        checked(
-            driver.cuFuncSetAttribute(
-                function,
-                driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
-                TUNING.carveout,
-            )
-        )
         if self.shared_bytes > _USUAL_SHARED_BYTES:
             limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             checked(driver.cuFuncSetAttribute(function, limit, self.shared_bytes))

@@ -15,12 +15,13 @@ from .hopper import HopperMatmuls
 from .launch import BufferView, Epilogue, Launch
 from .one_row import MOST_SPANS, OneRow, can_pair, matvec
 from .tiling import SPAN, TILE_ROWS
-from .tuning import TUNING
 from .weights import RUN_ROWS, Matrix, Weights
 
 _EXPANDED_BYTES = 256 << 20  # of F16 weights at a time
 # By tiles of 8 tokens: (row tiles, warps) of a block, as measured on an H100. Two row tiles share their activations.
 _MATMUL_SHAPES = {1: (1, 16), 2: (1, 8), 4: (2, 8), 8: (2, 4)}
+# staged_matmul.cu is the faster from so many rows on, where a multiprocessor has room for its blocks.
+_STAGED_ROWS, _STAGED_WARPS, _STAGED_BLOCKS = 32, 4, 3
 
 Work = Launch | Gemm
 
@@ -99,24 +100,18 @@ class Matmuls:
         token_tiles = ceil_div(rows, 8)
         defines = {"FORMAT": matrix.format.name, "TOKEN_TILES": token_tiles, "MAY_OVERFLOW": int(bool(x.peaks))}
         arguments = matrix.tiles, matrix.bias, matrix.rows, matrix.spans, x, rows, out, column, epilogue, matrix.scale
-        shared_bytes = 2 * rows * 2 * SPAN
+        shared_bytes, card = 2 * rows * 2 * SPAN, current_card()
         if (
-            token_tiles in TUNING.matmul
-            and shared_bytes <= current_card().shared_bytes
+            rows >= _STAGED_ROWS
+            and _STAGED_BLOCKS * shared_bytes <= card.shared_bytes
             and matrix.format.block_values > 1
         ):
-            row_tiles, warps, depth, min_blocks, fill = TUNING.matmul[token_tiles]
-            blocks, wanted = (
-                ceil_div(matrix.rows, warps * row_tiles * TILE_ROWS),
-                int(fill * current_card().multiprocessors),
-            )
-            splits = max(1, min(wanted // blocks, matrix.spans // 2, 8))
-            shape = {"ROW_TILES": row_tiles, "WARPS": warps, "DEPTH": depth, "MIN_BLOCKS": min_blocks}
-            function = kernel(
-                "staged_matmul.cu", "matmul", **defines, **shape, IS_GATED=max(0, epilogue + 1 - Epilogue.GATED)
-            )
-            arguments += self._activations.array("partial sums", 64 << 20), self._activations.array("arrivals", 8192)
-            return Launch(function, (splits, blocks), 32 * warps, arguments, shared_bytes)
+            blocks, wanted = ceil_div(matrix.rows, _STAGED_WARPS * TILE_ROWS), _STAGED_BLOCKS * card.multiprocessors
+            splits, gating = max(1, min(wanted // blocks, matrix.spans // 2, 8)), max(0, epilogue + 1 - Epilogue.GATED)
+            partials = self._activations.array("partial sums", 4 * wanted * _STAGED_WARPS * TILE_ROWS * FUSED_ROWS)
+            arguments += partials, self._activations.array("arrivals", 4 * wanted)
+            function = kernel("staged_matmul.cu", "matmul", **defines, GATING=gating)
+            return Launch(function, (splits, blocks), 32 * _STAGED_WARPS, arguments, shared_bytes)
         row_tiles, warps = _MATMUL_SHAPES[token_tiles]
         shape = {"ROW_TILES": row_tiles, "WARPS": warps, "IS_GATED": int(epilogue >= Epilogue.GATED)}
         function = kernel("matmul.cu", "matmul", **defines, **shape)

@@ -10,12 +10,12 @@ from .card import current_card
 from .compiler import Kernel, kernel
 from .launch import BufferView, Launch, Layout, MatrixData, RmsNorm, address
 from .tiling import SPAN, TILE_ROWS
-from .tuning import TUNING
 from .weights import Matrix, Weights
 
 # What a block's shared memory holds: inputs, and the sums of tiles. Together they stay within every card's 48 KiB.
 MOST_SPANS = 60
 _MOST_TILES = 224
+_THREADS, _BLOCKS = 256, 2  # as in matvec.cuh
 
 
 class OneRow(NamedTuple):
@@ -33,19 +33,19 @@ class OneRow(NamedTuple):
 
     @property
     def defines(self) -> dict[str, int]:
-        return {"NORMS": int(bool(self.norm.weight)), "MAY_OVERFLOW": int(bool(self.view.peaks)), **TUNING.matvec}
+        return {"NORMS": int(bool(self.norm.weight)), "MAY_OVERFLOW": int(bool(self.view.peaks))}
 
 
 def block_strips(strips: int, spans: int, ways: int = 1) -> int:
     """How many strips of TILE_ROWS rows a block takes, so that the blocks of so many `ways` fill the GPU once."""
-    blocks = max(1, current_card().multiprocessors * TUNING.matvec_blocks // ways)
+    blocks = max(1, current_card().multiprocessors * _BLOCKS // ways)
     return min(ceil_div(strips, blocks), _MOST_TILES // spans)
 
 
 def launch(function: Kernel, grid: tuple[int, ...], strips: int, spans: int, arguments: Sequence[object]) -> Launch:
     """Each block has so many strips, each of so many spans."""
     shared_bytes = spans * (2 * SPAN + 8) + 4 * TILE_ROWS * strips * spans
-    return Launch(function, grid, 32 * TUNING.matvec["WARPS"], arguments, shared_bytes)
+    return Launch(function, grid, _THREADS, arguments, shared_bytes)
 
 
 def can_pair(matrix: Matrix, following: Matrix) -> bool:

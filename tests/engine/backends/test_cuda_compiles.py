@@ -34,7 +34,15 @@ DEFINES = {
     "top_k.cu": {"LEAST": 80, "MOST": 127},
     "unpack.cu": {"FORMAT": "Q8_0"},
     "matmul.cu": {"FORMAT": "Q4_K", "TOKEN_TILES": 1, "ROW_TILES": 1, "WARPS": 16, "IS_GATED": 1, "MAY_OVERFLOW": 1},
-    "matvec.cu": {"FORMAT": "Q6_K", "NORMS": 1, "MAY_OVERFLOW": 1},
+    "matvec.cu": {"FORMAT": "Q4_K", "NEXT_FORMAT": "Q6_K", "NORMS": 1, "MAY_OVERFLOW": 1},
+    "staged_matmul.cu": {"FORMAT": "Q4_K", "TOKEN_TILES": 4, "GATING": 1, "MAY_OVERFLOW": 1},
+    "one_row_experts.cu": {"FORMAT": "Q4_K", "ACTIVATION": 0, "IS_DOWN": 1, "NORMS": 0, "MAY_OVERFLOW": 1}
+    | sources.routing_defines(128, 8, True, Route(BUFFER, 8, BUFFER)),
+    "retile.cu": {"SPAN_BYTES": 144, "BLOCK_BYTES": 144, "PIECE_BITS": 4, "LANES": 8},
+    **dict.fromkeys(
+        ("prompt_attention.cu", "hopper_attention.cu"),
+        sources.attention_defines(Attention(BUFFER, 1, KvCache(0, 1, 64, CODECS["q8_0"]), 1.0, BUFFER, 512)),
+    ),
     "attention.cu": sources.attention_defines(Attention(BUFFER, 1, CACHE, 1.0, BUFFER, 512, BUFFER)),
     "rope.cu": sources.attention_defines(Attention(BUFFER, 1, CACHE, 1.0, BUFFER, 512, BUFFER)),
     "routing.cu": sources.routing_defines(128, 8, True, Route(BUFFER, 8, BUFFER, gating=Gating(groups=4))),

@@ -1,6 +1,6 @@
 // Products of an expanded chunk on AMX.
 //
-// A step is the values that share a scale, 16 or 32, for AMX_TOKENS tokens and one panel. AMX gives its integer dot
+// A step is the 32 values that share a scale, for AMX_TOKENS tokens and one panel. AMX gives its integer dot
 // products, which are exact, and vector instructions scale and add them as in any other tile.
 #define _GNU_SOURCE
 #include "amx.h"
@@ -44,29 +44,29 @@ enum { LEAD = 3, STORED_STEPS = 4 };
 
 typedef vint Dots[AMX_TOKENS][2];
 
-void amx_configure(const Blocks *format) {
+void amx_configure(void) {
     struct {
         uint8_t palette, start_row, reserved[14];
         uint16_t row_bytes[16];
         uint8_t rows[16];
     } config = {.palette = 1};
     for (int tile = 0; tile < TILE_REGISTERS; tile++) {
-        config.rows[tile] = tile >= CODES ? format->scale_values / 4 : AMX_TOKENS;
-        config.row_bytes[tile] = tile >= INPUTS && tile < CODES ? format->scale_values : 4 * LANES;
+        config.rows[tile] = tile >= CODES ? BLOCK_VALUES / 4 : AMX_TOKENS;
+        config.row_bytes[tile] = tile >= INPUTS && tile < CODES ? BLOCK_VALUES : 4 * LANES;
     }
     TILE_CONFIGURE(config);
 }
 
 void amx_release(void) { TILE_RELEASE(); }
 
-#define MULTIPLY_STEP(parity, x, x_stride, halves, quad)             \
-    do {                                                             \
-        TILE_LOAD(INPUTS + parity, x->codes + 4 * quad, x_stride);   \
-        TILE_LOAD(CODES, halves[0].codes + quad, sizeof(vword));     \
-        TILE_ZERO(DOTS + 2 * parity);                                \
-        TILE_DOT(DOTS + 2 * parity, INPUTS + parity, CODES);         \
-        TILE_LOAD(CODES + 1, halves[1].codes + quad, sizeof(vword)); \
-        TILE_ZERO(DOTS + 2 * parity + 1);                            \
+#define MULTIPLY_STEP(parity, x, x_stride, halves)            \
+    do {                                                      \
+        TILE_LOAD(INPUTS + parity, x->codes, x_stride);       \
+        TILE_LOAD(CODES, halves[0].codes, sizeof(vword));     \
+        TILE_ZERO(DOTS + 2 * parity);                         \
+        TILE_DOT(DOTS + 2 * parity, INPUTS + parity, CODES);  \
+        TILE_LOAD(CODES + 1, halves[1].codes, sizeof(vword)); \
+        TILE_ZERO(DOTS + 2 * parity + 1);                     \
         TILE_DOT(DOTS + 2 * parity + 1, INPUTS + parity, CODES + 1); \
     } while (0)
 
@@ -78,12 +78,11 @@ typedef struct {
     unsigned step, steps;          // within that tile
 } Cursor;
 
-INLINE void multiply_step(Cursor *cursor, unsigned number, const int values) {
-    const unsigned input = cursor->step * values / BLOCK_VALUES, quad = cursor->step * values % BLOCK_VALUES / 4;
-    const InputBlock *x = cursor->x + input;
-    const Expanded *halves = cursor->chunk + 2 * input;
-    if (number % 2) MULTIPLY_STEP(1, x, cursor->inputs * sizeof *x, halves, quad);
-    else MULTIPLY_STEP(0, x, cursor->inputs * sizeof *x, halves, quad);
+INLINE void multiply_step(Cursor *cursor, unsigned number) {
+    const InputBlock *x = cursor->x + cursor->step;
+    const Expanded *halves = cursor->chunk + 2 * cursor->step;
+    if (number % 2) MULTIPLY_STEP(1, x, cursor->inputs * sizeof *x, halves);
+    else MULTIPLY_STEP(0, x, cursor->inputs * sizeof *x, halves);
     if (++cursor->step < cursor->steps) return;
     const InputBlock *next = cursor->x + AMX_TOKENS * cursor->inputs;
     cursor->step = 0, cursor->x = next < cursor->last_x ? next : cursor->last_x;
@@ -99,16 +98,16 @@ INLINE void store_step(Dots *stored, unsigned number, const int half) {
 
 // The last tile ends at the last token, so it may repeat some of the tile before, and then drops their sums. The lead
 // runs on past the end, over the last tile again.
-INLINE void add_chunk(const Tile *tile, int tokens, Sums *out, const int values, const bool has_offset) {
+INLINE void add_chunk(const Tile *tile, int tokens, Sums *out, const bool has_offset) {
     const Expanded *chunk = (const Expanded *)tile->panel;
     const InputBlock *first_x = tile->x;
     const size_t inputs = tile->x_width / BLOCK_VALUES;
-    const unsigned steps = tile->columns / values, ahead_step = tile->ahead_step * values / BLOCK_VALUES;
+    const unsigned steps = tile->columns / BLOCK_VALUES, ahead_step = tile->ahead_step;
     const uint8_t *ahead = tile->ahead;
     Cursor cursor = {chunk, first_x, first_x + (tokens - AMX_TOKENS) * inputs, inputs, 0, steps};
     Dots stored[STORED_STEPS];
     for (unsigned number = 0; number < LEAD; number++) {
-        multiply_step(&cursor, number, values);
+        multiply_step(&cursor, number);
         if (number) store_step(stored, number - 1, 0), store_step(stored, number - 1, 1);
     }
     for (int done = 0, number = 0; done < tokens; done += AMX_TOKENS) {
@@ -120,12 +119,11 @@ INLINE void add_chunk(const Tile *tile, int tokens, Sums *out, const int values,
             sums[token][0] = out[first + token][0], sums[token][1] = out[first + token][1];
         for (unsigned step = 0; step < steps; step++, number++, ahead += ahead_step) {
             for (unsigned offset = 0; offset < ahead_step; offset += CACHE_LINE) __builtin_prefetch(ahead + offset, 0, 2);
-            multiply_step(&cursor, number + LEAD, values);
-            const unsigned input = step * values / BLOCK_VALUES, part = step % (BLOCK_VALUES / values);
-            const Expanded *halves = chunk + 2 * input;
-            const vfloat scales[2] = {halves[0].factors[part], halves[1].factors[part]};
+            multiply_step(&cursor, number + LEAD);
+            const Expanded *halves = chunk + 2 * step;
+            const vfloat scales[2] = {halves[0].factors[0], halves[1].factors[0]};
             const vfloat negated_offsets[2] = {halves[0].factors[1], halves[1].factors[1]};
-            const InputBlock *x = first_x + first * inputs + input;
+            const InputBlock *x = first_x + first * inputs + step;
             vint(*dots)[2] = stored[(unsigned)number % STORED_STEPS];
             UNROLL for (int token = 0; token < AMX_TOKENS; token++, x += inputs) {
                 __asm__("" : "+r"(x), "+r"(dots));  // or GCC keeps a pointer for each token, and spills them
@@ -150,8 +148,7 @@ void amx_add_expanded(const Blocks *format, Expanded *chunk, const Tile *tile, i
     for (int index = 0, count = 2 * tile->columns / BLOCK_VALUES; zero && index < count; index++)
         UNROLL for (int quad = 0; quad < BLOCK_VALUES / 4; quad++)
             chunk[index].codes[quad] = (vword)((vbyte)chunk[index].codes[quad] - zero);
-    if (format->has_offset) add_chunk(tile, tokens, out, BLOCK_VALUES, true);
-    else if (format->scale_values == BLOCK_VALUES) add_chunk(tile, tokens, out, BLOCK_VALUES, false);
-    else add_chunk(tile, tokens, out, BLOCK_VALUES / 2, false);
+    if (format->has_offset) add_chunk(tile, tokens, out, true);
+    else add_chunk(tile, tokens, out, false);
 }
 #endif

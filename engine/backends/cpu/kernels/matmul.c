@@ -71,7 +71,7 @@ static void multiply_on_amx(const MatmulOp *op, const Matrix *matrix, int panel,
     Tile tile = {.panel = (const uint8_t *)&chunk, .x_width = op->x_width};
     tile.ahead_step = ceil_div(stored_bytes(format, BLOCK_VALUES), ceil_div(tokens, AMX_TOKENS));
     memset(out, 0, tokens * sizeof *out);
-    amx_configure(&format->blocks);
+    amx_configure();
     for (int first = 0; first < matrix->columns; first += CHUNK_COLUMNS, stored += chunk_bytes) {
         tile.columns = smaller(CHUNK_COLUMNS, matrix->columns - first);
         format->expand(stored, tile.columns, matrix->grid, chunk.halves);
@@ -88,7 +88,8 @@ typedef void MultiplyPanel(const MatmulOp *op, const Matrix *matrix, int panel, 
 // All of these give the same bits.
 static MultiplyPanel *fastest_product(const Format *format, int tokens) {
 #ifdef WITH_AMX
-    if (uses_amx && tokens >= AMX_TOKENS && can_expand(format->blocks)) return multiply_on_amx;
+    // With fewer tokens, or with a scale for every 16 values, VNNI is the faster.
+    if (uses_amx && tokens >= 4 * AMX_TOKENS && format->blocks.scale_values == BLOCK_VALUES) return multiply_on_amx;
 #endif
     return tokens >= format->expanding_tokens ? multiply_expanded : multiply_stored;
 }

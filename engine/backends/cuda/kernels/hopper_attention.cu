@@ -6,7 +6,8 @@
 //   values  [page][8 dimensions]            a chunk holds a lane's eight tokens, 8n + 2q and the next
 // So place 8q + 2n + e of a page stands for its token 8n + 2q + e, and the keys are put in that order too.
 
-constexpr int STAGE_PAGES = 2, ATOM_BYTES = 512, KEY_BYTES = STAGE_PAGES * HEAD_HALVES * 2, STAGE_BYTES = 2 * KEY_BYTES;
+constexpr int STAGES = 6, STAGE_PAGES = 2;
+constexpr int ATOM_BYTES = 512, KEY_BYTES = STAGE_PAGES * HEAD_HALVES * 2, STAGE_BYTES = 2 * KEY_BYTES;
 constexpr int CONSUMER_WARPS = 8, PRODUCER_WARPS = 2 * STAGE_PAGES;
 
 DEVICE void put_chunk(u8 *atoms, int atom, int row, uint4 chunk) {

@@ -1,11 +1,12 @@
 // One token times quantized weights: what matvec.cu and one_row_experts.cu share.
 // With NORMS, x is F32 and gets its RMS norm here, which saves a launch. MAY_OVERFLOW is for an x that has `peaks`.
 //
-// A multiprocessor gets one block, whose warps take its tiles in turn, each with the next few on their way from memory.
-// The block leaves room for one of the next kernel, which fetches its own first tiles meanwhile.
+// Each multiprocessor gets two blocks, whose warps take their tiles in turn, each with the next few in registers or on
+// their way there. Leaving room for the next kernel's blocks shares the work out unevenly, and prefetching is slower too.
 
-// Dense weights need more registers than that leaves.
-constexpr int THREADS = 32 * WARPS, BLOCKS = sizeof(FORMAT) < sizeof(F16) ? MIN_BLOCKS : 1;
+// Dense weights need more registers than two blocks leave.
+constexpr int WARPS = 8, THREADS = 32 * WARPS, BLOCKS = sizeof(FORMAT) < sizeof(F16) ? 2 : 1;
+constexpr int HELD_BYTES = 320;  // of weights, in a thread
 
 struct RmsNorm {
     const float *weight;
@@ -27,7 +28,7 @@ struct Staged {
 
     // The row's whole size is not known yet, so each span is brought within F16 by its own. The width is a multiple of 8.
     MEMBER void take_normed(BufferView x, int spans, RmsNorm norm) {
-        constexpr int AT_ONCE = 16 / WARPS + (WARPS > 8 && WARPS < 16);
+        constexpr int AT_ONCE = 2;
         const int lane = threadIdx.x % 32;
         for (int first = threadIdx.x / 32; first < spans; first += AT_ONCE * WARPS) {
             float4 values[AT_ONCE][2] = {};

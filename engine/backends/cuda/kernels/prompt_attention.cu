@@ -1,43 +1,41 @@
 // A prompt's attention on any card's tensor cores: see prompt_tiles.cuh. Pages pass through shared memory as F16.
 // A warp takes QUERY_TILES times 16 queries, and so reads each fragment once for all of them.
 
-constexpr int WARPS = PROMPT_QUERIES / 16 / QUERY_TILES, FRAGMENTS_OF_A_PAGE = 4 * STEPS;
+constexpr int QUERY_TILES = HEAD_SIZE <= 128 ? 2 : 1, WARPS = PROMPT_QUERIES / 16 / QUERY_TILES, PAGE_FRAGMENTS = 4 * STEPS;
 
-KERNEL(32 * WARPS, MIN_BLOCKS) attend_prompt(Heads heads, StepData step, float scale, const float *sink_logits, BufferView out) {
+KERNEL(32 * WARPS, QUERY_TILES) attend_prompt(Heads heads, StepData step, float scale, const float *sink_logits, BufferView out) {
     let_next_kernel_start();
     wait_for_inputs();
     PromptTile tile;
     if (!tile.find(heads, step)) return;
     const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
     extern __shared__ __align__(128) u8 shared[];
-    const auto stages = (uint4(*)[STAGE_PAGES][FRAGMENTS_OF_A_PAGE][32])shared;  // two: one is filled while the other is read
+    const auto stages = (uint4(*)[PAGE_FRAGMENTS][32])shared;  // two: one is filled while the other is read
 
-    int next_pages[STAGE_PAGES];
-    auto look_up = [&](int index) { UNROLL for (int at = 0; at < STAGE_PAGES; at++) next_pages[at] = tile.page(index + at); };
-    auto fill = [&](int stage) {
-        UNROLL for (int at = 0; at < STAGE_PAGES; at++) {
-            const u16 *page = heads.keys(next_pages[at], blockIdx.x);
+    int next_page = tile.page(tile.first_page);
+    auto fill = [&](int stage, int index) {
+        const u16 *page = heads.keys(next_page, blockIdx.x);
+        next_page = tile.page(index + 1);
 #if __CUDA_ARCH__ >= 800 && !KEY_BITS
-            UNROLL for (int first = 0; first < FRAGMENTS_OF_A_PAGE; first += WARPS)
-                if (first + WARPS <= FRAGMENTS_OF_A_PAGE || first + warp < FRAGMENTS_OF_A_PAGE)
-                    start_copy(&stages[stage][at][first + warp][lane], (const uint4 *)page + 32 * first + threadIdx.x);
+        UNROLL for (int first = 0; first < PAGE_FRAGMENTS; first += WARPS)
+            if (first + WARPS <= PAGE_FRAGMENTS || first + warp < PAGE_FRAGMENTS)
+                start_copy(&stages[stage][first + warp][lane], (const uint4 *)page + 32 * first + threadIdx.x);
 #else
-            constexpr int SHARE = (2 * STEPS + WARPS - 1) / WARPS;
-            KeyPiece keys[SHARE];
-            ValuePiece values[SHARE];
-            auto part_of = [&](int own) { return min(warp * SHARE + own, 2 * STEPS - 1); };
-            UNROLL for (int own = 0; own < SHARE; own++) keys[own].load(page, part_of(own)), values[own].load(page, part_of(own));
-            UNROLL for (int own = 0; own < SHARE; own++)
-                stages[stage][at][part_of(own)][lane] = keys[own].fragment(), stages[stage][at][2 * STEPS + part_of(own)][lane] = values[own].fragment();
+        constexpr int SHARE = (2 * STEPS + WARPS - 1) / WARPS;
+        KeyPiece keys[SHARE];
+        ValuePiece values[SHARE];
+        auto part_of = [&](int own) { return min(warp * SHARE + own, 2 * STEPS - 1); };
+        UNROLL for (int own = 0; own < SHARE; own++) keys[own].load(page, part_of(own)), values[own].load(page, part_of(own));
+        UNROLL for (int own = 0; own < SHARE; own++)
+            stages[stage][part_of(own)][lane] = keys[own].fragment(), stages[stage][2 * STEPS + part_of(own)][lane] = values[own].fragment();
 #endif
-        }
     };
-    look_up(tile.first_page), fill(0), look_up(tile.first_page + STAGE_PAGES);
+    fill(0, tile.first_page);
 
     Softmax softmax[QUERY_TILES];
-    uint4 held_queries[QUERY_TILES][STEPS];  // (upper, lower) of each step
-    const auto spare_queries = (uint4(*)[STEPS][32 * WARPS])(stages + 2);
-    auto query = [&](int m, int k) -> uint4 & { return m < SPARE_TILES ? spare_queries[m][k][threadIdx.x] : held_queries[m][k]; };
+    uint4 held_queries[STEPS];  // of each step. Registers have no room for a second tile's
+    const auto spare_queries = (uint4(*)[32 * WARPS])(stages + 2);
+    auto query = [&](int m, int k) -> uint4 & { return m ? spare_queries[k][threadIdx.x] : held_queries[k]; };
     UNROLL for (int m = 0; m < QUERY_TILES; m++) {
         const int first = 16 * (warp * QUERY_TILES + m);
         softmax[m].begin(tile, first, sink_logits);
@@ -51,17 +49,17 @@ KERNEL(32 * WARPS, MIN_BLOCKS) attend_prompt(Heads heads, StepData step, float s
 
     scale *= LOG2_E;
     float sums[QUERY_TILES][2 * STEPS][4] = {};
-    for (int index = tile.first_page, stage = 0; index <= tile.last_page; index += STAGE_PAGES, stage ^= 1) {
+    for (int index = tile.first_page, stage = 0; index <= tile.last_page; index++, stage ^= 1) {
         finish_copies();
         __syncthreads();
-        if (index + STAGE_PAGES <= tile.last_page) fill(stage ^ 1), look_up(index + 2 * STAGE_PAGES);
+        if (index < tile.last_page) fill(stage ^ 1, index + 1);
 
-        float scores[QUERY_TILES][4 * STAGE_PAGES][4] = {};
+        float scores[QUERY_TILES][4][4] = {};
         UNROLL for (int k = 0; k < STEPS; k++) {
             uint4 a[QUERY_TILES];
             UNROLL for (int m = 0; m < QUERY_TILES; m++) a[m] = query(m, k);
-            UNROLL for (int side = 0; side < 2 * STAGE_PAGES; side++) {
-                const uint4 b = stages[stage][side / 2][2 * k + side % 2][lane];
+            UNROLL for (int side = 0; side < 2; side++) {
+                const uint4 b = stages[stage][2 * k + side][lane];
                 UNROLL for (int at = 0; at < 2 * QUERY_TILES; at++) {
                     const uint4 own = a[at / 2];
                     mma(scores[at / 2][2 * side + at % 2], make_uint2(own.x, own.z), make_uint2(own.y, own.w), half_of(b, at % 2));
@@ -69,22 +67,19 @@ KERNEL(32 * WARPS, MIN_BLOCKS) attend_prompt(Heads heads, StepData step, float s
             }
         }
 #if KEY_BITS || __CUDA_ARCH__ < 800
-        UNROLL for (int at = 0; at < STAGE_PAGES; at++)
-            for (int line = threadIdx.x * LINE_HALVES; line < HEAD_PAGE_HALVES; line += 32 * WARPS * LINE_HALVES)
-                prefetch_nearby(heads.keys(next_pages[at], blockIdx.x) + line);
+        for (int line = threadIdx.x * LINE_HALVES; line < HEAD_PAGE_HALVES; line += 32 * WARPS * LINE_HALVES)
+            prefetch_nearby(heads.keys(next_page, blockIdx.x) + line);
 #endif
-        u32 weights[QUERY_TILES][4 * STAGE_PAGES][2];
+        u32 weights[QUERY_TILES][4][2];
         UNROLL for (int m = 0; m < QUERY_TILES; m++)
             softmax[m].weigh(scores[m], index * PAGE_TOKENS, [&](int n) { return 8 * n + lane % 4 * 2; }, scale, weights[m], sums[m]);
-        UNROLL for (int at = 0; at < STAGE_PAGES; at++)
-            UNROLL for (int part = 0; part < 2 * STEPS; part++) {
-                const uint4 b = stages[stage][at][2 * STEPS + part][lane];
-                UNROLL for (int half = 0; half < 2; half++)
-                    UNROLL for (int m = 0; m < QUERY_TILES; m++) {
-                        const auto w = weights[m] + 4 * at + 2 * half;
-                        mma(sums[m][part], make_uint2(w[0][0], w[1][0]), make_uint2(w[0][1], w[1][1]), half_of(b, half));
-                    }
+        UNROLL for (int part = 0; part < 2 * STEPS; part++) {
+            const uint4 b = stages[stage][2 * STEPS + part][lane];
+            UNROLL for (int at = 0; at < 2 * QUERY_TILES; at++) {
+                const auto w = weights[at % QUERY_TILES] + at / QUERY_TILES * 2;
+                mma(sums[at % QUERY_TILES][part], make_uint2(w[0][0], w[1][0]), make_uint2(w[0][1], w[1][1]), half_of(b, at / QUERY_TILES));
             }
+        }
     }
     UNROLL for (int m = 0; m < QUERY_TILES; m++) softmax[m].finish(tile, 16 * (warp * QUERY_TILES + m), sums[m], out);
 }

@@ -8,8 +8,8 @@ constexpr int THREADS = 1024;
 // How many of the values beat the one at `index`. The lower id wins a tie.
 DEVICE int rank_of(const float *values, const int *ids, int count, int index) {
     int rank = 0;
-    for (int other = 0; other < count; other++)
-        rank += values[other] > values[index] || (values[other] == values[index] && (ids ? ids[other] < ids[index] : other < index));
+    _Pragma("unroll 16") for (int other = 0; other < count; other++)
+        rank += values[other] > values[index] | (values[other] == values[index] & (ids ? ids[other] < ids[index] : other < index));
     return rank;
 }
 
@@ -22,25 +22,36 @@ struct List {
 // For a block. The best come first.
 DEVICE void list_best(const float *logits, int width, List &list) {
     __shared__ float peaks[THREADS / 4], bound;
-    if (threadIdx.x == 0) list.count = 0, list.is_sound = true;
+    __shared__ int owners[THREADS], owner_count;
+    if (threadIdx.x == 0) list.count = owner_count = 0, list.is_sound = true;
     float peak = -3e38f;
     bool is_sound = true;
-    _Pragma("unroll 32") for (int token = threadIdx.x; token < width; token += THREADS)
-        peak = fmaxf(peak, logits[token]), is_sound &= logits[token] < 3e38f;
+    for (int first = threadIdx.x; first < width; first += 40 * THREADS) {
+        float values[40];  // all are asked for before the first is used
+        UNROLL for (int at = 0; at < 40; at++) values[at] = first + at * THREADS < width ? logits[first + at * THREADS] : -3e38f;
+        UNROLL for (const float value : values) peak = fmaxf(peak, value), is_sound &= value < 3e38f;
+    }
     const float shared_peak = quad_max(peak);  // fewer, larger shares are quicker to rank
     if (threadIdx.x % 4 == 0) peaks[threadIdx.x / 4] = shared_peak;
     __syncthreads();
     if (threadIdx.x < THREADS / 4 && rank_of(peaks, nullptr, THREADS / 4, threadIdx.x) == LEAST - 1) bound = peaks[threadIdx.x];
     if (!is_sound) list.is_sound = false;
     __syncthreads();
-    if (peak >= bound)
-        for (int first = threadIdx.x; first < width; first += 32 * THREADS) {
-            u32 found = 0;
-            UNROLL for (int at = 0; at < 32; at++) found |= (u32)(logits[min(first + at * THREADS, width - 1)] >= bound) << at;
-            for (; found; found &= found - 1)
-                if (const int token = first + __popc((found & -found) - 1) * THREADS; token < width)
-                    if (const int at = atomicAdd(&list.count, 1); at < MOST) list.tokens[at] = token, list.values[at] = logits[token];
+    if (peak >= bound) owners[atomicAdd(&owner_count, 1)] = threadIdx.x;
+    __syncthreads();
+    const int share = (width + THREADS - 1) / THREADS;  // all threads search the shares that reach the bound
+    for (int first = threadIdx.x; first < owner_count * share; first += 16 * THREADS) {
+        auto token_of = [&](int at) { return (first + at * THREADS) % share * THREADS + owners[(first + at * THREADS) / share]; };
+        u32 found = 0;
+        UNROLL for (int at = 0; at < 16; at++) {
+            const int token = first + at * THREADS < owner_count * share ? token_of(at) : width;
+            found |= (u32)(logits[min(token, width - 1)] >= bound & token < width) << at;
         }
+        for (; found; found &= found - 1) {
+            const int token = token_of(__popc((found & -found) - 1)), at = atomicAdd(&list.count, 1);
+            if (at < MOST) list.tokens[at] = token, list.values[at] = logits[token];
+        }
+    }
     __syncthreads();
     const bool is_listed = list.count <= MOST && threadIdx.x < list.count;
     const int own = is_listed ? threadIdx.x : 0, token = list.tokens[own], rank = is_listed ? rank_of(list.values, list.tokens, list.count, own) : 0;
@@ -51,7 +62,7 @@ DEVICE void list_best(const float *logits, int width, List &list) {
 }
 
 // A block does a row.
-KERNEL(THREADS) top_k(const float *logits, int width, int *table) {
+KERNEL(THREADS, 1) top_k(const float *logits, int width, int *table) {
     let_next_kernel_start();
     wait_for_inputs();
     __shared__ List list;
@@ -102,7 +113,7 @@ DEVICE double uniform(u64 seed, int position) {
 }
 
 // Draws as `Sampler` does, and moves the row on to its next token. So it must be a step's last kernel. A block does a row.
-KERNEL(THREADS) draw(const float *logits, int width, const Draw *draws, const StepSizes *sizes, Row *rows, int *drawn) {
+KERNEL(THREADS, 1) draw(const float *logits, int width, const Draw *draws, const StepSizes *sizes, Row *rows, int *drawn) {
     wait_for_inputs();
     if (blockIdx.x >= sizes->outputs) return;
     __shared__ List list;
@@ -124,7 +135,7 @@ KERNEL(THREADS) draw(const float *logits, int width, const Draw *draws, const St
     // Each lane adds up its own first ranks, in the host's order. Counting the sums below a bound then finds a rank.
     auto count_below = [&](const double *weights, double share, bool or_equal) {
         double sums[(LEAST + 31) / 32] = {}, total = 0;
-        for (int rank = 0; rank < count; rank++) {
+        _Pragma("unroll 8") for (int rank = 0; rank < count; rank++) {
             total += weights[rank];
             UNROLL for (int part = 0; part < (LEAST + 31) / 32; part++)
                 if (rank <= part * 32 + threadIdx.x) sums[part] = total;
