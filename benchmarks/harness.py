@@ -26,9 +26,9 @@ class Cluster:
         self, cleanup: ExitStack, entry: dict[str, Any], flags: Sequence[str], rules: Sequence[Any] = ()
     ) -> None:
         self.address, self.workers = free_address(), list[psutil.Process]()
-        self._cleanup, self._entry = cleanup, entry
+        self._cleanup, self._entry = cleanup, {"draft": "none", **entry}
         self.config = Path(cleanup.enter_context(tempfile.TemporaryDirectory())) / "fleet.yaml"
-        self.config.write_text(json.dumps({"models": [entry], "workers": [*rules]}))
+        self.config.write_text(json.dumps({"models": [self._entry], "workers": [*rules]}))
         self.coordinator = self._start("coordinator", "--config", self.config, "--listen", self.address, *flags)
         self.client = cleanup.enter_context(Client(self.address))
         self.wait_for(lambda model: True)

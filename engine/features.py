@@ -12,7 +12,7 @@ from .kv_cache.quantization import CODECS, Codec, codec_name
 from .kv_cache.streaming import Sinks
 from .units import parse_size
 
-NGRAM = "ngram"
+AUTO, NGRAM, NO_DRAFT = DRAFT_WORDS = "auto", "ngram", "none"
 NO_PROJECTOR = "none"
 MAX_IMAGE_TOKENS = 4096
 
@@ -50,7 +50,7 @@ class Features:
     kv_offload: int = 0  # bytes of host memory, in each stage
     expert_cache: int = 0  # bytes of experts that each stage holds; 0 is all of them
     lora: tuple[Lora, ...] = ()
-    draft: str = ""  # NGRAM, or a model
+    draft: str = AUTO  # one of DRAFT_WORDS, or a model
     draft_backend: str | None = None
     mmproj: str = ""  # the image encoder's file, or NO_PROJECTOR. If empty, the model's own is looked for
     image_tokens: int = 0  # the most of one image, where the encoder takes any size; 0 is the encoder's usual limit

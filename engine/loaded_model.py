@@ -1,7 +1,7 @@
 """A model's file with what is built from its header: the family, the tokenizer and the chat template."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Protocol
@@ -39,7 +39,7 @@ class DraftSource(Protocol):
 
     memory: Counter[str]  # that it takes, by memory pool
 
-    def draft(self, tokens: Sequence[int], sampling: Sampling, count: int, tenant: str) -> list[int]: ...
+    def drafts(self, tokens: Sequence[int], sampling: Sampling, tenant: str) -> Iterator[tuple[int, float]]: ...
 
 
 def family_of_header(header: Header, features: Features, mmproj: Header | None = None) -> Family:

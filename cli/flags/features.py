@@ -24,7 +24,8 @@ class FeatureFlags(CacheFlags):
         None
     )
     draft: Annotated[
-        str | None, Option(metavar="ngram|MODEL", help="Speculative decoding: where draft tokens come from.")
+        str | None,
+        Option(metavar="auto|none|ngram|MODEL", help="Where draft tokens come from. Default: auto, but none in bench."),
     ] = None
     draft_backend: Annotated[str | None, Option(help="For a draft model. Default: the best.")] = None
     mmproj: Annotated[

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from ...engine.errors import LayerlineError
-from ...engine.features import NGRAM, NO_PROJECTOR, Features
+from ...engine.features import DRAFT_WORDS, NO_PROJECTOR, Features
 from ...engine.files.sources import SYNTHETIC, is_repo_name
 from ...engine.files.stores import find_named, is_searched
 from ...engine.loaded_model import LoadedModel
@@ -62,7 +62,7 @@ def _anchored(model: ModelPolicy, folder: Path) -> ModelPolicy:
 
     paths = {
         "source": located(model.source),
-        "draft": model.draft if model.draft in ("", NGRAM) else located(model.draft),
+        "draft": model.draft if model.draft in DRAFT_WORDS else located(model.draft),
         "mmproj": model.mmproj if model.mmproj in ("", NO_PROJECTOR) else str(path_of(model.mmproj).absolute()),
         "chat_template": model.chat_template and path_of(model.chat_template),
         "lora": tuple(one.model_copy(update={"path": path_of(one.path)}) for one in model.lora),
@@ -125,7 +125,7 @@ def open_model(entry: ModelPolicy, cache_dir: Path | None = None, progress: Prog
     stored = LoadedModel.open(entry.source, cache_dir, progress, entry.features)
     for file in filter(None, (stored.file, stored.mmproj)) if is_searched(STORE) else ():
         announce_file(file.identity, file.path)
-    if entry.draft not in ("", NGRAM):
+    if entry.draft not in DRAFT_WORDS:
         from ...engine.runtime.draft_model import DraftModel
 
         draft = LoadedModel.open(entry.draft, cache_dir, progress, Features(mmproj=NO_PROJECTOR))

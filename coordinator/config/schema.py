@@ -23,7 +23,7 @@ from pydantic import (
 
 from ...engine.backends.names import BACKEND_NAMES, backend_name, members
 from ...engine.errors import ModelError, RequestError
-from ...engine.features import MAX_IMAGE_TOKENS, NGRAM, NO_PROJECTOR, Features, Lora
+from ...engine.features import AUTO, DRAFT_WORDS, MAX_IMAGE_TOKENS, NO_DRAFT, NO_PROJECTOR, Features, Lora
 from ...engine.files.sources import model_name
 from ...engine.kv_cache.quantization import CODECS, codec_name
 from ...engine.kv_cache.streaming import Sinks
@@ -116,7 +116,9 @@ def _attention(value: Any) -> str:
 
 
 def _draft(value: Any) -> str:
-    return NGRAM if str(value).strip().lower() == NGRAM else str(value)
+    """YAML reads no and off as false, and yes and on as true."""
+    word = AUTO if value is True else str(value or NO_DRAFT).strip().lower()
+    return word if word in DRAFT_WORDS else str(value)
 
 
 def _projector(value: Any) -> str:
@@ -213,7 +215,7 @@ class ModelPolicy(_Section):
     kv_offload: Size | None = None  # host memory for each stage
     expert_cache: Size | None = None  # in each stage
     lora: Annotated[tuple[Adapter, ...], BeforeValidator(_adapters, list[Adapter | str] | Adapter | str)] = ()
-    draft: Annotated[str, BeforeValidator(_draft)] = ""  # ngram, or a model
+    draft: Annotated[str, BeforeValidator(_draft, str | bool)] = AUTO  # auto, none, ngram, or a model
     draft_backend: BackendName | None = None
     mmproj: Annotated[str, BeforeValidator(_projector, str | bool)] = ""  # the image encoder's file, or none
     image_tokens: Annotated[int, Field(ge=1, le=MAX_IMAGE_TOKENS)] | None = None  # the most that one image takes
@@ -266,7 +268,7 @@ class ModelPolicy(_Section):
             raise ValueError(f"these sinks take {sinks.cache_tokens} tokens of cache: raise cache_tokens to that")
         if self.kv_offload and not self.prefix_cache:
             raise ValueError("kv_offload extends the prefix cache, which is off: leave one of the two out")
-        if self.draft_backend and self.draft in ("", NGRAM):
+        if self.draft_backend and self.draft in DRAFT_WORDS:
             raise ValueError("draft_backend is for a draft model: name one as the draft")
         return self
 

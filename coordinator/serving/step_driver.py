@@ -9,18 +9,18 @@ from itertools import accumulate
 import numpy as np
 
 from ...engine.errors import BackendError, RequestError
-from ...engine.features import NGRAM
+from ...engine.features import AUTO, NGRAM
 from ...engine.graph.batch import NO_TOKEN, Purpose
 from ...engine.loaded_model import LoadedModel
 from ...engine.sampling.params import Scores
-from ...engine.scheduling.scheduler import Drafter, PipelineShape, Scheduler
+from ...engine.scheduling.scheduler import PipelineShape, Scheduler
 from ...engine.scheduling.sequence import ScheduledStep, Sequence
 from ...proto import worker_pb2 as pb
 from ...proto.convert import unpack_scores
 from ..fleet.member import Member
-from ..speculation.cost_model import CostModel
 from ..speculation.draft_model import ModelDrafter
 from ..speculation.ngram import NgramDrafter
+from ..speculation.speculator import Speculator, Timing
 from .generation import Generation
 from .served import PooledText, ServedSequence
 from .wire import step_message
@@ -39,9 +39,11 @@ class StepDriver:
         self.busy_seconds = [0.0] * len(stages)
         self.sampling_seconds = self.scheduling_seconds = 0.0
         self.row_seconds = math.inf  # the least that the slowest stage has taken for a row
-        self._model, self._stages, self._costs = model, stages, CostModel()
-        self._sent_at: dict[int, float] = {}  # by step: when its present iteration began
-        self.scheduler = Scheduler(shape, keeps_prefixes, self._drafter())
+        self._model, self._stages = model, stages
+        # By step: when its present iteration began, and whether that is a later one than the first.
+        self._sent_at: dict[int, tuple[float, bool]] = {}
+        self._speculator = self._new_speculator()
+        self.scheduler = Scheduler(shape, keeps_prefixes, self._speculator)
 
     def add(self, served: ServedSequence) -> None:
         """A prompt leaves at once, so that the next can share its pages. Texts to pool wait for `send_steps`."""
@@ -75,7 +77,7 @@ class StepDriver:
     def send_steps(self) -> None:
         (first, first_address), (last, last_address) = self._stages[0], self._stages[-1]
         while not self.is_closed and (step := self.scheduler.next_step()):
-            self._sent_at[step.id] = time.perf_counter()
+            self._sent_at[step.id] = time.perf_counter(), False
             starting = map(self._generation, step.begin_sampling)
             first.send(pb.WorkerOrder(step=step_message(first_address, step, starting, min(self.scheduler.in_flight))))
         for step_id in self.scheduler.steps_to_end_early():
@@ -120,7 +122,9 @@ class StepDriver:
             return len(result.pooled) == 4 * len(step.sampled) * self._model.family.result.width
         if len(tokens) != len(step.sampled):
             return False
-        if step.draft_tokens:  # each sequence gets one token at least
+        if step.is_void:
+            return True
+        if step.is_speculative:  # each sequence gets one token at least
             firsts = accumulate((chunk.outputs for chunk in step.chunks[:-1]), initial=0)
             return all(NO_TOKEN <= token < vocabulary for token in tokens) and all(tokens[at] >= 0 for at in firsts)
         if scored := {chunk.sequence: chunk.outputs for chunk in step.chunks if chunk.purpose == Purpose.SCORE}:
@@ -132,19 +136,22 @@ class StepDriver:
         return all(0 <= token < vocabulary for token in tokens)
 
     def _record_times(self, result: pb.StepResult, step: ScheduledStep, arrived_at: float) -> None:
-        seconds = max(map(operator.sub, result.busy_seconds, self.busy_seconds))
-        self.row_seconds = min(self.row_seconds, seconds / sum(len(chunk.tokens) for chunk in step.chunks))
+        seconds = list(map(operator.sub, result.busy_seconds, self.busy_seconds))
         self.busy_seconds = list(result.busy_seconds)
         self.sampling_seconds += result.sampling_seconds
-        sent_at = self._sent_at.pop(step.id)
+        sent_at, is_iteration = self._sent_at.pop(step.id)
         if not result.is_final:
-            self._sent_at[step.id] = arrived_at
-        if not (step.begin_sampling or result.scored) and all(
-            chunk.outputs for chunk in step.chunks
-        ):  # it only decodes
-            self._costs.record_step(arrived_at - sent_at, step.draft_tokens)
+            self._sent_at[step.id] = arrived_at, True
+        if step.is_void:  # the last stage has skipped it
+            return
+        self.row_seconds = min(self.row_seconds, max(seconds) / sum(len(chunk.tokens) for chunk in step.chunks))
+        if self._speculator and self.scheduler.drafter:
+            timing = Timing(sent_at, arrived_at, sum(seconds), is_iteration)
+            tokens = sum(token != NO_TOKEN for token in result.tokens)
+            self._speculator.record(step, len(self.scheduler.running), timing, tokens, result.is_final)
 
-    def _drafter(self) -> Drafter | None:
-        if self._model.draft:
-            return ModelDrafter(self._model.draft, self._costs, self.send_steps)
-        return NgramDrafter(self._costs) if self._model.features.draft == NGRAM else None
+    def _new_speculator(self) -> Speculator | None:
+        model = self._model
+        if model.draft:
+            return Speculator(model=ModelDrafter(model.draft, self.send_steps))
+        return Speculator(NgramDrafter()) if model.features.draft in (AUTO, NGRAM) and not model.family.pooled else None

@@ -1,61 +1,108 @@
 """The cost model: how many draft tokens pay, going by measured step times and acceptance rates."""
 
-from collections.abc import Iterable
+import operator
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import NamedTuple
 
-MAX_DRAFT_TOKENS = 15
-WORTH_IT = 1.1  # the least gain for which to give up multi-step decode
+MAX_DRAFT_TOKENS = 15  # of one sequence, in flight
+_MOST_EXTRA_ROWS = 63  # of a step
 
-_FIRST_ROW_COST = 0.1  # as a share of a step; low, so that drafting gets a try
-_MEMORY = 0.8  # of earlier steps, in each estimate
-_RETURN_TO_PRIOR = 0.002  # per plain step: an estimate that stops all drafting is otherwise never corrected
+_FIRST_ROW_COST = 0.1  # as a share of a plain step's computing; low, so that drafting gets a try
+_MOST_ERROR = 1.0  # that one step may correct, in the same unit: the first of a new size may include compiling
+_NEARLY_FREE = 0.25
+_MOST_SLOWDOWN = 1.25  # of steps that overlap, beyond which their stages evidently share a processor
+_LATEST = 0.25  # the latest step's weight in each estimate
+_RETURN_TO_PRIOR = 0.002  # per plain step
 
 
-class AcceptanceRate:
-    """How often a kind of draft token has lately been accepted."""
-
-    def __init__(self, prior: float) -> None:
-        self.value = self._prior = prior
-
-    def record(self, was_right: bool) -> None:
-        self.value += 0.08 * (was_right - self.value)
-
-    def forget(self) -> None:
-        self.value += _RETURN_TO_PRIOR * (self._prior - self.value)
+class Choice(NamedTuple):
+    counts: list[int]  # of draft tokens, for each sequence
+    gain: float  # over multi-step decode
 
 
 class CostModel:
-    def __init__(self) -> None:
-        self._step_seconds = 0.0  # with no draft tokens
-        self._row_cost = _FIRST_ROW_COST  # what a draft token adds to a step, as a share of it
-        self._draft_seconds = 0.0  # to make one
+    """Of one pipeline, with one number of streams."""
 
-    def record_step(self, seconds: float, draft_tokens: int) -> None:
-        if not draft_tokens:
-            self._step_seconds = _blend(
-                self._step_seconds or seconds, min(seconds, 2 * (self._step_seconds or seconds))
-            )
-            self._row_cost += _RETURN_TO_PRIOR * (_FIRST_ROW_COST - self._row_cost)
-        elif self._step_seconds:
-            # Limited, because the first step of a new size may include compiling.
-            self._row_cost = _blend(self._row_cost, min(1.5, max(0.0, seconds / self._step_seconds - 1) / draft_tokens))
+    def __init__(self) -> None:
+        self._compute = 0.0  # the seconds of all stages, for a step with no draft tokens
+        self._hops = 0.0  # the rest of an iteration of a multi-step decode
+        self._trip = 0.0  # and of a step that starts at the coordinator
+        self._drafting = 0.0  # to make one draft token
+        # What so many extra rows add to `_compute`, as a share of it. That is no line: a CPU has time for a few while
+        # it waits for memory, and a GPU pays most for the first.
+        self._extra = [_FIRST_ROW_COST * rows for rows in range(_MOST_EXTRA_ROWS + 1)]
+        self._plain_steps = 0  # since the latest with extra rows
+        self._slowdown = 1.0  # of a step's computing, while another is in flight
+
+    @property
+    def plain_seconds(self) -> float:
+        """0 until a plain step has been timed."""
+        return self._compute and self._compute + self._hops
+
+    @property
+    def trip_cost(self) -> float:
+        """Of interrupting a multi-step decode, in iterations."""
+        return max(0.0, self._trip - self._hops) / self.plain_seconds if self._compute else 0.0
+
+    @property
+    def nearly_free_rows(self) -> int:
+        return sum(cost <= _NEARLY_FREE for cost in self._extra[1:])
+
+    @property
+    def overlap_pays(self) -> bool:
+        return self._slowdown < _MOST_SLOWDOWN
+
+    def record_overlap(self, seconds: float, extra_rows: int) -> None:
+        """In place of `record_compute`, for one of a stream's several steps in flight."""
+        if self._compute:
+            slowdown = seconds / (self._compute * (1 + self._extra[extra_rows]))
+            self._slowdown += _LATEST / 2 * (min(2.0, slowdown) - self._slowdown)
+
+    def record_compute(self, seconds: float, extra_rows: int) -> None:
+        self._slowdown += _RETURN_TO_PRIOR * (1 - self._slowdown)
+        if not extra_rows:
+            self._compute, self._plain_steps = _blend(self._compute, seconds), self._plain_steps + 1
+            if self._plain_steps % 64 == 0:  # or a cost that stops all drafting would never be corrected
+                pull = 64 * _RETURN_TO_PRIOR
+                self._extra = [old + pull * min(0, _FIRST_ROW_COST * n - old) for n, old in enumerate(self._extra)]
+        elif self._compute and extra_rows <= _MOST_EXTRA_ROWS:
+            error = min(_MOST_ERROR, seconds / self._compute - 1 - self._extra[extra_rows])
+            moved = (old + _LATEST * error * min(1, n / extra_rows) ** 3 for n, old in enumerate(self._extra))
+            self._extra, self._plain_steps = list(accumulate(moved, max)), 0
+
+    def record_transit(self, seconds: float, is_iteration: bool) -> None:
+        if is_iteration:
+            self._hops = _blend(self._hops, max(0.0, seconds))
+        else:
+            self._trip = _blend(self._trip, max(0.0, seconds))
 
     def record_drafting(self, seconds_each: float) -> None:
-        earlier = self._draft_seconds or seconds_each
-        self._draft_seconds = _blend(earlier, min(seconds_each, 2 * earlier))
+        self._drafting = _blend(self._drafting, seconds_each)
 
-    def best_count(self, rates: Iterable[float], streams: int) -> int:
-        """`rates` has each draft token's acceptance rate, given those before it. Other streams wait too."""
-        if not self._step_seconds:
-            return 0
-        cost = streams * self._row_cost + self._draft_seconds / self._step_seconds
-        best, best_gain, tokens, chance = 0, WORTH_IT, 1.0, 1.0
-        for count, rate in zip(range(1, MAX_DRAFT_TOKENS + 1), rates, strict=False):
-            chance *= rate
-            tokens += chance
-            if (gain := tokens / (1 + count * cost)) > best_gain:
-                best, best_gain = count, gain
+    def choose(self, rates: Sequence[Sequence[float]], made: int = MAX_DRAFT_TOKENS, in_turn: bool = False) -> Choice:
+        """The likeliest draft tokens of a step, as many as give the most tokens a second.
+
+        `rates` has a list for each of its sequences. Tokens after the first `made` of a list take time to make: for all
+        sequences at once, or `in_turn`.
+        """
+        counts = [0] * len(rates)
+        if not self._compute:
+            return Choice(counts, 0.0)
+        chances = [(chance, at) for at, own in enumerate(rates) for chance in accumulate(own, operator.mul)]
+        chances.sort(reverse=True)
+        fixed, scale = self._compute + max(self._trip, self._hops), self.plain_seconds / len(rates)
+        tokens, best = len(rates), Choice(counts[:], self.plain_seconds / fixed)
+        for extra, (chance, at) in zip(self._extra[1:], chances, strict=False):
+            tokens, counts[at] = tokens + chance, counts[at] + 1
+            unmade = (sum if in_turn else max)(max(0, count - made) for count in counts)
+            if (gain := scale * tokens / (fixed + extra * self._compute + unmade * self._drafting)) > best.gain:
+                best = Choice(counts[:], gain)
         return best
 
 
 def _blend(earlier: float, latest: float) -> float:
-    return _MEMORY * earlier + (1 - _MEMORY) * latest
+    """One slow step moves an estimate little. If the estimate itself was such a step, it is dropped."""
+    if not earlier or latest < earlier / 4:
+        return latest
+    return earlier + _LATEST * (min(latest, 2 * earlier) - earlier)

@@ -1,75 +1,104 @@
-"""Draft tokens from a draft model, which runs on a thread of the coordinator's."""
+"""Draft tokens from a draft model, which runs on a thread of the coordinator's, also while the stages verify."""
 
 import asyncio
 import logging
+import math
 import time
 from collections import defaultdict
-from collections.abc import Callable
-from itertools import repeat
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary, WeakSet
 
 from ...engine.errors import LayerlineError
 from ...engine.loaded_model import DraftSource
 from ...engine.runtime.draft_model import LANES
 from ...engine.scheduling.sequence import Sequence
-from .cost_model import AcceptanceRate, CostModel
+from .acceptance import Calibration, Offer
+from .cost_model import MAX_DRAFT_TOKENS, CostModel
 
 log = logging.getLogger(__name__)
 
+_LEAST_CHANCE = 0.2  # that all of a draft so far is right, for it to be continued
+
+
+@dataclass(eq=False)
+class _Draft:
+    """How the draft model goes on from one point of a text. It lasts for as long as the answer agrees."""
+
+    source: Iterator[tuple[int, float]]
+    start: int  # the position of the first token in `made`
+    made: list[tuple[int, float]] = field(default_factory=list)  # with confidences; the answer has not reached these
+    task: asyncio.Task[None] | None = None  # that makes the next
+
 
 class ModelDrafter:
-    def __init__(self, model: DraftSource, costs: CostModel, on_ready: Callable[[], None]) -> None:
-        self._model, self._costs, self._on_ready = model, costs, on_ready
-        self._rates: defaultdict[str, AcceptanceRate] = defaultdict(lambda: AcceptanceRate(0.75))  # by tenant
+    def __init__(self, model: DraftSource, on_ready: Callable[[], None]) -> None:
+        self._model, self._on_ready = model, on_ready
+        self._calibrations: defaultdict[str, Calibration] = defaultdict(Calibration)  # by tenant
         self._has_failed = False
-        self._read: WeakSet[Sequence] = WeakSet()  # whose prompts the draft model has been given
-        self._reading: asyncio.Task[list[int]] | None = None
-        # How long the text was, and the draft tokens for what follows, once they are made.
-        self._latest: WeakKeyDictionary[Sequence, tuple[int, asyncio.Task[list[int]]]] = WeakKeyDictionary()
+        self._drafts: WeakKeyDictionary[Sequence, _Draft] = WeakKeyDictionary()
+        self._lengths: WeakKeyDictionary[Sequence, int] = WeakKeyDictionary()  # when each was last drafted for
+        self._beyond: WeakSet[Sequence] = WeakSet()  # the draft model's context or vocabulary
+        self._reading: asyncio.Task[None] | None = None
 
-    def would_draft(self, sequence: Sequence, streams: int) -> int:
-        rates = self._rates[sequence.tenant]
-        rates.forget()
-        length, task = self._latest.get(sequence, (0, None))
-        if streams > LANES or self._has_failed or (task and task.done() and not task.result()):
-            return 0
-        if task and task.done() and length < len(sequence.tokens):
-            del self._latest[sequence]
-            for draft, token in zip(task.result(), sequence.tokens[length:], strict=False):
-                rates.record(draft == token)
-                if draft != token:
-                    break
-        count = self._costs.best_count(repeat(rates.value), streams)
-        # Reading a prompt takes long, and the draft model does one thing at a time: nobody waits for it meanwhile.
-        if self._reading and not self._reading.done():
-            return 0
-        if count and sequence not in self._read:
-            self._read.add(sequence)
-            self._reading = asyncio.create_task(self._make(sequence, 1, is_timed=False))
-            return 0
-        return count
+    def usual_rate(self, sequence: Sequence, streams: int) -> float:
+        """0 if it cannot draft for this sequence now."""
+        is_reading = self._reading and not self._reading.done()
+        if streams > LANES or self._has_failed or is_reading or sequence in self._beyond:
+            return 0.0
+        return self._calibrations[sequence.tenant].overall.value
 
-    def draft(self, sequence: Sequence, streams: int) -> list[int] | None:
-        length, task = self._latest.get(sequence, (0, None))
-        if task and length == len(sequence.tokens):
-            return task.result() if task.done() else None
-        if not (count := self.would_draft(sequence, streams)):
-            return []
-        task = asyncio.create_task(self._make(sequence, count))
-        task.add_done_callback(lambda task: task.cancelled() or self._on_ready())
-        self._latest[sequence] = len(sequence.tokens), task
-        return None
+    def rest(self, tenant: str) -> None:
+        """For one plain token."""
+        self._calibrations[tenant].overall.forget()
 
-    async def _make(self, sequence: Sequence, count: int, is_timed: bool = True) -> list[int]:
+    def has_read(self, sequence: Sequence) -> bool:
+        """If not, it begins to. That takes long, and the draft model does one thing at a time: nobody waits for it."""
+        if len(sequence.tokens) - self._lengths.get(sequence, -math.inf) <= 2 * MAX_DRAFT_TOKENS:
+            return True
+        if not self._reading or self._reading.done():
+            self._lengths[sequence] = len(sequence.tokens)
+            self._reading = asyncio.create_task(self._make(sequence, self._new_draft(sequence), None))
+        return False
+
+    def offer(self, sequence: Sequence) -> Offer:
+        """What has been made so far."""
+        draft, calibration = self._drafts.get(sequence), self._calibrations[sequence.tenant]
+        if draft and (answer := sequence.tokens[draft.start :]):
+            if calibration.score(draft.made, answer) and len(answer) <= len(draft.made):
+                draft.start, draft.made = len(sequence.tokens), draft.made[len(answer) :]
+            else:
+                del self._drafts[sequence]
+                draft = None
+        return calibration.offer(draft.made if draft else [])
+
+    def go_on(self, sequence: Sequence, costs: CostModel) -> bool:
+        """Has another token made, unless the draft is unlikely to be right as it is. Says whether one is on its way."""
+        offer = self.offer(sequence)
+        is_long = len(offer.tokens) >= min(MAX_DRAFT_TOKENS, sequence.max_length - len(sequence.tokens) - 1)
+        if is_long or math.prod(offer.rates) < _LEAST_CHANCE or self._has_failed or sequence in self._beyond:
+            return False
+        if sequence not in self._drafts:
+            self._drafts[sequence] = self._new_draft(sequence)
+        draft, self._lengths[sequence] = self._drafts[sequence], len(sequence.tokens)
+        draft.task = draft.task or asyncio.create_task(self._make(sequence, draft, costs))
+        return True
+
+    def _new_draft(self, sequence: Sequence) -> _Draft:
+        tokens = sequence.tokens[:]
+        return _Draft(self._model.drafts(tokens, sequence.sampling, sequence.tenant), len(tokens))
+
+    async def _make(self, sequence: Sequence, draft: _Draft, costs: CostModel | None) -> None:
         started = time.perf_counter()
         try:
-            drafts = await asyncio.to_thread(
-                self._model.draft, sequence.tokens[:], sequence.sampling, count, sequence.tenant
-            )
+            if made := await asyncio.to_thread(next, draft.source, None):
+                draft.made.append(made)
+            else:
+                self._beyond.add(sequence)
         except LayerlineError as error:
             log.error("Going on without the draft model: %s", error)
             self._has_failed = True
-            return []
-        if drafts and is_timed:
-            self._costs.record_drafting((time.perf_counter() - started) / count)
-        return drafts
+        if costs:
+            costs.record_drafting(time.perf_counter() - started)
+        draft.task = None
+        self._on_ready()

@@ -56,6 +56,7 @@ class Purpose(IntEnum):
     VERIFY = 1  # the chunk ends in draft tokens: draws a token for each row, for as long as they were right
     SCORE = 2  # gives the log-probability of the token that follows each row
     POOL = 3  # gives the row itself: an embedding, or a reranker's scores
+    VERIFY_AHEAD = 4  # as VERIFY, but its first token is a draft too: it gives nothing unless that was the latest drawn
 
 
 class Chunk(NamedTuple):
@@ -70,7 +71,7 @@ class Chunk(NamedTuple):
     adapter: int = 0  # counted from 1; 0 is the model itself
     window_pages: Sequence[int] = ()  # indexed as `pages` is. Any page will do before the first row's window
     purpose: Purpose = Purpose.SAMPLE
-    next_token: int = NO_TOKEN  # to score in the last row
+    next_token: int = NO_TOKEN  # that follows a chunk of a prompt
     token_types: Sequence[int] = ()  # 1 for an image's rows, or for the second text of a pair. If left out, all are 0
     places: Ints | None = None  # [rows, 3] for M-RoPE: (time, y, x). If left out, all three are the position
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 
@@ -16,6 +16,7 @@ from ..graph.batch import Batch, Chunk, Limits, common_length
 from ..graph.footprint import DEFAULT_CONTEXT_CAP, MIN_CONTEXT, fit_context, footprint
 from ..kv_cache.pages import pages_for
 from ..loaded_model import LoadedModel
+from ..sampling.drafts import draw_draft
 from ..sampling.params import Sampling
 from ..sampling.sampler import Sampler
 from .offload import open_with_fallback
@@ -51,19 +52,17 @@ class DraftModel:
         }  # the longest unused first
         self._tenants = [""] * LANES  # whose text each lane holds: reusing another's would show in the timing
 
-    def draft(self, tokens: Sequence[int], sampling: Sampling, count: int, tenant: str) -> list[int]:
-        """Draws with the target's own random numbers, so that where the two models agree, their tokens do too."""
+    def drafts(self, tokens: Sequence[int], sampling: Sampling, tenant: str) -> Iterator[tuple[int, float]]:
+        """How it would go on, with its confidence in each token. Each is made when it is asked for, on any thread."""
         text = np.array(tokens, np.int32)
-        if len(text) + count > self._context or text.max() >= self._vocabulary:
-            return []
         sampler = Sampler(replace(sampling, logit_bias={}, logprobs=None), tokens)
-        with self._lock:
-            lane, known = self._best_lane(text[:-1], tenant)
-            drafts = [sampler.sample(self._feed(lane, text[known:].tolist(), known))]
-            while len(drafts) < count:
-                drafts.append(sampler.sample(self._feed(lane, drafts[-1:], len(text) + len(drafts) - 1)))
-            self._lanes[lane] = np.append(text, np.array(drafts[:-1], np.int32))
-        return drafts
+        while len(text) < self._context and text.max() < self._vocabulary:
+            with self._lock:
+                lane, known = self._best_lane(text[:-1], tenant)
+                token, confidence = draw_draft(sampler, self._feed(lane, text[known:].tolist(), known))
+                self._lanes[lane] = text
+            text = np.append(text, np.int32(token))
+            yield token, confidence
 
     def _best_lane(self, text: Ints, tenant: str) -> tuple[int, int]:
         """(a lane, how much of the text it holds). It is emptied meanwhile, in case the backend fails."""

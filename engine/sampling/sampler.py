@@ -62,6 +62,11 @@ class Sampler:
         for token in answered:
             self.append(token)
 
+    @property
+    def latest(self) -> tuple[int, int]:
+        """(position, token)"""
+        return len(self._history) - 1, self._history[-1]
+
     def sample(self, logits: Floats) -> int:
         """Picks the next token and adds it to the history. `logits` is overwritten."""
         sampling = self.sampling

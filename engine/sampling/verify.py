@@ -27,6 +27,8 @@ def sample_batch(
 ) -> Sampled:
     """One sequence's failure leaves the others alone, unless it is numeric. `alternatives` is for scored rows."""
     sampled, inputs = Sampled(), batch.tokens.tolist()
+    if is_void(samplers, batch):
+        return Sampled([NO_TOKEN] * batch.rows)
     columns = batch.sequences, batch.purposes, batch.outputs, batch.first_rows + batch.counts, batch.next_tokens
     for sequence, purpose, outputs, end, next_token in zip(*(column.tolist() for column in columns), strict=True):
         if not outputs:
@@ -35,11 +37,19 @@ def sample_batch(
         if purpose == Purpose.SCORE:
             sampled.scored[sequence] = [_score(sampled, token, logits, alternatives) for token in following]
             continue
-        for draft in following if purpose == Purpose.VERIFY else [NO_TOKEN]:
+        for draft in [NO_TOKEN] if purpose == Purpose.SAMPLE else following:
             if not _draw(sampled, samplers, sequence, logits) or sampled.tokens[-1] != draft:
                 break
         sampled.tokens += [NO_TOKEN] * (last_row - len(sampled.tokens))
     return sampled
+
+
+def is_void(samplers: Mapping[int, Sampler], batch: Batch) -> bool:
+    """Whether it was sent ahead of a result that has turned out otherwise. Such a step has one sequence."""
+    if batch.purposes.tolist() != [Purpose.VERIFY_AHEAD] or not batch.rows:
+        return False
+    sampler = samplers.get(int(batch.sequences[0]))
+    return not sampler or sampler.latest != (batch.positions[0], batch.tokens[0])
 
 
 def _score(sampled: Sampled, token: int, logits: Floats | TopK, alternatives: int) -> Scores:

@@ -9,11 +9,12 @@ from collections import Counter
 from collections.abc import Callable
 from itertools import count
 from operator import attrgetter
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from ..graph.batch import NO_TOKEN, Chunk, ImagePart, Limits, Purpose
 from ..kv_cache.streaming import Sinks
 from ..units import ceil_div
+from .drafting import MAX_DRAFTING_STREAMS, Drafter, Drafts
 from .kv_cache import Admission, KvCacheManager
 from .sequence import ScheduledStep, Sequence
 from .tiles import places_of
@@ -23,16 +24,6 @@ _CHUNKS_PER_STAGE = 10  # a prompt cut this finely keeps every stage busy for ab
 _MOST_REPEATED_ROWS = 8  # that a recurrent sequence feeds again after wrong drafts, before it takes a step without
 
 _arrival = attrgetter("arrival")
-
-
-class Drafter(Protocol):
-    def would_draft(self, sequence: Sequence, streams: int) -> int:
-        """How many draft tokens would pay now."""
-        ...
-
-    def draft(self, sequence: Sequence, streams: int) -> list[int] | None:
-        """None if the tokens are still being made."""
-        ...
 
 
 class PipelineShape(NamedTuple):
@@ -70,8 +61,14 @@ class Scheduler:
         self.max_running = shape.max_running or shape.limits.sequences
         self._most_running = self.max_running * (shape.stages + 1 if shape.pools else 1)
 
+    @property
+    def drafter(self) -> Drafter | None:
+        """None while there are too many streams for drafts."""
+        return self._drafter if len(self.running) <= MAX_DRAFTING_STREAMS else None
+
     def add(self, sequence: Sequence) -> None:
         sequence.steps_in_flight, sequence.has_sampler, sequence.backup = 0, False, None
+        sequence.ahead = None
         sequence.arrival = next(self._arrivals)
         self._wait(sequence)
 
@@ -86,27 +83,29 @@ class Scheduler:
     def next_step(self) -> ScheduledStep | None:
         """Call until it returns None, whenever anything has changed."""
         # One step more than there are stages lets each stage receive while it computes.
-        if len(self.in_flight) > self._shape.stages:
+        in_flight = sum(not step.is_void for step in self.in_flight.values())
+        if ahead := self._step_ahead(has_room=in_flight <= self._shape.stages):
+            return self._send(ahead)
+        if in_flight > self._shape.stages:
             return None
         step = ScheduledStep(0)
         decoding, is_short_of_pages = self._decode_group()
         self._add_prefill(step, decoding, may_admit=not is_short_of_pages)
-        if not step.chunks and (not decoding or len(self.in_flight) >= self._shape.stages):
+        if not step.chunks and (not decoding or in_flight >= self._shape.stages):
             return None
+        step.has_prompt = bool(step.chunks)
         # Drafts fill an idle pipeline. Beside a prompt, or with pages running out, they would only be in the way.
-        drafts = {} if step.chunks or is_short_of_pages else self._drafts(decoding)
+        drafts = Drafts({}) if step.has_prompt or is_short_of_pages else self._drafts(decoding)
         if drafts is None:
             return None
-        if not (step.chunks or drafts or is_short_of_pages):
+        step.is_speculative = drafts.goes_on
+        if not (step.has_prompt or drafts.goes_on or is_short_of_pages):
             step.iterations = self.cache.reserve_iterations(decoding, len(self.running), not self._wants_reserved)
         for sequence in decoding:
-            self._add_chunk(step, sequence, len(sequence.tokens) - sequence.sent, drafts.get(sequence, []))
-        step.copies = self.cache.take_copies()
-        for sequence in step.members:  # only now: a page must not be copied or reused by the step that writes it
-            self.cache.publish(sequence)
-        step.id, step.end_sampling, self._ended = next(self._step_ids), self._ended, []
-        self.in_flight[step.id] = step
-        return step
+            own = drafts.tokens.get(sequence, [])
+            self._add_chunk(step, sequence, len(sequence.tokens) - sequence.sent, own)
+            sequence.ahead = own if drafts.goes_on else None
+        return self._send(step)
 
     def steps_to_end_early(self) -> list[int]:
         """Multi-step decodes whose members could be grouped better, would gain by drafts, or have finished."""
@@ -117,7 +116,7 @@ class Scheduler:
             sequence.is_ready_to_decode or not (sequence.has_sampler or sequence.is_finished)
             for sequence in self.running
         )
-        ending = [step for step in iterating if others_wait or any(map(self._should_leave_its_step, step.members))]
+        ending = [step for step in iterating if others_wait or self._should_end(step)]
         for step in ending:
             step.is_ending_early = True
         return [step.id for step in ending]
@@ -127,6 +126,9 @@ class Scheduler:
     ) -> None:
         """Takes the result of one iteration. `accept` gets each new token, and says whether its answer has ended."""
         step = self.in_flight[step_id]
+        if step.is_void:
+            del self.in_flight[step_id]
+            return
         for sequence in step.members if not is_final else ():
             sequence.has_overrun |= sequence.is_finished
         drawn = [pair for pair in zip(step.sampled, tokens, strict=True) if pair[1] != NO_TOKEN]
@@ -137,10 +139,11 @@ class Scheduler:
                 sequence.sent = len(sequence.tokens) - is_final
                 sequence.is_finished = accept(sequence, token)
         self.computed_tokens += 0 if is_final else len(tokens)
-        if step.draft_tokens:
-            self.accepted_drafts += len(drawn) - len(step.members)
+        if step.is_speculative:
+            self.accepted_drafts += len(drawn) - len(step.members) + step.is_ahead
             for sequence, chunk in zip(step.members, step.chunks, strict=True):
                 self.cache.end_drafts(sequence, chunk.position, chunk.position + len(chunk.tokens))
+                self._settle_steps_ahead(sequence, step, chunk)
         if is_final:
             del self.in_flight[step_id]
             for sequence in step.members:
@@ -162,25 +165,68 @@ class Scheduler:
         sequence.uncached = len(sequence.tokens) - self.cache.cached_length(sequence)
         insort(self.waiting, sequence, key=_arrival)
 
-    def _should_leave_its_step(self, sequence: Sequence) -> bool:
-        drafter = self._drafter if self._drafter and sequence.may_draft and self.cache.can_take_back_drafts else None
-        return sequence.is_finished or bool(drafter and drafter.would_draft(sequence, len(self.running)))
+    def _send(self, step: ScheduledStep) -> ScheduledStep:
+        step.copies = self.cache.take_copies()
+        for sequence in step.members:  # only now: a page must not be copied or reused by the step that writes it
+            self.cache.publish(sequence)
+        step.id, step.end_sampling, self._ended = next(self._step_ids), self._ended, []
+        self.in_flight[step.id] = step
+        return step
 
-    def _drafts(self, group: list[Sequence]) -> dict[Sequence, list[int]] | None:
-        if not self._drafter:
-            return {}
-        offers = {one: self._drafter.draft(one, len(self.running)) for one in group if one.may_draft}
-        if None in offers.values():
+    def _should_end(self, step: ScheduledStep) -> bool:
+        if any(sequence.is_finished for sequence in step.members):
+            return True
+        drafter = self.drafter if self.cache.can_take_back_drafts else None
+        return bool(drafter and drafter.would_pay(step.members, len(self.running)))
+
+    def _drafts(self, group: list[Sequence]) -> Drafts | None:
+        """The drafter's, as far as there is room for them."""
+        if not (self.drafter and self.cache.can_take_back_drafts):
+            return Drafts({})
+        if (offered := self.drafter.draft(group, len(self.running), self._may_send_ahead)) is None:
             return None
         drafts = {}
         room = min(self.limits.sequences - len(group), self.limits.rows - _unsent(group))
-        for sequence, offer in offers.items():
-            offer = (offer or [])[: min(room, sequence.max_length - len(sequence.tokens) - 1)]
+        for sequence, offer in offered.tokens.items():
+            offer = offer[: min(room, sequence.max_length - len(sequence.tokens) - 1)]
             can_take_back = self.cache.can_take_back_drafts and _unsent([sequence]) <= _MOST_REPEATED_ROWS
             if offer and can_take_back and self.cache.extend(sequence, len(sequence.tokens) + len(offer)):
                 drafts[sequence], room = offer, room - len(offer)
                 self.cache.back_up_state(sequence)
-        return drafts
+        return offered._replace(tokens=drafts)
+
+    @property
+    def _may_send_ahead(self) -> bool:
+        """Only one stream leaves stages idle. A recurrent state would need a backup for each step."""
+        return len(self.running) == 1 and not (self.waiting or self.cache.states)
+
+    def _step_ahead(self, has_room: bool) -> ScheduledStep | None:
+        """A step of draft tokens alone, which counts only if all those in flight turn out right, and its own first."""
+        sequence = self.running[0] if len(self.running) == 1 else None
+        if not (self._drafter and sequence and sequence.ahead is not None) or sequence.is_finished:
+            return None
+        start = len(sequence.tokens) + len(sequence.ahead)
+        offer = self._drafter.draft_ahead(sequence, has_room and self._may_send_ahead)
+        tokens = offer[: min(self.limits.sequences, self.limits.rows, sequence.max_length - start - 1)]
+        if not (tokens and self.cache.extend(sequence, start + len(tokens))):
+            return None
+        step = ScheduledStep(0, is_speculative=True)
+        self._append(step, sequence, tokens, start, len(tokens), Purpose.VERIFY_AHEAD)
+        sequence.ahead, self.draft_tokens = sequence.ahead + tokens, self.draft_tokens + len(tokens)
+        return step
+
+    def _settle_steps_ahead(self, sequence: Sequence, done: ScheduledStep, chunk: Chunk) -> None:
+        """After a wrong draft token they are void: the next step need not wait, since stages run it after them."""
+        ahead, sequence.ahead = sequence.ahead or [], None
+        if sequence.steps_in_flight == 1:
+            return
+        drawn = sequence.tokens[chunk.position + len(chunk.tokens) + 1 - chunk.outputs :]
+        if drawn == ahead[: chunk.outputs] and not sequence.is_finished:
+            sequence.ahead = ahead[chunk.outputs :]
+            return
+        for step in self.in_flight.values():
+            if step is not done and step.is_ahead and step.members == [sequence] and not step.is_void:
+                step.is_void, sequence.steps_in_flight = True, sequence.steps_in_flight - 1
 
     def _decode_group(self) -> tuple[list[Sequence], bool]:
         """A stage's share of the decoding sequences, each with a page for its token; and whether pages ran out."""
@@ -293,6 +339,27 @@ class Scheduler:
         types = [int(at >= sequence.second_text) for at in range(start, end)] if sequence.second_text else []
         if sequence.tiles and sequence.tile_at(start):
             tokens, types = [0] * rows, [1] * rows  # where Gemma 4 looks up more for a row, it is token 0's
+        outputs = rows if is_scored else needs_output + len(drafts)
+        following = NO_TOKEN if needs_output else sequence.tokens[end]
+        self._append(
+            step, sequence, tokens, start, outputs, Purpose.POOL if self._shape.pools else purpose, following, types
+        )
+        sequence.sent, self.draft_tokens = end, self.draft_tokens + len(drafts)
+        if needs_output and not (sequence.has_sampler or self._shape.pools):
+            sequence.has_sampler = True
+            step.begin_sampling.append(sequence)
+
+    def _append(
+        self,
+        step: ScheduledStep,
+        sequence: Sequence,
+        tokens: list[int],
+        start: int,
+        outputs: int,
+        purpose: Purpose,
+        next_token: int = NO_TOKEN,
+        types: list[int] | None = None,
+    ) -> None:
         step.members.append(sequence)
         step.chunks.append(
             Chunk(
@@ -300,23 +367,18 @@ class Scheduler:
                 tokens,
                 start,
                 sequence.lease.pages[:],
-                rows if is_scored else needs_output + len(drafts),
+                outputs,
                 sequence.state,
                 sequence.adapter,
                 sequence.window_lease.pages[:],
-                Purpose.POOL if self._shape.pools else purpose,
-                sequence.tokens[end] if is_scored else NO_TOKEN,
-                types,
+                purpose,
+                next_token,
+                types or [],
                 places_of(sequence.tiles, start, len(tokens)) if sequence.tiles else None,
             )
         )
-        step.draft_tokens += len(drafts)
-        self.draft_tokens += len(drafts)
         self.computed_tokens += len(tokens)
-        sequence.sent, sequence.steps_in_flight = end, sequence.steps_in_flight + 1
-        if needs_output and not (sequence.has_sampler or self._shape.pools):
-            sequence.has_sampler = True
-            step.begin_sampling.append(sequence)
+        sequence.steps_in_flight += 1
 
     def _retire(self, sequence: Sequence) -> None:
         self.running.remove(sequence)

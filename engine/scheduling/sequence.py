@@ -3,7 +3,7 @@
 import hashlib
 from dataclasses import dataclass, field
 
-from ..graph.batch import Chunk, ImagePart
+from ..graph.batch import Chunk, ImagePart, Purpose
 from ..kv_cache.pages import CacheCopy
 from ..sampling.params import Sampling
 from .page_pool import Lease
@@ -36,6 +36,7 @@ class Sequence:
     sent: int = 0  # tokens that steps have carried
     steps_in_flight: int = 0
     has_sampler: bool = False
+    ahead: list[int] | None = None  # while it has speculative steps in flight, their draft tokens
     # With recurrent layers:
     state: int | None = None  # its slot
     backup: int | None = None  # while draft tokens are verified, a slot with the state from before them
@@ -95,9 +96,15 @@ class ScheduledStep:
     begin_sampling: list[Sequence] = field(default_factory=list)
     end_sampling: list[int] = field(default_factory=list)
     iterations: int = 1  # above 1, it is a multi-step decode
-    draft_tokens: int = 0
+    has_prompt: bool = False
+    is_speculative: bool = False  # it is a single step for the sake of draft tokens: its own, or the next step's
+    is_void: bool = False  # it was sent ahead, after a draft token that has turned out wrong
     is_ending_early: bool = False
     image: ImagePart | None = None
+
+    @property
+    def is_ahead(self) -> bool:
+        return self.chunks[0].purpose == Purpose.VERIFY_AHEAD
 
     @property
     def sampled(self) -> list[Sequence]:

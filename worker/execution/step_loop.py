@@ -8,6 +8,7 @@ import numpy as np
 from ...engine.backends.names import backend_kind
 from ...engine.graph.batch import Batch
 from ...engine.runtime.stage import Stage
+from ...engine.sampling.verify import is_void
 from ...proto import worker_pb2 as pb
 from ..devices import Devices
 from ..services import Services
@@ -87,7 +88,9 @@ class StepLoop:
             rows = self._stage.pooled(batch, hidden).tobytes()
             result = pb.StepResult(address=step.address, step=step.id, pooled=rows, is_final=True)
         elif self._stage.is_last:
-            if draws is None:
+            if is_void(self._sampler.samplers, batch) and not len(batch.copies):
+                result = self._sampler.sample(step, batch, hidden[:0])
+            elif draws is None:
                 result = self._sampler.sample(step, batch, self._stage.logits(batch, hidden))
             else:
                 result = self._sampler.take_drawn(step, batch, self._stage.start_drawing(batch, hidden, draws).drawn())

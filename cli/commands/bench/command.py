@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from ....engine.backends.names import backend_name
 from ....engine.errors import LayerlineError
+from ....engine.features import AUTO, NO_DRAFT
 from ....engine.sampling.params import Sampling
 from ...flags.common import CacheDirFlag, ConfigFlag, JsonFlag, parsed, with_flag_groups
 from ...flags.features import FeatureFlags
@@ -49,6 +50,8 @@ def bench(
     backends = [parsed("--backend", backend_name, name) for name in backend.split(",")] if backend else [None]
     loads = list(product(_counts("--streams", streams, 1024), _counts("--depth", depth, 2**30)))
     policy = with_features(policy_for(config, model, None, alone=True), features)
+    if not features.draft and policy.models[0].draft == AUTO:  # random prompts would say nothing of its gain
+        policy = with_features(policy, FeatureFlags(draft=NO_DRAFT))
     entry = policy.models[0]
     pinned = list(dict.fromkeys(stage.worker for stage in entry.stages))
     counts = _counts("--workers", workers, 256) if workers else [len(pinned) or 1]
@@ -65,7 +68,8 @@ def bench(
         for result in run_cases(policy, stored, dict.fromkeys(names, pin), threads, cases, rounds):
             results.append(result)
             note("Measured {backend}, {workers} workers, {streams} streams, depth {depth}".format(**result))
-    settings = entry.model_dump(mode="json", exclude_defaults=True, exclude={"source", "name", "stages"})
+    settings = entry.model_dump(mode="json", exclude_defaults=True, exclude={"source", "name", "stages", "draft"})
+    settings |= {} if entry.draft == NO_DRAFT else {"draft": entry.draft}
     settings |= {"kv_quant": entry.kv_quant, "attention": entry.attention}  # even defaults, which may change
     whole = {
         "version": FORMAT_VERSION,

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from itertools import accumulate, chain, pairwise
 
 import pytest
-from layerline.engine.graph.batch import NO_TOKEN, Batch, Limits
+from layerline.engine.graph.batch import NO_TOKEN, Batch, Limits, Purpose
 from layerline.engine.kv_cache.pages import PAGE_TOKENS, CacheGroup
 from layerline.engine.kv_cache.sliding_window import window_pool_pages, window_span
 from layerline.engine.kv_cache.streaming import ENDLESS, Sinks
+from layerline.engine.scheduling.drafting import MAX_DRAFTING_STREAMS, Drafts
 from layerline.engine.scheduling.scheduler import MAX_SETUP_BYTES, PipelineShape, Scheduler
 from layerline.engine.scheduling.sequence import Sequence
 from layerline.engine.scheduling.tiles import Tile
@@ -41,13 +42,21 @@ class FakeDrafter:
     def __init__(self, chance, sinks):
         self.chance, self.sinks = chance, sinks
 
-    def would_draft(self, sequence, streams):
+    def would_pay(self, group, streams):
         return self.chance.random() < 0.3
 
-    def draft(self, sequence, streams):
-        length = len(sequence.tokens)
-        right = expected_tokens(sequence.tokens, length + self.chance.randrange(9), sequence.adapter, self.sinks)
-        return right[length:] + self.chance.choices(range(97), k=self.chance.randrange(3))
+    def draft(self, group, streams, may_follow):
+        if self.chance.random() < 0.1:
+            return Drafts({})
+        return Drafts({sequence: self.after(sequence, []) for sequence in group}, goes_on=True)
+
+    def draft_ahead(self, sequence, may_send):
+        return self.after(sequence, sequence.ahead)[: 15 - len(sequence.ahead)] if may_send else []
+
+    def after(self, sequence, ahead):
+        text = sequence.tokens + ahead
+        right = expected_tokens(text, len(text) + self.chance.randrange(9), sequence.adapter, self.sinks)
+        return right[len(text) :] + self.chance.choices(range(97), k=self.chance.choice([0, 0, 1, 2]))
 
 
 @dataclass
@@ -93,6 +102,7 @@ class FakePipeline:
         self.window, size = window, sum(self.limits.pool_size(CacheGroup.WINDOW))
         self.window_caches = [[[None] * PAGE_TOKENS for _ in range(size)] for _ in range(stages)]
         self.states = [[[255] for _ in range(states)] for _ in range(stages)]  # the tokens that each slot has seen
+        self.latest = {}  # by sequence: the position of the latest token that was drawn, and that token
         self.inboxes = [deque() for _ in range(stages)]
         self.results, self.ended_early, self.steps, self.rows = deque(), set(), [], 0
 
@@ -183,6 +193,11 @@ class FakePipeline:
         if stage + 1 < len(self.inboxes):
             self.inboxes[stage + 1].append(work)
             return
+        first = work.chunks[0]
+        if first.purpose == Purpose.VERIFY_AHEAD and self.latest[first.sequence] != (first.position, first.tokens[0]):
+            tokens = [NO_TOKEN] * len(tokens)
+        rows = ((c.sequence, c.position + len(c.tokens) - back) for c in work.chunks for back in range(c.outputs)[::-1])
+        self.latest |= {id: (at, token) for (id, at), token in zip(rows, tokens, strict=True) if token != NO_TOKEN}
         is_final = work.iterations == 1 or END in tokens or work.step in self.ended_early
         self.results.append((work.step, tokens, is_final))
         if not is_final:
@@ -292,6 +307,28 @@ def test_sequences_move_to_a_new_pipeline_in_the_middle_of_drafting(seed):
     new.drain()
     assert [one.tokens for one in sequences] == [expected_tokens([number + 1] * 20, 70) for number in range(4)]
     assert new.scheduler.cache.states.available == 8
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_one_stream_has_several_drafts_in_flight_and_goes_on_past_those_that_are_void(seed):
+    extras = [{}, {"window": 20, "window_pages": 4}, {"sinks": Sinks(4, 40)}][seed % 3]
+    pipeline = FakePipeline(3, 20, seed=seed, drafts=True, **extras)
+    for first in range(1, 5):
+        sequence = pipeline.add([first, 2, 3], 150)
+        pipeline.drain()
+        assert sequence.tokens == expected_tokens([first, 2, 3], 150, sinks=pipeline.sinks)
+    assert {step.is_void for step in pipeline.steps if step.is_ahead} == {False, True}
+    assert not (pipeline.scheduler.running or pipeline.scheduler.in_flight)
+
+
+def test_the_drafter_is_not_asked_while_there_are_many_streams():
+    scheduler = Scheduler(PipelineShape(1, Limits(200, 256, 80, 64), 80), drafter=object())  # it has no methods
+    for token in range(MAX_DRAFTING_STREAMS + 1):
+        scheduler.add(Sequence([token], 100))
+    for is_final in True, False:
+        step = scheduler.next_step()
+        scheduler.complete(step.id, [1] * len(step.sampled), is_final, lambda *_: False)
+    assert step.iterations > 1 and not scheduler.steps_to_end_early()
 
 
 def test_snapshots_serve_a_rewritten_tail_and_a_shared_opening():
