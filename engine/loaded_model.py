@@ -13,6 +13,7 @@ from .chat.sampling_defaults import sampling_defaults
 from .chat.template import ChatTemplate
 from .errors import ModelError, RequestError
 from .features import NO_PROJECTOR, Features
+from .files.draft_heads import check_draft_head
 from .files.gguf.file import GgufFile
 from .files.projectors import find_projector, refuse_projector, why_skipped
 from .files.sources import resolve_model
@@ -20,6 +21,8 @@ from .files.stores import stored_defaults
 from .graph.batch import Limits
 from .graph.tensors import Header, TensorSource, tensor_digest
 from .models import Family, load_family
+from .models.draft_head import with_draft_head
+from .models.family import BESIDE
 from .models.key_bias import safe_cache_types
 from .models.lora import is_adapters
 from .models.vision import is_encoders, with_projector
@@ -79,6 +82,7 @@ class LoadedModel:
         self.adapters = [adapter.served_name for adapter in self.features.lora]
         self.system = ""  # the message that its store has for it
         self.draft: DraftSource | None = None
+        self.head_file: GgufFile | None = None  # of its draft head, if that is not in its own
 
     @classmethod
     def open(
@@ -108,6 +112,11 @@ class LoadedModel:
         adapters = [tensor_digest(file, tensor) for tensor in file.header.tensors.values() if is_adapters(tensor)]
         settings = features.kv_quant, features.attention, features.image_tokens
         return repr((file.stamp, self.mmproj and self.mmproj.stamp, adapters, settings))
+
+    def attach_draft_head(self, file: GgufFile) -> None:
+        check_draft_head(self.family, file.header)
+        self.file.attach_renamed(file, with_draft_head(self.file.header, file.header), BESIDE)
+        self.head_file, self.family = file, _family(self.file.header, self.features, self.file)
 
     def require(self, capability: str) -> None:
         if capability in self.capabilities:

@@ -303,7 +303,7 @@ class Features(_message.Message):
     def __init__(self, kv_quant: _Optional[str] = ..., cache_types: _Optional[_Mapping[int, str]] = ..., attention: _Optional[str] = ..., expert_cache: _Optional[int] = ..., takes_images: _Optional[bool] = ..., image_tokens: _Optional[int] = ...) -> None: ...
 
 class LoadStage(_message.Message):
-    __slots__ = ("address", "model", "device_index", "first_layer", "last_layer", "limits", "next", "previous_identity", "allows_larger", "goal", "ram_layers", "streams_experts")
+    __slots__ = ("address", "model", "device_index", "first_layer", "last_layer", "limits", "next", "previous_identity", "allows_larger", "goal", "ram_layers", "streams_experts", "with_draft_head")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     DEVICE_INDEX_FIELD_NUMBER: _ClassVar[int]
@@ -316,6 +316,7 @@ class LoadStage(_message.Message):
     GOAL_FIELD_NUMBER: _ClassVar[int]
     RAM_LAYERS_FIELD_NUMBER: _ClassVar[int]
     STREAMS_EXPERTS_FIELD_NUMBER: _ClassVar[int]
+    WITH_DRAFT_HEAD_FIELD_NUMBER: _ClassVar[int]
     address: StageAddress
     model: Model
     device_index: int
@@ -328,7 +329,8 @@ class LoadStage(_message.Message):
     goal: str
     ram_layers: _containers.RepeatedScalarFieldContainer[int]
     streams_experts: bool
-    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., device_index: _Optional[int] = ..., first_layer: _Optional[int] = ..., last_layer: _Optional[int] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., next: _Optional[_Union[Route, _Mapping]] = ..., previous_identity: _Optional[str] = ..., allows_larger: _Optional[bool] = ..., goal: _Optional[str] = ..., ram_layers: _Optional[_Iterable[int]] = ..., streams_experts: _Optional[bool] = ...) -> None: ...
+    with_draft_head: bool
+    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., device_index: _Optional[int] = ..., first_layer: _Optional[int] = ..., last_layer: _Optional[int] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., next: _Optional[_Union[Route, _Mapping]] = ..., previous_identity: _Optional[str] = ..., allows_larger: _Optional[bool] = ..., goal: _Optional[str] = ..., ram_layers: _Optional[_Iterable[int]] = ..., streams_experts: _Optional[bool] = ..., with_draft_head: _Optional[bool] = ...) -> None: ...
 
 class Limits(_message.Message):
     __slots__ = ("pages", "context", "rows", "sequences", "states", "host_pages", "window_pages", "host_window_pages")
@@ -397,13 +399,15 @@ class StageReport(_message.Message):
     def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., progress: _Optional[str] = ..., loaded: _Optional[_Union[Loaded, _Mapping]] = ..., failure: _Optional[str] = ..., link_problem: _Optional[str] = ..., blames_link: _Optional[bool] = ..., step: _Optional[int] = ..., sequences: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Loaded(_message.Message):
-    __slots__ = ("on_cpu",)
+    __slots__ = ("on_cpu", "has_draft_head")
     ON_CPU_FIELD_NUMBER: _ClassVar[int]
+    HAS_DRAFT_HEAD_FIELD_NUMBER: _ClassVar[int]
     on_cpu: str
-    def __init__(self, on_cpu: _Optional[str] = ...) -> None: ...
+    has_draft_head: bool
+    def __init__(self, on_cpu: _Optional[str] = ..., has_draft_head: _Optional[bool] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("address", "id", "batch", "hidden", "part_of", "iterations", "begin_sampling", "end_sampling", "busy_seconds", "number", "oldest_in_flight", "image", "is_ping")
+    __slots__ = ("address", "id", "batch", "hidden", "part_of", "iterations", "begin_sampling", "end_sampling", "busy_seconds", "number", "oldest_in_flight", "image", "head_drafts", "is_ping")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
@@ -416,6 +420,7 @@ class Step(_message.Message):
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     OLDEST_IN_FLIGHT_FIELD_NUMBER: _ClassVar[int]
     IMAGE_FIELD_NUMBER: _ClassVar[int]
+    HEAD_DRAFTS_FIELD_NUMBER: _ClassVar[int]
     IS_PING_FIELD_NUMBER: _ClassVar[int]
     address: StageAddress
     id: int
@@ -429,8 +434,9 @@ class Step(_message.Message):
     number: int
     oldest_in_flight: int
     image: ImagePart
+    head_drafts: int
     is_ping: bool
-    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., id: _Optional[int] = ..., batch: _Optional[bytes] = ..., hidden: _Optional[bytes] = ..., part_of: _Optional[int] = ..., iterations: _Optional[int] = ..., begin_sampling: _Optional[_Iterable[_Union[SamplerSetup, _Mapping]]] = ..., end_sampling: _Optional[_Iterable[int]] = ..., busy_seconds: _Optional[_Iterable[float]] = ..., number: _Optional[int] = ..., oldest_in_flight: _Optional[int] = ..., image: _Optional[_Union[ImagePart, _Mapping]] = ..., is_ping: _Optional[bool] = ...) -> None: ...
+    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., id: _Optional[int] = ..., batch: _Optional[bytes] = ..., hidden: _Optional[bytes] = ..., part_of: _Optional[int] = ..., iterations: _Optional[int] = ..., begin_sampling: _Optional[_Iterable[_Union[SamplerSetup, _Mapping]]] = ..., end_sampling: _Optional[_Iterable[int]] = ..., busy_seconds: _Optional[_Iterable[float]] = ..., number: _Optional[int] = ..., oldest_in_flight: _Optional[int] = ..., image: _Optional[_Union[ImagePart, _Mapping]] = ..., head_drafts: _Optional[int] = ..., is_ping: _Optional[bool] = ...) -> None: ...
 
 class ImagePart(_message.Message):
     __slots__ = ("first_row", "pixels", "width")
@@ -485,7 +491,7 @@ class ScoredRows(_message.Message):
     def __init__(self, rows: _Optional[_Iterable[_Union[_coordinator_pb2.Scores, _Mapping]]] = ...) -> None: ...
 
 class StepResult(_message.Message):
-    __slots__ = ("address", "step", "tokens", "is_final", "failures", "busy_seconds", "scores", "scored", "pooled", "sampling_seconds")
+    __slots__ = ("address", "step", "tokens", "is_final", "failures", "busy_seconds", "scores", "scored", "pooled", "sampling_seconds", "drafts", "draft_seconds")
     class FailuresEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -507,6 +513,13 @@ class StepResult(_message.Message):
         key: int
         value: ScoredRows
         def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[ScoredRows, _Mapping]] = ...) -> None: ...
+    class DraftsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: HeadDrafts
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[_Union[HeadDrafts, _Mapping]] = ...) -> None: ...
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -517,6 +530,8 @@ class StepResult(_message.Message):
     SCORED_FIELD_NUMBER: _ClassVar[int]
     POOLED_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    DRAFTS_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     address: StageAddress
     step: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
@@ -527,7 +542,17 @@ class StepResult(_message.Message):
     scored: _containers.MessageMap[int, ScoredRows]
     pooled: bytes
     sampling_seconds: float
-    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., step: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., is_final: _Optional[bool] = ..., failures: _Optional[_Mapping[int, Failure]] = ..., busy_seconds: _Optional[_Iterable[float]] = ..., scores: _Optional[_Mapping[int, _coordinator_pb2.Scores]] = ..., scored: _Optional[_Mapping[int, ScoredRows]] = ..., pooled: _Optional[bytes] = ..., sampling_seconds: _Optional[float] = ...) -> None: ...
+    drafts: _containers.MessageMap[int, HeadDrafts]
+    draft_seconds: float
+    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., step: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., is_final: _Optional[bool] = ..., failures: _Optional[_Mapping[int, Failure]] = ..., busy_seconds: _Optional[_Iterable[float]] = ..., scores: _Optional[_Mapping[int, _coordinator_pb2.Scores]] = ..., scored: _Optional[_Mapping[int, ScoredRows]] = ..., pooled: _Optional[bytes] = ..., sampling_seconds: _Optional[float] = ..., drafts: _Optional[_Mapping[int, HeadDrafts]] = ..., draft_seconds: _Optional[float] = ...) -> None: ...
+
+class HeadDrafts(_message.Message):
+    __slots__ = ("tokens", "confidences")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CONFIDENCES_FIELD_NUMBER: _ClassVar[int]
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    confidences: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, tokens: _Optional[_Iterable[int]] = ..., confidences: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Failure(_message.Message):
     __slots__ = ("reason", "blames_request")

@@ -1,5 +1,6 @@
 """Reads the fleet file, says where it is wrong, and opens the models that it names."""
 
+import logging
 import os
 import re
 from collections.abc import Sequence
@@ -10,14 +11,21 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from ...engine.errors import LayerlineError
-from ...engine.features import DRAFT_WORDS, NO_PROJECTOR, Features
-from ...engine.files.sources import SYNTHETIC, is_repo_name
+from ...engine.errors import LayerlineError, ModelError
+from ...engine.features import AUTO, DRAFT_WORDS, NO_PROJECTOR, Features
+from ...engine.files.draft_heads import find_draft_head, is_draft_head
+from ...engine.files.gguf.file import GgufFile
+from ...engine.files.runnable import check_runnable
+from ...engine.files.sources import SYNTHETIC, is_repo_name, resolve_model
 from ...engine.files.stores import find_named, is_searched
+from ...engine.graph.tensors import Header
 from ...engine.loaded_model import LoadedModel
+from ...engine.models.draft_head import load_draft_head
 from ...engine.progress import Progress, no_progress
 from ...proto.served_files import STORE, announce_file
 from .schema import ModelPolicy, Policy, plain_key
+
+log = logging.getLogger(__name__)
 
 _TAGGED = re.compile(r"\w[\w./-]+:\w[\w.@-]*")
 
@@ -125,9 +133,29 @@ def open_model(entry: ModelPolicy, cache_dir: Path | None = None, progress: Prog
     stored = LoadedModel.open(entry.source, cache_dir, progress, entry.features)
     for file in filter(None, (stored.file, stored.mmproj)) if is_searched(STORE) else ():
         announce_file(file.identity, file.path)
-    if entry.draft not in DRAFT_WORDS:
+    if entry.draft == AUTO:
+        _find_draft_head(stored)
+    elif entry.draft not in DRAFT_WORDS:
         from ...engine.runtime.draft_model import DraftModel
 
-        draft = LoadedModel.open(entry.draft, cache_dir, progress, Features(mmproj=NO_PROJECTOR))
-        stored.draft = DraftModel(draft, stored)
+        file = GgufFile(resolve_model(entry.draft, cache_dir, progress, _check_draft, with_projector=False))
+        if is_draft_head(file.header):
+            stored.attach_draft_head(file)
+        else:
+            stored.draft = DraftModel(LoadedModel(file.path, Features(mmproj=NO_PROJECTOR)), stored)
     return stored
+
+
+def _check_draft(header: Header) -> None:
+    if not is_draft_head(header):
+        check_runnable(header)
+
+
+def _find_draft_head(model: LoadedModel) -> None:
+    try:
+        if load_draft_head(model.family):
+            return
+    except ModelError as error:
+        log.warning("Not drafting with the head in %s: %s", model.file.path.name, error)
+    if file := find_draft_head(model.file.path, model.family):
+        model.attach_draft_head(file)

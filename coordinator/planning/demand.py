@@ -1,6 +1,7 @@
 """What each range of a model's layers needs, from the header alone."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
@@ -16,6 +17,7 @@ from ...engine.graph.work import attention_work, product_work
 from ...engine.kv_cache.sliding_window import window_pool_pages
 from ...engine.kv_cache.streaming import ENDLESS
 from ...engine.models import Family
+from ...engine.models.draft_head import usable_draft_head
 from ...engine.runtime.expert_cache import pool_sizes
 from ...engine.runtime.offload import Overrides, blocks_of, experts_in_ram, is_overridden
 from .supply import Node
@@ -65,6 +67,7 @@ class Demand:
         self.experts = cache(self._count_experts)
         self.overridden_experts = cache(self._overridden_experts)
         self.attention_work = cache(lambda tokens: range_sums([attention_work(ops, tokens) for ops in layers]))
+        self._draft_head, self._head_needs = usable_draft_head(family), cache(self._count_head_needs)
         self.product_work = range_sums([product_work(ops) for ops in layers])
 
     def request_tokens(self, context: int) -> int:
@@ -88,6 +91,14 @@ class Demand:
         windows = window_pool_pages(self.window) * needs.window_page
         both = memory // np.maximum(needs.page + needs.window_page, 1e-9)
         return np.maximum(both, (memory - windows) // np.maximum(needs.page, 1e-9))
+
+    def draft_head_bytes(self, node: Node, layers: range, pages: int, window_pages: int) -> int:
+        """What the draft head adds to a last stage. 0 if there is none, or if that stage cannot run it."""
+        head = self._draft_head
+        if not head or layers.start > head.first_layer or node.helper or self.features.expert_cache:
+            return 0
+        fixed, page, window_page = self._head_needs(layers.start == 0, node.rows, row_step(node.backend))
+        return fixed + pages * page + window_pages * window_page
 
     def shares(self, node: Node) -> list[tuple[Node, Needs]]:
         """The devices that carry a stage on `node`, and what each of them carries."""
@@ -117,6 +128,16 @@ class Demand:
     def uncached(self, node: Node) -> Needs:
         """With every expert on the device, whatever `expert_cache` says."""
         return self._needs((), False, row_step(node.backend), False)
+
+    def _count_head_needs(self, is_first: bool, rows: int, step: int) -> tuple[int, int, int]:
+        """(weights and scratch, a page, a window's page). It shares the output matrix, and perhaps the embedding."""
+        assert self._draft_head
+        family, head = self._family, self._draft_head
+        stage = family.program(range(0 if is_first else head.first_layer, self.layers))
+        whole = replace(stage, ops=(*stage.ops, *head.store.ops, *head.draft.ops))
+        less, more = (footprint(program, family.step_rows(rows), step) for program in (stage, whole))
+        fixed = more.weights + more.scratch - less.weights - less.scratch
+        return fixed, more.page - less.page, more.window_page - less.window_page
 
     def _count_experts(self, step: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """By layer: (the bytes of all its experts, and of those that one token reads)"""

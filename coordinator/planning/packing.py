@@ -59,6 +59,7 @@ def usage_of(demand: Demand, replicas: Iterable[Replica]) -> Usage:
                 cache = demand.cache_bytes(needs, replica.pages, replica.window_pages) + replica.states * needs.state
                 usage[pool] += math.ceil((needs.weights + cache)[ends]) + demand.scratch(part.rows)
                 usage[pool] += demand.more_outputs(replica.running)
+            usage[_pools(node)[0]] += replica.draft_head_bytes(demand, layers)
             offloaded = demand.cache_bytes(demand.total, replica.host_pages, replica.host_window_pages)
             usage[Pool(node.worker, -1, "offload")] += math.ceil(offloaded[ends])
     return +usage
@@ -141,7 +142,8 @@ def _smallest(claim: Claim, taken: Usage) -> Plan | None:
         (replica,) = plan.replicas
         windows, states = demand.least_window_pages(replica.pages), min(replica.states, LEAST_STATES)
         running = min(replica.running, policy.max_running or Limits.sequences)
-        return replace(plan, replicas=(replace(replica, window_pages=windows, states=states, running=running),))
+        replica = replace(replica, window_pages=windows, states=states, running=running, has_draft_head=False)
+        return replace(plan, replicas=(replica,))
     return None
 
 

@@ -34,6 +34,7 @@ class Replica:
     host_pages: int = 0
     host_window_pages: int = 0
     running: int = Limits.sequences  # requests at once
+    has_draft_head: bool = False  # on its last stage
 
     @classmethod
     def of(
@@ -45,17 +46,19 @@ class Replica:
         wanted_window_pages: int = 0,
         max_running: int | None = None,
     ) -> "Replica":
-        """Memory that the pages leave over goes to more windows, as far as they are wanted, to states, and to
-        the logits of more requests. Memory for those of `max_running` has been set aside already.
+        """Memory that the pages leave over goes to a draft head, to more windows, as far as they are wanted, to states,
+        and to the logits of more requests. Memory for those of `max_running` has been set aside already.
         """
         single, batched = (_iteration_parts(demand, supply, stages, batched) for batched in (False, True))
         step = max(*batched[: len(stages)], sum(batched) / len(stages))
         windows, states = demand.least_window_pages(pages), 0
+        rest = _beside_draft_head(demand, stages, pages, windows, max(windows, min(pages, wanted_window_pages)))
+        has_draft_head, rest = rest is not None, rest or stages
         if (more := min(pages, wanted_window_pages) - windows) > 0:
-            windows += _more_that_fit(demand, stages, pages, windows, attrgetter("window_page"), more)
+            windows += _more_that_fit(demand, rest, pages, windows, attrgetter("window_page"), more)
         if demand.total.state[0, -1]:
             more = (max_running or Limits.sequences) + _SNAPSHOTS - LEAST_STATES
-            states = LEAST_STATES + _more_that_fit(demand, stages, pages, windows, attrgetter("state"), more)
+            states = LEAST_STATES + _more_that_fit(demand, rest, pages, windows, attrgetter("state"), more)
         on_host = _host_pages(demand, stages, windows / pages)
         rates = 1 / sum(single), GROUP_ROWS / step
         rows = step_rows(demand, stages)
@@ -66,8 +69,14 @@ class Replica:
             and (most := min(_MOST_RUNNING, rows // 2, pages * PAGE_TOKENS // _LEAST_TOKENS)) > running
         ):
             size = np.full_like(demand.total.state, demand.output_bytes)
-            running += _more_that_fit(demand, stages, pages, windows, lambda _: size, most - running)
-        return cls(stages, pages, *rates, states, windows, on_host, on_host * windows // pages, running)
+            running += _more_that_fit(demand, rest, pages, windows, lambda _: size, most - running)
+        return cls(stages, pages, *rates, states, windows, on_host, on_host * windows // pages, running, has_draft_head)
+
+    def draft_head_bytes(self, demand: Demand, layers: range) -> int:
+        """On the stage with these layers."""
+        node, last = self.stages[-1]
+        is_there = self.has_draft_head and layers == last
+        return demand.draft_head_bytes(node, last, self.pages, self.window_pages) if is_there else 0
 
     def limits(self, context: int, rows: int) -> Limits:
         """Sliding-window layers whose pool is as large as the full one simply share its block tables."""
@@ -95,7 +104,7 @@ def stage_bytes(demand: Demand, stage: PlannedStage, replica: Replica) -> dict[s
     """On the stage's own device."""
     needs, ends = demand.shares(stage.node)[0][1], (stage.layers.start, stage.layers.stop)
     return {
-        "weights": int(needs.weights[ends]),
+        "weights": int(needs.weights[ends]) + replica.draft_head_bytes(demand, stage.layers),
         "cache": int(
             (demand.cache_bytes(needs, replica.pages, replica.window_pages) + replica.states * needs.state)[ends]
         ),
@@ -111,6 +120,18 @@ def host_bytes(demand: Demand, stage: PlannedStage) -> int:
 def share_a_device(stages: Stages) -> bool:
     """Such stages cannot be given its free memory, for each would count it."""
     return len({(node.worker, node.device_index) for node, _ in stages}) < len(stages)
+
+
+def _beside_draft_head(demand: Demand, stages: Stages, pages: int, windows: int, most_windows: int) -> Stages | None:
+    """The stages with the memory that the head leaves, if there is room for it."""
+    node, layers = stages[-1]
+    size = demand.draft_head_bytes(node, layers, pages, most_windows)
+    if not size or share_a_device(stages):
+        return None
+    needs = demand.shares(node)[0][1]
+    held = (needs.fixed + demand.cache_bytes(needs, pages, windows))[layers.start, layers.stop]
+    fits = held + demand.scratch(node.rows) + size <= node.memory
+    return (*stages[:-1], PlannedStage(replace(node, memory=node.memory - size), layers)) if fits else None
 
 
 def _more_that_fit(

@@ -173,6 +173,8 @@ class Pipeline:
             case "loaded":
                 member.stored.setdefault(self._key, set()).update(self.replica.stages[stage].layers)
                 self.on_cpu[stage] = report.loaded.on_cpu
+                if report.loaded.has_draft_head:
+                    self.steps.use_draft_head()
                 if self.progress.pop(stage, None) is not None and not self.progress:
                     self._start_trial(now)
         return None
@@ -213,6 +215,7 @@ class Pipeline:
             load.MergeFrom(common)
             node = self.replica.stages[index].node
             load.device_index, load.streams_experts = node.device_index, node.streams
+            load.with_draft_head = self.replica.has_draft_head and index == len(self.members) - 1
             load.ram_layers.extend(node.ram_layers)
             if (following := self._after(index)) is not member:
                 self._routes[index] = member.route_to(following)

@@ -9,16 +9,19 @@ from itertools import accumulate
 import numpy as np
 
 from ...engine.errors import BackendError, RequestError
-from ...engine.features import AUTO, NGRAM
+from ...engine.features import NO_DRAFT
 from ...engine.graph.batch import NO_TOKEN, Purpose
 from ...engine.loaded_model import LoadedModel
+from ...engine.models.draft_head import usable_draft_head
 from ...engine.sampling.params import Scores
 from ...engine.scheduling.scheduler import PipelineShape, Scheduler
 from ...engine.scheduling.sequence import ScheduledStep, Sequence
 from ...proto import worker_pb2 as pb
 from ...proto.convert import unpack_scores
 from ..fleet.member import Member
+from ..speculation.draft_head import HeadDrafter
 from ..speculation.draft_model import ModelDrafter
+from ..speculation.head_cache import HeadCache
 from ..speculation.ngram import NgramDrafter
 from ..speculation.speculator import Speculator, Timing
 from .generation import Generation
@@ -43,7 +46,14 @@ class StepDriver:
         # By step: when its present iteration began, and whether that is a later one than the first.
         self._sent_at: dict[int, tuple[float, bool]] = {}
         self._speculator = self._new_speculator()
+        self._head: HeadDrafter | None = None
         self.scheduler = Scheduler(shape, keeps_prefixes, self._speculator)
+
+    def use_draft_head(self) -> None:
+        """The last stage has loaded it."""
+        if self._speculator and (head := usable_draft_head(self._model.family)):
+            cache = HeadCache(self.scheduler.limits, {cache.group for cache in head.draft.caches})
+            self._speculator.head = self._head = HeadDrafter(cache if head.has_cache else None)
 
     def add(self, served: ServedSequence) -> None:
         """A prompt leaves at once, so that the next can share its pages. Texts to pool wait for `send_steps`."""
@@ -78,6 +88,8 @@ class StepDriver:
         (first, first_address), (last, last_address) = self._stages[0], self._stages[-1]
         while not self.is_closed and (step := self.scheduler.next_step()):
             self._sent_at[step.id] = time.perf_counter(), False
+            if self._head:
+                self._head.note_sent(step)
             starting = map(self._generation, step.begin_sampling)
             first.send(pb.WorkerOrder(step=step_message(first_address, step, starting, min(self.scheduler.in_flight))))
         for step_id in self.scheduler.steps_to_end_early():
@@ -108,6 +120,9 @@ class StepDriver:
             return generation.is_over
 
         self.scheduler.complete(result.step, list(result.tokens), result.is_final, accept)
+        for sequence, chunk in zip(step.members, step.chunks, strict=True) if result.drafts else ():
+            if self._head and (drafts := result.drafts.get(chunk.sequence)) is not None:
+                self._head.take(sequence, list(zip(drafts.tokens, drafts.confidences, strict=True)))
 
     def _generation(self, sequence: Sequence) -> Generation:
         generation = self.served[sequence]
@@ -121,6 +136,8 @@ class StepDriver:
         if step.chunks[0].purpose == Purpose.POOL:
             return len(result.pooled) == 4 * len(step.sampled) * self._model.family.result.width
         if len(tokens) != len(step.sampled):
+            return False
+        if not all(_are_sound(drafts, vocabulary) for drafts in result.drafts.values()):
             return False
         if step.is_void:
             return True
@@ -146,7 +163,8 @@ class StepDriver:
             return
         self.row_seconds = min(self.row_seconds, max(seconds) / sum(len(chunk.tokens) for chunk in step.chunks))
         if self._speculator and self.scheduler.drafter:
-            timing = Timing(sent_at, arrived_at, sum(seconds), is_iteration)
+            drafting = result.draft_seconds / max([1, *(len(drafts.tokens) for drafts in result.drafts.values())])
+            timing = Timing(sent_at, arrived_at, sum(seconds) - result.draft_seconds, drafting, is_iteration)
             tokens = sum(token != NO_TOKEN for token in result.tokens)
             self._speculator.record(step, len(self.scheduler.running), timing, tokens, result.is_final)
 
@@ -154,4 +172,9 @@ class StepDriver:
         model = self._model
         if model.draft:
             return Speculator(model=ModelDrafter(model.draft, self.send_steps))
-        return Speculator(NgramDrafter()) if model.features.draft in (AUTO, NGRAM) and not model.family.pooled else None
+        return None if model.features.draft == NO_DRAFT or model.family.pooled else Speculator(NgramDrafter())
+
+
+def _are_sound(drafts: pb.HeadDrafts, vocabulary: int) -> bool:
+    pairs = zip(drafts.tokens, drafts.confidences, strict=False)
+    return len(drafts.tokens) == len(drafts.confidences) and all(0 <= t < vocabulary and 0 <= c <= 1 for t, c in pairs)

@@ -9,6 +9,7 @@ from ...engine.files.gguf.file import GgufFile
 from ...engine.files.layouts.found import file_status
 from ...engine.graph.tensors import Tensor, tensor_digest
 from ...engine.loaded_model import LoadedModel
+from ...engine.models.draft_head import is_beside
 from ...engine.models.lora import is_adapters
 from ...engine.models.vision import is_encoders
 
@@ -50,7 +51,7 @@ class TensorServer:
         return self._digests[tensor]
 
     def _is_in_file(self, tensor: Tensor) -> bool:
-        return not (is_adapters(tensor) or (self._model.mmproj and is_encoders(tensor.name)))
+        return not (is_adapters(tensor) or is_beside(tensor) or (self._model.mmproj and is_encoders(tensor.name)))
 
     def _take_up_if_equal(self) -> None:
         family = self._model.family

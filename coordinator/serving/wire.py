@@ -5,6 +5,7 @@ from array import array
 from collections.abc import Iterable
 
 import numpy as np
+import xxhash
 
 from ...engine.errors import ModelError
 from ...engine.graph.batch import Batch, ImagePart
@@ -29,13 +30,14 @@ def model_message(key: str, name: str, model: LoadedModel) -> pb.Model:
     }
     tensors = [pb.TensorInfo(name=t.name, type=t.format.type_id, shape=t.shape) for t in file.header.tensors.values()]
     adapters = (tensor_digest(file, tensor) for tensor in file.header.tensors.values() if is_adapters(tensor))
+    head = [xxhash.xxh3_128_hexdigest(model.head_file.identity.encode())] if model.head_file else []
     message = pb.Model(
         key=key,
         name=name,
         metadata_json=json.dumps(metadata),
         tensors=tensors,
         file_identity=file.identity,
-        additions=" ".join([*adapters, model.mmproj.identity if model.mmproj else ""]).strip(),
+        additions=" ".join([*adapters, *head, model.mmproj.identity if model.mmproj else ""]).strip(),
         features=pb.Features(
             kv_quant=features.kv_quant,
             cache_types=model.family.cache_types,
@@ -59,6 +61,7 @@ def step_message(
         id=step.id,
         batch=Batch.of(step.chunks, step.copies).encode(),
         iterations=step.iterations,
+        head_drafts=step.head_drafts,
         oldest_in_flight=oldest_in_flight,
         begin_sampling=map(_sampler_setup, starting),
         end_sampling=step.end_sampling,

@@ -9,9 +9,10 @@ MAX_DRAFT_TOKENS = 15  # of one sequence, in flight
 _MOST_EXTRA_ROWS = 63  # of a step
 
 _FIRST_ROW_COST = 0.1  # as a share of a plain step's computing; low, so that drafting gets a try
-_MOST_ERROR = 1.0  # that one step may correct, in the same unit: the first of a new size may include compiling
+_MOST_ERROR = 1.0  # that one step may correct, in the same unit
 _NEARLY_FREE = 0.25
 _MOST_SLOWDOWN = 1.25  # of steps that overlap, beyond which their stages evidently share a processor
+_FIRST_SAMPLES = 3
 _LATEST = 0.25  # the latest step's weight in each estimate
 _RETURN_TO_PRIOR = 0.002  # per plain step
 
@@ -21,14 +22,29 @@ class Choice(NamedTuple):
     gain: float  # over multi-step decode
 
 
+class _Overhead:
+    """Seconds that drafting costs. Too high an estimate stops it, and so would never be corrected."""
+
+    def __init__(self) -> None:
+        self.seconds = 0.0  # until there are enough samples
+        self._first: list[float] = []
+
+    def record(self, seconds: float) -> None:
+        if len(self._first) == _FIRST_SAMPLES:
+            self.seconds = _blend(self.seconds, seconds)
+            return
+        self._first.append(seconds)
+        self.seconds = min(self._first) if len(self._first) == _FIRST_SAMPLES else 0.0
+
+
 class CostModel:
     """Of one pipeline, with one number of streams."""
 
     def __init__(self) -> None:
         self._compute = 0.0  # the seconds of all stages, for a step with no draft tokens
         self._hops = 0.0  # the rest of an iteration of a multi-step decode
-        self._trip = 0.0  # and of a step that starts at the coordinator
-        self._drafting = 0.0  # to make one draft token
+        self._trip = _Overhead()  # and of a step that starts at the coordinator
+        self._drafting = _Overhead()  # to make one draft token
         # What so many extra rows add to `_compute`, as a share of it. That is no line: a CPU has time for a few while
         # it waits for memory, and a GPU pays most for the first.
         self._extra = [_FIRST_ROW_COST * rows for rows in range(_MOST_EXTRA_ROWS + 1)]
@@ -43,7 +59,7 @@ class CostModel:
     @property
     def trip_cost(self) -> float:
         """Of interrupting a multi-step decode, in iterations."""
-        return max(0.0, self._trip - self._hops) / self.plain_seconds if self._compute else 0.0
+        return max(0.0, self._trip.seconds - self._hops) / self.plain_seconds if self._compute else 0.0
 
     @property
     def nearly_free_rows(self) -> int:
@@ -65,6 +81,7 @@ class CostModel:
             self._compute, self._plain_steps = _blend(self._compute, seconds), self._plain_steps + 1
             if self._plain_steps % 64 == 0:  # or a cost that stops all drafting would never be corrected
                 pull = 64 * _RETURN_TO_PRIOR
+                self._drafting.seconds *= 1 - pull / 8
                 self._extra = [old + pull * min(0, _FIRST_ROW_COST * n - old) for n, old in enumerate(self._extra)]
         elif self._compute and extra_rows <= _MOST_EXTRA_ROWS:
             error = min(_MOST_ERROR, seconds / self._compute - 1 - self._extra[extra_rows])
@@ -75,10 +92,10 @@ class CostModel:
         if is_iteration:
             self._hops = _blend(self._hops, max(0.0, seconds))
         else:
-            self._trip = _blend(self._trip, max(0.0, seconds))
+            self._trip.record(max(0.0, seconds))
 
     def record_drafting(self, seconds_each: float) -> None:
-        self._drafting = _blend(self._drafting, seconds_each)
+        self._drafting.record(seconds_each)
 
     def choose(self, rates: Sequence[Sequence[float]], made: int = MAX_DRAFT_TOKENS, in_turn: bool = False) -> Choice:
         """The likeliest draft tokens of a step, as many as give the most tokens a second.
@@ -91,12 +108,13 @@ class CostModel:
             return Choice(counts, 0.0)
         chances = [(chance, at) for at, own in enumerate(rates) for chance in accumulate(own, operator.mul)]
         chances.sort(reverse=True)
-        fixed, scale = self._compute + max(self._trip, self._hops), self.plain_seconds / len(rates)
+        fixed, scale = self._compute + max(self._trip.seconds, self._hops), self.plain_seconds / len(rates)
         tokens, best = len(rates), Choice(counts[:], self.plain_seconds / fixed)
         for extra, (chance, at) in zip(self._extra[1:], chances, strict=False):
             tokens, counts[at] = tokens + chance, counts[at] + 1
             unmade = (sum if in_turn else max)(max(0, count - made) for count in counts)
-            if (gain := scale * tokens / (fixed + extra * self._compute + unmade * self._drafting)) > best.gain:
+            seconds = fixed + extra * self._compute + unmade * self._drafting.seconds
+            if (gain := scale * tokens / seconds) > best.gain:
                 best = Choice(counts[:], gain)
         return best
 

@@ -12,13 +12,12 @@ from weakref import WeakKeyDictionary, WeakSet
 from ...engine.errors import LayerlineError
 from ...engine.loaded_model import DraftSource
 from ...engine.runtime.draft_model import LANES
+from ...engine.sampling.drafts import LEAST_CHANCE
 from ...engine.scheduling.sequence import Sequence
 from .acceptance import Calibration, Offer
 from .cost_model import MAX_DRAFT_TOKENS, CostModel
 
 log = logging.getLogger(__name__)
-
-_LEAST_CHANCE = 0.2  # that all of a draft so far is right, for it to be continued
 
 
 @dataclass(eq=False)
@@ -76,7 +75,7 @@ class ModelDrafter:
         """Has another token made, unless the draft is unlikely to be right as it is. Says whether one is on its way."""
         offer = self.offer(sequence)
         is_long = len(offer.tokens) >= min(MAX_DRAFT_TOKENS, sequence.max_length - len(sequence.tokens) - 1)
-        if is_long or math.prod(offer.rates) < _LEAST_CHANCE or self._has_failed or sequence in self._beyond:
+        if is_long or math.prod(offer.rates) < LEAST_CHANCE or self._has_failed or sequence in self._beyond:
             return False
         if sequence not in self._drafts:
             self._drafts[sequence] = self._new_draft(sequence)

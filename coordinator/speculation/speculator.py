@@ -12,6 +12,7 @@ from ...engine.scheduling.drafting import Drafts
 from ...engine.scheduling.sequence import ScheduledStep, Sequence
 from .acceptance import Offer
 from .cost_model import MAX_DRAFT_TOKENS, CostModel
+from .draft_head import HeadDrafter
 from .draft_model import ModelDrafter
 from .ngram import NgramDrafter
 
@@ -19,9 +20,10 @@ WORTH_IT = 1.1  # the least gain for which to do without multi-step decode
 
 # The balance counts iterations.
 _ALLOWANCE = 0.005  # of a debt, that each step pays off: for trying again
-_MOST_CREDIT, _MOST_DEBIT = 8.0, 3.0  # in all; and of one step, which may include compiling
+_MOST_CREDIT, _MOST_DEBIT = 8.0, 2.0  # in all; and of one step, which something else may have held up
 _GAIN_FOR_DEBT = 0.25  # asked for on top, for each iteration owed
 
+_MOST_FROM_HEAD = 6  # heads are trained for one token or a few
 _NOTHING = Offer([], [])
 
 
@@ -30,7 +32,8 @@ class Timing(NamedTuple):
 
     sent_at: float  # or when the iteration before it arrived
     arrived_at: float
-    compute: float  # of all stages
+    compute: float  # of all stages, without the draft head
+    drafting: float  # of the head, for each draft token
     is_iteration: bool  # it did not start at the coordinator
 
 
@@ -39,7 +42,9 @@ class Speculator:
 
     def __init__(self, ngrams: NgramDrafter | None = None, model: ModelDrafter | None = None) -> None:
         self._ngrams, self._model = ngrams, model
+        self.head: HeadDrafter | None = None  # once the last stage has loaded one
         self._costs: defaultdict[int, CostModel] = defaultdict(CostModel)  # by the number of streams
+        self._sizes: set[tuple[int, ...]] = set()
         self._balances: defaultdict[str, float] = defaultdict(float)  # by tenant
         # When each sequence's latest result came, and whether drafting is why its next step starts at the coordinator.
         self._heard: WeakKeyDictionary[Sequence, tuple[float, bool]] = WeakKeyDictionary()
@@ -51,14 +56,34 @@ class Speculator:
         if self._model:
             return bool(self._for_model(self._model, group, streams, least))
         rates = [self._looked_up(sequence).rates for sequence in group]
-        return any(rates) and costs.choose(rates).gain > least
+        return (any(rates) and costs.choose(rates).gain > least) or self._from_head(group, streams, least) > 0
 
     def draft(self, group: list[Sequence], streams: int, may_follow: bool) -> Drafts | None:
         if self._model:
             return self._from_model(self._model, group, streams, may_follow)
-        offers = list(map(self._looked_up, group))
-        counts, gain = self._costs[streams].choose([offer.rates for offer in offers])
-        return _drafts(group, offers, counts) if gain > self._least_gain(group) else Drafts({})
+        costs, least = self._costs[streams], self._least_gain(group)
+        offers = looked_up = list(map(self._looked_up, group))
+        if self.head:
+            pairs = (
+                (self.head.offer(one) if one.may_draft else _NOTHING, other)
+                for one, other in zip(group, offers, strict=True)
+            )
+            offers = [max(pair, key=lambda offer: costs.choose([offer.rates]).gain) for pair in pairs]
+        (counts, gain), from_head = (
+            costs.choose([offer.rates for offer in offers]),
+            self._from_head(group, streams, least),
+        )
+        if offers == looked_up and all(counts):  # while n-grams do better, the head only keeps up
+            from_head = min(from_head, 1)
+        return _drafts(group, offers, counts)._replace(from_head=from_head) if from_head or gain > least else Drafts({})
+
+    def head_follows(self, prompts: list[Sequence], streams: int) -> bool:
+        if not self.head:
+            return False
+        for sequence in prompts:
+            self.head.begin_prompt(sequence.tenant)
+        is_untimed = not self._costs[streams].plain_seconds
+        return is_untimed or any(self._from_head([one], streams, self._least_gain([one])) for one in prompts)
 
     def draft_ahead(self, sequence: Sequence, may_send: bool) -> list[int]:
         if not self._model or sequence.ahead is None:
@@ -76,9 +101,11 @@ class Speculator:
         costs, (heard_at, is_owing) = self._costs[streams], self._heard.get(step.members[0], (0.0, False))
         for sequence in step.members:
             self._heard[sequence] = timing.arrived_at, step.is_speculative or (is_final and step.is_ending_early)
-        if step.has_prompt:
+        if step.has_prompt or (step.is_speculative and self._is_first_of_its_size(step)):
             return
         rows = 0 if timing.is_iteration else sum(len(chunk.tokens) - 1 for chunk in step.chunks)
+        if timing.drafting:
+            costs.record_drafting(timing.drafting)
         overlaps = step.is_ahead or step.members[0].steps_in_flight > 1
         (costs.record_overlap if overlaps else costs.record_compute)(timing.compute, rows)
         if not step.is_ahead:  # which waits behind others
@@ -91,6 +118,16 @@ class Speculator:
             self._balances[tenant] = min(_MOST_CREDIT, balance + _ALLOWANCE * (balance < 0))
             if self._model and not step.is_speculative:
                 self._model.rest(tenant)
+            if self.head and not step.head_drafts:
+                self.head.rest(tenant)
+
+    def _is_first_of_its_size(self, step: ScheduledStep) -> bool:
+        """A GPU records a step for each power of two, so the first one's time says nothing of the next."""
+        counts = sum(len(chunk.tokens) for chunk in step.chunks), len(step.sampled), len(step.members)
+        size = *((count - 1).bit_length() for count in counts), min(2, step.head_drafts)
+        is_first = size not in self._sizes
+        self._sizes.add(size)
+        return is_first
 
     def _least_gain(self, group: list[Sequence]) -> float:
         balance = min(self._balances[sequence.tenant] for sequence in group)
@@ -98,6 +135,14 @@ class Speculator:
 
     def _looked_up(self, sequence: Sequence) -> Offer:
         return self._ngrams.offer(sequence) if self._ngrams and sequence.may_draft else _NOTHING
+
+    def _from_head(self, group: list[Sequence], streams: int, least: float) -> int:
+        """How many tokens the head should draft, if that is likely to gain so much."""
+        if not self.head:
+            return 0
+        rates = [[self.head.usual_rate(sequence) * sequence.may_draft] * _MOST_FROM_HEAD for sequence in group]
+        counts, gain = self._costs[streams].choose(rates, 0)
+        return max(counts) if gain > least else 0
 
     def _for_model(self, model: ModelDrafter, group: list[Sequence], streams: int, least: float) -> list[Sequence]:
         """Those to draft for, if that is likely to gain so much."""

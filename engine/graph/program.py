@@ -33,6 +33,7 @@ class Program:
     parts: tuple["Program", ...] = ()
     carried: Buffer | None = None  # what passes from one layer to the next, in a model's program
     lookup: NgramLookup | None = None  # the stage does it, and gives a backend the result as its input
+    has_own_batch: bool = False  # a segment that is given another batch than the segment before it
 
     @classmethod
     def joined(cls, parts: Sequence["Program"]) -> "Program":
@@ -42,6 +43,9 @@ class Program:
     @property
     def segments(self) -> tuple["Program", ...]:
         return self.parts or (self,)
+
+    def takes_batch(self, segment: int) -> bool:
+        return segment == 0 or self.segments[segment].has_own_batch
 
     @cached_property
     def tensors(self) -> tuple[Tensor, ...]:

@@ -22,6 +22,7 @@ _YARN_SLOPE = "rope.scaling.yarn_log_multiplier"
 class DeepSeek2(Transformer):
     usual_rope = Rope(0, 1e4, half_split=False)
     usual_gating = Gating(normalizes=False)
+    has_draft_block = True
 
     def __init__(self, header: Header, features: Features) -> None:
         super().__init__(header, features)

@@ -20,7 +20,7 @@ class DeepSeek4(Streams):
     usual_rope = Rope(0, 1e4, half_split=False)
     usual_gating = Gating(Score.ROOT_OF_SOFTPLUS)
     activation = Activation.CLAMPED_SILU
-    has_sliding_window = True
+    has_sliding_window = has_draft_block = True
 
     def __init__(self, header: Header, features: Features) -> None:
         super().__init__(header, features)
@@ -36,7 +36,10 @@ class DeepSeek4(Streams):
         return tensor_name.endswith("exp_probs_b_vl.bias") or super().skips(tensor_name)  # for the rows of images
 
     def head(self) -> list[Op]:
-        return [*self.weighted_sum("output_hc", Buffer("head_weights", STREAMS)), *super().head()]
+        return [*self._output_mixer(), *super().head()]
+
+    def draft_mixer(self, prefix: str) -> list[Op]:
+        return self._output_mixer()  # a head's file has its own, under the same names
 
     def attention(self, index: int) -> list[Op]:
         prefix, heads, size, block = (
@@ -71,6 +74,9 @@ class DeepSeek4(Streams):
             replace(_turn(attended, rope, size), is_back=True),  # since each key is a value too
             *self._output(index, attended),
         ]
+
+    def _output_mixer(self) -> list[Op]:
+        return self.weighted_sum("output_hc", Buffer("head_weights", STREAMS))
 
     def _compress(self, index: int, prefix: str, out: Buffer) -> list[Op]:
         block = self._blocks_of[index]

@@ -20,6 +20,7 @@ from .unsupported import Neutral
 from .vision import load_projector
 
 _MOST_WHOLE_ROWS, _MOST_WHOLE_VALUES = 8192, 8 << 20  # of a text that passes in one step, which crosses in one message
+BESIDE = "draft."  # before the names of the keys and tensors of a draft head that has a file of its own
 
 
 class Family(HeaderReader, ABC):
@@ -30,6 +31,7 @@ class Family(HeaderReader, ABC):
     default_epsilon: float | None = None
     is_causal = True
     marks_second_text = False  # of a pair, by its token type
+    has_draft_block = False  # `layer` also describes the block of its draft head: see draft_head.py
     sees_whole_images = False  # an image's rows attend to its later ones too, in some layers at least
 
     def __init__(self, header: Header, features: Features) -> None:
@@ -144,23 +146,34 @@ class Family(HeaderReader, ABC):
             return [*norms, *self.pooled.ops(normed)]
         selected = Buffer("selected", self.width, per_output=True)
         normed = Buffer("selected_normed", self.width, per_output=True) if self.has_output_norm else selected
-        output = Projection(
+        return [
+            SelectOutputs(self.hidden, selected),
+            *([self.norm("output_norm", selected, normed)] if self.has_output_norm else []),
+            Matmul(normed, (self.output_projection(),), self.result),
+            *([SoftCap(self.logit_cap, self.result)] if self.logit_cap else []),
+        ]
+
+    def output_projection(self) -> Projection:
+        return Projection(
             self.optional("output.weight", self.width, self.vocabulary) or self.embedding,
             self.optional("output.bias", self.vocabulary),
             self.optional("output.scale", 1),
             self.logit_scale,
         )
-        return [
-            SelectOutputs(self.hidden, selected),
-            *([self.norm("output_norm", selected, normed)] if self.has_output_norm else []),
-            Matmul(normed, (output,), self.result),
-            *([SoftCap(self.logit_cap, self.result)] if self.logit_cap else []),
-        ]
+
+    def is_draft_block(self, index: int) -> bool:
+        return self.find(f"blk.{index}.nextn.eh_proj.weight") is not None
+
+    def draft_mixer(self, prefix: str) -> list[Op]:
+        """If its draft head passes residual streams on as they are: the ops that make `self.hidden` of them."""
+        return []
 
     def skips(self, tensor_name: str) -> bool:
         """Whether the tensor is known to play no part in the model's answer to a text."""
         match tensor_name.split("."):
             case ["v" | "a" | "mm" | "mtp", _, *_]:  # Ollama keeps the encoders and the draft head in the same file
+                return True
+            case _ if tensor_name.startswith(BESIDE):
                 return True
             case ["output", _]:
                 return bool(self.pooled)

@@ -8,6 +8,7 @@ from .transformer import Transformer
 
 class Glm4Moe(Transformer):
     usual_gating = Gating(Score.SIGMOID, normalizes=False)
+    has_draft_block = True
     ffn_norm = "post_attention_norm"
 
     def __init__(self, header: Header, features: Features) -> None:

@@ -25,6 +25,7 @@ from .unsupported import Neutral
 class Glm5Next(Streams, GlmDsa):
     usual_rope = NO_ROPE
     activation = Activation.CLAMPED_SILU
+    drafts_densely = False
 
     def __init__(self, header: Header, features: Features) -> None:
         super().__init__(header, features)
@@ -35,6 +36,9 @@ class Glm5Next(Streams, GlmDsa):
     def neutral_keys(self) -> Neutral:
         implied = {"attention.indexer.kpool_select_tail": (True,), "rope.dimension_count": (0,)}
         return {**super().neutral_keys(), **implied}
+
+    def layer(self, index: int) -> list[Op]:
+        return GlmDsa.layer(self, index) if self.is_draft_block(index) else super().layer(index)  # it has no streams
 
     def head(self) -> list[Op]:
         return [ReadStreams(self.carried, None, self.hidden), *super().head()]

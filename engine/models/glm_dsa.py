@@ -13,6 +13,7 @@ _SHARING_CONTEXT = 2**20  # GLM-5.2's. Its first files do not say which layers h
 
 class GlmDsa(DeepSeek2):
     usual_gating = Gating(Score.SIGMOID, normalizes=False)
+    drafts_densely = True  # its draft block sees every token, as in llama.cpp
 
     def __init__(self, header: Header, features: Features) -> None:
         super().__init__(header, features)
@@ -32,6 +33,8 @@ class GlmDsa(DeepSeek2):
         return super().skips(tensor_name)
 
     def attend_latent(self, index: int, queries: Buffer, compressed: Buffer, attended: Buffer) -> list[Op]:
+        if self.drafts_densely and self.is_draft_block(index):
+            return super().attend_latent(index, queries, compressed, attended)
         heads, absorb, cache = self.layer_heads[index], self.absorb(index), RowCache(index, "latent", self.head_size)
         norm = self.tensor(f"blk.{index}.attn_kv_a_norm.weight", self.latent)
         ops: list[Op] = [

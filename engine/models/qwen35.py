@@ -16,7 +16,7 @@ def rope_sections(pairs: int) -> list[int]:
 
 
 class Qwen35(Transformer):
-    norms_heads = True
+    norms_heads = has_draft_block = True
     ffn_norm = "post_attention_norm"
     other_names = (("ssm_dt.bias", "ssm_dt"),)
     is_grouped = gates_by_sigmoid = False  # see DeltaNet
@@ -55,6 +55,8 @@ class Qwen35(Transformer):
         return Buffer("qkv_and_gates", qkv.width + self.layer_heads[index] * self.head_size)
 
     def _is_recurrent(self, index: int) -> bool:
+        if self.is_draft_block(index):
+            return False
         if self._recurrent_layers:
             return self._recurrent_layers[index]
         return not self.layer_kv_heads[index] or (index + 1) % self.count("full_attention_interval", 4) != 0

@@ -37,6 +37,9 @@ class Qwen4Exp(Streams, Qwen35):
     def head(self) -> list[Op]:
         return [*self._gated_mean("output_hc", Buffer("stream_rank", self._rank), self.hidden), *super().head()]
 
+    def draft_mixer(self, prefix: str) -> list[Op]:
+        return self._gated_mean(prefix + "hc_head", Buffer("stream_rank", self._rank), self.hidden)
+
     def connection(self, index: int, block: str) -> tuple[list[Op], WriteStreams]:
         low = Buffer("stream_rank_and_weights", self._rank + STREAMS)
         read = self._gated_mean(f"blk.{index}.hc_{block}", low, self.normed)

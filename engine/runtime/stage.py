@@ -14,8 +14,10 @@ from ..graph.footprint import footprint
 from ..graph.tensors import TensorSource
 from ..kv_cache.streaming import ENDLESS, STEP_ROWS
 from ..models import Family
+from ..models.draft_head import DraftHead
 from ..sampling.on_device import DrawsTokens
 from ..sampling.top_k import TOP_K_LEAST, HasTopK, TopK
+from .draft_head import HeadRunner
 from .expert_cache import CachedExperts
 from .image_encoder import ImageEncoder
 from .ngram_table import NgramTable
@@ -27,7 +29,15 @@ log = logging.getLogger(__name__)
 class Stage:
     """Reads only the tensors of its own layers. One thread uses it at a time."""
 
-    def __init__(self, family: Family, layers: range, backend: Backend, source: TensorSource, limits: Limits) -> None:
+    def __init__(
+        self,
+        family: Family,
+        layers: range,
+        backend: Backend,
+        source: TensorSource,
+        limits: Limits,
+        draft_head: DraftHead | None = None,
+    ) -> None:
         family.check_range(layers)
         self.layers = layers
         self.limits = limits
@@ -44,14 +54,22 @@ class Stage:
         self.executable: Executable
         size, offloading = family.features.expert_cache, backend if isinstance(backend, OffloadingBackend) else None
         has_host_experts = bool(offloading and offloading.host_layers(program))
-        if offloading and has_host_experts:
+        has_cached_experts = 0 < size < footprint(program, 0).experts
+        if draft_head:
+            if layers.start > draft_head.first_layer or layers.stop < family.layers:
+                raise BackendError("the stage lacks a layer that the draft head reads")
+            if has_host_experts or has_cached_experts:
+                raise BackendError("a draft head needs all of the stage's experts on its device")
+            self.executable = backend.compile(draft_head.after(program), source, limits)
+        elif offloading and has_host_experts:
             self.executable = offloading.compile(program, source, limits, size)
-        elif 0 < size < footprint(program, 0).experts:
+        elif has_cached_experts:
             self.executable = CachedExperts(backend, program, source, limits, size)
         else:
             self.executable = backend.compile(program, source, limits)
         # Whether the host computes or reads weights in the middle of a step.
         self.needs_host = has_host_experts or isinstance(self.executable, CachedExperts | SplitExecutable)
+        self.head = draft_head and HeadRunner(draft_head, self.executable, self._check)
         self.encoder = None
         try:
             if family.projector and layers.start == 0:

@@ -6,6 +6,8 @@ from ..arrays import Floats
 from ..errors import NumericError
 from .sampler import Sampler, top_tokens
 
+LEAST_CHANCE = 0.2  # that all of a draft so far is right, for it to be continued
+
 _RIVALS = 32  # the rest of a vocabulary weighs little, and takes long to add up
 
 

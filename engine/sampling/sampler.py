@@ -1,5 +1,6 @@
 """Turns logits into tokens. Randomness is a function of (seed, position), so a replay needs no saved state."""
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -66,6 +67,12 @@ class Sampler:
     def latest(self) -> tuple[int, int]:
         """(position, token)"""
         return len(self._history) - 1, self._history[-1]
+
+    def fork(self) -> "Sampler":
+        """A copy to draw draft tokens with. It has no grammar, which could not take them back."""
+        fork = copy.copy(self)
+        fork._history, fork._counts, fork._matcher = self._history[:], self._counts.copy(), None
+        return fork
 
     def sample(self, logits: Floats) -> int:
         """Picks the next token and adds it to the history. `logits` is overwritten."""

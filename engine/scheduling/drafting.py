@@ -10,6 +10,7 @@ MAX_DRAFTING_STREAMS = 8  # more of them use the rows that draft tokens would, s
 class Drafts(NamedTuple):
     tokens: dict[Sequence, list[int]]
     goes_on: bool = False  # the next step is to have drafts too, so this one is no multi-step decode
+    from_head: int = 0  # how many the draft head is to make for that step
 
 
 class Drafter(Protocol):
@@ -19,6 +20,10 @@ class Drafter(Protocol):
 
     def draft(self, group: list[Sequence], streams: int, may_follow: bool) -> Drafts | None:
         """None while tokens are being made. With `may_follow`, steps can be sent ahead of this one's result."""
+        ...
+
+    def head_follows(self, prompts: list[Sequence], streams: int) -> bool:
+        """Whether the draft head is to follow a step with these prompts."""
         ...
 
     def draft_ahead(self, sequence: Sequence, may_send: bool) -> list[int]:

@@ -98,7 +98,9 @@ class Scheduler:
         drafts = Drafts({}) if step.has_prompt or is_short_of_pages else self._drafts(decoding)
         if drafts is None:
             return None
-        step.is_speculative = drafts.goes_on
+        step.is_speculative, step.head_drafts = drafts.goes_on, drafts.from_head
+        if step.has_prompt and self.drafter:  # a first draft token needs no more pages
+            step.head_drafts = int(self.drafter.head_follows(step.members, len(self.running)))
         if not (step.has_prompt or drafts.goes_on or is_short_of_pages):
             step.iterations = self.cache.reserve_iterations(decoding, len(self.running), not self._wants_reserved)
         for sequence in decoding:
@@ -193,7 +195,11 @@ class Scheduler:
             if offer and can_take_back and self.cache.extend(sequence, len(sequence.tokens) + len(offer)):
                 drafts[sequence], room = offer, room - len(offer)
                 self.cache.back_up_state(sequence)
-        return offered._replace(tokens=drafts)
+        ends = {sequence: len(sequence.tokens) + len(drafts.get(sequence, ())) for sequence in group}
+        from_head = min(offered.from_head, *(sequence.max_length - end for sequence, end in ends.items()))
+        if from_head > 1 and not all(self.cache.extend(one, end + from_head - 1) for one, end in ends.items()):
+            from_head = 1
+        return Drafts(drafts, offered.goes_on, max(0, from_head))
 
     @property
     def _may_send_ahead(self) -> bool:

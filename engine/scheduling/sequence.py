@@ -98,6 +98,7 @@ class ScheduledStep:
     iterations: int = 1  # above 1, it is a multi-step decode
     has_prompt: bool = False
     is_speculative: bool = False  # it is a single step for the sake of draft tokens: its own, or the next step's
+    head_drafts: int = 0  # if set, the draft head follows it, and drafts up to so many tokens for each member
     is_void: bool = False  # it was sent ahead, after a draft token that has turned out wrong
     is_ending_early: bool = False
     image: ImagePart | None = None

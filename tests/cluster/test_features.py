@@ -12,6 +12,7 @@ from layerline.engine.graph.formats import Q8_0
 
 from conftest import TINY, TINY_EXPERTS, TINY_HYBRID, TINY_WINDOWS
 from support.adapters import write_adapter
+from support.predictable import write_predictable
 from support.processes import assert_one_line_error, eventually, layerline, layerline_json, pinned
 
 GREEDY, WARM = Sampling(temperature=0), Sampling(temperature=1.0, seed=3)
@@ -149,6 +150,23 @@ def test_a_draft_model_leaves_a_recurrent_models_answers_as_they_are(tiny_model,
     for prompt in random_prompts(2, 40):
         assert [answers(processes, [prompt], WARM, 150)[0].tokens] == expected_tokens(path, [prompt], WARM, 150)
     assert processes.model()["guessed_tokens"] > 0
+
+
+@pytest.mark.parametrize("is_beside", [False, True], ids=["in the file", "beside it"])
+def test_by_default_a_draft_head_is_used_and_leaves_answers_as_they_are(is_beside, tmp_path, processes):
+    """With little cache, so that answers are preempted; then with prefixes to reuse, and after a worker's death."""
+    path = write_predictable(tmp_path, is_beside)
+    serve(processes, path, ("0-9", "10-15"), context=256, cache_tokens=384)
+    prompts = random_prompts(3, 70)
+    expected = expected_tokens(path, prompts, WARM, 120)
+    assert answers(processes, prompts[:1], WARM, 120)[0].tokens == expected[0]
+    assert (accepted := processes.model()["accepted_guesses"]) > 30 and processes.model()["guessed_tokens"] > accepted
+    assert [reply.tokens for reply in answers(processes, prompts, WARM, 120)] == expected
+    if is_beside:
+        pieces = processes.client.stream(prompts[0], WARM, max_tokens=120, ignore_end=True)
+        tokens = next(pieces).tokens
+        processes.kill("b"), processes.worker("b")
+        assert tokens + [token for piece in pieces for token in piece.tokens] == expected[0]
 
 
 def test_run_takes_the_features_as_flags(converted, tmp_path):

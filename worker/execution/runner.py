@@ -7,6 +7,7 @@ from contextlib import closing
 from queue import SimpleQueue
 
 from ...engine.errors import BackendError, LayerlineError, NumericError, internal_problem
+from ...engine.models.draft_head import DraftHead, load_draft_head
 from ...engine.runtime.stage import Stage
 from ...engine.units import format_size
 from ...proto import worker_pb2 as pb
@@ -67,7 +68,7 @@ class StageRunner:
                 )
                 while assignment := self._assignments.get():
                     self._loop = StepLoop(stage, sampler, assignment, self._services)
-                    assignment.report(loaded=pb.Loaded(on_cpu=self._on_cpu))
+                    assignment.report(loaded=pb.Loaded(on_cpu=self._on_cpu, has_draft_head=bool(stage.head)))
                     self._loop.run()
             log.info("Freed layers %d-%d of %s", self._load.first_layer, self._load.last_layer, self._load.model.name)
         except _Stopped:
@@ -83,10 +84,21 @@ class StageRunner:
         family = wire.family_of(load.model)
         layers, limits = wire.layers_of(load, family), wire.limits_of(load)
         backend = self._services.devices.for_stage(load.device_index, load.ram_layers, load.streams_experts)
-        tensors, self._on_cpu = family.stage_tensors(layers), backend.describe_fallback(family.program(layers))
-        source = self._services.weights.source_for(load.model, tensors, self._report_progress)
-        self.assignment.report(progress="loading weights")
-        stage = Stage(family, layers, backend, Watched(source, tensors, self._report_progress), limits)
+        self._on_cpu = backend.describe_fallback(family.program(layers))
+
+        def open_with(head: DraftHead | None) -> Stage:
+            tensors = tuple(dict.fromkeys([*family.stage_tensors(layers), *(head.draft.tensors if head else ())]))
+            source = self._services.weights.source_for(load.model, tensors, self._report_progress)
+            self.assignment.report(progress="loading weights")
+            return Stage(family, layers, backend, Watched(source, tensors, self._report_progress), limits, head)
+
+        stage = None
+        try:
+            if load.with_draft_head and not self._on_cpu:
+                stage = open_with(load_draft_head(family))
+        except LayerlineError as error:
+            log.warning("Going on without the draft head: %s", error)
+        stage = stage or open_with(None)
         if len(layers) < family.layers:
             expect_messages_of(4 * limits.rows * family.carried.width)
         log.info("Holding layers %d-%d of %s", load.first_layer, load.last_layer, load.model.name)

@@ -11,6 +11,7 @@ import numpy as np
 from ...engine.arrays import Floats, Ints
 from ...engine.errors import LayerlineError, NumericError, RequestError
 from ...engine.graph.batch import NO_TOKEN, Batch
+from ...engine.runtime.draft_head import HeadRunner
 from ...engine.sampling.on_device import draws_of
 from ...engine.sampling.params import MAX_LOGPROBS, Sampling
 from ...engine.sampling.sampler import Constraint, LogitBias, Sampler
@@ -57,6 +58,13 @@ class StepSampler:
             result.scored[sequence].rows.extend(pack_scores(*scores) for scores in rows)
         result.sampling_seconds = time.perf_counter() - started
         return result
+
+    def add_drafts(self, result: pb.StepResult, head: HeadRunner, batch: Batch, most: int) -> None:
+        started = time.perf_counter()
+        for sequence, drafts in head.drafts(batch, list(result.tokens), self.samplers, most).items():
+            result.drafts[sequence].tokens.extend(token for token, _ in drafts)
+            result.drafts[sequence].confidences.extend(confidence for _, confidence in drafts)
+        result.draft_seconds = time.perf_counter() - started
 
     def draws_for(self, step: pb.Step, batch: Batch) -> np.ndarray | None:
         """What a GPU needs to sample this decode step by itself, if it can."""

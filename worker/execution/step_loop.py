@@ -44,7 +44,8 @@ class StepLoop:
             while (incoming := assignment.inbox.get()) is not None and not assignment.is_over:
                 self.step_id, started = incoming.step.id, time.perf_counter()
                 batch = next_batch.batch_of(incoming.step)
-                draws = self._sampler.draws_for(incoming.step, batch) if self._stage.can_draw(batch) else None
+                can_draw = self._stage.can_draw(batch) and not incoming.step.head_drafts
+                draws = self._sampler.draws_for(incoming.step, batch) if can_draw else None
                 if draws is not None and self._stage.can_run_ahead:
                     self._run_ahead(incoming.step, batch, draws, started)
                     continue
@@ -92,6 +93,8 @@ class StepLoop:
                 result = self._sampler.sample(step, batch, hidden[:0])
             elif draws is None:
                 result = self._sampler.sample(step, batch, self._stage.logits(batch, hidden))
+                if step.head_drafts and self._stage.head and not result.failures:
+                    self._sampler.add_drafts(result, self._stage.head, batch, step.head_drafts)
             else:
                 result = self._sampler.take_drawn(step, batch, self._stage.start_drawing(batch, hidden, draws).drawn())
             result.is_final |= step.iterations <= 1 or step.id in self.assignment.ended_early

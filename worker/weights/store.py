@@ -10,6 +10,7 @@ import grpc
 from ...engine.arrays import Bytes
 from ...engine.errors import ModelError
 from ...engine.graph.tensors import Table, Tensor, TensorSource, map_table, tensor_digest
+from ...engine.models.draft_head import is_beside
 from ...engine.models.lora import is_adapters
 from ...engine.models.vision import is_encoders
 from ...engine.progress import Progress, no_progress
@@ -61,8 +62,8 @@ class _Combined:
 
 
 def _by_file(tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-    """The model's own, and its encoder's. Adapters' are in neither, since the coordinator makes them."""
-    stored = [tensor for tensor in tensors if not is_adapters(tensor)]
+    """The model's own, and its encoder's. Adapters' and a draft head file's always come from the coordinator."""
+    stored = [tensor for tensor in tensors if not (is_adapters(tensor) or is_beside(tensor))]
     return [t for t in stored if not is_encoders(t.name)], [t for t in stored if is_encoders(t.name)]
 
 

@@ -42,6 +42,8 @@ class PhaseTable:
         }
         self.segment_starts = [0]  # in phases; the last is the end
         for segment in program.segments:
+            if segment.has_own_batch:
+                self._angles.clear()
             for op in segment.ops:
                 self._lower(op)
             self.segment_starts.append(len(self._steps))

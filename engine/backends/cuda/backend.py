@@ -194,7 +194,7 @@ class CudaExecutable(RecordingExecutable[_Recording]):
         lowering, given, experts = self._lowering, self.program.segments[task.segment].input, self._lowering.stream
         if experts and recording.streamed:
             experts.fetch(recording.streamed[0])
-        if task.segment == 0:
+        if self.program.takes_batch(task.segment):
             for group, source, target in batch.copies.tolist():
                 lowering.copiers[group].copy(source, target, self._stream.ptr)
             lowering.upload_step(batch, task.is_prompt, self._stream)

@@ -69,7 +69,7 @@ class VulkanExecutable(RecordingExecutable[list[_Part]]):
         bucket, segment, result, has_input, _ = task
         program, lowering = self.program.segments[segment], self._lowering
         dispatches = lowering.work(bucket, segment)
-        work: list[Work | ExpertFfn] = [lowering.step_upload(bucket.rows)] if segment == 0 else []
+        work: list[Work | ExpertFfn] = [lowering.step_upload(bucket.rows)] if self.program.takes_batch(segment) else []
         if program.input is not None and has_input:
             source = self._mirrors[program.input].region.part(0, 4 * bucket.rows * stride_of(program.input))
             work.append(Copy(source, lowering.floats(program.input), waits=False))
@@ -89,7 +89,7 @@ class VulkanExecutable(RecordingExecutable[list[_Part]]):
     def replay(self, recording: list[_Part], task: Task, batch: Batch, hidden: Floats | None, rows: int) -> Floats:
         keys, given = int(batch.row_positions.sum(dtype=np.int64)), self.program.segments[task.segment].input
         attention, experts = keys * self._operations_per_key[task.segment], self._lowering.stream
-        if task.segment == 0:
+        if self.program.takes_batch(task.segment):
             self._lowering.step_buffer.write(batch)
         if given is not None and hidden is not None:
             self._mirror(given)[: batch.rows] = hidden

@@ -69,6 +69,7 @@ class GgufFile:
         parts = {str(part): named if part == path else _Part(part) for part in self.paths}
         self.header = joined_header({name: part.parsed.header for name, part in parts.items()})
         self._added: dict[str, np.ndarray] = {}
+        self._renamed: dict[str, tuple[GgufFile, Tensor]] = {}
         self.modified = named.status.st_mtime
         self._first = parts[str(self.paths[0])]
         self._holders = {name: part for part in parts.values() for name in part.parsed.offsets}
@@ -87,9 +88,17 @@ class GgufFile:
         """Reads the other file's tensors too. `header` describes the two together."""
         self._holders, self.header = self._holders | other._holders, header
 
+    def attach_renamed(self, other: "GgufFile", header: Header, prefix: str) -> None:
+        """As `attach`, where `header` has that before the names of the other's tensors. That file may change."""
+        self._renamed |= {prefix + name: (other, tensor) for name, tensor in other.header.tensors.items()}
+        self.header = header
+
     def read_rows(self, tensor: Tensor, rows: range | None = None) -> Iterator[tuple[int, Bytes]]:
         if tensor.name in self._added:
             return iter([(0, self._added[tensor.name].view(np.uint8).reshape(tensor.rows, -1))])
+        if tensor.name in self._renamed:
+            file, own = self._renamed[tensor.name]
+            return file.read_rows(own, rows)
         part = self._holders[tensor.name]
         offset = part.parsed.offsets[tensor.name]
         if self._maps_tensors and rows is None:

@@ -70,3 +70,4 @@ REAL_SHAPES = {
     ),
 }
 # fmt: on
+REAL_SHAPES |= {f"{name}-mtp": replace(REAL_SHAPES[name], draft_blocks=1) for name in ("qwen3.5-0.8b", "qwen3.5-9b")}

@@ -32,28 +32,32 @@ class Shapes:
     delta_net: tuple[int, int, int] | None = None  # key heads, value heads, head size
     window: int = 0  # of the local layers
     expert_format: WeightFormat | None = None  # whatever the quant
+    draft_blocks: int = 0  # of Qwen3.5, after its layers
 
     def tensor_sizes(self) -> Iterator[tuple[str, tuple[int, ...]]]:
         yield "token_embd.weight", (self.width, self.vocabulary)
-        for index in range(self.layers):
+        for index in range(self.layers + self.draft_blocks):
             for name, size in self.layer(index).items():
                 yield f"blk.{index}.{name}" + ("" if "." in name or name in ("ssm_a", "ssm_d") else ".weight"), size
         yield "output_norm.weight", (self.width,)
         yield "output.weight", (self.width, self.vocabulary)
 
     def layer(self, index: int) -> Sizes:
-        is_recurrent = (index + 1) % _ATTENTION_PERIOD != 0
+        is_recurrent = (index + 1) % _ATTENTION_PERIOD != 0 and index < self.layers
         mixer = self._delta_net(*self.delta_net) if self.delta_net and is_recurrent else self.attention(index)
         ffn_norm = (
             "post_attention_norm" if self.delta_net or self.architecture in ("gpt-oss", "glm4moe") else "ffn_norm"
         )
         sizes = self.norms("attn_norm") | mixer | self.norms(ffn_norm) | self.feed_forward(index)
+        if index >= self.layers:
+            sizes |= {f"nextn.{name}.weight": (self.width,) for name in ("enorm", "hnorm", "shared_head_norm")}
+            sizes |= {"nextn.eh_proj.weight": (2 * self.width, self.width)}
         has_post_norms = self.architecture in ("gemma3", "gemma4", "muse-glimmer")
         return sizes | self.norms("post_attention_norm", "post_ffw_norm") if has_post_norms else sizes
 
     def header_keys(self) -> Keys:
         keys: Keys = {
-            "block_count": self.layers,
+            "block_count": self.layers + self.draft_blocks,
             "context_length": self.context,
             "embedding_length": self.width,
             "feed_forward_length": self.ffn_width,
@@ -65,6 +69,8 @@ class Shapes:
             "rope.freq_base": self.rope_base,
             "rope.dimension_count": self.head_size,
         }
+        if self.draft_blocks:
+            keys["nextn_predict_layers"] = self.draft_blocks
         if self.window:
             keys["attention.sliding_window"] = self.window
         if self.experts:

@@ -8,7 +8,7 @@ import pytest
 from layerline.coordinator.config.schema import ModelPolicy, Policy
 from layerline.coordinator.planning.demand import Demand
 from layerline.coordinator.planning.eviction import claim_of
-from layerline.coordinator.planning.packing import Usage, pack, score
+from layerline.coordinator.planning.packing import Usage, pack, score, usage_of
 from layerline.coordinator.planning.placement import NotYetError, place
 from layerline.coordinator.planning.preview import described_supply, preview
 from layerline.coordinator.planning.search import STEP_SECONDS
@@ -43,6 +43,25 @@ def planned(fleet, *names, **keys):
 
 def workers_of(model):
     return [stage["worker"] for stage in model["stages"]]
+
+
+def test_a_draft_head_is_counted_and_takes_only_memory_that_is_left():
+    def plan(name, mebibytes):
+        supply = described_supply(Policy(fleet=[{"name": "gpu", "backend": "cuda", "memory": f"{mebibytes}MiB"}]))
+        (replica,) = place(demand_of(name), ModelPolicy(source=name, context=8192), supply).replicas
+        return replica, sum(usage_of(demand_of(name), [replica]).values())
+
+    found = set()
+    for mebibytes in range(9000, 14000, 150):
+        try:
+            plain, _ = plan("qwen3.5-9b", mebibytes)
+        except NotYetError:
+            continue
+        replica, used = plan("qwen3.5-9b-mtp", mebibytes)
+        assert (replica.pages, replica.layout) == (plain.pages, plain.layout) and used <= mebibytes << 20
+        found.add(replica.has_draft_head)
+    assert found == {False, True}
+    assert 250e6 < plan("qwen3.5-9b-mtp", 80000)[1] - plan("qwen3.5-9b", 80000)[1] < 900e6  # its block has 240M weights
 
 
 @cache

@@ -48,7 +48,10 @@ class FakeDrafter:
     def draft(self, group, streams, may_follow):
         if self.chance.random() < 0.1:
             return Drafts({})
-        return Drafts({sequence: self.after(sequence, []) for sequence in group}, goes_on=True)
+        return Drafts({sequence: self.after(sequence, []) for sequence in group}, True, self.chance.randrange(5))
+
+    def head_follows(self, prompts, streams):
+        return True
 
     def draft_ahead(self, sequence, may_send):
         return self.after(sequence, sequence.ahead)[: 15 - len(sequence.ahead)] if may_send else []
@@ -115,6 +118,8 @@ class FakePipeline:
         while step := self.scheduler.next_step():
             batch = Batch.of(step.chunks, step.copies)
             batch.check(self.limits, 997, bool(self.limits.states), ENDLESS if self.sinks else 0)
+            reaches = (len(c.pages) * PAGE_TOKENS - c.position - len(c.tokens) + 1 for c in step.chunks)
+            assert self.sinks or min(reaches) >= step.head_drafts, "the draft head would write beyond its pages"
             self.steps.append(step)
             self.inboxes[0].append(Iteration(step.id, step.chunks, step.copies, step.iterations))
         self.ended_early.update(self.scheduler.steps_to_end_early())
