@@ -48,7 +48,7 @@ def ours(path: Path, name: str, cap: int) -> list[str]:
     if cap and name == "cuda":
         import_module("cupy").get_default_memory_pool().set_limit(cap)
     with closing(SingleStage(LoadedModel(path, Features(expert_cache=size)), backend, 256)) as stage:
-        cache, cells = stage.executable if isinstance(stage.executable, CachedExperts) else None, []
+        cache, cells = stage.executable.slots if isinstance(stage.executable, CachedExperts) else None, []
 
         def count_afresh() -> None:
             if cache:

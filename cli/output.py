@@ -11,6 +11,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, TextIO
 
 from ..engine.progress import Progress
+from ..engine.units import format_size
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -52,6 +53,13 @@ def print_model(model: dict[str, Any], file: TextIO | None = None) -> None:
     print_table(stages, file, indent="  ")
     for stage in (stage for stage in model["stages"] if stage["on_cpu"]):
         print(printable(f"  {stage['worker']} runs on its CPU {stage['on_cpu']}"), file=file)
+    print_experts_in_ram(model["stages"], file)
+
+
+def print_experts_in_ram(stages: list[dict[str, Any]], file: TextIO | None = None) -> None:
+    for stage in (stage for stage in stages if stage["ram_layers"]):
+        layers, size = len(stage["ram_layers"]), format_size(stage["host_bytes"])
+        print(printable(f"  {stage['worker']} keeps the experts of {layers} layers in RAM: {size}"), file=file)
 
 
 class _JsonFormatter(logging.Formatter):

@@ -492,7 +492,7 @@ class WorkerStatus(_message.Message):
     def __init__(self, name: _Optional[str] = ..., backend: _Optional[str] = ..., state: _Optional[str] = ..., device: _Optional[str] = ..., memory: _Optional[int] = ..., address: _Optional[str] = ..., detail: _Optional[str] = ..., passed_over: _Optional[_Iterable[str]] = ..., devices: _Optional[_Iterable[_Union[DeviceStatus, _Mapping]]] = ..., gpu_layers: _Optional[int] = ..., overrides: _Optional[_Iterable[_Union[Override, _Mapping]]] = ..., host: _Optional[str] = ..., labels: _Optional[_Iterable[str]] = ..., version: _Optional[str] = ..., other_addresses: _Optional[_Iterable[str]] = ..., peer_id: _Optional[str] = ...) -> None: ...
 
 class ModelStatus(_message.Message):
-    __slots__ = ("name", "ready", "stages", "active_requests", "state", "detail", "context", "cache_tokens", "pages_in_use", "predicted_tokens_per_s", "predicted_total_tokens_per_s", "adapters", "sampling_seconds", "scheduling_seconds", "guessed_tokens", "accepted_guesses", "computed_tokens", "queued_requests", "recoveries", "layer_count", "kv_quant", "attention", "capabilities", "context_note", "pinned", "expires_in_seconds", "is_default", "origin", "size", "max_running")
+    __slots__ = ("name", "ready", "stages", "active_requests", "state", "detail", "context", "cache_tokens", "pages_in_use", "predicted_tokens_per_s", "predicted_total_tokens_per_s", "adapters", "sampling_seconds", "scheduling_seconds", "guessed_tokens", "accepted_guesses", "computed_tokens", "queued_requests", "recoveries", "layer_count", "kv_quant", "attention", "capabilities", "context_note", "pinned", "expires_in_seconds", "is_default", "origin", "size", "max_running", "decode_groups")
     NAME_FIELD_NUMBER: _ClassVar[int]
     READY_FIELD_NUMBER: _ClassVar[int]
     STAGES_FIELD_NUMBER: _ClassVar[int]
@@ -523,6 +523,7 @@ class ModelStatus(_message.Message):
     ORIGIN_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_RUNNING_FIELD_NUMBER: _ClassVar[int]
+    DECODE_GROUPS_FIELD_NUMBER: _ClassVar[int]
     name: str
     ready: bool
     stages: _containers.RepeatedCompositeFieldContainer[StageStatus]
@@ -553,7 +554,8 @@ class ModelStatus(_message.Message):
     origin: str
     size: int
     max_running: int
-    def __init__(self, name: _Optional[str] = ..., ready: _Optional[bool] = ..., stages: _Optional[_Iterable[_Union[StageStatus, _Mapping]]] = ..., active_requests: _Optional[int] = ..., state: _Optional[str] = ..., detail: _Optional[str] = ..., context: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., pages_in_use: _Optional[int] = ..., predicted_tokens_per_s: _Optional[float] = ..., predicted_total_tokens_per_s: _Optional[float] = ..., adapters: _Optional[_Iterable[str]] = ..., sampling_seconds: _Optional[float] = ..., scheduling_seconds: _Optional[float] = ..., guessed_tokens: _Optional[int] = ..., accepted_guesses: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., queued_requests: _Optional[int] = ..., recoveries: _Optional[int] = ..., layer_count: _Optional[int] = ..., kv_quant: _Optional[str] = ..., attention: _Optional[str] = ..., capabilities: _Optional[_Iterable[str]] = ..., context_note: _Optional[str] = ..., pinned: _Optional[bool] = ..., expires_in_seconds: _Optional[float] = ..., is_default: _Optional[bool] = ..., origin: _Optional[str] = ..., size: _Optional[int] = ..., max_running: _Optional[int] = ...) -> None: ...
+    decode_groups: int
+    def __init__(self, name: _Optional[str] = ..., ready: _Optional[bool] = ..., stages: _Optional[_Iterable[_Union[StageStatus, _Mapping]]] = ..., active_requests: _Optional[int] = ..., state: _Optional[str] = ..., detail: _Optional[str] = ..., context: _Optional[int] = ..., cache_tokens: _Optional[int] = ..., pages_in_use: _Optional[int] = ..., predicted_tokens_per_s: _Optional[float] = ..., predicted_total_tokens_per_s: _Optional[float] = ..., adapters: _Optional[_Iterable[str]] = ..., sampling_seconds: _Optional[float] = ..., scheduling_seconds: _Optional[float] = ..., guessed_tokens: _Optional[int] = ..., accepted_guesses: _Optional[int] = ..., computed_tokens: _Optional[int] = ..., queued_requests: _Optional[int] = ..., recoveries: _Optional[int] = ..., layer_count: _Optional[int] = ..., kv_quant: _Optional[str] = ..., attention: _Optional[str] = ..., capabilities: _Optional[_Iterable[str]] = ..., context_note: _Optional[str] = ..., pinned: _Optional[bool] = ..., expires_in_seconds: _Optional[float] = ..., is_default: _Optional[bool] = ..., origin: _Optional[str] = ..., size: _Optional[int] = ..., max_running: _Optional[int] = ..., decode_groups: _Optional[int] = ...) -> None: ...
 
 class StageStatus(_message.Message):
     __slots__ = ("worker", "backend", "device", "first_layer", "last_layer", "busy_seconds", "replica", "weight_bytes", "cache_bytes", "scratch_bytes", "memory", "progress", "link_problem", "on_cpu", "ram_layers", "host_bytes")

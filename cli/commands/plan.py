@@ -13,7 +13,7 @@ from ..flags.client import ApiKeyFlag, CaFlag, ClientFlags, InsecureFlag
 from ..flags.common import CacheDirFlag, ConfigFlag, ContextFlag, JsonFlag
 from ..flags.join import JoinFlags
 from ..flags.worker import WorkerFlags
-from ..output import note, print_json, print_table, printable
+from ..output import note, print_experts_in_ram, print_json, print_table, printable
 
 if TYPE_CHECKING:
     from ...coordinator.config.schema import Policy
@@ -112,9 +112,7 @@ def _print_plan(model: dict[str, Any]) -> None:
         where = str(stage["replica"] + 1), stage["worker"], "{}-{}".format(*stage["layers"]), stage["backend"]
         rows.append((*where, *map(format_size, stage["memory"].values())))
     print_table(rows, indent="  ")
-    for stage in filter(lambda stage: stage["ram_layers"], model["stages"]):
-        layers, size = len(stage["ram_layers"]), format_size(stage["host_bytes"])
-        print(printable(f"  {stage['worker']} keeps the experts of {layers} layers in RAM: {size}"))
+    print_experts_in_ram(model["stages"])
     for worker, reason in model["spares"].items():
         print(printable(f"  {worker} is a spare: {reason}"))
     if model["context_note"]:
@@ -122,4 +120,4 @@ def _print_plan(model: dict[str, Any]) -> None:
     rates = model["predicted_tokens_per_s"], model["predicted_total_tokens_per_s"]
     print("  predicted: {:.1f} tokens/s for one stream, {:.0f} in all under load".format(*rates))
     seconds, tokens = model["predicted_first_token_s"], model["prompt_tokens"]
-    print(f"  predicted: {seconds:.1f} s to the first token after a prompt of {tokens} tokens")
+    print(f"  predicted: {seconds:.{1 + (seconds < 1)}f} s to the first token after a prompt of {tokens} tokens")

@@ -178,7 +178,8 @@ class Fleet:
             free = max(0, max(other.free_memory for other in nearby if other.memory_pool == pool) - taken[pool])
             share = min(device.memory_limit or free // sharers[pool], device.free_memory, free)
             node = Node(member.name, device_index, device.backend, device.name, share, speed, device.max_rows)
-            nodes.append(node if pool == HOST_POOL else replace(node, host_memory=host_memory))
+            gpu = f"{member.hello.machine} {pool}"
+            nodes.append(node if pool == HOST_POOL else replace(node, host_memory=host_memory, gpu=gpu))
         return nodes
 
     def _is_taken(self, name: str) -> bool:

@@ -30,6 +30,7 @@ class Node:
     ram: "Node | None" = None  # in a search: the CPU whose memory may take the experts that this GPU has no room for
     ram_layers: tuple[int, ...] = ()  # in a plan: the layers whose experts `helper` keeps for that reason
     streams: bool = False  # steps of many rows bring the experts in host memory to the GPU
+    gpu: str = ""  # equal for the nodes of workers that share a GPU
 
     @property
     def is_host(self) -> bool:

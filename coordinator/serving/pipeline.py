@@ -84,7 +84,8 @@ class Pipeline:
             settings.context, min(settings.rows, STEP_ROWS) if model.family.sinks else settings.rows
         )
         shape = model.pipeline_shape(len(members), limits, efficient_rows(replica.stages), settings.window)
-        shape = shape._replace(max_running=replica.running)
+        devices = len({node.gpu or index for index, (node, _) in enumerate(replica.stages)})
+        shape = shape._replace(max_running=replica.running, devices=devices)
         stages = [(member, self._address(index)) for index, member in enumerate(members)]
         self.steps = StepDriver(model, shape, settings.keeps_prefixes, stages)
         common = pb.LoadStage(model=message, allows_larger=settings.allows_larger, goal=settings.goal)

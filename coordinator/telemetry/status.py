@@ -170,6 +170,7 @@ def _model_status(cluster: Cluster, deployment: Deployment) -> pb.ModelStatus:
         status.stages.extend(_placed_stage_status(deployment, pipeline, index) for index in range(len(pipeline.stages)))
         status.cache_tokens += pool.size * PAGE_TOKENS
         status.max_running += steps.scheduler.max_running
+        status.decode_groups += steps.scheduler.groups
         status.pages_in_use += pool.size - pool.available
         status.sampling_seconds += steps.sampling_seconds
         status.scheduling_seconds += steps.scheduling_seconds

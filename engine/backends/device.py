@@ -16,6 +16,7 @@ class Device:
     problem: str = ""  # why it cannot be used, with the remedy
     is_software: bool = False  # a GPU driver that computes on the CPU, slower than the CPU backend
     uses_host_memory: bool = False  # a GPU with no memory of its own
+    uuid: str = ""  # of a GPU. Its index depends on the backend, and on CUDA_VISIBLE_DEVICES
 
     @property
     def usable(self) -> bool:
@@ -25,4 +26,4 @@ class Device:
     def memory_pool(self) -> str:
         """Equal for those devices of a machine that draw on the same memory."""
         is_host = backend_kind(self.backend) in ("cpu", "reference") or self.uses_host_memory
-        return HOST_POOL if is_host else f"GPU {self.index}"
+        return HOST_POOL if is_host else f"GPU {self.uuid or self.index}"

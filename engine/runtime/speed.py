@@ -128,15 +128,15 @@ def _streaming_speed(backend: OffloadingBackend, family: Family, memory: int) ->
 
 
 def _prompt_seconds(backend: Backend, executable: Executable, program: Program, rows: int, position: int) -> float:
-    """A GPU first records the step and takes its input. It is timed on what that leaves in its buffers."""
+    """The first run meets fresh memory, and on a GPU records the step and takes its input. A slow CPU has no other."""
     assert program.input
     state = 0 if program.states else None
     batch = Batch.of([Chunk(0, [0] * rows, position, range(pages_for(position + rows)), 0, state)])
     inputs = np.random.default_rng(0).random((rows, program.input.width), np.float32) - 0.5
-    seconds = []
-    for given in (inputs, None, None, None) if _is_gpu(backend) else (inputs,):
+    seconds, is_gpu = [], _is_gpu(backend)
+    while len(seconds) < 4 and (is_gpu or sum(seconds) < _SECONDS[GROUP_ROWS]):
         started = time.perf_counter()
-        executable.run(batch, given)
+        executable.run(batch, None if seconds and is_gpu else inputs)
         seconds.append(time.perf_counter() - started)
     return min(seconds)
 

@@ -38,6 +38,7 @@ class PipelineShape(NamedTuple):
     takes_whole_texts: bool = False  # a prompt must pass in one chunk
     whole_tile_rows: int = 0  # the most of a tile that must pass in one chunk
     max_running: int = 0  # if it is less than the limits allow
+    devices: int = 0  # if there are fewer than stages
 
 
 class Scheduler:
@@ -50,6 +51,7 @@ class Scheduler:
         self.in_flight: dict[int, ScheduledStep] = {}
         self.limits = shape.limits
         self._shape, self._drafter = shape, drafter
+        self.groups = shape.devices or shape.stages  # more would take turns, and each read all the weights
         self._step_ids, self._sequence_ids, self._arrivals = count(1), count(1), count(1)
         self._ended: list[int] = []
         self._overtaken: set[str] = set()  # tenants whose oldest prompt sat out their latest turn
@@ -91,7 +93,7 @@ class Scheduler:
         step = ScheduledStep(0)
         decoding, is_short_of_pages = self._decode_group()
         self._add_prefill(step, decoding, may_admit=not is_short_of_pages)
-        if not step.chunks and (not decoding or in_flight >= self._shape.stages):
+        if not step.chunks and (not decoding or in_flight >= self.groups):
             return None
         step.has_prompt = bool(step.chunks)
         # Drafts fill an idle pipeline. Beside a prompt, or with pages running out, they would only be in the way.
@@ -235,8 +237,8 @@ class Scheduler:
                 step.is_void, sequence.steps_in_flight = True, sequence.steps_in_flight - 1
 
     def _decode_group(self) -> tuple[list[Sequence], bool]:
-        """A stage's share of the decoding sequences, each with a page for its token; and whether pages ran out."""
-        size = ceil_div(sum(sequence.has_sampler for sequence in self.running), self._shape.stages)
+        """A device's share of the decoding sequences, each with a page for its token; and whether pages ran out."""
+        size = ceil_div(sum(sequence.has_sampler for sequence in self.running), self.groups)
         group: list[Sequence] = []
         is_short, rows = False, 0
         for sequence in list(self.running):

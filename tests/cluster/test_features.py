@@ -1,11 +1,15 @@
 """Compressed caches, sinks, offloading, expert caches, adapters and speculation, through real processes."""
 
+import asyncio
 import json
+import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from layerline.client import AsyncClient
 from layerline.engine import Features, Lora, Model, Sampling
 from layerline.engine.files.synthetic.model import write_synthetic
 from layerline.engine.graph.formats import Q8_0
@@ -52,6 +56,34 @@ def test_sinks_with_a_compressed_cache_go_past_the_trained_length(tiny_model, pr
     (second,) = answers(processes, [follow_up := [*prompts[0], *first.tokens, 9]], WARM, 5)
     assert second.cached_tokens == len(follow_up) - 2
     assert [second.tokens] == expected_tokens(tiny_model, [follow_up], WARM, 5, **features)
+
+
+@pytest.mark.parametrize("limit", [3, 100])
+def test_max_running_sets_how_many_answers_are_written_at_once(limit, tiny_model, processes):
+    assert serve(processes, tiny_model, max_running=limit, cache_tokens=20_000, draft="none")["max_running"] == limit
+    prompts, length = random_prompts(min(4 * limit, 100), 4), 60
+
+    async def follow_all():
+        async def follow(prompt):
+            tokens, times = [], []
+            async for piece in client.stream(prompt, WARM, max_tokens=length, ignore_end=True):
+                tokens += piece.tokens
+                times.append(time.monotonic())
+            return tokens, times[0], times[-1]
+
+        async with AsyncClient(processes.address) as client:
+            processes.running["a"].send_signal(signal.SIGSTOP)  # until all have arrived
+            following = asyncio.gather(*map(follow, prompts))
+            while (await client.status())["models"][0]["active_requests"] < len(prompts):
+                await asyncio.sleep(0.01)
+            processes.running["a"].send_signal(signal.SIGCONT)
+            return await following
+
+    texts, starts, ends = zip(*asyncio.run(follow_all()), strict=True)
+    assert list(texts[::9]) == expected_tokens(tiny_model, prompts[::9], WARM, length)
+    assert {len(text) for text in texts} == {length}
+    began_before_any_ended = sum(start < min(ends) for start in starts)
+    assert began_before_any_ended > 64 if limit == 100 else began_before_any_ended < len(prompts)
 
 
 def test_two_conversations_larger_than_the_cache_compute_no_token_twice(tmp_path, processes):

@@ -84,6 +84,21 @@ def test_features_work_together_in_a_batch_on_mixed_hardware(processes, tmp_path
         assert [one.cached_tokens for one in answers[3:]] == [len(prompt) - 1 for prompt in prompts]
 
 
+def test_vulkan_and_cuda_stages_keep_their_experts_in_ram_and_say_so(processes, tmp_path):
+    rules = [{"match": {"name": name}, "overrides": {"*_exps*": "cpu"}} for name in (VULKAN_NAME, "cuda")]
+    shapes = replace(TINY_EXPERTS, experts=(3, 3))  # all are used, so that no near-tie changes the result
+    path = serve(processes, tmp_path, shapes, F16, context=256, fleet={"workers": rules})
+    for stage in processes.model()["stages"]:
+        first, last = stage["layers"]
+        assert stage["ram_layers"] == ([] if stage["worker"] == "cpu" else list(range(first, last + 1)))
+    shown = layerline("status", "--coordinator", processes.address).stdout
+    assert f"{VULKAN_NAME} keeps the experts of 4 layers in RAM" in shown
+    answer = processes.client.generate(PROMPT, GREEDY, max_tokens=20, ignore_end=True)
+    with Model(path, backend="reference", context=256) as reference:
+        logits = reference.logits(PROMPT + answer.tokens[:-1])[-20:]
+    assert (logits.max(axis=1) - logits[range(20), answer.tokens]).max() < 0.1  # the best token, or as good
+
+
 def test_what_a_vulkan_gpu_declines_runs_on_its_cpu_and_shows_in_the_status(processes, tmp_path):
     path = serve(processes, tmp_path, replace(TINY, heads=2, kv_heads=1, head_size=320), F16, attention="sinks:4,200")
     notes = {backend_kind(stage["backend"]): stage["on_cpu"] for stage in processes.model()["stages"]}

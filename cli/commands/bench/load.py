@@ -109,7 +109,7 @@ def _rates(case: Case, sent: float, end: float, arrivals: list[list[float]]) -> 
 def _breakdown(case: Case, decode_rate: float, first: tuple[float, Figures], last: tuple[float, Figures]) -> Figures:
     """Of one decode step. Each group of streams has its own steps, and gets its share of each counter."""
     (started, before), (ended, after) = first, last
-    lap_ms, groups = 1000 / decode_rate, min(case.streams, len(after["stages"]))
+    lap_ms, groups = 1000 / decode_rate, min(case.streams, after["decode_groups"])
     per_second = lap_ms / groups / (ended - started)
     pairs = zip(before["stages"], after["stages"], strict=True)
     stages = [(new["busy_seconds"] - old["busy_seconds"]) * per_second for old, new in pairs]

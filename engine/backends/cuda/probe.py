@@ -34,7 +34,8 @@ def _describe(index: int, driver_version: int, names: Sequence[str]) -> Device:
     allowed = [int(name.removeprefix("cuda")) for name in names]
     version, problem = choose_version(allowed, driver_version, capability, _installed_cupy())
     name = checked(driver.cuDeviceGetName(256, handle)).partition(b"\0")[0].decode()
-    return Device(f"cuda{version}", index, name, checked(driver.cuDeviceTotalMem(handle)), problem)
+    memory, uuid = checked(driver.cuDeviceTotalMem(handle)), checked(driver.cuDeviceGetUuid(handle)).bytes.hex()
+    return Device(f"cuda{version}", index, name, memory, problem, uuid=uuid)
 
 
 def choose_version(

@@ -31,6 +31,7 @@ class Hardware:
         lib.vkGetPhysicalDeviceProperties(handle, ffi.addressof(self._properties))
         self.name = ffi.string(self._properties.deviceName).decode(errors="replace")
         self.limits = self._properties.limits
+        self.is_nvidia = self._properties.vendorID == 0x10DE
         self.is_software = self._properties.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_CPU
         self.is_unified = self.is_software or self._properties.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU
         self.extensions = {each.extensionName for each in vk.vkEnumerateDeviceExtensionProperties(handle, None)}

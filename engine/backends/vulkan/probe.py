@@ -26,6 +26,7 @@ def probe(names: Sequence[str]) -> list[Device]:
             hardware.problem,
             is_software=hardware.is_software,
             uses_host_memory=hardware.is_unified,
+            uuid=hardware.uuid.hex() if any(hardware.uuid) else "",
         )
         for index, hardware in enumerate(found)
     ] or [Device(BACKEND_NAME, 0, "", 0, "no Vulkan device found")]

@@ -97,26 +97,30 @@ def _matmul(gpu: Gpu, matrix: Matrix, product: Product, is_cooperative: bool) ->
     tuning, routing = gpu.tuning, product.routing
     expected = ceil_div(product.rows * routing.used, routing.experts) if routing else product.rows
     tokens = min(tuning.block_tokens, max(_LEAST_BLOCK, power_of_two_from(expected)))
+    # Twice the patch for each subgroup is a fifth faster on NVIDIA's cards. Others may lack the registers.
+    has_large_patches = is_cooperative and gpu.hardware.is_nvidia and not routing
     fit = _fit_cooperative if is_cooperative else _fit_plain
-    shader, threads, rows, tokens, *more = fit(gpu, tuning.block_rows, tokens)
+    shader, threads, rows, tokens, *more = fit(
+        gpu, tuning.block_threads >> has_large_patches, tuning.block_rows, tokens
+    )
     kernel = Kernel(shader, threads, _constants(matrix.tiling, product, rows, tokens, *more))
     if routing:
         return kernel, (_EXPERT_BLOCKS * ceil_div(expected, tokens), ceil_div(matrix.rows, rows), routing.experts)
     return kernel, (ceil_div(product.rows, tokens), ceil_div(matrix.rows, rows))
 
 
-def _fit_plain(gpu: Gpu, rows: int, tokens: int) -> tuple[str, int, int, int]:
+def _fit_plain(gpu: Gpu, threads: int, rows: int, tokens: int) -> tuple[str, int, int, int]:
     tokens = min(tokens, 64)  # a thread's patch must stay in registers
     while 4 * GROUP * (rows + tokens) > gpu.hardware.limits.maxComputeSharedMemorySize:
         rows //= 2
-    return "matmul", gpu.tuning.block_threads, rows, tokens
+    return "matmul", threads, rows, tokens
 
 
-def _fit_cooperative(gpu: Gpu, rows: int, tokens: int) -> tuple[str, int, int, int, int, int]:
+def _fit_cooperative(gpu: Gpu, threads: int, rows: int, tokens: int) -> tuple[str, int, int, int, int, int]:
     fragment, size, depth = gpu.hardware.fragment, gpu.hardware.subgroup_size, gpu.tuning.block_depth
     while True:
-        subgroups = max(1, min(gpu.tuning.block_threads // size, rows * tokens // fragment**2))
-        shared_bytes = (rows + tokens) * (2 * GROUP * depth + 16) + subgroups * 4 * fragment**2 + 16
+        subgroups = max(1, min(threads // size, rows * tokens // fragment**2))
+        shared_bytes = max((rows + tokens) * (2 * GROUP * depth + 16), subgroups * 4 * fragment**2) + 16
         if shared_bytes <= gpu.hardware.limits.maxComputeSharedMemorySize:
             break
         if depth > 1:

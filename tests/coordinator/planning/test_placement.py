@@ -208,6 +208,16 @@ def test_a_plan_for_a_live_fleet_knows_what_each_gpus_host_has_free():
     assert [one.host_memory for one in supply.nodes] == [800, 0]
 
 
+def test_workers_share_a_gpu_only_if_it_is_the_same_one_of_the_same_machine():
+    fleet = Fleet(lambda: None, 5, Clock())
+    for name, (machine, pool) in enumerate([("a", "GPU 1"), ("a", "GPU 1"), ("a", "GPU 2"), ("b", "GPU 1")]):
+        offers = [pb.DeviceOffer(memory_pool=pool, free_memory=1000)]
+        fleet.join(pb.Hello(name=str(name), instance=str(name), machine=machine, devices=offers), "")
+    nodes = fleet.supply("m", measured=False).nodes
+    assert [one.memory for one in nodes] == [500, 500, 1000, 1000]
+    assert nodes[0].gpu == nodes[1].gpu and len({one.gpu for one in nodes}) == 3
+
+
 def test_what_the_coordinator_takes_counts_against_workers_on_its_machine():
     fleet = Fleet(lambda: None, 5, Clock())
     fleet.own_memory = lambda: Counter({"GPU 0": 300})

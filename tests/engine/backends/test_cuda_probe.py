@@ -18,6 +18,7 @@ static int count(int *out) { *out = 1; return 0; }
 static int get(int *out, int index) { *out = index; return 0; }
 static int name(char *out, int size, int device) { strcpy(out, "Some GPU"); return 0; }
 static int memory(size_t *out, int device) { *out = 24ull << 30; return 0; }
+static int uuid(char *out, int device) { memset(out, 0xab, 16); out[0] = 0; return 0; }
 static int attribute(int *out, int which, int device) { *out = which == 75 ? 9 : 0; return 0; }
 static int describe(int status, const char **out) { *out = "no CUDA-capable device is detected"; return 0; }
 #if VERSION >= 12000
@@ -25,9 +26,9 @@ int cuGetProcAddress_v2(const char *symbol, void **out, int version_, unsigned l
     struct { const char *symbol; void *function; } known[] = {
         {"cuInit", init}, {"cuDriverGetVersion", version}, {"cuDeviceGetCount", count}, {"cuDeviceGet", get},
         {"cuDeviceGetName", name}, {"cuDeviceTotalMem", memory}, {"cuDeviceGetAttribute", attribute},
-        {"cuGetErrorString", describe}};
+        {"cuGetErrorString", describe}, {"cuDeviceGetUuid", uuid}};
     *out = 0;
-    for (int i = 0; i < 8; i++) if (!strcmp(symbol, known[i].symbol) && version_ <= VERSION) *out = known[i].function;
+    for (int i = 0; i < 9; i++) if (!strcmp(symbol, known[i].symbol) && version_ <= VERSION) *out = known[i].function;
     return *out ? 0 : 500;
 }
 #endif
@@ -73,5 +74,6 @@ def test_the_driver_is_asked_without_cupy(tmp_path, monkeypatch, driver, status,
         monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path), prepend=os.pathsep)
     (device,) = probe_isolated(probe.__name__, ["cuda13", "cuda12"])
+    assert not name or device.memory_pool == "GPU 00" + "ab" * 15  # whatever its index is here
     assert (device.name, device.memory) == (name, 24 << 30 if name else 0)
     assert phrase.format(pip=f"{sys.executable} -m pip") in device.problem if phrase else not device.problem

@@ -4,7 +4,7 @@ import itertools
 import random
 from collections import deque
 from dataclasses import dataclass
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, chain
 
 import pytest
 from layerline.engine.graph.batch import NO_TOKEN, Batch, Limits, Purpose
@@ -87,6 +87,7 @@ class FakePipeline:
         context=256,
         window=0,
         window_pages=0,
+        devices=0,
     ):
         self.limits = Limits(
             pages,
@@ -100,7 +101,8 @@ class FakePipeline:
         )
         self.random, self.sinks = random.Random(seed), sinks
         drafter = FakeDrafter(self.random, sinks) if drafts else None
-        self.scheduler = Scheduler(PipelineShape(stages, self.limits, 20, sinks, window), keeps_prefixes, drafter)
+        shape = PipelineShape(stages, self.limits, 20, sinks, window, devices=devices)
+        self.scheduler = Scheduler(shape, keeps_prefixes, drafter)
         self.caches = [[[None] * PAGE_TOKENS for _ in range(pages + host_pages)] for _ in range(stages)]
         self.window, size = window, sum(self.limits.pool_size(CacheGroup.WINDOW))
         self.window_caches = [[[None] * PAGE_TOKENS for _ in range(size)] for _ in range(stages)]
@@ -393,12 +395,13 @@ def test_a_cancelled_prefill_stops_and_stays_cached_for_the_retry(states):
     assert pipeline.add(prompt, 250).reused == 60
 
 
-def test_decode_runs_in_one_group_per_stage_and_ahead_of_the_coordinator():
-    pipeline = FakePipeline(2, 80)
+@pytest.mark.parametrize(("devices", "group"), [(2, 4), (1, 8)])
+def test_decode_runs_in_one_group_per_device_and_ahead_of_the_coordinator(devices, group):
+    pipeline = FakePipeline(2, 80, devices=devices)
     for number in range(8):
         pipeline.add([number + 10], 30)
     pipeline.drain()
-    assert (4, 4) in pairwise(len(step.chunks) for step in pipeline.steps if step.iterations > 1)
+    assert [len(step.chunks) for step in pipeline.steps if step.iterations > 1].count(group) >= devices
     assert len(pipeline.steps) < 20  # a step per token would make 58
 
 

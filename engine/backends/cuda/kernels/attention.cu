@@ -179,7 +179,7 @@ KERNEL(128) attend(Heads heads, StepData step, float scale, const float *sink_lo
         if (index + splits <= last_page) {
             page = block_table[table_column(index + splits)];
             if (splits == 1) prefetch_shared();
-            else if (!IS_HELD || TEAM > 1) prefetch_own();  // beside whole pages in flight, it only costs
+            else if (KEY_BITS || !IS_HELD || TEAM > 1) prefetch_own();  // beside whole F16 pages in flight, it only costs
         }
         add_page(stored, index, false);
     }

@@ -15,10 +15,11 @@ const uint VECTORS = 4 * DEPTH;   // of 8 halves, in a row
 const uint STRIDE = VECTORS + 1;  // the padding spreads rows over the banks
 const uint WEIGHT_LOADS = (BLOCK_ROWS * DEPTH + THREADS - 1) / THREADS;
 const uint INPUT_LOADS = (BLOCK_TOKENS * VECTORS + THREADS - 1) / THREADS;
+const uint INPUTS = BLOCK_ROWS * STRIDE, HALVES_END = INPUTS + BLOCK_TOKENS * STRIDE;
+const uint FRAGMENT_QUADS = FRAGMENT * FRAGMENT / 4, FINISHED = THREADS / SUBGROUP_SIZE * FRAGMENT_QUADS;
 
-shared uvec4 weight_halves[BLOCK_ROWS * STRIDE];
-shared uvec4 input_halves[BLOCK_TOKENS * STRIDE];
-shared float finished[THREADS / SUBGROUP_SIZE * FRAGMENT * FRAGMENT];
+// [rows, then tokens][STRIDE] of halves. At the end it holds a fragment of F32 sums for each subgroup.
+shared uvec4 staged[HALVES_END > FINISHED ? HALVES_END : FINISHED];
 shared bool has_units;  // other than 1, among the block's tokens. Loading each cell's would cost 2%
 
 Group next_weights[WEIGHT_LOADS];
@@ -66,13 +67,13 @@ void share_next() {
         const uint index = load * THREADS + THREAD, start = index % BLOCK_ROWS * STRIDE + index / BLOCK_ROWS * 4;
         if (index < BLOCK_ROWS * DEPTH) {
             UNROLL for (uint vector = 0; vector < 4; vector++)
-                weight_halves[start + vector] =
+                staged[start + vector] =
                     uvec4(quad_halves(next_weights[load], 2 * vector), quad_halves(next_weights[load], 2 * vector + 1));
         }
     }
     UNROLL for (uint load = 0; load < INPUT_LOADS; load++) {
         const uint token = (load * THREADS + THREAD) / VECTORS;
-        if (token < BLOCK_TOKENS) input_halves[token * STRIDE + THREAD % VECTORS] = next_inputs[load];
+        if (token < BLOCK_TOKENS) staged[INPUTS + token * STRIDE + THREAD % VECTORS] = next_inputs[load];
     }
 }
 
@@ -100,10 +101,10 @@ void multiply_block(Words tiles, uint first_row, uint first_token, uint count) {
         UNROLL for (uint vector = 0; vector < VECTORS; vector += FRAGMENT / 8) {
             Right right[PATCH_ROWS];
             UNROLL for (uint row = 0; row < PATCH_ROWS; row++)
-                coopMatLoad(right[row], weight_halves, (own_row + row * FRAGMENT) * STRIDE + vector, STRIDE, BY_COLUMNS);
+                coopMatLoad(right[row], staged, (own_row + row * FRAGMENT) * STRIDE + vector, STRIDE, BY_COLUMNS);
             UNROLL for (uint token = 0; token < PATCH_TOKENS; token++) {
                 Left left;
-                coopMatLoad(left, input_halves, (own_token + token * FRAGMENT) * STRIDE + vector, STRIDE, BY_ROWS);
+                coopMatLoad(left, staged, INPUTS + (own_token + token * FRAGMENT) * STRIDE + vector, STRIDE, BY_ROWS);
                 UNROLL for (uint row = 0; row < PATCH_ROWS; row++)
                     sums[token * PATCH_ROWS + row] = coopMatMulAdd(left, right[row], sums[token * PATCH_ROWS + row]);
             }
@@ -111,32 +112,35 @@ void multiply_block(Words tiles, uint first_row, uint first_token, uint count) {
         barrier();
     }
 
-    const uint patch_row = first_row + own_row, patch_token = first_token + own_token;
+    // Which thread holds which sum is the driver's secret, so each fragment passes through shared memory.
+    const uint patch_row = first_row + own_row, patch_token = first_token + own_token, own = gl_SubgroupID * FRAGMENT_QUADS;
     const bool is_scaled = has_units, is_aligned = uvec2(result).x % 16 == 0 && result_stride % 4 == 0;
     const bool is_inside = patch_row + PATCH_ROWS * FRAGMENT <= rows && patch_token + PATCH_TOKENS * FRAGMENT <= count;
-    if (!EXPERTS && !is_scaled && IS_NULL(affine) && is_aligned && is_inside) {
-        UNROLL for (uint index = 0; index < PATCH_TOKENS * PATCH_ROWS; index++) {
-            const uint start = (patch_token + index / PATCH_ROWS * FRAGMENT) * result_stride + patch_row + index % PATCH_ROWS * FRAGMENT;
-            Sums earlier = Sums(0);
-            if (accumulate) coopMatLoad(earlier, OutFloats4(result).at, start / 4, result_stride / 4, BY_ROWS);
-            coopMatStore(earlier + sums[index], OutFloats4(result).at, start / 4, result_stride / 4, BY_ROWS);
-        }
-    } else {  // which thread holds which sum is the driver's secret, so each fragment passes through shared memory
-        const uint own = gl_SubgroupID * FRAGMENT * FRAGMENT;
-        UNROLL for (uint index = 0; index < PATCH_TOKENS * PATCH_ROWS; index++) {
-            coopMatStore(sums[index], finished, own, FRAGMENT, BY_ROWS);
-            subgroupBarrier();
+    const bool is_plain = !EXPERTS && !is_scaled && IS_NULL(affine) && is_aligned && is_inside;
+    UNROLL for (uint index = 0; index < PATCH_TOKENS * PATCH_ROWS; index++) {
+        const uint top = patch_token + index / PATCH_ROWS * FRAGMENT, left = patch_row + index % PATCH_ROWS * FRAGMENT;
+        coopMatStore(sums[index], staged, own, FRAGMENT / 4, BY_ROWS);
+        subgroupBarrier();
+        if (is_plain) {
+            UNROLL for (uint first = 0; first < FRAGMENT_QUADS; first += SUBGROUP_SIZE) {
+                const uint quad = first + gl_SubgroupInvocationID;
+                const uint at = ((top + 4 * quad / FRAGMENT) * result_stride + left + 4 * quad % FRAGMENT) / 4;
+                if (FRAGMENT_QUADS < SUBGROUP_SIZE && quad >= FRAGMENT_QUADS) continue;
+                vec4 four = uintBitsToFloat(staged[own + quad]);
+                if (accumulate) four += OutFloats4(result).at[at];
+                OutFloats4(result).at[at] = four;
+            }
+        } else {
             [[dont_unroll]] for (uint cell = gl_SubgroupInvocationID; cell < FRAGMENT * FRAGMENT; cell += SUBGROUP_SIZE) {
-                const uint token = patch_token + index / PATCH_ROWS * FRAGMENT + cell / FRAGMENT;
-                const uint row = patch_row + index % PATCH_ROWS * FRAGMENT + cell % FRAGMENT;
+                const uint token = top + cell / FRAGMENT, row = left + cell % FRAGMENT;
                 if (token >= count || row >= rows) continue;
                 const uint listed = listed_token(token);
-                float sum = finished[own + cell];
+                float sum = uintBitsToFloat(staged[own + cell / 4][cell % 4]);
                 if (is_scaled) sum *= unit_of(listed);
                 store(listed, row, sum);
             }
-            subgroupBarrier();
         }
+        subgroupBarrier();
     }
     barrier();
 }
