@@ -90,14 +90,15 @@ async def embeddings(http: HttpRequest) -> Response:
     body, request = await body_of(http, _EmbeddingsBody, _EmbeddingsBody.request)
     name = body.model or models_of(http).deployment("").name
 
+    is_packed = body.encoding_format == "base64"
+
     def entries(first: int, vectors: Floats) -> list[Json]:
-        is_packed = body.encoding_format == "base64"
         rows = (b64encode(row.tobytes()) for row in vectors.astype("<f4")) if is_packed else vectors.tolist()
         return [{"object": "embedding", "index": index, "embedding": row} for index, row in enumerate(rows, first)]
 
     def reply(pooled: Pooled) -> Response:
         fields = {"object": "list", "model": name, "usage": _usage(pooled)}
-        return _vectors_response(fields, "data", pooled.values, entries)
+        return _vectors_response(fields, "data", pooled.values, entries, _FLOATS_AT_ONCE * (8 if is_packed else 1))
 
     return _respond(http, body.model, request, reply)
 
@@ -165,9 +166,11 @@ def _respond(http: HttpRequest, model: str, request: PoolRequest, reply: Callabl
     return Deferred(work)
 
 
-def _vectors_response(fields: Json, key: str, vectors: Floats, entries: Callable[[int, Floats], list[Any]]) -> Response:
+def _vectors_response(
+    fields: Json, key: str, vectors: Floats, entries: Callable[[int, Floats], list[Any]], at_once: int = _FLOATS_AT_ONCE
+) -> Response:
     """`entries` makes the items of the array `key` from some rows, given the index of the first."""
-    rows = max(1, _FLOATS_AT_ONCE // vectors.shape[1])
+    rows = max(1, at_once // vectors.shape[1])
 
     def chunks() -> Iterator[bytes]:
         for first in range(0, len(vectors), rows):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from enum import IntEnum
 from functools import cached_property
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -110,9 +111,11 @@ class Batch:
     def of(cls, chunks: Sequence[Chunk], copies: Sequence[CacheCopy] = ()) -> "Batch":
         tables = 2 if any(chunk.window_pages for chunk in chunks) else 1
         block_table = np.zeros((len(chunks), max(len(chunk.pages) for chunk in chunks), tables), np.int32)
-        for row, chunk in zip(block_table, chunks, strict=True):
-            for group, pages in enumerate((chunk.pages, chunk.window_pages)[:tables]):
-                row[: len(pages), group] = pages[: len(row)]
+        columns = np.arange(width := block_table.shape[1])
+        for group in range(tables):
+            lists = [chunk.window_pages[:width] if group else chunk.pages for chunk in chunks]
+            is_listed = columns < np.array([len(pages) for pages in lists])[:, None]
+            block_table[:, :, group][is_listed] = np.fromiter(chain.from_iterable(lists), np.int32)
         scalars = [
             (c.sequence, len(c.tokens), c.position, c.outputs, c.purpose, c.next_token, c.adapter) for c in chunks
         ]

@@ -56,13 +56,17 @@ class PagePool:
 
     def pages_needed(self, tokens: Sequence[int], reusable: int | None, salt: bytes) -> int:
         """How many of the available pages `lease` would take."""
+        if not self._keeps_prefixes:
+            return pages_for(len(tokens))
         lease, _ = self._match(tokens if reusable is None else tokens[: reusable + 1], salt)
         return pages_for(len(tokens)) - sum(self._users[page] > 0 for page in lease.pages)
 
     def lease(self, tokens: Sequence[int], reusable: int | None, salt: bytes) -> Lease:
         """Pages for all of `tokens`, sharing what the cache holds of the first `reusable` under the same salt."""
-        lease, label = self._match(tokens if reusable is None else tokens[: reusable + 1], salt)
-        self._hold(lease, label)
+        lease = Lease(salt=salt, digest=salt)
+        if self._keeps_prefixes:
+            lease, label = self._match(tokens if reusable is None else tokens[: reusable + 1], salt)
+            self._hold(lease, label)
         self.extend(lease, len(tokens))
         return lease
 

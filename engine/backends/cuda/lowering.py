@@ -67,7 +67,7 @@ class Lowering:
         self._step = self._step_for(None)
         self.draws = cupy.zeros(limits.sequences * DRAW.itemsize, np.uint8)
         self._turns = count(1)  # at the exchange, in the segment that is being lowered
-        self.stream = host and ExpertStream(host, stream, self._activations.largest.rows)
+        self.stream = ExpertStream(host, stream, self._activations.largest.rows) if host else None
 
     def close(self) -> None:
         self._matmuls.close()

@@ -21,12 +21,14 @@ from ..cpu.handoff import Exchange
 
 
 class HostExperts(Protocol):
-    layers: Collection[ExpertFfn]
     cpu_rows: int  # the CPU computes steps of up to so many rows
     lanes: int  # a panel has twice as many rows
     weights: Bytes  # all panels lie in it
     reuses_panels: bool  # then those that `panels` gives are valid only until it is called again
     exchange: Exchange
+
+    @property
+    def layers(self) -> Collection[ExpertFfn]: ...
 
     def run(self, op: ExpertFfn, batch: Batch, x: Floats, routes: Floats) -> Floats:
         """The weighted sum of each row's experts. `routes` has no shared expert's weight."""

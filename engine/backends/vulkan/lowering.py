@@ -63,7 +63,7 @@ class Lowering:
         self.largest = Bucket.largest(limits)
         self.weights = Weights(source, memory, commands)
         self.reload, self.open_pinned_staging = self.weights.reload, self.weights.open_pinned_staging
-        self.stream = host and ExpertStream(host, self.weights, memory, commands, self.largest.rows)
+        self.stream = ExpertStream(host, self.weights, memory, commands, self.largest.rows) if host else None
         self._scratch: dict[Hashable, Region] = {}
         self.step_buffer = StepBuffer(limits, self._allocate_step)
         self.step = {name: self._step_on_device.part(offset) for name, offset in self.step_buffer.offsets.items()}

@@ -8,6 +8,7 @@ from ...graph.buffers import Buffer
 from ...graph.sparse_ops import ChooseBlocks, ConvolveRows, PoolBlock, Rotate, RowCache, SparseAttention, StoreRows
 from ...graph.stream_ops import STREAMS, GateStreams, ReadStreams, StreamOp, WeighStreams, WriteStreams
 from ...units import ceil_div
+from ..gpu.step_buffer import Tiling
 from .attention import SPLIT_ROWS
 from .commands import Argument, Dispatch, Region
 from .gpu import Kernel
@@ -24,7 +25,7 @@ class Layout(Protocol):
 
     weights: Weights
     limits: Limits
-    step: dict[str | int, Region]
+    step: dict[str | Tiling, Region]
 
     def floats(self, buffer: Buffer) -> Region: ...
 
