@@ -14,7 +14,7 @@ _NEARLY_FREE = 0.25
 _MOST_SLOWDOWN = 1.25  # of steps that overlap, beyond which their stages evidently share a processor
 _FIRST_SAMPLES = 3
 _LATEST = 0.25  # the latest step's weight in each estimate
-_RETURN_TO_PRIOR = 0.002  # per plain step
+_RETURN_TO_PRIOR = 0.005  # per plain step
 
 
 class Choice(NamedTuple):
@@ -79,9 +79,9 @@ class CostModel:
         self._slowdown += _RETURN_TO_PRIOR * (1 - self._slowdown)
         if not extra_rows:
             self._compute, self._plain_steps = _blend(self._compute, seconds), self._plain_steps + 1
-            if self._plain_steps % 64 == 0:  # or a cost that stops all drafting would never be corrected
-                pull = 64 * _RETURN_TO_PRIOR
-                self._drafting.seconds *= 1 - pull / 8
+            if self._plain_steps % 16 == 0:  # or a cost that stops all drafting would never be corrected
+                pull = 16 * _RETURN_TO_PRIOR
+                self._drafting.seconds *= 1 - pull
                 self._extra = [old + pull * min(0, _FIRST_ROW_COST * n - old) for n, old in enumerate(self._extra)]
         elif self._compute and extra_rows <= _MOST_EXTRA_ROWS:
             error = min(_MOST_ERROR, seconds / self._compute - 1 - self._extra[extra_rows])

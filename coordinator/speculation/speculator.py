@@ -20,8 +20,9 @@ WORTH_IT = 1.1  # the least gain for which to do without multi-step decode
 
 # The balance counts iterations.
 _ALLOWANCE = 0.005  # of a debt, that each step pays off: for trying again
-_MOST_CREDIT, _MOST_DEBIT = 8.0, 2.0  # in all; and of one step, which something else may have held up
-_GAIN_FOR_DEBT = 0.25  # asked for on top, for each iteration owed
+_MOST_CREDIT, _MOST_DEBIT = 8.0, 1.5  # in all; and of one step, which something else may have held up
+_FREE_DEBT = 4.0  # so that a bad start does not end drafting
+_GAIN_FOR_DEBT = 0.25  # asked for on top, for each iteration owed beyond that
 
 _MOST_FROM_HEAD = 6  # heads are trained for one token or a few
 _NOTHING = Offer([], [])
@@ -77,7 +78,9 @@ class Speculator:
             from_head = min(from_head, 1)
         return _drafts(group, offers, counts)._replace(from_head=from_head) if from_head or gain > least else Drafts({})
 
-    def head_follows(self, prompts: list[Sequence], streams: int) -> bool:
+    def see_prompts(self, prompts: list[Sequence], streams: int) -> bool:
+        if self._model:  # it reads them meanwhile
+            self._for_model(self._model, prompts, streams, self._least_gain(prompts))
         if not self.head:
             return False
         for sequence in prompts:
@@ -131,7 +134,8 @@ class Speculator:
 
     def _least_gain(self, group: list[Sequence]) -> float:
         balance = min(self._balances[sequence.tenant] for sequence in group)
-        return WORTH_IT - balance * (_GAIN_FOR_DEBT if balance < 0 else (WORTH_IT - 1) / _MOST_CREDIT)
+        relief = (WORTH_IT - 1) * max(0.0, balance) / _MOST_CREDIT
+        return WORTH_IT - relief + _GAIN_FOR_DEBT * max(0.0, -balance - _FREE_DEBT)
 
     def _looked_up(self, sequence: Sequence) -> Offer:
         return self._ngrams.offer(sequence) if self._ngrams and sequence.may_draft else _NOTHING

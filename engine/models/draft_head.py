@@ -97,7 +97,7 @@ def _heads_header(header: Header) -> Header:
 def _draft_block(model: Family, own: Family) -> DraftHead:
     """The block that follows the model's layers, as in Qwen3.5, GLM and DeepSeek."""
     prefix, width, hidden = f"blk.{model.layers}.nextn.", model.width, model.hidden
-    own.require(own.layers > model.layers and own.width == width, "its draft block does not suit it")
+    own.require(own.layers > model.layers and own.width == width and width % 4 == 0, "its draft block does not suit it")
     mixer = own.draft_mixer(prefix)
     state = Buffer("draft_state", model.carried.width if mixer else width)
     streams, normed, part = state.width // width, Buffer("draft_normed", state.width), Buffer("draft_part", width)

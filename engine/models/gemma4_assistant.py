@@ -15,6 +15,7 @@ class Gemma4Assistant(Gemma4):
     def __init__(self, header: Header, model: Family) -> None:
         super().__init__(header, Features())
         self.require(isinstance(model, Gemma4) and self.vocabulary == model.vocabulary, "it is for another model")
+        self.require(model.width % 4 == 0, "the model's width does not divide by 4")
         self.require(not (self.has_experts or self._own_width), "it has experts, or embeddings for each layer")
         attentions = (op for index in range(model.layers) for op in model.layer(index) if isinstance(op, Attention))
         self._latest = {bool(op.window): op for op in attentions}  # by whether it is local

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..arrays import Floats, Ints
 from ..backends.detect import Choice
+from ..backends.host import default_threads
 from ..backends.names import row_step
 from ..errors import ModelError
 from ..graph.batch import Batch, Chunk, Limits, common_length
@@ -38,7 +39,8 @@ class DraftModel:
         program = family.program(layers)
         if program.states:
             raise ModelError("a draft model with recurrent layers cannot take back a wrong draft token: use ngram")
-        backend = open_with_fallback(Choice(pin=target.features.draft_backend))
+        threads = max(1, default_threads() // 2)  # it runs while the stages do, and one may be on this machine
+        backend = open_with_fallback(Choice(pin=target.features.draft_backend, threads=threads))
         needs = footprint(program, backend.max_rows, row_step(backend.device.backend))
         room = needs.tokens_within(backend.device.memory // 4) // LANES
         trained = min(family.trained_context, DEFAULT_CONTEXT_CAP)

@@ -22,8 +22,8 @@ class Drafter(Protocol):
         """None while tokens are being made. With `may_follow`, steps can be sent ahead of this one's result."""
         ...
 
-    def head_follows(self, prompts: list[Sequence], streams: int) -> bool:
-        """Whether the draft head is to follow a step with these prompts."""
+    def see_prompts(self, prompts: list[Sequence], streams: int) -> bool:
+        """For a step with chunks of these. Returns whether the draft head is to follow it."""
         ...
 
     def draft_ahead(self, sequence: Sequence, may_send: bool) -> list[int]:

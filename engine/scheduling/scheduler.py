@@ -102,7 +102,7 @@ class Scheduler:
             return None
         step.is_speculative, step.head_drafts = drafts.goes_on, drafts.from_head
         if step.has_prompt and self.drafter:  # a first draft token needs no more pages
-            step.head_drafts = int(self.drafter.head_follows(step.members, len(self.running)))
+            step.head_drafts = int(self.drafter.see_prompts(step.members, len(self.running)))
         if not (step.has_prompt or drafts.goes_on or is_short_of_pages):
             step.iterations = self.cache.reserve_iterations(decoding, len(self.running), not self._wants_reserved)
         for sequence in decoding:

@@ -37,7 +37,7 @@ CPU = Times(100, 10, 25, 1, 2, 15)
 FAR = Times(30, 2, 5, 30, 40, 3)
 
 
-def decode_time(times, texts, head_rate=None):
+def decode_time(times, texts, head_rate=None, stalled_steps=0):
     """Against plain decoding. A multi-step decode goes on for two tokens after it is told to end."""
     speculator, chance, sizes, now, total = Speculator(NgramDrafter()), random.Random(0), {1}, 1.0, 0.0
     speculator.head = None if head_rate is None else HeadDrafter(None)
@@ -54,7 +54,9 @@ def decode_time(times, texts, head_rate=None):
                 compute += times.recording * (len(drafts).bit_length() + 1 not in sizes)
                 sizes.add(len(drafts).bit_length() + 1)
                 seconds = compute + (times.hops if is_iteration else times.trip) + times.head * step.head_drafts
-                timing = Timing(now, now := now + seconds, compute, times.head * bool(step.head_drafts), is_iteration)
+                stall = 10 * times.step * (step.is_speculative and (stalled_steps := stalled_steps - 1) >= 0)
+                drafting = times.head * bool(step.head_drafts)
+                timing = Timing(now, now := now + seconds + stall, compute + stall, drafting, is_iteration)
                 total += 0 if step.has_prompt else seconds - times.recording * (compute > times.recording)
                 speculator.record(step, 1, timing, right + 1, not left)
                 tokens = text[at : at + right + 1] + [NO_TOKEN] * (len(drafts) - right)
@@ -85,6 +87,12 @@ def test_a_good_head_pays_and_so_does_a_copy_after_drafts_have_failed(times, mos
     assert decode_time(times, random_texts(10_000), 0.85) < most
     failing, copies = random_texts(12, 1), [text[:PROMPT] * 5 for text in random_texts(10_000, 7)]
     assert decode_time(times, failing + copies, 0) < 0.5
+
+
+@pytest.mark.parametrize("times", [GPU, CPU, FAR])
+def test_a_machine_that_is_busy_during_the_first_drafts_does_not_end_drafting(times):
+    texts = random_texts(10_000, 3)
+    assert decode_time(times, texts, 0.85, stalled_steps=5) < 1.25 * decode_time(times, texts, 0.85)
 
 
 def test_n_grams_follow_the_longest_match_and_each_tenant_has_its_own_rates():

@@ -102,6 +102,8 @@ class StageRunner:
         if len(layers) < family.layers:
             expect_messages_of(4 * limits.rows * family.carried.width)
         log.info("Holding layers %d-%d of %s", load.first_layer, load.last_layer, load.model.name)
+        if stage.head:
+            log.info("Holding its draft head too")
         if self._on_cpu:
             log.warning("Running on the CPU: %s", self._on_cpu)
         return stage

@@ -50,7 +50,7 @@ class FakeDrafter:
             return Drafts({})
         return Drafts({sequence: self.after(sequence, []) for sequence in group}, True, self.chance.randrange(5))
 
-    def head_follows(self, prompts, streams):
+    def see_prompts(self, prompts, streams):
         return True
 
     def draft_ahead(self, sequence, may_send):
