@@ -252,7 +252,7 @@ def test_a_client_that_leaves_during_prefill_frees_its_work_and_keeps_its_cache(
 
 
 def test_before_workers_join_and_beyond_the_queue(processes, tiny_model):
-    api = Api(processes, tiny_model, pinned(a="0-2", b="3-5"), max_queue=4)
+    api = Api(processes, tiny_model, pinned(a="0-2", b="3-5"), max_running=64, max_queue=4)
     eventually(lambda: "Serving OpenAI" in processes.log("coordinator"))
     for status, content, _ in (api.call("/health"), api.call("/v1/completions", {"prompt": "hi"})):
         assert (status, "no worker has joined" in content["error"]["message"]) == (503, True)

@@ -22,7 +22,9 @@ PROMPTS = [f"Prompt {number}" for number in range(256)]
 
 def start(processes, model):
     address = free_address()
-    processes.coordinator(model, "--http", address, name="m", max_queue=0, stages=pinned(a="0-3", b="4-5"))
+    processes.coordinator(
+        model, "--http", address, name="m", max_running=64, max_queue=0, stages=pinned(a="0-3", b="4-5")
+    )
     for name in "ab":
         processes.worker(name)
     processes.ready(stages=2)

@@ -27,7 +27,7 @@ def test_every_combination_is_measured_and_saved(tiny_model):
     ("arguments", "phrase"),
     [
         ("--streams 1,x", "--streams is '1,x'"),
-        ("--streams 65", "from 1 to 64"),
+        ("--streams 1025", "from 1 to 1024"),
         ("--depth 5000", "trained for 2048"),
         ("--temperature -1", "temperature"),
     ],

@@ -70,9 +70,15 @@ def team(tiny_model, converted, encoders, tmp_path_factory):
         adapter = {"path": str(write_adapter("everything", folder / "adapter")), "name": "private-tuned"}
         private = {"name": "private", "aliases": ["hidden-*"], "lora": [adapter], "preload": False}
         models = [
-            {"source": str(tiny_model), "name": "open", "aliases": ["gpt-*"], "max_queue": 2},
+            {"source": str(tiny_model), "name": "open", "aliases": ["gpt-*"], "max_running": 64, "max_queue": 2},
             {"source": str(converted("llama-biased")), **private},
-            {"source": str(encoders / "bert.gguf"), "name": "private-vectors", "preload": False, "max_queue": 0},
+            {
+                "source": str(encoders / "bert.gguf"),
+                "name": "private-vectors",
+                "preload": False,
+                "max_running": 64,
+                "max_queue": 0,
+            },
         ]
         started.begin(models)
         started.worker("a")

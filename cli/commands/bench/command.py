@@ -10,7 +10,6 @@ from typer import Argument, Option
 
 from ....engine.backends.names import backend_name
 from ....engine.errors import LayerlineError
-from ....engine.features import AUTO, NO_DRAFT
 from ....engine.sampling.params import Sampling
 from ...flags.common import CacheDirFlag, ConfigFlag, JsonFlag, parsed, with_flag_groups
 from ...flags.features import FeatureFlags
@@ -38,6 +37,7 @@ def bench(
     """Measure a model's speed on this machine, at the client, for every combination of the lists."""
     from ....coordinator.config.load import open_model
     from ....coordinator.dashboard.benchmarks import FORMAT_VERSION
+    from ....engine.features import AUTO, NO_DRAFT
     from ...chat.served import require_abilities
     from ...flags.policy import policy_for, with_features
     from . import report

@@ -36,16 +36,17 @@ def run_cases(
         )
     # With the spare pages that let decode run ahead.
     cache = max(case.streams * (length + 4 * PAGE_TOKENS) for case, length in zip(cases, lengths, strict=True))
-    entry = policy.models[0].model_copy(
-        update={"context": None if sinks else longest, "cache_tokens": cache, "prefix_cache": False}
-    )
+    sizes = {
+        "context": None if sinks else longest,
+        "cache_tokens": cache,
+        "max_running": max(one.streams for one in cases),
+    }
+    entry = policy.models[0].model_copy(update=sizes | {"prefix_cache": False})
     with local_cluster(policy.model_copy(update={"models": (entry,)}), model, workers, {"threads": threads}) as client:
-        stages = [
-            {key: stage[key] for key in ("worker", "backend", "device", "layers")}
-            for stage in client.status()["models"][0]["stages"]
-        ]
+        status = client.status()["models"][0]
+        stages = [{key: stage[key] for key in ("worker", "backend", "device", "layers")} for stage in status["stages"]]
         for case, figures in zip(cases, _timed(client.address, cases, rounds), strict=True):
-            steps = figures["decode_tokens_per_s"] * min(case.streams, len(stages))
+            steps = figures["decode_tokens_per_s"] * min(case.streams, status["decode_groups"])
             weights, cached = _bytes_read(model, case)
             speed = (steps * weights + figures["total_tokens_per_s"] * cached) / 1e9
             setting = {"backend": stages[0]["backend"], "workers": len(workers), "streams": case.streams}

@@ -70,7 +70,8 @@ def test_the_cpu_is_bit_identical_for_any_chunks_threads_and_place_of_the_expert
 def test_attention_stays_on_its_device_when_experts_between_layers_that_share_an_indexer_do_not(families):
     family = LoadedModel(families / "glm-dsa.gguf").family
     blocks = blocks_of(family.program(range(family.layers)).ops, family.carried)
-    moved = [op for block in blocks if is_overridden(block, (("*_exps*", "cpu"),)) for op in block]
+    overrides = (("*.ffn_*", "cpu"),)
+    moved = [op for block in blocks if is_overridden(block, overrides) for op in block]
     assert moved and not any(isinstance(op, SparseAttention) for op in moved)
 
 
