@@ -102,8 +102,8 @@ def test_vulkan_and_cuda_stages_keep_their_experts_in_ram_and_say_so(processes, 
 def test_what_a_vulkan_gpu_declines_runs_on_its_cpu_and_shows_in_the_status(processes, tmp_path):
     path = serve(processes, tmp_path, replace(TINY, heads=2, kv_heads=1, head_size=320), F16, attention="sinks:4,200")
     notes = {backend_kind(stage["backend"]): stage["on_cpu"] for stage in processes.model()["stages"]}
-    assert notes.pop("cpu") == ""
-    assert all("4 RopeAndCache and 4 Attention ops" in note for note in notes.values())
+    assert "4 RopeAndCache and 4 Attention ops" in notes.pop(VULKAN_NAME)
+    assert not any(notes.values())
     assert f"{VULKAN_NAME} runs on its CPU" in layerline("status", "--coordinator", processes.address).stdout
     answer = processes.client.generate(PROMPT, GREEDY, max_tokens=8, ignore_end=True)
     with Model(path, backend="reference", context=256) as reference:

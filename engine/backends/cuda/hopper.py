@@ -11,7 +11,6 @@ from .tiling import SPAN, TILE_ROWS
 from .weights import Matrix
 
 _TILE_TOKENS = 128
-_MOST_DENSE_ROWS = 544
 
 
 class _BlockShape(NamedTuple):
@@ -29,8 +28,8 @@ class HopperMatmuls:
         self._activations, self._card = activations, current_card()
 
     def takes(self, matrix: Matrix) -> bool:
-        """Dense weights have registers only in the smallest block. That suits a router, and spares loading cuBLAS."""
-        return self._card.has_warpgroups and (matrix.format.block_values > 1 or matrix.rows <= _MOST_DENSE_ROWS)
+        """Dense weights would need too many registers, and their rows may have any width."""
+        return self._card.has_warpgroups and matrix.format.block_values > 1
 
     def arrange(self, matrix: Matrix, x: BufferView, rows: int) -> Launch:
         """Must come before the products of `x`."""
@@ -45,9 +44,7 @@ class HopperMatmuls:
             across, down = grid(shape)
             return ceil_div(across * down, self._card.multiprocessors) * shape.microseconds
 
-        token_tiles, warps, stages, _ = shape = (
-            min(_SHAPES, key=duration) if matrix.format.block_values > 1 else _SHAPES[0]
-        )
+        token_tiles, warps, stages, _ = shape = min(_SHAPES, key=duration)
         defines = {"FORMAT": matrix.format.name, "TOKEN_TILES": token_tiles, "WARPS": warps, "STAGES": stages}
         arguments = matrix.tiles, matrix.bias, matrix.rows, matrix.spans, self._slabs(matrix), rows
         arguments += x, out, column, epilogue, matrix.scale

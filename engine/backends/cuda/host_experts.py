@@ -1,6 +1,7 @@
 """Experts in host memory: the launches that hand a few rows to the CPU, and the copies that stream them for many."""
 
 import logging
+import weakref
 from contextlib import suppress
 from itertools import accumulate, zip_longest
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import cupy  # pyright: ignore[reportMissingImports]
 import numpy as np
 
+from ...arrays import Bytes
 from ...errors import BackendError
 from ...graph import ops
 from ...graph.footprint import expert_tensors
@@ -39,6 +41,9 @@ class ExpertStream:
     def __init__(self, host: HostExperts, stream: Any, rows: int) -> None:
         self.host, self._stream, self._pinned = host, stream, [host.exchange.memory]
         self.exchange = host.exchange.seen_from(driver.pin(host.exchange.memory))
+        # Memory that was freed while pinned would spoil whatever is mapped there next.
+        self._unpin = weakref.finalize(self, _unpin, cupy.cuda.Device().id, self._pinned)
+        self._unpin.atexit = False
         self._copies: Any = None
         if rows <= host.cpu_rows:
             return
@@ -81,8 +86,7 @@ class ExpertStream:
         if self._copies:
             with suppress(RuntimeError):  # a copy may be under way, after a failure
                 self._copies.synchronize()
-        for memory in self._pinned:
-            driver.unpin(memory)
+        self._unpin()
         self.host.close()
 
     def _lay_out(self, op: ops.ExpertFfn) -> tuple[list[Matrix], list[Launch]]:
@@ -109,6 +113,13 @@ class ExpertStream:
         arguments = panels, tensor.row_bytes, matrix.spans, self._places[fmt]
         grid, threads = (matrix.spans * tensor.rows // _RETILED_ROWS,), min(256, round_up(len(places), 32))
         return Launch(kernel("retile.cu", "retile", **sizes), grid, threads, (*arguments, *placing, matrix.tiles))
+
+
+def _unpin(device: int, pinned: list[Bytes]) -> None:
+    with suppress(RuntimeError), cupy.cuda.Device(device) as gpu:  # which may have been lost
+        gpu.use()  # on any thread
+        for memory in pinned:
+            driver.unpin(memory)
 
 
 def _tile_starts(op: ops.ExpertFfn) -> list[int]:

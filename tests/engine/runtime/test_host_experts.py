@@ -1,5 +1,6 @@
 """Experts in host memory: computed by the CPU for a few rows, and streamed to the GPU for many."""
 
+import gc
 from contextlib import closing
 from dataclasses import replace
 from importlib import import_module
@@ -156,6 +157,17 @@ def test_a_failure_on_the_cpu_leaves_the_gpu_able_to_go_on(name, monkeypatch):
         with pytest.raises(BackendError, match="no memory"):
             offloaded.run(prompt(1), x)
     assert squared_error(offloaded.run(prompt(1), -x), resident.run(prompt(1), -x)) < 3 * INT8_ACTIVATIONS
+
+
+def test_memory_is_unpinned_although_nobody_closes_its_stage(name, monkeypatch):
+    if name != "cuda":
+        pytest.skip("Vulkan's imported memory goes with its device")
+    driver, unpinned, tensors = import_module("layerline.engine.backends.cuda.driver"), [], RandomTensors()
+    gc.collect()
+    monkeypatch.setattr(driver, "unpin", lambda memory, unpin=driver.unpin: unpinned.append(unpin(memory)))
+    both_ways(name, layer(tensors, [Q8_0] * 3, 64, 32), tensors)
+    gc.collect()
+    assert len(unpinned) == 2  # the exchange and the weights
 
 
 def test_a_driver_that_cannot_pin_them_still_streams_experts(name, monkeypatch, caplog):

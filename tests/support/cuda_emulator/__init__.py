@@ -83,6 +83,9 @@ class Device(nullcontext):
     def __init__(self, index=0):
         super().__init__(self)
 
+    def use(self):
+        pass
+
 
 class Stream(nullcontext):
     ptr, done = 0, False
