@@ -19,6 +19,7 @@ from .minimax import MiniMaxM2
 from .mistral3 import Mistral3
 from .muse_glimmer import MuseGlimmer
 from .nemotron_h import NemotronH
+from .ollama_keys import is_embedding_gemma, with_usual_keys
 from .phi3 import Phi3
 from .qwen import Qwen2, Qwen3, Qwen3Vl
 from .qwen4exp import Qwen4Exp
@@ -40,6 +41,7 @@ FAMILIES: dict[str, type[Family]] = {
     "gpt-oss": GptOss,
     "gptoss": GptOss,  # as Ollama names it
     "deepseek2": DeepSeek2,
+    "glm4moelite": DeepSeek2,  # as Ollama names GLM-4.7-Flash
     "deepseek4": DeepSeek4,
     "glm4moe": Glm4Moe,
     "glm-dsa": GlmDsa,
@@ -50,6 +52,7 @@ FAMILIES: dict[str, type[Family]] = {
     "muse-glimmer": MuseGlimmer,
     "nemotron_h": NemotronH,
     "nemotron_h_moe": NemotronH,
+    "nemotron_h_omni": NemotronH,  # Ollama's, of which only the text model runs
     "bitnet": BitNet,
     "bitnet-b1.58": BitNet158,
     "bitnet-25": BitNet158,
@@ -64,7 +67,8 @@ def load_family(header: Header, features: Features | None = None) -> Family:
     architecture = header.value("general.architecture", str)
     if architecture not in FAMILIES:
         raise ModelError(f"the architecture {architecture!r} is not supported: use one of {', '.join(FAMILIES)}")
-    family = FAMILIES[architecture](header, features or Features())
+    kind = GemmaEmbedding if is_embedding_gemma(header) else FAMILIES[architecture]
+    family = kind(with_usual_keys(header), features or Features())
     family.require_neutral(family.neutral_keys())
     used = {tensor.name for tensor in family.program(range(family.layers)).tensors}
     # A tensor that no op reads would mean a variant of the family, and silently wrong answers.

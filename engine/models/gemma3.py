@@ -58,6 +58,7 @@ class Gemma3(Gemma):
 
 class GemmaEmbedding(Gemma3):
     is_causal = False
+    other_names = (("dense_2", "dense.0"), ("dense_3", "dense.1"), ("output_norm", "norm"))
 
     def __init__(self, header: Header, features: Features) -> None:
         super().__init__(header, features)

@@ -13,6 +13,7 @@ from .unsupported import Neutral, without
 
 class Gemma4(Gemma):
     norms_values = True
+    other_names = (("ffn_down_exps.scale", "ffn_gate_inp.per_expert_scale"),)
 
     def __init__(self, header: Header, features: Features) -> None:
         super().__init__(header, features)
@@ -42,7 +43,7 @@ class Gemma4(Gemma):
             ]:  # some files keep these although none reads them
                 if index in map(str, range(self._first_sharing, self.layers)):
                     return True
-        return super().skips(tensor_name)
+        return tensor_name.startswith("model.vision_tower.") or super().skips(tensor_name)  # as Ollama left it
 
     def embed(self) -> list[Op]:
         if not self._own_width:

@@ -26,4 +26,4 @@ class Mistral3(Llama):
                 self.rope = replace(self.rope, temperature=temperature, original_context=original)
 
     def neutral_keys(self) -> Neutral:
-        return without(super().neutral_keys(), _YARN_SLOPE, _TEMPERATURE)
+        return {**without(super().neutral_keys(), _YARN_SLOPE, _TEMPERATURE), "rope.scaling.mscale": (1,)}

@@ -23,6 +23,7 @@ class NemotronH(Transformer):
     usual_rope = NO_ROPE
     activation = Activation.SQUARED_RELU
     has_gate = False
+    other_names = (("latent_down", "latent_in"), ("latent_up", "latent_out"))
 
     def __init__(self, header: Header, features: Features) -> None:
         super().__init__(header, features)

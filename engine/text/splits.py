@@ -54,6 +54,7 @@ _UNNAMED_SPLITS = {  # by architecture
     "qwen35": "qwen35",
     "qwen35moe": "qwen35",
     "mistral3": "tekken",
+    "glm4moelite": "glm4",
     "gpt-oss": "gpt-4o",
     "gptoss": "gpt-4o",
 }

@@ -103,16 +103,65 @@ def test_gemma_4s_layers_that_share_a_cache_stay_together(families):
     assert LoadedModel(families / "gemma4-small.gguf").family.legal_cuts == {0, 1, 2, 6}
 
 
-def test_gpt_oss_as_ollama_names_it(families, tmp_path):
-    def as_ollama(metadata, arrays):
-        metadata["general.architecture"] = "gptoss"
-        for key in [key for key in metadata if key.startswith("gpt-oss.")]:
-            metadata[key.replace("gpt-oss", "gptoss")] = metadata.pop(key)
-        for old, new in ("attn_output", "attn_out"), ("sinks.weight", "sinks"), ("post_attention_norm", "ffn_norm"):
-            arrays |= {name.replace(old, new): arrays.pop(name) for name in list(arrays) if old in name}
+def _swapped(first, second):
+    return {first: second, second: first}
 
-    path = rewritten(families / "gpt-oss.gguf", tmp_path / "ollama.gguf", as_ollama)
-    assert error_against_transformers(families, "gpt-oss", path=path) < TOLERANCE
+
+@pytest.mark.parametrize(
+    ("name", "architecture", "keys", "tensors"),
+    [
+        (
+            "gpt-oss",
+            "gptoss",
+            {},
+            {"attn_output": "attn_out", "sinks.weight": "sinks", "post_attention_norm": "ffn_norm"},
+        ),
+        ("gemma4-experts", "gemma4", {}, {"ffn_down_exps.scale": "ffn_gate_inp.per_expert_scale"}),
+        ("qwen3next", "qwen3next", {}, {"ssm_dt.bias": "ssm_dt"}),
+        (
+            "nemotron_h_moe-latent",
+            "nemotron_h_moe",
+            {"moe_latent_size": "unused"},
+            {"latent_down": "latent_in", "latent_up": "latent_out"},
+        ),
+        ("nemotron_h_moe", "nemotron_h_omni", {}, {}),
+        (
+            "glm-4.7-flash",
+            "glm4moelite",
+            _swapped("attention.key_length", "attention.key_length_mla")
+            | _swapped("attention.value_length", "attention.value_length_mla"),
+            {},
+        ),
+        (
+            "mistral3",
+            "mistral3",
+            {
+                "rope.scaling.yarn_beta_fast": "rope.scaling.beta_fast",
+                "rope.scaling.yarn_beta_slow": "rope.scaling.beta_slow",
+                "rope.scaling.yarn_log_multiplier": "rope.scaling.mscale_all_dim",
+                "attention.temperature_scale": "rope.scaling_beta",
+            },
+            {},
+        ),
+    ],
+)
+def test_files_as_ollama_writes_them(families, name, architecture, keys, tensors, tmp_path):
+    def as_ollama(metadata, arrays):
+        prefix, metadata["general.architecture"] = metadata["general.architecture"] + ".", architecture
+        own = {key.removeprefix(prefix): metadata.pop(key) for key in list(metadata) if key.startswith(prefix)}
+        assert keys.keys() <= own.keys()
+        metadata |= {f"{architecture}.{keys.get(key, key)}": value for key, value in own.items()}
+        for old, new in tensors.items():
+            renamed = {name.replace(old, new): arrays.pop(name) for name in list(arrays) if old in name}
+            assert renamed
+            arrays |= renamed
+        if architecture == "glm4moelite":
+            metadata["glm4moelite.attention.head_count_kv"] = own["attention.head_count"]
+        if architecture == "gemma4":
+            arrays["model.vision_tower.std_bias"] = arrays["output_norm.weight"]
+
+    path = rewritten(families / f"{name}.gguf", tmp_path / "ollama.gguf", as_ollama)
+    assert error_against_transformers(families, name, path=path) < TOLERANCE
 
 
 @pytest.mark.parametrize(
@@ -130,6 +179,7 @@ def test_gpt_oss_as_ollama_names_it(families, tmp_path):
         ("glm5-next", {"glm5-next.hyper_connection.count": 2}, {}, "2 streams"),
         ("qwen4exp", {"qwen4exp.attention.compress_ratios": [0] * 4}, {}, "compress_ratios"),
         ("qwen4exp", {"qwen4exp.ple.head_offsets": [0, 101, 204, 500]}, {}, "table of n-grams"),
+        ("mistral3", {"mistral3.rope.scaling.mscale": 0.5}, {}, "mscale = 0.5"),
         ("mistral3", {}, {"attention": "sinks:4,60"}, "original context"),
     ],
 )

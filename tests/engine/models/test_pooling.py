@@ -32,6 +32,21 @@ def test_pooled_rows_match_transformers_unsplit_and_split(encoders, name, backen
         assert max(map(squared_error, actual[:, None], expected[:, None])) < tolerance_of(backend_name), cuts
 
 
+def test_embedding_gemma_as_ollama_writes_it(encoders, tmp_path):
+    def as_ollama(metadata, arrays):
+        own = [key for key in metadata if key.startswith("gemma-embedding.")]
+        metadata |= {key.replace("gemma-embedding", "gemma3"): metadata.pop(key) for key in own}
+        metadata["general.architecture"] = "gemma3"
+        for old, new in ("dense_2", "dense.0"), ("dense_3", "dense.1"), ("output_norm", "norm"):
+            arrays[f"{new}.weight"] = arrays.pop(f"{old}.weight")
+
+    model = LoadedModel(rewritten(encoders / "gemma-embedding.gguf", tmp_path / "ollama.gguf", as_ollama))
+    (expected,) = np.load(encoders / "gemma-embedding.npz").values()
+    assert squared_error(pooled(model, EmbedRequest(TEXTS, normalize=False), "reference")[0], expected) < tolerance_of(
+        "reference"
+    )
+
+
 @pytest.mark.parametrize("name", ["bert", "gemma-embedding", "qwen3-embedding"])
 def test_short_texts_share_steps_and_nothing_else(encoders, name):
     model, random = LoadedModel(encoders / f"{name}.gguf"), np.random.default_rng(0)
