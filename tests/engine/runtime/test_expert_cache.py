@@ -95,9 +95,9 @@ def test_the_size_that_a_refusal_asks_for_is_enough(quant):
 @pytest.mark.parametrize("gibibytes", [0.75, 4, 15])
 def test_pools_use_the_size_and_no_more(gibibytes):
     family = load_family(synthetic_header(*named_synthetic("qwen3-30b-a3b:Q4_K_M")))
-    pools = pool_sizes(family.program(range(48)), int(gibibytes * 2**30))
+    pools = pool_sizes(family.program(range(48)).ops, int(gibibytes * 2**30))
     assert sum(len(layers) for layers, _ in pools) == 48
     assert all(128 <= slots <= 1024 for _, slots in pools)
     assert 0.93 < sum(slots * expert_bytes(layers[0]) for layers, slots in pools) / (gibibytes * 2**30) <= 1
     with pytest.raises(LayerlineError, match="raise it to 698 MiB"):
-        pool_sizes(family.program(range(48)), 500 << 20)
+        pool_sizes(family.program(range(48)).ops, 500 << 20)
