@@ -101,18 +101,9 @@ def profile(executable: CudaExecutable, batch: Batch) -> None:
         print(f"| {kind[0]} | {kind[1]} | {count} | {1e6 * saved / count:.1f} | {saved / whole:.0%} |", flush=True)
 
 
-def load(model: str, limits: Limits, layers: int = 0, kv_quant: str = "f16") -> CudaExecutable:
-    """With `layers`, only the first so many, and the output head."""
+def load(model: str, limits: Limits, kv_quant: str) -> CudaExecutable:
     family = family_of_header(read_header(model), Features(kv_quant=kv_quant), None)
-    embedding, *blocks, head = family.parts(range(family.layers))
-    whole, ops = family.program(range(family.layers)), (embedding, *blocks[: layers or None], head)
-    program = type(whole)(tuple(op for part in ops for op in part), whole.input, whole.result, carried=whole.carried)
-    return cuda().compile(program, RandomWeights(), limits)
-
-
-@cache
-def cuda() -> Any:
-    return open_backend(Choice(pin="cuda"))[0]
+    return open_backend(Choice(pin="cuda"))[0].compile(family.program(range(family.layers)), RandomWeights(), limits)
 
 
 def main() -> None:
@@ -126,7 +117,7 @@ def main() -> None:
     batch = batch_of(options.streams, options.rows, options.depth)
     pages = batch.block_table.shape[1]
     limits = Limits(options.streams * pages, 32 * pages, batch.rows, max(64, options.streams))
-    profile(load(options.model, limits, kv_quant=options.kv_quant), batch)
+    profile(load(options.model, limits, options.kv_quant), batch)
 
 
 if __name__ == "__main__":

@@ -44,13 +44,12 @@ def _survey_model(survey: pb.Survey, services: Services, holds_stages: bool, fin
             # There may be no room to measure in, and their steps would spoil the timing. Another model's speed is near.
             devices.speeds[model.file_identity] = next(iter(devices.speeds.values()))
         elif model.file_identity not in devices.speeds:
-            gpus = len(devices.backends) - devices.has_host
             devices.speeds[model.file_identity] = [
                 measure_speed(
                     OffloadingBackend(backend, devices.open_cpu),
                     family,
                     devices.memory(index),
-                    has_host=devices.has_host and index < gpus,
+                    has_host=devices.has_host and backend is not devices.backends[-1],
                 )
                 for index, backend in enumerate(devices.backends)
             ]

@@ -121,6 +121,9 @@ class Demand:
         """Whose experts are in host memory, while the rest of them is on the GPU."""
         return node.ram_layers or self.overridden_experts(node.overrides)
 
+    def ram_layers_among(self, node: Node, layers: range) -> list[int]:
+        return [layer for layer in self.ram_layers(node) if layer in layers]
+
     def stream_bytes(self, node: Node) -> float:
         """On the GPU: one layer's experts as they arrive, and another's as they are multiplied."""
         return node.streams * float(self.experts(1)[0].max() + self.experts(row_step(node.backend))[0].max())

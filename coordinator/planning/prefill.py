@@ -41,7 +41,7 @@ def first_token_seconds(demand: Demand, supply: Supply, stages: Stages, tokens: 
 
 def _stage_seconds(demand: Demand, stage: PlannedStage, tokens: int, steps: int) -> float:
     node, ends = stage.node, (stage.layers.start, stage.layers.stop)
-    moved = [layer for layer in demand.ram_layers(node) if layer in stage.layers]
+    moved = demand.ram_layers_among(node, stage.layers)
     products = tokens * demand.product_work[ends]
     attention = demand.attention_work(tokens)[ends] / (node.speed.attention or _products(node) / 2)
     if node.streams:

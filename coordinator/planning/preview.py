@@ -95,7 +95,7 @@ def _described(model: ModelPolicy, demand: Demand, supply: Supply, plan: Plan) -
             "layers": [stage.layers[0], stage.layers[-1]],
             "replica": index,
             "memory": stage_bytes(demand, stage, replica) | {"budget": stage.node.memory},
-            "ram_layers": [layer for layer in demand.ram_layers(stage.node) if layer in stage.layers],
+            "ram_layers": demand.ram_layers_among(stage.node, stage.layers),
             "host_bytes": host_bytes(demand, stage),
         }
         for index, replica in enumerate(plan.replicas)

@@ -70,7 +70,7 @@ def _placed_stage_status(deployment: Deployment, pipeline: Pipeline, index: int)
     status.weight_bytes, status.cache_bytes, status.scratch_bytes = sizes["weights"], sizes["cache"], sizes["scratch"]
     stage = replica.stages[index]
     status.memory, status.host_bytes = stage.node.memory, host_bytes(deployment.demand, stage)
-    status.ram_layers.extend(layer for layer in deployment.demand.ram_layers(stage.node) if layer in stage.layers)
+    status.ram_layers.extend(deployment.demand.ram_layers_among(stage.node, stage.layers))
     status.replica, status.busy_seconds = deployment.pipelines.index(pipeline), pipeline.steps.busy_seconds[index]
     status.progress, status.on_cpu = pipeline.progress.get(index, ""), pipeline.on_cpu[index]
     if link := pipeline.broken_links.get(index):

@@ -24,11 +24,17 @@ def tolerance_of(backend_name):
 def stepped_logits(path, tokens, backend_name="cpu", cuts=()):
     """Chunks of prefill, then four steps of decode."""
     model, limits = LoadedModel(path), Limits(pages=10, context=96 if len(tokens) <= 96 else 320, rows=64, states=1)
+    spans = pairwise([*range(0, len(tokens) - 4, 33), *range(len(tokens) - 4, len(tokens) + 1)])
+    chunks = [Chunk(0, tokens[start:stop], start, range(pages_for(stop)), stop - start, 0) for start, stop in spans]
+    return through_stages(model, backend(backend_name, 1), limits, cuts, chunks)
+
+
+def through_stages(model, where, limits, cuts, chunks):
+    """The logits of each chunk's outputs, with a step for each chunk."""
     ranges = [range(*ends) for ends in pairwise([0, *cuts, model.family.layers])]
-    stages = [Stage(model.family, layers, backend(backend_name, 1), model.file, limits) for layers in ranges]
-    logits = []
-    for start, stop in pairwise([*range(0, len(tokens) - 4, 33), *range(len(tokens) - 4, len(tokens) + 1)]):
-        batch, values = Batch.of([Chunk(0, tokens[start:stop], start, range(pages_for(stop)), stop - start, 0)]), None
+    stages, logits = [Stage(model.family, layers, where, model.file, limits) for layers in ranges], []
+    for chunk in chunks:
+        batch, values = Batch.of([chunk]), None
         for stage in stages:
             values = stage.forward(batch, values)
         logits.append(values.copy())

@@ -13,7 +13,7 @@ from layerline.engine.errors import BackendError
 from layerline.engine.features import Features
 from layerline.engine.files.synthetic.model import QUANTS, write_synthetic
 from layerline.engine.graph import ops
-from layerline.engine.graph.batch import Batch, Chunk, Limits
+from layerline.engine.graph.batch import Chunk, Limits
 from layerline.engine.graph.footprint import expert_tensors, footprint
 from layerline.engine.graph.formats import ALL_FORMATS, I2_S, Q4_K, Q6_K, Q8_0
 from layerline.engine.graph.program import Program
@@ -21,10 +21,10 @@ from layerline.engine.loaded_model import LoadedModel
 from layerline.engine.runtime import host_experts
 from layerline.engine.runtime.host_experts import CpuExperts
 from layerline.engine.runtime.offload import OffloadingBackend, expert_overrides
-from layerline.engine.runtime.stage import Stage
 
 from conftest import TINY_EXPERTS, TINY_HYBRID
 from support.conformance import INT8_ACTIVATIONS
+from support.family_checks import through_stages
 from support.numbers import CPU_BACKENDS, CUDA, VULKAN, RandomTensors, backend, prompt, squared_error
 
 pytestmark = pytest.mark.parametrize("name", [CUDA, VULKAN])
@@ -93,18 +93,8 @@ def model(tmp_path_factory):
 
 def logits_of(path, where, cuts=(), **features):
     """After a prompt that is streamed, a chunk that is not, and two decode steps."""
-    model, found = LoadedModel(path, Features(**features)), []
-    ends = [0, *cuts, model.family.layers]
-    limits = replace(LIMITS, states=1)
-    stages = [Stage(model.family, range(a, b), where, model.file, limits) for a, b in pairwise(ends)]
-    for start, stop in (0, 100), (100, 118), (118, 119), (119, 120):
-        batch, values = Batch.of([Chunk(0, TOKENS[start:stop], start, range(4), 1, 0)]), None
-        for stage in stages:
-            values = stage.forward(batch, values)
-        found.append(values.copy())
-    for stage in stages:
-        stage.close()
-    return np.vstack(found)
+    chunks = [Chunk(0, TOKENS[start:stop], start, range(4), 1, 0) for start, stop in pairwise([0, 100, 118, 119, 120])]
+    return through_stages(LoadedModel(path, Features(**features)), where, replace(LIMITS, states=1), cuts, chunks)
 
 
 def offloading(name, overrides, streams=True):
