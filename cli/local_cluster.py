@@ -5,7 +5,8 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, contextmanager
 from typing import Any
 
@@ -13,10 +14,14 @@ from ..client import Client
 from ..coordinator.cluster import Cluster
 from ..coordinator.config.schema import Policy
 from ..coordinator.server import serving
+from ..engine.backends.names import backend_name
 from ..engine.errors import LayerlineError
 from ..engine.loaded_model import LoadedModel
 from ..proto.net.addresses import Address
 from .conversation import wait_until_ready
+from .flags.common import parsed
+
+_POLL_SECONDS = 0.02
 
 # For Popen: Ctrl-C at the terminal must not reach the child. Each system ignores the other's setting.
 OWN_PROCESS_GROUP: dict[str, Any] = {
@@ -33,8 +38,37 @@ def local_cluster(
     # Nobody restarts these workers, but Ctrl-Z may pause us.
     entry = policy.models[0].model_copy(update={"recovery_wait": 2})
     policy = policy.model_copy(update={"models": (entry,)})
+    with _started(Cluster(policy, [model], exact_workers=len(workers)), model, workers, flags) as (_, client, all_alive):
+        model.use_template(entry.chat_template)  # while the workers start
+        wait_until_ready(client, "", all_alive)
+        yield client
+
+
+@contextmanager
+def idle_cluster(model: LoadedModel, workers: Mapping[str, str | None], flags: Mapping[str, object]) -> Iterator[str]:
+    """As `local_cluster`, but it serves nothing. Yields the coordinator's address once all the workers have joined."""
+    cluster = Cluster(Policy(), [], exact_workers=len(workers))
+    with _started(cluster, model, workers, flags) as (address, _, all_alive):
+        while all_alive() and len(cluster.fleet.members) < len(workers):
+            time.sleep(_POLL_SECONDS)
+        yield str(address)
+
+
+def backends_of(backend: str | None, count: int | None) -> list[str | None]:
+    """Each worker's, from --backend and --workers."""
+    backends = [parsed("--backend", backend_name, name) for name in backend.split(",")] if backend else [None]
+    if count and len(backends) not in (1, count):
+        raise LayerlineError(f"--backend names {len(backends)} backends for {count} workers: give one, or one each")
+    return [*backends] * ((count or len(backends)) // len(backends))
+
+
+@contextmanager
+def _started(
+    cluster: Cluster, model: LoadedModel, workers: Mapping[str, str | None], flags: Mapping[str, object]
+) -> Iterator[tuple[Address, Client, Callable[[], bool]]]:
+    """Yields the coordinator's address, a client, and a check that raises if a worker has exited."""
     with ExitStack() as cleanup:
-        address = cleanup.enter_context(_coordinator_thread(Cluster(policy, [model], exact_workers=len(workers))))
+        address = cleanup.enter_context(_coordinator_thread(cluster))
         common = [f"--coordinator={address}", f"--local-copy={model.file.path}"]
         processes = {
             name: cleanup.enter_context(
@@ -42,7 +76,6 @@ def local_cluster(
             )
             for name, backend in workers.items()
         }
-        model.use_template(entry.chat_template)  # while the workers start
         client = cleanup.enter_context(Client(str(address)))
 
         def all_alive() -> bool:
@@ -54,8 +87,7 @@ def local_cluster(
                     raise LayerlineError(next(refusals, f"{name} exited with code {process.returncode} while starting"))
             return True
 
-        wait_until_ready(client, "", all_alive)
-        yield client
+        yield address, client, all_alive
 
 
 @contextmanager

@@ -1,8 +1,9 @@
 """The client for administration."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from queue import SimpleQueue
 from typing import Any
 
 import grpc
@@ -14,6 +15,7 @@ from ..proto.convert import as_dicts
 from ..proto.coordinator_pb2_grpc import AdminStub
 from ..proto.net.addresses import DEFAULT_COORDINATOR
 from ..proto.net.channels import open_channel
+from ..proto.training import pieces_of
 from .connection import Connection
 
 _CALL_SECONDS = 30.0
@@ -108,6 +110,23 @@ class Admin:
     def remove_model(self, name: str) -> None:
         """Undoes `add_model`. The file stays."""
         self._call("RemoveModel", pb.ModelName(name=_text(name)))
+
+    def train(
+        self, start: pb.TrainStart, files: Mapping[str, bytes], stop: SimpleQueue[bool]
+    ) -> Iterator[pb.TrainEvent]:
+        """For `layerline train`. Putting True into `stop`, as a signal handler may, ends the job with a checkpoint."""
+
+        def requests() -> Iterator[pb.TrainRequest]:
+            yield from (pb.TrainRequest(piece=piece) for name, data in files.items() for piece in pieces_of(name, data))
+            yield pb.TrainRequest(start=start)
+            if stop.get():
+                yield pb.TrainRequest(stop=True)
+
+        try:
+            with self._stub() as stub:
+                yield from stub.Train(requests(), metadata=self._connection.metadata)
+        finally:
+            stop.put(False)
 
     def requests(self) -> list[dict[str, Any]]:
         """Those that are running or queued, with the fields of `RequestStatus` in coordinator.proto."""

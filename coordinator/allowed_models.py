@@ -37,6 +37,7 @@ class AllowedModels:
         """A model stays in it for the sake of an adapter that is allowed."""
         if not self._only:
             return status
+        status.ClearField("training")
         for index, model in reversed(list(enumerate(status.models))):
             model.adapters[:] = [name for name in model.adapters if name in self._only]
             model.is_default = model.name == self._default_name()

@@ -8,13 +8,15 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Protocol
 
 from ..engine.errors import STOPPING, LayerlineError, UnavailableError, UnknownModelError
 from ..engine.loaded_model import LoadedModel
 from ..proto import worker_pb2 as pb
+from ..proto.coordinator_pb2 import TrainingStatus
 from ..proto.net.channels import DEFAULT_SILENCE_SECONDS
 from .clock import Clock
-from .config.catalog import Catalog
+from .config.catalog import Catalog, Offer
 from .config.overlap import beside
 from .config.schema import ModelPolicy, Policy
 from .fleet.fleet import Fleet
@@ -24,6 +26,8 @@ from .planning.packing import Usage
 from .planning.placement import check_policy
 from .serving.deployment import Deployment, Replan
 from .serving.loader import ModelLoader
+from .serving.model_workers import ModelWorkers
+from .serving.tensor_server import TensorServer
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +37,21 @@ _REPLAN_SECONDS = 5.0
 _RETURN_SECONDS = 15.0
 _START_SECONDS = 120.0  # a first start on a GPU compiles kernels
 _LEAST_ABSENCE_SECONDS = 600.0  # before a silent worker is forgotten
+
+
+class Training(Protocol):
+    """A job beside the served models: see `training/job.py`."""
+
+    key: str
+    model: LoadedModel
+    tensors: TensorServer
+
+    @property
+    def workers(self) -> ModelWorkers: ...
+
+    def status(self) -> TrainingStatus: ...
+
+    def take_report(self, member: Member, report: pb.StageReport) -> None: ...
 
 
 class Cluster:
@@ -67,6 +86,8 @@ class Cluster:
         self._is_profiling = False  # a round has been asked for, and has yet to end
         self._expects_until = self._first_plans_at = self._better_plans_at = math.inf
         self._refusal = ""
+        self.training: Training | None = None
+        self.last_training: TrainingStatus | None = None  # of the job that has ended
         for deployment in self._all() if exact_workers else ():
             deployment.residency.grant(Usage(), self.fleet.clock.now())
 
@@ -74,6 +95,10 @@ class Cluster:
     def is_retiring(self) -> bool:
         """A model that has left the policy is still finishing its answers."""
         return bool(self._retiring)
+
+    @property
+    def is_measured(self) -> bool:
+        return not (self._is_profiling or self._expected_members or self._first_plans_at < math.inf)
 
     @property
     def open_requests(self) -> int:
@@ -106,10 +131,10 @@ class Cluster:
                 deployment.expect("the workers are being measured")
                 self.profiler.ask_for_round()
                 self._profile(now)
-            self._loader.tick(self._is_measured, now)
+            self._loader.tick(self.is_measured, now)
         for deployment in self._all():
             self._replan(deployment, deployment.tick(now), now)
-        is_settled = self._is_measured and all(one.is_intact and one.state == "ready" for one in self._resident())
+        is_settled = self.is_measured and all(one.is_intact and one.state == "ready" for one in self._resident())
         for member in fleet.present():
             if member.is_leaving and not self.users_of(member.name):
                 member.send(pb.WorkerOrder(farewell=True))
@@ -187,6 +212,8 @@ class Cluster:
                 content = event.result if kind == "result" else event.report
                 if deployment := self.by_key(content.address.pipeline):
                     self._replan(deployment, deployment.take_event(member, content, now), now)
+                elif self.training and self.training.key == event.report.address.pipeline:
+                    self.training.take_report(member, event.report)
             case "findings":
                 self.profiler.take(member, event.findings)
                 self._profile(now)
@@ -243,6 +270,33 @@ class Cluster:
         obstacles = (d.obstacle(s.only([other for other in s.workers if other != worker]), now) for d, s in supplies)
         return list(filter(None, obstacles))
 
+    @property
+    def is_local(self) -> bool:
+        """Its workers were started for one command, and each is to get layers."""
+        return bool(self._exact_workers)
+
+    def loaded_deployments(self) -> list[Deployment]:
+        return [deployment for deployment in self._all() if deployment.usage]
+
+    def policy_for(self, entry: ModelPolicy, model: LoadedModel) -> ModelPolicy:
+        """Of a model that may not be on offer. What the fleet file says of its name, file or repository holds."""
+        others = beside(self.policy, _files(self.policy, self.listed_models), [Offer(entry, model, "added")])
+        names = entry.served_name, others.renamed.get(entry.served_name)
+        listed = (one for one in self.policy.models if one.served_name in names)
+        return next(listed, others.offers[0].entry if others.offers else entry)
+
+    def measure_for_training(self) -> None:
+        if not self._exact_workers:
+            self._is_profiling = True
+            self.profiler.ask_for_round()
+
+    def unload_for_training(self, deployment: Deployment) -> None:
+        self._loader.unload(deployment, "to make room for training")
+
+    def memory_changed(self) -> None:
+        """A training job has given back what it had."""
+        self._fleet_changed()
+
     def has_current_rule(self, hello: pb.Hello) -> bool:
         return hello.rule_id == self.policy.rule_for(hello.name, dict(hello.labels)).identity()
 
@@ -288,10 +342,6 @@ class Cluster:
         """Only these are measured: a worker need not time every model on the disk."""
         return [d for d in self._all() if d.residency.is_resident or d.residency.wants_preload or d.residency.is_needed]
 
-    @property
-    def _is_measured(self) -> bool:
-        return not (self._is_profiling or self._expected_members or self._first_plans_at < math.inf)
-
     def _retire(self, now: float) -> None:
         """Models that have left the policy finish their answers first: their memory is needed for what comes next."""
         if any(old.requests.unfinished for old in self._retiring):
@@ -328,7 +378,8 @@ class Cluster:
         """Once the fleet has been measured, it is planned for, if it then stays as it is for a while."""
 
         def models_for(member: Member) -> dict[str, pb.Model]:
-            return {one.key: one.message for one in self._wanted() if one.workers.includes(member)}
+            wanted = (one.workers for one in (*self._wanted(), self.training) if one)
+            return {workers.model.key: workers.model for workers in wanted if workers.includes(member)}
 
         if self._exact_workers or not self.profiler.advance(models_for, now):
             return

@@ -50,7 +50,7 @@ def family_of_header(header: Header, features: Features, mmproj: Header | None =
     if features.mmproj:
         mmproj = None if features.mmproj == NO_PROJECTOR else GgufFile(Path(features.mmproj)).header
     header = with_projector(header, mmproj) if mmproj else header
-    return _family(header.with_tensors(_adapter_tensors(header, features)), features, None)
+    return _family(header.with_tensors(_adapter_tensors(header, features, None)), features, None)
 
 
 def _family(header: Header, features: Features, weights: TensorSource | None) -> Family:
@@ -59,12 +59,12 @@ def _family(header: Header, features: Features, weights: TensorSource | None) ->
     return family
 
 
-def _adapter_tensors(header: Header, features: Features) -> dict[str, np.ndarray]:
+def _adapter_tensors(header: Header, features: Features, weights: TensorSource | None) -> dict[str, np.ndarray]:
     if not features.lora:
         return {}
     from .files.lora.tensors import adapter_tensors
 
-    return adapter_tensors(load_family(header, features), features.lora)
+    return adapter_tensors(load_family(header, features), features.lora, weights)
 
 
 class LoadedModel:
@@ -75,11 +75,12 @@ class LoadedModel:
         self.mmproj = self._open_projector(skipped)
         if self.mmproj:
             self.file.attach(self.mmproj, with_projector(self.file.header, self.mmproj.header))
-        self.file.add_tensors(_adapter_tensors(self.file.header, self.features))
+        self.file.add_tensors(_adapter_tensors(self.file.header, self.features, self.file))
         self.family = _family(self.file.header, self.features, self.file)
         if skipped and not self.mmproj:
             self.family.why_blind = why_skipped(skipped)
         self.adapters = [adapter.served_name for adapter in self.features.lora]
+        self.own_adapter = 0  # the number of the one that every request gets
         self.system = ""  # the message that its store has for it
         self.draft: DraftSource | None = None
         self.head_file: GgufFile | None = None  # of its draft head, if that is not in its own
@@ -135,7 +136,7 @@ class LoadedModel:
 
     def adapter_number(self, name: str) -> int:
         """As in a `Batch`. Any other name is the model's own."""
-        return self.adapters.index(name) + 1 if name in self.adapters else 0
+        return self.adapters.index(name) + 1 if name in self.adapters else self.own_adapter
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from ..engine.backends.base import Backend
+from ..engine.backends.base import Backend, TrainingBackend
 from ..engine.backends.detect import open_backends
 from ..engine.backends.device import Device
 from ..engine.backends.host import available_memory
@@ -63,6 +63,13 @@ class Devices:
         overrides = *expert_overrides(ram_layers), *self.overrides
         return OffloadingBackend(self.backends[device_index], self.open_cpu, overrides, streams)
 
+    def for_training(self, device_index: int) -> TrainingBackend:
+        """-1 is the CPU of a worker whose own devices have no backward ops."""
+        backend = self.backends[device_index] if 0 <= device_index < len(self.backends) else self.open_cpu()
+        if not isinstance(backend, TrainingBackend):
+            raise ModelError("a stage names a device that cannot train")
+        return backend
+
     def problem(self, device_index: int) -> str:
         """Why a device no longer works, if it does not."""
         try:
@@ -92,4 +99,6 @@ class Devices:
                 memory_limit=self.memory_limit,
                 nominal_speed=backend.nominal_speed,
                 max_rows=backend.max_rows,
+                trains=isinstance(backend, TrainingBackend),
             )
+        hello.has_cpu_for_training = not any(device.trains for device in hello.devices)

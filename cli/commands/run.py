@@ -50,23 +50,21 @@ def run(
     from ..chat.served import require_abilities
     from ..conversation import converse
     from ..flags.policy import policy_for, with_features
-    from ..local_cluster import local_cluster
+    from ..local_cluster import backends_of, local_cluster
     from ..standard_input import read_prompt
 
     start_logging(logging.WARNING)
-    backends = [parsed("--backend", backend_name, name) for name in backend.split(",")] if backend else []
+    backends = backends_of(backend, workers)
     policy = with_features(policy_for(config, model, context, chat_template, alone=True), features)
     if len(features.lora or ()) > 1:
         raise LayerlineError("one answer uses one adapter: give one --lora, or serve several with a coordinator")
     names = list(dict.fromkeys(stage.worker for stage in policy.models[0].stages))
-    count = workers or len(names) or len(backends) or 1
-    if len(backends) not in (0, 1, count):
-        raise LayerlineError(f"--backend names {len(backends)} backends for {count} workers: give one, or one each")
+    pins = backends_of(backend, workers or len(names) or len(backends))
+    count = len(pins)
     if names and len(names) != count:
         raise LayerlineError(f"the policy pins stages to {len(names)} workers, not {count}: leave --workers out")
     names = names or [f"worker-{number}" for number in range(1, count + 1)]
     text = read_prompt(prompt)
-    pins = backends if len(backends) == count else (backends or [None]) * count
     with progress_bars() as progress:
         stored = open_model(policy.models[0], progress=progress)
     require_abilities(policy.models[0].served_name, stored.capabilities)

@@ -49,9 +49,7 @@ class ClientFlags:
 @dataclass(frozen=True)
 class AdminFlags:
     coordinator: CoordinatorFlag = DEFAULT_COORDINATOR
-    admin_key: Annotated[
-        str | None, Option(envvar="LAYERLINE_ADMIN_KEY", help="Default: the one in the state folder.")
-    ] = None
+    admin_key: AdminKeyFlag = None
     state_dir: StateDirFlag = None
     insecure: InsecureFlag = False
 

@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import os
+import secrets
+import shutil
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +17,7 @@ from ...engine.files.layouts.found import file_status
 from ...engine.files.runnable import check_tokenizer
 from ...engine.files.stores import find_models, find_named, stored_defaults
 from ...engine.loaded_model import LoadedModel
+from ...engine.progress import Progress, no_progress
 from ...proto.auth.private_files import write_private
 from .load import open_model
 from .schema import ModelPolicy
@@ -22,6 +25,7 @@ from .schema import ModelPolicy
 log = logging.getLogger(__name__)
 
 ADDED_FILE = "added-models.json"
+_TRAINED_FOLDER, _ADAPTER_FILE, _TEMPLATE_FILE = "trained", "adapter.gguf", "chat-template.jinja"
 _KEEP_ALIVE = "30m"  # long enough for an agent's pauses, and the GPU is free again by the evening
 _SCAN_SECONDS, _PROGRESS_SECONDS = 5.0, 0.25
 
@@ -34,6 +38,7 @@ class Listing(BaseModel, frozen=True):
     source: str = ""  # as the admin gave it. Ollama's clients go on to ask for the model by this
     aliases: tuple[str, ...] = ()
     defaults: tuple[tuple[str, float | str], ...] = ()  # those that its store has
+    trained: str = ""  # our folder, with the adapter that all its requests get and the chat template of the training
 
 
 class _AddedFile(BaseModel):
@@ -120,7 +125,7 @@ class Catalog:
 
         def fetch() -> LoadedModel | None:
             with suppress(_Cancelled):
-                model = open_model(entry, self._cache_dir, report)
+                model = self.open(entry, report)
                 check_tokenizer(model.file.header)
                 return model
             return None
@@ -138,6 +143,32 @@ class Catalog:
             listing = Listing(name=entry.served_name, path=str(path), source=source, defaults=tuple(defaults.items()))
             yield AddProgress(name=await self._list(listing, may_rename=not name))
 
+    def open(self, entry: ModelPolicy, progress: Progress = no_progress) -> LoadedModel:
+        return open_model(entry, self._cache_dir, progress)
+
+    def check_adapter_name(self, name: str, replaces: bool) -> None:
+        trained = {one.name for one in self._added if one.trained}
+        others = {*self.listed(), *(one.name for one in self._added), *(one.entry.served_name for one in self.offers)}
+        if not name.isprintable() or name in others - trained:
+            raise RequestError(f"the adapter cannot be served as {name[:200]!r}: choose another --output, or add --no-serve")
+        if name in trained and not replaces:
+            raise RequestError(f"the coordinator serves an adapter called {name}: add --force to replace it, or choose another --output")
+
+    async def add_adapter(self, name: str, model: Path, adapter: bytes, chat_template: str) -> None:
+        """Offers the model with a trained adapter, of which it keeps a copy."""
+        self.check_adapter_name(name, replaces=True)
+        if not self._file:
+            raise LayerlineError("it has no state folder: set --state-dir")
+        folder = self._file.parent.absolute() / _TRAINED_FOLDER / secrets.token_hex(8)
+        try:
+            for file, data in ((_ADAPTER_FILE, adapter), (_TEMPLATE_FILE, chat_template.encode())):
+                await asyncio.to_thread(write_private, folder / file, data)
+        except OSError as error:
+            raise LayerlineError(f"cannot write {folder} ({error.strerror}): set --state-dir") from None
+        listing = Listing(name=name, path=str(model.absolute()), trained=str(folder))
+        self._save([*(one for one in self._added if one.name != name), listing])
+        await self.refresh()
+
     async def remove(self, name: str) -> None:
         if all(one.name != name for one in self._added):
             raise RequestError(
@@ -151,7 +182,7 @@ class Catalog:
         listed, path = self.listed(), os.path.realpath(listing.path)
         if served := next((name for name in listed if listed[name] == path), None):
             return served
-        rest = [one for one in self._added if os.path.realpath(one.path) != path]
+        rest = [one for one in self._added if one.trained or os.path.realpath(one.path) != path]
         taken = {*listed, *(one.name for one in rest)}
         if listing.name in taken and may_rename and ":" in (tail := listing.source.rpartition("/")[2]):
             listing = listing.model_copy(update={"name": tail})
@@ -167,6 +198,8 @@ class Catalog:
                 write_private(self._file, _AddedFile(models=added).model_dump_json(indent=1).encode())
         except OSError as error:
             raise LayerlineError(f"cannot write {self._file} ({error.strerror}): set --state-dir") from None
+        for folder in {one.trained for one in self._added} - {"", *(one.trained for one in added)}:
+            shutil.rmtree(folder, ignore_errors=True)
         self._added = added
 
     def _scan(self) -> list[Offer]:
@@ -174,7 +207,7 @@ class Catalog:
         listings |= {one: "found" for one in self._find() if one not in listings}
         opened, offers, taken = {}, list[Offer](), set[str]()
         for listing, origin in listings.items():
-            marks = {listing.name, f"{os.path.realpath(listing.path)} {listing.defaults}"}
+            marks = {listing.name, f"{os.path.realpath(listing.path)} {listing.defaults} {listing.trained}"}
             if not marks & taken:
                 opened[listing] = self._open(listing)
                 if isinstance(model := opened[listing][1], LoadedModel):
@@ -194,8 +227,11 @@ class Catalog:
         ):
             return earlier
         try:
-            model = open_model(_entry(listing), self._cache_dir)
+            model = self.open(entry := _entry(listing))
             check_tokenizer(model.file.header)
+            if listing.trained:
+                model.adapters, model.own_adapter = [], 1
+                model.use_template(entry.chat_template)
             return state, model
         except (LayerlineError, ValidationError) as error:
             log.info("%s is not offered: %s", listing.name, error)
@@ -206,6 +242,9 @@ def _entry(listing: Listing) -> ModelPolicy:
     names = {listing.name, listing.source, *listing.aliases}
     aliases = (names | {name.removesuffix(":latest") for name in names}) - {"", listing.name}
     settings = {"source": listing.path, "name": listing.name, "aliases": sorted(aliases)}
+    if listing.trained:
+        settings["lora"] = {"path": Path(listing.trained, _ADAPTER_FILE)}
+        settings["chat_template"] = Path(listing.trained, _TEMPLATE_FILE)
     return ModelPolicy.model_validate(
         settings | {"preload": False, "keep_alive": _KEEP_ALIVE, "defaults": dict(listing.defaults)}
     )

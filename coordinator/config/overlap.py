@@ -24,7 +24,7 @@ def beside(policy: Policy, files: Mapping[str, str], offers: Sequence[Offer]) ->
     for offer in (offer for offer in offers if offer.entry.served_name not in policy.served_names):
         sharers = [entry for entry in policy.models if _path(offer) in paths[entry.served_name]]
         same = (entry for entry in sharers if _names(entry, offer) or not offer.entry.defaults.system)
-        if listed := next(same, None):
+        if not offer.model.own_adapter and (listed := next(same, None)):
             remainder.renamed.update(dict.fromkeys((offer.entry.served_name, *offer.entry.aliases), listed.served_name))
         elif kin := sharers or [entry for entry in policy.models if _is_of_repo(entry, offer)]:
             remainder.offers.append(offer._replace(entry=offer.entry.model_copy(update={"workers": kin[0].workers})))

@@ -12,7 +12,7 @@ from ...engine.backends.device import HOST_POOL
 from ...proto import worker_pb2 as pb
 from ..clock import Clock
 from ..planning.supply import Link, Node, Speed, Supply, measured_links, worker_nodes
-from .member import Member, OrderQueue
+from .member import TRAINING_CPU, Member, OrderQueue
 
 log = logging.getLogger(__name__)
 
@@ -165,18 +165,20 @@ class Fleet:
 
     def devices(self, member: Member, speeds: list[Speed]) -> list[Node]:
         """Devices that draw on the same memory share it, unless they have limits of their own."""
-        neighbours = (other for other in self.members.values() if other.hello.machine == member.hello.machine)
+        neighbours = [other for other in self.members.values() if other.hello.machine == member.hello.machine]
         nearby = [device for other in neighbours for device in other.hello.devices]
         sharers = Counter(device.memory_pool for device in nearby)
         is_here = member.hello.machine.rpartition(" ")[0] == socket.gethostname()
         taken = self.own_memory() if is_here else Counter[str]()
+        taken[HOST_POOL] += (training := sum(other.training_bytes.get(TRAINING_CPU, 0) for other in neighbours))
         gpus = max(1, len(nearby) - sharers[HOST_POOL])
-        host_memory = member.hello.host_memory // gpus
+        host_memory = max(0, member.hello.host_memory - training) // gpus
         nodes = []
         for device_index, (device, speed) in enumerate(zip(member.hello.devices, speeds, strict=True)):
             pool = device.memory_pool
             free = max(0, max(other.free_memory for other in nearby if other.memory_pool == pool) - taken[pool])
             share = min(device.memory_limit or free // sharers[pool], device.free_memory, free)
+            share = max(0, share - member.training_bytes.get(device_index, 0))
             node = Node(member.name, device_index, device.backend, device.name, share, speed, device.max_rows)
             gpu = f"{member.hello.machine} {pool}"
             nodes.append(node if pool == HOST_POOL else replace(node, host_memory=host_memory, gpu=gpu))

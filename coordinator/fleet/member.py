@@ -9,6 +9,8 @@ from ...proto.net.ledger import Ledger
 from ...proto.net.ways import DIRECT, RELAYED, REVERSED
 from ..planning.supply import Speed
 
+TRAINING_CPU = -1  # the device index of a CPU that trains, and is not among its worker's devices
+
 OrderQueue = asyncio.Queue[pb.WorkerOrder | None]  # of one session, which None ends
 
 
@@ -23,6 +25,7 @@ class Member:
     problems: dict[str, str] = field(default_factory=dict)  # by model key: why it cannot run that model
     links: dict["Member", LinkStatus] = field(default_factory=dict)  # to others
     doubted: set["Member"] = field(default_factory=set)  # the links to these are to be looked for afresh
+    training_bytes: dict[int, int] = field(default_factory=dict)  # by device: what a training job has taken
     session: OrderQueue | None = None
     last_heard: float = 0.0
     is_leaving: bool = False  # it has been told to stop, and waits to be drained

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import Any
 
@@ -24,6 +25,7 @@ _POLL_SECONDS = 0.05
 class AdminService(AdminServicer):
     def __init__(self, cluster: Cluster, access: Access, address: Address) -> None:
         self._cluster, self._fleet, self._access, self._address = cluster, cluster.fleet, access, address
+        self._training = asyncio.Lock()
 
     async def Drain(self, request: pb.DrainRequest, context: Context) -> pb.Done:
         async with explained(context):
@@ -114,6 +116,15 @@ class AdminService(AdminServicer):
         async with explained(context):
             await self._cluster.catalog.remove(request.name)
         return pb.Done()
+
+    async def Train(self, request_iterator: AsyncIterator[pb.TrainRequest], context: Context) -> None:
+        from .training import serve_training  # most coordinators never train, and start sooner without it
+
+        async with explained(context):
+            if self._training.locked():
+                raise UnavailableError("another training job is running: wait for it, or stop it")
+            async with self._training:
+                await serve_training(self._cluster, aiter(request_iterator), context)
 
     async def _drain(self, name: str, force: bool) -> None:
         affected = self._cluster.users_of(name)

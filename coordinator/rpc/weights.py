@@ -1,11 +1,13 @@
 """The gRPC service from which workers fetch a model's tensors and vocabulary, on the control port."""
 
 import asyncio
+from collections.abc import AsyncIterator
 
 import grpc
 
 from ...engine.graph.tensors import Tensor
 from ...proto import worker_pb2 as pb
+from ...proto.coordinator_pb2 import Done
 from ...proto.worker_pb2_grpc import WeightsServicer
 from ..cluster import Cluster
 from ..security.access import Access
@@ -45,8 +47,24 @@ class WeightsService(WeightsServicer):
         end_tokens = sorted(model.tokenizer.vocabulary.end_tokens)
         return pb.Vocabulary(tokens=await asyncio.to_thread(model.token_bytes), end_tokens=end_tokens)
 
+    async def FetchTrainingState(self, request: pb.StageAddress, context: Context) -> None:
+        from .training import send_state
+
+        identity = await identify(self._access, context)
+        async with explained(context):
+            await send_state(self._cluster, request, identity, context)
+
+    async def StoreGradients(self, request_iterator: AsyncIterator[pb.GradientPiece], context: Context) -> Done:
+        from .training import take_gradients
+
+        identity = await identify(self._access, context)
+        async with explained(context):
+            await take_gradients(self._cluster, aiter(request_iterator), identity)
+        return Done()
+
     async def _find(self, model: str, name: str, context: Context) -> tuple[TensorServer, Tensor]:
-        deployment = self._cluster.by_key(model)
+        training = self._cluster.training
+        deployment = training if training and training.key == model else self._cluster.by_key(model)
         if deployment is None or name not in deployment.model.file.header.tensors:
             await context.abort(grpc.StatusCode.NOT_FOUND, "the coordinator has no such model or tensor")
         return deployment.tensors, deployment.model.file.header.tensors[name]

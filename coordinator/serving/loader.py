@@ -77,25 +77,32 @@ class ModelLoader:
             uses = self._uses(loaded, now)
             self._carry_out(repack(list(uses)), uses, "to be placed better", now)
 
+    def unload(self, deployment: Deployment, why: str, may_preload: bool = False) -> None:
+        if deployment.pipelines:
+            log.info("Unloading %s %s", deployment.name, why)
+        deployment.unload()
+        deployment.residency.wants_preload &= may_preload
+        self.look_again()
+
     def _unload_if_due(self, deployment: Deployment, now: float) -> None:
         residency = deployment.residency
         if not residency.is_resident:
             residency.asked_keep_alive = None if residency.is_forgotten(now) else residency.asked_keep_alive
         elif residency.is_dismissed and not deployment.is_busy:
-            self._unload(deployment, "for a longer context" if residency.has_askers else "as was asked", True)
+            self.unload(deployment, "for a longer context" if residency.has_askers else "as was asked", True)
         elif now >= deployment.expires_at:
-            self._unload(deployment, "since its keep_alive is up")
+            self.unload(deployment, "since its keep_alive is up")
         elif residency.is_forgotten(now) and not (
             residency.wants_preload or deployment.policy.preload or deployment.usage
         ):
-            self._unload(deployment, "since it could not be loaded")  # or it would try again and again, for nobody
+            self.unload(deployment, "since it could not be loaded")  # or it would try again and again, for nobody
 
     def _preload_together(self, wanting: list[Deployment], loaded: list[Deployment], now: float) -> None:
         new, old = self._uses(wanting, now), self._uses(loaded, now)
         change = preload([use for use in new if use.claim], list(old))
         for use, deployment in new.items():
             if use.claim and (use not in change.loads or len(wanting) > 1):
-                self._unload(deployment, "for lack of room", may_preload=True)
+                self.unload(deployment, "for lack of room", may_preload=True)
         self._carry_out(change, new | old, "to share its devices", now)
         self._grant({deployment: Usage() for use, deployment in new.items() if not use.claim}, now)  # they say why not
 
@@ -142,9 +149,9 @@ class ModelLoader:
 
     def _carry_out(self, change: Change, uses: _Uses, why: str, now: float) -> None:
         for use in change.unloads:
-            self._unload(uses[use], why)
+            self.unload(uses[use], why)
         for use in (use for use in change.loads if not uses[use].needs_memory):
-            self._unload(uses[use], why, may_preload=True)
+            self.unload(uses[use], why, may_preload=True)
         self._grant({uses[use]: size for use, size in _sizes(change).items()}, now)
 
     def _grant(self, reservations: dict[Deployment, Usage], now: float) -> None:
@@ -153,13 +160,6 @@ class ModelLoader:
         for deployment in reservations:
             self.reconcile(deployment, True, now)
         self._estimated -= {one.key for one in self._all() if one.residency.is_resident}
-
-    def _unload(self, deployment: Deployment, why: str, may_preload: bool = False) -> None:
-        if deployment.pipelines:
-            log.info("Unloading %s %s", deployment.name, why)
-        deployment.unload()
-        deployment.residency.wants_preload &= may_preload
-        self.look_again()
 
     def _uses(self, deployments: Sequence[Deployment], now: float) -> _Uses:
         return {self._use_of(deployment, now): deployment for deployment in deployments}

@@ -36,6 +36,7 @@ def fleet_status(cluster: Cluster) -> pb.FleetStatus:
         policy_problem=cluster.policy_problem,
         version=own_version(),
         idle_rules=_idle_rules(cluster),
+        training=cluster.training.status() if cluster.training else cluster.last_training,
     )
 
 
@@ -132,6 +133,8 @@ def _worker_state(cluster: Cluster, member: Member) -> tuple[str, str]:
         return "drained", f"`layerline resume {member.name}` brings it back"
     if progress:
         return next((("loading", text) for text in progress if text), ("serving", ""))
+    if member.training_bytes:
+        return "training", ""
     if any(member in deployment.prefetcher.busy for deployment in deployments):
         return "loading", "fetching weights for the next plan"
     if member in cluster.profiler.pending:

@@ -1,12 +1,14 @@
 """The seam between programs and devices."""
 
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from ..arrays import Floats
 from ..graph.batch import Batch, Limits
 from ..graph.ops import Op
 from ..graph.program import Program
 from ..graph.tensors import Tensor, TensorSource
+from ..graph.training_ops import View
+from ..graph.training_program import RowTables, TrainingProgram
 from .device import Device
 
 
@@ -38,3 +40,34 @@ class Backend(Protocol):
         ...
 
     def compile(self, program: Program, source: TensorSource, limits: Limits) -> Executable: ...
+
+
+class TrainingExecutable(Protocol):
+    """A compiled training program, with its weights, its memory, and the gradients of its parameters."""
+
+    def run(self, ops: range, slot: int, tables: RowTables) -> None:
+        """None of these ops is the host's, and the caller has checked the tables."""
+        ...
+
+    def read(self, view: View, slot: int, rows: int) -> Floats:
+        """A copy, as [rows, width]. Here and in `write`, the view has one group."""
+        ...
+
+    def write(self, view: View, slot: int, values: Floats) -> None: ...
+
+    def set_parameters(self, parameters: Floats) -> None: ...
+
+    def take_gradients(self) -> Floats:
+        """A copy. They start again from zero."""
+        ...
+
+    def close(self) -> None: ...
+
+
+@runtime_checkable
+class TrainingBackend(Protocol):
+    """A backend that has the backward ops too."""
+
+    device: Device
+
+    def compile_training(self, program: TrainingProgram, source: TensorSource) -> TrainingExecutable: ...

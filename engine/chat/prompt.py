@@ -26,8 +26,7 @@ def render_chat(
 ) -> tuple[str, Expectation]:
     """`messages` are the chat's, checked, or the latest of them. `adds_space` is the tokenizer's."""
     form, thought, last = template.format, template.format.thought, messages[-1]
-    tools = [replace(one, **with_whole_characters(vars(one))) for one in chat.offered_tools]
-    variables = _thinking_variables(template, chat) | with_whole_characters(dict(chat.template_kwargs))
+    tools, variables = _tools_and_variables(template, chat)
     expected = Expectation(
         form,
         tools=[tool for tool in tools if chat.forced_tool in (None, tool.name)],
@@ -60,6 +59,11 @@ def render_chat(
     return text, replace(expected, start=start, trims_start=True)
 
 
+def render_history(template: ChatTemplate, chat: Chat, messages: Sequence[Message]) -> str:
+    """The messages alone, with no turn opened after them."""
+    return _fitted(template, messages, *_tools_and_variables(template, chat), opens_turn=False)
+
+
 def thinking_tokens(template: ChatTemplate, chat: Chat) -> int | None:
     """The most that its thought may have."""
     if chat.reasoning_effort == "none":
@@ -67,6 +71,11 @@ def thinking_tokens(template: ChatTemplate, chat: Chat) -> int | None:
     if chat.thinking_budget is not None or template.format.channels:  # those families know the levels
         return chat.thinking_budget
     return _BUDGETS.get(chat.reasoning_effort or "")
+
+
+def _tools_and_variables(template: ChatTemplate, chat: Chat) -> tuple[list[Tool], dict[str, Any]]:
+    tools = [replace(one, **with_whole_characters(vars(one))) for one in chat.offered_tools]
+    return tools, _thinking_variables(template, chat) | with_whole_characters(dict(chat.template_kwargs))
 
 
 def _thinking_variables(template: ChatTemplate, chat: Chat) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from .. import GRPC_ASKS_THE_SYSTEM
 from .addresses import Address, AddressError, check_free, resolved
 
 MAX_HIDDEN_BYTES = 32 << 20  # prompts are cut into chunks whose hidden states stay within this
+MICRO_BATCH_IDS = 1 << 10  # a micro-batch of training takes so many step ids, for pieces of that size
 DEFAULT_SILENCE_SECONDS = 5.0  # between a coordinator and its workers
 PATIENT_SILENCE_SECONDS = 20.0  # for clients, and transfers of weights
 BEATS_PER_SILENCE = 5

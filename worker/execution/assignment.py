@@ -1,15 +1,23 @@
 """A stage's place in one plan: where its steps come from, and where they go."""
 
 import threading
+import time
 from queue import SimpleQueue
 from typing import Any
 
 from ...engine.arrays import Floats
 from ...engine.errors import AccessError
+from ...engine.units import format_size
 from ...proto import worker_pb2 as pb
 from ..services import Services
 from ..transport.chunking import Incoming, Outgoing
 from ..transport.sender import Sender
+
+_PROGRESS_SECONDS = 0.25
+
+
+class Stopped(Exception):
+    """Ends the thread of a stage that is no longer wanted."""
 
 
 class Assignment:
@@ -19,6 +27,7 @@ class Assignment:
         self.ended_early: set[int] = set()  # multi-step decodes, by the id of their step
         self.is_over = False
         self._lock, self._received = threading.Lock(), 0
+        self._last_progress = 0.0
         self.sender = None
         if load.HasField("next"):
             self.sender = Sender(load.next, services.connect, lambda problem: self.report(link_problem=problem))
@@ -50,6 +59,11 @@ class Assignment:
     def report(self, **fields: Any) -> None:
         if not self.is_over:
             self._services.tell_coordinator(pb.WorkerEvent(report=pb.StageReport(address=self.load.address, **fields)))
+
+    def report_progress(self, what: str, done: int, total: int) -> None:
+        if time.monotonic() - self._last_progress > _PROGRESS_SECONDS:
+            self._last_progress = time.monotonic()
+            self.report(progress=f"{what}: {format_size(done)} of {format_size(total)}" if total else what)
 
     def end(self) -> None:
         self.is_over = True

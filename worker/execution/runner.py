@@ -15,22 +15,16 @@ from ...proto.net.allocator import expect_messages_of
 from ..services import Services
 from ..transport import wire
 from ..weights.store import Watched
-from .assignment import Assignment
+from .assignment import Assignment, Stopped
 from .samplers import StepSampler
 from .step_loop import StepLoop
 
 log = logging.getLogger(__name__)
 
-_PROGRESS_SECONDS = 0.25
-
-
-class _Stopped(Exception):
-    pass
-
 
 class StageRunner:
-    def __init__(self, assignment: Assignment, services: Services, after: list["StageRunner"]) -> None:
-        """Loading starts once the runners in `after` have given back their memory."""
+    def __init__(self, assignment: Assignment, services: Services, after: list[threading.Thread]) -> None:
+        """Loading starts once the threads in `after` have given back their memory."""
         self.assignment = assignment  # the latest
         self.is_loaded = False
         self._load, self._services = assignment.load, services
@@ -38,7 +32,7 @@ class StageRunner:
         self._assignments.put(assignment)
         self._lock, self._is_stopping = threading.Lock(), False
         self._loop: StepLoop | None = None  # of the latest plan that it has served
-        self._on_cpu, self._last_progress = "", 0.0
+        self._on_cpu = ""
         self.thread = threading.Thread(target=self._run, args=(after,), name="stage", daemon=True)
         self.thread.start()
 
@@ -57,9 +51,9 @@ class StageRunner:
         self.assignment.end()
         self._assignments.put(None)
 
-    def _run(self, after: list["StageRunner"]) -> None:
+    def _run(self, after: list[threading.Thread]) -> None:
         while after:
-            after.pop().thread.join()
+            after.pop().join()
         try:
             with closing(self._open_stage()) as stage:
                 self.is_loaded = True
@@ -71,7 +65,7 @@ class StageRunner:
                     assignment.report(loaded=pb.Loaded(on_cpu=self._on_cpu, has_draft_head=bool(stage.head)))
                     self._loop.run()
             log.info("Freed layers %d-%d of %s", self._load.first_layer, self._load.last_layer, self._load.model.name)
-        except _Stopped:
+        except Stopped:
             pass
         except LayerlineError as error:
             self._fail(str(error), error)
@@ -110,10 +104,8 @@ class StageRunner:
 
     def _report_progress(self, what: str, done: int, total: int) -> None:
         if self._is_stopping:
-            raise _Stopped
-        if time.monotonic() - self._last_progress > _PROGRESS_SECONDS:
-            self._last_progress = time.monotonic()
-            self.assignment.report(progress=f"{what}: {format_size(done)} of {format_size(total)}" if total else what)
+            raise Stopped
+        self.assignment.report_progress(what, done, total)
 
     def _fail(self, failure: str, error: Exception) -> None:
         with self._lock:

@@ -75,8 +75,8 @@ class WeightStore:
     def source_for(self, model: pb.Model, tensors: Sequence[Tensor], progress: Progress) -> TensorSource:
         sources = self._in_very_files(model, tensors)
         if rest := [tensor for tensor in tensors if tensor not in sources]:
-            sources |= self._persist(
-                "the weights", lambda control: self._find(control, model, rest, progress), progress
+            sources |= self.persist(
+                "the weights could not be fetched", lambda control: self._find(control, model, rest, progress), progress
             )
         return _Combined(sources)
 
@@ -94,7 +94,20 @@ class WeightStore:
 
     def vocabulary(self, model: pb.Model) -> pb.Vocabulary:
         request = pb.VocabularyRequest(model=model.key)
-        return self._persist("the vocabulary", lambda control: control.FetchVocabulary(request), no_progress)
+        return self.persist("the vocabulary could not be fetched", lambda control: control.FetchVocabulary(request), no_progress)
+
+    def persist(self, failure: str, call: Callable[[WeightsStub], T], progress: Progress) -> T:
+        """A broken connection is tried again, and a transfer goes on where it stopped."""
+        for _ in range(int(_PATIENCE_SECONDS / _RETRY_SECONDS)):
+            try:
+                with self._dial() as channel:
+                    return call(WeightsStub(channel))
+            except grpc.RpcError as error:
+                if not is_unreachable(error):
+                    raise ModelError(f"{failure}: {status_of(error)[1]}") from None
+            progress("waiting for the coordinator", 0, 0)
+            time.sleep(_RETRY_SECONDS)
+        raise ModelError(f"{failure}, since the connection keeps breaking: check the network")
 
     def _in_very_files(self, model: pb.Model, tensors: Sequence[Tensor]) -> dict[Tensor, TensorSource]:
         """Those that can be read from the files that the coordinator has open."""
@@ -105,19 +118,6 @@ class WeightStore:
             if group and (file := self._copies.very_file(identity)):
                 sources |= {tensor: file for tensor in group if file.header.tensors.get(tensor.name) == tensor}
         return sources
-
-    def _persist(self, what: str, fetch: Callable[[WeightsStub], T], progress: Progress) -> T:
-        """A broken connection is tried again, and a transfer goes on where it stopped."""
-        for _ in range(int(_PATIENCE_SECONDS / _RETRY_SECONDS)):
-            try:
-                with self._dial() as channel:
-                    return fetch(WeightsStub(channel))
-            except grpc.RpcError as error:
-                if not is_unreachable(error):
-                    raise ModelError(f"{what} could not be fetched: {status_of(error)[1]}") from None
-            progress("waiting for the coordinator", 0, 0)
-            time.sleep(_RETRY_SECONDS)
-        raise ModelError(f"{what} could not be fetched, since the connection keeps breaking: check the network")
 
     def _find(
         self, control: WeightsStub, model: pb.Model, tensors: Sequence[Tensor], progress: Progress

@@ -11,11 +11,13 @@ from ...graph.batch import Batch, Limits
 from ...graph.ops import Op
 from ...graph.program import Program
 from ...graph.tensors import Tensor, TensorSource
+from ...graph.training_program import TrainingProgram
 from ..base import Device
 from . import abi
 from .handoff import Exchange, Turn
 from .library import load_library
 from .lowering import PhaseTable
+from .training import CpuTraining
 
 
 class CpuBackend:
@@ -32,6 +34,9 @@ class CpuBackend:
     def compile(self, program: Program, source: TensorSource, limits: Limits) -> "CpuExecutable":
         library = load_library(self.device.backend)
         return CpuExecutable(library, program, PhaseTable(library, program, source, limits), self.threads)
+
+    def compile_training(self, program: TrainingProgram, source: TensorSource) -> CpuTraining:
+        return CpuTraining(load_library(self.device.backend), program, source, self.threads)
 
 
 class CpuExecutable:

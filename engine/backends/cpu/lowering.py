@@ -26,7 +26,7 @@ class PhaseTable:
 
     def __init__(self, library: ctypes.CDLL, program: Program, source: TensorSource, limits: Limits) -> None:
         self._source, self._limits = source, limits
-        self.weights = Weights(library, program, source)
+        self.weights = Weights(library, program.matrices, source)
         self._input_block_bytes = ctypes.c_int32.in_dll(library, "input_block_bytes").value
         self._kept: list[Any] = []
         self._routings: dict[tuple[int, int], abi.Routing] = {}

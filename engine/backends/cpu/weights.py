@@ -1,6 +1,7 @@
 """Loads weights for the C kernels. Matrices stay quantized, and are repacked into panels."""
 
 import ctypes
+from collections.abc import Iterable
 from functools import cache
 
 import numpy as np
@@ -8,7 +9,6 @@ import numpy as np
 from ...arrays import Bytes, Floats
 from ...graph.formats import WeightFormat
 from ...graph.ops import Projection
-from ...graph.program import Program
 from ...graph.tensors import Tensor, TensorSource, read_floats
 from ...units import round_up
 from ..conversion import held_rows
@@ -21,10 +21,10 @@ from .memory import Arena
 class Weights:
     """Loads each tensor once, when it is first asked for. Gives out addresses, and owns what they point at."""
 
-    def __init__(self, library: ctypes.CDLL, program: Program, source: TensorSource) -> None:
+    def __init__(self, library: ctypes.CDLL, matrices: Iterable[Tensor], source: TensorSource) -> None:
         self._library, self._source = library, source
         self.panel_rows = ctypes.c_int32.in_dll(library, "panel_rows").value
-        self.arena = Arena(sum(self._packed_bytes(tensor) + Arena.ALIGNMENT for tensor in program.matrices))
+        self.arena = Arena(sum(self._packed_bytes(tensor) + Arena.ALIGNMENT for tensor in matrices))
         self.panels: dict[Tensor, Bytes] = {}
         self._floats: dict[Tensor | tuple[Tensor, ...] | Projection, Floats] = {}
 

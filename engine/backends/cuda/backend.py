@@ -15,6 +15,7 @@ from ...graph.batch import Batch, Limits
 from ...graph.ops import Buffer, CacheOp, ExpertFfn, Op
 from ...graph.program import Program
 from ...graph.tensors import Tensor, TensorSource
+from ...graph.training_program import TrainingProgram
 from ...sampling.on_device import DRAW, DRAWN
 from ...sampling.top_k import TOP_K
 from ..base import Device
@@ -35,6 +36,7 @@ from .launch import Launch
 from .lowering import Lowering
 from .matmuls import Work
 from .sources import attention_team
+from .training import CudaTraining
 
 _RESERVED_BYTES = 768 << 20  # for cuBLAS, expanded weights and graphs
 
@@ -75,6 +77,10 @@ class CudaBackend:
     ) -> "CudaExecutable":
         with _explained(), cupy.cuda.Device(self.device.index):
             return CudaExecutable(self.device.index, program, source, limits, host)
+
+    def compile_training(self, program: TrainingProgram, source: TensorSource) -> CudaTraining:
+        with _explained(), cupy.cuda.Device(self.device.index):
+            return CudaTraining(self.device.index, program, source, _explained)
 
 
 class _Recording(NamedTuple):

@@ -22,6 +22,9 @@ _OWN_HEADERS = {
     "one_row_experts.cu": ("routing.cuh", "matvec.cuh"),
     **dict.fromkeys(("delta_net.cu", "mamba.cu"), ("recurrent.cuh",)),
     **dict.fromkeys(("row_cache.cu", "choose_blocks.cu", "sparse_attention.cu"), ("row_cache.cuh",)),
+    **dict.fromkeys(("train_rows.cu", "train_softmax.cu", "train_delta_rule.cu"), ("training.cuh",)),
+    "train_unpack.cu": ("training.cuh", "unpack.cuh"),
+    "unpack.cu": ("unpack.cuh",),
 }
 _WARP_HEAD_SIZE = 256  # the most that one warp's registers hold the sums of
 OWN_TARGETS = {"hopper_matmul.cu": "90a", "hopper_attention.cu": "90a"}  # files that are for one kind of card

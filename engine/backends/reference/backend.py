@@ -11,11 +11,13 @@ from ...graph.batch import Batch, Limits
 from ...graph.program import Program
 from ...graph.rope import Rope
 from ...graph.tensors import Tensor, TensorSource, dequantize, read_floats
+from ...graph.training_program import TrainingProgram
 from ...kv_cache.pages import PAGE_TOKENS
 from ..base import Device
 from .functions import activate, gated, pointwise, route, sigmoid
 from .sparse import row_result
 from .streams import stream_result
+from .training import ReferenceTraining
 
 CACHE_TYPE = np.float16
 
@@ -32,6 +34,9 @@ class ReferenceBackend:
 
     def compile(self, program: Program, source: TensorSource, limits: Limits) -> "ReferenceExecutable":
         return ReferenceExecutable(program, source, limits)
+
+    def compile_training(self, program: TrainingProgram, source: TensorSource) -> ReferenceTraining:
+        return ReferenceTraining(program, source)
 
 
 class ReferenceExecutable:

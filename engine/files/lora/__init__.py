@@ -1,1 +1,1 @@
-"""Reads LoRA adapters."""
+"""Reads, writes and merges LoRA adapters."""

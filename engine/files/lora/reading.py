@@ -7,18 +7,20 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 from pydantic import BaseModel
+from safetensors import safe_open
 
 from ...arrays import Floats
 from ...errors import ModelError
-from ...graph.tensors import read_floats
+from ...graph.tensors import TensorSource, read_floats
 from ...models import Family
-from ..convert.hf_config import ARCHITECTURES, Config, Positive, parse_json
+from ..convert.hf_config import Positive, parse_json
 from ..convert.hf_folder import read_safetensors
 from ..convert.hf_tensors import gguf_namer, in_gguf_order
 from ..gguf.file import GgufFile
+from .base_model import check_base
+from .peft_layout import CONFIG_FILE, PREFIX, WEIGHTS_FILE, config_of
 
 EMBEDDING = "token_embd.weight"
-_PEFT_CONFIG, _PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _PEFT_ENDINGS = {".lora_A.weight": 0, ".lora_B.weight": 1, ".lora_embedding_A": 0, ".lora_embedding_B": 1}
 
 
@@ -44,9 +46,9 @@ class _PeftConfig(BaseModel):
     init_lora_weights: bool | Literal["gaussian", "eva", "orthogonal"] = True
 
 
-def read_adapter(path: Path, family: Family) -> dict[str, Change]:
-    """By the name of the weight that each changes."""
-    changes = dict(_peft_changes(path, family) if path.is_dir() else _gguf_changes(path, family))
+def read_adapter(path: Path, family: Family, weights: TensorSource | None) -> dict[str, Change]:
+    """By the name of the weight that each changes. With the model's `weights`, it must be the adapter's own model."""
+    changes = dict((_peft_changes if path.is_dir() else _gguf_changes)(path, family, weights))
     if not changes:
         raise ModelError(f"{path} changes no weights: give a LoRA adapter")
     return changes
@@ -60,11 +62,12 @@ def _pairs(path: Path, halves: dict[tuple[str, int], Floats]) -> Iterator[tuple[
         yield name, a, b
 
 
-def _gguf_changes(path: Path, family: Family) -> Iterator[tuple[str, Change]]:
+def _gguf_changes(path: Path, family: Family, weights: TensorSource | None) -> Iterator[tuple[str, Change]]:
     file = GgufFile(path)
     header = file.header
     if (header.value("general.type", str, ""), header.value("adapter.type", str, "")) != ("adapter", "lora"):
         raise ModelError(f"{path} is not a LoRA adapter: give a GGUF adapter, or a PEFT folder")
+    check_base(path, header.metadata, family, weights)
     if (architecture := header.value("general.architecture", str)) != family.architecture:
         raise ModelError(f"{path} is for a {architecture} model, and this is {family.architecture}: use its own model")
     if "adapter.alora.invocation_tokens" in header.metadata:
@@ -80,19 +83,21 @@ def _gguf_changes(path: Path, family: Family) -> Iterator[tuple[str, Change]]:
         yield name, Change(a, b * (alpha / len(a) if alpha else 1))
 
 
-def _peft_changes(folder: Path, family: Family) -> Iterator[tuple[str, Change]]:
+def _peft_changes(folder: Path, family: Family, weights: TensorSource | None) -> Iterator[tuple[str, Change]]:
     try:
-        settings = parse_json(_PeftConfig, (folder / _PEFT_CONFIG).read_bytes(), str(folder / _PEFT_CONFIG))
+        settings = parse_json(_PeftConfig, (folder / CONFIG_FILE).read_bytes(), str(folder / CONFIG_FILE))
     except OSError as error:
-        raise ModelError(f"cannot read {folder / _PEFT_CONFIG} ({error.strerror}): give a PEFT folder") from None
+        raise ModelError(f"cannot read {folder / CONFIG_FILE} ({error.strerror}): give a PEFT folder") from None
     halves = {}
-    for key, values in read_safetensors(folder / _PEFT_WEIGHTS).items():
+    for key, values in read_safetensors(folder / WEIGHTS_FILE).items():
         ending = next(filter(key.endswith, _PEFT_ENDINGS), None)
         if ending:
-            halves[key.removeprefix("base_model.model.").removesuffix(ending), _PEFT_ENDINGS[ending]] = values
+            halves[key.removeprefix(PREFIX).removesuffix(ending), _PEFT_ENDINGS[ending]] = values
         elif ".base_layer." not in key:  # PEFT saves a copy of an adapted embedding
             raise ModelError(f"{folder} replaces {key}, which is more than LoRA: merge it into the model")
-    config = _config_of(family)
+    with safe_open(folder / WEIGHTS_FILE, "numpy") as file:
+        check_base(folder, file.metadata() or {}, family, weights)
+    config = config_of(family)
     gguf_name = gguf_namer(config, str(folder))
     for module, a, b in _pairs(folder, halves):
         name = gguf_name(origin := f"{module}.weight")
@@ -104,21 +109,3 @@ def _peft_changes(folder: Path, family: Family) -> Iterator[tuple[str, Change]]:
             yield name, Change(in_gguf_order(config, name, origin, a), b * scale)
         else:
             yield name, Change(a, in_gguf_order(config, name, origin, b) * np.float32(scale))
-
-
-def _config_of(family: Family) -> Config:
-    """As much of it as decides names and the order of rows."""
-    architecture = "bitnet" if family.architecture.startswith("bitnet") else family.architecture
-    model_type = next((kind for kind, name in ARCHITECTURES.items() if name == architecture), None)
-    if model_type is None:
-        raise ModelError(
-            f"PEFT adapters of {architecture} models cannot be read: use llama.cpp's convert_lora_to_gguf.py"
-        )
-    return Config.model_construct(
-        model_type=model_type,
-        num_hidden_layers=family.layers,
-        head_dim=family.count("attention.key_length", family.width // family.count("attention.head_count")),
-        linear_num_key_heads=family.count("ssm.group_count", 1),
-        linear_num_value_heads=family.count("ssm.time_step_rank", 1),
-        linear_key_head_dim=family.count("ssm.state_size", 1),
-    )

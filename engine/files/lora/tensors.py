@@ -7,6 +7,7 @@ import numpy as np
 from ...errors import ModelError
 from ...features import Lora
 from ...graph.ops import Embed, Op
+from ...graph.tensors import TensorSource
 from ...models import Family
 from ...models.lora import adaptable_weights, lora_prefix
 from ...units import round_up
@@ -21,25 +22,38 @@ _FUSED = {
 }
 
 
-def adapter_tensors(family: Family, adapters: Sequence[Lora]) -> dict[str, np.ndarray]:
-    changes = [read_adapter(adapter.path, family) for adapter in adapters]
-    tensors = {}
+Parts = list[
+    tuple[int, int, Change]
+]  # each with its adapter's number, and the first of the op's results that it adds to
+
+
+def adapter_tensors(family: Family, adapters: Sequence[Lora], weights: TensorSource | None) -> dict[str, np.ndarray]:
+    tensors = {
+        lora_prefix(op) + name: values
+        for op, parts in changes_by_op(family, adapters, weights)
+        for name, values in _joined(op, parts).items()
+    }
+    if not all(np.isfinite(values).all() for values in tensors.values()):
+        raise ModelError("an adapter has weights that are too large, or not numbers: lower its scale, or use another")
+    return tensors
+
+
+def changes_by_op(family: Family, adapters: Sequence[Lora], weights: TensorSource | None) -> list[tuple[Op, Parts]]:
+    """With the adapters' scales. Raises unless every change has found its op."""
+    changes, found = [read_adapter(adapter.path, family, weights) for adapter in adapters], []
     for op in filter(adaptable_weights, family.program(range(family.layers)).ops):
         parts = [
             (owner, first_row, Change(change.a, change.b * adapter.scale))
             for owner, (adapter, own) in enumerate(zip(adapters, changes, strict=True), 1)
             for first_row, change in _taken(op, own, adapter)
         ]
-        if parts:
-            tensors |= {lora_prefix(op) + name: values for name, values in _joined(op, parts).items()}
+        found += [(op, parts)] if parts else []
     for adapter, left in zip(adapters, changes, strict=True):
         if left:
             raise ModelError(
                 f"{adapter.path} changes {min(left)}, which this model lacks or cannot adapt: use its own model"
             )
-    if not all(np.isfinite(values).all() for values in tensors.values()):
-        raise ModelError("an adapter has weights that are too large, or not numbers: lower its scale, or use another")
-    return tensors
+    return found
 
 
 def _taken(op: Op, changes: dict[str, Change], adapter: Lora) -> Iterator[tuple[int, Change]]:
@@ -67,7 +81,7 @@ def _taken(op: Op, changes: dict[str, Change], adapter: Lora) -> Iterator[tuple[
         first += outputs
 
 
-def _joined(op: Op, parts: list[tuple[int, int, Change]]) -> dict[str, np.ndarray]:
+def _joined(op: Op, parts: Parts) -> dict[str, np.ndarray]:
     ranks = round_up(sum(len(change.a) for *_, change in parts), _RANK_STEP)
     outputs = op.out.width if isinstance(op, Embed) else sum(weight.held.rows for weight in adaptable_weights(op))
     a, b = np.zeros((ranks, parts[0][2].a.shape[1]), np.float16), np.zeros((outputs, ranks), np.float16)

@@ -53,6 +53,10 @@ DEFINES = {
     "delta_net.cu": RECURRENT,
     "mamba.cu": RECURRENT,
     "streams.cu": {},
+    "train_rows.cu": {"VECTOR": 4, "OPERAND_BYTES": 2},
+    "train_softmax.cu": {"VECTOR": 4, "OPERAND_BYTES": 2},
+    "train_unpack.cu": {"VECTOR": 4, "OPERAND_BYTES": 4, "FORMAT": "Q4_K"},
+    "train_delta_rule.cu": {"VECTOR": 4, "OPERAND_BYTES": 2, "SIZE": 32},
     "row_cache.cu": {},
     "choose_blocks.cu": {"HEADS": 32, "SIZE": 128},
     "sparse_attention.cu": sources.sparse_attention_defines(

@@ -54,7 +54,7 @@ def test_on_the_cpu_an_unused_adapter_changes_no_bit(converted, tmp_path):
 def as_gguf(name, converted, folder, architecture="llama"):
     """With an alpha of twice the rank, and B halved to match."""
     arrays, (base, settings) = {}, ADAPTERS[name]
-    for weight, (a, b) in read_adapter(write_adapter(name, folder), LoadedModel(converted(base)).family).items():
+    for weight, (a, b) in read_adapter(write_adapter(name, folder), LoadedModel(converted(base)).family, None).items():
         arrays |= {f"{weight}.lora_a": a.T if weight == EMBEDDING else a, f"{weight}.lora_b": b / 2}
     keys = {"general.architecture": architecture, "general.type": "adapter", "adapter.type": "lora"}
     tensors = [Tensor(key, F32, values.shape[::-1]) for key, values in arrays.items()]

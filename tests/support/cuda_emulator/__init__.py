@@ -17,6 +17,7 @@ from pathlib import Path
 from types import MappingProxyType, SimpleNamespace
 
 import numpy as np
+from ml_dtypes import bfloat16
 
 _BUILT = Path(__file__).parents[3] / "build" / "cuda-emulator"
 _ASM = re.compile(r'asm(?: volatile)?\(\s*"([\w.:]+)[^"]*"(.*?)\);', re.DOTALL)
@@ -53,6 +54,10 @@ class Pointer:
     def copy_to_host_async(self, host, count, stream):
         _catch_up()
         ctypes.memmove(host, self.ptr, count)
+
+    def memset_async(self, value, count, stream):
+        _catch_up()
+        ctypes.memset(self.ptr, value, count)
 
 
 class Array:
@@ -177,6 +182,22 @@ def _gemm(gemm, stream, overlap=False):
     _enqueue(run)
 
 
+def _multiply(a, b, out, scale=1.0, adds=False, batch=1):
+    def matrices(block):
+        size, strides = block.item_bytes, (block.step, block.stride, 1)
+        count = (batch - 1) * block.step + (block.rows - 1) * block.stride + block.columns
+        memory = (ctypes.c_char * (count * size)).from_address(block.address)
+        shape, dtype = (batch, block.rows, block.columns), bfloat16 if size == 2 else np.float32
+        values = np.ndarray(shape, dtype, memory, strides=[size * stride for stride in strides])
+        assert block.stride >= block.columns
+        return values.swapaxes(1, 2) if block.is_transposed else values
+
+    _catch_up()
+    product = np.float32(scale) * (matrices(a).astype(np.float32) @ matrices(b).astype(np.float32))
+    assert product.shape == matrices(out).shape
+    matrices(out)[:] = product + (matrices(out) if adds else 0)
+
+
 def install():
     """For this process only: workers that a test starts see no GPU."""
     errors = SimpleNamespace(CompileException=subprocess.CalledProcessError)
@@ -199,6 +220,6 @@ def install():
     launch.Launch.__call__, cublas.Gemm.__call__ = _launch, _gemm
     driver.yield_while_waiting = driver.unpin = lambda _: None
     driver.pin = lambda memory: memory.ctypes.data
-    matmuls.Cublas = lambda stream: SimpleNamespace(close=lambda: None)
+    cublas.Cublas = matmuls.Cublas = lambda stream: SimpleNamespace(close=lambda: None, multiply=_multiply)
     probe, emulated = detect._probe, [device.Device("cuda13", 0, "emulated", Device.mem_info[0])]
     detect._probe = lambda family, names: emulated if family == "cuda" else probe(family, names)

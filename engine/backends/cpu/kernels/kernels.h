@@ -298,6 +298,7 @@ INLINE float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 
 float sum_of_squares(const float *x, int width);
 void normalize(const float *x, const float *weight, int width, float epsilon, bool accumulate, float *out);
+void quantize_row(const float *x, int width, InputBlock *out);
 void convolve(const float *x, size_t x_width, int rows, const float *taps, const float *bias, size_t channels,
               size_t at, float *history, bool is_new, float *out);
 int count_panels(const MatmulOp *op);

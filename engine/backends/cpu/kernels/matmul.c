@@ -170,6 +170,21 @@ static void run_matmul(const void *op, const StepData *step, int item, int items
 
 EXPORT const Kernel kernel_matmul = {matmul_items, run_matmul};
 
+void dequantize_panel(const Matrix *matrix, int panel, int first, int columns, float *out, int stride) {
+    const Format *format = matrix->format;
+    const uint8_t *stored = matrix->panels + panel * panel_bytes(matrix);
+    for (int half = 0; format->multiply && half < 2; half++)
+        format->read_rows(stored + half * LANES * format->blocks.bytes, first, columns, matrix->scale, out + half * LANES * stride, stride);
+    for (int at = first, count; !format->multiply && at < first + columns; at += count) {
+        const int inside = at % format->blocks.values;
+        Chunk chunk;
+        count = smaller(first + columns - at, format->blocks.values - inside);
+        format->expand(stored + stored_bytes(format, at - inside), format->blocks.values, matrix->grid, chunk.halves);
+        for (int half = 0; half < 2; half++)
+            format->read_rows((const uint8_t *)(chunk.halves + half), inside, count, matrix->scale, out + half * LANES * stride + at - first, stride);
+    }
+}
+
 static int embed_items(const void *op, const StepData *step) {
     (void)op;
     return step->rows;

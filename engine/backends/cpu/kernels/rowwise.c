@@ -33,7 +33,7 @@ INLINE void set_zero_pairs(InputBlock *block) {
 }
 #endif
 
-static void quantize(const float *x, int width, InputBlock *out) {
+void quantize_row(const float *x, int width, InputBlock *out) {
     // One reduction gives sum + (first half's sum << HALF_SHIFT). That stays below 2^24, so floats hold it exactly.
     enum { VECTORS = BLOCK_VALUES / LANES, HALF_SHIFT = 13 };
     for (int block = 0; block < width / BLOCK_VALUES; block++, x += BLOCK_VALUES) {
@@ -73,7 +73,7 @@ static void run_norm(const void *untyped, const StepData *step, int item, int it
         if (op->weight) normalize(op->x + offset, op->weight, op->width, op->epsilon, op->accumulate, op->out + offset);
         for (int at = 0; op->accumulate && op->scale != 1 && at < op->width; at++) op->out[offset + at] *= op->scale;
         if (op->quantized)
-            quantize((op->weight ? op->out : op->x) + offset, op->width, op->quantized + offset / BLOCK_VALUES);
+            quantize_row((op->weight ? op->out : op->x) + offset, op->width, op->quantized + offset / BLOCK_VALUES);
     }
 }
 

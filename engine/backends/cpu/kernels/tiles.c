@@ -155,7 +155,14 @@ INLINE void expand_quantized(const uint8_t *panel, int columns, Expanded *restri
         for (int column = 0; column < columns; column++)                                       \
             out[column] = unpack_##name(half_panel + (size_t)column * PANEL_ROWS * bytes)[lane]; \
     }                                                                                          \
-    EXPORT const Format format_##name = {{1, bytes, 0, 0, 0, false}, NEVER, multiply_##name, NULL, NULL, read_##name};
+    static void read_rows_##name(const uint8_t *half_panel, int first, int columns, float scale, float *out, int stride) { \
+        for (int column = 0; column < columns; column++) {                                     \
+            const vfloat values = scale * unpack_##name(half_panel + (size_t)(first + column) * PANEL_ROWS * bytes); \
+            UNROLL for (int lane = 0; lane < LANES; lane++) out[lane * stride + column] = values[lane]; \
+        }                                                                                      \
+    }                                                                                          \
+    EXPORT const Format format_##name = {                                                      \
+        {1, bytes, 0, 0, 0, false}, NEVER, multiply_##name, NULL, NULL, read_##name, read_rows_##name};
 
 INLINE void read_quantized(const uint8_t *half_panel, int lane, int columns, float *out, Unpack unpack,
                            const Blocks format) {
@@ -170,12 +177,43 @@ INLINE void read_quantized(const uint8_t *half_panel, int lane, int columns, flo
     }
 }
 
+// The codes are transposed while they are still bytes, four at a time.
+INLINE void read_quantized_rows(const uint8_t *half_panel, int first, int columns, float scale, float *out, int stride,
+                                Unpack unpack, const Blocks format) {
+    const vword flip = (vword)splat_int(format.zero == SIGNED ? 0x80808080 : 0);
+    const int zero = format.zero == SIGNED ? 128 : format.zero;
+    for (int column = first; column < first + columns; column += BLOCK_VALUES, out += BLOCK_VALUES) {
+        const uint8_t *block = half_panel + (size_t)(column / format.values) * PANEL_ROWS * format.bytes;
+        uint32_t codes[BLOCK_VALUES / 4][LANES];
+        float scales[2][LANES], offsets[2][LANES];
+        UNROLL for (int quad = 0; quad < BLOCK_VALUES / 4; quad++) {
+            const Quad four = unpack(block, column % format.values / BLOCK_VALUES, quad);
+            const vword flipped = four.codes ^ flip;
+            memcpy(codes[quad], &flipped, sizeof flipped);
+            if (quad % 4) continue;
+            const Quad factors = format.scale_values == BLOCK_VALUES ? unpack(block, column % format.values / BLOCK_VALUES, 0) : four;
+            store_floats(scales[quad / 4], scale * factors.scale);
+            store_floats(offsets[quad / 4], format.has_offset ? scale * factors.offset : splat(0));
+        }
+        for (int lane = 0; lane < LANES; lane++)
+            UNROLL for (int at = 0; at < BLOCK_VALUES; at += LANES) {
+                vword words;
+                UNROLL for (int value = 0; value < LANES; value++) words[value] = codes[(at + value) / 4][lane];
+                const vint centered = (vint)(words >> (vword)(lane_numbers() % 4 * 8) & 255) - zero;
+                store_floats(out + lane * stride + at, fused(to_floats(centered), splat(scales[at / 16][lane]), splat(offsets[at / 16][lane])));
+            }
+    }
+}
+
 #define DEFINE_SHARED(name, unpack, ...)                                                    \
     static void add_expanded_##name(const Tile *tile, int tokens, Sums *out) {              \
         FOR_EACH_TILE_SIZE(EXPANDED_TILE_TOKENS, add_expanded, (Blocks){__VA_ARGS__});      \
     }                                                                                       \
     static void read_##name(const uint8_t *half_panel, int lane, int columns, float *out) { \
         read_quantized(half_panel, lane, columns, out, unpack, (Blocks){__VA_ARGS__});      \
+    }                                                                                       \
+    static void read_rows_##name(const uint8_t *half_panel, int first, int columns, float scale, float *out, int stride) { \
+        read_quantized_rows(half_panel, first, columns, scale, out, stride, unpack, (Blocks){__VA_ARGS__}); \
     }
 
 #define DEFINE_QUANTIZED(name, expanding_tokens, ...)                                                   \
@@ -188,7 +226,8 @@ INLINE void read_quantized(const uint8_t *half_panel, int lane, int columns, flo
         expand_quantized(panel, columns, out, unpack_##name, (Blocks){__VA_ARGS__});                    \
     }                                                                                                   \
     EXPORT const Format format_##name = {                                                               \
-        {__VA_ARGS__}, expanding_tokens, multiply_##name, expand_##name, add_expanded_##name, read_##name};
+        {__VA_ARGS__}, expanding_tokens, multiply_##name, expand_##name, add_expanded_##name, read_##name, \
+        read_rows_##name};
 
 #define DEFINE_EXPANDED(kind, scale_values) \
     DEFINE_SHARED(kind##scale_values, unpack_expanded, BLOCK_VALUES, EXPANDED_BYTES, kind(scale_values))
@@ -200,7 +239,8 @@ INLINE void read_quantized(const uint8_t *half_panel, int lane, int columns, flo
                         read_group_##name, (GridFormat){__VA_ARGS__});                                   \
     }                                                                                                    \
     EXPORT const Format format_##name = {{GRID_BLOCK_VALUES, bytes, kind(scale_values)}, 1, NULL,        \
-                                         expand_##name, add_expanded_##kind##scale_values, read_##kind##scale_values};
+                                         expand_##name, add_expanded_##kind##scale_values, read_##kind##scale_values, \
+                                         read_rows_##kind##scale_values};
 
 DENSE_FORMATS(DEFINE_DENSE)
 QUANTIZED_FORMATS(DEFINE_QUANTIZED)

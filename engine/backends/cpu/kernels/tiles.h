@@ -42,7 +42,12 @@ struct Format {
     void (*expand)(const uint8_t *panel, int columns, const uint32_t *grid, Expanded *out);
     Multiply *add_expanded;  // adds an expanded chunk's products to `out`
     void (*read_row)(const uint8_t *half_panel, int lane, int columns, float *out);  // of a grid format, once expanded
+    // As floats: `columns` of half a panel from `first` on, which is where a group begins. Likewise once expanded.
+    void (*read_rows)(const uint8_t *half_panel, int first, int columns, float scale, float *out, int stride);
 };
+
+// The same for a whole panel, with the matrix's scale.
+void dequantize_panel(const Matrix *matrix, int panel, int first, int columns, float *out, int stride);
 
 INLINE void prefetch(const Tile *tile, int block) {
     const uint8_t *from = tile->ahead + (size_t)block * tile->ahead_step;

@@ -1,0 +1,1 @@
+"""Training jobs, which run beside the served models."""
