@@ -38,7 +38,11 @@ def local_cluster(
     # Nobody restarts these workers, but Ctrl-Z may pause us.
     entry = policy.models[0].model_copy(update={"recovery_wait": 2})
     policy = policy.model_copy(update={"models": (entry,)})
-    with _started(Cluster(policy, [model], exact_workers=len(workers)), model, workers, flags) as (_, client, all_alive):
+    with _started(Cluster(policy, [model], exact_workers=len(workers)), model, workers, flags) as (
+        _,
+        client,
+        all_alive,
+    ):
         model.use_template(entry.chat_template)  # while the workers start
         wait_until_ready(client, "", all_alive)
         yield client

@@ -44,6 +44,7 @@ from .commands import (
 from .commands.bench.command import bench
 from .commands.doctor.command import doctor
 from .commands.ray import command as ray
+from .commands.train.command import train
 from .output import printable
 
 app = typer.Typer(
@@ -59,7 +60,7 @@ for command in (
     *(requests.requests, cancel.cancel),
     *(status.status, devices.devices, doctor, health.health, plan.plan, cache.cache),
     *(models.models, pull.pull, rm.rm),
-    *(inspect.inspect, convert.convert, tokenize.tokenize, perplexity.perplexity, bench),
+    *(inspect.inspect, convert.convert, tokenize.tokenize, perplexity.perplexity, bench, train),
 ):
     app.command()(command)
 app.add_typer(ray.app, name="ray")

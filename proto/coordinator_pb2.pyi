@@ -390,20 +390,156 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class FleetStatus(_message.Message):
-    __slots__ = ("workers", "models", "links", "policy_problem", "version", "idle_rules")
+    __slots__ = ("workers", "models", "links", "policy_problem", "version", "idle_rules", "training")
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     MODELS_FIELD_NUMBER: _ClassVar[int]
     LINKS_FIELD_NUMBER: _ClassVar[int]
     POLICY_PROBLEM_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     IDLE_RULES_FIELD_NUMBER: _ClassVar[int]
+    TRAINING_FIELD_NUMBER: _ClassVar[int]
     workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
     models: _containers.RepeatedCompositeFieldContainer[ModelStatus]
     links: _containers.RepeatedCompositeFieldContainer[LinkStatus]
     policy_problem: str
     version: str
     idle_rules: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., models: _Optional[_Iterable[_Union[ModelStatus, _Mapping]]] = ..., links: _Optional[_Iterable[_Union[LinkStatus, _Mapping]]] = ..., policy_problem: _Optional[str] = ..., version: _Optional[str] = ..., idle_rules: _Optional[_Iterable[str]] = ...) -> None: ...
+    training: TrainingStatus
+    def __init__(self, workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., models: _Optional[_Iterable[_Union[ModelStatus, _Mapping]]] = ..., links: _Optional[_Iterable[_Union[LinkStatus, _Mapping]]] = ..., policy_problem: _Optional[str] = ..., version: _Optional[str] = ..., idle_rules: _Optional[_Iterable[str]] = ..., training: _Optional[_Union[TrainingStatus, _Mapping]] = ...) -> None: ...
+
+class TrainRequest(_message.Message):
+    __slots__ = ("piece", "start", "stop")
+    PIECE_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    STOP_FIELD_NUMBER: _ClassVar[int]
+    piece: FilePiece
+    start: TrainStart
+    stop: bool
+    def __init__(self, piece: _Optional[_Union[FilePiece, _Mapping]] = ..., start: _Optional[_Union[TrainStart, _Mapping]] = ..., stop: _Optional[bool] = ...) -> None: ...
+
+class FilePiece(_message.Message):
+    __slots__ = ("name", "data", "is_last")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    IS_LAST_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    data: bytes
+    is_last: bool
+    def __init__(self, name: _Optional[str] = ..., data: _Optional[bytes] = ..., is_last: _Optional[bool] = ...) -> None: ...
+
+class TrainStart(_message.Message):
+    __slots__ = ("model", "settings", "data_name", "eval_name", "chat_template", "save_every", "writes_peft", "serve_as", "replaces")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    SETTINGS_FIELD_NUMBER: _ClassVar[int]
+    DATA_NAME_FIELD_NUMBER: _ClassVar[int]
+    EVAL_NAME_FIELD_NUMBER: _ClassVar[int]
+    CHAT_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
+    SAVE_EVERY_FIELD_NUMBER: _ClassVar[int]
+    WRITES_PEFT_FIELD_NUMBER: _ClassVar[int]
+    SERVE_AS_FIELD_NUMBER: _ClassVar[int]
+    REPLACES_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    settings: TrainSettings
+    data_name: str
+    eval_name: str
+    chat_template: str
+    save_every: int
+    writes_peft: bool
+    serve_as: str
+    replaces: bool
+    def __init__(self, model: _Optional[str] = ..., settings: _Optional[_Union[TrainSettings, _Mapping]] = ..., data_name: _Optional[str] = ..., eval_name: _Optional[str] = ..., chat_template: _Optional[str] = ..., save_every: _Optional[int] = ..., writes_peft: _Optional[bool] = ..., serve_as: _Optional[str] = ..., replaces: _Optional[bool] = ...) -> None: ...
+
+class TrainSettings(_message.Message):
+    __slots__ = ("rank", "alpha", "targets", "lr", "epochs", "seq_len", "batch_size", "grad_accum", "warmup", "weight_decay", "max_grad_norm", "seed", "raw")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    ALPHA_FIELD_NUMBER: _ClassVar[int]
+    TARGETS_FIELD_NUMBER: _ClassVar[int]
+    LR_FIELD_NUMBER: _ClassVar[int]
+    EPOCHS_FIELD_NUMBER: _ClassVar[int]
+    SEQ_LEN_FIELD_NUMBER: _ClassVar[int]
+    BATCH_SIZE_FIELD_NUMBER: _ClassVar[int]
+    GRAD_ACCUM_FIELD_NUMBER: _ClassVar[int]
+    WARMUP_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DECAY_FIELD_NUMBER: _ClassVar[int]
+    MAX_GRAD_NORM_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    RAW_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    alpha: float
+    targets: str
+    lr: float
+    epochs: int
+    seq_len: int
+    batch_size: int
+    grad_accum: int
+    warmup: float
+    weight_decay: float
+    max_grad_norm: float
+    seed: int
+    raw: bool
+    def __init__(self, rank: _Optional[int] = ..., alpha: _Optional[float] = ..., targets: _Optional[str] = ..., lr: _Optional[float] = ..., epochs: _Optional[int] = ..., seq_len: _Optional[int] = ..., batch_size: _Optional[int] = ..., grad_accum: _Optional[int] = ..., warmup: _Optional[float] = ..., weight_decay: _Optional[float] = ..., max_grad_norm: _Optional[float] = ..., seed: _Optional[int] = ..., raw: _Optional[bool] = ...) -> None: ...
+
+class TrainEvent(_message.Message):
+    __slots__ = ("note", "status", "piece")
+    NOTE_FIELD_NUMBER: _ClassVar[int]
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    PIECE_FIELD_NUMBER: _ClassVar[int]
+    note: str
+    status: TrainingStatus
+    piece: FilePiece
+    def __init__(self, note: _Optional[str] = ..., status: _Optional[_Union[TrainingStatus, _Mapping]] = ..., piece: _Optional[_Union[FilePiece, _Mapping]] = ...) -> None: ...
+
+class TrainingStatus(_message.Message):
+    __slots__ = ("model", "state", "detail", "step", "steps", "losses", "eval_losses", "tokens_per_s", "seconds_left", "stages", "recoveries", "parameters")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    LOSSES_FIELD_NUMBER: _ClassVar[int]
+    EVAL_LOSSES_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_PER_S_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_LEFT_FIELD_NUMBER: _ClassVar[int]
+    STAGES_FIELD_NUMBER: _ClassVar[int]
+    RECOVERIES_FIELD_NUMBER: _ClassVar[int]
+    PARAMETERS_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    state: str
+    detail: str
+    step: int
+    steps: int
+    losses: _containers.RepeatedCompositeFieldContainer[Loss]
+    eval_losses: _containers.RepeatedCompositeFieldContainer[Loss]
+    tokens_per_s: float
+    seconds_left: float
+    stages: _containers.RepeatedCompositeFieldContainer[TrainingStageStatus]
+    recoveries: int
+    parameters: int
+    def __init__(self, model: _Optional[str] = ..., state: _Optional[str] = ..., detail: _Optional[str] = ..., step: _Optional[int] = ..., steps: _Optional[int] = ..., losses: _Optional[_Iterable[_Union[Loss, _Mapping]]] = ..., eval_losses: _Optional[_Iterable[_Union[Loss, _Mapping]]] = ..., tokens_per_s: _Optional[float] = ..., seconds_left: _Optional[float] = ..., stages: _Optional[_Iterable[_Union[TrainingStageStatus, _Mapping]]] = ..., recoveries: _Optional[int] = ..., parameters: _Optional[int] = ...) -> None: ...
+
+class TrainingStageStatus(_message.Message):
+    __slots__ = ("worker", "backend", "device", "layers", "planned_bytes", "note")
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    BACKEND_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    PLANNED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    NOTE_FIELD_NUMBER: _ClassVar[int]
+    worker: str
+    backend: str
+    device: str
+    layers: _containers.RepeatedScalarFieldContainer[int]
+    planned_bytes: int
+    note: str
+    def __init__(self, worker: _Optional[str] = ..., backend: _Optional[str] = ..., device: _Optional[str] = ..., layers: _Optional[_Iterable[int]] = ..., planned_bytes: _Optional[int] = ..., note: _Optional[str] = ...) -> None: ...
+
+class Loss(_message.Message):
+    __slots__ = ("step", "loss")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    LOSS_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    loss: float
+    def __init__(self, step: _Optional[int] = ..., loss: _Optional[float] = ...) -> None: ...
 
 class LinkStatus(_message.Message):
     __slots__ = ("source", "target", "seconds", "speed", "problem", "way", "address")

@@ -342,6 +342,11 @@ class AdminStub:
                 request_serializer=layerline_dot_proto_dot_coordinator__pb2.CancelRequest.SerializeToString,
                 response_deserializer=layerline_dot_proto_dot_coordinator__pb2.RequestList.FromString,
                 _registered_method=True)
+        self.Train = channel.stream_stream(
+                '/layerline.v1.Admin/Train',
+                request_serializer=layerline_dot_proto_dot_coordinator__pb2.TrainRequest.SerializeToString,
+                response_deserializer=layerline_dot_proto_dot_coordinator__pb2.TrainEvent.FromString,
+                _registered_method=True)
 
 
 class AdminServicer:
@@ -427,6 +432,13 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Train(self, request_iterator, context):
+        """Trains a LoRA adapter: send the files, and then a start. The job lasts as long as the call.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -489,6 +501,11 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.CancelRequests,
                     request_deserializer=layerline_dot_proto_dot_coordinator__pb2.CancelRequest.FromString,
                     response_serializer=layerline_dot_proto_dot_coordinator__pb2.RequestList.SerializeToString,
+            ),
+            'Train': grpc.stream_stream_rpc_method_handler(
+                    servicer.Train,
+                    request_deserializer=layerline_dot_proto_dot_coordinator__pb2.TrainRequest.FromString,
+                    response_serializer=layerline_dot_proto_dot_coordinator__pb2.TrainEvent.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -816,6 +833,33 @@ class Admin:
             '/layerline.v1.Admin/CancelRequests',
             layerline_dot_proto_dot_coordinator__pb2.CancelRequest.SerializeToString,
             layerline_dot_proto_dot_coordinator__pb2.RequestList.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Train(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/layerline.v1.Admin/Train',
+            layerline_dot_proto_dot_coordinator__pb2.TrainRequest.SerializeToString,
+            layerline_dot_proto_dot_coordinator__pb2.TrainEvent.FromString,
             options,
             channel_credentials,
             insecure,

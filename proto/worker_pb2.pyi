@@ -26,7 +26,7 @@ class WorkerEvent(_message.Message):
     def __init__(self, hello: _Optional[_Union[Hello, _Mapping]] = ..., report: _Optional[_Union[StageReport, _Mapping]] = ..., result: _Optional[_Union[StepResult, _Mapping]] = ..., findings: _Optional[_Union[Findings, _Mapping]] = ..., leaving: _Optional[bool] = ..., number: _Optional[int] = ..., received: _Optional[int] = ...) -> None: ...
 
 class WorkerOrder(_message.Message):
-    __slots__ = ("load", "unload", "step", "end_iterations", "survey", "relink", "release", "drained", "farewell", "revoked", "callback", "number", "received")
+    __slots__ = ("load", "unload", "step", "end_iterations", "survey", "relink", "release", "drained", "farewell", "revoked", "callback", "load_training", "optimizer_step", "number", "received")
     LOAD_FIELD_NUMBER: _ClassVar[int]
     UNLOAD_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
@@ -38,6 +38,8 @@ class WorkerOrder(_message.Message):
     FAREWELL_FIELD_NUMBER: _ClassVar[int]
     REVOKED_FIELD_NUMBER: _ClassVar[int]
     CALLBACK_FIELD_NUMBER: _ClassVar[int]
+    LOAD_TRAINING_FIELD_NUMBER: _ClassVar[int]
+    OPTIMIZER_STEP_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     RECEIVED_FIELD_NUMBER: _ClassVar[int]
     load: LoadStage
@@ -51,12 +53,14 @@ class WorkerOrder(_message.Message):
     farewell: bool
     revoked: Revoked
     callback: Callback
+    load_training: LoadTraining
+    optimizer_step: OptimizerStep
     number: int
     received: int
-    def __init__(self, load: _Optional[_Union[LoadStage, _Mapping]] = ..., unload: _Optional[_Union[Unload, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., end_iterations: _Optional[_Union[EndIterations, _Mapping]] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., relink: _Optional[_Union[Relink, _Mapping]] = ..., release: _Optional[bool] = ..., drained: _Optional[bool] = ..., farewell: _Optional[bool] = ..., revoked: _Optional[_Union[Revoked, _Mapping]] = ..., callback: _Optional[_Union[Callback, _Mapping]] = ..., number: _Optional[int] = ..., received: _Optional[int] = ...) -> None: ...
+    def __init__(self, load: _Optional[_Union[LoadStage, _Mapping]] = ..., unload: _Optional[_Union[Unload, _Mapping]] = ..., step: _Optional[_Union[Step, _Mapping]] = ..., end_iterations: _Optional[_Union[EndIterations, _Mapping]] = ..., survey: _Optional[_Union[Survey, _Mapping]] = ..., relink: _Optional[_Union[Relink, _Mapping]] = ..., release: _Optional[bool] = ..., drained: _Optional[bool] = ..., farewell: _Optional[bool] = ..., revoked: _Optional[_Union[Revoked, _Mapping]] = ..., callback: _Optional[_Union[Callback, _Mapping]] = ..., load_training: _Optional[_Union[LoadTraining, _Mapping]] = ..., optimizer_step: _Optional[_Union[OptimizerStep, _Mapping]] = ..., number: _Optional[int] = ..., received: _Optional[int] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("name", "may_rename", "labels", "problem", "address", "machine", "devices", "passed_over", "gpu_layers", "overrides", "rule_id", "version", "instance", "resumes", "is_returning", "holdings", "is_drained", "host_memory", "other_addresses", "peer_id")
+    __slots__ = ("name", "may_rename", "labels", "problem", "address", "machine", "devices", "passed_over", "gpu_layers", "overrides", "rule_id", "version", "instance", "resumes", "is_returning", "holdings", "is_drained", "host_memory", "other_addresses", "peer_id", "has_cpu_for_training")
     class LabelsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -84,6 +88,7 @@ class Hello(_message.Message):
     HOST_MEMORY_FIELD_NUMBER: _ClassVar[int]
     OTHER_ADDRESSES_FIELD_NUMBER: _ClassVar[int]
     PEER_ID_FIELD_NUMBER: _ClassVar[int]
+    HAS_CPU_FOR_TRAINING_FIELD_NUMBER: _ClassVar[int]
     name: str
     may_rename: bool
     labels: _containers.ScalarMap[str, str]
@@ -104,7 +109,8 @@ class Hello(_message.Message):
     host_memory: int
     other_addresses: _containers.RepeatedScalarFieldContainer[str]
     peer_id: str
-    def __init__(self, name: _Optional[str] = ..., may_rename: _Optional[bool] = ..., labels: _Optional[_Mapping[str, str]] = ..., problem: _Optional[str] = ..., address: _Optional[str] = ..., machine: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[DeviceOffer, _Mapping]]] = ..., passed_over: _Optional[_Iterable[str]] = ..., gpu_layers: _Optional[int] = ..., overrides: _Optional[_Iterable[_Union[_coordinator_pb2.Override, _Mapping]]] = ..., rule_id: _Optional[str] = ..., version: _Optional[str] = ..., instance: _Optional[str] = ..., resumes: _Optional[bool] = ..., is_returning: _Optional[bool] = ..., holdings: _Optional[_Iterable[_Union[Holding, _Mapping]]] = ..., is_drained: _Optional[bool] = ..., host_memory: _Optional[int] = ..., other_addresses: _Optional[_Iterable[str]] = ..., peer_id: _Optional[str] = ...) -> None: ...
+    has_cpu_for_training: bool
+    def __init__(self, name: _Optional[str] = ..., may_rename: _Optional[bool] = ..., labels: _Optional[_Mapping[str, str]] = ..., problem: _Optional[str] = ..., address: _Optional[str] = ..., machine: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[DeviceOffer, _Mapping]]] = ..., passed_over: _Optional[_Iterable[str]] = ..., gpu_layers: _Optional[int] = ..., overrides: _Optional[_Iterable[_Union[_coordinator_pb2.Override, _Mapping]]] = ..., rule_id: _Optional[str] = ..., version: _Optional[str] = ..., instance: _Optional[str] = ..., resumes: _Optional[bool] = ..., is_returning: _Optional[bool] = ..., holdings: _Optional[_Iterable[_Union[Holding, _Mapping]]] = ..., is_drained: _Optional[bool] = ..., host_memory: _Optional[int] = ..., other_addresses: _Optional[_Iterable[str]] = ..., peer_id: _Optional[str] = ..., has_cpu_for_training: _Optional[bool] = ...) -> None: ...
 
 class Holding(_message.Message):
     __slots__ = ("file_identity", "epoch", "first_layer", "last_layer", "goal")
@@ -127,7 +133,7 @@ class Revoked(_message.Message):
     def __init__(self, identities: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class DeviceOffer(_message.Message):
-    __slots__ = ("backend", "name", "memory_pool", "free_memory", "memory_limit", "nominal_speed", "max_rows")
+    __slots__ = ("backend", "name", "memory_pool", "free_memory", "memory_limit", "nominal_speed", "max_rows", "trains")
     BACKEND_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     MEMORY_POOL_FIELD_NUMBER: _ClassVar[int]
@@ -135,6 +141,7 @@ class DeviceOffer(_message.Message):
     MEMORY_LIMIT_FIELD_NUMBER: _ClassVar[int]
     NOMINAL_SPEED_FIELD_NUMBER: _ClassVar[int]
     MAX_ROWS_FIELD_NUMBER: _ClassVar[int]
+    TRAINS_FIELD_NUMBER: _ClassVar[int]
     backend: str
     name: str
     memory_pool: str
@@ -142,7 +149,8 @@ class DeviceOffer(_message.Message):
     memory_limit: int
     nominal_speed: float
     max_rows: int
-    def __init__(self, backend: _Optional[str] = ..., name: _Optional[str] = ..., memory_pool: _Optional[str] = ..., free_memory: _Optional[int] = ..., memory_limit: _Optional[int] = ..., nominal_speed: _Optional[float] = ..., max_rows: _Optional[int] = ...) -> None: ...
+    trains: bool
+    def __init__(self, backend: _Optional[str] = ..., name: _Optional[str] = ..., memory_pool: _Optional[str] = ..., free_memory: _Optional[int] = ..., memory_limit: _Optional[int] = ..., nominal_speed: _Optional[float] = ..., max_rows: _Optional[int] = ..., trains: _Optional[bool] = ...) -> None: ...
 
 class Survey(_message.Message):
     __slots__ = ("id", "model", "peers", "fetch_layers")
@@ -379,12 +387,13 @@ class EndIterations(_message.Message):
     def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., step: _Optional[int] = ...) -> None: ...
 
 class StageReport(_message.Message):
-    __slots__ = ("address", "progress", "loaded", "failure", "link_problem", "blames_link", "step", "sequences")
+    __slots__ = ("address", "progress", "loaded", "failure", "link_problem", "training", "blames_link", "step", "sequences")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     LOADED_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     LINK_PROBLEM_FIELD_NUMBER: _ClassVar[int]
+    TRAINING_FIELD_NUMBER: _ClassVar[int]
     BLAMES_LINK_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     SEQUENCES_FIELD_NUMBER: _ClassVar[int]
@@ -393,21 +402,26 @@ class StageReport(_message.Message):
     loaded: Loaded
     failure: str
     link_problem: str
+    training: TrainingReport
     blames_link: bool
     step: int
     sequences: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., progress: _Optional[str] = ..., loaded: _Optional[_Union[Loaded, _Mapping]] = ..., failure: _Optional[str] = ..., link_problem: _Optional[str] = ..., blames_link: _Optional[bool] = ..., step: _Optional[int] = ..., sequences: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., progress: _Optional[str] = ..., loaded: _Optional[_Union[Loaded, _Mapping]] = ..., failure: _Optional[str] = ..., link_problem: _Optional[str] = ..., training: _Optional[_Union[TrainingReport, _Mapping]] = ..., blames_link: _Optional[bool] = ..., step: _Optional[int] = ..., sequences: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Loaded(_message.Message):
-    __slots__ = ("on_cpu", "has_draft_head")
+    __slots__ = ("on_cpu", "has_draft_head", "backend", "device")
     ON_CPU_FIELD_NUMBER: _ClassVar[int]
     HAS_DRAFT_HEAD_FIELD_NUMBER: _ClassVar[int]
+    BACKEND_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
     on_cpu: str
     has_draft_head: bool
-    def __init__(self, on_cpu: _Optional[str] = ..., has_draft_head: _Optional[bool] = ...) -> None: ...
+    backend: str
+    device: str
+    def __init__(self, on_cpu: _Optional[str] = ..., has_draft_head: _Optional[bool] = ..., backend: _Optional[str] = ..., device: _Optional[str] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("address", "id", "batch", "hidden", "part_of", "iterations", "begin_sampling", "end_sampling", "busy_seconds", "number", "oldest_in_flight", "image", "head_drafts", "is_ping")
+    __slots__ = ("address", "id", "batch", "hidden", "part_of", "iterations", "begin_sampling", "end_sampling", "busy_seconds", "number", "oldest_in_flight", "image", "head_drafts", "is_ping", "micro_batch")
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
@@ -422,6 +436,7 @@ class Step(_message.Message):
     IMAGE_FIELD_NUMBER: _ClassVar[int]
     HEAD_DRAFTS_FIELD_NUMBER: _ClassVar[int]
     IS_PING_FIELD_NUMBER: _ClassVar[int]
+    MICRO_BATCH_FIELD_NUMBER: _ClassVar[int]
     address: StageAddress
     id: int
     batch: bytes
@@ -436,7 +451,74 @@ class Step(_message.Message):
     image: ImagePart
     head_drafts: int
     is_ping: bool
-    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., id: _Optional[int] = ..., batch: _Optional[bytes] = ..., hidden: _Optional[bytes] = ..., part_of: _Optional[int] = ..., iterations: _Optional[int] = ..., begin_sampling: _Optional[_Iterable[_Union[SamplerSetup, _Mapping]]] = ..., end_sampling: _Optional[_Iterable[int]] = ..., busy_seconds: _Optional[_Iterable[float]] = ..., number: _Optional[int] = ..., oldest_in_flight: _Optional[int] = ..., image: _Optional[_Union[ImagePart, _Mapping]] = ..., head_drafts: _Optional[int] = ..., is_ping: _Optional[bool] = ...) -> None: ...
+    micro_batch: MicroBatch
+    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., id: _Optional[int] = ..., batch: _Optional[bytes] = ..., hidden: _Optional[bytes] = ..., part_of: _Optional[int] = ..., iterations: _Optional[int] = ..., begin_sampling: _Optional[_Iterable[_Union[SamplerSetup, _Mapping]]] = ..., end_sampling: _Optional[_Iterable[int]] = ..., busy_seconds: _Optional[_Iterable[float]] = ..., number: _Optional[int] = ..., oldest_in_flight: _Optional[int] = ..., image: _Optional[_Union[ImagePart, _Mapping]] = ..., head_drafts: _Optional[int] = ..., is_ping: _Optional[bool] = ..., micro_batch: _Optional[_Union[MicroBatch, _Mapping]] = ...) -> None: ...
+
+class LoadTraining(_message.Message):
+    __slots__ = ("forward", "backward", "rank", "alpha", "targets", "tokens", "longest", "slots")
+    FORWARD_FIELD_NUMBER: _ClassVar[int]
+    BACKWARD_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    ALPHA_FIELD_NUMBER: _ClassVar[int]
+    TARGETS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LONGEST_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    forward: LoadStage
+    backward: LoadStage
+    rank: int
+    alpha: float
+    targets: str
+    tokens: int
+    longest: int
+    slots: int
+    def __init__(self, forward: _Optional[_Union[LoadStage, _Mapping]] = ..., backward: _Optional[_Union[LoadStage, _Mapping]] = ..., rank: _Optional[int] = ..., alpha: _Optional[float] = ..., targets: _Optional[str] = ..., tokens: _Optional[int] = ..., longest: _Optional[int] = ..., slots: _Optional[int] = ...) -> None: ...
+
+class MicroBatch(_message.Message):
+    __slots__ = ("tokens", "targets", "counts", "trains", "ends_step", "has_more")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TARGETS_FIELD_NUMBER: _ClassVar[int]
+    COUNTS_FIELD_NUMBER: _ClassVar[int]
+    TRAINS_FIELD_NUMBER: _ClassVar[int]
+    ENDS_STEP_FIELD_NUMBER: _ClassVar[int]
+    HAS_MORE_FIELD_NUMBER: _ClassVar[int]
+    tokens: bytes
+    targets: bytes
+    counts: bytes
+    trains: bool
+    ends_step: bool
+    has_more: bool
+    def __init__(self, tokens: _Optional[bytes] = ..., targets: _Optional[bytes] = ..., counts: _Optional[bytes] = ..., trains: _Optional[bool] = ..., ends_step: _Optional[bool] = ..., has_more: _Optional[bool] = ...) -> None: ...
+
+class TrainingReport(_message.Message):
+    __slots__ = ("losses", "is_through", "ends_step", "sums_of_squares")
+    LOSSES_FIELD_NUMBER: _ClassVar[int]
+    IS_THROUGH_FIELD_NUMBER: _ClassVar[int]
+    ENDS_STEP_FIELD_NUMBER: _ClassVar[int]
+    SUMS_OF_SQUARES_FIELD_NUMBER: _ClassVar[int]
+    losses: bytes
+    is_through: bool
+    ends_step: bool
+    sums_of_squares: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, losses: _Optional[bytes] = ..., is_through: _Optional[bool] = ..., ends_step: _Optional[bool] = ..., sums_of_squares: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class OptimizerStep(_message.Message):
+    __slots__ = ("address", "update")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_FIELD_NUMBER: _ClassVar[int]
+    address: StageAddress
+    update: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., update: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class GradientPiece(_message.Message):
+    __slots__ = ("address", "number", "data")
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    address: StageAddress
+    number: int
+    data: bytes
+    def __init__(self, address: _Optional[_Union[StageAddress, _Mapping]] = ..., number: _Optional[int] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class ImagePart(_message.Message):
     __slots__ = ("first_row", "pixels", "width")

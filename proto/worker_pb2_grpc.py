@@ -128,6 +128,16 @@ class WeightsStub:
                 request_serializer=layerline_dot_proto_dot_worker__pb2.VocabularyRequest.SerializeToString,
                 response_deserializer=layerline_dot_proto_dot_worker__pb2.Vocabulary.FromString,
                 _registered_method=True)
+        self.FetchTrainingState = channel.unary_stream(
+                '/layerline.v1.Weights/FetchTrainingState',
+                request_serializer=layerline_dot_proto_dot_worker__pb2.StageAddress.SerializeToString,
+                response_deserializer=layerline_dot_proto_dot_worker__pb2.TensorPiece.FromString,
+                _registered_method=True)
+        self.StoreGradients = channel.stream_unary(
+                '/layerline.v1.Weights/StoreGradients',
+                request_serializer=layerline_dot_proto_dot_worker__pb2.GradientPiece.SerializeToString,
+                response_deserializer=layerline_dot_proto_dot_coordinator__pb2.Done.FromString,
+                _registered_method=True)
 
 
 class WeightsServicer:
@@ -153,6 +163,20 @@ class WeightsServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def FetchTrainingState(self, request, context):
+        """For a stage of a training job: float32 parameters, then their first moments, then their second.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def StoreGradients(self, request_iterator, context):
+        """After each step, for the coordinator's copy of the optimizer.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WeightsServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -170,6 +194,16 @@ def add_WeightsServicer_to_server(servicer, server):
                     servicer.FetchVocabulary,
                     request_deserializer=layerline_dot_proto_dot_worker__pb2.VocabularyRequest.FromString,
                     response_serializer=layerline_dot_proto_dot_worker__pb2.Vocabulary.SerializeToString,
+            ),
+            'FetchTrainingState': grpc.unary_stream_rpc_method_handler(
+                    servicer.FetchTrainingState,
+                    request_deserializer=layerline_dot_proto_dot_worker__pb2.StageAddress.FromString,
+                    response_serializer=layerline_dot_proto_dot_worker__pb2.TensorPiece.SerializeToString,
+            ),
+            'StoreGradients': grpc.stream_unary_rpc_method_handler(
+                    servicer.StoreGradients,
+                    request_deserializer=layerline_dot_proto_dot_worker__pb2.GradientPiece.FromString,
+                    response_serializer=layerline_dot_proto_dot_coordinator__pb2.Done.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -254,6 +288,60 @@ class Weights:
             '/layerline.v1.Weights/FetchVocabulary',
             layerline_dot_proto_dot_worker__pb2.VocabularyRequest.SerializeToString,
             layerline_dot_proto_dot_worker__pb2.Vocabulary.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def FetchTrainingState(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/layerline.v1.Weights/FetchTrainingState',
+            layerline_dot_proto_dot_worker__pb2.StageAddress.SerializeToString,
+            layerline_dot_proto_dot_worker__pb2.TensorPiece.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StoreGradients(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/layerline.v1.Weights/StoreGradients',
+            layerline_dot_proto_dot_worker__pb2.GradientPiece.SerializeToString,
+            layerline_dot_proto_dot_coordinator__pb2.Done.FromString,
             options,
             channel_credentials,
             insecure,

@@ -6,7 +6,6 @@ from typing import Annotated
 
 from typer import Option
 
-from ...engine.backends.names import backend_name
 from ...engine.errors import LayerlineError
 from ...engine.requests.request import request_of
 from ..flags.answer import AnswerFlags
@@ -18,7 +17,6 @@ from ..flags.common import (
     ModelArgument,
     PromptArgument,
     backend_names,
-    parsed,
     with_flag_groups,
 )
 from ..flags.features import FeatureFlags

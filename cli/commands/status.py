@@ -65,7 +65,11 @@ def _print_status(fleet: dict[str, Any]) -> None:
         print_model(model)
         print(printable(f"  {model['context_note']}\n") * bool(model["context_note"]), end="")
     if job := fleet["training"]:
-        facts = [f"step {job['step']} of {job['steps']}", *(f"loss {one['loss']:.3f}" for one in job["losses"][-1:]), job["detail"]]
+        facts = [
+            f"step {job['step']} of {job['steps']}",
+            *(f"loss {one['loss']:.3f}" for one in job["losses"][-1:]),
+            job["detail"],
+        ]
         print(printable(f"\nAn adapter for {job['model']}: {job['state']}, {', '.join(filter(None, facts))}"))
     if unloaded:
         print()

@@ -17,6 +17,7 @@ CaFlag = Annotated[
     str | None,
     Option(envvar="LAYERLINE_CA", metavar="PIN|FILE", help="Whom to trust, if the key is not one that Layerline made."),
 ]
+AdminKeyFlag = Annotated[str | None, Option(envvar="LAYERLINE_ADMIN_KEY", help="Default: the one in the state folder.")]
 InsecureFlag = Annotated[
     bool, Option("--insecure", envvar="LAYERLINE_INSECURE", help="Do without TLS, even beyond loopback.")
 ]

@@ -150,9 +150,13 @@ class Catalog:
         trained = {one.name for one in self._added if one.trained}
         others = {*self.listed(), *(one.name for one in self._added), *(one.entry.served_name for one in self.offers)}
         if not name.isprintable() or name in others - trained:
-            raise RequestError(f"the adapter cannot be served as {name[:200]!r}: choose another --output, or add --no-serve")
+            raise RequestError(
+                f"the adapter cannot be served as {name[:200]!r}: choose another --output, or add --no-serve"
+            )
         if name in trained and not replaces:
-            raise RequestError(f"the coordinator serves an adapter called {name}: add --force to replace it, or choose another --output")
+            raise RequestError(
+                f"an adapter called {name} is served already: add --force to replace it, or choose another --output"
+            )
 
     async def add_adapter(self, name: str, model: Path, adapter: bytes, chat_template: str) -> None:
         """Offers the model with a trained adapter, of which it keeps a copy."""

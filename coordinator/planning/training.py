@@ -78,7 +78,8 @@ def _refusal(needs: TrainingFootprint, load: Workload, supply: Supply, uses_all:
     lengths = range(_SHORTEST, load.longest, _SHORTEST)
     if fitting := bisect_left(lengths, True, key=fails):
         return f"{problem}. It would fit with --seq-len {lengths[fitting - 1]}, or with another worker"
-    return f"{problem}. Even the shortest examples need {memory(_SHORTEST)}: add a worker, lower --rank, or use a smaller quantization"
+    remedy = "add a worker, lower --rank, or use a smaller quantization"
+    return f"{problem}. Even the shortest examples need {memory(_SHORTEST)}: {remedy}"
 
 
 def _best(needs: TrainingFootprint, load: Workload, supply: Supply, uses_all: bool, tokens: int) -> TrainingPlan | None:
@@ -107,7 +108,9 @@ def _split(
 ) -> TrainingPlan | None:
     """The cuts that make the slowest stage fastest."""
     size = load.longest * needs.crossing_bytes
-    hops = [max(supply.hop_seconds(a, b, size), supply.hop_seconds(b, a, size)) / load.longest for a, b in pairwise(nodes)]
+    hops = [
+        max(supply.hop_seconds(a, b, size), supply.hop_seconds(b, a, size)) / load.longest for a, b in pairwise(nodes)
+    ]
     best: dict[int, tuple[float, float, tuple[TrainingStagePlan, ...]]] = {0: (0, 0, ())}  # by cut: slowest, total
     for index, node in enumerate(nodes):
         is_last, earlier, best = index == len(nodes) - 1, best, {}
@@ -115,7 +118,10 @@ def _split(
         for start, (slowest, total, stages) in earlier.items():
             for stop in (cut for cut in (needs.cuts[-1:] if is_last else needs.cuts[:-1]) if cut > start):
                 layers = range(start, stop)
-                memory, seconds = needs.memory(layers, sizes, not node.is_host), needs.work(layers) / node.speed.products
+                memory, seconds = (
+                    needs.memory(layers, sizes, not node.is_host),
+                    needs.work(layers) / node.speed.products,
+                )
                 if memory > node.memory or len(layers) > (node.max_layers or math.inf):
                     break
                 times = max(slowest, seconds), total + seconds

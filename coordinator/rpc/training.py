@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import numpy as np
 
-from ...engine.errors import RequestError, UnavailableError
+from ...engine.errors import RequestError
 from ...engine.training.records import check_size
 from ...proto import worker_pb2 as pb
 from ...proto.coordinator_pb2 import TrainEvent, TrainRequest, TrainStart

@@ -3,11 +3,9 @@
 import asyncio
 import logging
 from collections.abc import Mapping
-from pathlib import Path
 
 from ...engine.errors import LayerlineError, UnknownModelError
 from ...engine.features import NO_DRAFT, NO_PROJECTOR
-from ...engine.loaded_model import LoadedModel
 from ...proto.coordinator_pb2 import TrainEvent, TrainStart
 from ...proto.training import GGUF_ADAPTER, pieces_of
 from ..cluster import Cluster
@@ -42,7 +40,9 @@ class TrainingCall:
         for examples in filter(None, (prepared.data, prepared.eval)):
             for line in examples.describe():
                 await self._send(TrainEvent(note=line))
-        job = TrainingJob(prepared, lambda: cluster.policy_for(entry, prepared.model), cluster, start.save_every, self._send)
+        job = TrainingJob(
+            prepared, lambda: cluster.policy_for(entry, prepared.model), cluster, start.save_every, self._send
+        )
         self.job = cluster.training = job
         if self._is_stopping:
             job.stop()
@@ -53,7 +53,9 @@ class TrainingCall:
             await job.report("done" if is_done else "stopped")
         except BaseException as error:
             is_ours = isinstance(error, LayerlineError)
-            job.progress.state, job.progress.detail = ("failed", str(error)) if is_ours else ("stopped", "its client has gone")
+            job.progress.state, job.progress.detail = (
+                ("failed", str(error)) if is_ours else ("stopped", "its client has gone")
+            )
             raise
         finally:
             cluster.training, cluster.last_training = None, job.progress.summary()
@@ -90,7 +92,9 @@ class TrainingCall:
         files = await asyncio.to_thread(prepared.adapter_files, False) if start.writes_peft else files
         base = prepared.model.file.path
         try:
-            await self._cluster.catalog.add_adapter(start.serve_as, base, files[GGUF_ADAPTER], prepared.model.template.source)
+            await self._cluster.catalog.add_adapter(
+                start.serve_as, base, files[GGUF_ADAPTER], prepared.model.template.source
+            )
             note = f"The coordinator serves it as the model {start.serve_as}"
         except LayerlineError as error:
             note = f"The coordinator cannot serve it: {error}"

@@ -75,7 +75,7 @@ class TrainingJob:
             self.pipeline.interrupt(Stopped())
 
     async def run(self) -> bool:
-        """Returns whether all the steps are done. If not, or if it raises, it has sent a checkpoint of those that are."""
+        """Returns whether all the steps are done. If not, or if it raises, it has sent a checkpoint."""
         try:
             await self._run_plans()
             return True
@@ -127,7 +127,9 @@ class TrainingJob:
             except UnavailableError as error:
                 if count == len(idle):
                     names = ", ".join(one.name for one in staying)
-                    raise UnavailableError(f"{error}{f'. `layerline unload` would free what is held by {names}' * bool(names)}") from None
+                    raise UnavailableError(
+                        f"{error}{f'. `layerline unload` would free what is held by {names}' * bool(names)}"
+                    ) from None
                 continue
             for deployment in idle[:count]:
                 cluster.unload_for_training(deployment)
@@ -167,7 +169,9 @@ class TrainingJob:
     async def _load(self, pipeline: TrainingPipeline) -> None:
         self.progress.stages = pipeline.stages
         while shown := dict(pipeline.progress):
-            await self.report("loading", "; ".join(f"{pipeline.members[at].name}: {text}" for at, text in shown.items()))
+            await self.report(
+                "loading", "; ".join(f"{pipeline.members[at].name}: {text}" for at, text in shown.items())
+            )
             await pipeline.until(lambda shown=shown: pipeline.progress != shown)
         await self.report("training")
 
@@ -183,7 +187,9 @@ class TrainingJob:
                 self.progress.count(tokens)
                 await asyncio.shield(copying)
                 if not math.isfinite(loss + squares):
-                    raise RequestError(f"at step {step} the loss or its gradient is not a number: lower --lr, or check the model")
+                    raise RequestError(
+                        f"at step {step} the loss or its gradient is not a number: lower --lr, or check the model"
+                    )
                 norm = math.sqrt(squares) / targets
                 clip = min(1, settings.max_grad_norm / (norm + 1e-6)) if settings.max_grad_norm else 1
                 rate = learning_rate(settings.lr, step, settings.warmup_steps(schedule.steps), schedule.steps)
@@ -229,7 +235,9 @@ class TrainingJob:
 
     async def _evaluate(self, pipeline: TrainingPipeline, step: int) -> None:
         if self.prepared.eval and self._needs_eval(step):
-            self._checkpoint.eval_losses[step], *_ = await self._pass(pipeline, self.prepared.eval.sequences, trains=False)
+            self._checkpoint.eval_losses[step], *_ = await self._pass(
+                pipeline, self.prepared.eval.sequences, trains=False
+            )
             await self.report("training")
 
     async def _save(self) -> None:

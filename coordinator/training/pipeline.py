@@ -40,7 +40,9 @@ class TrainingPipeline:
         self.members = [fleet.members[stage.node.worker] for stage in plan.stages]
         self.progress = dict.fromkeys(range(len(plan.stages)), "starting")  # of the stages that are loading
         self.stages = [
-            TrainingStageStatus(worker=node.worker, layers=(layers[0], layers[-1]), planned_bytes=memory, note=why_on_cpu(member, node))
+            TrainingStageStatus(
+                worker=node.worker, layers=(layers[0], layers[-1]), planned_bytes=memory, note=why_on_cpu(member, node)
+            )
             for (node, layers, _, memory), member in zip(plan.stages, self.members, strict=True)
         ]
         self._key, self._fleet = model.key, fleet
@@ -71,15 +73,16 @@ class TrainingPipeline:
             timer.cancel()
 
     async def run(self, batches: Sequence[MicroBatch], trains: bool) -> tuple[float, float]:
-        """Gives the sum of the losses, and of the squares of its gradients. Neither depends on the order of the terms."""
+        """Gives the sum of the losses, and of the squares of its gradients. Both sums are exact, in any order."""
         self._losses, self._squares, self._last_news = [], {}, self._fleet.clock.now()
         self._check()
         for index, batch in enumerate(batches):
             await self.until(lambda: self._sent - self._through < self.plan.in_flight)
             content = pb.MicroBatch(**{name: array.tobytes() for name, array in vars(batch).items()})
             content.trains, content.ends_step = trains, trains and index == len(batches) - 1
-            ids = {"id": self._sent * MICRO_BATCH_IDS, "oldest_in_flight": self._through * MICRO_BATCH_IDS}
-            self.members[0].send(pb.WorkerOrder(step=pb.Step(address=self._address(0), micro_batch=content, **ids)))
+            step = pb.Step(address=self._address(0), micro_batch=content)
+            step.id, step.oldest_in_flight = self._sent * MICRO_BATCH_IDS, self._through * MICRO_BATCH_IDS
+            self.members[0].send(pb.WorkerOrder(step=step))
             self._sent += 1
         wanted = len(batches), self._sent, len(self.members) * trains
         await self.until(lambda: (len(self._losses), self._through, len(self._squares)) == wanted)
@@ -151,7 +154,11 @@ class TrainingPipeline:
         fleet, now = self._fleet, self._fleet.clock.now()
         patience = _BREAK_SILENCES * fleet.silence
         for member in self.members:
-            if not fleet.has(member) or fleet.is_draining(member) or (member.is_away and now - member.last_heard > patience):
+            if (
+                not fleet.has(member)
+                or fleet.is_draining(member)
+                or (member.is_away and now - member.last_heard > patience)
+            ):
                 self.interrupt(Interruption(f"worker {member.name} {'has died' if member.has_died else 'is gone'}"))
         for link, route in self._routes.items():
             sender, receiver = self._ends(link)
@@ -171,7 +178,11 @@ class TrainingPipeline:
 
     def _ends(self, link: int) -> tuple[Member, Member]:
         """Of what a stage sends forward, or with ~stage, back."""
-        return (self.members[link], self.members[link + 1]) if link >= 0 else (self.members[~link], self.members[~link - 1])
+        return (
+            (self.members[link], self.members[link + 1])
+            if link >= 0
+            else (self.members[~link], self.members[~link - 1])
+        )
 
     def _link(self, link: int) -> pb.LoadStage:
         """A stage at an end of the pipeline names a previous worker that cannot exist."""

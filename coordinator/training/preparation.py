@@ -26,7 +26,9 @@ from ..planning.training import Workload
 
 
 class PreparedJob:
-    def __init__(self, start: TrainStart, files: Mapping[str, bytes], name: str, model: LoadedModel, check: Callable[[], None]) -> None:
+    def __init__(
+        self, start: TrainStart, files: Mapping[str, bytes], name: str, model: LoadedModel, check: Callable[[], None]
+    ) -> None:
         """`check` raises if the job is no longer wanted."""
         self.name, self.model, self.settings = name, model, TrainingSettings(**set_fields(start.settings))
         settings, family = self.settings, model.family

@@ -3,12 +3,14 @@
 import hashlib
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from ..errors import ModelError
+from ..features import Lora
 from ..graph.tensors import Header
 from ..progress import Progress, no_progress
 from .gguf.file import GgufFile
@@ -180,17 +182,21 @@ def convert_model(
     progress: Progress = no_progress,
     threads: int | None = None,
     check_target: Callable[[Path], None] = lambda path: None,
+    adapters: Sequence[Lora] = (),
 ) -> list[Path]:
     """Gives the files written: `out`, then any mmproj file, which `check_target` may refuse first.
 
     `quant` is the type to write. The QUANT of `owner/repo:QUANT` picks among GGUF files, or stands in for it.
+    The `adapters` are merged into the weights.
     """
     from .convert.from_hf import convert_folder
     from .convert.hf_folder import HfFolder
     from .convert.hf_vision import has_vision
     from .convert.quants import writable_quant
     from .convert.requantize import requantize
+    from .lora.merging import Merge
 
+    merge = partial(Merge, adapters=adapters) if adapters else None
     if quant:
         writable_quant(quant)  # refused before any download
     path = Path(os.path.expanduser(source))
@@ -206,11 +212,13 @@ def convert_model(
     if path.is_dir():
         if has_vision(folder := HfFolder(path)):
             check_target(projector_path(out))
-        return convert_folder(folder, out, _quant_for(folder, quant), model_name(source), progress, threads=threads)
+        return convert_folder(
+            folder, out, _quant_for(folder, quant), model_name(source), progress, False, threads, merge
+        )
     original = GgufFile(path)
     if os.path.exists(out) and any(map(out.samefile, original.paths)):
         raise ModelError(f"{out} is the model that is being converted: give the new file another name")
-    requantize(original, out, writable_quant(quant or DEFAULT_QUANT), progress, threads)
+    requantize(original, out, writable_quant(quant or DEFAULT_QUANT), progress, threads, merge)
     return [out]
 
 

@@ -46,7 +46,8 @@ class Examples:
         return digest.hexdigest()
 
     def describe(self) -> Iterator[str]:
-        yield f"{self.name}: {len(self.sequences):,} examples with {sum(self.lengths):,} tokens, of which {self.targets:,} count"
+        tokens = f"{sum(self.lengths):,} tokens, of which {self.targets:,} count"
+        yield f"{self.name}: {len(self.sequences):,} example{'s' * (len(self.sequences) > 1)} with {tokens}"
         for lines, fate in ((self.left_out, "left out"), (self.cut, "cut into pieces")):
             if lines:
                 named = ", ".join(map(str, lines[:_LINES_NAMED])) + ", ..." * (len(lines) > _LINES_NAMED)
@@ -95,7 +96,7 @@ def _windows(model: LoadedModel, text: str, limit: int) -> Iterator[MicroBatch]:
 def _answers(model: LoadedModel, content: Completion | Conversation, is_raw: bool, limit: int) -> list[Tokens]:
     """Each answer follows the very prompt that serving would make for it.
 
-    Turns share an example for as long as each prompt goes on from the last answer. Some templates rewrite earlier turns.
+    Turns share an example while each prompt goes on from the last answer. Some templates rewrite earlier turns.
     """
     if isinstance(content, Completion) and (is_raw or not model.template.source):
         prompt = model.tokenizer.encode_prompt(content.prompt)

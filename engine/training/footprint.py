@@ -27,7 +27,7 @@ class _Scratch(NamedTuple):
 
 
 class TrainingFootprint:
-    """Its running totals have an entry for each cut. The embedding counts with the first layer, and the head with the last."""
+    """It keeps running totals by layer. The embedding counts with the first, and the head with the last."""
 
     def __init__(self, family: Family, shape: LoraShape) -> None:
         self._family, self._ops = family, StageOps(family, range(family.layers), shape)
@@ -35,7 +35,9 @@ class TrainingFootprint:
         self.crossing_bytes = 4 * family.carried.width  # of a token, forward
         embedding, *parts = self._ops.parts
         parts = [[*embedding, *parts[0]], *parts[1:]]
-        self._parameters = _totals([sum(op.lora.end - op.lora.offset for op in _linears(part) if op.lora) for part in parts])
+        self._parameters = _totals(
+            [sum(op.lora.end - op.lora.offset for op in _linears(part) if op.lora) for part in parts]
+        )
         self._kept = _totals([sum(one.width for one in self._ops.kept.intersection(_results(part))) for part in parts])
         work = [_LAYER_PASSES * self._products(part) for part in parts]
         self._work = _totals([*work[:-1], work[-1] + _HEAD_PASSES * self._products(self._ops.loss)])
@@ -56,7 +58,9 @@ class TrainingFootprint:
         messages = 0 if is_gpu else 3 * self.crossing_bytes  # on their way in, and kept in case a link breaks
         scratch = self._scratch_for(is_gpu, sizes._replace(slots=1))[is_last]
         parameters = 4 * (own.stop - own.start) * (_GPU_FLOATS if is_gpu else _HOST_FLOATS)
-        return self._weight_bytes(layers, is_gpu) + parameters + scratch + sizes.slots * sizes.tokens * (kept + messages)
+        return (
+            self._weight_bytes(layers, is_gpu) + parameters + scratch + sizes.slots * sizes.tokens * (kept + messages)
+        )
 
     def _products(self, part: list[TrainingOp]) -> int:
         used = max(1, self._ops.used_experts)

@@ -100,7 +100,7 @@ class Tracer:
             case ops.Matmul(accumulate=False):
                 return self._hold(op.out, self._linear(read(op.x), op.projections))
             case ops.Matmul():
-                result = self._sum(read(op.out), *self._linear(read(op.x), op.projections))
+                result = self._sum(read(op.out), self._linear(read(op.x), op.projections)[0])
             case ops.GatedMatmul():
                 result = self._gate(Curve(op.activation), *self._linear(read(op.x), (op.gate, op.up)))
             case ops.Route(bias=None, table=None) if op.gating == ops.Gating():

@@ -67,7 +67,11 @@ def read_records(name: str, data: bytes) -> Iterator[Record]:
             count_values(value, "it")
             yield Record(line, _content(value))
         except (ValueError, RecursionError) as error:
-            why = f"{error.msg}: line {error.lineno}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else "too large or too deep"
+            why = (
+                f"{error.msg}: line {error.lineno}, column {error.colno}"
+                if isinstance(error, json.JSONDecodeError)
+                else "too large or too deep"
+            )
             raise RequestError(f"{name}, line {line}: this record is not valid JSON ({why}): correct it") from None
         except RequestError as error:
             raise RequestError(f"{name}, line {line}: {error}") from None

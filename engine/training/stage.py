@@ -111,9 +111,10 @@ class TrainingStage:
 
     def _write(self, views: Sequence[View], slot: int, tables: RowTables, values: Floats | None) -> None:
         rows, start = len(tables.tokens), 0
-        if (0 if values is None else values.size) != rows * sum(view.width for view in views):
+        values = np.zeros(0, np.float32) if values is None else values
+        if values.size != rows * sum(view.width for view in views):
             raise RequestError("a micro-batch's activations do not match its tokens")
-        for view in views if values is not None else ():
+        for view in views:
             self._device.write(view, slot, values.reshape(rows, -1)[:, start : (start := start + view.width)])
 
     def _run(self, ops: range, slot: int, tables: RowTables) -> None:

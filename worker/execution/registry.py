@@ -24,7 +24,7 @@ class StageRegistry:
     def __init__(self) -> None:
         self._runners: dict[tuple[str, int, int], StageRunner] = {}
         self._kept: list[StageRunner] = []
-        self._training: dict[tuple[str, int, int], "TrainingRunner"] = {}
+        self._training: dict[tuple[str, int, int], TrainingRunner] = {}
         self._leaving: list[threading.Thread] = []
 
     def obey(self, order: pb.WorkerOrder, services: Services) -> None:

@@ -2,14 +2,12 @@
 
 import logging
 import threading
-import time
 from contextlib import closing
 from queue import SimpleQueue
 
 from ...engine.errors import BackendError, LayerlineError, NumericError, internal_problem
 from ...engine.models.draft_head import DraftHead, load_draft_head
 from ...engine.runtime.stage import Stage
-from ...engine.units import format_size
 from ...proto import worker_pb2 as pb
 from ...proto.net.allocator import expect_messages_of
 from ..services import Services

@@ -80,7 +80,9 @@ class TrainingRunner:
         source = Watched(self._services.weights.source_for(load.forward.model, tensors, progress), tensors, progress)
         stage = TrainingStage(family, layers, backend, source, LoraShape(load.rank, load.alpha, load.targets), sizes)
         self._loaded = pb.Loaded(backend=backend.device.backend, device=backend.device.name)
-        log.info("Training layers %d-%d of %s on %s", layers[0], layers[-1], load.forward.model.name, backend.device.backend)
+        log.info(
+            "Training layers %d-%d of %s on %s", layers[0], layers[-1], load.forward.model.name, backend.device.backend
+        )
         return stage
 
     def _fetch_optimizer(self, stage: TrainingStage) -> AdamW:
@@ -161,7 +163,9 @@ def _pass_on(link: Assignment, step: pb.Step, stage: int, values: Floats) -> Non
     flat, size = values.reshape(-1), MAX_HIDDEN_BYTES // values.itemsize
     address = pb.StageAddress(pipeline=step.address.pipeline, epoch=step.address.epoch, stage=stage)
     for index, start in enumerate(range(0, len(flat), size)):
-        piece = pb.Step(address=address, id=step.id - step.id % MICRO_BATCH_IDS + index, oldest_in_flight=step.oldest_in_flight)
+        piece = pb.Step(
+            address=address, id=step.id - step.id % MICRO_BATCH_IDS + index, oldest_in_flight=step.oldest_in_flight
+        )
         piece.micro_batch.CopyFrom(step.micro_batch)
         piece.micro_batch.has_more = start + size < len(flat)
         link.send(piece, flat[start : start + size])

@@ -94,7 +94,9 @@ class WeightStore:
 
     def vocabulary(self, model: pb.Model) -> pb.Vocabulary:
         request = pb.VocabularyRequest(model=model.key)
-        return self.persist("the vocabulary could not be fetched", lambda control: control.FetchVocabulary(request), no_progress)
+        return self.persist(
+            "the vocabulary could not be fetched", lambda control: control.FetchVocabulary(request), no_progress
+        )
 
     def persist(self, failure: str, call: Callable[[WeightsStub], T], progress: Progress) -> T:
         """A broken connection is tried again, and a transfer goes on where it stopped."""

@@ -88,16 +88,16 @@ def train(
     start = TrainStart(settings=TrainSettings(**vars(settings)), save_every=save_every, writes_peft=target.is_peft)
     start.data_name, start.eval_name = _text(data.name), _text(eval_data.name if eval_data else "")
     start.chat_template, start.replaces = read_template(chat_template), force
+    is_here = not where.coordinator or Address.parse(where.coordinator).is_loopback
+    start.model = _text(os.path.abspath(model) if is_here and os.path.exists(model) else model)
     with ExitStack() as cleanup:
         if where.coordinator:
-            is_here = Address.parse(where.coordinator).is_loopback and os.path.exists(model)
-            start.model, start.serve_as = _text(os.path.abspath(model) if is_here else model), _text(target.name) * serve
+            start.serve_as = _text(target.name) * serve
             admin = AdminFlags(where.coordinator, where.admin_key, where.state_dir, where.insecure).connect()
         else:
             with progress_bars() as progress:
                 stored = LoadedModel.open(model, None, progress, Features(mmproj=NO_PROJECTOR))
             check_trainable(stored.family, settings.targets)
-            start.model = _text(str(stored.file.path.absolute()))
             admin = Admin(cleanup.enter_context(idle_cluster(stored, *workers)))
         follow_job(admin, start, files, target, json)
 
@@ -110,7 +110,9 @@ def _own_workers(where: WhereFlags) -> tuple[dict[str, str | None], dict[str, ob
     from ...local_cluster import backends_of
 
     if where.coordinator and (where.workers or where.backend or where.threads or where.memory):
-        raise LayerlineError("a running fleet has its own workers: leave out --workers, --backend, --threads and --memory")
+        raise LayerlineError(
+            "a running fleet has its own workers: leave out --workers, --backend, --threads and --memory"
+        )
     backends = backends_of(where.backend, where.workers)
     memory = where.memory and f"{parsed('--memory', parse_size, where.memory)}B"
     sharers = max(1, sum(not (name or "").startswith("cuda") for name in backends))

@@ -24,7 +24,9 @@ _LINE_SECONDS = 10.0  # between lines of progress, where there is no terminal fo
 _SMOOTHING_STEPS = 10
 
 
-def follow_job(admin: Admin, start: TrainStart, files: Mapping[str, bytes], output: AdapterOutput, as_json: bool) -> None:
+def follow_job(
+    admin: Admin, start: TrainStart, files: Mapping[str, bytes], output: AdapterOutput, as_json: bool
+) -> None:
     wanted, written = PEFT_FILES if output.is_peft else (GGUF_ADAPTER,), None
     received: dict[str, bytearray] = {}
     whole: dict[str, bytes] = {}
@@ -43,7 +45,9 @@ def follow_job(admin: Admin, start: TrainStart, files: Mapping[str, bytes], outp
                         whole[name] = bytes(received.pop(name))
                         written = output.write_adapter(whole) if len(whole) == len(wanted) else None
         except LayerlineError as error:
-            hint = f". --resume goes on from {output.checkpoint}" * (display.status.steps > 0 and output.checkpoint.exists())
+            hint = f". --resume goes on from {output.checkpoint}" * (
+                display.status.steps > 0 and output.checkpoint.exists()
+            )
             raise LayerlineError(f"{error}{hint}") from None
     if not written:
         saved = f"add --resume to go on from {output.checkpoint}" if output.checkpoint.exists() else "nothing was saved"
@@ -108,7 +112,9 @@ class _Display:
         facts += [f"{timedelta(seconds=round(status.seconds_left))} left"] * bool(status.seconds_left)
         text = printable(status.detail or ", ".join(facts))
         self._bar.update(self._task, description=status.state, completed=status.step, total=status.steps, facts=text)
-        is_due = time.monotonic() - self._last_line > _LINE_SECONDS or (is_new_state and status.state in ("waiting", "done"))
+        is_due = time.monotonic() - self._last_line > _LINE_SECONDS or (
+            is_new_state and status.state in ("waiting", "done")
+        )
         if self._bar.disable and is_due:
             self._last_line = time.monotonic()
             note(f"Step {status.step} of {status.steps}: {text}")
@@ -117,7 +123,14 @@ class _Display:
 def _print_stages(status: TrainingStatus) -> None:
     note(f"{status.model}: training {status.parameters:,} parameters, in {status.steps:,} steps")
     rows = [
-        (one.worker, "layers {}-{}".format(*one.layers), one.backend, one.device, format_size(one.planned_bytes), one.note)
+        (
+            one.worker,
+            "layers {}-{}".format(*one.layers),
+            one.backend,
+            one.device,
+            format_size(one.planned_bytes),
+            one.note,
+        )
         for one in status.stages
     ]
     print_table(rows, sys.stderr, indent="  ")

@@ -4,8 +4,8 @@ import { html, useEffect, useState } from "./libraries.js";
 
 const SERIES_COLOURS = 6;
 const TONES = {
-  good: ["ready", "serving", "live", "running"],
-  busy: ["loading", "measuring", "connecting"],
+  good: ["ready", "serving", "live", "running", "done"],
+  busy: ["loading", "measuring", "connecting", "training"],
   warning: ["waiting", "away", "draining", "stopping", "unloading", "queued"],
   bad: ["failed", "refused", "offline"],
 };

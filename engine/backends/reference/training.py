@@ -138,7 +138,7 @@ class ReferenceTraining(HostTraining):
         return dx
 
 
-def _curve(curve: Curve, x: Floats) -> tuple[Floats, Floats]:
+def _curve(curve: Curve, x: Floats) -> tuple[np.ndarray, np.ndarray]:
     """Its value and its slope."""
     if curve == Curve.SIGMOID:
         return sigmoid(x), sigmoid(x) * sigmoid(-x)
@@ -196,7 +196,7 @@ def _delta_rule(
     if isinstance(op, t.DeltaRule):
         return out, errors
     dy, d_matrix = at(op.dy)[:, :, None], np.zeros_like(matrix)
-    (dq, dk, dv), d_log_kept = np.empty((3, *v.shape)), np.empty_like(a)
+    dq, dk, dv, d_log_kept = map(np.empty_like, (q, k, v, a))
     for row in reversed(range(len(v))):
         d_matrix += q[row].swapaxes(1, 2) * dy[row]
         dq[row], dv[row] = dy[row] @ updated[row].swapaxes(1, 2), rates[row] * (k[row] @ d_matrix)

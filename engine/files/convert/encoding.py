@@ -4,19 +4,31 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Protocol
 
 import numpy as np
 
 from ...arrays import Floats
 from ...errors import ModelError
-from ...graph.formats import BF16, F32
-from ...graph.tensors import Tensor
+from ...graph.formats import BF16, F32, WeightFormat
+from ...graph.tensors import Header, Tensor, TensorSource
 from ..gguf.writing import quantize
 from .k_quants import K_FORMATS, quantize_k
 
 SLICE_VALUES = 1 << 18
 _MAX_DEFAULT_THREADS = 32  # one thread reads and writes for them all
 _LARGEST_F16 = 65504
+
+
+class Changes(Protocol):
+    """What is added to some weights on the way: see lora/merging.py."""
+
+    def changes(self, name: str) -> bool: ...
+
+    def merged(self, target: Tensor, stored_as: WeightFormat, pieces: Iterable[Floats]) -> Iterator[Floats]: ...
+
+
+ChangesFor = Callable[[Header, TensorSource], Changes]
 
 
 class Encoder:
@@ -42,13 +54,13 @@ class Encoder:
         for piece in pieces:
             rows = piece.reshape(-1, piece.shape[-1])
             for start in range(0, len(rows), step):
-                pending.append(self._pool.submit(_encoded, tensor, rows[start : start + step].copy(), decode))
+                pending.append(self._pool.submit(encoded, tensor, rows[start : start + step].copy(), decode))
                 if len(pending) > 2 * self._threads:
                     yield pending.popleft().result()
         yield from (future.result() for future in pending)
 
 
-def _encoded(tensor: Tensor, rows: np.ndarray, decode: Callable[[np.ndarray], Floats]) -> np.ndarray:
+def encoded(tensor: Tensor, rows: np.ndarray, decode: Callable[[np.ndarray], Floats] = np.asarray) -> np.ndarray:
     with np.errstate(invalid="ignore", over="ignore"):  # the check below says it better
         values = decode(rows)
         largest = np.maximum(values.max(), -values.min())

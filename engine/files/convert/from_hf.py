@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ...arrays import Floats
+from ...arrays import Bytes, Floats
 from ...graph.formats import F16, F32
 from ...graph.tensors import Header, Tensor
 from ...models import load_family
@@ -18,7 +18,7 @@ from ...progress import Progress, no_progress
 from ..atomic import replacing
 from ..gguf.writing import fill_gguf
 from ..projectors import PROJECTOR_ARCHITECTURE, projector_path
-from .encoding import Encoder
+from .encoding import ChangesFor, Encoder
 from .hf_bert import bert_keys, bert_recipes
 from .hf_config import BertConfig, Config, GenerationConfig
 from .hf_folder import Folder, HfFolder
@@ -28,6 +28,17 @@ from .hf_tokenizer import check_convertible, tokenizer_metadata
 from .hf_vision import has_vision, vision_keys, vision_recipes
 from .hf_wordpiece import wordpiece_metadata
 from .quants import Quant, converted_tensors, quant_keys
+
+
+class _SmallTensors:
+    """A `TensorSource` for those of a conversion that stay F32, such as norms."""
+
+    def __init__(self, folder: HfFolder) -> None:
+        self._folder, self._recipes = folder, _recipes(folder)
+
+    def read_rows(self, tensor: Tensor, rows: range | None = None) -> Iterator[tuple[int, Bytes]]:
+        values = np.concatenate(list(self._recipes[tensor.name].pieces(self._folder)), dtype=np.float32)
+        yield 0, values.view(np.uint8).reshape(tensor.rows, -1)
 
 
 def own_default_quant(folder: Folder) -> str | None:
@@ -74,15 +85,19 @@ def convert_folder(
     progress: Progress = no_progress,
     private: bool = False,
     threads: int | None = None,
+    changes_for: ChangesFor | None = None,
 ) -> list[Path]:
     """Gives the files written: the model, then any mmproj. Even after a kill, no model lies beside another's mmproj."""
     header, projector = converted_header(folder, quant, name), converted_projector_header(folder, quant, name)
     keys = _text_metadata(folder, header.tensors["token_embd.weight"].rows)
     replaces = os.path.lexists(out)
+    merge = changes_for and changes_for(header, _SmallTensors(folder))
 
     def write(path: Path, header: Header, more: Keys, made: Mapping[str, Recipe], what: str) -> None:
         def pieces_of(tensor: Tensor) -> Iterator[np.ndarray]:
-            return encoder.encode(tensor, made[tensor.name].pieces(folder))
+            pieces = made[tensor.name].pieces(folder)
+            is_changed = merge and merge.changes(tensor.name)
+            return encoder.encode(tensor, merge.merged(tensor, F32, pieces) if merge and is_changed else pieces)
 
         scratch = files.enter_context(replacing(path, private))
         fill_gguf(scratch, {**header.metadata, **more}, [*header.tensors.values()], pieces_of, partial(progress, what))

@@ -6,6 +6,7 @@ import { Events } from "./events.js";
 import { AddWorker } from "./joining.js";
 import { Model } from "./pipeline.js";
 import { Plots } from "./plots.js";
+import { Training } from "./training.js";
 import { IdleWorkers, Links } from "./workers.js";
 
 export function ClusterPage({ state, isLive, admin }) {
@@ -18,6 +19,7 @@ export function ClusterPage({ state, isLive, admin }) {
     ${status.policy_problem && html`<${Notice} tone="warning" text=${policyProblem} />`}
     ${status.idle_rules.map((text) => html`<${Notice} tone="warning" text=${text} />`)}
     ${shown.map((model) => html`<${Model} key=${model.name} model=${model} status=${status} />`)}
+    ${status.training && html`<${Training} job=${status.training} />`}
     <${OtherModels} shown=${shown.length} all=${status.models.length} />
     ${!hasWorkers && joining}
     <div class="columns">

@@ -1,12 +1,12 @@
 // Throughput and latency, with a line for each model that was loaded in the period.
 
 import { clock, figure, milliseconds } from "../format.js";
-import { html, uPlot, useEffect, useRef, useState } from "../libraries.js";
+import { html, uPlot, useMemo, useState } from "../libraries.js";
 import { Panel, Select, series } from "../widgets.js";
+import { chartStyle, useChart } from "./chart.js";
 
 const SPANS = [60, 300, 900].map((seconds) => [seconds, `Last ${seconds / 60} min`]);
 const HEIGHT = 120;
-const DARK = matchMedia("(prefers-color-scheme: dark)");
 
 const perSecond = (value) => (value == null ? figure(null) : `${figure(value)} /s`);
 const PLOTS = [
@@ -33,28 +33,14 @@ export function Plots({ state }) {
 }
 
 function Plot({ field, title, format, isRate, names, samples, range }) {
-  const [holder, chart] = [useRef(), useRef()];
   const [pointed, setPointed] = useState(null);
-  const isDark = useIsDark();
-  const lines = names.map((name) => samples.map((sample) => sample.models[name]?.[field] ?? null));
+  const data = useMemo(() => {
+    const values = (name) => samples.map((sample) => sample.models[name]?.[field] ?? null);
+    return [samples.map((sample) => sample.time), ...names.map(values)];
+  }, [samples]);
+  const holder = useChart((lineCount) => options(lineCount, isRate, setPointed), names.length, data, range);
 
-  useEffect(() => {
-    chart.current = new uPlot(options(names.length, isRate, setPointed), [[], ...names.map(() => [])], holder.current);
-    const observer = new ResizeObserver(([{ contentRect }]) => {
-      if (contentRect.width) chart.current.setSize({ width: contentRect.width, height: HEIGHT });
-    });
-    observer.observe(holder.current);
-    return () => {
-      observer.disconnect();
-      chart.current.destroy();
-    };
-  }, [names.length, isDark]);
-
-  useEffect(() => {
-    chart.current.setData([samples.map((sample) => sample.time), ...lines], false);
-    chart.current.setScale("x", { min: range[0], max: range[1] });
-  }, [samples, names.length, isDark]);
-
+  const lines = data.slice(1);
   const isPointing = pointed !== null && pointed < samples.length;
   const shown = lines.map((line) => (isPointing ? line[pointed] : line.findLast((value) => value !== null)));
   const isEmpty = !lines.some((line) => line.some(Boolean));
@@ -69,9 +55,7 @@ function Plot({ field, title, format, isRate, names, samples, range }) {
 }
 
 function options(lineCount, isRate, onPoint) {
-  const style = getComputedStyle(document.body);
-  const colour = (name) => style.getPropertyValue(`--${name}`).trim();
-  const axis = { stroke: colour("quiet"), font: `11px ${style.fontFamily}`, ticks: { show: false }, gap: 4 };
+  const { colour, axis } = chartStyle();
   const line = (_, index) => ({
     stroke: colour(series(index)),
     width: 1.5,
@@ -103,14 +87,3 @@ function options(lineCount, isRate, onPoint) {
 }
 
 const compact = (value) => value.toLocaleString("en-US", { notation: "compact", maximumSignificantDigits: 3 });
-
-// A canvas does not follow the style sheet.
-function useIsDark() {
-  const [isDark, setIsDark] = useState(DARK.matches);
-  useEffect(() => {
-    const follow = () => setIsDark(DARK.matches);
-    DARK.addEventListener("change", follow);
-    return () => DARK.removeEventListener("change", follow);
-  }, []);
-  return isDark;
-}
