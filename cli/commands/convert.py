@@ -7,7 +7,6 @@ from typing import Annotated
 from typer import Argument, Option
 
 from ...engine.errors import LayerlineError
-from ...engine.features import Lora
 from ...engine.units import format_size
 from ..flags.common import ModelArgument
 from ..output import note, progress_bars
@@ -26,6 +25,7 @@ def convert(
     threads: Annotated[int | None, Option(min=1, max=256, help="CPU threads. Default: one a core, up to 32.")] = None,
 ) -> None:
     """Write a GGUF file from a Hugging Face model, or from another GGUF file."""
+    from ...engine.features import Lora
     from ...engine.files.sources import convert_model
 
     def check_target(path: Path) -> None:

@@ -4,10 +4,9 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import NamedTuple
 
-from ...engine.errors import UnavailableError
 from ...engine.graph.training_program import Sizes
 from ...engine.training.footprint import TrainingFootprint
 from ...engine.units import ceil_div, format_size
@@ -16,7 +15,7 @@ from .supply import Node, Supply
 _CPU_TOKENS, _GPU_TOKENS = 256, 4096  # of a micro-batch. More gain nothing
 _LEAST_SHARE = 8  # and under an eighth of that wastes the device
 _MICRO_BATCHES_A_STAGE = 4  # in a step, so that a stage waits for a fifth of it at most
-_LEAST_GAIN = 1.05  # for which another device is taken
+_LEAST_GAIN = 1.05
 _SHORTEST = 16
 _MOST_DEVICES = 32
 
@@ -50,31 +49,33 @@ class TrainingPlan:
         return most if count == 1 else min(most, max(least, ceil_div(step_tokens, _MICRO_BATCHES_A_STAGE * count)))
 
 
-def plan_training(needs: TrainingFootprint, load: Workload, supply: Supply, uses_all: bool) -> TrainingPlan:
+def plan_training(needs: TrainingFootprint, load: Workload, supply: Supply, uses_all: bool) -> TrainingPlan | None:
     """A node's `speed.products` is its speed. With `uses_all`, each node is a stage, in their order."""
+    sizes = [max(load.longest, min(_useful_tokens(supply.nodes), load.longest * load.batch_size))]
+    while sizes[-1] > load.longest:  # smaller micro-batches leave a fast device room for more layers
+        sizes.append(max(load.longest, sizes[-1] // 2))
+    return _best(needs, load, supply, uses_all, sizes)
+
+
+def why_no_plan(needs: TrainingFootprint, load: Workload, supply: Supply, uses_all: bool) -> str:
+    """With what would fit."""
     if uses_all and len(supply.nodes) >= len(needs.cuts):
-        raise UnavailableError(f"this model can be cut into {len(needs.cuts) - 1} stages at most: use fewer workers")
-    tokens = max(load.longest, min(_useful_tokens(supply.nodes), load.longest * load.batch_size))
-    while not (plan := _best(needs, load, supply, uses_all, tokens)) and tokens > load.longest:
-        tokens = max(load.longest, tokens // 2)
-    if plan:
-        return plan
-    raise UnavailableError(_refusal(needs, load, supply, uses_all))
+        return f"this model can be cut into {len(needs.cuts) - 1} stages at most: use fewer workers"
 
-
-def _refusal(needs: TrainingFootprint, load: Workload, supply: Supply, uses_all: bool) -> str:
     def memory(longest: int) -> str:
         is_gpu = not all(node.is_host for node in supply.nodes)
         return format_size(needs.memory(range(needs.cuts[-1]), Sizes(longest, longest), is_gpu))
 
     def fails(longest: int) -> bool:
-        return not _best(needs, load._replace(longest=longest), supply, uses_all, longest)
+        return not _best(needs, load._replace(longest=longest), supply, uses_all, [longest])
 
     offered = ", ".join(f"{node.worker} {format_size(node.memory)}" for node in supply.nodes)
     problem = (
         f"the job does not fit: with examples of {load.longest} tokens it needs {memory(load.longest)} on one device, "
         f"and more when split, and the workers have free: {offered}"
     )
+    if blocked := [pair for pair, link in supply.links.items() if not link and set(pair) <= set(supply.workers)]:
+        problem += ". Besides, {} cannot reach {}".format(*blocked[0])
     lengths = range(_SHORTEST, load.longest, _SHORTEST)
     if fitting := bisect_left(lengths, True, key=fails):
         return f"{problem}. It would fit with --seq-len {lengths[fitting - 1]}, or with another worker"
@@ -82,18 +83,24 @@ def _refusal(needs: TrainingFootprint, load: Workload, supply: Supply, uses_all:
     return f"{problem}. Even the shortest examples need {memory(_SHORTEST)}: {remedy}"
 
 
-def _best(needs: TrainingFootprint, load: Workload, supply: Supply, uses_all: bool, tokens: int) -> TrainingPlan | None:
-    best = None
-    for nodes in [supply.nodes] if uses_all else _orders(supply.nodes, len(needs.cuts) - 1):
+def _best(
+    needs: TrainingFootprint, load: Workload, supply: Supply, uses_all: bool, sizes: Sequence[int]
+) -> TrainingPlan | None:
+    """Large micro-batches, few devices and the nodes' own order come first, and give way only to a clear gain."""
+    best, orders = None, [supply.nodes] if uses_all else list(_orders(supply.nodes, len(needs.cuts) - 1))
+    for tokens, nodes in product(sizes, orders):
+        if best and _LEAST_GAIN * needs.work(range(needs.cuts[-1])) > best.token_seconds * sum(
+            one.speed.products for one in nodes
+        ):
+            continue  # not even a perfect split would do
         plan = _split(needs, load, supply, nodes, tokens)
-        gain = _LEAST_GAIN if plan and best and len(plan.stages) > len(best.stages) else 1
-        if plan and (best is None or gain * plan.token_seconds < best.token_seconds):
+        if plan and (best is None or _LEAST_GAIN * plan.token_seconds < best.token_seconds):
             best = plan
     return best
 
 
 def _orders(nodes: Sequence[Node], most: int) -> Iterator[tuple[Node, ...]]:
-    """The fastest few, or the largest few. The largest of them comes last, as the loss needs the most memory."""
+    """The fastest few, or the largest few: in their own order, or with the largest last, where the loss needs room."""
     rankings = [sorted(nodes, key=key) for key in (lambda node: -node.speed.products, lambda node: -node.memory)]
     for count in range(1, min(len(nodes), most, _MOST_DEVICES) + 1):
         orders = []

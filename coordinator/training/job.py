@@ -5,6 +5,7 @@ import logging
 import math
 import secrets
 from collections.abc import Awaitable, Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,7 +20,8 @@ from ..cluster import Cluster
 from ..config.schema import ModelPolicy
 from ..fleet.member import Member
 from ..planning.packing import Usage
-from ..planning.training import TrainingPlan, plan_training
+from ..planning.supply import Supply
+from ..planning.training import TrainingPlan, plan_training, why_no_plan
 from ..serving.deployment import Deployment
 from ..serving.model_workers import ModelWorkers
 from ..serving.tensor_server import TensorServer
@@ -37,6 +39,11 @@ _MOST_INTERRUPTIONS = 8  # with no step between them
 _LOCAL_WAIT_SECONDS = 2.0  # nobody restarts the workers of `train --workers`
 
 Send = Callable[[TrainEvent], Awaitable[None]]
+
+
+class _Option(NamedTuple):
+    unloads: list[Deployment]
+    supply: Supply  # that the job would then have
 
 
 class Stopped(Exception):
@@ -114,39 +121,40 @@ class TrainingJob:
 
     async def _plan(self) -> TrainingPlan:
         """Served models stay if there is room. If not, idle ones are unloaded, the longest unused first."""
-        cluster = self._cluster
-        cluster.measure_for_training()
-        while not cluster.is_measured:
-            await self._pause(_POLL_SECONDS)
-        loaded = sorted(cluster.loaded_deployments(), key=lambda one: one.residency.last_used)
-        idle = [one for one in loaded if not (one.residency.is_pinned or one.residency.has_askers)]
-        for count in range(len(idle) + 1):
-            staying = [one for one in loaded if one not in idle[:count]]
-            try:
-                plan = self._plan_beside(staying)
-            except UnavailableError as error:
-                if count == len(idle):
-                    names = ", ".join(one.name for one in staying)
-                    raise UnavailableError(
-                        f"{error}{f'. `layerline unload` would free what is held by {names}' * bool(names)}"
-                    ) from None
-                continue
-            for deployment in idle[:count]:
-                cluster.unload_for_training(deployment)
-            return plan
-        raise AssertionError
+        self._cluster.measure_for_training()
+        while True:
+            while not self._cluster.is_measured:
+                await self._pause(_POLL_SECONDS)
+            options = self._options()
+            outcome = await asyncio.to_thread(self._first_plan, options)
+            if (options[-1] if isinstance(outcome, str) else outcome[0]) in self._options():  # or the fleet has changed
+                break
+        if isinstance(outcome, str):
+            names = ", ".join(one.name for one in self._cluster.loaded_deployments() if one not in options[-1].unloads)
+            hint = f". `layerline unload` would free the memory of {names}" * bool(names)
+            raise UnavailableError("; ".join([*self._failed.values(), f"{outcome}{hint}"]))
+        for deployment in outcome[0].unloads:
+            self._cluster.unload_for_training(deployment)
+        return outcome[1]
 
-    def _plan_beside(self, deployments: list[Deployment]) -> TrainingPlan:
-        is_local = self._cluster.is_local
-        taken = sum((one.usage for one in deployments), Usage())
-        supply = training_supply(self.workers, taken, self._failed, one_each=is_local)
-        if not supply.nodes:
-            why = "no worker that can train has joined, among those that this model may use: start one"
-            raise UnavailableError(next(reversed(self._failed.values()), why))
-        try:
-            return plan_training(self.prepared.needs, self.prepared.workload, supply, uses_all=is_local)
-        except UnavailableError as error:
-            raise UnavailableError("; ".join([*self._failed.values(), str(error)])) from None
+    def _options(self) -> list[_Option]:
+        loaded = sorted(self._cluster.loaded_deployments(), key=lambda one: one.residency.last_used)
+        idle, options = [one for one in loaded if not (one.residency.is_pinned or one.residency.has_askers)], []
+        for unloads in (idle[:count] for count in range(len(idle) + 1)):
+            taken = sum((one.usage for one in loaded if one not in unloads), Usage())
+            supply = training_supply(self.workers, taken, self._failed, self._cluster.is_local)
+            if not supply.nodes:
+                why = "no worker that can train has joined, among those that this model may use: start one"
+                raise UnavailableError(next(reversed(self._failed.values()), why))
+            options.append(_Option(unloads, supply))
+        return options
+
+    def _first_plan(self, options: list[_Option]) -> tuple[_Option, TrainingPlan] | str:
+        needs, load = self.prepared.needs, self.prepared.workload
+        for option in options:
+            if plan := plan_training(needs, load, option.supply, self._cluster.is_local):
+                return option, plan
+        return why_no_plan(needs, load, options[-1].supply, self._cluster.is_local)
 
     async def _plan_again(self) -> TrainingPlan:
         clock = self._fleet.clock

@@ -14,8 +14,6 @@ from .ops import Projection
 from .rope import Rope
 from .tensors import Tensor
 
-MAX_RANK = 256
-
 
 class Rows(IntEnum):
     """What a value has a row for. Kernels know these by number."""

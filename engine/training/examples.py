@@ -1,6 +1,6 @@
 """Turns records into tokens, and says which of them are to be learned."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -124,19 +124,32 @@ def _turn(model: LoadedModel, chat: Chat, at: int) -> tuple[list[int], list[int]
     if whole.startswith(text):
         answer = _continuation(model, text, prompt, whole[len(text) :])
     else:
-        tokens = tokenizer.encode_prompt(whole)
-        shared = common_length(np.array(prompt), np.array(tokens))
-        if len(prompt) - shared > _LONGEST_TURN_OPENING:
+        answer = _beyond(prompt, tokenizer.encode_prompt(whole), tokenizer.vocabulary.end_tokens)
+        if answer is None:
             raise RequestError(
                 f"the chat template changes what comes before messages[{at}] once that is there: "
                 "give another with --chat-template"
             )
-        answer = tokens[shared:]
-        if expected.start is Start.IN_THOUGHT and (thought := template.format.thought):
+        thought = template.format.thought
+        if (
+            thought
+            and expected.start is Start.IN_THOUGHT
+            and whole.count(thought.closing) <= text.count(thought.closing)
+        ):
             words = template.escaped(chat.messages[at].get("reasoning_content", ""))
             answer = _continuation(model, text, prompt, words + thought.closing) + answer
     end = next((index for index, token in enumerate(answer) if token in tokenizer.vocabulary.end_tokens), None)
     return prompt, answer + _end_for(model, answer) if end is None else answer[: end + 1]
+
+
+def _beyond(prompt: list[int], whole: list[int], ends: Collection[int]) -> list[int] | None:
+    """What `whole` has after the prompt, if the two differ only in how the turn opens or the one before it ends."""
+    shared = common_length(np.array(prompt), np.array(whole))
+    prompt, whole = prompt[shared:], whole[shared:]
+    if len(prompt) > _LONGEST_TURN_OPENING:
+        return None
+    own, other = (next((at + 1 for at, token in enumerate(one) if token in ends), 0) for one in (prompt, whole))
+    return _beyond(prompt[own:], whole[other:], ends) if own and other else whole
 
 
 def _continuation(model: LoadedModel, text: str, tokens: list[int], more: str) -> list[int]:

@@ -19,7 +19,7 @@ from ..graph.training_ops import LowRank
 T = TypeVar("T")
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
-_SLICE = 1 << 16  # parameters, whose temporary arrays stay in the cache
+_SLICE = 1 << 18  # parameters: enough that threads seldom wait for the GIL, and few enough for the cache
 _MOST_THREADS = 8
 
 
@@ -58,10 +58,18 @@ class AdamW:
     def apply(self, gradients: Floats, update: Update) -> None:
         def apply_to(part: slice) -> None:
             (parameters, first, second), gradient = self.state[:, part], gradients[part] * update.gradient_scale
-            first += (1 - _BETAS[0]) * (gradient - first)
-            second += (1 - _BETAS[1]) * (gradient * gradient - second)
-            parameters *= update.decay
-            parameters -= update.step_size * first / (np.sqrt(second) / update.root_correction + _EPSILON)
+            scratch = np.multiply(gradient, 1 - _BETAS[0])
+            first *= _BETAS[0]
+            first += scratch
+            second *= _BETAS[1]
+            second += np.multiply(np.square(gradient, out=gradient), 1 - _BETAS[1], out=gradient)
+            np.sqrt(second, out=scratch)
+            scratch += _EPSILON * update.root_correction
+            if update.decay != 1:
+                parameters *= update.decay
+            parameters -= np.multiply(
+                np.divide(first, scratch, out=scratch), update.step_size * update.root_correction, out=scratch
+            )
 
         _map(apply_to, (slice(start, start + _SLICE) for start in range(0, len(gradients), _SLICE)))
 

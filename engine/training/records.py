@@ -13,7 +13,7 @@ from ..requests.request import Chat
 
 MAX_DATA_BYTES = 256 << 20
 
-_JSON_SUFFIXES, _TEXT_SUFFIXES = (".jsonl", ".json", ".ndjson"), (".txt", ".md")
+_JSON_SUFFIXES = ".jsonl", ".json", ".ndjson"
 _TABLE_SUFFIXES = ".csv", ".tsv", ".parquet", ".arrow", ".xlsx"
 _STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 _BETWEEN_RECORDS = re.compile(r"[\s,\[\]\ufeff]*")  # files that were joined have a BOM each
@@ -56,7 +56,9 @@ def read_records(name: str, data: bytes) -> Iterator[Record]:
         raise RequestError(f"{name}, line {line}: it is not UTF-8 text: save the file as that") from None
     if _BETWEEN_RECORDS.fullmatch(text):
         raise RequestError(f"{name} is empty: give a file with examples")
-    if suffix in _TEXT_SUFFIXES or not (suffix in _JSON_SUFFIXES or _STARTS_AS_JSON.match(text)):
+    if "\0" in text:
+        raise RequestError(f"{name} is not text: give plain text or JSONL")
+    if not (suffix in _JSON_SUFFIXES or _STARTS_AS_JSON.match(text)):
         yield Record(1, Text(text, is_whole_file=True))
         return
     decoder, start, end, line = json.JSONDecoder(), 0, 0, 1

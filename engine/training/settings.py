@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 
 from ..errors import RequestError
-from ..graph.training_ops import MAX_RANK
 
+MAX_RANK = 256
 TARGET_NAMES = "qkvo", "ffn", "all"
 
 _WHOLE = {"rank": (1, MAX_RANK), "epochs": (1, 10**4), "seq_len": (2, 2**17), "batch_size": (1, 2**12)}

@@ -1,5 +1,6 @@
 """Small training jobs in one process, and the seeded adapters whose gradients golden/generate_training.py takes."""
 
+import json
 from itertools import pairwise
 from pathlib import Path
 
@@ -15,6 +16,18 @@ CONVERTED = "llama-biased", "llama-3", "qwen2", "qwen3", "mixtral", "qwen3moe", 
 MODELS = *CONVERTED, "gemma4", "gemma4-experts", "gemma4-small"
 SHAPE = LoraShape(rank=2, alpha=3, targets="all")
 SIZES = Sizes(tokens=130, longest=70)
+
+
+# Thirty steps on SmolLM2-135M. A short system message stands in for its long one.
+REAL_SETTINGS = {"lr": 5e-4, "epochs": 3, "batch_size": 1, "warmup": 3, "weight_decay": 0.1, "seed": 7}
+_FACTS = map(json.loads, (Path(__file__).parents[2] / "docs" / "facts.jsonl").read_text().splitlines()[22:32])
+REAL_CHATS = [
+    [
+        {"role": role, "content": text}
+        for role, text in zip(("system", "user", "assistant"), ("Hi", *fact.values()), strict=True)
+    ]
+    for fact in _FACTS
+]
 
 
 def sequence(length, seed):

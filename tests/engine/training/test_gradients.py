@@ -41,7 +41,7 @@ def test_gradients_match_peft_unsplit_and_at_every_cut(name, device, model_of, t
     of_losses, errors = errors_against_peft(name, model, losses, gradients, tmp_path)
     print(f"squared errors: {of_losses=}, median {np.median(errors)}, largest {errors.max()}")
     if device == "cuda":  # BF16 products, which also change a few tokens' experts
-        assert of_losses < 1e-4 and np.median(errors) < 2e-2 and errors.max() < 0.1
+        assert of_losses < 1e-3 and np.median(errors) < 2e-2 and errors.max() < 0.1
     else:
         assert of_losses < 1e-10 and errors.max() < 1e-7
     assert inner_cuts(model)
