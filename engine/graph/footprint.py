@@ -49,7 +49,8 @@ def footprint(program: Program, rows: int, row_step: int = 1) -> Footprint:
     """On a backend that pads each row of a matrix to a multiple of `row_step` values."""
     # Four bytes for a value, and up to two more for its copy in the form that a matmul reads.
     scratch = sum((Limits.sequences if buffer.per_output else rows) * buffer.width * 6 for buffer in program.buffers)
-    weights = sum(_held_bytes(tensor, row_step) for tensor in replace(program, lookup=None).tensors)
+    held = replace(program, lookup=None) if program.lookup else program
+    weights = sum(_held_bytes(tensor, row_step) for tensor in held.tensors)
     page, window_page = (
         sum(cache.page_bytes for cache in program.caches if cache.group == group)
         for group in (CacheGroup.FULL, CacheGroup.WINDOW)

@@ -1,8 +1,8 @@
 """A program: a layer range as a flat list of ops, which a backend compiles once and replays."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, is_dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from ..kv_cache.pages import CacheGroup
@@ -48,24 +48,28 @@ class Program:
         return segment == 0 or self.segments[segment].has_own_batch
 
     @cached_property
+    def _records(self) -> list[object]:
+        return _records_in(self.ops)
+
+    @cached_property
     def tensors(self) -> tuple[Tensor, ...]:
-        return tuple(dict.fromkeys(_find((self.ops, self.lookup), Tensor)))
+        return tuple(dict.fromkeys(_only(Tensor, [*self._records, *_records_in([self.lookup])])))
 
     @cached_property
     def matrices(self) -> tuple[Tensor, ...]:
         """The tensors that are multiplied or looked up, and so stay quantized."""
-        matrices = {projection.weight for projection in _find(self.ops, Projection)}
+        matrices = {projection.weight for projection in _only(Projection, self._records)}
         matrices |= {op.table for op in self.ops if isinstance(op, Embed)}
         matrices |= {op.weight for op in self.ops if isinstance(op, HeadMatmul)}
         return tuple(tensor for tensor in self.tensors if tensor in matrices)
 
     @cached_property
     def buffers(self) -> tuple[Buffer, ...]:
-        return tuple(dict.fromkeys(_find((self.input, self.ops, self.result), Buffer)))
+        return tuple(dict.fromkeys(_only(Buffer, [self.input, *self._records, self.result])))
 
     @cached_property
     def caches(self) -> tuple[KvCache | RowCache, ...]:
-        return tuple(dict.fromkeys((*_find(self.ops, KvCache), *_find(self.ops, RowCache))))
+        return tuple(dict.fromkeys(_only(KvCache, self._records) + _only(RowCache, self._records)))
 
     @cached_property
     def states(self) -> tuple[RecurrentState, ...]:
@@ -93,12 +97,26 @@ def live_after(ops: Sequence[Op], results: Sequence[Buffer]) -> list[frozenset[B
     return found[::-1]
 
 
-def _find(node: Any, kind: type[T]) -> Iterator[T]:
-    if isinstance(node, kind):
-        yield node
-    elif isinstance(node, tuple):
-        for item in node:
-            yield from _find(item, kind)
-    elif is_dataclass(node) and not isinstance(node, Tensor):
-        for field in fields(node):
-            yield from _find(getattr(node, field.name), kind)
+def _only(kind: type[T], records: Iterable[object]) -> list[T]:
+    return [record for record in records if isinstance(record, kind)]
+
+
+def _records_in(nodes: Iterable[Any]) -> list[object]:
+    """The dataclasses among the nodes, and within them, each before its own fields."""
+    found = []
+    for node in nodes:
+        if isinstance(node, tuple):
+            found += _records_in(node)
+        elif (names := _field_names(type(node))) is not None:
+            found.append(node)
+            if names:
+                found += _records_in([getattr(node, name) for name in names])
+    return found
+
+
+@cache
+def _field_names(kind: type) -> tuple[str, ...] | None:
+    """Those that are worth looking into, or None if it is not a dataclass. Planning walks thousands of ops."""
+    if not is_dataclass(kind):
+        return None
+    return () if kind in (Tensor, Buffer) else tuple(field.name for field in fields(kind))
