@@ -29,6 +29,7 @@ _SECONDS = {1: 0.25, GROUP_ROWS: 0.15}  # by rows; long enough to average over a
 _SAMPLE_SECONDS = 0.008  # of weights at the nominal speed: more than any cache holds
 _LEAST_SAMPLE_BYTES = 100 << 20
 _MOST_SAMPLE_BYTES = 1 << 30
+_MOST_STEPS, _BYTES_FOR_A_STEP = 300, 128 << 10  # the speed of a toy model is not worth as many steps
 _ATTENTION_DEPTH = 12  # in steps of a prompt
 _PIECE_ROWS = 256
 _INPUTS = 32  # taken in turn, so that the same few experts do not stay in the cache
@@ -67,10 +68,12 @@ def measure_speed(backend: OffloadingBackend, family: Family, memory: int, has_h
     program = _layers(family, min(family.layers, max(1, int(wanted // layer_bytes))))
     context = max(64, rows)
     limits = Limits(max(2 * GROUP_ROWS, pages_for(rows)), context, rows, GROUP_ROWS, GROUP_ROWS)
+    size = footprint(program, 0).read
+    steps = min(_MOST_STEPS, max(_INPUTS, size // _BYTES_FOR_A_STEP))
     with closing(backend.compile(program, _FillerWeights(), limits)) as executable:
-        single, batched = (_step_seconds(executable, count, family.carried.width) for count in _SECONDS)
+        single, batched = (_step_seconds(executable, count, family.carried.width, steps) for count in _SECONDS)
         seconds = _prompt_seconds(backend, executable, program, rows, 0)
-    size, attention = footprint(program, 0).read, _attention_speed(backend, family, rows, memory)
+    attention = _attention_speed(backend, family, rows, memory)
     if attention:
         seconds = max(seconds / 2, seconds - attention_work(program.ops, rows) / attention)
     streamed = _streaming_speed(backend, family, memory) if has_host else 0
@@ -145,12 +148,15 @@ def _is_gpu(backend: Backend) -> bool:
     return backend_kind(backend.device.backend) not in ("cpu", "reference") and not backend.device.is_software
 
 
-def _step_seconds(executable: Executable, rows: int, width: int) -> float:
+def _step_seconds(executable: Executable, rows: int, width: int, steps: int) -> float:
+    """If the steps end before their time, one interruption would weigh too much in their mean."""
     batch = Batch.of([Chunk(index, [0], 63, [2 * index, 2 * index + 1], 1, index) for index in range(rows)])
     inputs = np.random.default_rng(0).standard_normal((_INPUTS, rows, width), np.float32)
     executable.run(batch, inputs[-1])
-    started, steps = time.perf_counter(), 0
-    while (elapsed := time.perf_counter() - started) < _SECONDS[rows] and steps < 300:
-        executable.run(batch, inputs[steps % _INPUTS])
-        steps += 1
-    return elapsed / steps
+    times = [time.perf_counter()]
+    for step in range(steps):
+        executable.run(batch, inputs[step % _INPUTS])
+        times.append(time.perf_counter())
+        if (elapsed := times[-1] - times[0]) >= _SECONDS[rows]:
+            return elapsed / (step + 1)
+    return sorted(np.diff(times).tolist())[steps // 2]
