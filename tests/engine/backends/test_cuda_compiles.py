@@ -70,22 +70,27 @@ def library(version):
     return found[0] if found else pytest.skip(f"NVRTC {version} is not installed")
 
 
-def compile_with(path, source, options):
+def compile_with(path, source, options, folder):
     for file in next(path.parent.glob("libnvrtc-builtins.so.*")), path:
         ctypes.CDLL(file)
-    return nvrtc.nvrtc.nvrtcVersion()[1], nvrtc.compile_cubin(source, options)
+    return nvrtc.nvrtc.nvrtcVersion()[1], nvrtc.cached_cubin(source, options, folder)
 
 
 @pytest.fixture(scope="module")
-def assert_compiles():
-    """The bindings take the NVRTC that a process has loaded, so each version gets a process."""
+def assert_compiles(pytestconfig, tmp_path_factory):
+    """The bindings take the NVRTC that a process has loaded, so each version gets a process.
+
+    What has compiled is kept between runs, under a digest of its whole source, its options and NVRTC's version.
+    """
+    kept = getattr(pytestconfig, "cache", None)
+    folder = kept.mkdir("cubins") if kept else tmp_path_factory.mktemp("cubins")
     pools = {version: ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for version in (12, 13)}
 
     def check(version, capability, file, defines):
         target = f"-arch=sm_{sources.OWN_TARGETS.get(file, capability)}"
         options = *sources.options_for(defines), *sources.CUPY_OPTIONS, target
         source = sources.source_of(file, defines)
-        used, image = pools[version].submit(compile_with, library(version), source, options).result()
+        used, image = pools[version].submit(compile_with, library(version), source, options, folder).result()
         assert (used, image[:4]) == (version, b"\x7fELF")
 
     with pools[12], pools[13]:
