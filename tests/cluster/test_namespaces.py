@@ -7,6 +7,7 @@ import sys
 import pytest
 from layerline.engine import Model, Sampling
 
+from support import faulty
 from support.chaos import KINDS, Chaos
 from support.network import HUB, Hosts, can_make_namespaces
 from support.processes import assert_one_line_error, eventually, pinned
@@ -45,7 +46,7 @@ def test_a_broken_link_a_pulled_cable_and_a_new_address_cost_no_step(hosts, tiny
     """A recurrent state would be spoilt by a step that is lost or applied twice."""
     hosts.coordinator(tiny_hybrid, "--silence", 1.5, stages=pinned(a="0-2", b="3-5"))
     for name in "ab":
-        hosts.worker(name)
+        hosts.worker(name, program=faulty.paced())
     hosts.ready(stages=2)
     job = Job(tiny_hybrid)
     with job.streaming(hosts) as streams:
@@ -72,7 +73,7 @@ def test_workers_behind_nat_give_the_one_process_answer_and_outlive_a_kill(hosts
         hosts.add_host(name, behind_nat=name in behind_nat)
     hosts.coordinator(tiny_model, context=1024)
     for name in "ab":
-        hosts.worker(name, "--memory", "2.8MiB")
+        hosts.worker(name, "--memory", "2.8MiB", program=faulty.paced())
     hosts.ready(stages=2)
     assert (sorted(hosts.holders()), hosts.ways()) == (["a", "b"], ways)
     with Job(tiny_model).streaming(hosts):  # which checks each answer, and that two workers made it
@@ -140,6 +141,7 @@ def test_insecure_is_loud_and_must_be_asked_for_at_both_ends(hosts, tiny_model):
 
 
 def test_chaos(hosts, tiny_model):
-    report = Chaos(hosts, tiny_model, "2.8MiB", seed=1, silence=1.5, tokens=100).run(len(KINDS))
+    chaos = Chaos(hosts, tiny_model, "2.8MiB", seed=1, silence=1.5, tokens=100, program=faulty.paced())
+    report = chaos.run(len(KINDS))
     assert report["answers"] >= 8
     assert report["plans"] > 1 and report["swaps"] >= 2

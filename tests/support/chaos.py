@@ -12,7 +12,7 @@ from layerline.client import LayerlineError, Sampling
 from layerline.engine import Model
 
 from support.network import HUB
-from support.processes import eventually
+from support.processes import LAYERLINE, UNFORKED, eventually
 
 STREAMS = 8
 CONTEXT = 1024
@@ -30,7 +30,9 @@ _STYLES = [
 
 
 class Chaos:
-    def __init__(self, hosts, model, memory, seed, silence, tokens, goal="latency"):
+    def __init__(self, hosts, model, memory, seed, silence, tokens, goal="latency", program=LAYERLINE):
+        """`program` is for the workers. The coordinator and one worker are never forked, to show how they exit."""
+        self._program = program
         self._hosts, self._memory, self._silence, self._chance = hosts, memory, silence, random.Random(seed)
         self._jobs = [
             (f"Tell story number {number}.", sampling, options | {"max_tokens": tokens})
@@ -44,7 +46,7 @@ class Chaos:
         self._swaps = []
         entry = {"source": str(model), "context": CONTEXT, "cache_tokens": 2 * CONTEXT, "goal": goal}
         models = [entry | {"name": "main"}, entry | {"name": "other", "preload": False}]
-        hosts.coordinator(model, "--silence", silence, fleet={"models": models})
+        hosts.coordinator(model, "--silence", silence, fleet={"models": models}, program=UNFORKED)
         for name in WORKERS:
             self._start(name)
         eventually(self._is_whole, HANG_SECONDS)
@@ -111,7 +113,7 @@ class Chaos:
         self._busy.remove(name)
 
     def _start(self, name):
-        self._hosts.worker(name, "--memory", self._memory)
+        self._hosts.worker(name, "--memory", self._memory, program=UNFORKED if name == WORKERS[-1] else self._program)
 
     def _stream(self, index):
         while not (self._is_over or self._problems):

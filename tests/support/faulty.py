@@ -8,16 +8,24 @@ import time
 from pathlib import Path
 
 POISON = [777] * 8  # a prompt
+# Even with no fault. Answers that stream all through a test then leave the processor idle, as they would with a GPU.
+_STEP_SECONDS = 0.005
 
 
 def program(control):
     return [sys.executable, "-P", __file__, str(control)]
 
 
+def paced():
+    """With no fault, ever."""
+    return program(os.devnull)
+
+
 def _main():
     from layerline.cli.main import main
     from layerline.engine.backends.cpu.backend import CpuExecutable
     from layerline.engine.errors import BackendError
+    from layerline.engine.runtime.stage import Stage
 
     control, sound_run, true_time = Path(sys.argv.pop(1)), CpuExecutable.run, time.time
 
@@ -48,7 +56,11 @@ def _main():
                 os.kill(os.getpid(), signal.SIGKILL)
         return values
 
-    CpuExecutable.run = run
+    def forward(*arguments, sound_forward=Stage.forward):
+        time.sleep(_STEP_SECONDS)
+        return sound_forward(*arguments)
+
+    CpuExecutable.run, Stage.forward = run, forward
     if fault().startswith("clock "):
         skew = float(fault().split()[1])
         time.time = lambda: true_time() + skew

@@ -4,6 +4,8 @@ The result is a real process with its own sockets, environment and signals. Only
 are skipped, so the tests of those use `subprocess`.
 """
 
+import ctypes
+import gc
 import multiprocessing
 import os
 import runpy
@@ -18,6 +20,9 @@ _FORKS.set_forkserver_preload(
         "pytest",  # the main module, which each child imports
         "gguf",
         "llguidance",
+        "numpy.random",
+        "layerline.cli.coordinating",
+        "layerline.cli.flags.policy",
         "layerline.cli.main",
         "layerline.cli.local_cluster",
         "layerline.coordinator.http_server",
@@ -29,18 +34,23 @@ _FORKS.set_forkserver_preload(
 
 
 class Forked:
-    """As much of `Popen` as the tests use, for `python -P -m MODULE ...` or `python -P SCRIPT ...`."""
+    """As much of `Popen` as the tests use, for `python -P -m MODULE ...` or `python -P SCRIPT ...`.
 
-    def __init__(self, command, stdin, stdout, stderr):
+    Either may follow `ip netns exec NAME`.
+    """
+
+    def __init__(self, command, stdin, stdout, stderr, environment=None):
         """The streams are paths."""
         self.args = command
-        self._process = _FORKS.Process(target=_run, args=(command[2:], dict(os.environ), stdin, stdout, stderr))
+        arguments = *_parts(command), os.environ | (environment or {}), stdin, stdout, stderr
+        self._process = _FORKS.Process(target=_run, args=arguments)
         self._process.start()
         self.pid = self._process.pid
 
     @staticmethod
     def can_run(command):
         """Benchmarks share these helpers, and start processes as users do."""
+        _, command = _parts(command)
         return "PYTEST_VERSION" in os.environ and command[:2] == [sys.executable, "-P"] and command[2] != "-c"
 
     def poll(self):
@@ -63,7 +73,21 @@ class Forked:
         self.send_signal(signal.SIGKILL)
 
 
-def _run(arguments, environment, *paths):
+def enter_namespace(name):
+    """Only this thread moves, and those that it starts."""
+    with open(f"/run/netns/{name}") as namespace:
+        assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+
+
+def _parts(command):
+    return (command[3], command[4:]) if command[:3] == ["ip", "netns", "exec"] else (None, command)
+
+
+def _run(namespace, command, environment, *paths):
+    gc.freeze()  # a collection would write to each object of the server's, and so copy every page
+    if namespace:
+        enter_namespace(namespace)
+    arguments = command[2:]
     os.environ.clear()
     os.environ.update(environment)
     for descriptor, (path, mode) in enumerate(zip(paths, "raa", strict=True)):

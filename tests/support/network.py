@@ -1,6 +1,5 @@
 """A cluster whose hosts are network namespaces, joined by a bridge that leads nowhere else."""
 
-import ctypes
 import os
 import secrets
 import shutil
@@ -11,7 +10,8 @@ import threading
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 
-from support.processes import LAYERLINE, Processes
+from support.forked import enter_namespace
+from support.processes import Processes, layerline
 
 HUB, PORT = "coordinator", 7470
 _BEHIND_NAT = 128  # the upper half of the network
@@ -42,7 +42,7 @@ class Hosts(Processes):
     def restart_coordinator(self, signal_number=signal.SIGKILL):
         (process := self.running[HUB]).send_signal(signal_number)
         process.wait(120)
-        super().start(HUB, *process.args[len(self.on(HUB)) + len(LAYERLINE) :], prefix=self.on(HUB))
+        super().start(HUB, program=process.args)
 
     def start(self, name, *arguments, prefix=(), host=None, **options):
         self.add_host(host := host or name)
@@ -50,8 +50,7 @@ class Hosts(Processes):
 
     def run(self, host, *arguments, **environment):
         self.add_host(host)
-        command = [*self.on(host), *LAYERLINE, *map(str, arguments)]
-        return subprocess.run(command, capture_output=True, text=True, timeout=120, env=os.environ | environment)
+        return layerline(*arguments, prefix=self.on(host), variables=environment)
 
     def add_host(self, host, behind_nat=False):
         """A host behind NAT dials out and gets replies, but no other can dial it."""
@@ -119,8 +118,7 @@ class Hosts(Processes):
 
     def _relay(self, listener):
         """This thread alone moves into the coordinator's namespace."""
-        with open(f"/run/netns/{self._namespace(HUB)}") as namespace:
-            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+        enter_namespace(self._namespace(HUB))
         with suppress(OSError):
             while outer := listener.accept()[0]:
                 inner = socket.socket()

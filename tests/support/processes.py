@@ -16,6 +16,7 @@ from layerline.client import Client, UnavailableError
 from support.forked import Forked
 
 LAYERLINE = [sys.executable, "-P", "-m", "layerline.cli"]
+UNFORKED = ["env", *LAYERLINE]  # with the interpreter's own start and end
 
 
 def free_address():
@@ -23,12 +24,13 @@ def free_address():
         return f"127.0.0.1:{server.getsockname()[1]}"
 
 
-def layerline(*arguments, input="", **options):
-    command = [*LAYERLINE, *map(str, arguments)]
+def layerline(*arguments, input="", prefix=(), variables=None, **options):
+    command = [*prefix, *LAYERLINE, *map(str, arguments)]
     if input or options or not Forked.can_run(command):
+        options = {"env": os.environ | (variables or {}), **options}
         return subprocess.run(command, input=input, capture_output=True, text=True, timeout=120, **options)
     with NamedTemporaryFile("r") as stdout, NamedTemporaryFile("r") as stderr:
-        process = Forked(command, os.devnull, stdout.name, stderr.name)
+        process = Forked(command, os.devnull, stdout.name, stderr.name, variables)
         try:
             return subprocess.CompletedProcess(command, process.wait(120), stdout.read(), stderr.read())
         finally:
