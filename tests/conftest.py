@@ -3,6 +3,7 @@ import os
 # Read when NumPy loads. OpenBLAS's threads would spin against the kernels that they are compared with.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
+import gc
 import tarfile
 from dataclasses import replace
 from functools import cache
@@ -65,6 +66,14 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def one_thread_by_default():
+    """On small models a second thread only spins, on a core that other tests need. Tests of threads name a count."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("layerline.engine.backends.detect.default_threads", lambda: 1)
+        yield
+
+
 @pytest.fixture
 def stores(tmp_path, monkeypatch):
     return Stores(tmp_path / "home", monkeypatch)
@@ -88,8 +97,14 @@ def processes(tmp_path):
 
 
 def pytest_xdist_auto_num_workers():
-    """One more than there are cores, since a cluster test spends a third of its time waiting."""
-    return min(os.cpu_count() + 1, 8)
+    """Two more than there are cores, since a cluster test spends much of its time waiting."""
+    return min(os.cpu_count() + 2, 8)
+
+
+def pytest_collection_finish():
+    """The collector would walk all the modules and tests again and again."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_addoption(parser):
