@@ -4,11 +4,12 @@ import logging
 import math
 import socket
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import chain, count
 
 from ...engine.backends.device import HOST_POOL
+from ...engine.backends.names import members
 from ...proto import worker_pb2 as pb
 from ..clock import Clock
 from ..planning.supply import Link, Node, Speed, Supply, measured_links, worker_nodes
@@ -167,17 +168,19 @@ class Fleet:
         """Devices that draw on the same memory share it, unless they have limits of their own."""
         neighbours = [other for other in self.members.values() if other.hello.machine == member.hello.machine]
         nearby = [device for other in neighbours for device in other.hello.devices]
-        sharers = Counter(device.memory_pool for device in nearby)
+        sharers = Counter(device.memory_pool for other in neighbours for device in _sharers(other.hello))
         is_here = member.hello.machine.rpartition(" ")[0] == socket.gethostname()
         taken = self.own_memory() if is_here else Counter[str]()
         taken[HOST_POOL] += (training := sum(other.training_bytes.get(TRAINING_CPU, 0) for other in neighbours))
-        gpus = max(1, len(nearby) - sharers[HOST_POOL])
+        gpus = max(1, sum(device.memory_pool != HOST_POOL for device in nearby))
         host_memory = max(0, member.hello.host_memory - training) // gpus
-        nodes = []
+        nodes, claimed = [], Counter[str]()
         for device_index, (device, speed) in enumerate(zip(member.hello.devices, speeds, strict=True)):
             pool = device.memory_pool
             free = max(0, max(other.free_memory for other in nearby if other.memory_pool == pool) - taken[pool])
-            share = min(device.memory_limit or free // sharers[pool], device.free_memory, free)
+            is_behind = device_index == len(_sharers(member.hello))
+            room = (device.memory_limit or free // sharers[pool]) - claimed[pool] * is_behind
+            claimed[pool] += (share := min(room, device.free_memory, free))
             share = max(0, share - member.training_bytes.get(device_index, 0))
             node = Node(member.name, device_index, device.backend, device.name, share, speed, device.max_rows)
             gpu = f"{member.hello.machine} {pool}"
@@ -198,3 +201,11 @@ class Fleet:
         member.disconnect()
         for other in self.members.values():
             other.links.pop(member, None)
+
+
+def _sharers(hello: pb.Hello) -> Sequence[pb.DeviceOffer]:
+    """The devices that get an equal share of their pool. A CPU behind an integrated GPU gets only what that leaves."""
+    *gpus, last = hello.devices or [pb.DeviceOffer()]
+    is_behind = last.memory_pool == HOST_POOL and any(gpu.memory_pool == HOST_POOL for gpu in gpus)
+    is_divided = hello.HasField("gpu_layers") or hello.overrides
+    return gpus if is_behind and last.backend in members("cpu") and not is_divided else hello.devices

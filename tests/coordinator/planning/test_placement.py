@@ -218,6 +218,30 @@ def test_workers_share_a_gpu_only_if_it_is_the_same_one_of_the_same_machine():
     assert nodes[0].gpu == nodes[1].gpu and len({one.gpu for one in nodes}) == 3
 
 
+@pytest.mark.parametrize(
+    ("gpu_memory", "workers", "settings", "expected"),
+    [
+        (1000, "a", {}, [1000, 0]),
+        (600, "a", {}, [600, 400]),
+        (1200, "a", {}, [1200, 0]),  # with memory that the firmware has reserved
+        (1000, "ab", {}, [500, 0, 500, 0]),
+        (1000, "a", {"gpu_layers": 3}, [500, 500]),
+    ],
+)
+def test_an_integrated_gpu_has_first_claim_to_the_hosts_memory(family, gpu_memory, workers, settings, expected):
+    fleet, sizes = Fleet(lambda: None, 5, Clock()), {"cuda13": gpu_memory, "neondot": 1000}
+    offers = [
+        pb.DeviceOffer(backend=name, memory_pool="host", free_memory=size << 20, nominal_speed=1e9, max_rows=192)
+        for name, size in sizes.items()
+    ]
+    offers[1].nominal_speed /= 10
+    for name in workers:
+        fleet.join(pb.Hello(name=name, instance=name, machine="spark", devices=offers, **settings), "")
+    nodes = fleet.supply("m", measured=False).nodes
+    assert [one.memory >> 20 for one in nodes] == expected
+    assert "cuda13" in {stage.node.backend for stage in plan(family, nodes).replicas[0].stages}
+
+
 def test_what_the_coordinator_takes_counts_against_workers_on_its_machine():
     fleet = Fleet(lambda: None, 5, Clock())
     fleet.own_memory = lambda: Counter({"GPU 0": 300})
