@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+from layerline.engine.backends.vulkan.tuning import FAST_PATHS
 from layerline.engine.files.sources import convert_model, resolve_model
 from layerline.engine.files.synthetic.model import Shapes, write_synthetic
 from layerline.engine.graph.formats import Q8_0
@@ -63,6 +64,9 @@ def private_cache(tmp_path_factory):
         patch.setenv("LAYERLINE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("LAYERLINE_STATE_DIR", str(tmp_path_factory.mktemp("state")))
         patch.setenv("LAYERLINE_STORES", "none")  # workers then fetch their weights, as on another machine
+        # Tests of Vulkan are meant for every fast path, whatever its speed.
+        paths = ",".join(f"{path}=1" for path in FAST_PATHS)
+        patch.setenv("VULKAN_TUNING", f"{paths},{os.environ.get('VULKAN_TUNING', '')}")
         yield
 
 

@@ -42,6 +42,7 @@ class WorkerSettings:
             forbid=tuple(policy.forbid),
             device=policy.device if policy.HasField("device") else self.device,
             threads=_smaller(policy.threads, self.threads),
+            cache_dir=self.cache_dir,
         )
 
     def hybrid(self, policy: Enrolment) -> tuple[int | None, Overrides]:

@@ -11,7 +11,7 @@ def devices(json: JsonFlag = False) -> None:
     """List this machine's devices, best first."""
     from ...engine.backends.detect import list_devices
 
-    found = list_devices()
+    found = list_devices(is_timed=True)
     chosen = next(device for device in found if device.usable)
     if json:
         print_json(
@@ -21,5 +21,7 @@ def devices(json: JsonFlag = False) -> None:
     rows = [("BACKEND", "DEVICE", "MEMORY", "STATE")]
     for device in found:
         state = device.problem or ("chosen" if device is chosen else "usable")
+        if device.usable and device.left_out:
+            state += f", without {' and '.join(device.left_out)}"
         rows.append((device.backend, device.name, format_size(device.memory) if device.memory else "", state))
     print_table(rows)

@@ -61,7 +61,7 @@ def check_drivers() -> Iterator[Check]:
 
 def check_backends() -> Iterator[Check]:
     """Listing a device runs its numeric self-test."""
-    devices = list_devices()
+    devices = list_devices(is_timed=True)
     chosen = next((d for d in devices if d.usable and not d.is_software and d.backend != "reference"), None)
     for device in (device for device in devices if device.backend != "reference"):
         name = f"{device.backend} ({device.name})" if device.name else device.backend

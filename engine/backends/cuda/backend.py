@@ -28,6 +28,7 @@ except ImportError as error:
 
 from ..gpu.host_experts import HostExperts
 from ..gpu.recording import RecordingExecutable, Task
+from ..host import available_memory
 from . import driver
 from .activations import FUSED_ROWS
 from .card import current_card
@@ -61,7 +62,9 @@ class CudaBackend:
                 "rowwise.cu", "rms_norm"
             ).function  # proves that NVRTC works, while another backend can still be chosen
             driver.yield_while_waiting(device.index)
-            self.device = replace(device, memory=max(0, gpu.mem_info[0] - _RESERVED_BYTES))
+            # Where the memory is the host's, CUDA takes the page cache for used, and leaves nothing to the system.
+            free = available_memory() if device.uses_host_memory else gpu.mem_info[0]
+            self.device = replace(device, memory=max(0, free - _RESERVED_BYTES))
 
     def supports(self, op: Op) -> bool:
         if not isinstance(op, CacheOp):

@@ -2,12 +2,15 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import metadata
+from pathlib import Path
 
 from cuda.bindings import driver  # pyright: ignore[reportAttributeAccessIssue]
 
 from ...errors import BackendError
 from ..device import Device
+from ..host import available_memory
 from .driver import checked
 
 _OLDEST_CAPABILITY = {13: (7, 5), 12: (6, 1)}  # that each NVRTC compiles for
@@ -17,7 +20,7 @@ def probe(names: Sequence[str]) -> list[Device]:
     """Each GPU appears once: under the CUDA version whose CuPy is installed, or else the one to install."""
     try:
         checked(driver.cuInit(0))
-        driver_version = checked(driver.cuDriverGetVersion()) // 1000
+        driver_version = checked(driver.cuDriverGetVersion())
         return [_describe(index, driver_version, names) for index in range(checked(driver.cuDeviceGetCount()))]
     except BackendError as error:
         return [Device(names[0], 0, "", 0, str(error))]
@@ -32,10 +35,27 @@ def _describe(index: int, driver_version: int, names: Sequence[str]) -> Device:
         checked(driver.cuDeviceGetAttribute(attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, handle)),
     )
     allowed = [int(name.removeprefix("cuda")) for name in names]
-    version, problem = choose_version(allowed, driver_version, capability, _installed_cupy())
+    version, problem = choose_version(allowed, driver_version // 1000, capability, _installed_cupy())
     name = checked(driver.cuDeviceGetName(256, handle)).partition(b"\0")[0].decode()
     memory, uuid = checked(driver.cuDeviceTotalMem(handle)), checked(driver.cuDeviceGetUuid(handle)).bytes.hex()
-    return Device(f"cuda{version}", index, name, memory, problem, uuid=uuid)
+    is_integrated = bool(checked(driver.cuDeviceGetAttribute(attributes.CU_DEVICE_ATTRIBUTE_INTEGRATED, handle)))
+    return Device(
+        f"cuda{version}",
+        index,
+        name,
+        available_memory() if is_integrated else memory,
+        problem,
+        uses_host_memory=is_integrated,
+        uuid=uuid,
+        driver=f"CUDA {driver_version // 1000}.{driver_version % 1000 // 10} {_release()}".strip(),
+    )
+
+
+def _release() -> str:
+    """Such as 580.65.06. CUDA itself tells only its own version."""
+    with suppress(OSError):
+        return Path("/sys/module/nvidia/version").read_text().strip()
+    return ""
 
 
 def choose_version(

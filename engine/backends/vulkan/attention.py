@@ -62,10 +62,11 @@ def _fit_cooperative(gpu: Gpu, head_size: int) -> tuple[int, int] | None:
     hardware = gpu.hardware
     if not gpu.tuning.cooperative_matrices or head_size > gpu.tuning.attention_head_limit:
         return None
-    if not 1 <= hardware.subgroup_size // hardware.fragment <= _MOST_LANES:
+    fragment = hardware.fragments[0]
+    if not 1 <= hardware.subgroup_size // fragment.m <= _MOST_LANES:
         return None
-    page_bytes, query_bytes = PAGE_TOKENS * (2 * head_size + 16), 6 * PAGE_TOKENS + 32 + 4 * hardware.fragment
+    page_bytes, query_bytes = PAGE_TOKENS * (2 * head_size + 16), 6 * PAGE_TOKENS + 32 + 4 * fragment.n
     subgroups = min(gpu.tuning.attention_subgroups, hardware.max_threads // hardware.subgroup_size)
-    while page_bytes + subgroups * hardware.fragment * query_bytes > hardware.limits.maxComputeSharedMemorySize:
+    while page_bytes + subgroups * fragment.m * query_bytes > hardware.limits.maxComputeSharedMemorySize:
         subgroups //= 2
-    return subgroups * hardware.subgroup_size, subgroups * hardware.fragment
+    return subgroups * hardware.subgroup_size, subgroups * fragment.m

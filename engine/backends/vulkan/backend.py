@@ -56,6 +56,7 @@ def open_vulkan(device: Device, tuning: Tuning | None = None) -> VulkanBackend:
         raise BackendError(f"the Vulkan device {device.name} has gone: check its driver")
     hardware = found[device.index]
     tuning = supported(tuning or (SOFTWARE if hardware.is_software else Tuning()).overridden(), hardware)
+    tuning = replace(tuning, **dict.fromkeys(device.left_out, False))
     offered = [name for name in reversed(FAST_PATHS) if getattr(tuning, name)]
     failures = []
     for dropped in (names for count in range(len(offered) + 1) for names in combinations(offered, count)):

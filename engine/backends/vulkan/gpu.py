@@ -18,7 +18,7 @@ from .tuning import Tuning
 
 PUSH_BYTES = 128  # what every device has
 _POLL_SECONDS = 0.02
-_FRAGMENT_ID, _SUBGROUP_SIZE_ID = 20, 21  # cooperative.glsl's constants
+_COOPERATIVE_IDS = 40, 41, 42, 43  # cooperative.glsl's constants
 HOST_MEMORY_EXTENSION = "VK_EXT_external_memory_host"
 # The last must be enabled if it is offered.
 _OPTIONAL_EXTENSIONS = ("VK_EXT_memory_budget", HOST_MEMORY_EXTENSION, "VK_KHR_portability_subset")
@@ -37,7 +37,7 @@ def supported(tuning: Tuning, hardware: Hardware) -> Tuning:
         tuning,
         subgroups=tuning.subgroups and hardware.has_subgroups,
         integer_dot=tuning.integer_dot and hardware.has_integer_dot,
-        cooperative_matrices=tuning.cooperative_matrices and hardware.fragment > 0,
+        cooperative_matrices=tuning.cooperative_matrices and bool(hardware.fragments),
         vector_threads=min(tuning.vector_threads, power_of_two_within(hardware.max_threads)),
         block_threads=min(tuning.block_threads, power_of_two_within(hardware.max_threads)),
         allocation_kib=min(tuning.allocation_kib, hardware.largest_allocation >> 10),
@@ -146,7 +146,7 @@ class Gpu:
         hardware, is_cooperative = self.hardware, kernel.shader.endswith("_cooperative")
         constants = {0: kernel.threads, **dict(kernel.constants)}
         if is_cooperative:
-            constants |= {_FRAGMENT_ID: hardware.fragment, _SUBGROUP_SIZE_ID: hardware.subgroup_size}
+            constants.update(zip(_COOPERATIVE_IDS, (*hardware.fragments[0], hardware.subgroup_size), strict=True))
         values = struct.pack(f"{len(constants)}I", *constants.values())
         entries = [vk.VkSpecializationMapEntry(key, 4 * index, 4) for index, key in enumerate(constants)]
         specialization = vk.VkSpecializationInfo(len(entries), entries, len(values), ffi.from_buffer(values))

@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from ..host import available_memory
+from ..carve_out import find_carve_out
 from .api import chained, ffi, lib, version, vk
+from .fragments import Fragment, usable_fragments
+from .heaps import Heap, free_memory, model_heaps
 from .instance import instance
 
 LEAST_THREADS = 256  # of a workgroup
 LEAST_SHARED_BYTES = 32 << 10
-_SHARE_OF_UNBUDGETED_HEAP = 0.8  # without the driver's word on what others use
 
 
 def find_hardware(validate: bool) -> list["Hardware"]:
@@ -35,7 +36,8 @@ class Hardware:
         self.is_software = self._properties.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_CPU
         self.is_unified = self.is_software or self._properties.deviceType == vk.VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU
         self.extensions = {each.extensionName for each in vk.vkEnumerateDeviceExtensionProperties(handle, None)}
-        self.uuid, self.fragment, self.problem = b"", 0, ""
+        self.uuid, self.driver, self.problem, self.uses_host_memory = b"", "", "", self.is_unified
+        self.fragments: list[Fragment] = []  # the shaders use the first
         if self._properties.apiVersion < version(1, 2):
             self.problem = "its driver lacks Vulkan 1.2: update it"
             return
@@ -43,7 +45,8 @@ class Hardware:
         has_matrices = has_1_3 and "VK_KHR_cooperative_matrix" in self.extensions
 
         basics, sizes = vk.VkPhysicalDeviceVulkan11Properties(), vk.VkPhysicalDeviceVulkan13Properties()
-        properties = [vk.VkPhysicalDeviceProperties2(), basics] + [sizes] * has_1_3
+        driver = vk.VkPhysicalDeviceVulkan12Properties()
+        properties = [vk.VkPhysicalDeviceProperties2(), basics, driver] + [sizes] * has_1_3
         lib.vkGetPhysicalDeviceProperties2(handle, ffi.addressof(chained(properties)))
         older, newer = vk.VkPhysicalDeviceVulkan12Features(), vk.VkPhysicalDeviceVulkan13Features()
         matrices = vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR()
@@ -51,6 +54,8 @@ class Hardware:
         lib.vkGetPhysicalDeviceFeatures2(handle, ffi.addressof(chained(features)))
 
         self.uuid = bytes(basics.deviceUUID)
+        self.driver = b" ".join(map(ffi.string, (driver.driverName, driver.driverInfo))).decode(errors="replace")
+        self.driver += f" {self._properties.driverVersion:#x}"
         self.largest_allocation: int = basics.maxMemoryAllocationSize
         self.max_threads: int = min(self.limits.maxComputeWorkGroupInvocations, self.limits.maxComputeWorkGroupSize[0])
         compute = vk.VK_SHADER_STAGE_COMPUTE_BIT
@@ -68,7 +73,8 @@ class Hardware:
         is_fixed = self.can_fix_subgroup_size or sizes.minSubgroupSize == sizes.maxSubgroupSize
         needs = matrices.cooperativeMatrix, older.shaderFloat16, older.vulkanMemoryModel, newer.computeFullSubgroups
         if is_fixed and all(needs) and older.vulkanMemoryModelDeviceScope:
-            self.fragment = self._fragment_size(instance_handle)
+            has_mixed_dot = sizes.integerDotProduct4x8BitPackedMixedSignednessAccelerated
+            self.fragments = usable_fragments(self._offered_fragments(instance_handle), driver.driverID, has_mixed_dot)
 
         if not older.bufferDeviceAddress:
             self.problem = "its driver lacks buffer device addresses: update it"
@@ -78,27 +84,28 @@ class Hardware:
         self._memory = vk.VkPhysicalDeviceMemoryProperties()
         lib.vkGetPhysicalDeviceMemoryProperties(handle, ffi.addressof(self._memory))
         self.memory_types = list(self._memory.memoryTypes)[: self._memory.memoryTypeCount]
-        # An integrated GPU's own heap may be a sliver of the memory that it can use just as well.
-        heaps = list(self._memory.memoryHeaps)[: self._memory.memoryHeapCount]
-        is_near = [self.is_unified or bool(heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT) for heap in heaps]
-        self.heap = max(range(len(heaps)), key=lambda index: (is_near[index], heaps[index].size))
-        self.heap_size: int = heaps[self.heap].size
+        self.heap_size = sum(heap.size for heap in self.heaps())
+        self._ids = self._properties.vendorID, self._properties.deviceID
+        self.uses_host_memory = self.is_unified and not find_carve_out(*self._ids).is_own_pool
 
-    def budget(self) -> int | None:
-        """The bytes that the driver would still give this process, if it says."""
-        if "VK_EXT_memory_budget" not in self.extensions:
-            return None
-        answers = [vk.VkPhysicalDeviceMemoryProperties2(), vk.VkPhysicalDeviceMemoryBudgetPropertiesEXT()]
-        lib.vkGetPhysicalDeviceMemoryProperties2(self.handle, ffi.addressof(chained(answers)))
-        return max(0, answers[1].heapBudget[self.heap] - answers[1].heapUsage[self.heap])
+    def heaps(self) -> list[Heap]:
+        """Those that hold a model, with their budgets of this moment."""
+        budgets: list[int | None] = [None] * self._memory.memoryHeapCount
+        if "VK_EXT_memory_budget" in self.extensions:
+            answers = [vk.VkPhysicalDeviceMemoryProperties2(), told := vk.VkPhysicalDeviceMemoryBudgetPropertiesEXT()]
+            lib.vkGetPhysicalDeviceMemoryProperties2(self.handle, ffi.addressof(chained(answers)))
+            budgets = [max(0, told.heapBudget[number] - told.heapUsage[number]) for number in range(len(budgets))]
+        heaps = [
+            Heap(number, heap.size, bool(heap.flags & vk.VK_MEMORY_HEAP_DEVICE_LOCAL_BIT), budget)
+            for number, (heap, budget) in enumerate(zip(self._memory.memoryHeaps, budgets, strict=False))
+        ]
+        return model_heaps(heaps, self.is_unified)
 
     def free_memory(self) -> int:
-        budget = self.budget()
-        free = int(self.heap_size * _SHARE_OF_UNBUDGETED_HEAP) if budget is None else budget
-        return min(free, available_memory()) if self.is_unified else free
+        return free_memory(self.heaps(), find_carve_out(*self._ids) if self.is_unified else None)
 
-    def _fragment_size(self, instance_handle: Any) -> int:
-        """Of the largest square matrices with F16 factors and F32 sums, or 0."""
+    def _offered_fragments(self, instance_handle: Any) -> set[Fragment]:
+        """With F16 factors and F32 sums."""
         name = "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR"
         # The binding's own wrapper leaves sType unset.
         query = ffi.cast(f"PFN_{name}", lib.vkGetInstanceProcAddr(instance_handle, name.encode()))
@@ -108,9 +115,8 @@ class Hardware:
         query(self.handle, count, kinds)
         half, single = vk.VK_COMPONENT_TYPE_FLOAT16_KHR, vk.VK_COMPONENT_TYPE_FLOAT32_KHR
         wanted = half, half, single, single, vk.VK_SCOPE_SUBGROUP_KHR
-        shapes = {
-            (kind.MSize, kind.NSize, kind.KSize)
+        return {
+            Fragment(kind.MSize, kind.NSize, kind.KSize)
             for kind in kinds
             if (kind.AType, kind.BType, kind.CType, kind.ResultType, kind.scope) == wanted
         }
-        return next((size for size in (16, 8) if (size, size, size) in shapes), 0)

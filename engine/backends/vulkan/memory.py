@@ -1,6 +1,7 @@
 """Device memory. Shaders reach it by address, so maxStorageBufferRange limits nothing; one allocation's size does."""
 
 import mmap
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -157,19 +158,28 @@ class Memory:
             raise BackendError(
                 f"a buffer of {format_size(size)} is more than this GPU allocates at once: use --backend cpu"
             )
-        budget = None if on_host else hardware.budget()
-        if budget is not None and size > budget:  # some drivers would spill to the host's memory, and crawl
-            raise BackendError(OUT_OF_MEMORY)
         buffer = vk.vkCreateBuffer(device, vk.VkBufferCreateInfo(size=size, usage=_USAGE), None)
         self._allocations[buffer] = ffi.NULL
         needs = vk.vkGetBufferMemoryRequirements(device, buffer)
-        addressed = vk.VkMemoryAllocateFlagsInfo(flags=lib.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)
-        kind = self._memory_type(needs.memoryTypeBits, on_host)
-        settings = vk.VkMemoryAllocateInfo(pNext=addressed, allocationSize=needs.size, memoryTypeIndex=kind)
-        self._allocations[buffer] = vk.vkAllocateMemory(device, settings, None)
+        self._allocations[buffer] = self._first_to_fit(needs, on_host)
         vk.vkBindBufferMemory(device, buffer, self._allocations[buffer], 0)
         request = vk.VkBufferDeviceAddressInfo(buffer=buffer)
         return Region(buffer, 0, size, lib.vkGetBufferDeviceAddress(device, ffi.addressof(request)))
+
+    def _first_to_fit(self, needs: Any, on_host: bool) -> Any:
+        """Memory of the first heap that has room."""
+        hardware, allowed = self._gpu.hardware, needs.memoryTypeBits
+        if on_host:
+            kinds = [self._host_type(allowed)]
+        else:  # drivers list the plainest of a heap's types first
+            of_heaps = (self._types(allowed, heap.number) for heap in hardware.heaps() if heap.has_room(needs.size))
+            kinds = [max(of_heap, key=lambda kind: of_heap[kind] & _ON_DEVICE) for of_heap in of_heaps if of_heap]
+        addressed = vk.VkMemoryAllocateFlagsInfo(flags=lib.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)
+        for kind in kinds:
+            settings = vk.VkMemoryAllocateInfo(pNext=addressed, allocationSize=needs.size, memoryTypeIndex=kind)
+            with suppress(vk.VkErrorOutOfDeviceMemory):
+                return vk.vkAllocateMemory(self._gpu.handle, settings, None)
+        raise BackendError(OUT_OF_MEMORY)
 
     def _import(self, pointer: Any, size: int) -> Region:
         device, kind = self._gpu.handle, vk.VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT
@@ -185,20 +195,25 @@ class Memory:
             raise vk.VkError
         importing = vk.VkImportMemoryHostPointerInfoEXT(handleType=kind)
         importing.pHostPointer = pointer
-        kind = self._memory_type(allowed, on_host=True)
+        kind = self._host_type(allowed)
         settings = vk.VkMemoryAllocateInfo(pNext=importing, allocationSize=size, memoryTypeIndex=kind)
         self._allocations[buffer] = vk.vkAllocateMemory(device, settings, None)
         vk.vkBindBufferMemory(device, buffer, self._allocations[buffer], 0)
         return Region(buffer, 0, size, 0)
 
-    def _memory_type(self, allowed: int, on_host: bool) -> int:
-        """Drivers list the plainest of equals first."""
-        hardware = self._gpu.hardware
+    def _types(self, allowed: int, heap: int | None = None) -> dict[int, int]:
+        """The flags of each memory type that is allowed, and lies in the heap if one is given."""
+        return {
+            index: kind.propertyFlags
+            for index, kind in enumerate(self._gpu.hardware.memory_types)
+            if allowed >> index & 1 and heap in (None, kind.heapIndex)
+        }
+
+    def _host_type(self, allowed: int) -> int:
+        kinds = self._types(allowed)
 
         def fitness(index: int) -> tuple[bool, ...]:
-            flags = hardware.memory_types[index].propertyFlags
-            if on_host:
-                return flags & _MAPPABLE == _MAPPABLE, bool(flags & _CACHED), not flags & _ON_DEVICE
-            return hardware.memory_types[index].heapIndex == hardware.heap, bool(flags & _ON_DEVICE)
+            flags = kinds[index]
+            return flags & _MAPPABLE == _MAPPABLE, bool(flags & _CACHED), not flags & _ON_DEVICE
 
-        return max((index for index in range(len(hardware.memory_types)) if allowed >> index & 1), key=fitness)
+        return max(kinds, key=fitness)

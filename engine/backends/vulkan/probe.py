@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from ...errors import BackendError
 from ..device import Device
 from .loader import BACKEND_NAME, IS_METAL, METAL_NOTE
-from .tuning import Tuning
+from .tuning import Tuning, undecided_paths
 
 
 def probe(names: Sequence[str]) -> list[Device]:
     try:
         from .api import explained
+        from .gpu import supported
         from .hardware import find_hardware
 
         with explained():
@@ -25,8 +26,10 @@ def probe(names: Sequence[str]) -> list[Device]:
             0 if hardware.problem else hardware.free_memory(),
             hardware.problem,
             is_software=hardware.is_software,
-            uses_host_memory=hardware.is_unified,
+            uses_host_memory=hardware.uses_host_memory,
             uuid=hardware.uuid.hex() if any(hardware.uuid) else "",
+            driver=hardware.driver,
+            fast_paths=() if hardware.problem else undecided_paths(supported(Tuning(), hardware)),
         )
         for index, hardware in enumerate(found)
     ] or [Device(BACKEND_NAME, 0, "", 0, "no Vulkan device found")]

@@ -117,10 +117,10 @@ def _fit_plain(gpu: Gpu, threads: int, rows: int, tokens: int) -> tuple[str, int
 
 
 def _fit_cooperative(gpu: Gpu, threads: int, rows: int, tokens: int) -> tuple[str, int, int, int, int, int]:
-    fragment, size, depth = gpu.hardware.fragment, gpu.hardware.subgroup_size, gpu.tuning.block_depth
+    (m, n, _), size, depth = gpu.hardware.fragments[0], gpu.hardware.subgroup_size, gpu.tuning.block_depth
     while True:
-        subgroups = max(1, min(threads // size, rows * tokens // fragment**2))
-        shared_bytes = max((rows + tokens) * (2 * GROUP * depth + 16), subgroups * 4 * fragment**2) + 16
+        subgroups = max(1, min(threads // size, rows * tokens // (m * n)))
+        shared_bytes = max((rows + tokens) * (2 * GROUP * depth + 16), subgroups * 4 * m * n) + 16
         if shared_bytes <= gpu.hardware.limits.maxComputeSharedMemorySize:
             break
         if depth > 1:
@@ -130,7 +130,8 @@ def _fit_cooperative(gpu: Gpu, threads: int, rows: int, tokens: int) -> tuple[st
     # The squarest patches load the fewest fragments.
     across, down = 1, 1
     while across * down < subgroups:
-        across, down = (2 * across, down) if rows // across >= tokens // down else (across, 2 * down)
+        is_wider = rows // across // n >= tokens // down // m
+        across, down = (2 * across, down) if is_wider else (across, 2 * down)
     return "matmul_cooperative", subgroups * size, rows, tokens, depth, down
 
 

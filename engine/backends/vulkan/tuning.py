@@ -41,11 +41,12 @@ class Tuning:
 
     def overridden(self) -> "Tuning":
         """With the settings of the environment."""
-        changes = {}
-        for setting in filter(None, os.environ.get(VARIABLE, "").replace(" ", "").split(",")):
-            name, _, value = setting.partition("=")
-            changes[name] = _parse(name, value)
-        return replace(self, **changes)
+        return replace(self, **_settings())
+
+
+def undecided_paths(offered: Tuning) -> tuple[str, ...]:
+    """The fast paths that the environment leaves to be timed."""
+    return tuple(name for name in FAST_PATHS if getattr(offered, name) and name not in _settings())
 
 
 # A software device spends most of its time compiling, and small kernels compile several times faster.
@@ -84,6 +85,11 @@ _RANGES = {
     "allocation_kib": (64, 1 << 20),
     "submit_ms": (1, 1 << 16),
 }
+
+
+def _settings() -> dict[str, int | bool]:
+    settings = (text.partition("=") for text in os.environ.get(VARIABLE, "").replace(" ", "").split(",") if text)
+    return {name: _parse(name, value) for name, _, value in settings}
 
 
 def _parse(name: str, value: str) -> int | bool:

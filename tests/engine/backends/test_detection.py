@@ -77,7 +77,7 @@ def test_cgroup_limits_bound_memory_and_threads(tmp_path, monkeypatch, membershi
 
 def test_every_gpu_that_works_is_opened_unless_one_is_asked_for(monkeypatch):
     gpus = [Device("cuda13", index, f"GPU {index}", 1 << 30, "broken" * (index == 1)) for index in range(3)]
-    monkeypatch.setattr(detect, "_probe", lambda family, names: gpus)
+    monkeypatch.setattr(detect, "_probe", lambda family, names: gpus * (family == "cuda"))
     monkeypatch.setattr(detect, "_open", lambda device, threads: SimpleNamespace(device=device))
     opened, passed_over = detect.open_backends(detect.Choice())
     assert ([backend.device.index for backend in opened], passed_over) == ([0, 2], [gpus[1]])
@@ -93,6 +93,7 @@ def vulkan_devices(monkeypatch):
     """The list that the probe finds, on a host with no other GPU."""
     by_family = {"vulkan": [], "cpu": detect._probe("cpu", [])}
     monkeypatch.setattr(detect, "_probe", lambda family, names: by_family.get(family, []))
+    monkeypatch.setattr(detect.Choice, "timer", lambda choice: lambda device: None)
     monkeypatch.setattr(detect, "_open", lambda device, threads: SimpleNamespace(device=device))
     return by_family["vulkan"]
 

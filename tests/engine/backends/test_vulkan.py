@@ -4,9 +4,12 @@ import shutil
 from contextlib import closing
 from dataclasses import replace
 from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from layerline.engine.backends import detect
+from layerline.engine.backends.trial import time_backend
 from layerline.engine.backends.vulkan import spirv
 from layerline.engine.backends.vulkan.tuning import FAST_PATHS, Tuning
 from layerline.engine.errors import BackendError
@@ -193,9 +196,74 @@ def test_a_fast_path_that_computes_wrongly_is_done_without(monkeypatch, caplog):
 @needs_vulkan
 def test_the_memory_budget_is_kept(monkeypatch):
     tested = backend(VULKAN_NAME)
-    monkeypatch.setattr(tested.gpu.hardware, "budget", lambda: 1000)
+    full = [heap._replace(budget=1000) for heap in tested.gpu.hardware.heaps()]
+    monkeypatch.setattr(tested.gpu.hardware, "heaps", lambda: full)
     with pytest.raises(BackendError, match="out of memory"):
         one_product(tested)
+
+
+@needs_vulkan
+@pytest.mark.parametrize("budget", [1000, None], ids=["by its budget", "by the driver's error"])
+def test_when_a_heap_is_full_the_next_is_taken(monkeypatch, budget):
+    from layerline.engine.backends.vulkan.api import vk
+
+    hardware, allocate, refused = backend(VULKAN_NAME).gpu.hardware, vk.vkAllocateMemory, []
+    real, kinds = hardware.heaps()[0], hardware.memory_types
+    # The first heap is made up. Its memory types come after the real ones.
+    added = [SimpleNamespace(propertyFlags=vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, heapIndex=99)]
+    monkeypatch.setattr(hardware, "memory_types", kinds + added)
+    monkeypatch.setattr(hardware, "heaps", lambda: [real._replace(number=99, budget=budget), real])
+
+    def requirements(*arguments, ask=vk.vkGetBufferMemoryRequirements):
+        needs = ask(*arguments)
+        return SimpleNamespace(size=needs.size, memoryTypeBits=needs.memoryTypeBits | 1 << len(kinds))
+
+    def refusing(device, settings, allocator):
+        if settings.memoryTypeIndex == len(kinds):
+            refused.append(settings.allocationSize)
+            raise vk.VkErrorOutOfDeviceMemory
+        return allocate(device, settings, allocator)
+
+    monkeypatch.setattr(vk, "vkGetBufferMemoryRequirements", requirements)
+    monkeypatch.setattr(vk, "vkAllocateMemory", refusing)
+    (executable, step), (_, expected) = one_product(backend(VULKAN_NAME)), one_product(backend("reference"))
+    with closing(executable):
+        assert squared_error(step(), expected()) < 1e-3
+    assert bool(refused) == (budget is None)
+
+
+@needs_vulkan
+@pytest.mark.parametrize("shape", [(16, 8, 16), (16, 8, 8), (8, 16, 16), (8, 8, 16)], ids=str)
+def test_cooperative_matrices_need_not_be_square(model, shape):
+    """NVIDIA's cards have the first two shapes, and Intel's the others."""
+    from layerline.engine.backends.vulkan.backend import VulkanBackend
+    from layerline.engine.backends.vulkan.fragments import Fragment
+    from layerline.engine.backends.vulkan.gpu import Gpu
+    from layerline.engine.backends.vulkan.hardware import find_hardware
+
+    usual = backend(VULKAN_NAME)
+    # lavapipe lists only 8x8x8, but makes up any multiple of it, which the validation layer would refuse.
+    hardware = find_hardware(usual.gpu.tuning.validate and not usual.device.is_software)[usual.device.index]
+    if not (shape in hardware.fragments or (hardware.fragments and hardware.is_software)):
+        pytest.skip("the device lacks that shape")
+    hardware.fragments = [Fragment(*shape)]
+    gpu = Gpu(hardware, replace(usual.gpu.tuning, attention_head_limit=32))
+    assert_agrees(model, VulkanBackend(usual.device, gpu))
+    used = {kernel.shader for kernel in gpu._pipelines}
+    assert "matmul_cooperative" in used
+    assert ("attend_cooperative" in used) == (hardware.subgroup_size >= shape[0])  # a query needs a thread
+
+
+@needs_vulkan
+def test_a_fast_path_is_timed_unless_a_setting_decides_and_can_be_left_out(monkeypatch):
+    usual = backend(VULKAN_NAME)
+    monkeypatch.setenv("VULKAN_TUNING", "subgroups=1")
+    device = detect._probe(VULKAN_NAME, [VULKAN_NAME])[usual.device.index]
+    assert device.fast_paths == tuple(path for path in FAST_PATHS[1:] if getattr(usual.gpu.tuning, path))
+    assert device.driver
+    plain = detect._open(replace(device, left_out=device.fast_paths), 1)
+    assert not any(getattr(plain.gpu.tuning, path) for path in device.fast_paths)
+    assert min(time_backend(plain, width=256)) > 0
 
 
 @needs_vulkan

@@ -6,7 +6,7 @@
 #include "queries.glsl"
 
 const uint LANES = THREADS / QUERIES, KEY_QUADS = PAGE_TOKENS / 4;
-const uint HEAD_FRAGMENTS = HEAD_SIZE / FRAGMENT;
+const uint QUERY_PARTS = HEAD_SIZE / K, SUM_PARTS = HEAD_SIZE / N;  // fragments along a head
 const uint VECTORS = HEAD_SIZE / 8;  // of 8 halves, in a head
 // The padding spreads rows over the banks.
 const uint STRIDE = VECTORS + 1, SCORE_STRIDE = KEY_QUADS + 1, WEIGHT_STRIDE = PAGE_TOKENS / 8 + 1;
@@ -14,7 +14,7 @@ const uint STRIDE = VECTORS + 1, SCORE_STRIDE = KEY_QUADS + 1, WEIGHT_STRIDE = P
 shared uvec4 halves[PAGE_TOKENS * STRIDE];  // queries at first, then keys and values in turn
 shared vec4 scores[QUERIES * SCORE_STRIDE];  // in the end, results
 shared uvec4 weights[QUERIES * WEIGHT_STRIDE];
-shared vec4 kept[QUERIES * FRAGMENT / 4];  // by how much a query's sums shrink, repeated along a fragment's row
+shared vec4 kept[QUERIES * N / 4];  // by how much a query's sums shrink, repeated along a fragment's row
 
 // Tokens that none of the queries sees become zero: they may be another sequence's NaN.
 void share_page(Queries own, uint first_key, bool is_values) {
@@ -53,7 +53,7 @@ void weigh(Queries own, uint position, uint first_key, inout float best, inout f
         weights[query * WEIGHT_STRIDE + vector] = uvec4(to_halves(first), to_halves(second));
         total += dot(first + second, vec4(1));
     }
-    for (uint quad = lane; quad < FRAGMENT / 4; quad += LANES) kept[query * FRAGMENT / 4 + quad] = vec4(shrunk);
+    for (uint quad = lane; quad < N / 4; quad += LANES) kept[query * N / 4 + quad] = vec4(shrunk);
 }
 
 void main() {
@@ -61,9 +61,9 @@ void main() {
     if (!find_queries(own)) return;
     const uint first_page = own.first_key / PAGE_TOKENS, pages = ceil_div(own.end_key, PAGE_TOKENS) - first_page;
     if (gl_WorkGroupID.y >= pages) return;
-    const uint first_query = gl_SubgroupID * FRAGMENT, query = THREAD / LANES;
+    const uint first_query = gl_SubgroupID * M, query = THREAD / LANES;
 
-    Left queries[HEAD_FRAGMENTS];
+    Left queries[QUERY_PARTS];
     for (uint first = 0; first < QUERIES; first += PAGE_TOKENS) {
         for (uint index = THREAD; index < PAGE_TOKENS * VECTORS; index += THREADS) {
             const uint row = index / VECTORS, vector = index % VECTORS;
@@ -72,24 +72,24 @@ void main() {
         }
         barrier();
         if (first_query / PAGE_TOKENS == first / PAGE_TOKENS) {
-            UNROLL for (uint part = 0; part < HEAD_FRAGMENTS; part++)
-                coopMatLoad(queries[part], halves, first_query % PAGE_TOKENS * STRIDE + part * FRAGMENT / 8, STRIDE, BY_ROWS);
+            UNROLL for (uint part = 0; part < QUERY_PARTS; part++)
+                coopMatLoad(queries[part], halves, first_query % PAGE_TOKENS * STRIDE + part * K / 8, STRIDE, BY_ROWS);
         }
         barrier();
     }
 
-    Sums sums[HEAD_FRAGMENTS];
-    UNROLL for (uint part = 0; part < HEAD_FRAGMENTS; part++) sums[part] = Sums(0);
+    Sums sums[SUM_PARTS];
+    UNROLL for (uint part = 0; part < SUM_PARTS; part++) sums[part] = Sums(0);
     float best = NO_SCORE, total = 0;
     for (uint page = gl_WorkGroupID.y; page < pages; page += gl_NumWorkGroups.y) {
         const uint first_key = (first_page + page) * PAGE_TOKENS;
         share_page(own, first_key, false);
         barrier();
-        UNROLL for (uint key = 0; key < PAGE_TOKENS; key += FRAGMENT) {
+        UNROLL for (uint key = 0; key < PAGE_TOKENS; key += N) {
             Sums products = Sums(0);
-            UNROLL for (uint part = 0; part < HEAD_FRAGMENTS; part++) {
+            UNROLL for (uint part = 0; part < QUERY_PARTS; part++) {
                 Right keys;
-                coopMatLoad(keys, halves, key * STRIDE + part * FRAGMENT / 8, STRIDE, BY_COLUMNS);
+                coopMatLoad(keys, halves, key * STRIDE + part * K / 8, STRIDE, BY_COLUMNS);
                 products = coopMatMulAdd(queries[part], keys, products);
             }
             coopMatStore(products, scores, first_query * SCORE_STRIDE + key / 4, SCORE_STRIDE, BY_ROWS);
@@ -99,14 +99,14 @@ void main() {
         weigh(own, position_of(own, query), first_key, best, total);
         barrier();
         Sums shrunk;
-        coopMatLoad(shrunk, kept, first_query * FRAGMENT / 4, FRAGMENT / 4, BY_ROWS);
-        UNROLL for (uint part = 0; part < HEAD_FRAGMENTS; part++) sums[part] *= shrunk;
-        UNROLL for (uint key = 0; key < PAGE_TOKENS; key += FRAGMENT) {
+        coopMatLoad(shrunk, kept, first_query * N / 4, N / 4, BY_ROWS);
+        UNROLL for (uint part = 0; part < SUM_PARTS; part++) sums[part] *= shrunk;
+        UNROLL for (uint key = 0; key < PAGE_TOKENS; key += K) {
             Left weight;
             coopMatLoad(weight, weights, first_query * WEIGHT_STRIDE + key / 8, WEIGHT_STRIDE, BY_ROWS);
-            UNROLL for (uint part = 0; part < HEAD_FRAGMENTS; part++) {
+            UNROLL for (uint part = 0; part < SUM_PARTS; part++) {
                 Right values;
-                coopMatLoad(values, halves, key * STRIDE + part * FRAGMENT / 8, STRIDE, BY_ROWS);
+                coopMatLoad(values, halves, key * STRIDE + part * N / 8, STRIDE, BY_ROWS);
                 sums[part] = coopMatMulAdd(weight, values, sums[part]);
             }
         }
@@ -114,11 +114,11 @@ void main() {
     }
 
     const uint start = part_start(own, query), lane = THREAD % LANES;
-    UNROLL for (uint part = 0; part < HEAD_FRAGMENTS; part++) {
+    UNROLL for (uint part = 0; part < SUM_PARTS; part++) {
         coopMatStore(sums[part], scores, first_query * SCORE_STRIDE, SCORE_STRIDE, BY_ROWS);
         barrier();
-        for (uint quad = lane; quad < FRAGMENT / 4 && is_real(own, query); quad += LANES)
-            parts.at[start + part * FRAGMENT / 4 + quad] = scores[query * SCORE_STRIDE + quad];
+        for (uint quad = lane; quad < N / 4 && is_real(own, query); quad += LANES)
+            parts.at[start + part * N / 4 + quad] = scores[query * SCORE_STRIDE + quad];
         barrier();
     }
     scores[query * SCORE_STRIDE + lane] = vec4(total);

@@ -10,13 +10,13 @@ layout(constant_id = 3) const uint BLOCK_TOKENS = 128;
 layout(constant_id = 4) const uint DEPTH = 2;
 layout(constant_id = 5) const uint DOWN = 2;  // subgroups along tokens
 const uint ACROSS = THREADS / SUBGROUP_SIZE / DOWN;
-const uint PATCH_ROWS = BLOCK_ROWS / ACROSS / FRAGMENT, PATCH_TOKENS = BLOCK_TOKENS / DOWN / FRAGMENT;  // fragments
+const uint PATCH_ROWS = BLOCK_ROWS / ACROSS / N, PATCH_TOKENS = BLOCK_TOKENS / DOWN / M;  // fragments
 const uint VECTORS = 4 * DEPTH;   // of 8 halves, in a row
 const uint STRIDE = VECTORS + 1;  // the padding spreads rows over the banks
 const uint WEIGHT_LOADS = (BLOCK_ROWS * DEPTH + THREADS - 1) / THREADS;
 const uint INPUT_LOADS = (BLOCK_TOKENS * VECTORS + THREADS - 1) / THREADS;
 const uint INPUTS = BLOCK_ROWS * STRIDE, HALVES_END = INPUTS + BLOCK_TOKENS * STRIDE;
-const uint FRAGMENT_QUADS = FRAGMENT * FRAGMENT / 4, FINISHED = THREADS / SUBGROUP_SIZE * FRAGMENT_QUADS;
+const uint FRAGMENT_QUADS = M * N / 4, FINISHED = THREADS / SUBGROUP_SIZE * FRAGMENT_QUADS;
 
 // [rows, then tokens][STRIDE] of halves. At the end it holds a fragment of F32 sums for each subgroup.
 shared uvec4 staged[HALVES_END > FINISHED ? HALVES_END : FINISHED];
@@ -80,8 +80,8 @@ void share_next() {
 float unit_of(uint token) { return units.at[EXPERTS ? token / used : token]; }
 
 void multiply_block(Words tiles, uint first_row, uint first_token, uint count) {
-    const uint own_row = gl_SubgroupID % ACROSS * PATCH_ROWS * FRAGMENT;
-    const uint own_token = gl_SubgroupID / ACROSS * PATCH_TOKENS * FRAGMENT;
+    const uint own_row = gl_SubgroupID % ACROSS * PATCH_ROWS * N;
+    const uint own_token = gl_SubgroupID / ACROSS * PATCH_TOKENS * M;
     Sums sums[PATCH_TOKENS * PATCH_ROWS];
     UNROLL for (uint index = 0; index < PATCH_TOKENS * PATCH_ROWS; index++) sums[index] = Sums(0);
     UNROLL for (uint load = 0; load < INPUT_LOADS; load++) {
@@ -98,13 +98,13 @@ void multiply_block(Words tiles, uint first_row, uint first_token, uint count) {
         share_next();
         barrier();
         load_next(tiles, first_row, group + DEPTH);
-        UNROLL for (uint vector = 0; vector < VECTORS; vector += FRAGMENT / 8) {
+        UNROLL for (uint vector = 0; vector < VECTORS; vector += K / 8) {
             Right right[PATCH_ROWS];
             UNROLL for (uint row = 0; row < PATCH_ROWS; row++)
-                coopMatLoad(right[row], staged, (own_row + row * FRAGMENT) * STRIDE + vector, STRIDE, BY_COLUMNS);
+                coopMatLoad(right[row], staged, (own_row + row * N) * STRIDE + vector, STRIDE, BY_COLUMNS);
             UNROLL for (uint token = 0; token < PATCH_TOKENS; token++) {
                 Left left;
-                coopMatLoad(left, staged, INPUTS + (own_token + token * FRAGMENT) * STRIDE + vector, STRIDE, BY_ROWS);
+                coopMatLoad(left, staged, INPUTS + (own_token + token * M) * STRIDE + vector, STRIDE, BY_ROWS);
                 UNROLL for (uint row = 0; row < PATCH_ROWS; row++)
                     sums[token * PATCH_ROWS + row] = coopMatMulAdd(left, right[row], sums[token * PATCH_ROWS + row]);
             }
@@ -115,24 +115,24 @@ void multiply_block(Words tiles, uint first_row, uint first_token, uint count) {
     // Which thread holds which sum is the driver's secret, so each fragment passes through shared memory.
     const uint patch_row = first_row + own_row, patch_token = first_token + own_token, own = gl_SubgroupID * FRAGMENT_QUADS;
     const bool is_scaled = has_units, is_aligned = uvec2(result).x % 16 == 0 && result_stride % 4 == 0;
-    const bool is_inside = patch_row + PATCH_ROWS * FRAGMENT <= rows && patch_token + PATCH_TOKENS * FRAGMENT <= count;
+    const bool is_inside = patch_row + PATCH_ROWS * N <= rows && patch_token + PATCH_TOKENS * M <= count;
     const bool is_plain = !EXPERTS && !is_scaled && IS_NULL(affine) && is_aligned && is_inside;
     UNROLL for (uint index = 0; index < PATCH_TOKENS * PATCH_ROWS; index++) {
-        const uint top = patch_token + index / PATCH_ROWS * FRAGMENT, left = patch_row + index % PATCH_ROWS * FRAGMENT;
-        coopMatStore(sums[index], staged, own, FRAGMENT / 4, BY_ROWS);
+        const uint top = patch_token + index / PATCH_ROWS * M, left = patch_row + index % PATCH_ROWS * N;
+        coopMatStore(sums[index], staged, own, N / 4, BY_ROWS);
         subgroupBarrier();
         if (is_plain) {
             UNROLL for (uint first = 0; first < FRAGMENT_QUADS; first += SUBGROUP_SIZE) {
                 const uint quad = first + gl_SubgroupInvocationID;
-                const uint at = ((top + 4 * quad / FRAGMENT) * result_stride + left + 4 * quad % FRAGMENT) / 4;
+                const uint at = ((top + 4 * quad / N) * result_stride + left + 4 * quad % N) / 4;
                 if (FRAGMENT_QUADS < SUBGROUP_SIZE && quad >= FRAGMENT_QUADS) continue;
                 vec4 four = uintBitsToFloat(staged[own + quad]);
                 if (accumulate) four += OutFloats4(result).at[at];
                 OutFloats4(result).at[at] = four;
             }
         } else {
-            [[dont_unroll]] for (uint cell = gl_SubgroupInvocationID; cell < FRAGMENT * FRAGMENT; cell += SUBGROUP_SIZE) {
-                const uint token = top + cell / FRAGMENT, row = left + cell % FRAGMENT;
+            [[dont_unroll]] for (uint cell = gl_SubgroupInvocationID; cell < M * N; cell += SUBGROUP_SIZE) {
+                const uint token = top + cell / N, row = left + cell % N;
                 if (token >= count || row >= rows) continue;
                 const uint listed = listed_token(token);
                 float sum = uintBitsToFloat(staged[own + cell / 4][cell % 4]);
