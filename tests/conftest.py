@@ -4,13 +4,16 @@ import os
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import gc
+import shutil
 import tarfile
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from layerline.engine.backends.vulkan.tuning import FAST_PATHS
+from layerline.engine.files.hub.cache import default_cache_dir
 from layerline.engine.files.sources import convert_model, resolve_model
 from layerline.engine.files.synthetic.model import Shapes, write_synthetic
 from layerline.engine.graph.formats import Q8_0
@@ -83,15 +86,28 @@ def stores(tmp_path, monkeypatch):
     return Stores(tmp_path / "home", monkeypatch)
 
 
+def converted_once(source, tmp_path_factory):
+    """One of xdist's processes converts it, and each takes a copy into its own cache."""
+    base = tmp_path_factory.getbasetemp()
+    shared = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "conversions"
+    with FileLock(f"{shared}.lock"):
+        made = resolve_model(source, shared)
+    (folder := default_cache_dir() / made.parent.relative_to(shared)).mkdir(parents=True, exist_ok=True)
+    for file in made, made.with_name(f".{made.name}.commit"):
+        if file.exists() and not (folder / file.name).exists():
+            shutil.copy(file, folder)
+    return resolve_model(source)
+
+
 @pytest.fixture(scope="session")
-def smollm(private_cache):
+def smollm(private_cache, tmp_path_factory):
     """The real SmolLM2-135M-Instruct in Q8_0, downloaded once into the Hugging Face cache."""
-    return resolve_model(SMOLLM)
+    return converted_once(SMOLLM, tmp_path_factory)
 
 
 @pytest.fixture(scope="session")
-def smollm_f16(private_cache):
-    return resolve_model(f"{SMOLLM}:F16")
+def smollm_f16(private_cache, tmp_path_factory):
+    return converted_once(f"{SMOLLM}:F16", tmp_path_factory)
 
 
 @pytest.fixture

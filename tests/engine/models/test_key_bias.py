@@ -1,5 +1,6 @@
 """Qwen2's key biases, put into a model whose real weights are at hand."""
 
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -23,6 +24,7 @@ def biased(smollm, tmp_path_factory):
     return path
 
 
+@cache
 def log_probabilities(path, kv_quant):
     with Model(path, backend="cpu", context=256, features=Features(kv_quant=kv_quant)) as model:
         logits = model.logits(model.tokenize((Path(__file__).parents[3] / "LICENSE").read_text())[:128])
