@@ -3,7 +3,6 @@ import os
 # Read when NumPy loads. OpenBLAS's threads would spin against the kernels that they are compared with.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
-import gc
 import shutil
 import tarfile
 from dataclasses import replace
@@ -117,14 +116,8 @@ def processes(tmp_path):
 
 
 def pytest_xdist_auto_num_workers():
-    """Two more than there are cores, since a cluster test spends much of its time waiting."""
-    return min(os.cpu_count() + 2, 8)
-
-
-def pytest_collection_finish():
-    """The collector would walk all the modules and tests again and again."""
-    gc.freeze()
-    gc.set_threshold(20_000)
+    """One more than there are cores, since a cluster test spends a third of its time waiting."""
+    return min(os.cpu_count() + 1, 8)
 
 
 def pytest_addoption(parser):
