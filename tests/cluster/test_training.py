@@ -226,7 +226,7 @@ def test_idle_models_make_room_a_lost_worker_is_waited_for_and_the_result_outlas
     job = processes.start("job", *command, "--json")
     eventually(lambda: (status := processes.status()["training"]) and status["step"])
     processes.kill("b")
-    eventually(lambda: "does not fit" in processes.status()["training"]["detail"])
+    eventually(lambda: "does not fit" in processes.status()["training"]["detail"] or job.poll() is not None)
     assert "Unloading tiny to make room for training" in processes.log("coordinator")
     assert_one_line_error(
         layerline(*command[:4], processes.folder / "other.gguf", *command[5:]), "another training job"

@@ -73,3 +73,10 @@ def losses_and_gradients(model, backends, cuts=(), batches=(BATCH,), shape=SHAPE
     for stage in stages:
         stage.close()
     return np.concatenate(losses), gradients
+
+
+def pretend_capability(monkeypatch, capability):
+    from layerline.engine.backends.cuda import training_launcher
+
+    card = training_launcher.current_card()._replace(capability=capability)
+    monkeypatch.setattr(training_launcher, "current_card", lambda: card)

@@ -15,6 +15,7 @@ from layerline.engine.graph.training_ops import Curve, LowRank, Rows, Value, Vie
 from layerline.engine.graph.training_program import RowTables, Sizes, TrainingProgram
 
 from support.numbers import CPU_BACKENDS, CUDA, RandomTensors, backend, squared_error
+from support.training import pretend_capability
 
 DEVICES = [*CPU_BACKENDS, CUDA]
 COUNTS, EXPERTS, USED = [53, 1, 2, 19], 5, 2
@@ -196,10 +197,7 @@ def test_the_delta_rule_forward_and_backward(size, device):
 @pytest.mark.parametrize("device", [CUDA])
 @pytest.mark.parametrize("capability", [75, 80])
 def test_work_that_is_cut_into_pieces_also_on_a_card_without_bf16(capability, device, monkeypatch):
-    from layerline.engine.backends.cuda import training_launcher
-
-    card = training_launcher.current_card()._replace(capability=capability)
-    monkeypatch.setattr(training_launcher, "current_card", lambda: card)
+    pretend_capability(monkeypatch, capability)
     monkeypatch.setattr(training_workspace, "_CUDA_EXPANDED_BYTES", 128 * 512 * 4)
     monkeypatch.setattr(training_workspace, "_CUDA_SCORES", 1)
     bench = Bench()

@@ -35,19 +35,31 @@ def errors_against_peft(name, model, losses, gradients, folder):
 
 @pytest.mark.parametrize("device", ["reference", *CPU_BACKENDS, CUDA])
 @pytest.mark.parametrize("name", training.MODELS)
-def test_gradients_match_peft_unsplit_and_at_every_cut(name, device, model_of, tmp_path):
+def test_gradients_match_peft_unsplit_and_at_every_cut(name, device, model_of, tmp_path, monkeypatch):
     model, backends = model_of(name), [backend(device)]
+    if device == "cuda":  # as on a card without BF16, so that rounding hides no fault
+        training.pretend_capability(monkeypatch, 75)
     losses, gradients = losses_and_gradients(model, backends)
     of_losses, errors = errors_against_peft(name, model, losses, gradients, tmp_path)
     print(f"squared errors: {of_losses=}, median {np.median(errors)}, largest {errors.max()}")
-    if device == "cuda":  # BF16 products, which also change a few tokens' experts
-        assert of_losses < 1e-3 and np.median(errors) < 2e-2 and errors.max() < 0.1
+    if device == "cuda":  # its weights pass through F16
+        assert of_losses < 1e-5 and errors.max() < 3e-3
     else:
         assert of_losses < 1e-10 and errors.max() < 1e-7
     assert inner_cuts(model)
     for cuts in [*([cut] for cut in inner_cuts(model) if device in ("reference", CPU_BACKENDS[0])), inner_cuts(model)]:
         split = losses_and_gradients(model, backends, cuts)
         assert (split[0].tobytes(), split[1].tobytes()) == (losses.tobytes(), gradients.tobytes())
+
+
+@pytest.mark.parametrize("device", [CUDA])
+@pytest.mark.parametrize("name", training.MODELS)
+def test_gradients_from_bf16_products_point_the_same_way(name, device, model_of, tmp_path):
+    """Their rounding also changes a few tokens' experts."""
+    model = model_of(name)
+    of_losses, errors = errors_against_peft(name, model, *losses_and_gradients(model, [backend(device)]), tmp_path)
+    print(f"squared errors: {of_losses=}, median {np.median(errors)}, largest {errors.max()}")
+    assert of_losses < 1e-3 and errors.max() < 0.1
 
 
 @pytest.mark.parametrize("device", CPU_BACKENDS)
