@@ -53,6 +53,10 @@ class Training(Protocol):
 
     def take_report(self, member: Member, report: pb.StageReport) -> None: ...
 
+    def stop(self) -> None:
+        """It sends its client a checkpoint, and ends."""
+        ...
+
 
 class Cluster:
     def __init__(

@@ -125,11 +125,13 @@ async def serving(
 
 
 async def _finish_requests(cluster: Cluster) -> None:
-    """Refuses new requests, and waits until the open ones have been answered and read."""
+    """Refuses new requests, and waits until the open ones have been answered and read. Training stops."""
     cluster.refuse_requests(STOPPING)
+    if cluster.training:
+        cluster.training.stop()
     if cluster.open_requests:
         log.info("Stopping after %d open requests; a second signal stops at once", cluster.open_requests)
-    while cluster.open_requests:
+    while cluster.open_requests or cluster.training:
         await asyncio.sleep(_TICK_SECONDS)
 
 

@@ -3,8 +3,9 @@
 import asyncio
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 
-from ...engine.errors import LayerlineError, UnknownModelError
+from ...engine.errors import LayerlineError, RequestError, UnknownModelError
 from ...engine.features import NO_DRAFT, NO_PROJECTOR
 from ...proto.coordinator_pb2 import TrainEvent, TrainStart
 from ...proto.training import GGUF_ADAPTER, pieces_of
@@ -64,13 +65,14 @@ class TrainingCall:
     def _entry(self) -> ModelPolicy:
         """A served model is opened again, without its adapters and other features."""
         cluster, source, given = self._cluster, self._start.model, {}
-        try:
+        with suppress(UnknownModelError):
             served = cluster.deployment(source)
-            if source in (served.name, *served.policy.aliases) and not served.model.own_adapter:
+            is_named = source in (served.name, *served.policy.aliases)  # and not merely caught by a wildcard
+            if source in served.model.adapters or (is_named and served.model.own_adapter):
+                raise RequestError(f"{source} is an adapter: name its model, or merge the two with `convert --lora`")
+            if is_named:
                 source = str(served.model.file.path)
                 given = {"name": served.name, "chat_template": served.policy.chat_template}
-        except UnknownModelError:
-            pass
         return ModelPolicy.model_validate({"source": source, "mmproj": NO_PROJECTOR, "draft": NO_DRAFT, **given})
 
     def _prepare(self, entry: ModelPolicy) -> PreparedJob:

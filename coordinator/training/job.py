@@ -63,6 +63,7 @@ class TrainingJob:
         self._checkpoint, self._fleet = prepared.checkpoint, cluster.fleet
         self._failed: dict[tuple[Member, int], str] = {}  # devices, with why
         self._saved_step, self._saved_at = self._checkpoint.step, self._fleet.clock.now()
+        self._uses_all = cluster.is_local and len(self._fleet.members) > 1  # a lone worker may use all its devices
         self._is_stopping = False
 
     @property
@@ -142,7 +143,7 @@ class TrainingJob:
         idle, options = [one for one in loaded if not (one.residency.is_pinned or one.residency.has_askers)], []
         for unloads in (idle[:count] for count in range(len(idle) + 1)):
             taken = sum((one.usage for one in loaded if one not in unloads), Usage())
-            supply = training_supply(self.workers, taken, self._failed, self._cluster.is_local)
+            supply = training_supply(self.workers, taken, self._failed, self._uses_all)
             if not supply.nodes:
                 why = "no worker that can train has joined, among those that this model may use: start one"
                 raise UnavailableError(next(reversed(self._failed.values()), why))
@@ -152,9 +153,9 @@ class TrainingJob:
     def _first_plan(self, options: list[_Option]) -> tuple[_Option, TrainingPlan] | str:
         needs, load = self.prepared.needs, self.prepared.workload
         for option in options:
-            if plan := plan_training(needs, load, option.supply, self._cluster.is_local):
+            if plan := plan_training(needs, load, option.supply, self._uses_all):
                 return option, plan
-        return why_no_plan(needs, load, options[-1].supply, self._cluster.is_local)
+        return why_no_plan(needs, load, options[-1].supply, self._uses_all)
 
     async def _plan_again(self) -> TrainingPlan:
         clock = self._fleet.clock

@@ -15,16 +15,17 @@ _CPU_NOMINAL_SPEED = 40e9
 
 
 def training_supply(
-    workers: ModelWorkers, taken: Usage, failed: Collection[tuple[Member, int]], is_local: bool
+    workers: ModelWorkers, taken: Usage, failed: Collection[tuple[Member, int]], uses_all: bool
 ) -> Supply:
     """The devices that have the backward ops, less what served models have `taken` of them.
 
-    They are in the order of the layers on their disks, so that few have to fetch any. A local worker offers one device.
+    They are in the order of the layers on their disks, so that few have to fetch any. With `uses_all`, each worker is
+    to be one stage instead, in the order of their names.
     """
     fleet, key, nodes = workers.fleet, workers.model.key, list[Node]()
     supply = workers.supply(measured=False)
     members = [member for member in fleet.in_order() if member.name in supply.workers]
-    for member in members if is_local else sorted(members, key=lambda member: fmean(member.stored.get(key) or [0])):
+    for member in members if uses_all else sorted(members, key=lambda member: fmean(member.stored.get(key) or [0])):
         hello, devices = member.hello, fleet.devices(member, member.speeds.get(key) or member.nominal_speeds())
         limit = hello.gpu_layers if hello.HasField("gpu_layers") else None
         own = [
@@ -36,7 +37,7 @@ def training_supply(
             shares = [node.memory if node.host_memory is None else node.host_memory for node in devices]
             memory = min(sum(shares), hello.devices[0].memory_limit or hello.host_memory)
             own = [Node(member.name, TRAINING_CPU, "cpu", "", memory, Speed(_CPU_NOMINAL_SPEED, 0), 0)]
-        nodes += [node for node in own if (member, node.device_index) not in failed][: 1 if is_local else None]
+        nodes += [node for node in own if (member, node.device_index) not in failed][: 1 if uses_all else None]
     for index, node in enumerate(nodes):
         if not node.speed.products:
             products = node.speed.single * (_CPU_PRODUCTS if node.is_host else _GPU_PRODUCTS)

@@ -47,7 +47,8 @@ class Examples:
 
     def describe(self) -> Iterator[str]:
         tokens = f"{sum(self.lengths):,} tokens, of which {self.targets:,} count"
-        yield f"{self.name}: {len(self.sequences):,} example{'s' * (len(self.sequences) > 1)} with {tokens}"
+        examples = f"{len(self.sequences):,} example{'s' * (len(self.sequences) > 1)}"
+        yield f"{self.name}: {tokens}, in {examples} of up to {max(self.lengths):,}"
         for lines, fate in ((self.left_out, "left out"), (self.cut, "cut into pieces")):
             if lines:
                 named = ", ".join(map(str, lines[:_LINES_NAMED])) + ", ..." * (len(lines) > _LINES_NAMED)
@@ -65,7 +66,7 @@ def examples_of(model: LoadedModel, name: str, records: Iterable[Record], settin
         try:
             if isinstance(content, Text):
                 found = list(_windows(model, content.text, limit))
-                examples.cut += [line] * (len(found) > 1)
+                examples.cut += [line] * (len(found) > 1 and not is_file)
             else:
                 found = list(map(_example, _answers(model, content, settings.raw, limit)))
         except RequestError as error:

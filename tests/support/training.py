@@ -10,6 +10,9 @@ from layerline.engine.training.forward import LoraShape
 from layerline.engine.training.program import StageOps
 from layerline.engine.training.stage import NO_TARGET, MicroBatch, TrainingStage
 
+from .numbers import CPU_BACKENDS
+
+TRAINING_CPUS = [name for name in CPU_BACKENDS if not name.startswith("emulated")]
 GOLDEN = Path(__file__).parents[1] / "golden" / "training.npz"
 # These are in hf_models, and the rest in converted_families.
 CONVERTED = "llama-biased", "llama-3", "qwen2", "qwen3", "mixtral", "qwen3moe", "gemma3", "qwen35", "qwen35moe"

@@ -14,10 +14,10 @@ from layerline.engine.graph.rope import Rope
 from layerline.engine.graph.training_ops import Curve, LowRank, Rows, Value, View
 from layerline.engine.graph.training_program import RowTables, Sizes, TrainingProgram
 
-from support.numbers import CPU_BACKENDS, CUDA, RandomTensors, backend, squared_error
-from support.training import pretend_capability
+from support.numbers import CUDA, RandomTensors, backend, squared_error
+from support.training import TRAINING_CPUS, pretend_capability
 
-DEVICES = [*CPU_BACKENDS, CUDA]
+DEVICES = [*TRAINING_CPUS, CUDA]
 COUNTS, EXPERTS, USED = [53, 1, 2, 19], 5, 2
 SIZES = Sizes(80, 53, used_experts=USED)
 

@@ -10,8 +10,8 @@ from layerline.engine.training.forward import LoraShape
 from safetensors.numpy import load_file
 
 from support import training
-from support.numbers import CPU_BACKENDS, CUDA, backend, squared_error
-from support.training import losses_and_gradients
+from support.numbers import CUDA, backend, squared_error
+from support.training import TRAINING_CPUS, losses_and_gradients
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def errors_against_peft(name, model, losses, gradients, folder):
     return squared_error(losses, golden[f"{name} losses"]), np.array(errors)
 
 
-@pytest.mark.parametrize("device", ["reference", *CPU_BACKENDS, CUDA])
+@pytest.mark.parametrize("device", ["reference", *TRAINING_CPUS, CUDA])
 @pytest.mark.parametrize("name", training.MODELS)
 def test_gradients_match_peft_unsplit_and_at_every_cut(name, device, model_of, tmp_path, monkeypatch):
     model, backends = model_of(name), [backend(device)]
@@ -47,7 +47,7 @@ def test_gradients_match_peft_unsplit_and_at_every_cut(name, device, model_of, t
     else:
         assert of_losses < 1e-10 and errors.max() < 1e-7
     assert inner_cuts(model)
-    for cuts in [*([cut] for cut in inner_cuts(model) if device in ("reference", CPU_BACKENDS[0])), inner_cuts(model)]:
+    for cuts in [*([cut] for cut in inner_cuts(model) if device in ("reference", TRAINING_CPUS[0])), inner_cuts(model)]:
         split = losses_and_gradients(model, backends, cuts)
         assert (split[0].tobytes(), split[1].tobytes()) == (losses.tobytes(), gradients.tobytes())
 
@@ -62,7 +62,7 @@ def test_gradients_from_bf16_products_point_the_same_way(name, device, model_of,
     assert of_losses < 1e-3 and errors.max() < 0.1
 
 
-@pytest.mark.parametrize("device", CPU_BACKENDS)
+@pytest.mark.parametrize("device", TRAINING_CPUS)
 @pytest.mark.parametrize("name", ["gemma3", "qwen35moe"])
 def test_on_the_cpu_neither_threads_nor_micro_batches_change_a_bit(name, device, converted):
     model = LoadedModel(converted(name, "Q8_0"))
@@ -76,7 +76,7 @@ def test_on_the_cpu_neither_threads_nor_micro_batches_change_a_bit(name, device,
 def test_backends_mix_in_a_pipeline_on_quantized_weights(targets, device, converted):
     model, shape = LoadedModel(converted("qwen3", "Q8_0")), LoraShape(5, 8, targets)
     expected = losses_and_gradients(model, [backend("reference")], shape=shape)
-    backends = [backend(device), backend(CPU_BACKENDS[0])]
+    backends = [backend(device), backend(TRAINING_CPUS[0])]
     assert len({backend_kind(one.device.backend) for one in backends}) == 2
     mixed = losses_and_gradients(model, backends, [1, 2], training.SEQUENCES, shape)
     assert squared_error(mixed[0], expected[0]) < 1e-4 and squared_error(mixed[1], expected[1]) < 1e-2
