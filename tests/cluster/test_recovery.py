@@ -103,9 +103,11 @@ def test_a_slow_step_is_no_death_but_a_lost_device_nan_and_a_hang_are(processes,
             streams.wait_for_tokens()
             assert broken not in processes.holders()
             set_fault(processes, broken, "")
+            wait_for_spare(processes, broken)
 
         policy = {"source": str(tiny_model), "context": 1024, "cache_tokens": 1024, "stall_timeout": 2}
         processes.write_policy({"models": [policy]})
+        eventually(lambda: re.search("Applied the changes.*is ready", processes.log("coordinator"), re.S))  # may move
         set_fault(processes, stuck := processes.holders()[0], "hang")
         eventually(lambda: f"worker {stuck} has made no progress" in processes.log("coordinator"))
 

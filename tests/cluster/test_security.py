@@ -133,7 +133,8 @@ def test_each_secret_opens_only_its_own_door(cluster):
             request = getattr(front, method.input_type.name)()
 
             def administer(channel, metadata, method=method, request=request):
-                reply = getattr(AdminStub(channel), method.name)(request, metadata=metadata)
+                sent = iter([request]) if method.client_streaming else request
+                reply = getattr(AdminStub(channel), method.name)(sent, metadata=metadata)
                 return list(reply) if method.server_streaming else reply  # a stream fails only when it is read
 
             assert opens(administer) == {"admin"}, method.name
