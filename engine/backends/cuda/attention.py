@@ -86,8 +86,8 @@ class AttentionLayer:
         settings = rope.half_split, rope.original_context, rope.magnitude, rope.temperature
         return RopeData(turns, address(self._weights.axes(rope)), pairs, *settings)
 
-    def _kernel(self, name: str, file: str = "attention.cu", **defines: int) -> Kernel:
-        return kernel(file, name, **self._defines, **defines)
+    def _kernel(self, name: str, file: str = "attention.cu") -> Kernel:
+        return kernel(file, name, **self._defines)
 
 
 def tile_queries(op: ops.Attention, is_prompt: bool) -> int:
