@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from ..engine.errors import STOPPING, LayerlineError, UnavailableError, UnknownModelError
+from ..engine.files.hub.names import repo_part
 from ..engine.loaded_model import LoadedModel
 from ..proto import worker_pb2 as pb
 from ..proto.coordinator_pb2 import TrainingStatus
@@ -52,6 +53,8 @@ class Training(Protocol):
     def status(self) -> TrainingStatus: ...
 
     def take_report(self, member: Member, report: pb.StageReport) -> None: ...
+
+    def obstacle_without(self, worker: str) -> str: ...
 
     def stop(self) -> None:
         """It sends its client a checkpoint, and ends."""
@@ -266,13 +269,16 @@ class Cluster:
         return [d for d in self._all() if any(m.name == worker for pipeline in d.pipelines for m in pipeline.members)]
 
     def obstacles_without(self, worker: str) -> list[str]:
-        """What would keep the models that use a worker, or are listed and unloaded, from being served without it."""
+        """What would keep the models that use a worker, or are listed and unloaded, from being served without it.
+
+        A training job counts too.
+        """
         listed = (self.deployments[name] for name in self.policy.served_names if name in self.deployments)
         concerned = [*self.users_of(worker), *(deployment for deployment in listed if deployment.state == "unloaded")]
         supplies = ((one, one.workers.supply(one.workers.are_measured)) for one in concerned)
         now = self.fleet.clock.now()
         obstacles = (d.obstacle(s.only([other for other in s.workers if other != worker]), now) for d, s in supplies)
-        return list(filter(None, obstacles))
+        return list(filter(None, [*obstacles, self.training.obstacle_without(worker) if self.training else ""]))
 
     @property
     def is_local(self) -> bool:
@@ -282,12 +288,16 @@ class Cluster:
     def loaded_deployments(self) -> list[Deployment]:
         return [deployment for deployment in self._all() if deployment.usage]
 
-    def policy_for(self, entry: ModelPolicy, model: LoadedModel) -> ModelPolicy:
-        """Of a model that may not be on offer. What the fleet file says of its name, file or repository holds."""
-        others = beside(self.policy, _files(self.policy, self.listed_models), [Offer(entry, model, "added")])
-        names = entry.served_name, others.renamed.get(entry.served_name)
-        listed = (one for one in self.policy.models if one.served_name in names)
-        return next(listed, others.offers[0].entry if others.offers else entry)
+    def policy_for(self, entry: ModelPolicy, model: LoadedModel) -> ModelPolicy | None:
+        """What the fleet file says of a model's file or repository, if anything. The model may not be on offer."""
+        files, path = _files(self.policy, self.listed_models), model.file.path.resolve()
+        served = self.deployments.get(entry.name)
+        if served and served.model.file.path.resolve() == path:
+            return served.policy
+        probe = entry.model_copy(update={"name": f"{repo_part(entry.source)}:training"})  # no listed model's name
+        others = beside(self.policy, files, [Offer(probe, model, "added")])
+        listed = (one for one in self.policy.models if one.served_name == others.renamed.get(probe.name))
+        return next(listed, next((offer.entry for offer in others.offers if offer.entry is not probe), None))
 
     def measure_for_training(self) -> None:
         if not self._exact_workers:

@@ -5,7 +5,7 @@ import logging
 import os
 import secrets
 import shutil
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -20,7 +20,7 @@ from ...engine.loaded_model import LoadedModel
 from ...engine.progress import Progress, no_progress
 from ...proto.auth.private_files import write_private
 from .load import open_model
-from .schema import ModelPolicy
+from .schema import Match, ModelPolicy
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +39,7 @@ class Listing(BaseModel, frozen=True):
     aliases: tuple[str, ...] = ()
     defaults: tuple[tuple[str, float | str], ...] = ()  # those that its store has
     trained: str = ""  # our folder, with the adapter that all its requests get and the chat template of the training
+    workers: tuple[str, ...] = ()  # of a trained one: its model's, each as JSON, in case that leaves the fleet file
 
 
 class _AddedFile(BaseModel):
@@ -146,9 +147,11 @@ class Catalog:
     def open(self, entry: ModelPolicy, progress: Progress = no_progress) -> LoadedModel:
         return open_model(entry, self._cache_dir, progress)
 
-    def check_adapter_name(self, name: str, replaces: bool) -> None:
+    def check_adapter_name(self, name: str, replaces: bool, aliases: Iterable[str] = ()) -> None:
+        """`aliases` are those of the fleet file."""
         trained = {one.name for one in self._added if one.trained}
-        others = {*self.listed(), *(one.name for one in self._added), *(one.entry.served_name for one in self.offers)}
+        others = {*self.listed(), *aliases, *(one.name for one in self._added)}
+        others.update(name for one in self.offers for name in (one.entry.served_name, *one.entry.aliases))
         if not name.isprintable() or name in others - trained:
             raise RequestError(
                 f"the adapter cannot be served as {name[:200]!r}: choose another --output, or add --no-serve"
@@ -158,7 +161,9 @@ class Catalog:
                 f"an adapter called {name} is served already: add --force to replace it, or choose another --output"
             )
 
-    async def add_adapter(self, name: str, model: Path, adapter: bytes, chat_template: str) -> None:
+    async def add_adapter(
+        self, name: str, model: Path, adapter: bytes, chat_template: str, workers: Sequence[Match]
+    ) -> None:
         """Offers the model with a trained adapter, of which it keeps a copy."""
         self.check_adapter_name(name, replaces=True)
         if not self._file:
@@ -169,9 +174,16 @@ class Catalog:
                 await asyncio.to_thread(write_private, folder / file, data)
         except OSError as error:
             raise LayerlineError(f"cannot write {folder} ({error.strerror}): set --state-dir") from None
-        listing = Listing(name=name, path=str(model.absolute()), trained=str(folder))
+        listing = Listing(
+            name=name,
+            path=str(model.absolute()),
+            trained=str(folder),
+            workers=tuple(match.model_dump_json() for match in workers),
+        )
         self._save([*(one for one in self._added if one.name != name), listing])
         await self.refresh()
+        if problem := self.unopened.get(name):
+            raise LayerlineError(problem)
 
     async def remove(self, name: str) -> None:
         if all(one.name != name for one in self._added):
@@ -249,6 +261,7 @@ def _entry(listing: Listing) -> ModelPolicy:
     if listing.trained:
         settings["lora"] = {"path": Path(listing.trained, _ADAPTER_FILE)}
         settings["chat_template"] = Path(listing.trained, _TEMPLATE_FILE)
+        settings["workers"] = list(map(Match.model_validate_json, listing.workers))
     return ModelPolicy.model_validate(
         settings | {"preload": False, "keep_alive": _KEEP_ALIVE, "defaults": dict(listing.defaults)}
     )

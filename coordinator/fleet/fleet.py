@@ -4,7 +4,7 @@ import logging
 import math
 import socket
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, count
 
@@ -113,6 +113,11 @@ class Fleet:
         if any(map(self.has, earlier - self._flapping)):
             self._on_change()
 
+    def reserve_for_training(self, sizes: Mapping[tuple[str, int], int]) -> None:
+        """By worker and device, in place of what was reserved."""
+        for name, member in self.members.items():
+            member.training_bytes = {device: size for (worker, device), size in sizes.items() if worker == name}
+
     def rival(self, hello: pb.Hello) -> Member | None:
         """Another worker, which is connected under the name that this one insists on."""
         is_free = hello.may_rename or self.by_instance(hello.instance) or not self._is_taken(hello.name)
@@ -164,14 +169,18 @@ class Fleet:
         }
         return Supply(tuple(nodes), measured_links(timings))
 
-    def devices(self, member: Member, speeds: list[Speed]) -> list[Node]:
-        """Devices that draw on the same memory share it, unless they have limits of their own."""
+    def devices(self, member: Member, speeds: list[Speed], for_training: bool = False) -> list[Node]:
+        """Devices that draw on the same memory share it, unless they have limits of their own.
+
+        What a training job has taken is left out, except for that job itself.
+        """
         neighbours = [other for other in self.members.values() if other.hello.machine == member.hello.machine]
         nearby = [device for other in neighbours for device in other.hello.devices]
         sharers = Counter(device.memory_pool for other in neighbours for device in _sharers(other.hello))
         is_here = member.hello.machine.rpartition(" ")[0] == socket.gethostname()
         taken = self.own_memory() if is_here else Counter[str]()
-        taken[HOST_POOL] += (training := sum(other.training_bytes.get(TRAINING_CPU, 0) for other in neighbours))
+        training = 0 if for_training else sum(other.training_bytes.get(TRAINING_CPU, 0) for other in neighbours)
+        taken[HOST_POOL] += training
         gpus = max(1, sum(device.memory_pool != HOST_POOL for device in nearby))
         host_memory = max(0, member.hello.host_memory - training) // gpus
         nodes, claimed = [], Counter[str]()
@@ -181,7 +190,7 @@ class Fleet:
             is_behind = device_index == len(_sharers(member.hello))
             room = (device.memory_limit or free // sharers[pool]) - claimed[pool] * is_behind
             claimed[pool] += (share := min(room, device.free_memory, free))
-            share = max(0, share - member.training_bytes.get(device_index, 0))
+            share = share if for_training else max(0, share - member.training_bytes.get(device_index, 0))
             node = Node(member.name, device_index, device.backend, device.name, share, speed, device.max_rows)
             gpu = f"{member.hello.machine} {pool}"
             nodes.append(node if pool == HOST_POOL else replace(node, host_memory=host_memory, gpu=gpu))

@@ -184,7 +184,7 @@ class Deployment:
         except LayerlineError as error:
             if is_unloaded:
                 self._status_without_plan = "waiting" if isinstance(error, NotYetError) else "failed"
-                self.problem, self._expected = str(error), ""
+                self.problem, self._expected = self._with_training(str(error)), ""
             return
         with suppress(LayerlineError):
             plan = place(self.demand, self.policy, left_over(claim.supply, pinned)) if pinned else claim.alone
@@ -451,7 +451,12 @@ class Deployment:
             settings = PipelineSettings(*sizes, policy.goal, policy.prefix_cache, allows_larger)
             self.pipelines.append(Pipeline(self.message, self.model, replica, members, settings, now))
 
+    def _with_training(self, reason: str) -> str:
+        is_training = any(member.training_bytes for member in self._fleet.present())
+        return reason + "; a training job holds memory until it ends" * is_training
+
     def _go_down(self, wait: decisions.Wait, now: float) -> None:
+        wait = wait if wait.has_prospect else wait._replace(reason=self._with_training(wait.reason))
         if wait.reason != self.problem:
             log.info("%s is not ready: %s", self.name, wait.reason)
         self._status_without_plan, self.problem = wait.status, wait.reason

@@ -4,9 +4,11 @@ import asyncio
 import logging
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 
 from ...engine.errors import LayerlineError, RequestError, UnknownModelError
 from ...engine.features import NO_DRAFT, NO_PROJECTOR
+from ...engine.loaded_model import LoadedModel
 from ...proto.coordinator_pb2 import TrainEvent, TrainStart
 from ...proto.training import GGUF_ADAPTER, pieces_of
 from ..cluster import Cluster
@@ -21,6 +23,7 @@ class TrainingCall:
     def __init__(self, cluster: Cluster, start: TrainStart, files: Mapping[str, bytes], send: Send) -> None:
         self.job: TrainingJob | None = None
         self._cluster, self._start, self._files, self._send = cluster, start, files, send
+        self._policy: ModelPolicy | None = None
         self._is_stopping = False
 
     def stop(self) -> None:
@@ -31,7 +34,8 @@ class TrainingCall:
     async def run(self) -> None:
         cluster, start = self._cluster, self._start
         if start.serve_as:
-            cluster.catalog.check_adapter_name(start.serve_as, start.replaces)
+            aliases = (alias for listed in cluster.policy.models for alias in listed.aliases)
+            cluster.catalog.check_adapter_name(start.serve_as, start.replaces, aliases)
         entry = self._entry()
         try:
             prepared = await asyncio.to_thread(self._prepare, entry)
@@ -42,7 +46,7 @@ class TrainingCall:
             for line in examples.describe():
                 await self._send(TrainEvent(note=line))
         job = TrainingJob(
-            prepared, lambda: cluster.policy_for(entry, prepared.model), cluster, start.save_every, self._send
+            prepared, partial(self._policy_of, entry, prepared.model), cluster, start.save_every, self._send
         )
         self.job = cluster.training = job
         if self._is_stopping:
@@ -50,7 +54,7 @@ class TrainingCall:
         log.info("Training an adapter for %s, in %d steps", prepared.name, prepared.schedule.steps)
         try:
             if is_done := await job.run():
-                await self._deliver(prepared)
+                await self._deliver(prepared, job.workers.policy)
             await job.report("done" if is_done else "stopped")
         except BaseException as error:
             is_ours = isinstance(error, LayerlineError)
@@ -75,6 +79,11 @@ class TrainingCall:
                 given = {"name": served.name, "chat_template": served.policy.chat_template}
         return ModelPolicy.model_validate({"source": source, "mmproj": NO_PROJECTOR, "draft": NO_DRAFT, **given})
 
+    def _policy_of(self, entry: ModelPolicy, model: LoadedModel) -> ModelPolicy:
+        """A model that leaves the fleet file keeps to the workers that it had."""
+        self._policy = self._cluster.policy_for(entry, model) or self._policy or entry
+        return self._policy
+
     def _prepare(self, entry: ModelPolicy) -> PreparedJob:
         def check(*progress: object) -> None:
             if self._is_stopping:
@@ -84,7 +93,7 @@ class TrainingCall:
         model.use_template(entry.chat_template)
         return PreparedJob(self._start, self._files, entry.served_name, model, check)
 
-    async def _deliver(self, prepared: PreparedJob) -> None:
+    async def _deliver(self, prepared: PreparedJob, policy: ModelPolicy) -> None:
         start = self._start
         files = await asyncio.to_thread(prepared.adapter_files, start.writes_peft)
         for piece in (piece for name, data in files.items() for piece in pieces_of(name, data)):
@@ -95,7 +104,7 @@ class TrainingCall:
         base = prepared.model.file.path
         try:
             await self._cluster.catalog.add_adapter(
-                start.serve_as, base, files[GGUF_ADAPTER], prepared.model.template.source
+                start.serve_as, base, files[GGUF_ADAPTER], prepared.model.template.source, policy.workers
             )
             note = f"The coordinator serves it as the model {start.serve_as}"
         except LayerlineError as error:

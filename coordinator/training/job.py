@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...engine.errors import LayerlineError, RequestError, UnavailableError
+from ...engine.errors import RequestError, UnavailableError
 from ...engine.training.optimizer import Update, learning_rate
 from ...engine.training.schedule import micro_batches
 from ...engine.training.stage import NO_TARGET, MicroBatch
@@ -36,7 +36,7 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS, _RETRY_SECONDS = 0.05, 1.0
 _SAVE_SECONDS = 300.0
 _MOST_INTERRUPTIONS = 8  # with no step between them
-_LOCAL_WAIT_SECONDS = 2.0  # nobody restarts the workers of `train --workers`
+_LOCAL_WAIT_SECONDS = 5.0  # nobody restarts the workers of `train --workers`, but they return after Ctrl-Z
 
 Send = Callable[[TrainEvent], Awaitable[None]]
 
@@ -64,6 +64,7 @@ class TrainingJob:
         self._failed: dict[tuple[Member, int], str] = {}  # devices, with why
         self._saved_step, self._saved_at = self._checkpoint.step, self._fleet.clock.now()
         self._uses_all = cluster.is_local and len(self._fleet.members) > 1  # a lone worker may use all its devices
+        self._notes: list[str] = []  # for the client, with the next report
         self._is_stopping = False
 
     @property
@@ -77,25 +78,42 @@ class TrainingJob:
         if self.pipeline:
             self.pipeline.take_report(member, report)
 
+    def obstacle_without(self, worker: str) -> str:
+        """Why the job could not go on without that worker, if so."""
+        if not (self.pipeline and any(member.name == worker for member in self.pipeline.members)):
+            return ""
+        try:
+            option = self._options()[-1]
+        except UnavailableError:
+            return ""
+        rest = option.supply.only([name for name in option.supply.workers if name != worker])
+        fits = rest.nodes and plan_training(self.prepared.needs, self.prepared.workload, rest, False)
+        return "" if fits else "the training job would not fit on the others"
+
     def stop(self) -> None:
         self._is_stopping = True
         if self.pipeline:
             self.pipeline.interrupt(Stopped())
 
     async def run(self) -> bool:
-        """Returns whether all the steps are done. If not, or if it raises, it has sent a checkpoint."""
+        """Returns whether all the steps are done. If not, or if the workers fail it, it has sent a checkpoint."""
         try:
             await self._run_plans()
             return True
         except Stopped:
             await self._save()
             return False
-        except LayerlineError:
+        except UnavailableError:
             await self._save()
             raise
+        finally:
+            self._fleet.reserve_for_training({})
+            self._cluster.memory_changed()
 
     async def report(self, state: str, detail: str = "") -> None:
         self.progress.state, self.progress.detail = state, detail
+        while self._notes:
+            await self._send(TrainEvent(note=self._notes.pop(0)))
         await self._send(TrainEvent(status=self.progress.news()))
 
     async def _run_plans(self) -> None:
@@ -114,11 +132,10 @@ class TrainingJob:
                     self._failed[interruption.culprit] = str(interruption)
                 self.progress.recoveries += 1
                 log.info("Training goes on from step %d, since %s", step, interruption)
-                await self._send(TrainEvent(note=f"Going on from step {step}, since {interruption}"))
+                self._notes.append(f"Going on from step {step}, since {interruption}")
             finally:
                 self.pipeline = None
                 pipeline.close()
-                self._cluster.memory_changed()
 
     async def _plan(self) -> TrainingPlan:
         """Served models stay if there is room. If not, idle ones are unloaded, the longest unused first."""
@@ -136,6 +153,14 @@ class TrainingJob:
             raise UnavailableError("; ".join([*self._failed.values(), f"{outcome}{hint}"]))
         for deployment in outcome[0].unloads:
             self._cluster.unload_for_training(deployment)
+        # It stays reserved between two plans, or a served model could take it meanwhile.
+        self._fleet.reserve_for_training(
+            {(one.node.worker, one.node.device_index): one.memory for one in outcome[1].stages}
+        )
+        self._notes += [
+            f"{one.name} is unloaded to make room. It may not fit again until the job ends"
+            for one in outcome[0].unloads
+        ]
         return outcome[1]
 
     def _options(self) -> list[_Option]:
@@ -164,10 +189,10 @@ class TrainingJob:
             try:
                 return await self._plan()
             except UnavailableError as error:
+                await self._save()
+                await self.report("waiting", f"{error} (waiting {max(0, deadline - clock.now()):.0f} s more)")
                 if clock.now() >= deadline:
                     raise
-                await self._save()
-                await self.report("waiting", f"{error} (waiting {deadline - clock.now():.0f} s more)")
                 await self._pause(_RETRY_SECONDS)
 
     async def _pause(self, seconds: float) -> None:

@@ -55,7 +55,6 @@ class TrainingPipeline:
         self._squares: dict[int, Sequence[float]] = {}  # by stage
         self._gradients: dict[int, dict[int, Floats]] = {}  # by the number of updates before them, then by stage
         for index, (member, stage) in enumerate(zip(self.members, plan.stages, strict=True)):
-            member.training_bytes[stage.node.device_index] = stage.memory
             forward = self._link(index)
             forward.MergeFrom(pb.LoadStage(model=model, device_index=stage.node.device_index))
             forward.first_layer, forward.last_layer = stage.layers[0], stage.layers[-1]
@@ -147,19 +146,18 @@ class TrainingPipeline:
 
     def close(self) -> None:
         for member in dict.fromkeys(self.members):
-            member.training_bytes.clear()
             member.send(pb.WorkerOrder(unload=pb.Unload(pipeline=self._key, epoch=self.epoch)))
 
     def _check(self) -> None:
         fleet, now = self._fleet, self._fleet.clock.now()
         patience = _BREAK_SILENCES * fleet.silence
         for member in self.members:
-            if (
-                not fleet.has(member)
-                or fleet.is_draining(member)
-                or (member.is_away and now - member.last_heard > patience)
-            ):
-                self.interrupt(Interruption(f"worker {member.name} {'has died' if member.has_died else 'is gone'}"))
+            if not fleet.has(member):
+                self.interrupt(Interruption(f"worker {member.name} {'has died' if member.has_died else 'has left'}"))
+            elif fleet.is_draining(member):
+                self.interrupt(Interruption(f"worker {member.name} is being drained"))
+            elif member.is_away and now - member.last_heard > patience:
+                self.interrupt(Interruption(f"worker {member.name} has fallen silent"))
         for link, route in self._routes.items():
             sender, receiver = self._ends(link)
             if (latest := sender.route_to(receiver)) != route:

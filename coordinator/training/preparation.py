@@ -5,6 +5,8 @@ from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import numpy as np
+
 from ...engine.chat.template import ChatTemplate
 from ...engine.errors import RequestError
 from ...engine.files.lora import peft_layout
@@ -62,6 +64,8 @@ class PreparedJob:
 
     def adapter_files(self, as_peft: bool) -> dict[str, bytes]:
         parameters = self.checkpoint.optimizer.parameters
+        if np.abs(parameters).max() * max(1, self.settings.alpha / self.settings.rank) > np.finfo(np.float16).max:
+            raise RequestError("the adapter's weights have grown too large to be served: lower --lr or --alpha")
         matrices = {
             weight: pair
             for lora in self.needs.loras

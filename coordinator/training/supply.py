@@ -26,7 +26,10 @@ def training_supply(
     supply = workers.supply(measured=False)
     members = [member for member in fleet.in_order() if member.name in supply.workers]
     for member in members if uses_all else sorted(members, key=lambda member: fmean(member.stored.get(key) or [0])):
-        hello, devices = member.hello, fleet.devices(member, member.speeds.get(key) or member.nominal_speeds())
+        hello, devices = (
+            member.hello,
+            fleet.devices(member, member.speeds.get(key) or member.nominal_speeds(), for_training=True),
+        )
         limit = hello.gpu_layers if hello.HasField("gpu_layers") else None
         own = [
             node if node.is_host else replace(node, max_layers=limit)

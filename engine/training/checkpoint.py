@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import xxhash
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
@@ -31,6 +32,7 @@ class Checkpoint:
 
     def encode(self) -> bytes:
         facts = {"version": _VERSION, "job": self.job, "losses": self.losses, "eval": list(self.eval_losses.items())}
+        facts["digest"] = xxhash.xxh3_64_hexdigest(self.optimizer.state.data)
         return save({"state": self.optimizer.state, "facts": np.frombuffer(json.dumps(facts).encode(), np.uint8)})
 
     def resume(self, data: bytes) -> None:
@@ -43,6 +45,8 @@ class Checkpoint:
             for name, own in self.job.items():
                 if (stored := facts["job"][name]) != own:
                     raise RequestError(f"the checkpoint was made {_difference(name, stored)}: use the same, {_AFRESH}")
+            if xxhash.xxh3_64_hexdigest(tensors["state"].data) != facts["digest"]:
+                raise ValueError
             self.optimizer.state[:] = tensors["state"].reshape(self.optimizer.state.shape)
             self.losses = list(map(float, facts["losses"]))
             self.eval_losses = {int(step): float(loss) for step, loss in facts["eval"]}

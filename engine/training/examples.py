@@ -28,8 +28,8 @@ class Examples:
     name: str
     sequences: list[MicroBatch] = field(default_factory=list)  # of one sequence each
     limit: int = 0  # tokens of an example
-    left_out: list[int] = field(default_factory=list)  # the lines of the records that are longer
-    cut: list[int] = field(default_factory=list)  # and of the texts that are, which become several examples
+    left_out: list[str] = field(default_factory=list)  # the places of the records that are longer
+    cut: list[str] = field(default_factory=list)  # and of the texts that are, which become several examples
 
     @property
     def lengths(self) -> list[int]:
@@ -51,30 +51,32 @@ class Examples:
         yield f"{self.name}: {tokens}, in {examples} of up to {max(self.lengths):,}"
         for lines, fate in ((self.left_out, "left out"), (self.cut, "cut into pieces")):
             if lines:
-                named = ", ".join(map(str, lines[:_LINES_NAMED])) + ", ..." * (len(lines) > _LINES_NAMED)
+                named = "; ".join(lines[:_LINES_NAMED]) + "; ..." * (len(lines) > _LINES_NAMED)
                 count = f"{len(lines):,} records are" if len(lines) > 1 else "1 record is"
-                yield f"{self.name}: {count} over --seq-len {self.limit}, and {fate} (line {named})"
+                yield f"{self.name}: {count} over --seq-len {self.limit}, and {fate} ({named})"
 
 
 def examples_of(model: LoadedModel, name: str, records: Iterable[Record], settings: TrainingSettings) -> Examples:
     trained, examples = model.family.trained_context, Examples(name)
     if (settings.seq_len or 0) > trained:
         raise RequestError(f"--seq-len is {settings.seq_len}: use {trained} or less, the model's trained length")
-    for line, content in records:
+    for place, content in records:
         is_file = isinstance(content, Text) and content.is_whole_file
         examples.limit = limit = settings.seq_len or min(trained, _USUAL_WINDOW if is_file else _USUAL_LENGTH)
         try:
             if isinstance(content, Text):
                 found = list(_windows(model, content.text, limit))
-                examples.cut += [line] * (len(found) > 1 and not is_file)
+                examples.cut += [place] * (len(found) > 1 and not is_file)
             else:
                 found = list(map(_example, _answers(model, content, settings.raw, limit)))
+            if any(np.all(one.targets == NO_TARGET) for one in found):
+                raise RequestError("it has no token to learn: lengthen it, or remove the record")
         except RequestError as error:
-            raise RequestError(f"{name}, line {line}: {error}") from None
+            raise RequestError(f"{name}, {place}: {error}") from None
         if found and all(len(one.tokens) <= limit for one in found):
             examples.sequences += found
         else:
-            examples.left_out.append(line)
+            examples.left_out.append(place)
     if not examples.sequences:
         raise RequestError(f"every record of {name} is over --seq-len {examples.limit}: raise that, or shorten them")
     return examples

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import count
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
@@ -36,7 +37,7 @@ class Conversation(NamedTuple):
 
 
 class Record(NamedTuple):
-    line: int
+    place: str  # its line, and its number if it shares that
     content: Text | Completion | Conversation
 
 
@@ -59,24 +60,28 @@ def read_records(name: str, data: bytes) -> Iterator[Record]:
     if "\0" in text:
         raise RequestError(f"{name} is not text: give plain text or JSONL")
     if not (suffix in _JSON_SUFFIXES or _STARTS_AS_JSON.match(text)):
-        yield Record(1, Text(text, is_whole_file=True))
+        yield Record("line 1", Text(text, is_whole_file=True))
         return
     decoder, start, end, line = json.JSONDecoder(), 0, 0, 1
-    while (following := _BETWEEN_RECORDS.match(text, end).end()) < len(text):  # pyright: ignore[reportOptionalMemberAccess]
-        line, start = line + text.count("\n", start, following), following
+    for number in count(1):
+        if (following := _BETWEEN_RECORDS.match(text, end).end()) == len(text):  # pyright: ignore[reportOptionalMemberAccess]
+            return
+        lines = text.count("\n", start, following)
+        line, start = line + lines, following
+        place = f"line {line}" if lines or number == 1 else f"line {line}, record {number}"
         try:
             value, end = decoder.raw_decode(text, start)
             count_values(value, "it")
-            yield Record(line, _content(value))
+            yield Record(place, _content(value))
         except (ValueError, RecursionError) as error:
             why = (
                 f"{error.msg}: line {error.lineno}, column {error.colno}"
                 if isinstance(error, json.JSONDecodeError)
                 else "too large or too deep"
             )
-            raise RequestError(f"{name}, line {line}: this record is not valid JSON ({why}): correct it") from None
+            raise RequestError(f"{name}, {place}: this record is not valid JSON ({why}): correct it") from None
         except RequestError as error:
-            raise RequestError(f"{name}, line {line}: {error}") from None
+            raise RequestError(f"{name}, {place}: {error}") from None
 
 
 def _content(value: Any) -> Text | Completion | Conversation:

@@ -2,13 +2,14 @@
 
 import json
 import re
+import shutil
 import signal
 from collections import Counter
 
 import numpy as np
 import psutil
 import pytest
-from layerline.client import Admin
+from layerline.client import Admin, Client
 from layerline.engine import Sampling
 from layerline.engine.features import Features
 from layerline.engine.files.lora.reading import read_adapter
@@ -89,7 +90,7 @@ def test_three_workers_of_which_one_is_killed_give_the_same_adapter(alone, proce
     next(one for one in psutil.Process(job.pid).children() if "--name=worker-2" in one.cmdline()).kill()
     assert job.wait(120) == 0
     report = json.loads(processes.printed("job"))
-    assert "worker-3  layers" in processes.log("job").partition("since worker worker-2 has died")[0]
+    assert "worker-3  layers" in processes.log("job") and "since worker worker-2 has died" in processes.log("job")
     assert (report["recoveries"], [stage["worker"] for stage in report["stages"]]) == (1, ["worker-1", "worker-3"])
     assert (report["losses"], output.read_bytes()) == (alone[0]["losses"], alone[1].read_bytes())
 
@@ -165,7 +166,9 @@ def fleet(tiny_model, tmp_path_factory):
         processes.http = free_address()
         flags = "--secure", "--no-https", "--http", processes.http
         stages = pinned(a="0-2", b="3-5")
-        processes.coordinator(tiny_model, *flags, context=64, cache_tokens=64, workers=["a", "b"], stages=stages)
+        processes.coordinator(
+            tiny_model, *flags, context=64, cache_tokens=64, workers=["a", "b"], aliases=["gpt-4o"], stages=stages
+        )
         processes.use_secrets()
         for name in "a", "b", "barred":
             processes.worker(name, "--memory", "64MiB" if name == "barred" else "6500KiB")
@@ -179,16 +182,29 @@ def trained_on_fleet(fleet, data):
     output, where = fleet.folder / "words.gguf", ("--coordinator", fleet.address)
     command = "train", "tiny", data, "-o", output, *where, *SETTINGS[:-2]
     assert_one_line_error(layerline(*command, "--admin-key", fleet.key), "admin key")
-    before = answer_of(fleet.client)
-    job = fleet.start("job", *command, "--state-dir", fleet.state, "--json", "--eval", data)
-    eventually(lambda: (status := fleet.status()["training"]) and status["step"])
-    with fleet.frozen("job"):
-        assert answer_of(fleet.client) == before
-    assert job.wait(120) == 0
-    return json.loads(fleet.printed("job")), command
+    return layerline_json(*command, "--state-dir", fleet.state, "--eval", data), command
 
 
-def test_a_fleet_trains_while_it_serves_and_then_serves_the_result(fleet, trained_on_fleet, alone, tiny_model):
+def test_a_fleet_serves_beside_a_job_which_keeps_to_its_workers_and_ends_with_its_client(fleet, tiny_model, data):
+    before, output = answer_of(fleet.client), fleet.folder / "endless.gguf"
+    command = "train", tiny_model, data, "--coordinator", fleet.address, "--state-dir", fleet.state, "--epochs=9999"
+    assert_one_line_error(layerline(*command, "-o", fleet.folder / "gpt-4o.gguf"), "cannot be served as 'gpt-4o'")
+    job = fleet.start("job", *command, "-o", output)
+    eventually(lambda: (status := fleet.status()["training"]) and status["state"] == "training" and status["step"])
+    assert answer_of(fleet.client) == before
+    status = fleet.status()["training"]
+    assert (status["state"], sorted(stage["worker"] for stage in status["stages"])) == ("training", ["a", "b"])
+    assert "An adapter for tiny: training, step" in layerline("status", *command[3:5], "--api-key", fleet.key).stdout
+    limited = fleet.admin("keys", "--add", "limited", "--model", "tiny").stdout.strip()
+    with Client(fleet.address, api_key=limited) as client:
+        assert client.status()["training"] is None
+    held = fleet.worker_status("a")["memory"]
+    job.kill()
+    eventually(lambda: fleet.status()["training"]["state"] == "stopped")
+    assert held < fleet.worker_status("a")["memory"] == 6500 << 10
+
+
+def test_a_fleet_serves_what_it_has_trained(fleet, trained_on_fleet, alone, tiny_model):
     (report, command), output = trained_on_fleet, fleet.folder / "words.gguf"
     assert Counter(stage["worker"] for stage in report["stages"]) == {"a": 1, "b": 1}
     assert output.read_bytes() == alone[1].read_bytes()
@@ -227,7 +243,7 @@ def test_idle_models_make_room_a_lost_worker_is_waited_for_and_the_result_outlas
     eventually(lambda: (status := processes.status()["training"]) and status["step"])
     processes.kill("b")
     eventually(lambda: "does not fit" in processes.status()["training"]["detail"] or job.poll() is not None)
-    assert "Unloading tiny to make room for training" in processes.log("coordinator")
+    assert "tiny is unloaded to make room" in processes.log("job")
     assert_one_line_error(
         layerline(*command[:4], processes.folder / "other.gguf", *command[5:]), "another training job"
     )
@@ -244,3 +260,35 @@ def test_idle_models_make_room_a_lost_worker_is_waited_for_and_the_result_outlas
     assert answer_of(processes.client, model="words") == adapted != answer_of(processes.client)
     Admin(processes.address).remove_model("words")
     assert not list(processes.state.rglob("*.gguf"))
+
+
+def test_a_private_model_stays_private_by_any_name_and_in_its_adapter_and_a_drain_spares_its_job(
+    processes, tiny_model, data
+):
+    private, public = (processes.folder / name / "model.gguf" for name in ("private", "public"))
+    for path in private, public:
+        path.parent.mkdir()
+        shutil.copy(tiny_model, path)
+    models = [
+        {"source": str(public), "preload": False},
+        {"source": str(private), "name": "secret", "workers": "[ab]", "preload": False},
+    ]
+    processes.coordinator("", fleet={"models": models})
+    for name, memory in ("a", "3MiB"), ("b", "3MiB"), ("barred", "64MiB"):
+        processes.worker(name, "--memory", memory)
+    eventually(lambda: len(processes.states()) == 3)
+    command = "train", private, data, "--coordinator", processes.address, "-o", processes.folder / "words.gguf"
+    job = processes.start("job", *command, "--epochs=9999")
+    eventually(lambda: (status := processes.status()["training"]) and status["step"])
+    assert sorted(stage["worker"] for stage in processes.status()["training"]["stages"]) == ["a", "b"]
+    assert_one_line_error(layerline("drain", "b", "--coordinator", processes.address), "cannot be spared")
+    processes.running["coordinator"].send_signal(signal.SIGTERM)
+    assert job.wait(60) == 1 and re.search("error: the coordinator is stopping.* add --resume", processes.log("job"))
+    processes.running["coordinator"].wait(60)
+    processes.coordinator("", fleet={"models": models})
+    eventually(lambda: len(processes.states()) == 3)
+    assert len(layerline_json(*command, "--epochs=1", "--force")["stages"]) == 2
+    processes.write_policy({"models": models[:1]})
+    eventually(lambda: "secret" not in {model["name"] for model in processes.status()["models"]})
+    assert answer_of(processes.client, model="words")
+    assert "Holding" not in processes.log("barred") and "Training" not in processes.log("barred")

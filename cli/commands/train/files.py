@@ -43,6 +43,8 @@ class AdapterOutput:
                 raise LayerlineError(f"{path} exists, and is not an adapter: choose another --output")
             if not replaces:
                 raise LayerlineError(f"{path} exists: choose another --output, or add --force to replace it")
+        if self.checkpoint.is_dir():
+            raise LayerlineError(f"{self.checkpoint} is a folder, where the checkpoint goes: choose another --output")
         if os.path.lexists(self.checkpoint) and not (resumes or replaces):
             raise LayerlineError(f"{self.checkpoint} exists: add --resume to go on from it, or --force to start afresh")
         try:
@@ -86,7 +88,7 @@ class AdapterOutput:
 
 def _read(path: Path, most: int = -1) -> bytes:
     try:
-        with path.expanduser().open("rb") as file:
+        with open(os.path.expanduser(path), "rb") as file:
             return file.read(most)
     except OSError as error:
         raise LayerlineError(f"cannot read {path} ({error.strerror}): check the path") from None

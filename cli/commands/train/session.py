@@ -12,7 +12,8 @@ from statistics import fmean
 from rich import console, progress
 
 from ....client import Admin
-from ....engine.errors import LayerlineError
+from ....client.connection import UnreachableError
+from ....engine.errors import STOPPING, LayerlineError, RequestError
 from ....engine.units import format_size
 from ....proto.convert import as_dicts
 from ....proto.coordinator_pb2 import TrainingStatus, TrainStart
@@ -30,6 +31,7 @@ def follow_job(
     wanted, written = PEFT_FILES if output.is_peft else (GGUF_ADAPTER,), None
     received: dict[str, bytearray] = {}
     whole: dict[str, bytes] = {}
+    problem = STOPPING  # unless another turns up
     with _signals() as (stop, caught), _Display() as display:
         try:
             for event in admin.train(start, files, stop):
@@ -44,15 +46,22 @@ def follow_job(
                     elif event.piece.is_last:
                         whole[name] = bytes(received.pop(name))
                         written = output.write_adapter(whole) if len(whole) == len(wanted) else None
+        except RequestError:  # the same job would fail again
+            raise
         except LayerlineError as error:
-            hint = f". --resume goes on from {output.checkpoint}" * (
-                display.status.steps > 0 and output.checkpoint.exists()
+            if not display.status.steps:
+                raise
+            problem = (
+                "the connection to the coordinator was lost, which ends the job"
+                if isinstance(error, UnreachableError)
+                else str(error)
             )
-            raise LayerlineError(f"{error}{hint}") from None
     if not written:
         saved = f"add --resume to go on from {output.checkpoint}" if output.checkpoint.exists() else "nothing was saved"
+        if not caught:
+            raise LayerlineError(f"{problem}. It had done {display.status.step} steps: {saved}")
         note(f"Stopped after step {display.status.step}: {saved}")
-        sys.exit(128 + (caught[0] if caught else signal.SIGINT))
+        sys.exit(128 + caught[0])
     note(f"Wrote {written} ({format_size(sum(map(len, whole.values())))})")
     if as_json:
         (status,) = as_dicts([display.status])

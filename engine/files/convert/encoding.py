@@ -23,6 +23,8 @@ _LARGEST_F16 = 65504
 class Changes(Protocol):
     """What is added to some weights on the way: see lora/merging.py."""
 
+    metadata: dict[str, str]
+
     def changes(self, name: str) -> bool: ...
 
     def merged(self, target: Tensor, stored_as: WeightFormat, pieces: Iterable[Floats]) -> Iterator[Floats]: ...

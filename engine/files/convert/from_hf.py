@@ -103,7 +103,7 @@ def convert_folder(
         fill_gguf(scratch, {**header.metadata, **more}, [*header.tensors.values()], pieces_of, partial(progress, what))
 
     with Encoder(threads) as encoder, ExitStack() as files:  # renamed in the reverse order, so the model comes last
-        write(out, header, keys, _recipes(folder), f"Converting to {quant.name}")
+        write(out, header, keys | (merge.metadata if merge else {}), _recipes(folder), f"Converting to {quant.name}")
         if not projector:
             return [out]
         write(projector_path(out), projector, {}, vision_recipes(folder), "Converting the vision encoder")

@@ -30,6 +30,7 @@ def requantize(
         **{key: source.encoded_value(key) for key in header.metadata if key != "general.alignment"},
         "general.architecture": header.value("general.architecture", str),
         **quant_keys(quant),
+        **(merge.metadata if merge else {}),
     }
     sizes = {name: tensor.shape for name, tensor in header.tensors.items() if is_quantizable(name, tensor.shape)}
     tensors = {**header.tensors, **converted_tensors(header.metadata, sizes, quant)}

@@ -9,13 +9,13 @@ import numpy as np
 from ...arrays import Floats
 from ...errors import ModelError
 from ...features import NO_PROJECTOR, Features, Lora
-from ...graph.formats import BF16, F16, F32, Q8_0, WeightFormat
+from ...graph.formats import F32, Q8_0, WeightFormat
 from ...graph.ops import Embed, GatedMatmul, Matmul
 from ...graph.tensors import Header, Tensor, TensorSource, dequantize
 from ...models import load_family
 from ...models.lora import adaptable_weights
 from ..convert.encoding import encoded
-from .reading import Change
+from .reading import MERGED_KEY, Change, adapter_digest, read_adapter
 from .tensors import changes_by_op
 
 _SLICE_VALUES = 1 << 20
@@ -27,6 +27,8 @@ class Merge:
     def __init__(self, header: Header, weights: TensorSource, adapters: Sequence[Lora]) -> None:
         family = load_family(header, Features(mmproj=NO_PROJECTOR))
         self._changes: dict[str, list[tuple[int, Change]]] = defaultdict(list)  # by weight, each with its first row
+        digests = (adapter_digest(read_adapter(one.path, family, weights)) for one in adapters)
+        self.metadata = {MERGED_KEY: " ".join([*header.value(MERGED_KEY, str, "").split(), *digests])}
         is_tied = family.output_projection().weight == family.embedding
         for op, parts in changes_by_op(family, adapters, weights):
             start, seen = 0, set[Tensor]()
@@ -54,11 +56,11 @@ class Merge:
     def merged(self, target: Tensor, stored_as: WeightFormat, pieces: Iterable[Floats]) -> Iterator[Floats]:
         """Whole rows of a weight, in order, with the changes added.
 
-        A weight that was quantized lies on a grid, and rounding to the same grid would take a small change off again.
+        A stored weight lies on a grid, and rounding to the same grid would take a small change off again.
         Q8_0 is therefore rounded at random, which keeps it on average. Other types are refused if they lose it.
         """
         row, step = 0, max(1, _SLICE_VALUES // target.shape[0])
-        random, is_checked = np.random.default_rng(zlib.crc32(target.name.encode())), stored_as in (F32, F16, BF16)
+        random, is_checked = np.random.default_rng(zlib.crc32(target.name.encode())), target.format == F32
         for piece in pieces:
             for start in range(0, len(piece := piece.reshape(-1, target.shape[0])), step):
                 values = piece[start : start + step]
@@ -97,6 +99,6 @@ def _check_kept(target: Tensor, values: Floats, change: Floats) -> bool:
     if (kept := float((moved * change).sum(dtype=np.float64))) + 6 * noise < _LEAST_KEPT * size:
         raise ModelError(
             f"rounding to {target.format.name} again would erase {min(1, 1 - kept / size):.0%} of the adapter: "
-            "use --quant Q8_0, or merge it into the model's unquantized weights"
+            "use --quant Q8_0, or serve the adapter unmerged"
         )
     return size > 0

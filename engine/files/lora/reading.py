@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 import numpy as np
+import xxhash
 from pydantic import BaseModel
 from safetensors import safe_open
 
@@ -21,6 +22,7 @@ from .base_model import check_base
 from .peft_layout import CONFIG_FILE, PREFIX, WEIGHTS_FILE, config_of
 
 EMBEDDING = "token_embd.weight"
+MERGED_KEY = "layerline.merged_adapters"  # of a model: their digests
 _PEFT_ENDINGS = {".lora_A.weight": 0, ".lora_B.weight": 1, ".lora_embedding_A": 0, ".lora_embedding_B": 1}
 
 
@@ -51,7 +53,16 @@ def read_adapter(path: Path, family: Family, weights: TensorSource | None) -> di
     changes = dict((_peft_changes if path.is_dir() else _gguf_changes)(path, family, weights))
     if not changes:
         raise ModelError(f"{path} changes no weights: give a LoRA adapter")
+    if adapter_digest(changes) in family.header.value(MERGED_KEY, str, "").split():
+        raise ModelError(f"{path} has been merged into this model already: leave it out")
     return changes
+
+
+def adapter_digest(changes: dict[str, Change]) -> str:
+    digest = xxhash.xxh3_64()
+    for matrix in (matrix for name in sorted(changes) for matrix in changes[name]):
+        digest.update(matrix.astype(np.float32).tobytes())
+    return digest.hexdigest()
 
 
 def _pairs(path: Path, halves: dict[tuple[str, int], Floats]) -> Iterator[tuple[str, Floats, Floats]]:

@@ -75,6 +75,10 @@ def test_a_change_below_the_rounding_step_survives_in_q8_0_and_is_not_lost_in_si
         convert_model(coarse, tmp_path / "lost.gguf", "Q4_0", adapters=[Lora(adapter)])
     assert not (tmp_path / "lost.gguf").exists()
     assert convert_model(coarse, merged, adapters=[Lora(adapter)]) == [merged]
+    with pytest.raises(ModelError, match="has been merged into this model already"):
+        LoadedModel(merged, Features(lora=adapter))
+    with pytest.raises(ModelError, match="rounding to BF16 again would erase"):
+        convert_model(str(converted("qwen3", "BF16")), merged, "BF16", adapters=[Lora(adapter, 0.1)])
 
 
 @pytest.mark.parametrize("output", ["adapter.gguf", "adapter"])

@@ -77,6 +77,11 @@ def test_a_bad_line_is_named(line, said):
         list(read_records("data.jsonl", data))
 
 
+def test_a_record_is_named_by_its_number_where_they_share_a_line_and_must_have_a_token_to_learn(model):
+    with pytest.raises(RequestError, match="line 1, record 4: it has no token to learn"):
+        examples(model, json.dumps([*RECORDS, {"text": "<|im_end|>"}]).encode())
+
+
 def test_files_that_hold_no_examples_are_refused(monkeypatch):
     monkeypatch.setattr(records, "MAX_DATA_BYTES", 1 << 20)
     cases = {
@@ -117,7 +122,7 @@ def test_a_raw_prompt_keeps_its_own_tokens_and_control_tokens_in_messages_stay_t
 def test_long_records_are_reported_and_long_texts_lose_no_token(model):
     text = " ".join(f"word{number}" for number in range(60))
     found = examples(model, RECORDS[1], {"prompt": "a", "completion": text}, {"text": text}, seq_len=64)
-    assert (found.left_out, found.cut, max(found.lengths)) == ([2], [3], 64)
+    assert (found.left_out, found.cut, max(found.lengths)) == (["line 2"], ["line 3"], 64)
     assert "".join(counted(model, found)[1:]) == text.removeprefix("word") + "<|im_end|>"
     assert list(found.describe())[1:] == [
         "data.jsonl: 1 record is over --seq-len 64, and left out (line 2)",
