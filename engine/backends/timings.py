@@ -60,7 +60,7 @@ class Timings:
             if outcome := _read(path):
                 return outcome
             without = f" without {' and '.join(device.left_out)}" if device.left_out else ""
-            log.info("Timing %s on %s%s, once", device.backend, device.name, without)
+            log.warning("Timing %s on %s%s, once", device.backend, device.name, without)  # so that `run` shows it
             try:
                 result = call_isolated(_TRIAL, [asdict(device), self._threads], _PATIENCE_SECONDS)
                 outcome = Timing(*result) if isinstance(result, list) else result
