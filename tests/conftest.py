@@ -66,9 +66,10 @@ def private_cache(tmp_path_factory):
         patch.setenv("LAYERLINE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("LAYERLINE_STATE_DIR", str(tmp_path_factory.mktemp("state")))
         patch.setenv("LAYERLINE_STORES", "none")  # workers then fetch their weights, as on another machine
-        # Tests of Vulkan are meant for every fast path, whatever its speed.
+        # Tests of Vulkan and WebGPU are meant for every fast path, whatever its speed.
         paths = ",".join(f"{path}=1" for path in FAST_PATHS)
         patch.setenv("VULKAN_TUNING", f"{paths},{os.environ.get('VULKAN_TUNING', '')}")
+        patch.setenv("WEBGPU_TUNING", f"packed_dot=1,{os.environ.get('WEBGPU_TUNING', '')}")
         yield
 
 

@@ -190,13 +190,13 @@ def _probe(kind: str, names: Sequence[str]) -> list[Device]:
     if kind == "reference":
         return [Device("reference", 0, processor_name(), available_memory())]
     from .vulkan import loader
+    from .webgpu import adapters
 
-    if kind != loader.BACKEND_NAME:
-        elsewhere = "on macOS it is called metal" if loader.IS_METAL else "it is Vulkan over MoltenVK, only for macOS"
-        return [Device(kind, 0, "", 0, elsewhere)]
-    if not loader.is_installed():
+    if kind not in ("vulkan", adapters.BACKEND_NAME):
+        return [Device(kind, 0, "", 0, "it is only for macOS" if kind == "metal" else "on macOS it is called metal")]
+    if (kind == "vulkan" or adapters.NATIVE_API == "Vulkan") and not loader.is_installed():
         return [Device(kind, 0, "", 0, loader.MISSING_LOADER)]
-    return probe_isolated(f"{__package__}.vulkan.probe", names)
+    return probe_isolated(f"{__package__}.{'vulkan' if kind == 'vulkan' else 'webgpu'}.probe", names)
 
 
 def _open(device: Device, threads: int) -> Backend:
@@ -205,7 +205,12 @@ def _open(device: Device, threads: int) -> Backend:
         from .reference.backend import ReferenceBackend
 
         return ReferenceBackend(device)
-    if kind in ("vulkan", "metal"):
+    if kind in ("webgpu", "metal"):
+        from .webgpu.backend import open_webgpu
+        from .webgpu.native import NativeGpu
+
+        return open_webgpu(device, NativeGpu(device))
+    if kind == "vulkan":
         from .vulkan.backend import open_vulkan
 
         return open_vulkan(device)

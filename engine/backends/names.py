@@ -6,10 +6,11 @@ BACKEND_FAMILIES = {
     "cuda": ("cuda13", "cuda12"),
     "vulkan": ("vulkan",),
     "metal": ("metal",),
+    "webgpu": ("webgpu",),
     "cpu": ("avx512", "avx2", "avx", "neondot", "neon", "generic"),
     "reference": ("reference",),
 }
-DEFAULT_PREFERENCE = ("cuda", "vulkan", "metal", "cpu")
+DEFAULT_PREFERENCE = ("cuda", "vulkan", "metal", "webgpu", "cpu")
 BACKEND_NAMES = tuple(dict.fromkeys(name for kind, members in BACKEND_FAMILIES.items() for name in (kind, *members)))
 
 

@@ -23,20 +23,40 @@ if os.environ.get("EMULATE_CPUS"):
     CPU_BACKENDS += ["emulated avx", "emulated neon", "emulated neondot"]
 needs_cuda = pytest.mark.skipif("cuda" not in map(backend_kind, USABLE), reason="no CUDA device")
 CUDA = pytest.param("cuda", marks=needs_cuda)
-VULKAN_NAME = "metal" if sys.platform == "darwin" else "vulkan"
+VULKAN_NAME, WEBGPU_NAME = "vulkan", "metal" if sys.platform == "darwin" else "webgpu"
 # Whoever sets the backend's knobs means to test it: then a missing device is a failure.
 needs_vulkan = pytest.mark.skipif(
     VULKAN_NAME not in USABLE and "VULKAN_TUNING" not in os.environ, reason="no Vulkan device"
 )
 VULKAN = pytest.param(VULKAN_NAME, marks=needs_vulkan)
-NATIVE_BACKENDS = [*CPU_BACKENDS, CUDA, VULKAN]
+needs_webgpu = pytest.mark.skipif(
+    WEBGPU_NAME not in USABLE and "WEBGPU_TUNING" not in os.environ, reason="no WebGPU device"
+)
+WEBGPU = pytest.param(WEBGPU_NAME, marks=needs_webgpu)
+NATIVE_BACKENDS = [*CPU_BACKENDS, CUDA, VULKAN, WEBGPU]
 
 
 @cache
 def backend(name, threads=2):
     if name.startswith("emulated "):
         return EmulatedBackend(emulator(name.split()[1]), name.split()[1], threads)
-    return open_backend(Choice(pin=name, threads=threads))[0]
+    opened = open_backend(Choice(pin=name, threads=threads))[0]
+    return _SkippingDeclined(opened) if name == WEBGPU_NAME else opened
+
+
+class _SkippingDeclined:
+    """Of a backend that leaves many ops to the CPU. `test_webgpu.py` says which those may be."""
+
+    def __init__(self, tested):
+        self._tested = tested
+
+    def __getattr__(self, name):
+        return getattr(self._tested, name)
+
+    def compile(self, program, source, limits):
+        if not all(map(self.supports, program.ops)):
+            pytest.skip(f"{WEBGPU_NAME} leaves this to the CPU")
+        return self._tested.compile(program, source, limits)
 
 
 def ints(*values):

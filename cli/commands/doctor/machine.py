@@ -20,10 +20,10 @@ from ....engine.units import format_size
 from ....proto import PROTOCOL
 from .report import Check
 
-_LIBRARIES = ("grpcio", "protobuf", "numpy", "gguf", "tokenizers", "llguidance", "huggingface-hub", "vulkan")
+_LIBRARIES = ("grpcio", "protobuf", "numpy", "gguf", "tokenizers", "llguidance", "huggingface-hub", "vulkan", "wgpu")
 _EXTRAS = ("cupy-cuda12x", "cupy-cuda13x", "zeroconf", "ray")
 _SHOWN_VARIABLES = (
-    *("CUDA_VISIBLE_DEVICES", "VK_DRIVER_FILES", "VK_ICD_FILENAMES", "VULKAN_TUNING"),
+    *("CUDA_VISIBLE_DEVICES", "VK_DRIVER_FILES", "VK_ICD_FILENAMES", "VULKAN_TUNING", "WEBGPU_TUNING"),
     *("LAYERLINE_BACKEND", "LAYERLINE_DEVICE", "LAYERLINE_MEMORY", "LAYERLINE_THREADS"),
 )
 _TOOL_SECONDS = 15

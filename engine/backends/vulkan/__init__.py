@@ -1,1 +1,1 @@
-"""The Vulkan backend. On macOS it runs over MoltenVK, and is called metal."""
+"""The Vulkan backend. On macOS it runs over MoltenVK."""

@@ -4,13 +4,11 @@ import ctypes
 import sys
 from contextlib import suppress
 
-IS_METAL = sys.platform == "darwin"
-BACKEND_NAME = "metal" if IS_METAL else "vulkan"
-METAL_NOTE = "the Vulkan backend over MoltenVK; it has not been run on Apple hardware"
+BACKEND_NAME = "vulkan"
 MISSING_LOADER = (
-    f"no Vulkan loader found ({METAL_NOTE}): run `brew install molten-vk vulkan-loader`, "
+    "no Vulkan loader found: metal needs none. For MoltenVK, run `brew install molten-vk vulkan-loader`, "
     "and add Homebrew's lib folder to DYLD_FALLBACK_LIBRARY_PATH"
-    if IS_METAL
+    if sys.platform == "darwin"
     else "no Vulkan loader found: for a GPU, install its Vulkan driver and the loader (libvulkan1 on Debian)"
 )
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ...errors import BackendError
 from ..device import Device
-from .loader import BACKEND_NAME, IS_METAL, METAL_NOTE
+from .loader import BACKEND_NAME
 from .tuning import Tuning, undecided_paths
 
 
@@ -22,7 +22,7 @@ def probe(names: Sequence[str]) -> list[Device]:
         Device(
             BACKEND_NAME,
             index,
-            f"{hardware.name} ({METAL_NOTE})" if IS_METAL else hardware.name,
+            hardware.name,
             0 if hardware.problem else hardware.free_memory(),
             hardware.problem,
             is_software=hardware.is_software,

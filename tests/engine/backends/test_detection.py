@@ -18,7 +18,9 @@ from support.numbers import CPU_BACKENDS
 
 def test_a_forbidden_backend_is_never_probed(monkeypatch):
     monkeypatch.setattr("layerline.engine.backends.cuda.driver.is_installed", lambda: pytest.fail("probed"))
-    opened, passed_over = detect.open_backend(detect.Choice(forbid=["cuda", "vulkan", "metal", *members("cpu")[:-1]]))
+    opened, passed_over = detect.open_backend(
+        detect.Choice(forbid=["cuda", "vulkan", "metal", "webgpu", *members("cpu")[:-1]])
+    )
     assert opened.device.backend == "generic"
     assert (passed_over[0].backend, passed_over[0].problem) == ("cuda13", "the policy forbids it")
     with pytest.raises(BackendError, match="forbids"):
@@ -119,11 +121,12 @@ def test_a_software_device_never_stands_in_for_a_gpu(vulkan_devices):
         chosen(pin="vulkan")
 
 
-def test_metal_is_vulkan_on_macos_and_nowhere_else():
+def test_metal_is_webgpu_on_macos_and_nowhere_else():
     script = """if True:
         import sys
         from layerline.engine.backends import detect
         sys.platform = sys.argv[1]
+        detect.probe_isolated = lambda module, names: [detect.Device(names[0], 0, "", 0, module)]
         print(*(detect._probe(name, [name])[0].problem for name in sys.argv[2:]), sep="\\n")"""
 
     def problems(*arguments):
@@ -131,7 +134,7 @@ def test_metal_is_vulkan_on_macos_and_nowhere_else():
 
     assert "only for macOS" in problems("linux", "metal")[0]
     if sys.platform != "darwin":
-        vulkan, metal = problems("darwin", "vulkan", "metal")
-        assert "called metal" in vulkan
-        assert "over MoltenVK; it has not been run on Apple hardware" in metal
-        assert "brew install molten-vk" in metal
+        vulkan, metal, webgpu = problems("darwin", "vulkan", "metal", "webgpu")
+        assert "brew install molten-vk" in vulkan
+        assert metal.endswith(".webgpu.probe")
+        assert "called metal" in webgpu

@@ -12,7 +12,7 @@ from layerline.engine.sampling.sampler import Sampler
 from layerline.engine.sampling.top_k import TOP_K_LEAST, TOP_K_MOST, HasTopK, TopK
 from layerline.engine.sampling.verify import sample_batch
 
-from support.numbers import CUDA, VULKAN, RandomTensors, backend
+from support.numbers import CUDA, VULKAN, WEBGPU, RandomTensors, backend
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_a_shortlist_gives_the_same_tokens_or_declines(settings, least_served):
     assert served >= least_served
 
 
-@pytest.mark.parametrize("name", [CUDA, VULKAN])
+@pytest.mark.parametrize("name", [CUDA, VULKAN, WEBGPU])
 @pytest.mark.parametrize("width", [5000, 151936])
 def test_a_gpu_lists_exactly_the_best(name, width):
     x, out = ops.Buffer("x", width), ops.Buffer("out", width, per_output=True)
