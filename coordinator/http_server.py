@@ -13,6 +13,7 @@ from .cluster import Cluster
 from .dashboard.files import PUBLIC_FILES
 from .dashboard.history import History
 from .dashboard.routes import Dashboard
+from .dashboard.tabs import MOST_MESSAGE_BYTES, SOCKET_PATH
 from .http.auth import guarded
 from .http.connections import WatchedConnection
 from .http.routes import create_app
@@ -33,11 +34,15 @@ async def serving_http(
 ) -> AsyncIterator[None]:
     """`listen` is where workers join, with the port that was really bound."""
     listener, history = open_listener(address), History(cluster)
-    dashboard = Dashboard(cluster, history, access, listen or access.listen, cache_dir)
+    scheme, bound = "https" if access.uses_https else "http", Address(address.host, listener.getsockname()[1])
+    dashboard = Dashboard(cluster, history, access, listen or access.listen, cache_dir, bound)
     config = uvicorn.Config(
-        guarded(create_app(cluster, dashboard.router), access, address, PUBLIC_FILES),
+        guarded(create_app(cluster, dashboard.router), access, address, [*PUBLIC_FILES, SOCKET_PATH]),
         http=WatchedConnection,
-        ws="none",
+        ws="websockets-sansio",
+        ws_max_size=MOST_MESSAGE_BYTES,
+        ws_per_message_deflate=False,
+        ws_ping_interval=None,
         proxy_headers=False,
         log_level="error",
         lifespan="off",
@@ -48,7 +53,6 @@ async def serving_http(
     config.ssl = access.keyring.certificates.https_context() if access.uses_https else None
     server = _Server(config)
     task = asyncio.create_task(server.serve([listener]))
-    scheme, bound = "https" if access.uses_https else "http", Address(address.host, listener.getsockname()[1])
     log.info("Serving OpenAI's API at %s://%s/v1", scheme, bound)
     shared = bound.shareable(ipv6=":" in bound.host)
     log.info("The dashboard is at %s://%s/", scheme, shared)

@@ -210,18 +210,20 @@ class Callback(_message.Message):
     def __init__(self, ticket: _Optional[str] = ..., identity: _Optional[str] = ..., address: _Optional[str] = ...) -> None: ...
 
 class Findings(_message.Message):
-    __slots__ = ("id", "problem", "speeds", "links", "stored_layers")
+    __slots__ = ("id", "problem", "speeds", "links", "stored_layers", "declined_layers")
     ID_FIELD_NUMBER: _ClassVar[int]
     PROBLEM_FIELD_NUMBER: _ClassVar[int]
     SPEEDS_FIELD_NUMBER: _ClassVar[int]
     LINKS_FIELD_NUMBER: _ClassVar[int]
     STORED_LAYERS_FIELD_NUMBER: _ClassVar[int]
+    DECLINED_LAYERS_FIELD_NUMBER: _ClassVar[int]
     id: int
     problem: str
     speeds: _containers.RepeatedCompositeFieldContainer[Speed]
     links: _containers.RepeatedCompositeFieldContainer[_coordinator_pb2.LinkStatus]
     stored_layers: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, id: _Optional[int] = ..., problem: _Optional[str] = ..., speeds: _Optional[_Iterable[_Union[Speed, _Mapping]]] = ..., links: _Optional[_Iterable[_Union[_coordinator_pb2.LinkStatus, _Mapping]]] = ..., stored_layers: _Optional[_Iterable[int]] = ...) -> None: ...
+    declined_layers: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, id: _Optional[int] = ..., problem: _Optional[str] = ..., speeds: _Optional[_Iterable[_Union[Speed, _Mapping]]] = ..., links: _Optional[_Iterable[_Union[_coordinator_pb2.LinkStatus, _Mapping]]] = ..., stored_layers: _Optional[_Iterable[int]] = ..., declined_layers: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Speed(_message.Message):
     __slots__ = ("single", "batched", "products", "attention", "streamed")

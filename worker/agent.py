@@ -5,6 +5,7 @@ import math
 import secrets
 import threading
 import time
+from collections.abc import Callable
 from contextlib import closing, suppress
 
 import grpc
@@ -41,8 +42,10 @@ _MOST_ADDRESSES = 8
 
 
 class Worker:
-    def __init__(self, settings: WorkerSettings) -> None:
-        self._settings, self._enroller = settings, Enroller(settings)
+    def __init__(
+        self, settings: WorkerSettings, find_devices: Callable[[WorkerSettings, Enrolment], Devices] = Devices.open
+    ) -> None:
+        self._settings, self._enroller, self._find_devices = settings, Enroller(settings), find_devices
         self._weights = WeightStore(
             lambda: open_channel(self._control_address, self._enroller.tls),
             TensorCache(settings.cache_dir, settings.cache_size),
@@ -196,7 +199,7 @@ class Worker:
     def _open_devices(self, channel: grpc.Channel) -> Devices:
         self._stages.free_all()  # so that their memory counts as free
         try:
-            return Devices.open(self._settings, self._policy)
+            return self._find_devices(self._settings, self._policy)
         except BackendError as error:
             refusal = pb.WorkerEvent(hello=pb.Hello(name=self._settings.name, problem=str(error)))
             with suppress(grpc.RpcError):  # so that the reason shows on both ends

@@ -34,6 +34,7 @@ class Devices:
     open_cpu: Callable[[], Backend]  # for what a GPU's stage leaves to the CPU
     host_memory: int = field(default_factory=available_memory)
     speeds: dict[str, list[Speed]] = field(default_factory=dict)  # by a model's file, then by device
+    is_tab: bool = False  # the GPU is a browser's, and has no CPU behind it
 
     @classmethod
     def open(cls, settings: WorkerSettings, policy: Enrolment) -> "Devices":
@@ -82,9 +83,9 @@ class Devices:
         return min(self.backends[device_index].device.memory, self.memory_limit or 2**63)
 
     def describe(self, hello: pb.Hello, host: str) -> None:
-        hello.machine = f"{socket.gethostname()} {host}"
+        hello.machine = f"a tab {hello.peer_id}" if self.is_tab else f"{socket.gethostname()} {host}"
         hello.host_memory, hello.version = self.host_memory, own_version()
-        foreign = "vulkan" if sys.platform == "darwin" else "metal"  # the same backend under its other name
+        foreign = "webgpu" if sys.platform == "darwin" else "metal"  # the same backend under its other name
         hello.passed_over.extend(f"{one.backend}: {one.problem}" for one in self.passed_over if one.backend != foreign)
         hello.overrides.extend(Override(pattern=pattern, device=device) for pattern, device in self.overrides)
         if self.gpu_layers is not None:
@@ -101,4 +102,4 @@ class Devices:
                 max_rows=backend.max_rows,
                 trains=isinstance(backend, TrainingBackend),
             )
-        hello.has_cpu_for_training = not any(device.trains for device in hello.devices)
+        hello.has_cpu_for_training = not (self.is_tab or any(device.trains for device in hello.devices))

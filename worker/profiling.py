@@ -3,7 +3,9 @@
 import logging
 from concurrent.futures import ThreadPoolExecutor
 
-from ..engine.errors import LayerlineError, internal_problem
+from ..engine.backends.base import Backend
+from ..engine.errors import BackendError, LayerlineError, internal_problem
+from ..engine.models import Family
 from ..engine.progress import no_progress
 from ..engine.runtime.offload import OffloadingBackend
 from ..engine.runtime.speed import measure_speed
@@ -36,6 +38,8 @@ def _survey_model(survey: pb.Survey, services: Services, holds_stages: bool, fin
     model, devices = survey.model, services.devices
     family = family_of(model)
     layers = [family.stage_tensors(range(index, index + 1)) for index in range(family.layers)]
+    declined = _declined_layers(family, devices.backends[0]) if devices.is_tab else []
+    findings.declined_layers.extend(declined)
     if survey.fetch_layers:
         wanted = (tensor for index, tensors in enumerate(layers) if index in survey.fetch_layers for tensor in tensors)
         services.weights.source_for(model, list(dict.fromkeys(wanted)), no_progress)
@@ -50,6 +54,7 @@ def _survey_model(survey: pb.Survey, services: Services, holds_stages: bool, fin
                     family,
                     devices.memory(index),
                     has_host=devices.has_host and backend is not devices.backends[-1],
+                    layers=[index for index in range(family.layers) if index not in declined],
                 )
                 for index, backend in enumerate(devices.backends)
             ]
@@ -57,3 +62,19 @@ def _survey_model(survey: pb.Survey, services: Services, holds_stages: bool, fin
             findings.speeds.add(**speed._asdict())
     stored = services.weights.stored(model, [tensor for tensors in layers for tensor in tensors])
     findings.stored_layers.extend(index for index, tensors in enumerate(layers) if stored.issuperset(tensors))
+
+
+def _declined_layers(family: Family, backend: Backend) -> list[int]:
+    """The first goes with the embedding and any image encoder, and the last with the output head."""
+    embedding, *layers, head = family.parts(range(family.layers))
+    encoders = family.projector.programs if family.projector else ()
+    layers[0] = [*embedding, *(op for program in encoders for op in program.ops), *layers[0]]
+    layers[-1] = [*layers[-1], *head]
+    declined = [index for index, ops in enumerate(layers) if not all(map(backend.supports, ops))]
+    if len(declined) == family.layers:
+        op = next(op for op in layers[len(layers) // 2] if not backend.supports(op))
+        raise BackendError(
+            f"a tab holds only layers that it can run whole, and WebGPU lacks this model's {type(op).__name__} ops "
+            "in their format: use a K or legacy quantization and an F16 cache, or run `layerline worker` there"
+        )
+    return declined

@@ -22,7 +22,7 @@ _HEADERS = {
     "Cache-Control": "no-cache",  # an upgrade must not leave a browser with a mix of old and new scripts
 }
 
-PUBLIC_FILES = {"/": _FOLDER / "index.html"} | {
+PUBLIC_FILES = {"/": _FOLDER / "index.html", "/join": _FOLDER / "join.html"} | {
     f"/dashboard/{path.relative_to(_FOLDER).as_posix()}": path
     for path in _FOLDER.rglob("*")
     if path.suffix in _MEDIA_TYPES.keys() - {".html"}

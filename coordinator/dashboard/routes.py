@@ -2,6 +2,8 @@
 
 import asyncio
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,16 +25,25 @@ from . import actions
 from .benchmarks import results_folder, saved_results
 from .files import PUBLIC_FILES, serve_file
 from .history import History
+from .join_link import join_link
+from .tabs import SOCKET_PATH, Tabs
 
 _PRIVATE = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 
 
 class Dashboard:
     def __init__(
-        self, cluster: Cluster, history: History, access: Access, listen: Address, cache_dir: Path | None = None
+        self,
+        cluster: Cluster,
+        history: History,
+        access: Access,
+        listen: Address,
+        cache_dir: Path | None = None,
+        http: Address | None = None,
     ) -> None:
         self._cluster, self._history, self._access = cluster, history, access
         self._listen, self._joined_at = listen, str(listen.shareable())
+        self._open_to_tabs = http if access.uses_tls and access.uses_https else None
         self._results = results_folder(cache_dir)
         self.router = APIRouter()
         for path in PUBLIC_FILES:
@@ -40,6 +51,8 @@ class Dashboard:
         self.router.add_api_route("/dashboard/state", self._state)
         self.router.add_api_route("/dashboard/benchmarks", self._benchmarks)
         self.router.add_api_route("/dashboard/worker-command", self._worker_command)
+        self.router.add_api_route("/dashboard/join-link", self._join_link)
+        self.router.add_api_websocket_route(SOCKET_PATH, Tabs(cluster, access, listen, cache_dir).serve)
         self.router.add_api_route("/dashboard/usage", self._usage)
         self.router.include_router(actions.router)
 
@@ -76,6 +89,12 @@ class Dashboard:
         return json_response(await asyncio.to_thread(saved_results, self._results), headers=_PRIVATE)
 
     async def _worker_command(self, request: Request) -> Response:
+        return self._with_token(request, lambda token: {"command": self._command(token)})
+
+    async def _join_link(self, request: Request, page: str = "") -> Response:
+        return self._with_token(request, partial(join_link, page, self._open_to_tabs))
+
+    def _with_token(self, request: Request, content: Callable[[str], dict[str, str]]) -> Response:
         """An API key does not grant joining, so the token takes the admin key, even where HTTP asks for no key."""
         token = ""
         if self._access.uses_tls:
@@ -88,7 +107,7 @@ class Dashboard:
                 message = "this needs the admin key: `layerline keys --admin` prints it on the coordinator"
                 return refusal(request.scope, message, 403, "forbidden")
             token = self._access.keyring.vault.current.join_token
-        return json_response({"command": self._command(token)}, headers=_PRIVATE)
+        return json_response(content(token), headers=_PRIVATE)
 
     def _status(self, request: Request, is_stopping: bool) -> dict[str, Any]:
         """As `layerline status --json` has it, with how busy each stage is."""

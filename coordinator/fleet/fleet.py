@@ -159,6 +159,8 @@ class Fleet:
         for member in filter(members.__contains__, self.in_order()):
             hello = member.hello
             devices = self.devices(member, member.speeds.get(model) or member.nominal_speeds())
+            if declined := member.declined.get(model):
+                devices = [replace(device, declined=declined) for device in devices]
             overrides = tuple((entry.pattern, entry.device) for entry in hello.overrides)
             nodes += worker_nodes(devices, hello.gpu_layers if hello.HasField("gpu_layers") else None, overrides)
         timings = {

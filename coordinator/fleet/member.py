@@ -22,6 +22,7 @@ class Member:
     number: int = 0  # counts the fleet's joins: a worker that has enrolled again is another member
     speeds: dict[str, list[Speed]] = field(default_factory=dict)  # by model key, then by device
     stored: dict[str, set[int]] = field(default_factory=dict)  # by model key: layers that it need not fetch
+    declined: dict[str, tuple[int, ...]] = field(default_factory=dict)  # likewise: those that it cannot hold
     problems: dict[str, str] = field(default_factory=dict)  # by model key: why it cannot run that model
     links: dict["Member", LinkStatus] = field(default_factory=dict)  # to others
     doubted: set["Member"] = field(default_factory=set)  # the links to these are to be looked for afresh

@@ -128,4 +128,5 @@ def _record_speeds(member: Member, model: str, findings: pb.Findings) -> None:
     else:
         member.speeds[model] = speeds
         member.stored[model] = set(findings.stored_layers)
+        member.declined[model] = tuple(findings.declined_layers)
         member.problems.pop(model, None)

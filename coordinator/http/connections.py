@@ -1,6 +1,7 @@
 """Drops the connection of a client that stops sending or reading, which uvicorn would keep for ever."""
 
 import asyncio
+from typing import Any
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
@@ -21,6 +22,10 @@ class WatchedConnection(H11Protocol):
     def connection_lost(self, exc: Exception | None) -> None:
         self._next_check.cancel()
         super().connection_lost(exc)
+
+    def handle_websocket_upgrade(self, event: Any) -> None:
+        self._next_check.cancel()  # its route has time limits of its own
+        super().handle_websocket_upgrade(event)
 
     def data_received(self, data: bytes) -> None:
         begins_request = self.timeout_keep_alive_task is not None

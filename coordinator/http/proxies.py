@@ -1,7 +1,7 @@
 """What a request's headers tell of a reverse proxy before this server."""
 
 from starlette.datastructures import Headers
-from starlette.requests import Request
+from starlette.requests import HTTPConnection
 
 from ...proto.net.addresses import Address, host_of
 
@@ -12,7 +12,7 @@ def is_forwarded(headers: Headers) -> bool:
     return any(name in headers for name in _ADDED_BY_PROXIES)
 
 
-def is_private(request: Request, uses_https: bool) -> bool:
+def is_private(request: HTTPConnection, uses_https: bool) -> bool:
     """Whether the response stays on this machine, or is encrypted all the way to its client."""
     headers, is_local = request.headers, request.client is not None and Address(*request.client).is_loopback
     if scheme := headers.get("x-forwarded-proto"):

@@ -23,6 +23,8 @@ def why_it_does_not_fit(demand: Demand, supply: Supply, pages: int, fitting_page
         cause = f"{format_size(needed - offered)} too little"
     elif blocked := [pair for pair, link in supply.links.items() if link is None]:
         cause, remedies = "but {} cannot reach {}".format(*blocked[0]), ["open that link", *remedies]
+    elif tab := next((node for node in supply.nodes if node.declined), None):
+        cause = f"but the tab {tab.worker} cannot run {len(tab.declined)} of its layers"
     else:
         cause = "but not in whole layers where they have to go"
     if tokens >= MIN_CONTEXT:

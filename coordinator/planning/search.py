@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...engine.runtime.speed import GROUP_ROWS
-from .demand import Demand, Table
+from .demand import Demand, Table, range_sums
 from .expert_offload import offloaded_room, offloaded_seconds, settled
 from .supply import Node, Supply
 
@@ -119,6 +119,8 @@ def stage_seconds(demand: Demand, node: Node, batched: bool, head_share: float =
 def room(demand: Demand, node: Node) -> Table:
     """For how many pages `node` has memory beside each range; negative where it cannot hold the range."""
     is_range = demand.is_legal & (demand.lengths <= (demand.layers if node.max_layers is None else node.max_layers))
+    if node.declined:
+        is_range = is_range & (range_sums(layer in node.declined for layer in range(demand.layers)) == 0)
     shares = [(node, demand.uncached(node))] if node.ram else demand.shares(node)
     rooms = (
         demand.pages_within(needs, part.memory - demand.scratch(part.rows) - needs.fixed) for part, needs in shares

@@ -31,6 +31,7 @@ class Node:
     ram_layers: tuple[int, ...] = ()  # in a plan: the layers whose experts `helper` keeps for that reason
     streams: bool = False  # steps of many rows bring the experts in host memory to the GPU
     gpu: str = ""  # equal for the nodes of workers that share a GPU
+    declined: tuple[int, ...] = ()  # the layers that a tab cannot run
 
     @property
     def is_host(self) -> bool:

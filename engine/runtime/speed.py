@@ -1,7 +1,7 @@
 """Measures how fast a backend runs a model's layers, before any weights have been fetched."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import NamedTuple
@@ -58,14 +58,18 @@ class Speed(NamedTuple):
     streamed: float = 0  # bytes of experts, from host memory to a GPU
 
 
-def measure_speed(backend: OffloadingBackend, family: Family, memory: int, has_host: bool = False) -> Speed:
-    """`has_host` is for a GPU that may keep experts in host memory."""
-    layer_bytes = footprint(_layers(family, 1), 0).total(0)
+def measure_speed(
+    backend: OffloadingBackend, family: Family, memory: int, has_host: bool = False, layers: Sequence[int] = ()
+) -> Speed:
+    """`has_host` is for a GPU that may keep experts in host memory. If given, only `layers` can run."""
+    layers = layers or range(family.layers)
+    layer_bytes = footprint(_layers(family, 1, layers[0]), 0).total(0)
     if layer_bytes > memory:
         return Speed(backend.nominal_speed, backend.nominal_speed)  # it will hold no layer anyway
     rows = _prompt_rows(backend, family, memory - layer_bytes)
     wanted = min(max(backend.nominal_speed * _SAMPLE_SECONDS, _LEAST_SAMPLE_BYTES), _MOST_SAMPLE_BYTES, memory * 0.6)
-    program = _layers(family, min(family.layers, max(1, int(wanted // layer_bytes))))
+    consecutive = sum(layer == layers[0] + index for index, layer in enumerate(layers))
+    program = _layers(family, min(consecutive, max(1, int(wanted // layer_bytes))), layers[0])
     context = max(64, rows)
     limits = Limits(max(2 * GROUP_ROWS, pages_for(rows)), context, rows, GROUP_ROWS, GROUP_ROWS)
     size = footprint(program, 0).read
@@ -102,7 +106,7 @@ def _prompt_rows(backend: Backend, family: Family, memory: int) -> int:
 def _attention_speed(backend: Backend, family: Family, rows: int, memory: int) -> float:
     """Of the layer that sees furthest back."""
     ops = [op for op in family.program(range(family.layers)).ops if isinstance(op, Attention) and not op.cache.sinks]
-    if not ops:
+    if not (ops := list(filter(backend.supports, ops))):
         return 0
     op = replace(min(ops, key=lambda op: op.window > 0), window=0)
     pages = min(pages_for(_ATTENTION_DEPTH * rows), int(memory * 0.5) // op.cache.page_bytes)

@@ -8,17 +8,18 @@ import pytest
 
 _NAMES = "chromium", "chromium-browser", "google-chrome"
 _PATIENCE_MS = 60_000
+SOFTWARE_WEBGPU = "--enable-unsafe-webgpu", "--use-webgpu-adapter=swiftshader"
 
 
 @contextmanager
-def chromium():
+def chromium(flags=("--disable-gpu",)):
     playwright = pytest.importorskip("playwright.sync_api")
     path = os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, _NAMES)), None)
     if path is None:
         pytest.skip("Chromium is not installed")
     playwright.expect.set_options(timeout=_PATIENCE_MS)
     with playwright.sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=path, args=["--disable-gpu", "--disable-quic"])
+        browser = driver.chromium.launch(executable_path=path, args=[*flags, "--disable-quic"])
         yield browser
         browser.close()
 

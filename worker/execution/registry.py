@@ -10,7 +10,7 @@ from ..profiling import take_survey
 from ..services import Services
 from ..transport.chunking import Incoming
 from .assignment import Assignment
-from .runner import StageRunner
+from .runner import StageRunner, Summary
 
 if TYPE_CHECKING:
     from .training import TrainingRunner
@@ -62,6 +62,9 @@ class StageRegistry:
     def receive(self, step: pb.Step, sender: str, hidden: Bytes | None = None) -> None:
         if assignment := self._at(step.address):
             assignment.receive(Incoming(step, hidden), sender)
+
+    def summaries(self) -> list[Summary]:
+        return [runner.summary() for runner in list(self._runners.values())]
 
     def set_aside(self) -> list[pb.Holding]:
         """Ends every plan, and returns what stays loaded."""

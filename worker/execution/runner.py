@@ -4,6 +4,7 @@ import logging
 import threading
 from contextlib import closing
 from queue import SimpleQueue
+from typing import NamedTuple
 
 from ...engine.errors import BackendError, LayerlineError, NumericError, internal_problem
 from ...engine.models.draft_head import DraftHead, load_draft_head
@@ -20,6 +21,17 @@ from .step_loop import StepLoop
 log = logging.getLogger(__name__)
 
 
+class Summary(NamedTuple):
+    """Of a stage, for a tab to show."""
+
+    model: str
+    layers: tuple[int, int]
+    is_loaded: bool
+    progress: tuple[str, int, int]  # what it is doing, with the bytes that are done and their total
+    rows: int
+    busy_seconds: float
+
+
 class StageRunner:
     def __init__(self, assignment: Assignment, services: Services, after: list[threading.Thread]) -> None:
         """Loading starts once the threads in `after` have given back their memory."""
@@ -30,7 +42,7 @@ class StageRunner:
         self._assignments.put(assignment)
         self._lock, self._is_stopping = threading.Lock(), False
         self._loop: StepLoop | None = None  # of the latest plan that it has served
-        self._on_cpu = ""
+        self._on_cpu, self._progress = "", ("starting", 0, 0)
         self.thread = threading.Thread(target=self._run, args=(after,), name="stage", daemon=True)
         self.thread.start()
 
@@ -43,6 +55,10 @@ class StageRunner:
             self._assignments.put(assignment)
         log.info("Keeping layers %d-%d of %s", self._load.first_layer, self._load.last_layer, self._load.model.name)
         return True
+
+    def summary(self) -> Summary:
+        load, work = self._load, (self._loop.rows, self._loop.busy_seconds) if self._loop else (0, 0)
+        return Summary(load.model.name, (load.first_layer, load.last_layer), self.is_loaded, self._progress, *work)
 
     def stop(self) -> None:
         self._is_stopping = True
@@ -103,6 +119,7 @@ class StageRunner:
     def _report_progress(self, what: str, done: int, total: int) -> None:
         if self._is_stopping:
             raise Stopped
+        self._progress = what, done, total
         self.assignment.report_progress(what, done, total)
 
     def _fail(self, failure: str, error: Exception) -> None:

@@ -23,7 +23,7 @@ from .samplers import StepSampler
 def may_pin_threads(stage: Stage, devices: Devices, device_index: int) -> bool:
     """Not if it needs the other cores, to compute or to read experts."""
     is_on_gpu = backend_kind(devices.backends[device_index].device.backend) not in ("cpu", "reference")
-    return is_on_gpu and not stage.needs_host
+    return is_on_gpu and not (stage.needs_host or devices.is_tab)
 
 
 class StepLoop:
@@ -31,7 +31,7 @@ class StepLoop:
         self.assignment = assignment
         self.step_id = 0  # of the latest step
         self._stage, self._sampler, self._services = stage, sampler, services
-        self._busy_seconds = 0.0
+        self.busy_seconds, self.rows = 0.0, 0
         sampler.clear()
 
     def run(self) -> None:
@@ -71,8 +71,8 @@ class StepLoop:
                 device.draw_again()
             result = self._sampler.take_drawn(step, batch, device.drawn())
             should_end, result.is_final = result.is_final, is_final
-            self._busy_seconds, started = self._busy_seconds + (now := time.perf_counter()) - started, now
-            result.busy_seconds.append(self._busy_seconds)
+            self.busy_seconds, started = self.busy_seconds + (now := time.perf_counter()) - started, now
+            result.busy_seconds.append(self.busy_seconds)
             self._services.tell_coordinator(pb.WorkerEvent(result=result))
             if is_final:
                 return
@@ -101,8 +101,9 @@ class StepLoop:
         else:
             result, hidden = None, self._stage.forward(batch, hidden)
             step.address.stage += 1
-        self._busy_seconds += time.perf_counter() - started
-        step.busy_seconds.append(self._busy_seconds)
+        self.busy_seconds += time.perf_counter() - started
+        self.rows += batch.rows
+        step.busy_seconds.append(self.busy_seconds)
         if result is None:
             self.assignment.send(step, hidden)
         elif not result.is_final:
