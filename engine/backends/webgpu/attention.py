@@ -8,7 +8,7 @@ from ...graph import ops
 from ...kv_cache.pages import PAGE_TOKENS
 from ...units import ceil_div
 from ..gpu.step_buffer import Tiling, max_query_tiles
-from .gpu import MOST_THREADS, WORKGROUP_BYTES, Dispatch
+from .gpu import MOST_THREADS, WORKGROUP_BYTES, Dispatch, Region
 from .memory import Slab, stride_of
 from .resources import Argument, Resources, power_of_two_from
 from .tuning import Tuning
@@ -36,7 +36,7 @@ def plan_attention(tuning: Tuning, op: ops.Attention, rows: int) -> AttentionPla
     return AttentionPlan(threads, Tiling(group, queries))
 
 
-def attend(resources: Resources, op: ops.Attention, rows: int) -> Iterator[Dispatch]:
+def attend(resources: Resources, op: ops.Attention, rows: int, packing: dict[str, Region]) -> Iterator[Dispatch]:
     tuning, cache, limits = resources.tuning, op.cache, resources.limits
     (threads, tiling), value_quads = plan_attention(tuning, op, rows), cache.value_size // 4
     blocks = ceil_div(min(limits.context, op.window or limits.context), threads)
@@ -73,7 +73,8 @@ def attend(resources: Resources, op: ops.Attention, rows: int) -> Iterator[Dispa
         "merge",
         _THREADS,
         (ceil_div(op.heads * value_quads, _THREADS), rows),
-        {"in_flight": tuning.in_flight},
+        {"in_flight": tuning.in_flight, "packs": bool(packing)},
+        **packing,
         heads=op.heads,
         value_quads=value_quads,
         splits=splits,

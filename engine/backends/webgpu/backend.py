@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 class WebGpuBackend:
     def __init__(self, device: Device, gpu: Gpu, tuning: Tuning) -> None:
         self.device, self.gpu, self.tuning = device, gpu, tuning.within(gpu.abilities)
-        # A step is one submit, which must end before a watchdog takes it for a hang, and its buffers must fit a binding.
+        # A step must end before a watchdog takes it for a hang, and its buffers must fit a binding.
         is_small = (
             device.uses_host_memory or gpu.abilities.is_browser or gpu.abilities.binding_bytes < MOST_BINDING_BYTES
         )

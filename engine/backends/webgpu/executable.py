@@ -20,6 +20,7 @@ from .gpu import Copy, Gpu, Write
 from .lowering import Lowering
 from .memory import Memory, stride_of
 from .resources import Resources
+from .sources import with_constant_sizes
 from .tuning import Tuning
 
 
@@ -59,6 +60,8 @@ class WebGpuExecutable(RecordingExecutable[_Recording]):
         dispatches = [one for op in self.program.segments[task.segment].ops for one in lowering.lower(op)]
         if task.result == TOP_K and task.bucket.outputs:
             dispatches.append(lowering.top_k(self.program.result))
+        if task.bucket.rows == 1 and self._tuning.constant_sizes and not self._gpu.abilities.is_browser:
+            dispatches = list(map(with_constant_sizes, dispatches))
         self._memory.owned.append(number := self._gpu.record(dispatches))
         return _Recording(number, self._tilings(task.bucket.rows))
 

@@ -17,7 +17,7 @@ from .memory import stride_of
 from .products import Products, Routing
 from .recurrent import delta_rule, selective_scan
 from .resources import Resources, power_of_two_from
-from .tiling import SUPPORTED_FORMATS, TILE_ROWS
+from .tiling import GROUP, SUPPORTED_FORMATS, TILE_ROWS
 
 _THREADS = 64  # of the shaders in which threads hardly meet
 _MOST_EXPERTS = 2048  # whose merits fit in workgroup memory
@@ -60,6 +60,7 @@ class Lowering:
     def lower(self, op: ops.Op) -> Iterator[Dispatch]:
         if not (rows := self._bucket.rows_of(op.flow.main)):
             return
+        self._products.packed.difference_update(op.flow.writes)
         match op:
             case ops.Embed():
                 yield from self._embed(op)
@@ -88,7 +89,7 @@ class Lowering:
             case ops.RopeAndCacheLatent():
                 yield from rope_and_cache_latent(self._resources, op, rows)
             case ops.Attention():
-                yield from attend(self._resources, op, rows)
+                yield from attend(self._resources, op, rows, self._products.packing(op.out))
             case ops.DeltaNet():
                 yield from delta_rule(self._resources, op, rows)
                 yield self._norm_groups(
@@ -156,11 +157,14 @@ class Lowering:
         only_images: bool = False,
     ) -> Dispatch:
         is_in_place, threads = x.buffer == out.buffer, self._tuning.row_threads
+        is_whole = heads * width == out.buffer.width and not only_images
+        packing = self._products.packing(out.buffer) if is_whole else {}
         return self._dispatch(
             "pointwise",
             threads,
             (ceil_div(heads * width, threads), self._bucket.rows_of(out.buffer)),
-            {"functions": _Function, "is_in_place": is_in_place},
+            {"functions": _Function, "is_in_place": is_in_place, "packs": bool(packing)},
+            **packing,
             choice=_Function[function],
             width=width,
             heads=heads,
@@ -197,11 +201,13 @@ class Lowering:
             )
 
     def _norm(self, op: ops.Norm) -> Dispatch:
+        packing = self._products.packing(op.out)
         return self._dispatch(
             "norm",
-            self._tuning.row_threads,
+            min(self._tuning.row_threads, max(32, power_of_two_from(stride_of(op.x) // GROUP))),
             (self._bucket.rows_of(op.out),),
-            {"in_flight": self._tuning.in_flight, "is_in_place": op.x == op.out},
+            {"is_in_place": op.x == op.out, "packs": bool(packing)},
+            **packing,
             width=op.x.width,
             accumulate=op.accumulate,
             epsilon=op.epsilon,

@@ -5,6 +5,7 @@ tenth of its Python ones, and is encoded again for the next time while the GPU i
 """
 
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
@@ -17,6 +18,7 @@ from wgpu.backends.wgpu_native import _api
 from ...arrays import Bytes
 from ...errors import BackendError
 from ..device import Device
+from ..host import yield_core
 from .adapters import HAS_PACKED_DOT, find_adapters
 from .gpu import MOST_BINDING_BYTES, UNIFORM_BYTES, Abilities, Copy, Dispatch, Region, Shader, Write
 
@@ -24,6 +26,7 @@ _checked: Any = _api.libf  # the C functions, with wgpu's errors raised
 _lib: Any = _api.lib  # and without
 ffi: Any = _api.ffi
 _Usage = wgpu.BufferUsage
+_POLL_SECONDS = 0.01  # before sleeping: on a card, waking would be a good part of a decode step
 _STAGED_BYTES = 64 << 20  # of weights, before the queue is emptied
 # Asking for no more than WebGPU's defaults has wgpu hold every shader to them.
 _LIMITS: dict[str, int | None] = {
@@ -58,6 +61,7 @@ class NativeGpu:
         self._lock, self._numbers = threading.RLock(), count(1)
         with self._using():
             self._device: Any = adapter.request_device_sync(required_features=list(features), required_limits=_LIMITS)
+        self.poll_seconds = 0 if device.uses_host_memory else _POLL_SECONDS
         self._queue = self._device.queue
         self._buffers: dict[int, Any] = {}
         self._recordings: dict[int, _Recording] = {}
@@ -118,8 +122,10 @@ class NativeGpu:
             _checked.wgpuBufferMapAsync(readback, _lib.WGPUMapMode_Read, 0, max(4, result.size), self._mapping[0])
             if recording:
                 self._encoded[recording] = result, self._encode([], recording, result)
+            polls_until = time.perf_counter() + self.poll_seconds
             while self._map_status is None:
-                _checked.wgpuDevicePoll(self._device._internal, True, ffi.NULL)
+                _checked.wgpuDevicePoll(self._device._internal, time.perf_counter() > polls_until, ffi.NULL)
+                yield_core()
             if self._map_status != _lib.WGPUMapAsyncStatus_Success:
                 raise BackendError(f"the GPU {self._name} was lost: check its driver")
             mapped = _lib.wgpuBufferGetConstMappedRange(readback, 0, max(4, result.size))

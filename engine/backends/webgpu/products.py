@@ -13,7 +13,6 @@ from .tiling import GROUP, TILE_ROWS
 from .weights import Matrix
 
 _THREADS = 64
-_PACKED_GROUP_BYTES = 48
 _MOST_PLAIN_BLOCK = 64  # rows and tokens, whose F32 values then fill workgroup memory
 _EXPERT_BLOCKS = 2  # of tokens, side by side; a workgroup loops over any more
 
@@ -34,6 +33,14 @@ class Products:
 
     def __init__(self, resources: Resources, bucket: Bucket) -> None:
         self._resources, self._tuning, self._bucket = resources, resources.tuning, bucket
+        self.packed: set[ops.Buffer] = set()  # whose operands are up to date
+
+    def packing(self, buffer: ops.Buffer) -> dict[str, Region]:
+        """The argument for a shader that writes the whole buffer, if it is to pack it too. That saves a dispatch."""
+        if buffer not in self._resources.operands or self._bucket.rows_of(buffer) < self._tuning.packed_rows:
+            return {}
+        self.packed.add(buffer)
+        return {"operand": self._resources.operands[buffer]}
 
     def multiply(
         self,
@@ -44,17 +51,12 @@ class Products:
         routing: Routing | None = None,
     ) -> Iterator[Dispatch]:
         resources, rows = self._resources, self._bucket.rows_of(x)
-        packed = None
-        if self._tuning.packed_dot and not all(matrix.tiling.is_dense for matrix in matrices):
-            groups = stride_of(x) // GROUP
-            packed = resources.memory.scratch("packed", resources.largest.rows_of(x) * groups * _PACKED_GROUP_BYTES)
-            if rows >= self._tuning.packed_rows:
-                grid = ceil_div(groups, _THREADS), rows
-                yield resources.dispatch(
-                    "quantize", _THREADS, grid, {}, groups=groups, x=resources.floats(x), out=packed
-                )
         for matrix in matrices:
-            is_packed = bool(packed) and rows >= self._tuning.packed_rows and not matrix.tiling.is_dense
+            is_packed = self._tuning.packed_dot and rows >= self._tuning.packed_rows and not matrix.tiling.is_dense
+            if is_packed and x not in self.packed:
+                groups, buffers = stride_of(x) // GROUP, {"x": resources.floats(x), **self.packing(x)}
+                grid = ceil_div(groups, _THREADS), rows
+                yield resources.dispatch("quantize", _THREADS, grid, {}, groups=groups, **buffers)
             constants = {"tiling": matrix.tiling, "tile_rows": TILE_ROWS, "is_packed": is_packed}
             arguments: dict[str, Argument] = {
                 "rows": matrix.rows,
@@ -72,7 +74,7 @@ class Products:
                 "weight_quads": matrix.tiles,
                 "weight_words": matrix.tiles,
                 "affine": matrix.affine,
-                "x": packed if is_packed else resources.floats(x),
+                "x": resources.operands[x] if is_packed else resources.floats(x),
                 "layer_routes": routing and routing.layer_routes,
                 "out": resources.floats(out),
             }

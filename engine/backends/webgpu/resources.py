@@ -1,12 +1,13 @@
 """Where everything of a program lies on the device, and how a dispatch names it."""
 
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
 from ...graph.batch import Limits
 from ...graph.buffers import Buffer
+from ...graph.ops import ExpertFfn, GatedMatmul, HeadMatmul, Matmul
 from ...graph.program import Program
 from ...graph.tensors import TensorSource
 from ..gpu.recording import Bucket
@@ -22,6 +23,15 @@ Argument = Region | float | None  # a buffer, a field of the uniform, or a buffe
 
 def power_of_two_from(least: int) -> int:
     return 1 << (least - 1).bit_length()
+
+
+def _multiplied_by_codes(program: Program) -> Iterable[Buffer]:
+    found: list[Buffer] = []
+    for op in program.ops:
+        if isinstance(op, Matmul | GatedMatmul | HeadMatmul | ExpertFfn):
+            has_codes = any(one.format.block_values > 1 for one in Program((op,), None, op.x).matrices)
+            found += ((op.x, op.gated) if isinstance(op, ExpertFfn) else (op.x,)) * has_codes
+    return dict.fromkeys(found)
 
 
 class Resources:
@@ -40,6 +50,10 @@ class Resources:
         self.batch = memory.take(self.step_buffer.words.nbytes)
         self.pool_sizes = program.pools(limits)
         self.pools = {owner: memory.pool(size.on_device, size.item_bytes) for owner, size in self.pool_sizes.items()}
+        self.operands = {  # see packing.wgsl
+            buffer: memory.take(self.floats(buffer).size * 3 // 8)
+            for buffer in (_multiplied_by_codes(program) if tuning.packed_dot else ())
+        }
         self._nothing = memory.take(16)
 
     @property

@@ -5,12 +5,13 @@ then cannot. A template declares its buffers without numbers, and its uniform as
 """
 
 import re
+import struct
 from functools import cache
 from pathlib import Path
 
 from jinja2 import StrictUndefined, Template
 
-from .gpu import Shader
+from .gpu import Dispatch, Shader
 
 FOLDER = Path(__file__).parent / "shaders"
 
@@ -39,3 +40,13 @@ def shader(name: str, **constants: object) -> Shader:
     (uniform,) = re.findall(r"struct Sizes \{(.*?)\}", text, re.DOTALL)
     fields = {field: "f" if kind == "f32" else "I" for field, kind in re.findall(r"(\w+): (\w+)", uniform)}
     return Shader(name, source, bindings, fields)
+
+
+def with_constant_sizes(dispatch: Dispatch) -> Dispatch:
+    """A shader for this dispatch alone, which need not wait for its uniform. A browser would refuse its barriers."""
+    code = dispatch.shader
+    values = struct.unpack("<" + "".join(code.fields.values()), dispatch.uniform)
+    literals = ", ".join(f"{value}{'f' if isinstance(value, float) else 'u'}" for value in values)
+    declared = f"var<private> sizes: Sizes = Sizes({literals});"
+    source = code.source.replace("@group(0) @binding(0) var<uniform> sizes: Sizes;", declared)
+    return dispatch._replace(shader=code._replace(source=source))

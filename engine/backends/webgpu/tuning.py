@@ -19,11 +19,12 @@ class Tuning:
     binding_kib: int = MOST_BINDING_BYTES >> 10
 
     memory_mib: int = 0  # of a discrete GPU, in place of what its Vulkan driver says
+    constant_sizes: bool = True  # steps of one row get shaders of their own
     in_flight: int = 4  # loads that a thread starts before it uses the first, in the small shaders
     row_threads: int = 256
 
     vector_limit: int = 16  # steps of up to this many rows use matvec.wgsl
-    packed_rows: int = 2  # and those of at least this many round their activations to 8 bits
+    packed_rows: int = 1  # and those of at least this many round their activations to 8 bits
     vector_tokens: int = 8
     vector_threads: int = 256
     vector_in_flight: int = 2
@@ -49,6 +50,7 @@ class Tuning:
 
 # A software device spends most of its time compiling, and small shaders compile several times faster.
 SOFTWARE = Tuning(
+    constant_sizes=False,
     in_flight=1,
     row_threads=32,
     vector_tokens=1,
@@ -92,7 +94,8 @@ def settings() -> dict[str, int | bool]:
 
 def _parse(name: str, value: str) -> int | bool:
     number = int(value) if value.isdecimal() else -1
-    if name in FAST_PATHS:
+    is_switch = name in (*FAST_PATHS, "constant_sizes")
+    if is_switch:
         is_sound, remedy = number in (0, 1), "0 or 1"
     elif name in _RANGES:
         least, most = _RANGES[name]
@@ -103,4 +106,4 @@ def _parse(name: str, value: str) -> int | bool:
         raise BackendError(f"{VARIABLE} has no setting {name!r}: use one of {', '.join(asdict(Tuning()))}")
     if not is_sound:
         raise BackendError(f"{VARIABLE} sets {name} to {value!r}: use {remedy}")
-    return bool(number) if name in FAST_PATHS else number
+    return bool(number) if is_switch else number

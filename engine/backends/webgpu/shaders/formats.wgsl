@@ -169,7 +169,7 @@ fn values_of(group: Group) -> array<vec4f, 8> {
 }
 
 % if is_packed
-// Adds the product of a group with 32 activations, which are in the form of quantize.wgsl.
+// Adds the product of a group with 32 activations, which are in the form of packing.wgsl.
 fn add_product(sum: f32, group: Group, first: vec4u, second: vec4u, summary: vec4f) -> f32 {
   % for side in ("first", "second")
     % set start = 4 * loop.index0

@@ -16,6 +16,9 @@ struct Sizes {
 }
 var<uniform> sizes: Sizes;
 % include "batch.wgsl"
+% if packs
+% include "packing.wgsl"
+% endif
 % set x = "out" if is_in_place else "x"
 % if not is_in_place
 var<storage, read> x: array<f32>;
@@ -43,12 +46,12 @@ fn within(x: f32, least: f32, most: f32) -> f32 { return select(select(x, least,
 
 fn squared_relu(x: f32) -> f32 { return select(x * x, 0.0, x < 0); }
 
-@compute @workgroup_size(THREADS)
-fn main(@builtin(global_invocation_id) place: vec3u) {
+// Stores the result, and returns it.
+fn apply(place: vec2u) -> f32 {
     let head = place.x / sizes.width;
     let column = place.x % sizes.width;
-    if (head >= sizes.heads) { return; }
-    if (sizes.only_images != 0 && row_word(place.y, TOKEN_TYPE) == 0) { return; }
+    if (head >= sizes.heads) { return 0.0; }
+    if (sizes.only_images != 0 && row_word(place.y, TOKEN_TYPE) == 0) { return 0.0; }
     let source = place.y * sizes.x_stride + head * sizes.x_head + sizes.x_start + column;
     let index = place.y * sizes.out_stride + head * sizes.out_head + sizes.out_start + column;
     let given = {{ x }}[source];
@@ -86,4 +89,14 @@ fn main(@builtin(global_invocation_id) place: vec3u) {
         default: {}
     }
     out[index] = result * up;
+    return result * up;
+}
+
+@compute @workgroup_size(THREADS)
+fn main(@builtin(workgroup_id) place: vec3u, @builtin(local_invocation_index) thread: u32) {
+    let result = apply(vec2u(place.x * THREADS + thread, place.y));
+% if packs
+    staged[thread] = result;
+    pack_staged(place, thread, 1, sizes.out_stride / 32);
+% endif
 }

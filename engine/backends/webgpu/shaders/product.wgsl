@@ -17,7 +17,7 @@ struct Sizes {
 var<uniform> sizes: Sizes;
 % include "formats.wgsl"
 var<storage, read> affine: array<vec2f>;  // [expert][row] a scale and a bias
-var<storage, read> x: array<vec4u>;  // F32, or in the form of quantize.wgsl
+var<storage, read> x: array<vec4u>;  // F32, or in the form of packing.wgsl
 var<storage, read> layer_routes: array<f32>;  // name the experts for `affine`: see ExpertFfn in ops.py
 var<storage, read_write> out: array<f32>;
 
