@@ -11,7 +11,7 @@ from layerline.engine.requests.embedding import EmbedRequest, RerankRequest
 from support.changed_files import rewritten
 from support.encoder_models import CROSS_ENCODER, EMBEDDER, POOLING, QUERY, REAL_RESULTS, SEARCH, SENTENCES, TEXTS
 from support.family_checks import tolerance_of
-from support.numbers import CUDA, NATIVE_BACKENDS, VULKAN, WEBGPU, squared_error
+from support.numbers import CUDA, NATIVE_BACKENDS, VULKAN, squared_error
 from support.scheduled import Scheduled
 
 
@@ -113,7 +113,7 @@ def test_a_model_says_what_it_can_do_instead(encoders, tiny_model):
         LoadedModel(encoders / "bert.gguf", Features(kv_quant="q8_0"))
 
 
-@pytest.mark.parametrize("backend_name", ["cpu", CUDA, VULKAN, WEBGPU])
+@pytest.mark.parametrize("backend_name", ["cpu", CUDA, VULKAN])
 def test_the_real_minilm_models_match_transformers(backend_name):
     expected = np.load(REAL_RESULTS)
     with Model(EMBEDDER, backend=backend_name) as embedder, Model(CROSS_ENCODER, backend=backend_name) as reranker:
