@@ -68,6 +68,8 @@ def measure_speed(
         return Speed(backend.nominal_speed, backend.nominal_speed)  # it will hold no layer anyway
     rows = _prompt_rows(backend, family, memory - layer_bytes)
     wanted = min(max(backend.nominal_speed * _SAMPLE_SECONDS, _LEAST_SAMPLE_BYTES), _MOST_SAMPLE_BYTES, memory * 0.6)
+    if backend.device.is_software:  # it is bound by its arithmetic, so one layer will do
+        wanted = 0
     consecutive = sum(layer == layers[0] + index for index, layer in enumerate(layers))
     program = _layers(family, min(consecutive, max(1, int(wanted // layer_bytes))), layers[0])
     context = max(64, rows)

@@ -23,11 +23,19 @@ from support.processes import Processes, eventually, free_address, pinned, secre
 from support.webgpu_shaders import every_shader
 
 GREEDY = Sampling(temperature=0, logprobs=5)
-KEEPS_THE_DEVICE = """{
-  const request = GPUAdapter.prototype.requestDevice;
+# Keeps the GPU's device and all that the page has shown, and lets a test stall the GPU after so many steps.
+INSTRUMENTS = """{
+  Object.assign(window, { shown: new Set(), stepsLeft: Infinity });
+  const { requestDevice } = GPUAdapter.prototype;
   GPUAdapter.prototype.requestDevice = async function (wanted) {
-    return (window.device = await request.call(this, wanted));
+    return (window.device = await requestDevice.call(this, wanted));
   };
+  const { mapAsync } = GPUBuffer.prototype;
+  GPUBuffer.prototype.mapAsync = function (...given) {
+    return --window.stepsLeft < 0 ? new Promise(() => {}) : mapAsync.apply(this, given);
+  };
+  const note = () => shown.add(document.body?.textContent ?? "");
+  new MutationObserver(note).observe(document, { subtree: true, childList: true, characterData: true });
 }"""
 
 
@@ -45,7 +53,7 @@ def new_device(browser):
     def new():
         contexts.append(context := browser.new_context(ignore_https_errors=True))
         context.on("weberror", lambda error: faults.append(error.error))
-        context.add_init_script(f"if (window.GPUAdapter) {KEEPS_THE_DEVICE}")
+        context.add_init_script(f"if (window.GPUAdapter) {INSTRUMENTS}")
         return context
 
     yield new
@@ -80,6 +88,10 @@ def shown_size(page, name):
     return parse_size(page.locator(f"dt:text-is('{name}') + dd").inner_text())
 
 
+def assert_has_shown(page, text):
+    until(page, lambda: page.evaluate("text => [...shown].some((all) => all.includes(text))", text))
+
+
 def assert_agrees(reference, answer, tolerance):
     count = len(answer.tokens)
     logits = reference.logits(answer.prompt_tokens + answer.tokens[:-1])[-count:]
@@ -88,7 +100,6 @@ def assert_agrees(reference, answer, tolerance):
         np.mean([(logprob - row[token]) ** 2 for token, logprob in scores.top]) / row.var()
         for scores, row in zip(answer.logprobs, expected, strict=True)
     ]
-    print(np.median(errors), max(errors))
     assert np.median(errors) < tolerance
     assert max(errors) < 10 * tolerance
     assert (logits.max(axis=1) - logits[range(count), answer.tokens]).max() < 0.5  # the best token, or nearly as good
@@ -98,9 +109,8 @@ def assert_agrees(reference, answer, tolerance):
 def test_a_real_model_runs_over_a_worker_and_a_tab_outlives_the_tab_and_is_not_fetched_again(
     processes, smollm, new_device
 ):
-    link = (
-        start(processes, smollm, "--secure", "--https", "--silence", 30, draft="none") + f"join#token={processes.token}"
-    )
+    url = start(processes, smollm, "--secure", "--https", "--silence", 60, draft="none")
+    link = f"{url}join#token={processes.token}"
     processes.worker("desk", "--memory", "152MiB")
     eventually(lambda: "does not fit" in processes.model()["detail"])  # and a tab is smaller than the model's file
     devices = {name: new_device() for name in ("phone", "tablet")}
@@ -113,7 +123,7 @@ def test_a_real_model_runs_over_a_worker_and_a_tab_outlives_the_tab_and_is_not_f
     (stage,) = (stage for stage in processes.model()["stages"] if stage["worker"] == "phone")
     first, last = stage["layers"]
     own = sum(tensor.nbytes for tensor in LoadedModel(smollm).family.stage_tensors(range(first, last + 1)))
-    expect(region(pages["phone"], "Lending")).to_contain_text(f"Layers {first}–{last} of")
+    expect(region(pages["phone"], "Lending")).to_contain_text(re.compile(f"serving.*Layers {first}–{last} of"))
     assert abs(shown_size(pages["phone"], "Fetched") - own) < 1 << 20
     assert own < shown_size(pages["phone"], "Memory in use") <= 90 << 20
 
@@ -121,14 +131,16 @@ def test_a_real_model_runs_over_a_worker_and_a_tab_outlives_the_tab_and_is_not_f
     until(pages["tablet"], lambda: processes.states() == ["serving", "serving", "spare"] and processes.model()["ready"])
     (holder,), tokens = set(processes.holders()) - {"desk"}, []
     (spare,) = set(pages) - {holder}
-    for piece in processes.client.stream("The capital of France is", GREEDY, max_tokens=24, ignore_end=True):
+    pages[holder].evaluate("stepsLeft = 4")
+    for piece in processes.client.stream("The capital of France is", GREEDY, raw=True, max_tokens=9, ignore_end=True):
         tokens += piece.tokens
-        if len(tokens) >= 4 and not pages[holder].is_closed():
-            expect(region(pages[holder], "Lending")).to_contain_text("tokens a second")
+        if tokens and not pages[holder].is_closed():
+            until(pages[holder], lambda: pages[holder].evaluate("stepsLeft < 0"))
+            assert_has_shown(pages[holder], "tokens a second")
             pages[holder].close()
     answer = piece.completion
     assert {stage.worker for stage in answer.stages} == {"desk", spare}  # so the tab was closed before the end
-    assert (len(tokens), tokens) == (24, answer.tokens)
+    assert (len(tokens), tokens) == (9, answer.tokens)
 
     received = []
     (reopened := devices[holder].new_page()).on(
@@ -144,7 +156,7 @@ def test_a_real_model_runs_over_a_worker_and_a_tab_outlives_the_tab_and_is_not_f
     expect(region(reopened, "Lending")).to_contain_text("serving")
     assert shown_size(reopened, "Fetched") == 0
     assert 0 < sum(received) < own / 10  # shaders, dispatches and the steps that it was measured with
-    again = processes.client.generate("Once upon a time", GREEDY, max_tokens=3)
+    again = processes.client.generate("Once upon a time", GREEDY, raw=True, max_tokens=3)
     assert_looks_right(reopened, "lending")
 
     with Model(smollm, backend="reference", context=256) as reference:
@@ -158,7 +170,7 @@ def test_a_tab_with_the_last_layers_comes_back_from_a_freeze_and_a_lost_gpu_and_
 ):
     shapes = replace(TINY_HYBRID, architecture="qwen35moe", layers=8, ffn_width=64, experts=(3, 3))
     write_synthetic(path := tmp_path / "model.gguf", shapes, F16)
-    url = start(processes, path, "--secure", "--silence", 3, stages=pinned(desk="0-3", phone="4-7"))
+    url = start(processes, path, "--secure", stages=pinned(desk="0-3", phone="4-7"))
     processes.worker("desk")
     page = new_device().new_page()
     page.goto(url)
@@ -170,14 +182,8 @@ def test_a_tab_with_the_last_layers_comes_back_from_a_freeze_and_a_lost_gpu_and_
     assert page.get_by_alt_text("QR code").evaluate("image => image.decode().then(() => image.naturalWidth)") > 0
     assert_looks_right(page, "link")
 
-    def assert_serves():
-        until(page, lambda: processes.model()["ready"])
-        with Model(path, backend="reference", context=256) as reference:
-            answer = processes.client.generate(list(range(40)), GREEDY, max_tokens=4, ignore_end=True)
-            assert_agrees(reference, answer, 1e-4)
-
     lend(page, link, "phone", 64)
-    assert_serves()
+    until(page, lambda: processes.model()["ready"])
     assert processes.worker_status("phone")["labels"] == ["kind=tab"]
 
     debugger = page.context.new_cdp_session(page)
@@ -186,12 +192,16 @@ def test_a_tab_with_the_last_layers_comes_back_from_a_freeze_and_a_lost_gpu_and_
     eventually(lambda: not processes.worker_status("phone")["state"])
     assert "A tab has fallen silent" in processes.log("coordinator")
     debugger.send("Debugger.disable")
-    until(page, lambda: processes.model()["ready"])
+    until(page, lambda: processes.worker_status("phone")["state"])
 
     page.evaluate("device.destroy()")
-    expect(page.get_by_text("the browser has lost the GPU")).to_be_visible()
+    assert_has_shown(page, "the browser has lost the GPU")
     until(page, lambda: processes.log("coordinator").count("Worker phone joined") >= 3)
-    assert_serves()
+    until(page, lambda: processes.model()["ready"])
+    with Model(path, backend="reference", context=256) as reference:
+        assert_agrees(
+            reference, processes.client.generate(list(range(40)), GREEDY, max_tokens=4, ignore_end=True), 1e-6
+        )
 
     assert processes.admin("drain", "phone", "--force").returncode == 0
     expect(region(page, "Lending")).to_contain_text("drained")

@@ -107,12 +107,12 @@ def test_webgpu_with_a_real_gpus_tile_sizes(tmp_path, changes, tolerance):
 def test_webgpu_multiplies_exactly_without_packed_dot_products(fmt):
     tensors, x, out = RandomTensors(), ops.Buffer("x", 512), ops.Buffer("out", 45)
     program = Program((ops.Matmul(x, (ops.Projection(tensors.matrix(512, 45, fmt)),), out),), x, out)
-    hidden = tensors.random.standard_normal((40, 512), np.float32)
-    backends = tuned(SOFTWARE, **PLAIN), backend("reference")
-    assert (
-        squared_error(*(one.compile(program, tensors, Limits(2, 64)).run(prompt(40), hidden) for one in backends))
-        < 1e-11
+    tested, reference = (
+        one.compile(program, tensors, Limits(2, 64)) for one in (tuned(SOFTWARE, **PLAIN), backend("reference"))
     )
+    for rows in 1, 40:
+        hidden = tensors.random.standard_normal((rows, 512), np.float32)
+        assert squared_error(tested.run(prompt(rows), hidden), reference.run(prompt(rows), hidden)) < 1e-11
 
 
 @needs_webgpu
