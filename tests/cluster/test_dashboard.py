@@ -140,9 +140,9 @@ def test_the_picture_shows_stages_links_and_spares_and_names_stay_text(cluster, 
     expect(card(page, "extra")).to_contain_text(re.compile(r"spare.*the pinned stages do not name it"))
     expect(card(page, MARKUP)).to_contain_text(f"refusedit says {MARKUP}")
     expect(region(page, "Recent events")).to_contain_text(f"Worker {MARKUP} stays out")
-    assert page.locator("main img").count() == page.get_by_text("bold", exact=True).count() == 0
+    assert page.locator("main img:not(.tab-link img)").count() == page.get_by_text("bold", exact=True).count() == 0
 
-    region(page, "Add a worker").get_by_role("button", name="Copy").click()
+    region(page, "Add a worker").get_by_role("button", name="Copy command").click()
     command = f"layerline worker --coordinator {cluster.address}"
     eventually(lambda: page.evaluate("navigator.clipboard.readText()") == command)
     assert_looks_right(page, "cluster")

@@ -186,6 +186,7 @@ def test_detection_tries_it_after_vulkan_and_never_prefers_a_software_device(mon
     found = {"cpu": detect._probe("cpu", []), "webgpu": [Device("webgpu", 0, "WARP", 1 << 30, is_software=True)]}
     monkeypatch.setattr(detect, "_probe", lambda kind, names: found.get(kind, []))
     monkeypatch.setattr(detect, "_open", lambda device, *_: SimpleNamespace(device=device))
+    monkeypatch.setattr(detect.Choice, "timer", lambda choice: lambda device: None)  # nothing can be timed
 
     def chosen(**settings):
         return detect.open_backend(detect.Choice(**settings))[0].device.name
