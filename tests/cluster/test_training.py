@@ -19,7 +19,7 @@ from layerline.engine.model import Model
 from conftest import SMOLLM
 from support import llama_cpp, training
 from support.browser import assert_looks_right, chromium, expect, region, watched_page
-from support.numbers import CUDA, VULKAN, squared_error
+from support.numbers import CUDA, VULKAN, WEBGPU, squared_error
 from support.processes import (
     Processes,
     assert_one_line_error,
@@ -127,7 +127,7 @@ def test_the_losses_of_a_real_model_follow_peft(tmp_path):
     assert np.allclose(report["losses"], theirs, rtol=0.01, atol=0)
 
 
-@pytest.mark.parametrize("gpu", [CUDA, VULKAN])
+@pytest.mark.parametrize("gpu", [CUDA, VULKAN, WEBGPU])
 def test_a_gpu_trains_beside_a_cpu_or_leaves_it_to_its_own(gpu, alone, tiny_model, data, tmp_path):
     report = layerline_json(
         "train", tiny_model, data, "-o", tmp_path / "a.gguf", f"--backend={gpu},cpu,reference", *SETTINGS
