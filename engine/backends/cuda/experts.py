@@ -28,7 +28,7 @@ def route_launch(op: ops.Route, rows: int, weights: Weights, activations: Activa
 def takes_one_row(op: ops.ExpertFfn) -> bool:
     """Whether one_row_experts.cu can do it."""
     spans = ceil_div(op.x.width, SPAN), op.used * ceil_div(op.inner, SPAN)
-    return _has_one_format(op) and max(spans) <= MOST_SPANS
+    return has_one_format(op) and max(spans) <= MOST_SPANS
 
 
 def expert_matrices(op: ops.ExpertFfn, weights: Weights) -> list[Matrix]:
@@ -37,7 +37,7 @@ def expert_matrices(op: ops.ExpertFfn, weights: Weights) -> list[Matrix]:
     They have no biases and scales, since layers may share the slots of an expert cache.
     """
     *first, down = (ops.Projection(part.weight) for part in (*op.gate_and_up, op.down))
-    if not (op.has_gate and _has_one_format(op)):
+    if not (op.has_gate and has_one_format(op)):
         return [weights.stacked([part])[0] for part in (*first, down)]
     both = weights.interleaved(*first) if len(first) == 2 else weights.unfused_experts(first[0].weight)
     return [both, *weights.stacked([down])]
@@ -119,7 +119,7 @@ class ExpertLayer:
         yield Launch(kernel("routing.cu", "group_jobs", **self._routing), (1,), threads, arguments)
 
         x, gated = activations.matmul_input(op.x, rows), self._gated(jobs)
-        if _has_one_format(op):
+        if has_one_format(op):
             yield multiply(matrices[0], op.gate_and_up, x, op.used, gated, epilogue=self._first_epilogue)
         else:
             both = activations.array((op.gated, "gate_and_up"), 8 * most_jobs * op.inner)
@@ -146,5 +146,5 @@ def _router(op: ops.Route, weights: Weights, activations: Activations) -> Router
     return Router(*map(address, arrays), op.gating.scale)
 
 
-def _has_one_format(op: ops.ExpertFfn) -> bool:
+def has_one_format(op: ops.ExpertFfn) -> bool:
     return len({part.weight.held.format for part in op.gate_and_up}) == 1

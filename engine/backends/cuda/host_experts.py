@@ -19,6 +19,7 @@ from ...units import ceil_div, round_up
 from ..gpu.host_experts import HostExperts
 from . import driver
 from .compiler import compile_together, kernel
+from .experts import has_one_format
 from .launch import Launch
 from .tiling import SPAN, retile_places
 from .weights import RUN_ROWS, Matrix
@@ -91,7 +92,7 @@ class ExpertStream:
 
     def _lay_out(self, op: ops.ExpertFfn) -> tuple[list[Matrix], list[Launch]]:
         tensors, matrices, launches = [tensor.held for tensor in expert_tensors(op)], [], []
-        is_interleaved = op.has_gate and len({tensor.format for tensor in tensors[:-1]}) == 1
+        is_interleaved = op.has_gate and has_one_format(op)
         targets = _tile_starts(op)
         for index, tensor in enumerate(tensors):
             is_shared = is_interleaved and index < len(tensors) - 1

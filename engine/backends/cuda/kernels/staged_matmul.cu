@@ -94,12 +94,6 @@ KERNEL(THREADS, 3) matmul(const u8 *weights, const float *bias, int rows, int sp
     }
     for_each_sum([&](int token, float upper, float lower) {
         float *to = (float *)out.data + (u64)token * out.width + first_column + row;
-        if (epilogue == ACCUMULATE) {  // nobody else adds, but this need not wait for a load
-            atomicAdd(to, upper);
-            if (row + 8 < rows) atomicAdd(to + 8, lower);
-        } else {
-            to[0] = upper;
-            if (row + 8 < rows) to[8] = lower;
-        }
+        store_two_rows(to, upper, lower, row + 8 < rows, epilogue);
     });
 }
