@@ -15,7 +15,6 @@ class ProxySettings(NamedTuple):
     token: str | None
     insecure: bool
     cache_dir: str | None
-    state_dir: str | None
 
 
 def framed(message: bytes) -> bytes:

@@ -3,9 +3,10 @@
 import logging
 import socket
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 from ..engine.backends.base import Backend, TrainingBackend
 from ..engine.backends.detect import open_backends
@@ -14,6 +15,8 @@ from ..engine.backends.host import available_memory
 from ..engine.backends.names import backend_kind
 from ..engine.backends.self_test import self_test
 from ..engine.errors import BackendError, ModelError
+from ..engine.graph.tensors import TensorSource
+from ..engine.models import Family
 from ..engine.runtime.offload import OffloadingBackend, Overrides, cpu_opener, expert_overrides
 from ..engine.runtime.speed import Speed
 from ..proto import own_version
@@ -22,6 +25,16 @@ from ..proto.coordinator_pb2 import Enrolment, Override
 from .settings import WorkerSettings
 
 log = logging.getLogger(__name__)
+
+
+class Tab(Protocol):
+    def declined(self, family: Family) -> list[int]:
+        """The layers that it cannot hold. It raises BackendError if that is all of them."""
+        ...
+
+    def store(self, family: Family, layers: Sequence[int], source: TensorSource) -> None:
+        """In the browser's storage, which is its disk."""
+        ...
 
 
 @dataclass(frozen=True)
@@ -34,7 +47,7 @@ class Devices:
     open_cpu: Callable[[], Backend]  # for what a GPU's stage leaves to the CPU
     host_memory: int = field(default_factory=available_memory)
     speeds: dict[str, list[Speed]] = field(default_factory=dict)  # by a model's file, then by device
-    is_tab: bool = False  # the GPU is a browser's, and has no CPU behind it
+    tab: Tab | None = None  # if the GPU is a browser's, which has no CPU behind it
 
     @classmethod
     def open(cls, settings: WorkerSettings, policy: Enrolment) -> "Devices":
@@ -83,7 +96,7 @@ class Devices:
         return min(self.backends[device_index].device.memory, self.memory_limit or 2**63)
 
     def describe(self, hello: pb.Hello, host: str) -> None:
-        hello.machine = f"a tab {hello.peer_id}" if self.is_tab else f"{socket.gethostname()} {host}"
+        hello.machine = f"browser {hello.peer_id}" if self.tab else f"{socket.gethostname()} {host}"
         hello.host_memory, hello.version = self.host_memory, own_version()
         foreign = "webgpu" if sys.platform == "darwin" else "metal"  # the same backend under its other name
         hello.passed_over.extend(f"{one.backend}: {one.problem}" for one in self.passed_over if one.backend != foreign)
@@ -102,4 +115,4 @@ class Devices:
                 max_rows=backend.max_rows,
                 trains=isinstance(backend, TrainingBackend),
             )
-        hello.has_cpu_for_training = not (self.is_tab or any(device.trains for device in hello.devices))
+        hello.has_cpu_for_training = not (self.tab or any(device.trains for device in hello.devices))

@@ -3,9 +3,7 @@
 import logging
 from concurrent.futures import ThreadPoolExecutor
 
-from ..engine.backends.base import Backend
-from ..engine.errors import BackendError, LayerlineError, internal_problem
-from ..engine.models import Family
+from ..engine.errors import LayerlineError, internal_problem
 from ..engine.progress import no_progress
 from ..engine.runtime.offload import OffloadingBackend
 from ..engine.runtime.speed import measure_speed
@@ -38,11 +36,13 @@ def _survey_model(survey: pb.Survey, services: Services, holds_stages: bool, fin
     model, devices = survey.model, services.devices
     family = family_of(model)
     layers = [family.stage_tensors(range(index, index + 1)) for index in range(family.layers)]
-    declined = _declined_layers(family, devices.backends[0]) if devices.is_tab else []
+    declined = devices.tab.declined(family) if devices.tab else []
     findings.declined_layers.extend(declined)
     if survey.fetch_layers:
         wanted = (tensor for index, tensors in enumerate(layers) if index in survey.fetch_layers for tensor in tensors)
-        services.weights.source_for(model, list(dict.fromkeys(wanted)), no_progress)
+        source = services.weights.source_for(model, list(dict.fromkeys(wanted)), no_progress)
+        if devices.tab:
+            devices.tab.store(family, survey.fetch_layers, source)
     else:
         if model.file_identity not in devices.speeds and holds_stages and devices.speeds:
             # There may be no room to measure in, and their steps would spoil the timing. Another model's speed is near.
@@ -60,21 +60,6 @@ def _survey_model(survey: pb.Survey, services: Services, holds_stages: bool, fin
             ]
         for speed in devices.speeds[model.file_identity]:
             findings.speeds.add(**speed._asdict())
-    stored = services.weights.stored(model, [tensor for tensors in layers for tensor in tensors])
-    findings.stored_layers.extend(index for index, tensors in enumerate(layers) if stored.issuperset(tensors))
-
-
-def _declined_layers(family: Family, backend: Backend) -> list[int]:
-    """The first goes with the embedding and any image encoder, and the last with the output head."""
-    embedding, *layers, head = family.parts(range(family.layers))
-    encoders = family.projector.programs if family.projector else ()
-    layers[0] = [*embedding, *(op for program in encoders for op in program.ops), *layers[0]]
-    layers[-1] = [*layers[-1], *head]
-    declined = [index for index, ops in enumerate(layers) if not all(map(backend.supports, ops))]
-    if len(declined) == family.layers:
-        op = next(op for op in layers[len(layers) // 2] if not backend.supports(op))
-        raise BackendError(
-            f"a tab holds only layers that it can run whole, and WebGPU lacks this model's {type(op).__name__} ops "
-            "in their format: use a K or legacy quantization and an F16 cache, or run `layerline worker` there"
-        )
-    return declined
+    if not devices.tab:  # what its proxy has here is no nearer to a tab
+        stored = services.weights.stored(model, [tensor for tensors in layers for tensor in tensors])
+        findings.stored_layers.extend(index for index, tensors in enumerate(layers) if stored.issuperset(tensors))

@@ -18,7 +18,7 @@ class WorkerSettings:
     name: str
     may_rename: bool = False  # the name is only a default, which another worker on this host may have too
     cache_dir: Path
-    state_dir: Path
+    state_dir: Path | None  # without one, the worker's key lasts as long as its process
     token: str | None = field(default=None, repr=False)
     insecure: bool = False
     labels: Mapping[str, str] = field(default_factory=dict)

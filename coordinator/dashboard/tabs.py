@@ -24,7 +24,8 @@ from ..security.access import Access
 log = logging.getLogger(__name__)
 
 SOCKET_PATH = "/join/socket"
-MOST_MESSAGE_BYTES = 2 << 20  # from a tab, which sends a large result in parts
+PART_BYTES = 64 << 10  # messages cross in parts, each of which is a sign of life. Only the last part is shorter
+MOST_MESSAGE_BYTES = 2 * PART_BYTES  # from a tab
 MOST_TABS = 32
 
 _TOKEN_SECONDS = 10.0
@@ -74,10 +75,9 @@ class Tabs:
         return str(token)
 
     async def _attend(self, socket: WebSocket, token: str | None) -> None:
-        listen, state_dir = self._listen, self._access.settings.state_dir
+        listen, cache_dir = self._listen, str(self._cache_dir) if self._cache_dir else None
         address = Address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(listen.host, listen.host), listen.port)
-        folders = (str(folder) if folder else None for folder in (self._cache_dir, state_dir))
-        settings = ProxySettings(str(address), token, not (token or listen.is_loopback), *folders)
+        settings = ProxySettings(str(address), token, not (token or listen.is_loopback), cache_dir)
         proxy = await asyncio.create_subprocess_exec(
             sys.executable, "-P", "-m", _PROXY, stdin=PIPE, stdout=PIPE, stderr=PIPE, start_new_session=True
         )
@@ -100,8 +100,8 @@ class Tabs:
     async def _ping(self, socket: WebSocket) -> None:
         """A script must answer these. The browser answers WebSocket's own pings even for a tab that is frozen."""
         while True:
+            await socket.send_text(json.dumps({"silence": self._cluster.fleet.silence}))
             await asyncio.sleep(self._cluster.fleet.silence / BEATS_PER_SILENCE)
-            await socket.send_text("{}")
 
 
 async def _receive(socket: WebSocket) -> str | bytes:
@@ -130,7 +130,8 @@ async def _to_tab(socket: WebSocket, proxy: Process) -> None:
     assert proxy.stdout
     while True:
         (size,) = LENGTH.unpack(await proxy.stdout.readexactly(LENGTH.size))
-        await socket.send_bytes(await proxy.stdout.readexactly(size))
+        for start in range(0, size + 1, PART_BYTES):
+            await socket.send_bytes(await proxy.stdout.readexactly(min(PART_BYTES, size - start)))
 
 
 async def _log_warnings(proxy: Process) -> None:

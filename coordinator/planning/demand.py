@@ -46,7 +46,7 @@ class Needs(NamedTuple):
 class Demand:
     def __init__(self, family: Family) -> None:
         self.layers, self.trained_context, self.width = family.layers, family.most_cache_tokens, family.carried.width
-        self.features, self.sinks = family.features, family.sinks
+        self.family, self.features, self.sinks = family, family.features, family.sinks
         self.lengths = np.arange(self.layers + 1)[None, :] - np.arange(self.layers + 1)[:, None]
         cuts = [cut in family.legal_cuts for cut in range(self.layers + 1)]
         self.is_legal = np.outer(cuts, cuts) & (self.lengths > 0)
@@ -54,7 +54,7 @@ class Demand:
         self.encoder_bytes = sum(encoder_bytes(program, limits, 1) for program, limits in encoder)
         self.check_range, self.step_rows = family.check_range, family.step_rows
         self.takes_whole_texts = family.takes_whole_texts
-        self._family, whole = family, family.program(range(family.layers))
+        whole = family.program(range(family.layers))
         self._parts = family.parts(range(family.layers))
         layers = self._parts[1:-1]
         if family.features.expert_cache:
@@ -135,7 +135,7 @@ class Demand:
     def _count_head_needs(self, is_first: bool, rows: int, step: int) -> tuple[int, int, int]:
         """(weights and scratch, a page, a window's page). It shares the output matrix, and perhaps the embedding."""
         assert self._draft_head
-        family, head = self._family, self._draft_head
+        family, head = self.family, self._draft_head
         stage = family.program(range(0 if is_first else head.first_layer, self.layers))
         whole = replace(stage, ops=(*stage.ops, *head.store.ops, *head.draft.ops))
         less, more = (footprint(program, family.step_rows(rows), step) for program in (stage, whole))
@@ -145,16 +145,16 @@ class Demand:
     def _count_experts(self, step: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
         """By layer: (the bytes of all its experts, and of those that one token reads)"""
         routed = (tuple(op for op in ops if isinstance(op, ExpertFfn)) for ops in self._parts[1:-1])
-        sizes = [footprint(Program(ops, None, self._family.carried), 0, step) for ops in routed]
+        sizes = [footprint(Program(ops, None, self.family.carried), 0, step) for ops in routed]
         held, idle = np.array([(size.experts, size.idle) for size in sizes], np.float64).T
         return held, held - idle
 
     def _overridden_experts(self, overrides: Overrides) -> tuple[int, ...]:
-        blocks = (blocks_of(ops, self._family.carried) for ops in self._parts[1:-1] if overrides)
+        blocks = (blocks_of(ops, self.family.carried) for ops in self._parts[1:-1] if overrides)
         return tuple(at for at, own in enumerate(blocks) if any(experts_in_ram(block, overrides) for block in own))
 
     def _count_needs(self, overrides: Overrides, offloaded: bool, step: int, is_cached: bool) -> Needs:
-        family, count = self._family, self.layers
+        family, count = self.family, self.layers
 
         def part(ops: Sequence[Op]) -> Program:
             blocks = (block for block in blocks_of(ops, family.carried) if is_overridden(block, overrides) == offloaded)

@@ -46,6 +46,8 @@ def place(demand: Demand, model: ModelPolicy, supply: Supply, use_all: bool = Fa
         raise NotYetError(
             f"{supply.drained[0]} is drained: run `layerline resume {supply.drained[0]}`, or add a worker"
         )
+    if not supply.nodes and supply.problem:
+        raise NotYetError(supply.problem)
     if not supply.nodes and supply.barred:
         raise NotYetError("its `workers` matches no worker: start one that it does, or see their labels in `status`")
     if not supply.nodes:

@@ -8,6 +8,7 @@ from typing import Any
 from ...engine.backends.names import backend_kind, members
 from ...engine.errors import LayerlineError
 from ...engine.kv_cache.pages import PAGE_TOKENS
+from ...engine.runtime.tab_layers import declined_layers
 from ..config.schema import DescribedWorker, ModelPolicy, Policy
 from .demand import Demand
 from .eviction import ModelUse, claim_of, preload
@@ -73,6 +74,7 @@ def preview(
         check_policy(demand, model)
         entries[model.served_name] = entry = {"name": model.served_name, "goal": model.goal}
         own = supply.barring([name for name in supply.workers if not model.may_use(name, labels.get(name, {}))])
+        own = replace(own, nodes=tuple(_as_tab(node, demand, labels.get(node.worker, {})) for node in own.nodes))
         try:
             claim = claim_of(model, demand, own, place(demand, model, own))
             claims[ModelUse(claim, Usage(), is_pinned=model.keep_alive == math.inf)] = claim
@@ -84,6 +86,12 @@ def preview(
         details = _described(claim.policy, claim.demand, claim.supply, together.get(use, claim.alone))
         entries[claim.policy.served_name] |= details | {"on_demand": use not in together}
     return list(entries.values())
+
+
+def _as_tab(node: Node, demand: Demand, labels: Mapping[str, str]) -> Node:
+    """If it is one. A running coordinator asks the tab, whose bindings may be larger than the least."""
+    is_tab = node.backend == "webgpu" and labels.get("kind") == "tab"
+    return replace(node, declined=tuple(declined_layers(demand.family))) if is_tab else node
 
 
 def _described(model: ModelPolicy, demand: Demand, supply: Supply, plan: Plan) -> dict[str, Any]:

@@ -54,6 +54,7 @@ class Supply:
     is_ordered: bool = False  # stages must come in the order of the nodes
     barred: tuple[str, ...] = ()  # workers that the model's `workers` leaves out
     drained: tuple[str, ...] = ()  # of those that it does not
+    problem: str = ""  # why a worker that has joined cannot run the model
 
     @property
     def workers(self) -> list[str]:

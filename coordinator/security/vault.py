@@ -9,6 +9,7 @@ import hmac
 import re
 import secrets
 import time
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -22,7 +23,7 @@ from ...proto.auth.private_files import DEFAULT_KEY, SECRETS_FILE, write_private
 from ...proto.auth.tokens import Token
 from ..serving.accounting import KeyLimits
 
-_MAX_WORKERS = 4096  # remembered; the oldest must then show the token again
+_MAX_WORKERS = 4096  # remembered; one that is forgotten must show the token again
 _KEY_NAME = re.compile(r"\w[\w.@-]{0,79}")
 
 
@@ -123,7 +124,9 @@ class Vault:
         identity, key = secrets.token_hex(16), str(Token.new("worker", self._pin))
         with self._editing() as kept:
             kept.workers[identity] = _Worker(name=name, key_digest=digest_of(key))
-            kept.workers = dict(list(kept.workers.items())[-_MAX_WORKERS:])
+            if len(kept.workers) > _MAX_WORKERS:  # a tab enrols anew at each return, which must not push others out
+                ((commonest, _),) = Counter(worker.name for worker in kept.workers.values()).most_common(1)
+                del kept.workers[next(one for one, worker in kept.workers.items() if worker.name == commonest)]
         return identity, key
 
     def revoke(self, identities: Collection[str], lifetime: float) -> None:

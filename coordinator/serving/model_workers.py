@@ -37,7 +37,11 @@ class ModelWorkers(NamedTuple):
         drained = tuple(
             one.name for one in self.fleet.present() if one.name in self.fleet.drained and self.includes(one)
         )
-        return replace(self.fleet.supply(self.model.key, measured).barring(barred), drained=drained)
+        key, own = self.model.key, filter(self.includes, self.fleet.present())
+        problem = next(
+            (f"worker {one.name} cannot run it: {one.problems[key]}" for one in own if key in one.problems), ""
+        )
+        return replace(self.fleet.supply(key, measured).barring(barred), drained=drained, problem=problem)
 
     def stored_layers(self) -> dict[str, Collection[int]]:
         """On each one's disk."""

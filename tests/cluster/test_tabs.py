@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 import psutil
 import pytest
+from layerline.coordinator.dashboard.tabs import PART_BYTES
 from layerline.engine import Model, Sampling
 from layerline.engine.files.synthetic.model import QUANTS, Mix, write_synthetic
 from layerline.engine.graph.formats import F16, Q8_0, TQ2_0
@@ -19,11 +20,11 @@ from websockets.sync.client import connect
 
 from conftest import TINY, TINY_HYBRID
 from support.browser import SOFTWARE_WEBGPU, assert_looks_right, chromium, expect, region
-from support.processes import Processes, eventually, free_address, pinned, secrets_in
+from support.processes import Processes, eventually, free_address, layerline, pinned, secrets_in
 from support.webgpu_shaders import every_shader
 
 GREEDY = Sampling(temperature=0, logprobs=5)
-# Keeps the GPU's device and all that the page has shown, and lets a test stall the GPU after so many steps.
+# Keeps the GPU's device and all that the page has shown, and lets a test stall the GPU or the storage.
 INSTRUMENTS = """{
   Object.assign(window, { shown: new Set(), stepsLeft: Infinity });
   const { requestDevice } = GPUAdapter.prototype;
@@ -33,6 +34,11 @@ INSTRUMENTS = """{
   const { mapAsync } = GPUBuffer.prototype;
   GPUBuffer.prototype.mapAsync = function (...given) {
     return --window.stepsLeft < 0 ? new Promise(() => {}) : mapAsync.apply(this, given);
+  };
+  const { put } = Cache.prototype;
+  Cache.prototype.put = async function (...given) {
+    await window.storageGate;
+    return put.apply(this, given);
   };
   const note = () => shown.add(document.body?.textContent ?? "");
   new MutationObserver(note).observe(document, { subtree: true, childList: true, characterData: true });
@@ -212,6 +218,57 @@ def test_a_tab_with_the_last_layers_comes_back_from_a_freeze_and_a_lost_gpu_and_
     assert_looks_right(page, "refused")
 
 
+def test_a_model_serves_on_while_a_tab_fetches_the_layers_that_it_takes_over(processes, tmp_path, new_device):
+    write_synthetic(path := tmp_path / "model.gguf", replace(TINY, width=256, ffn_width=2048, layers=4), Q8_0)
+    url, sizes = start(processes, path, draft="none"), []
+    for name in "ab":
+        processes.worker(name, "--memory", "9MiB")
+    processes.ready(2)
+    page = new_device().new_page()
+    page.on("websocket", lambda socket: socket.on("framereceived", lambda frame: sizes.append(len(frame))))
+    lend(page, url + "join", "phone", 10)
+    until(page, lambda: len(processes.status()["links"]) == 6 and processes.worker_status("phone")["state"] == "spare")
+    assert processes.worker_status("phone")["host"] == "browser"
+
+    page.evaluate("() => { window.storageGate = new Promise((open) => (window.openGate = open)); }")
+    processes.start("drain", "drain", "b", "--coordinator", processes.address, "--state-dir", processes.state)
+    expect(region(page, "Lending")).to_contain_text("Fetching the layers")
+    answer = processes.client.generate([1, 2], GREEDY, max_tokens=2)
+    assert {stage.worker for stage in answer.stages} == {"a", "b"}
+    page.evaluate("openGate()")
+    until(page, lambda: processes.model()["ready"] and "phone" in processes.holders())
+    expect(region(page, "Lending")).to_contain_text("serving")
+    assert shown_size(page, "From storage") > 0.8 * shown_size(page, "Fetched") > 1 << 20
+    assert max(sizes) == PART_BYTES  # so that even a slow link carries signs of life
+
+    with processes.frozen("coordinator"):  # nothing closes the connection
+        assert_has_shown(page, "the connection to the coordinator is lost")
+
+
+def test_tabs_of_one_name_are_revoked_apart_and_one_that_a_new_rule_forbids_is_told(processes, tiny_model, new_device):
+    link = start(processes, tiny_model, "--secure", "--silence", 60) + f"join#token={processes.token}"
+    pages = {}
+    for name in "phone", "phone-2":
+        pages[name] = page = lend(new_device().new_page(), link, "phone", 64)
+        until(page, lambda name=name: processes.worker_status(name)["state"])
+    assert processes.admin("revoke", "phone-2").returncode == 0
+    expect(pages["phone-2"].get_by_role("alert")).to_contain_text("revoked")
+    until(pages["phone"], lambda: processes.model()["ready"] and processes.holders() == ["phone"])
+
+    rules = [{"match": {"labels": {"kind": "tab"}}, "forbid": ["webgpu"]}]
+    processes.write_policy({"models": [{"source": str(tiny_model)}], "workers": rules})
+    expect(pages["phone"].get_by_role("alert")).to_contain_text("the fleet's rules forbid webgpu")
+    eventually(lambda: not psutil.Process(processes.running["coordinator"].pid).children())
+
+
+def test_status_and_plan_say_why_a_tab_cannot_run_a_model(processes, tiny_model, new_device):
+    url = start(processes, tiny_model, kv_quant="q8_0")
+    page = lend(new_device().new_page(), url + "join", "phone", 64)
+    until(page, lambda: "worker phone cannot run it: a tab holds only layers" in processes.model()["detail"])
+    planned = layerline("plan", "--config", processes.folder / "fleet.yaml", "--coordinator", processes.address)
+    assert "the tab phone cannot run 6 of its layers" in " ".join((planned.stdout + planned.stderr).split())
+
+
 @pytest.fixture(scope="module")
 def lone(tmp_path_factory):
     """A coordinator on loopback, whose model has a format in layer 2 that WebGPU lacks."""
@@ -280,12 +337,17 @@ def scripted_tab(url, **options):
 
 def last_words(socket, answer=None):
     """`answer` gives the bytes for a request."""
+    parts = []
     while True:
-        if isinstance(message := socket.recv(60), str):
-            if refusal := json.loads(message).get("refusal"):
+        if isinstance(part := socket.recv(60), str):
+            if refusal := json.loads(part).get("refusal"):
                 return refusal
             socket.send("")
             continue
+        parts.append(part)
+        if len(part) == PART_BYTES:
+            continue
+        message, parts = b"".join(parts), []
         header = json.loads(message[4 : 4 + int.from_bytes(message[:4], "little")])
         if header["kind"] == "end":
             return header["problem"]

@@ -208,3 +208,10 @@ def test_secrets_are_printed_only_to_a_terminal_and_never_as_arguments(
     assert f"  LAYERLINE_TOKEN={token} layerline worker --coordinator {LOCAL}\n" in printed
     assert f"  LAYERLINE_API_KEY={key} layerline chat --coordinator {LOCAL}\n" in printed
     assert ("ll1-" in printed) == shows
+
+
+def test_a_worker_that_enrols_again_and_again_does_not_push_the_others_keys_out(tmp_path, monkeypatch):
+    monkeypatch.setattr("layerline.coordinator.security.vault._MAX_WORKERS", 3)
+    vault = started(tmp_path).keyring.vault
+    keys = [vault.add_worker(name)[1] for name in ("desk", *["phone"] * 4)]
+    assert [bool(vault.worker_with(key)) for key in keys] == [True, False, False, True, True]

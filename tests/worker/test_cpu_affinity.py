@@ -78,7 +78,7 @@ def test_a_process_with_two_stages_keeps_its_cores(world):
     [("cuda13", False, True), ("vulkan", False, True), ("avx2", False, False), ("cuda13", True, False)],
 )
 def test_only_a_stage_that_needs_no_other_cores_pins_its_threads(backend, needs_host, may):
-    devices = SimpleNamespace(backends=[SimpleNamespace(device=SimpleNamespace(backend=backend))], is_tab=False)
+    devices = SimpleNamespace(backends=[SimpleNamespace(device=SimpleNamespace(backend=backend))], tab=None)
     assert may_pin_threads(SimpleNamespace(needs_host=needs_host), devices, 0) == may
-    devices.is_tab = True  # its proxy runs on the coordinator's machine
+    devices.tab = object()  # its proxy runs on the coordinator's machine
     assert not may_pin_threads(SimpleNamespace(needs_host=needs_host), devices, 0)

@@ -23,7 +23,7 @@ from .samplers import StepSampler
 def may_pin_threads(stage: Stage, devices: Devices, device_index: int) -> bool:
     """Not if it needs the other cores, to compute or to read experts."""
     is_on_gpu = backend_kind(devices.backends[device_index].device.backend) not in ("cpu", "reference")
-    return is_on_gpu and not (stage.needs_host or devices.is_tab)
+    return is_on_gpu and not (stage.needs_host or devices.tab)
 
 
 class StepLoop:

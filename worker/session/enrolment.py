@@ -46,11 +46,11 @@ class Enroller:
         self._renew_at = math.inf
         # Kept under the token that earned it: the same command works after a rotation, and no other does.
         name = hashlib.sha256(f"{self._token} {settings.name}".encode()).hexdigest()[:32]
-        self._key_file = settings.state_dir / _FOLDER / name
+        self._key_file = settings.state_dir / _FOLDER / name if settings.state_dir else None
         if self._token:
             self._private_key, self._signing_request = _new_key()
             with suppress(OSError, UnicodeError):
-                self._worker_key = Token.parse(self._key_file.read_text())
+                self._worker_key = Token.parse(self._key_file.read_text()) if self._key_file else None
             threading.Thread(target=self._renew, name="renewal", daemon=True).start()
 
     def locate(self) -> bool:
@@ -125,6 +125,8 @@ class Enroller:
 
     def _remember(self, key: str) -> None:
         self._worker_key = Token.parse(key)
+        if self._key_file is None:
+            return
         try:
             write_private(self._key_file, key.encode())
         except OSError as error:

@@ -30,12 +30,14 @@ class TabGpu:
         return number
 
     def load(self, target: Region, weights: Bytes) -> None:
-        """The browser keeps them under their digest. The filler that speeds are measured with crosses as one item."""
+        self.send(weights, target)
+
+    def send(self, weights: Bytes, target: Region | None) -> bool:
+        """Returns whether the browser has them in its storage, where they lie under their digest."""
         if np.array_equal(weights[0], weights[-1]) and (weights == weights[0]).all():
-            weights = weights[:1]
-        digest = hashlib.sha256(data := weights.tobytes()).hexdigest()
-        if not self._link.ask("recall", target=target, digest=digest).is_stored:
-            self._link.ask("load", data, target=target, digest=digest)
+            weights = weights[:1]  # the filler that speeds are measured with crosses as one item
+        fields = {"target": target, "digest": hashlib.sha256(data := weights.tobytes()).hexdigest()}
+        return self._link.ask("recall", **fields).is_stored or self._link.ask("load", data, **fields).is_stored
 
     def record(self, dispatches: Sequence[Dispatch]) -> int:
         with self._compiling:

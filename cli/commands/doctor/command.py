@@ -7,6 +7,7 @@ from typing import Annotated
 
 from typer import Exit, Option
 
+from ....proto.auth.private_files import default_state_dir
 from ....proto.net.addresses import DEFAULT_COORDINATOR, Address
 from ...flags.client import ApiKeyFlag, CaFlag
 from ...flags.common import JsonFlag, with_flag_groups
@@ -46,7 +47,7 @@ def doctor(
         "Backends": check_backends,
         "Folders": lambda: [
             check_folder("Cache", settings.cache_dir, "--cache-dir", wants_room=True),
-            check_folder("State", settings.state_dir, "--state-dir", wants_room=False),
+            check_folder("State", settings.state_dir or default_state_dir(), "--state-dir", wants_room=False),
         ],
         "Ports": lambda: [check_port(address, is_wanted) for address, is_wanted in ports],
         "Coordinator": links.check_coordinator,

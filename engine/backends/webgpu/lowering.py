@@ -5,6 +5,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from ...graph import ops
+from ...graph.batch import Limits
 from ...graph.program import Program
 from ...graph.sparse_ops import CachedRowsOp, Rotate
 from ...graph.stream_ops import StreamOp
@@ -49,6 +50,16 @@ def can_lower(op: ops.Op) -> bool:
     return all(tensor.format in SUPPORTED_FORMATS for tensor in Program((op,), None, op.flow.main).matrices)
 
 
+def largest_buffer_bytes(program: Program, limits: Limits) -> int:
+    """Of a dense program's activations, which are not cut to fit a binding."""
+    buffers = *program.buffers, *(_gate_and_up(op) for op in program.ops if isinstance(op, ops.GatedMatmul))
+    return max(4 * Bucket.largest(limits).rows_of(buffer) * stride_of(buffer) for buffer in buffers)
+
+
+def _gate_and_up(op: ops.GatedMatmul) -> ops.Buffer:
+    return ops.Buffer("gate_and_up", 2 * op.out.width, op.out.per_output)
+
+
 class Lowering:
     """For one bucket. It uploads and allocates whatever is missing."""
 
@@ -71,7 +82,7 @@ class Lowering:
             case ops.Matmul():
                 yield from self._products.multiply(self._weights.stacked(op.projections), op.x, op.out, op.accumulate)
             case ops.GatedMatmul():
-                both = ops.Buffer("gate_and_up", 2 * op.out.width, op.out.per_output)
+                both = _gate_and_up(op)
                 yield from self._products.multiply(self._weights.stacked((op.gate, op.up)), op.x, both)
                 yield from self.lower(ops.Gate(both, op.out, op.activation))
             case ops.HeadMatmul():  # each head is an expert that every row uses

@@ -46,7 +46,7 @@ class Memory:
         if size > self._binding_bytes:
             raise BackendError(
                 f"this model needs a buffer of {format_size(size)}, and the GPU binds at most "
-                f"{format_size(self._binding_bytes)}: lower max_running, or use another backend"
+                f"{format_size(self._binding_bytes)}: lower max_running or image_tokens, or use another backend"
             )
         self.owned.append(self.gpu.allocate(max(16, round_up(size, 16))))
         return Region(self.owned[-1], size)

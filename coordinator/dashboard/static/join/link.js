@@ -1,12 +1,20 @@
 // The messages between this tab and its proxy worker. worker/tab/link.py is the other end, and has their form.
 
 const VERSION = 1;
-const PART_BYTES = 2 ** 20;
+const PART_BYTES = 2 ** 16; // as in tabs.py. Each part is a sign of life, even on a slow link
+const FIRST_PATIENCE_MS = 30_000;
+
+function joined(parts) {
+  const whole = new Uint8Array(PART_BYTES * (parts.length - 1) + parts.at(-1).length);
+  parts.forEach((part, index) => whole.set(part, PART_BYTES * index));
+  return whole;
+}
 
 export class Link {
   #socket;
+  #watchdog;
 
-  /** `onMessage` gets a header and its bytes. `onClose` is called once, unless this end closes it. */
+  /** `onMessage` gets a header and its bytes. `onClose` is told of a broken connection, and must call `close`. */
   constructor(token, offer, onMessage, onClose) {
     const address = new URL("join/socket", location.href);
     address.protocol = address.protocol.replace("http", "ws");
@@ -17,13 +25,26 @@ export class Link {
       socket.send(token);
       this.send({ version: VERSION, ...offer });
     };
+    let parts = [];
+    let patience = FIRST_PATIENCE_MS;
+    // A connection can die with no word of it, as when a phone changes networks.
+    const watch = () => {
+      clearTimeout(this.#watchdog);
+      this.#watchdog = setTimeout(onClose, patience);
+    };
+    watch();
     socket.onmessage = ({ data }) => {
       if (typeof data === "string") {
-        const { refusal } = JSON.parse(data);
-        return refusal ? onMessage({ kind: "end", problem: refusal }) : socket.send(""); // a ping
-      }
-      const end = 4 + new DataView(data).getUint32(0, true);
-      onMessage(JSON.parse(new TextDecoder().decode(data.slice(4, end))), new Uint8Array(data, end));
+        const { refusal, silence } = JSON.parse(data);
+        if (refusal) return onMessage({ kind: "end", problem: refusal });
+        patience = 2000 * silence; // a ping
+      } else parts.push(new Uint8Array(data));
+      watch();
+      if (typeof data === "string" || data.byteLength === PART_BYTES) return socket.send("");
+      const message = joined(parts);
+      parts = [];
+      const end = 4 + new DataView(message.buffer).getUint32(0, true);
+      onMessage(JSON.parse(new TextDecoder().decode(message.subarray(4, end))), message.subarray(end));
     };
   }
 
@@ -46,6 +67,7 @@ export class Link {
   }
 
   close() {
+    clearTimeout(this.#watchdog);
     this.#socket.onclose = this.#socket.onmessage = null;
     this.#socket.close();
   }

@@ -74,7 +74,7 @@ function stateOf({ status, isStopping, problem }) {
   if (isStopping) return "stopping";
   if (!status.has_joined) return problem ? "offline" : "connecting";
   if (status.is_drained) return status.stages.length ? "draining" : "drained";
-  if (!status.stages.length) return "spare";
+  if (!status.stages.length) return status.is_storing ? "loading" : "spare";
   return status.stages.every((stage) => stage.is_loaded) ? "serving" : "loading";
 }
 
@@ -85,6 +85,7 @@ function Progress({ lending, gpu }) {
     ${status.stages.map((stage) => html`<${Stage} key=${`${stage.model} ${stage.layers}`} stage=${stage} />`)}
     ${state === "connecting" && html`<p>Checking that this GPU computes correctly…</p>`}
     ${state === "spare" && html`<p>It has joined, and holds no layers now. It gets some when a model needs them.</p>`}
+    ${status.is_storing && html`<p>Fetching the layers that it is about to take over.</p>`}
     ${state === "stopping" && html`<p>Handing its layers over, so that no answer is held up.</p>`}
     <dl>
       <dt>GPU</dt><dd>${gpu.name}</dd>

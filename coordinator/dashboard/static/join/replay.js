@@ -86,8 +86,8 @@ export class Replayer {
         return this.#recall(request);
       case "load":
         this.fetchedBytes += bytes.length;
-        this.#fill(request.target, bytes);
-        return void (await this.#store.keep(request.digest, bytes));
+        if (request.target) this.#fill(request.target, bytes); // without one, they are only stored
+        return { is_stored: await this.#store.keep(request.digest, bytes) };
       case "compile":
         return this.#compile(request, new TextDecoder().decode(bytes));
       case "record":
@@ -107,8 +107,10 @@ export class Replayer {
   async #recall({ target, digest }) {
     const bytes = await this.#store.recall(digest);
     if (!bytes) return;
-    this.recalledBytes += bytes.length;
-    this.#fill(target, bytes);
+    if (target) {
+      this.recalledBytes += bytes.length;
+      this.#fill(target, bytes);
+    }
     return { is_stored: true };
   }
 

@@ -38,17 +38,19 @@ export class Store {
     }
   }
 
-  /** When the storage is full, the weights of earlier visits make room. */
+  /** Returns whether they are kept. When the storage is full, the weights of earlier visits make room. */
   async keep(digest, bytes) {
     while (!this.isFull) {
       try {
-        return await (await this.#cache).put(keyOf(digest), new Response(bytes));
+        await (await this.#cache).put(keyOf(digest), new Response(bytes));
+        return true;
       } catch {
         this.isFull = this.#hasMadeRoom;
         this.#hasMadeRoom = true;
         await this.#dropUnused().catch(() => {});
       }
     }
+    return false;
   }
 
   async #dropUnused() {
