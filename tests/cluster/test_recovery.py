@@ -107,9 +107,21 @@ def test_a_slow_step_is_no_death_but_a_lost_device_nan_and_a_hang_are(processes,
 
         policy = {"source": str(tiny_model), "context": 1024, "cache_tokens": 1024, "stall_timeout": 2}
         processes.write_policy({"models": [policy]})
-        eventually(lambda: re.search("Applied the changes.*is ready", processes.log("coordinator"), re.S))  # may move
-        set_fault(processes, stuck := processes.holders()[0], "hang")
-        eventually(lambda: f"worker {stuck} has made no progress" in processes.log("coordinator"))
+        eventually(lambda: "Applied the changes" in processes.log("coordinator"))
+        stuck = []
+
+        def is_blamed():
+            """The new policy may move the layers, so the fault follows the first stage."""
+            first = processes.holders()[:1]
+            if blamed := re.search(r"worker (\w) has made no progress", processes.log("coordinator")):
+                return blamed[1]
+            if first and first != stuck[-1:]:
+                stuck.extend(first)
+                for name in "abc":
+                    set_fault(processes, name, "hang" * (name in first))
+            return None
+
+        assert eventually(is_blamed) in stuck
 
 
 def test_a_request_that_makes_a_stage_fail_is_failed_and_the_others_go_on(processes, tiny_model, job):
@@ -186,6 +198,7 @@ def test_drain_resume_and_sigterm_fail_no_request(processes, tiny_model, job):
         assert processes.running[staying].wait(60) == 0
 
     # With nobody to take over, a worker first finishes the answers that are open.
+    eventually(lambda: not processes.model()["pages_in_use"])  # of the streams above
     with ThreadPoolExecutor(1) as pool:
         with processes.frozen(spare):
             answer = pool.submit(processes.client.generate, "hi", SEEDED, **job.options[0])

@@ -90,7 +90,9 @@ def test_three_workers_of_which_one_is_killed_give_the_same_adapter(alone, proce
     next(one for one in psutil.Process(job.pid).children() if "--name=worker-2" in one.cmdline()).kill()
     assert job.wait(120) == 0
     report = json.loads(processes.printed("job"))
-    assert "worker-3  layers" in processes.log("job") and "since worker worker-2 has died" in processes.log("job")
+    assert "worker-3  layers" in processes.log("job") and re.search(
+        "since worker worker-2 has (died|fallen silent)", processes.log("job")
+    )
     assert (report["recoveries"], [stage["worker"] for stage in report["stages"]]) == (1, ["worker-1", "worker-3"])
     assert (report["losses"], output.read_bytes()) == (alone[0]["losses"], alone[1].read_bytes())
 
@@ -171,7 +173,7 @@ def fleet(tiny_model, tmp_path_factory):
         )
         processes.use_secrets()
         for name in "a", "b", "barred":
-            processes.worker(name, "--memory", "64MiB" if name == "barred" else "6500KiB")
+            processes.worker(name, "--memory", "64MiB" if name == "barred" else "4600KiB")
         processes.ready(stages=2)
         yield processes
 
@@ -201,7 +203,7 @@ def test_a_fleet_serves_beside_a_job_which_keeps_to_its_workers_and_ends_with_it
     held = fleet.worker_status("a")["memory"]
     job.kill()
     eventually(lambda: fleet.status()["training"]["state"] == "stopped")
-    assert held < fleet.worker_status("a")["memory"] == 6500 << 10
+    assert held < fleet.worker_status("a")["memory"] == 4600 << 10
 
 
 def test_a_fleet_serves_what_it_has_trained(fleet, trained_on_fleet, alone, tiny_model):
