@@ -108,20 +108,11 @@ def test_a_slow_step_is_no_death_but_a_lost_device_nan_and_a_hang_are(processes,
         policy = {"source": str(tiny_model), "context": 1024, "cache_tokens": 1024, "stall_timeout": 2}
         processes.write_policy({"models": [policy]})
         eventually(lambda: "Applied the changes" in processes.log("coordinator"))
-        stuck = []
-
-        def is_blamed():
-            """The new policy may move the layers, so the fault follows the first stage."""
-            first = processes.holders()[:1]
-            if blamed := re.search(r"worker (\w) has made no progress", processes.log("coordinator")):
-                return blamed[1]
-            if first and first != stuck[-1:]:
-                stuck.extend(first)
-                for name in "abc":
-                    set_fault(processes, name, "hang" * (name in first))
-            return None
-
-        assert eventually(is_blamed) in stuck
+        streams.wait_for_tokens()  # the new policy may move the layers, which must be over first
+        eventually(lambda: processes.states() == ["serving", "serving", "spare"])
+        streams.wait_for_tokens()
+        set_fault(processes, stuck := processes.holders()[0], "hang")
+        eventually(lambda: f"worker {stuck} has made no progress" in processes.log("coordinator"))
 
 
 def test_a_request_that_makes_a_stage_fail_is_failed_and_the_others_go_on(processes, tiny_model, job):
