@@ -19,6 +19,8 @@ from layerline.engine import Features, Model, Sampling
 from layerline.engine.files.sources import resolve_model
 from openai import OpenAI
 
+from harness import LAYERLINE
+
 MODEL, DATA = "HuggingFaceTB/SmolLM2-135M-Instruct", Path(__file__).parents[1] / "docs" / "facts.jsonl"
 FACTS = [json.loads(line) for line in DATA.read_text().splitlines()]
 
@@ -30,7 +32,7 @@ def report(name: str, ask: Callable[[list], str | None]) -> None:
 
 
 def layerline(*arguments: object) -> None:
-    subprocess.run([sys.executable, "-P", "-m", "layerline.cli", *map(str, arguments)], check=True)
+    subprocess.run([*LAYERLINE, *map(str, arguments)], check=True)
 
 
 def ask_layerline(name: str, source: str | Path, features: Features | None = None) -> None:

@@ -11,7 +11,6 @@ python benchmarks/training.py HuggingFaceTB/SmolLM2-135M-Instruct --threads 1 --
 import argparse
 import json
 import subprocess
-import sys
 import tempfile
 import time
 from contextlib import suppress
@@ -21,6 +20,8 @@ import psutil
 from layerline.engine.backends.host import default_threads
 from layerline.engine.loaded_model import LoadedModel
 from layerline.engine.units import format_size
+
+from harness import LAYERLINE
 
 HERE = Path(__file__).parent
 
@@ -95,17 +96,7 @@ def main() -> None:
         data = Path(folder, "data.txt")
         data.write_bytes(text_of(model, given.steps * given.batch_size * given.seq_len - 8))
         for workers in filter(None, given.workers.split(",")):
-            command = [
-                sys.executable,
-                "-P",
-                "-m",
-                "layerline.cli",
-                "train",
-                model.file.path,
-                data,
-                *shared,
-                "--epochs=1",
-            ]
+            command = [*LAYERLINE, "train", model.file.path, data, *shared, "--epochs=1"]
             flags = f"--output={folder}/{workers}.gguf", f"--workers={workers}", f"--backend={given.backend}", "--json"
             report(f"Layerline, --workers {workers}", [*command, *flags])
     for size in given.peer_batches.split(",") if given.peer_python else ():

@@ -7,12 +7,10 @@ import secrets
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
-import numpy as np
-
 from ...engine.errors import RequestError, UnavailableError
 from ...engine.training.optimizer import Update, learning_rate
 from ...engine.training.schedule import micro_batches
-from ...engine.training.stage import NO_TARGET, MicroBatch
+from ...engine.training.stage import MicroBatch
 from ...proto import worker_pb2 as pb
 from ...proto.coordinator_pb2 import TrainEvent, TrainingStatus
 from ...proto.training import CHECKPOINT, pieces_of
@@ -250,7 +248,7 @@ class TrainingJob:
         most = self.prepared.schedule.batch_size, pipeline.plan.micro_batch_tokens(tokens)
         batches = list(micro_batches(examples, *most))
         loss, squares = await pipeline.run(batches, trains)
-        targets = sum(int(np.count_nonzero(batch.targets != NO_TARGET)) for batch in batches)
+        targets = sum(batch.target_count for batch in batches)
         return loss / targets, squares, targets, tokens
 
     async def _copy_step(self, pipeline: TrainingPipeline, number: int, update: Update, loss: float) -> None:

@@ -8,6 +8,7 @@ import json
 import logging
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
+from functools import cached_property
 from importlib import metadata
 from pathlib import Path
 
@@ -49,8 +50,11 @@ class Timings:
     def _key(self, device: Device) -> dict[str, object]:
         key = {name: getattr(device, name) for name in ("backend", "name", "uuid", "driver", "fast_paths", "left_out")}
         threads = self._threads if backend_kind(device.backend) == "cpu" else None
-        version = next((found.version for found in metadata.distributions(name="layerline")), "")
-        return {**key, "threads": threads, "layerline": version}
+        return {**key, "threads": threads, "layerline": self._version}
+
+    @cached_property
+    def _version(self) -> str:
+        return next((found.version for found in metadata.distributions(name="layerline")), "")
 
     def _measure(self, device: Device, key: dict[str, object], path: Path) -> Outcome:
         with ExitStack() as turn:

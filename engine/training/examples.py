@@ -37,7 +37,7 @@ class Examples:
 
     @property
     def targets(self) -> int:
-        return sum(int(np.count_nonzero(one.targets != NO_TARGET)) for one in self.sequences)
+        return sum(one.target_count for one in self.sequences)
 
     def digest(self) -> str:
         digest = xxhash.xxh3_128()
@@ -69,7 +69,7 @@ def examples_of(model: LoadedModel, name: str, records: Iterable[Record], settin
                 examples.cut += [place] * (len(found) > 1 and not is_file)
             else:
                 found = list(map(_example, _answers(model, content, settings.raw, limit)))
-            if any(np.all(one.targets == NO_TARGET) for one in found):
+            if not all(one.target_count for one in found):
                 raise RequestError("it has no token to learn: lengthen it, or remove the record")
         except RequestError as error:
             raise RequestError(f"{name}, {place}: {error}") from None

@@ -31,6 +31,10 @@ class MicroBatch:
     def joined(cls, batches: Sequence["MicroBatch"]) -> "MicroBatch":
         return cls(*(np.concatenate([getattr(one, name) for one in batches]) for name in vars(batches[0])))
 
+    @property
+    def target_count(self) -> int:
+        return int(np.count_nonzero(self.targets != NO_TARGET))
+
     def check(self, sizes: Sizes, vocabulary: int) -> None:
         """Native code trusts it."""
         rows = len(self.tokens)
