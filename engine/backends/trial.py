@@ -1,13 +1,9 @@
 """Times a backend on two layers of a typical model's shapes, with made-up weights."""
 
 import time
-from collections.abc import Iterator
 from contextlib import closing
 from typing import NamedTuple
 
-import numpy as np
-
-from ..arrays import Bytes
 from ..graph import ops
 from ..graph.batch import Batch, Chunk, Limits
 from ..graph.formats import F32, Q4_K
@@ -16,6 +12,7 @@ from ..graph.rope import Rope
 from ..graph.tensors import Tensor
 from ..kv_cache.pages import pages_for
 from .base import Backend, Executable
+from .filler_weights import FillerWeights
 
 NEEDED_BYTES = 512 << 20
 _LAYERS, _HEAD_SIZE = 2, 128
@@ -36,21 +33,11 @@ class Timing(NamedTuple):
         return (self.prefill * self.decode) ** 0.5
 
 
-class _FillerWeights:
-    def read_rows(self, tensor: Tensor, rows: range | None = None) -> Iterator[tuple[int, Bytes]]:
-        if tensor.format == F32:
-            yield 0, np.ones((1, tensor.columns), np.float32).view(np.uint8)
-            return
-        blocks = np.full((tensor.nbytes // Q4_K.block_bytes, Q4_K.block_bytes), 0x11, np.uint8)
-        blocks[:, :4] = np.array([1e-4, 0], np.float16).view(np.uint8)  # small enough that nothing overflows
-        yield 0, blocks.reshape(tensor.rows, -1)
-
-
 def time_backend(backend: Backend, width: int = _WIDTH) -> Timing:
     pages = range(pages_for(_PROMPT_ROWS + 1))
     limits = Limits(pages=len(pages), context=_PROMPT_ROWS + 1, rows=_PROMPT_ROWS, sequences=1)
     prompt, token = Chunk(0, [0] * _PROMPT_ROWS, 0, pages, 1), Chunk(0, [0], _PROMPT_ROWS, pages, 1)
-    with closing(backend.compile(_program(width), _FillerWeights(), limits)) as executable:
+    with closing(backend.compile(_program(width), FillerWeights(), limits)) as executable:
         return Timing(*(_least_seconds(executable, Batch.of([chunk])) for chunk in (prompt, token)))
 
 

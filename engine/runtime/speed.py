@@ -1,22 +1,20 @@
 """Measures how fast a backend runs a model's layers, before any weights have been fetched."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from ..arrays import Bytes
 from ..backends.base import Backend, Executable
+from ..backends.filler_weights import FillerWeights
 from ..backends.names import backend_kind, row_step
 from ..graph.batch import Batch, Chunk, Limits
 from ..graph.footprint import footprint
-from ..graph.formats import F32
 from ..graph.ops import Attention, Buffer, ExpertFfn, Op, SelectOutputs
 from ..graph.program import Program
-from ..graph.tensors import Tensor
 from ..graph.work import attention_work, product_work
 from ..kv_cache.pages import PAGE_TOKENS, pages_for
 from ..models import Family
@@ -31,21 +29,7 @@ _LEAST_SAMPLE_BYTES = 100 << 20
 _MOST_SAMPLE_BYTES = 1 << 30
 _MOST_STEPS, _BYTES_FOR_A_STEP = 300, 128 << 10  # the speed of a toy model is not worth as many steps
 _ATTENTION_DEPTH = 12  # in steps of a prompt
-_PIECE_ROWS = 256
 _INPUTS = 32  # taken in turn, so that the same few experts do not stay in the cache
-
-
-class _FillerWeights:
-    """Bytes that are small, finite numbers in every format. F32 matrices are random, because routers are among them."""
-
-    def read_rows(self, tensor: Tensor, rows: range | None = None) -> Iterator[tuple[int, Bytes]]:
-        piece = np.full((min(tensor.rows, _PIECE_ROWS), tensor.row_bytes), 0x11, np.uint8)
-        if tensor.format == F32:
-            values = piece.view(np.float32)
-            values[:] = np.random.default_rng(0).uniform(-1e-3, 1e-3, values.shape)
-            values += -1 if tensor.name.endswith("ssm_a") else len(tensor.shape) == 1
-        for first in range(0, tensor.rows, _PIECE_ROWS):
-            yield first, piece[: tensor.rows - first]
 
 
 class Speed(NamedTuple):
@@ -76,7 +60,7 @@ def measure_speed(
     limits = Limits(max(2 * GROUP_ROWS, pages_for(rows)), context, rows, GROUP_ROWS, GROUP_ROWS)
     size = footprint(program, 0).read
     steps = min(_MOST_STEPS, max(_INPUTS, size // _BYTES_FOR_A_STEP))
-    with closing(backend.compile(program, _FillerWeights(), limits)) as executable:
+    with closing(backend.compile(program, FillerWeights(), limits)) as executable:
         single, batched = (_step_seconds(executable, count, family.carried.width, steps) for count in _SECONDS)
         seconds = _prompt_seconds(backend, executable, program, rows, 0)
     attention = _attention_speed(backend, family, rows, memory)
@@ -115,7 +99,7 @@ def _attention_speed(backend: Backend, family: Family, rows: int, memory: int) -
     if (position := pages * PAGE_TOKENS - rows) < 0:
         return 0
     program = _without_result((op,), op.qkv, op.out)
-    with closing(backend.compile(program, _FillerWeights(), Limits(pages, position + rows, rows, 1))) as executable:
+    with closing(backend.compile(program, FillerWeights(), Limits(pages, position + rows, rows, 1))) as executable:
         seconds = _prompt_seconds(backend, executable, program, rows, position)
     return (attention_work([op], position + rows) - attention_work([op], position)) / seconds
 
@@ -132,7 +116,7 @@ def _streaming_speed(backend: OffloadingBackend, family: Family, memory: int) ->
     if needs.total(pages_for(rows)) + needs.experts > memory:
         return 0
     limits, offloading = Limits(pages_for(rows), rows, rows, 1, 1), backend.with_overrides(expert_overrides([layer]))
-    with closing(offloading.compile(program, _FillerWeights(), limits)) as executable:
+    with closing(offloading.compile(program, FillerWeights(), limits)) as executable:
         return footprint(program, 0).experts / _prompt_seconds(backend, executable, program, rows, 0)
 
 

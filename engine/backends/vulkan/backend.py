@@ -1,8 +1,6 @@
-"""Opens a Vulkan device with as many of its fast paths as give right answers."""
+"""The Vulkan backend, and how a device is opened."""
 
-import logging
 from dataclasses import replace
-from itertools import combinations
 
 from ...errors import BackendError
 from ...graph.batch import Limits
@@ -10,16 +8,14 @@ from ...graph.ops import CacheOp, Op
 from ...graph.program import Program
 from ...graph.tensors import TensorSource
 from ..device import Device
+from ..gpu.fast_paths import open_tested
 from ..gpu.host_experts import HostExperts
-from ..self_test import self_test
 from .api import explained
 from .executable import VulkanExecutable
 from .gpu import Gpu, supported
 from .hardware import find_hardware
 from .instance import ValidationError
 from .tuning import FAST_PATHS, SOFTWARE, Tuning
-
-log = logging.getLogger(__name__)
 
 _RESERVED_BYTES = 512 << 20  # for scratch that programs do not name, staging and the driver
 _MAX_CODED_HEAD_SIZE = 256  # with sinks or a compressed cache, a head needs a thread for each value
@@ -49,7 +45,6 @@ class VulkanBackend:
 
 
 def open_vulkan(device: Device, tuning: Tuning | None = None) -> VulkanBackend:
-    """Drivers differ most in the optional features, so those that fail the self-test are done without."""
     with explained():
         found = find_hardware((tuning or Tuning().overridden()).validate)
     if device.index >= len(found):
@@ -57,21 +52,9 @@ def open_vulkan(device: Device, tuning: Tuning | None = None) -> VulkanBackend:
     hardware = found[device.index]
     tuning = supported(tuning or (SOFTWARE if hardware.is_software else Tuning()).overridden(), hardware)
     tuning = replace(tuning, **dict.fromkeys(device.left_out, False))
-    offered = [name for name in reversed(FAST_PATHS) if getattr(tuning, name)]
-    failures = []
-    for dropped in (names for count in range(len(offered) + 1) for names in combinations(offered, count)):
+
+    def open_with(switches: dict[str, bool]) -> VulkanBackend:
         with explained():
-            backend = VulkanBackend(device, Gpu(hardware, replace(tuning, **dict.fromkeys(dropped, False))))
-        try:
-            self_test(backend)
-        except ValidationError:
-            raise
-        except BackendError as error:
-            failures.append(str(error))
-            continue
-        if dropped:
-            log.warning(
-                "%s runs without %s, which is slower. With it: %s", device.name, " and ".join(dropped), failures[0]
-            )
-        return backend
-    raise BackendError(failures[-1])
+            return VulkanBackend(device, Gpu(hardware, replace(tuning, **switches)))
+
+    return open_tested(open_with, [name for name in FAST_PATHS if getattr(tuning, name)], fatal=(ValidationError,))

@@ -1,9 +1,8 @@
 """The backend's knobs. VULKAN_TUNING overrides them, as in `cooperative_matrices=0,block_rows=64`."""
 
-import os
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
-from ...errors import BackendError
+from ..gpu.tuning import read_settings
 
 VARIABLE = "VULKAN_TUNING"
 FAST_PATHS = ("subgroups", "integer_dot", "cooperative_matrices")
@@ -88,19 +87,4 @@ _RANGES = {
 
 
 def _settings() -> dict[str, int | bool]:
-    settings = (text.partition("=") for text in os.environ.get(VARIABLE, "").replace(" ", "").split(",") if text)
-    return {name: _parse(name, value) for name, _, value in settings}
-
-
-def _parse(name: str, value: str) -> int | bool:
-    names = [field.name for field in fields(Tuning)]
-    if name not in names:
-        raise BackendError(f"{VARIABLE} has no setting {name!r}: use one of {', '.join(names)}")
-    if name not in _RANGES:
-        if value not in ("0", "1"):
-            raise BackendError(f"{VARIABLE} sets {name} to {value!r}: use 0 or 1")
-        return value == "1"
-    least, most = _RANGES[name]
-    if not (value.isdecimal() and least <= int(value) <= most and int(value).bit_count() == 1):
-        raise BackendError(f"{VARIABLE} sets {name} to {value!r}: use a power of two from {least} to {most}")
-    return int(value)
+    return read_settings(VARIABLE, Tuning(), _RANGES)

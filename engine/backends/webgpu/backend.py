@@ -1,6 +1,5 @@
-"""Opens a WebGPU device with as many of its fast paths as give right answers."""
+"""The WebGPU backend, and how a device is opened."""
 
-import logging
 from dataclasses import replace
 
 from ...errors import BackendError
@@ -9,13 +8,11 @@ from ...graph.ops import Op
 from ...graph.program import Program
 from ...graph.tensors import TensorSource
 from ..device import Device
-from ..self_test import self_test
+from ..gpu.fast_paths import open_tested
 from .executable import WebGpuExecutable
 from .gpu import MOST_BINDING_BYTES, Gpu
 from .lowering import can_lower
 from .tuning import FAST_PATHS, SOFTWARE, Tuning
-
-log = logging.getLogger(__name__)
 
 
 class WebGpuBackend:
@@ -40,19 +37,7 @@ class WebGpuBackend:
 
 
 def open_webgpu(device: Device, gpu: Gpu) -> WebGpuBackend:
-    """Drivers differ most in the optional features, so those that fail the self-test are done without."""
     tuning = (SOFTWARE if device.is_software else Tuning()).overridden().within(gpu.abilities)
     tuning = replace(tuning, **dict.fromkeys(device.left_out, False))
     offered = [name for name in FAST_PATHS if getattr(tuning, name)]
-    failures: list[BackendError] = []
-    for dropped in dict.fromkeys([(), *((name,) for name in offered), tuple(offered)]):
-        backend = WebGpuBackend(device, gpu, replace(tuning, **dict.fromkeys(dropped, False)))
-        try:
-            self_test(backend)
-        except BackendError as error:
-            failures.append(error)
-            continue
-        if dropped:
-            log.warning("%s runs without %s. With it: %s", device.name, " and ".join(dropped), failures[0])
-        return backend
-    raise failures[-1]
+    return open_tested(lambda switches: WebGpuBackend(device, gpu, replace(tuning, **switches)), offered)

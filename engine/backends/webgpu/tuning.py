@@ -1,9 +1,8 @@
 """The backend's knobs. WEBGPU_TUNING overrides them, as in `packed_dot=0,block_rows=64`."""
 
-import os
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
-from ...errors import BackendError
+from ..gpu.tuning import read_settings
 from .gpu import MOST_BINDING_BYTES, MOST_THREADS, Abilities
 
 VARIABLE = "WEBGPU_TUNING"
@@ -88,22 +87,4 @@ _RANGES = {
 
 
 def settings() -> dict[str, int | bool]:
-    given = (one.partition("=") for one in os.environ.get(VARIABLE, "").replace(" ", "").split(",") if one)
-    return {name: _parse(name, value) for name, _, value in given}
-
-
-def _parse(name: str, value: str) -> int | bool:
-    number = int(value) if value.isdecimal() else -1
-    is_switch = name in (*FAST_PATHS, "constant_sizes")
-    if is_switch:
-        is_sound, remedy = number in (0, 1), "0 or 1"
-    elif name in _RANGES:
-        least, most = _RANGES[name]
-        is_sound, remedy = least <= number <= most and number.bit_count() == 1, f"a power of two from {least} to {most}"
-    elif name == "memory_mib":
-        is_sound, remedy = number > 0, "a whole number"
-    else:
-        raise BackendError(f"{VARIABLE} has no setting {name!r}: use one of {', '.join(asdict(Tuning()))}")
-    if not is_sound:
-        raise BackendError(f"{VARIABLE} sets {name} to {value!r}: use {remedy}")
-    return bool(number) if is_switch else number
+    return read_settings(VARIABLE, Tuning(), _RANGES)

@@ -10,7 +10,7 @@ import pytest
 from layerline.engine import Features
 from layerline.engine.backends import detect
 from layerline.engine.backends.device import Device
-from layerline.engine.backends.webgpu import backend as opening
+from layerline.engine.backends.gpu import fast_paths
 from layerline.engine.backends.webgpu import probe
 from layerline.engine.backends.webgpu.backend import WebGpuBackend, open_webgpu
 from layerline.engine.backends.webgpu.gpu import Abilities
@@ -147,17 +147,17 @@ def test_webgpu_lists_of_tokens_are_checked(tiny_model, monkeypatch):
         stage.logits(prompt(1))
 
 
-@pytest.mark.parametrize("broken", [{"subgroups"}, {"f16", "packed_dot"}])
+@pytest.mark.parametrize("broken", [{"subgroups"}, {"f16", "packed_dot"}, set(FAST_PATHS)])
 def test_fast_paths_that_fail_the_self_test_are_done_without(monkeypatch, caplog, broken):
     def self_test(tested):
         if any(getattr(tested.tuning, name) for name in broken):
             raise BackendError("wrong")
 
-    monkeypatch.setattr(opening, "self_test", self_test)
+    monkeypatch.setattr(fast_paths, "self_test", self_test)
     monkeypatch.delenv("WEBGPU_TUNING", raising=False)
     gpu = SimpleNamespace(abilities=Abilities(**dict.fromkeys(FAST_PATHS, True)))
     tuning = open_webgpu(Device("webgpu", 0, "Radeon", 0), gpu).tuning
-    assert [name for name in FAST_PATHS if getattr(tuning, name)] == (["f16", "packed_dot"] if len(broken) == 1 else [])
+    assert {name for name in FAST_PATHS if not getattr(tuning, name)} == broken
     assert "Radeon runs without" in caplog.text
 
 
