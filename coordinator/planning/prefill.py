@@ -8,7 +8,7 @@ from .demand import Demand
 from .search import STEP_SECONDS, PlannedStage, Stages
 from .supply import Node, Supply
 
-MAX_STEP_BYTES = 32 << 20  # of hidden states, which is the most that a link takes
+MAX_STEP_BYTES = 32 << 20  # the links' MAX_HIDDEN_BYTES, which planning may not import
 
 # Where a device has not been measured: multiplications in the time that it reads one byte, and a PCIe 4 link.
 _TYPICAL_GPU_PRODUCTS, _TYPICAL_CPU_PRODUCTS, _TYPICAL_STREAMING = 60, 10, 22e9

@@ -8,7 +8,7 @@ from typing import Any
 from ...engine.backends.names import backend_kind, members
 from ...engine.errors import LayerlineError
 from ...engine.kv_cache.pages import PAGE_TOKENS
-from ...engine.runtime.tab_layers import declined_layers
+from ...engine.runtime.tab_layers import TAB_LABELS, declined_layers
 from ..config.schema import DescribedWorker, ModelPolicy, Policy
 from .demand import Demand
 from .eviction import ModelUse, claim_of, preload
@@ -90,7 +90,7 @@ def preview(
 
 def _as_tab(node: Node, demand: Demand, labels: Mapping[str, str]) -> Node:
     """If it is one. A running coordinator asks the tab, whose bindings may be larger than the least."""
-    is_tab = node.backend == "webgpu" and labels.get("kind") == "tab"
+    is_tab = node.backend == "webgpu" and TAB_LABELS.items() <= labels.items()
     return replace(node, declined=tuple(declined_layers(demand.family))) if is_tab else node
 
 

@@ -4,6 +4,8 @@ from ..backends.webgpu.gpu import LEAST_BINDING_BYTES
 from ..backends.webgpu.lowering import can_lower, largest_buffer_bytes
 from ..models import Family
 
+TAB_LABELS = {"kind": "tab"}  # for fleet rules. The tab has no say in them
+
 
 def declined_layers(family: Family, binding_bytes: int = LEAST_BINDING_BYTES) -> dict[int, str]:
     """With the reason and a remedy. The first has the embedding and any image encoder, and the last the head."""

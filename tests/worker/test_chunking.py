@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from layerline.coordinator.planning.prefill import MAX_STEP_BYTES
 from layerline.engine.errors import RequestError
 from layerline.proto import worker_pb2 as pb
 from layerline.proto.net.channels import MAX_HIDDEN_BYTES
@@ -22,3 +23,7 @@ def test_hidden_states_of_any_size_arrive_whole():
 def test_parts_cannot_pile_up(announced):
     with pytest.raises(RequestError, match="too large"):
         list(gathered([pb.Step(hidden=bytes(PART_BYTES), part_of=announced)] * (MAX_HIDDEN_BYTES // PART_BYTES + 1)))
+
+
+def test_a_link_takes_the_largest_step_that_is_planned():
+    assert MAX_STEP_BYTES <= MAX_HIDDEN_BYTES

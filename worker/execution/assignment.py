@@ -1,23 +1,42 @@
 """A stage's place in one plan: where its steps come from, and where they go."""
 
+import logging
 import threading
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import Any
 
 from ...engine.arrays import Floats
-from ...engine.errors import AccessError
+from ...engine.errors import AccessError, LayerlineError, internal_problem
 from ...engine.units import format_size
 from ...proto import worker_pb2 as pb
 from ..services import Services
 from ..transport.chunking import Incoming, Outgoing
 from ..transport.sender import Sender
 
+log = logging.getLogger(__name__)
+
 _PROGRESS_SECONDS = 0.25
 
 
 class Stopped(Exception):
     """Ends the thread of a stage that is no longer wanted."""
+
+
+@contextmanager
+def reporting_failure(fail: Callable[[str, Exception], None]) -> Iterator[None]:
+    """Surrounds the work of a stage's thread. `fail` is given the message for the user, and the error."""
+    try:
+        yield
+    except Stopped:
+        pass
+    except LayerlineError as error:
+        fail(str(error), error)
+    except Exception as error:  # the coordinator must hear of a bug too, or its requests would hang
+        log.exception("A stage failed")
+        fail(internal_problem(error), error)
 
 
 class Assignment:

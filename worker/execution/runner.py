@@ -6,7 +6,7 @@ from contextlib import closing
 from queue import SimpleQueue
 from typing import NamedTuple
 
-from ...engine.errors import BackendError, LayerlineError, NumericError, internal_problem
+from ...engine.errors import BackendError, LayerlineError, NumericError
 from ...engine.models.draft_head import DraftHead, load_draft_head
 from ...engine.runtime.stage import Stage
 from ...proto import worker_pb2 as pb
@@ -14,7 +14,7 @@ from ...proto.net.allocator import expect_messages_of
 from ..services import Services
 from ..transport import wire
 from ..weights.store import Watched
-from .assignment import Assignment, Stopped
+from .assignment import Assignment, Stopped, reporting_failure
 from .samplers import StepSampler
 from .step_loop import StepLoop
 
@@ -68,7 +68,7 @@ class StageRunner:
     def _run(self, after: list[threading.Thread]) -> None:
         while after:
             after.pop().join()
-        try:
+        with reporting_failure(self._fail):
             with closing(self._open_stage()) as stage:
                 self.is_loaded = True
                 sampler = StepSampler(
@@ -79,13 +79,6 @@ class StageRunner:
                     assignment.report(loaded=pb.Loaded(on_cpu=self._on_cpu, has_draft_head=bool(stage.head)))
                     self._loop.run()
             log.info("Freed layers %d-%d of %s", self._load.first_layer, self._load.last_layer, self._load.model.name)
-        except Stopped:
-            pass
-        except LayerlineError as error:
-            self._fail(str(error), error)
-        except Exception as error:  # the coordinator must hear of a bug too, or its requests would hang
-            log.exception("A stage failed")
-            self._fail(internal_problem(error), error)
 
     def _open_stage(self) -> Stage:
         load = self._load

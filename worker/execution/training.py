@@ -11,7 +11,7 @@ from queue import SimpleQueue
 import numpy as np
 
 from ...engine.arrays import Floats
-from ...engine.errors import LayerlineError, ModelError, internal_problem
+from ...engine.errors import LayerlineError, ModelError
 from ...engine.graph.training_program import Sizes
 from ...engine.progress import no_progress
 from ...engine.training.forward import LoraShape
@@ -24,7 +24,7 @@ from ..services import Services
 from ..transport import wire
 from ..transport.chunking import PART_BYTES
 from ..weights.store import Watched
-from .assignment import Assignment, Stopped
+from .assignment import Assignment, Stopped, reporting_failure
 
 log = logging.getLogger(__name__)
 
@@ -49,23 +49,15 @@ class TrainingRunner:
     def _run(self, after: Sequence[threading.Thread]) -> None:
         for thread in after:
             thread.join()
-        try:
-            with self._uploader, closing(self._open_stage()) as stage:
-                self._train(stage, self._fetch_optimizer(stage))
-        except Stopped:
-            pass
-        except LayerlineError as error:
-            self._fail(str(error))
-        except Exception as error:  # the coordinator must hear of a bug too
-            log.exception("A stage failed")
-            self._fail(internal_problem(error))
+        with reporting_failure(self._fail), self._uploader, closing(self._open_stage()) as stage:
+            self._train(stage, self._fetch_optimizer(stage))
 
     def _report_progress(self, what: str, done: int, total: int) -> None:
         if self.forward.is_over:
             raise Stopped
         self.forward.report_progress(what, done, total)
 
-    def _fail(self, failure: str) -> None:
+    def _fail(self, failure: str, _: Exception) -> None:
         if not self.forward.is_over:
             log.error("Training: %s", failure)
             self.forward.report(failure=failure)
@@ -155,7 +147,7 @@ class TrainingRunner:
         try:
             self._services.weights.persist("the gradients could not be sent", store, no_progress)
         except LayerlineError as error:
-            self._fail(str(error))
+            self._fail(str(error), error)
 
 
 def _pass_on(link: Assignment, step: pb.Step, stage: int, values: Floats) -> None:

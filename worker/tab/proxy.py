@@ -12,6 +12,7 @@ from ...engine.backends.names import members
 from ...engine.backends.webgpu.backend import open_webgpu
 from ...engine.errors import BackendError, LayerlineError
 from ...engine.files.sources import default_cache_dir
+from ...engine.runtime.tab_layers import TAB_LABELS
 from ...proto.coordinator_pb2 import Enrolment
 from ...proto.net.addresses import Address
 from ...proto.tab_frames import ProxySettings
@@ -21,8 +22,6 @@ from ..settings import WorkerSettings
 from .gpu import TabGpu
 from .layers import TabLayers
 from .link import Link, Offer
-
-LABELS = {"kind": "tab"}  # for fleet rules. The tab has no say in them
 
 _BACKEND = "webgpu"
 _STATUS_SECONDS = 0.5
@@ -35,7 +34,7 @@ class TabWorker(Worker):
             coordinator=Address.parse(given.coordinator),
             name=offer.name,
             may_rename=True,
-            labels=LABELS,
+            labels=TAB_LABELS,
             memory=offer.memory,
             cache_dir=Path(given.cache_dir or default_cache_dir()),
             state_dir=None,  # a stored key would be shared by all tabs of one name
