@@ -1,11 +1,13 @@
 """From a request to what is run: prompt tokens, a grammar, and what to look for in the answer."""
 
 import hashlib
+import operator
+from array import array
 from bisect import bisect_left
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
-from numbers import Integral
 from typing import NamedTuple
 
 from .chat.answer import Answer
@@ -105,17 +107,20 @@ def prepare(model: LoadedModel, request: Request, context: int, tenant: str = ""
 
 def checked_tokens(model: LoadedModel, tokens: Iterable[int], what: str) -> list[int]:
     size = model.family.vocabulary
-    if not all(isinstance(token, (int, Integral)) and 0 <= token < size for token in tokens):
-        raise RequestError(f"{what} has an unknown token: use ids from 0 to {size - 1}")
-    return [int(token) for token in tokens]
+    with suppress(TypeError):  # of one that is not an integer
+        ids = list(map(operator.index, tokens))
+        if min(ids, default=0) >= 0 and max(ids, default=0) < size:
+            return ids
+    raise RequestError(f"{what} has an unknown token: use ids from 0 to {size - 1}")
 
 
 def _checkpoint(prepared: Prepared, context: int) -> str:
     """A seed that the caller did not choose is left out: any other goes on as well."""
     model, request = prepared.model, prepared.request
     sampling = vars(request.sampling) | {"logit_bias": sorted(request.sampling.logit_bias.items())}
-    facts = model.stamp, model.adapter_number(request.model), prepared.tokens, prepared.budget, list(request.stop)
-    return f"{context}-{hashlib.sha256(repr((facts, sampling, prepared.thinking)).encode()).hexdigest()[:32]}"
+    facts = model.stamp, model.adapter_number(request.model), prepared.budget, list(request.stop)
+    described = repr((facts, sampling, prepared.thinking)).encode() + array("i", prepared.tokens).tobytes()
+    return f"{context}-{hashlib.sha256(described).hexdigest()[:32]}"
 
 
 def _check_resume(prepared: Prepared, resume: Resume, context: int) -> None:

@@ -98,6 +98,7 @@ class CudaExecutable(RecordingExecutable[_Recording]):
     ) -> None:
         super().__init__(program)
         self._gpu, self._stream = cupy.cuda.Device(device), cupy.cuda.Stream(non_blocking=True)
+        self._side_stream = cupy.cuda.Stream(non_blocking=True)
         with self._stream:
             self._lowering = Lowering(program, source, limits, self._stream, host)
             try:
@@ -193,8 +194,15 @@ class CudaExecutable(RecordingExecutable[_Recording]):
         compile_together(item.kernel for item in work if isinstance(item, Launch))
         self._stream.begin_capture(cupy.cuda.runtime.streamCaptureModeRelaxed)
         try:
+            latest = None  # the event of the main stream at the latest early launch
             for index, item in enumerate(work):
-                item(self._stream.ptr, overlap and index > 0)
+                if isinstance(item, Launch) and item.is_early:
+                    before, latest = latest, self._stream.record()
+                    self._side_stream.wait_event(before or latest)
+                    item(self._side_stream.ptr)
+                    self._stream.wait_event(self._side_stream.record())
+                else:
+                    item(self._stream.ptr, overlap and index > 0)
         finally:
             graph = self._stream.end_capture()
         return graph

@@ -114,6 +114,7 @@ class Launch:
     threads: int
     arguments: Sequence[Any]  # ints, floats, ctypes values, CuPy arrays, or None for a null pointer
     shared_bytes: int = 0  # besides what the kernel declares
+    is_early: bool = False  # it needs nothing from the work since the previous such launch, so it runs beside that
 
     def __call__(self, stream: int, overlap: bool = False) -> None:
         """With `overlap`, the kernel may start before the one ahead of it has ended (see common.cuh)."""

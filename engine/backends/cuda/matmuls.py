@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from ctypes import c_void_p
 from functools import cached_property
+from itertools import cycle
 
 from ...graph import ops
 from ...graph.program import Program
@@ -17,7 +18,8 @@ from .one_row import MOST_SPANS, OneRow, can_pair, matvec
 from .tiling import SPAN, TILE_ROWS
 from .weights import RUN_ROWS, Matrix, Weights
 
-_EXPANDED_BYTES = 256 << 20  # of F16 weights at a time
+_EXPANDED_BYTES = 128 << 20  # of F16 weights in each of two buffers: one is filled while cuBLAS reads the other
+_EXPANDED_ROW_BYTES = 256 << 10  # and for each row of the step: a short one gains from pieces that stay in the L2 cache
 # By tiles of 8 tokens: (row tiles, warps) of a block, as measured on an H100. Two row tiles share their activations.
 _MATMUL_SHAPES = {1: (1, 16), 2: (1, 8), 4: (2, 8), 8: (2, 4)}
 # staged_matmul.cu is the faster from so many rows on, where a multiprocessor has room for its blocks.
@@ -29,7 +31,7 @@ Work = Launch | Gemm
 class Matmuls:
     def __init__(self, program: Program, weights: Weights, activations: Activations, stream: int) -> None:
         self._program, self._weights, self._activations, self._stream = program, weights, activations, stream
-        self._hopper = HopperMatmuls(activations)
+        self._hopper, self._buffers = HopperMatmuls(activations), cycle(range(2))
 
     def plain(self, op: ops.Matmul, rows: int, norm: ops.Norm | None) -> Iterator[Work]:
         """`norm` is one that a single row has yet to get."""
@@ -121,9 +123,8 @@ class Matmuls:
         self, matrix: Matrix, x: ops.Buffer, rows: int, out: BufferView, column: int, accumulate: bool
     ) -> Iterator[Work]:
         stride, row_bytes = matrix.spans * SPAN, matrix.tiles.size // matrix.padded_rows
-        piece_rows = self._expanded_bytes // (2 * stride) // TILE_ROWS * TILE_ROWS
-        expanded, target = self._activations.array("expanded", self._expanded_bytes), out.data + 4 * column
-        function = kernel("unpack.cu", "dequantize", FORMAT=matrix.format.name)
+        piece_rows = min(self._expanded_bytes, rows * _EXPANDED_ROW_BYTES) // (2 * stride) // TILE_ROWS * TILE_ROWS
+        function, target = kernel("unpack.cu", "dequantize", FORMAT=matrix.format.name), out.data + 4 * column
         inputs = self._activations.matmul_input(x, rows)
         if inputs.originals or (inputs.peaks and accumulate):
             arguments = inputs, matrix.rows, c_void_p(target if accumulate else None), out.width
@@ -132,7 +133,9 @@ class Matmuls:
         for first in range(0, matrix.rows, piece_rows):
             count = min(piece_rows, matrix.rows - first)
             tiles = c_void_p(matrix.tiles.data.ptr + first * row_bytes)
-            yield Launch(function, (ceil_div(count, TILE_ROWS) * matrix.spans,), 64, (tiles, matrix.spans, expanded))
+            expanded = self._activations.array(("expanded", next(self._buffers)), self._expanded_bytes)
+            grid = (ceil_div(count, TILE_ROWS) * matrix.spans,)
+            yield Launch(function, grid, 64, (tiles, matrix.spans, expanded), is_early=True)
             settings = rows, count, matrix.columns, accumulate, matrix.scale
             yield Gemm(self._cublas, expanded.data.ptr, stride, inputs.data, target + 4 * first, out.width, *settings)
         if inputs.peaks or matrix.bias is not None:

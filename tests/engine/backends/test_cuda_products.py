@@ -57,6 +57,12 @@ def test_weights_expanded_for_cublas(hopper, fmt, monkeypatch):
     assert_a_gated_block_conforms((fmt, fmt), 256, 512)
 
 
+def test_weights_expanded_in_many_pieces(hopper, monkeypatch):
+    monkeypatch.setattr(hopper.HopperMatmuls, "takes", lambda self, matrix: False)
+    monkeypatch.setattr("layerline.engine.backends.cuda.matmuls._EXPANDED_ROW_BYTES", 256)
+    assert_a_gated_block_conforms((Q4_K, Q8_0), 256, 512)
+
+
 def test_a_few_rows_whose_spans_are_split_over_blocks(hopper):
     assert_a_gated_block_conforms((Q8_0, Q8_0), 96, 1312, row_counts=(64, 9, 30, 64, 1))
 
