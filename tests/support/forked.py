@@ -18,8 +18,10 @@ _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [
         "pytest",  # the main module, which each child imports
+        "cryptography.x509",
         "gguf",
         "llguidance",
+        "ml_dtypes",  # its import takes most of a second
         "numpy.random",
         "layerline.cli.coordinating",
         "layerline.cli.flags.policy",
