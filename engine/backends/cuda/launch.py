@@ -9,8 +9,10 @@ from typing import Any
 
 from cuda.bindings import driver  # pyright: ignore[reportAttributeAccessIssue]
 
+from ...units import round_up
 from .compiler import Kernel
 from .driver import checked
+from .tiling import SPAN
 
 _USUAL_SHARED_BYTES = 40 << 10  # a kernel must ask for more than 48 KiB, with what it declares
 
@@ -37,6 +39,13 @@ class BufferView(Structure):
         ("originals", c_void_p),
         ("spare", c_void_p),
     )
+
+    def from_row(self, row: int) -> "BufferView":
+        """Without the rows before it, and with no spare. For fragments, `row` is a multiple of 8."""
+        width = round_up(self.width, SPAN) if self.layout == Layout.FRAGMENTS else self.width
+        data = self.data + row * width * (4 if self.layout == Layout.FLOATS else 2)
+        peaks, originals = self.peaks and self.peaks + 4 * row, self.originals and self.originals + 4 * row * self.width
+        return BufferView(data, self.width, self.layout, peaks, originals)
 
 
 class StepData(Structure):

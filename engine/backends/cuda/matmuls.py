@@ -13,7 +13,7 @@ from .card import current_card
 from .compiler import kernel
 from .cublas import Cublas, Gemm
 from .hopper import HopperMatmuls
-from .launch import BufferView, Epilogue, Launch
+from .launch import BufferView, Epilogue, Launch, Layout
 from .one_row import MOST_SPANS, OneRow, can_pair, matvec
 from .tiling import SPAN, TILE_ROWS
 from .weights import RUN_ROWS, Matrix, Weights
@@ -24,6 +24,8 @@ _EXPANDED_ROW_BYTES = 256 << 10  # and for each row of the step: a short one gai
 _MATMUL_SHAPES = {1: (1, 16), 2: (1, 8), 4: (2, 8), 8: (2, 4)}
 # staged_matmul.cu is the faster from so many rows on, where a multiprocessor has room for its blocks.
 _STAGED_ROWS, _STAGED_WARPS, _STAGED_BLOCKS = 32, 4, 3
+# Up to so many rows, running those kernels on FUSED_ROWS at a time is faster than expanding the weights for cuBLAS.
+_SLICED_ROWS = 128
 
 Work = Launch | Gemm
 
@@ -45,7 +47,7 @@ class Matmuls:
         out = self._activations.destination(op.out, rows, may_overflow=True)
         if op.gate.weight.format == op.up.weight.format and not (op.gate.is_scaled or op.up.is_scaled):
             matrices, run = [self._weights.interleaved(op.gate, op.up)], RUN_ROWS
-            if rows <= FUSED_ROWS or self._hopper.takes(matrices[0]):
+            if rows <= FUSED_ROWS or self._hopper.takes(matrices[0]) or _is_sliced(matrices[0], rows):
                 yield from self._multiply(matrices, op.x, rows, out, Epilogue.GATED + op.activation, norm)
                 return
         else:
@@ -92,9 +94,23 @@ class Matmuls:
                     yield self._hopper.arrange(matrix, inputs, rows)
                 is_arranged = True
                 yield self._hopper.multiply(matrix, inputs, rows, out, column, epilogue)
+            elif _is_sliced(matrix, rows):
+                fragments = self._fragments(x, inputs)
+                if not is_arranged:
+                    grid = ceil_div(x.width, 8 * 256), rows
+                    yield Launch(kernel("rowwise.cu", "to_fragments"), grid, 256, (inputs, fragments))
+                is_arranged = True
+                for first in range(0, rows, FUSED_ROWS):
+                    given, result = fragments.from_row(first), out.from_row(first)
+                    yield self._fused_matmul(matrix, given, FUSED_ROWS, result, column, epilogue)
             else:
                 yield from self._expanded_matmul(matrix, x, rows, out, column, epilogue == Epilogue.ACCUMULATE)
             column += matrix.rows
+
+    def _fragments(self, x: ops.Buffer, halves: BufferView) -> BufferView:
+        """Where a sliced product reads `halves`, rearranged. The padding stays zero."""
+        array = self._activations.array((x, "sliced"), 2 * _SLICED_ROWS * round_up(x.width, SPAN))
+        return BufferView(array.data.ptr, x.width, Layout.FRAGMENTS, halves.peaks)
 
     def _fused_matmul(
         self, matrix: Matrix, x: BufferView, rows: int, out: BufferView, column: int, epilogue: int
@@ -112,7 +128,8 @@ class Matmuls:
             splits, gating = max(1, min(wanted // blocks, matrix.spans // 2, 8)), max(0, epilogue + 1 - Epilogue.GATED)
             partials = self._activations.array("partial sums", 4 * wanted * _STAGED_WARPS * TILE_ROWS * FUSED_ROWS)
             arguments += partials, self._activations.array("arrivals", 4 * wanted)
-            function = kernel("staged_matmul.cu", "matmul", **defines, GATING=gating)
+            layout = Layout.HALVES if out.layout == Layout.HALVES else Layout.FRAGMENTS
+            function = kernel("staged_matmul.cu", "matmul", **defines, GATING=gating, HALF_LAYOUT=layout.name)
             return Launch(function, (splits, blocks), 32 * _STAGED_WARPS, arguments, shared_bytes)
         row_tiles, warps = _MATMUL_SHAPES[token_tiles]
         shape = {"ROW_TILES": row_tiles, "WARPS": warps, "IS_GATED": int(epilogue >= Epilogue.GATED)}
@@ -152,3 +169,8 @@ class Matmuls:
     @cached_property
     def _cublas(self) -> Cublas:
         return Cublas(self._stream)
+
+
+def _is_sliced(matrix: Matrix, rows: int) -> bool:
+    """Not dense weights, whose rows may have any width."""
+    return rows <= _SLICED_ROWS and matrix.format.block_values > 1

@@ -35,7 +35,7 @@ DEFINES = {
     "unpack.cu": {"FORMAT": "Q8_0"},
     "matmul.cu": {"FORMAT": "Q4_K", "TOKEN_TILES": 1, "ROW_TILES": 1, "WARPS": 16, "IS_GATED": 1, "MAY_OVERFLOW": 1},
     "matvec.cu": {"FORMAT": "Q4_K", "NEXT_FORMAT": "Q6_K", "NORMS": 1, "MAY_OVERFLOW": 1},
-    "staged_matmul.cu": {"FORMAT": "Q4_K", "TOKEN_TILES": 4, "GATING": 1, "MAY_OVERFLOW": 1},
+    "staged_matmul.cu": {"FORMAT": "Q4_K", "TOKEN_TILES": 4, "GATING": 1, "MAY_OVERFLOW": 1, "HALF_LAYOUT": "HALVES"},
     "one_row_experts.cu": {"FORMAT": "Q4_K", "ACTIVATION": 0, "IS_DOWN": 1, "NORMS": 0, "MAY_OVERFLOW": 1}
     | sources.routing_defines(128, 8, True, Route(BUFFER, 8, BUFFER)),
     "retile.cu": {"SPAN_BYTES": 144, "BLOCK_BYTES": 144, "PIECE_BITS": 4, "LANES": 8},

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from layerline.engine.graph import ops
 from layerline.engine.graph.batch import Limits
-from layerline.engine.graph.formats import ALL_FORMATS, Q4_K, Q6_K, Q8_0
+from layerline.engine.graph.formats import ALL_FORMATS, F16, Q4_K, Q6_K, Q8_0
 from layerline.engine.graph.program import Program
 from layerline.engine.graph.rope import Rope
 from layerline.engine.kv_cache.quantization import CODECS
@@ -61,6 +61,17 @@ def test_weights_expanded_in_many_pieces(hopper, monkeypatch):
     monkeypatch.setattr(hopper.HopperMatmuls, "takes", lambda self, matrix: False)
     monkeypatch.setattr("layerline.engine.backends.cuda.matmuls._EXPANDED_ROW_BYTES", 256)
     assert_a_gated_block_conforms((Q4_K, Q8_0), 256, 512)
+
+
+@pytest.mark.parametrize("is_staged", [True, False])
+@pytest.mark.parametrize(
+    "formats", [(Q8_0, Q8_0), (Q8_0, F16), (F16, Q8_0)], ids=lambda pair: pair[0].name + pair[1].name
+)
+def test_a_short_prompt_in_slices_of_rows(hopper, formats, is_staged, monkeypatch):
+    monkeypatch.setattr(hopper.HopperMatmuls, "takes", lambda self, matrix: False)
+    if not is_staged:  # as on a card with little shared memory
+        monkeypatch.setattr("layerline.engine.backends.cuda.matmuls._STAGED_ROWS", 1000)
+    assert_a_gated_block_conforms(formats, 96, 288, row_counts=(128, 70, 101))
 
 
 def test_a_few_rows_whose_spans_are_split_over_blocks(hopper):

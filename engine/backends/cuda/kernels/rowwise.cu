@@ -129,6 +129,17 @@ KERNEL(256) arrange(BufferView x, uint4 *slabs) {
     slabs[16] = make_uint4(v[0].z, v[1].z, v[2].z, v[3].z), slabs[24] = make_uint4(v[0].w, v[1].w, v[2].w, v[3].w);
 }
 
+// Rows of halves, whose width is a multiple of 8, into fragments, divided by their units. Grid: (columns in 8s, rows).
+KERNEL(256) to_fragments(BufferView x, BufferView out) {
+    let_next_kernel_start();
+    wait_for_inputs();
+    const int row = blockIdx.y, column = 8 * (blockIdx.x * 256 + threadIdx.x);
+    if (column >= x.width) return;
+    uint4 eight = ((const uint4 *)x.data)[((u64)row * x.width + column) / 8];
+    if (x.originals && x.peaks[row]) eight = x.rescaled(eight, row, column);
+    ((uint4 *)out.data)[out.as(FRAGMENTS).index(row, column) / 8] = eight;
+}
+
 // A row of `both` alternates `run` values of the gate with the same `run` of up. Grid: (columns, rows).
 KERNEL(256) gate(const float *both, int both_width, int run, BufferView out, int activation) {
     let_next_kernel_start();

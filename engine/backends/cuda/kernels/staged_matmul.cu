@@ -2,7 +2,7 @@
 // block's warps, each with a tile of rows, share them in shared memory. A matrix with too few rows to fill the
 // GPU that way has its spans split over several blocks, of which the last to finish adds up their sums, in order.
 // Compiled for each FORMAT and TOKEN_TILES (of 8 tokens), and with MAY_OVERFLOW as for matmul.cu.
-// For a gated epilogue, GATING is one more than the Activation.
+// For a gated epilogue, GATING is one more than the Activation, and HALF_LAYOUT is that of an F16 result.
 
 constexpr int WARPS = 4, THREADS = 32 * WARPS, SPAN_VECTORS = 8 * 32;
 constexpr int DEPTH = 2;  // spans of weights in registers, or on their way there
@@ -88,7 +88,7 @@ KERNEL(THREADS, 3) matmul(const u8 *weights, const float *bias, int rows, int sp
     for_each_sum([&](int, float &upper, float &lower) { upper = upper * scale + biases[0], lower = lower * scale + biases[1]; });
     if (GATING) {
         for_each_sum([&](int, float &gate, float up) { gate = gated(gate, up, GATING - 1); });
-        return out.as(out.layout == FLOATS ? FLOATS : FRAGMENTS).store_all([&](auto put) {
+        return out.as(out.layout == FLOATS ? FLOATS : HALF_LAYOUT).store_all([&](auto put) {
             for_each_sum([&](int token, float value, float) { put(token, column, value); });
         });
     }
