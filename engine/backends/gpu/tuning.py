@@ -17,7 +17,7 @@ def read_settings(variable: str, defaults: Any, ranges: Mapping[str, tuple[int, 
             raise BackendError(f"{variable} has no setting {name!r}: use one of {', '.join(known)}")
         number, is_switch = int(value) if value.isdecimal() else -1, isinstance(known[name], bool)
         if is_switch:
-            is_valid, remedy = number in (0, 1), "0 or 1"
+            is_valid, remedy = value in ("0", "1"), "0 or 1"
         elif name in ranges:
             least, most = ranges[name]
             is_valid = least <= number <= most and number.bit_count() == 1

@@ -84,7 +84,12 @@ def test_the_shipped_modules_are_those_of_the_sources(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("text", "phrase"),
-    [("blok_rows=64", "use one of"), ("block_rows=48", "a power of two from 32"), ("validate", "use 0 or 1")],
+    [
+        ("blok_rows=64", "use one of"),
+        ("block_rows=48", "a power of two from 32"),
+        ("validate", "use 0 or 1"),
+        ("validate=01", "use 0 or 1"),
+    ],
 )
 def test_a_bad_setting_is_explained(monkeypatch, text, phrase):
     monkeypatch.setenv("VULKAN_TUNING", "subgroups=0, block_rows=64")
